@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 
 from . import flash
 from .blocks import Blocks
+from .native import attention as native
 from .spans import Span
 
 IMPLEMENTATION = "rlhf_packed"
@@ -40,8 +41,14 @@ class PackedLayout:
     def _sequences(self) -> flash.Sequences:
         return flash.Sequences(self.spans, self.positions.device)
 
+    @cached_property
+    def _native(self) -> native.Sequences:
+        return native.Sequences(self.spans)
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         self.windows.append(window)
+        if native.serves(q, k, v):
+            return self._native.attend(q, k, v, scale, window)
         return (self._sequences if flash.serves(q, k, v) else self._blocks).attend(q, k, v, scale, window)
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from .products import Products
 from .spans import Span
 
 #: Short spans share a block of up to this many tokens under one dense mask, which saves kernel launches.
@@ -61,8 +60,6 @@ def attend_block(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Ten
     """With no mask, the queries are the last tokens of a causal sequence."""
     if not q.is_cpu:
         return attend_on_device(q, k, v, scale, mask)
-    if q.dtype == torch.bfloat16:
-        return Products.apply(q.squeeze(0), k.squeeze(0), v.squeeze(0), scale or q.shape[3] ** -0.5, mask).unsqueeze(0)
     # The CPU kernel's backward pass is much slower in 16 bits than in 32.
     dtype = torch.float32 if q.requires_grad or k.requires_grad or v.requires_grad else q.dtype
     if mask is None and q.shape[2] != k.shape[2]:

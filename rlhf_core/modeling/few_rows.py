@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .native.products import Panels, multiplies
+
 #: With one row there is no copy, and from about 60 the swapped product is the slower one on a Xeon.
 MOST_ROWS = 56
 
@@ -32,13 +34,23 @@ def use_in(model: nn.Module) -> None:
 
 
 def can_arrange(weight: Tensor) -> bool:
-    is_bf16 = weight.is_cpu and weight.dtype == torch.bfloat16
-    return is_bf16 and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if not weight.is_cpu or weight.dtype != torch.bfloat16:
+        return False
+    return multiplies(weight) or (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-class Arranged:
-    """A bf16 layer whose weight is copied into oneDNN's layout once, and not for each product."""
+class InPanels:
+    def __init__(self, layer: nn.Linear) -> None:
+        self.bias, self.panels = layer.bias, Panels(layer.weight.data.T)
 
+    def load(self, weight: Tensor) -> None:
+        self.panels.load(weight.T)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return self.panels.multiply(input, self.bias)
+
+
+class ForOneDnn:
     def __init__(self, layer: nn.Linear) -> None:
         self.bias = layer.bias
         self.load(layer.weight.data)
@@ -48,3 +60,11 @@ class Arranged:
 
     def __call__(self, input: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(input, self.weight, self.bias, "none", [], "")
+
+
+Arranged = InPanels | ForOneDnn
+
+
+def arranged(layer: nn.Linear) -> Arranged:
+    """A bf16 layer whose weight is copied into the product's layout once, and not for each product."""
+    return InPanels(layer) if multiplies(layer.weight) else ForOneDnn(layer)

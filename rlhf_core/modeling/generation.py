@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..groups import Group, Request, Sample, Sampling
 from ..pulse import beat
 from .attention import PackedLayout
+from .native import attention as native
 from .networks import Policy
 from .packing import pack, split_by_budget
 
@@ -41,7 +42,8 @@ class _Cache:
     def store_prompts(self, layer: int, k: Tensor, v: Tensor, rows: Tensor, slots: Tensor, sources: Tensor) -> None:
         if layer not in self.layers:
             keys, values = (x.new_zeros(len(self.first), x.shape[1], self.slots, x.shape[3]) for x in (k, v))
-            self.layers[layer] = [keys.view_as(keys.mT).mT if keys.is_cpu else keys, values]
+            by_column = keys.is_cpu and not native.serves(k, k, v)
+            self.layers[layer] = [keys.view_as(keys.mT).mT if by_column else keys, values]
         for cache, new in zip(self.layers[layer], (k, v), strict=True):
             cache[rows, :, slots] = new[0].transpose(0, 1)[sources]
 
@@ -62,8 +64,10 @@ class _Cache:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         keys, values = self.layers[layer]
-        keys[:, :, self.end - 1], values[:, :, self.end - 1] = k[:, :, 0], v[:, :, 0]
         start = max(self.start, self.end - window) if window else self.start
+        if native.serves(q, k, v):
+            return native.attend_cached(q, k, v, (keys, values), self.first, range(start, self.end), scale)
+        keys[:, :, self.end - 1], values[:, :, self.end - 1] = k[:, :, 0], v[:, :, 0]
         # The query heads that share a key head act as that head's queries, so the cache is read once.
         out = (_attend_on_cpu if q.is_cpu else scaled_dot_product_attention)(
             q.reshape(len(q), k.shape[1], -1, q.shape[3]),

@@ -1,7 +1,6 @@
-"""Llama's decoder layer and its close relatives' in fewer calls, for sampling on a CPU.
+"""A model's layers in fewer calls and passes, on a CPU: in bf16 through our kernels, and for sampling in any precision.
 
-There the calls cost as much as the matrix products. The plain layout keeps the model's own layer, so the start-up
-check compares the two.
+The plain layout keeps the model's own decoder layer, so the start-up check compares the two.
 """
 
 import functools
@@ -14,51 +13,78 @@ from torch.nn.functional import rms_norm
 
 from ..architectures import LLAMA_LIKE
 from . import few_rows
-from .networks import Policy
+from .native import products, rows
+from .native.library import serves
+from .networks import Network, Policy
+
+
+def _linear(layer: nn.Linear, own: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    if not (products.multiplies(input) and layer.weight.dtype is input.dtype):
+        return own(input)
+    return products.Linear.apply(input, layer.weight, layer.bias)
 
 
 def _normalised(norm: Any, x: Tensor) -> Tensor:
-    return rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+    if not serves(x):
+        return rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+    return (rows.Normalise.apply if torch.is_grad_enabled() else rows.normalise)(x, norm.weight, norm.variance_epsilon)
+
+
+def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    if serves(q):
+        return [(rows.Rotate.apply if torch.is_grad_enabled() else rows.rotate)(x, cos, sin) for x in (q, k)]
+    half = q.shape[3] // 2
+    cos, sin = cos.unsqueeze(2), torch.cat([-sin[..., :half], sin[..., half:]], -1).unsqueeze(2)
+    return [(x * cos).addcmul_(x.roll(half, -1), sin) for x in (q, k)]
+
+
+def _gated(mlp: Any, x: Tensor) -> Tensor:
+    opening, up = mlp.gate_proj(x), mlp.up_proj(x)
+    if not (serves(x) and mlp.config.hidden_act == "silu"):
+        return mlp.act_fn(opening) * up
+    return (rows.Gate.apply if torch.is_grad_enabled() else rows.gate)(opening, up)
 
 
 def _forward(layer: Any, own: Callable[..., Tensor], window: int | None, x: Tensor, **given: Any) -> Tensor:
+    """Each weight is used inside its own module's call, which is where ZeRO-3 gathers it and LoRA adapts it."""
     if (layout := given.get("rlhf_layout")) is None:
         return own(x, **given)
-    attention, mlp, hidden = layer.self_attn, layer.mlp, _normalised(layer.input_layernorm, x)
-    shape, half = (*x.shape[:2], -1, attention.head_dim), attention.head_dim // 2
-    q, k, v = (part.forward(hidden).view(shape) for part in (attention.q_proj, attention.k_proj, attention.v_proj))
+    attention, mlp, hidden = layer.self_attn, layer.mlp, layer.input_layernorm(x)
+    shape = (*x.shape[:2], -1, attention.head_dim)
+    q, k, v = (part(hidden).view(shape) for part in (attention.q_proj, attention.k_proj, attention.v_proj))
     if "q_norm" in attention._modules:
-        q, k = _normalised(attention.q_norm, q), _normalised(attention.k_norm, k)
-    cos, sin = (part.unsqueeze(2) for part in given["position_embeddings"])
-    sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
-    q, k = ((part * cos).addcmul_(part.roll(half, -1), sin) for part in (q, k))
+        q, k = attention.q_norm(q), attention.k_norm(k)
+    q, k = _rotated(q, k, *given["position_embeddings"])
     mixed = layout.attend(attention.layer_idx, *(part.transpose(1, 2) for part in (q, k, v)), attention.scaling, window)
-    x = attention.o_proj.forward(mixed.flatten(2)).add_(x)
-    hidden = _normalised(layer.post_attention_layernorm, x)
-    gated = mlp.act_fn.forward(mlp.gate_proj.forward(hidden)).mul_(mlp.up_proj.forward(hidden))
-    return mlp.down_proj.forward(gated).add_(x)
+    x = x + attention.o_proj(mixed.flatten(2))
+    return x + mlp.down_proj(_gated(mlp, layer.post_attention_layernorm(x)))
 
 
-def _serves(model: Any) -> bool:
-    is_stock = type(model).__module__.startswith("transformers.models.")
-    return is_stock and model.config.model_type in LLAMA_LIKE and model.device.type == "cpu"
+def _is_llama_like(model: Any) -> bool:
+    return type(model).__module__.startswith("transformers.models.") and model.config.model_type in LLAMA_LIKE
 
 
-def use_in(policy: Policy) -> None:
-    model = policy.model
-    for layer in model.base_model.layers if _serves(model) else ():
+def use_in(network: Network) -> None:
+    """For a network that stays on a CPU. Any model gets our linear layers, and Llama's relatives all the rest."""
+    model = network.model
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.forward = functools.partial(_linear, module, module.forward)  # type: ignore[method-assign]
+        elif type(module).__name__.endswith("RMSNorm") and _is_llama_like(model):
+            module.forward = functools.partial(_normalised, module)
+    for layer in model.base_model.layers if _is_llama_like(model) else ():
         owner = model.config if model.config.model_type == "mistral" else layer.self_attn
         layer.forward = functools.partial(_forward, layer, layer.forward, getattr(owner, "sliding_window", None))
 
 
 def arrange_weights(policy: Policy) -> dict[Tensor, few_rows.Arranged]:
     """Returns what now serves for each linear layer's weight. The weight is left empty, unless it is the embedding."""
-    if not (policy.packed and _serves(policy.model) and few_rows.can_arrange(policy.head.weight)):
+    if not (policy.packed and _is_llama_like(policy.model) and few_rows.can_arrange(policy.head.weight)):
         return {}
     arranged: dict[Tensor, few_rows.Arranged] = {}
     for layer in policy.modules():
         if isinstance(layer, nn.Linear):
-            layer.forward = arranged[layer.weight] = few_rows.Arranged(layer)  # type: ignore[method-assign]
+            layer.forward = arranged[layer.weight] = few_rows.arranged(layer)  # type: ignore[method-assign]
             if layer.weight is not policy.model.get_input_embeddings().weight:
                 layer.weight.data = layer.weight.new_empty(0)
     for parameter in policy.parameters():

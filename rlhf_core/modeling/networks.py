@@ -13,7 +13,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..errors import InputError
 from ..groups import Group
 from ..pulse import beat
-from . import norms
 from .attention import IMPLEMENTATION
 from .losses import balance_loss
 from .packing import Batch, pack, pad
@@ -40,7 +39,6 @@ class Network(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model.eval()
-        norms.use_in(model)
         config = model.config.get_text_config()
         # Only the eager implementation applies an attention soft-cap.
         capped = getattr(config, "attn_logit_softcapping", None)

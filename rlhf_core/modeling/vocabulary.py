@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from . import few_rows
+from .native.library import serves
+from .native.logits import TokenLogProbs
 
 #: Logits that exist at one time. A GPU needs larger matrix products to stay busy.
 CHUNK_ELEMENTS_CPU = 2**25
@@ -83,6 +85,8 @@ class ChunkedHead(nn.Linear):
         input = input.to(self.weight.dtype)  # some models keep their residual stream in fp32
         if targets is None:
             return few_rows.linear(input, self.weight, self.bias)
+        if serves(input) and not self.cap:
+            return TokenLogProbs.apply(input, self.weight, self.bias, targets, self.scale / temperature)
         shape = (self.scale, self.cap, temperature)
         return _TokenLogProbs.apply(input, self.weight, self.bias, targets, shape)
 

@@ -11,6 +11,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from ..modeling.native import library
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 #: Options of glibc's `mallopt`.
@@ -39,6 +41,15 @@ def set_up(threads: int) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     abilities = torch.cpu.get_capabilities()
     return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+
+
+def has_kernels(precision: str) -> bool:
+    return library.serves(torch.empty(0, dtype=DTYPES[precision], device=current()))
+
+
+def missing_kernels_reason(precision: str) -> str | None:
+    """Why the kernels for bf16 on a CPU could not be built, where they would serve."""
+    return library.obstacle() if precision == "bf16" and current().type == "cpu" else None
 
 
 def finish_work() -> None:

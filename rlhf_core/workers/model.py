@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from ..errors import InputError
 from ..groups import Group
+from ..modeling import lean
 from ..modeling.layout_check import choose_layout
 from ..modeling.lora import adapters_off, add_adapters
 from ..modeling.networks import Network, Policy, Scorer
@@ -42,6 +43,8 @@ class ModelWorker:
         elif spec.optimisation.lora.rank:
             torch.manual_seed(spec.seed)
             add_adapters(model, spec.optimisation.lora)
+        if device.has_kernels(precision):
+            lean.use_in(self.network)
         if spec.optimisation and spec.layout.gradient_checkpointing:
             self.network.recompute_activations()
         beat("building the optimiser")

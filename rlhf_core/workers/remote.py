@@ -185,6 +185,9 @@ def load_workers(
             report.note(f"The {name} runs on padded batches, which is slower, because {reason}.")
         groups[name].call(f"{_DEVICE}:keep_freed_memory", turn=False)
         report.advance()
+    asked = [groups[name].call(f"{_DEVICE}:missing_kernels_reason", precision, turn=False) for name in remotes]
+    for reason in sorted({reason for pending in asked for reason in pending.result() if reason}):
+        report.warn(f"The CPU kernels could not be built, so the run is slower: {reason}. Install g++, or set CXX.")
     return remotes
 
 

@@ -39,8 +39,9 @@ class BuiltinSampler(Sampler):
     def __init__(self, spec: SamplerSpec, precision: str) -> None:
         self.device, dtype = device.current(), device.DTYPES[precision]
         self.policy = Policy(load_whole(AutoModelForCausalLM, spec.files.fetch(), dtype)).to(self.device)
-        few_rows.use_in(self.policy)
-        lean.use_in(self.policy)
+        if self.device.type == "cpu":
+            few_rows.use_in(self.policy)
+            lean.use_in(self.policy)
         self.obstacle = choose_layout(self.policy, self.device, dtype)
         self.arranged = lean.arrange_weights(self.policy)
 

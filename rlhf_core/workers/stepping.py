@@ -1,7 +1,7 @@
 """The optimiser step in 16 bits without ZeRO.
 
 DeepSpeed's own holds an fp32 copy of all gradients, and goes over them five times. This one widens a piece at a time,
-and leaves unscaling and clipping to the fused kernel.
+and leaves unscaling and clipping to the fused kernel. For bf16 on a CPU, our kernel widens as it goes.
 """
 
 import math
@@ -12,6 +12,8 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ..modeling.native import adam
+from ..modeling.native.library import serves
 from .weights import in_buckets
 
 #: Gradients that are in fp32 at one time. A CPU's stay in its cache.
@@ -28,7 +30,18 @@ def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.view(-1).split(_limit(tensor))
 
 
+def _norm(gradients: list[Tensor]) -> float:
+    if all(map(serves, gradients)):
+        return adam.norm(gradients)
+    norms = torch._foreach_norm([piece for gradient in gradients for piece in _pieces(gradient)], 2, dtype=torch.float32)
+    return float(torch.stack(norms).double().norm())
+
+
 def _update(rows: list[tuple[Tensor, ...]], settings: dict[str, Any], step: Tensor, divisor: Tensor) -> None:
+    if all(serves(row[0]) for row in rows):
+        for row in rows:
+            adam.update(row, settings, float(step) + 1, float(divisor))
+        return
     weights, gradients, masters, first, second = map(list, zip(*rows, strict=True))
     options = {name: settings[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
     options["beta1"], options["beta2"] = settings["betas"]
@@ -47,12 +60,12 @@ class PiecewiseOptimizer(FP16_UnfusedOptimizer):
     def step(self, closure: Any = None) -> bool:
         gradients = [weight.grad for group in self.fp16_groups for weight in group if weight.grad is not None]
         # Every rank has the same gradients by now, so all come to the same norm and skip the same steps.
-        norms = torch.stack(torch._foreach_norm([x for g in gradients for x in _pieces(g)], 2, dtype=torch.float32))
-        self._global_grad_norm = float(norms.double().norm())
+        self._global_grad_norm = _norm(gradients)
         self.overflow = not math.isfinite(self._global_grad_norm)
         if self.overflow:
             return self._skip_invalid_grad_norm()
-        divisor = norms.new_tensor(self.unscale_and_clip_grads(self._global_grad_norm, apply_scale=False))
+        scale = self.unscale_and_clip_grads(self._global_grad_norm, apply_scale=False)
+        divisor = gradients[0].new_tensor(scale, dtype=torch.float32)
         self._update_scale(False)
         for settings, weights in zip(self.optimizer.param_groups, self.fp16_groups, strict=True):
             states = [self.optimizer.state[master] for master in settings["params"]]

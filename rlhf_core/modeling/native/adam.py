@@ -1,0 +1,26 @@
+"""AdamW for a bf16 weight with an fp32 master."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .library import kernels
+
+#: Squares that are summed in fp32.
+RUN = 2**14
+
+
+def norm(tensors: Sequence[Tensor]) -> float:
+    sums = [torch.empty(-(-x.numel() // RUN)) for x in tensors]
+    for x, out in zip(tensors, sums, strict=True):
+        kernels["squares"](x.contiguous(), x.numel(), RUN, out)
+    return float(torch.cat(sums).double().sum().sqrt())
+
+
+def update(tensors: Sequence[Tensor], settings: Mapping[str, Any], step: float, divisor: float) -> None:
+    """`tensors` are the weight, its gradient, its master and the two moments. `step` counts this one."""
+    (count,) = {x.numel() for x in tensors}
+    options = settings["lr"], settings["weight_decay"], *settings["betas"], settings["eps"]
+    kernels["adamw"](*tensors, count, divisor, step, *options)
