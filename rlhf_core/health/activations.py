@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from ..architectures import LLAMA_LIKE
+from .footprints import Conditions
 from .model_shape import Shape
 from .workload import Batch
 
 #: Logits that `modeling.vocabulary` makes at one time, on a CPU and on a GPU.
 CHUNK_ELEMENTS = {False: 2**25, True: 2**27}
-#: The most keys whose attention weights `modeling.products` keeps.
-KEPT_KEYS = 384
+#: And `modeling.native.logits`.
+KERNEL_CHUNK_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,12 @@ def _scores(shape: Shape, span: int, width: int) -> int:
     return shape.heads * span * (4 + 2 * width) if shape.eager_attention else 0
 
 
-def saved_per_token(shape: Shape, span: int, width: int, on_gpu: bool, adapters: bool) -> float:
+def saved_per_token(shape: Shape, span: int, conditions: Conditions, adapters: bool) -> float:
     """What one layer keeps for the backward pass."""
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    narrow_on_cpu = width == 2 and not on_gpu
+    width, is_lean = conditions.width, conditions.has_kernels and shape.architecture in LLAMA_LIKE
     # LayerNorm and our own RMSNorm keep their input, and the next matrix their output.
-    if not shape.gated or (narrow_on_cpu and shape.architecture in LLAMA_LIKE):
+    if not shape.gated or is_lean:
         norm = 2 * width
     else:  # RMSNorm keeps its input in fp32, and the normalised value if its weight learns
         norm = 4 + width + (0 if adapters else 4 if shape.architecture.startswith("gemma") else width)
@@ -55,11 +56,11 @@ def saved_per_token(shape: Shape, span: int, width: int, on_gpu: bool, adapters:
     if shape.architecture.startswith(("qwen3", "gemma3", "olmo")):
         norms += (norm - width) * (queries + keys)
     # Queries, keys, values and the output. In fp32 a GPU repeats keys and values for every head.
-    attention = 5 * width * queries if on_gpu and width == 4 else 2 * width * (queries + keys)
-    if narrow_on_cpu and not shape.eager_attention:  # a token has about two thirds of the keys
-        attention += width * shape.heads * min(span, KEPT_KEYS) * 2 // 3
+    attention = 5 * width * queries if conditions.on_gpu and width == 4 else 2 * width * (queries + keys)
+    if width == 2 and not (conditions.on_gpu or conditions.has_kernels):  # a copy of them in fp32
+        attention += 8 * (queries + keys)
     # GPT-2's GELU is written out in Python, so each of its steps is kept.
-    copies = 4 if shape.gated else 5 if shape.activation in ("gelu_new", "gelu_fast") else 2
+    copies = 3 if is_lean else 4 if shape.gated else 5 if shape.activation in ("gelu_new", "gelu_fast") else 2
     mlp = width * (copies * shape.mlp + 2 * shape.experts_per_token * shape.hidden)
     return norms + attention + mlp + _scores(shape, span, width)
 
@@ -70,9 +71,11 @@ def working_per_token(shape: Shape, span: int, width: int) -> float:
     return width * (3 * shape.mlp + 4 * shape.hidden + routed) + 8 * shape.hidden + _scores(shape, span, width)
 
 
-def logit_bytes(shape: Shape, answer_tokens: float, on_gpu: bool) -> float:
-    """A chunk and its log-softmax in fp32, and the chunk before it."""
-    elements = answer_tokens * shape.vocabulary
+def logit_bytes(shape: Shape, answer_tokens: float, conditions: Conditions) -> float:
+    """A chunk and its log-softmax in fp32, and the chunk before it. Our kernels take a chunk and a copy of the head."""
+    elements, on_gpu = answer_tokens * shape.vocabulary, conditions.on_gpu
+    if conditions.has_kernels:
+        return 2 * (min(elements, KERNEL_CHUNK_ELEMENTS) + shape.embedding)
     return 8 * elements if elements <= CHUNK_ELEMENTS[on_gpu] else 12 * CHUNK_ELEMENTS[on_gpu]
 
 

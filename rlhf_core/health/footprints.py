@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ..compiler import has_compiler
 from . import overheads
 from .workload import Member
 
@@ -64,6 +65,11 @@ class Conditions:
     @property
     def on_gpu(self) -> bool:
         return self.gpu_memory > 0
+
+    @property
+    def has_kernels(self) -> bool:
+        """Our own, for bf16 on a CPU. Every node is taken to have a compiler if this one does."""
+        return self.precision == "bf16" and not self.on_gpu and has_compiler()
 
 
 def _holding(parts: Iterable[Part], conditions: Conditions) -> Holding:

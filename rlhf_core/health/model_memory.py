@@ -107,7 +107,7 @@ class _Rank:
         widened = 4 if self.width == 2 else 0
         if self.stage == 0:
             flattened = self.width * min(self.trained, ALL_REDUCE_ELEMENTS) * (self.ranks > 1)
-            widest = min(self.trained, PIECE_ELEMENTS[self.conditions.on_gpu])
+            widest = 0 if self.conditions.has_kernels else min(self.trained, PIECE_ELEMENTS[self.conditions.on_gpu])
             return [Part("gradients", self.width * self.trained + max(flattened, widened * widest))]
         # The gradients' norm is taken in fp64, a tensor at a time. Then they are flattened and widened.
         if self.sharded:
@@ -134,7 +134,7 @@ class _Rank:
         ]
 
     def _logits(self, largest: activations.Pass) -> Part:
-        size = activations.logit_bytes(self.shape, largest.answer_tokens, self.conditions.on_gpu)
+        size = activations.logit_bytes(self.shape, largest.answer_tokens, self.conditions)
         return Part("logits", size * (self.member.kind == "policy"))
 
     def scoring(self) -> list[Part]:
@@ -144,7 +144,7 @@ class _Rank:
 
     def _learning(self, one: activations.Pass, repeated: bool) -> list[Part]:
         shape, adapters = self.shape, self.member.lora is not None
-        layer = activations.saved_per_token(shape, one.span, self.width, self.conditions.on_gpu, adapters)
+        layer = activations.saved_per_token(shape, one.span, self.conditions, adapters)
         if self.layout.gradient_checkpointing:
             saved = shape.layers * self.width * shape.hidden + layer
         else:

@@ -21,7 +21,7 @@ from .footprints import (
 from .workload import Member
 
 #: Limits of modules that import torch. A test keeps them equal.
-PREFILL_TOKENS = 4096
+PREFILL_TOKENS = {False: 1024, True: 4096}
 CPU_BLOCK = 128
 #: Tokens in one of vLLM's forward passes.
 VLLM_BATCH_TOKENS = 8192
@@ -41,11 +41,11 @@ def _builtin_phases(member: Member, role: SamplerRole, conditions: Conditions, s
     weights = [Part("weights", size) if conditions.sync_bucket else whole_weights(member, conditions, size)]
     read = host_copy(member, conditions, size)
     if not conditions.on_gpu and conditions.precision == "bf16" and shape.architecture in LLAMA_LIKE:
-        # They are held in oneDNN's layout, in which a tied embedding cannot serve as the head.
+        # They are held in the product's own layout, in which a tied embedding cannot serve as the head.
         weights = [Part("weights", size + shape.tied * width * shape.embedding)]
         read = [part for part in [whole_weights(member, conditions, size)] if part.key]
     prompts = reads.prompt + (rows // reads.answers - 1) * reads.mean * (1 - reads.answer_share)
-    prefill = max(reads.prompt, min(PREFILL_TOKENS, prompts))
+    prefill = max(reads.prompt, min(PREFILL_TOKENS[conditions.on_gpu], prompts))
     work = [
         Part("KV cache", rows * reads.sequence * activations.cache_per_token(shape, width)),
         Part("activations", prefill * activations.working_per_token(shape, reads.prompt, width)),

@@ -6,77 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from ..groups import Group, Request, Sample, Sampling
 from ..pulse import beat
 from .attention import PackedLayout
-from .native import attention as native
+from .kv_cache import Cache
 from .networks import Policy
 from .packing import pack, split_by_budget
 
-#: Prompt tokens in one forward pass.
-PREFILL_TOKENS = 4096
+#: Prompt tokens in one forward pass. A CPU's stay in its cache.
+PREFILL_TOKENS_CPU = 1024
+PREFILL_TOKENS_DEVICE = 4096
 #: Finished rows leave the cache once they are this share of it. Each removal copies the rest.
 DROP_SHARE = 1 / 8
-
-
-def _attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float | None) -> Tensor:
-    """For a few queries, with the keys stored by column, this takes half the time of torch's own kernel."""
-    scores = torch.baddbmm(
-        q.new_empty(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=scale or q.shape[3] ** -0.5
-    )
-    weights = scores.unflatten(0, q.shape[:2]).where(visible, -torch.inf).softmax(-1)
-    return weights.flatten(0, 1) @ v.flatten(0, 1)
-
-
-class _Cache:
-    """Keys and values as [rows, heads, slots, dim]. Prompts end at one slot, so that all rows write to the next."""
-
-    def __init__(self, prompt_lengths: Tensor, new_tokens: int) -> None:
-        self.end = int(prompt_lengths.max())
-        self.slots = self.end + new_tokens
-        self.first = self.end - prompt_lengths  # [rows] the slot of each row's first token
-        self.layers: dict[int, list[Tensor]] = {}
-
-    def store_prompts(self, layer: int, k: Tensor, v: Tensor, rows: Tensor, slots: Tensor, sources: Tensor) -> None:
-        if layer not in self.layers:
-            keys, values = (x.new_zeros(len(self.first), x.shape[1], self.slots, x.shape[3]) for x in (k, v))
-            by_column = keys.is_cpu and not native.serves(k, k, v)
-            self.layers[layer] = [keys.view_as(keys.mT).mT if by_column else keys, values]
-        for cache, new in zip(self.layers[layer], (k, v), strict=True):
-            cache[rows, :, slots] = new[0].transpose(0, 1)[sources]
-
-    def keep(self, rows: Tensor) -> None:
-        self.first = self.first[rows]
-        for pair in self.layers.values():
-            for index, cache in enumerate(pair):
-                cache[: len(rows), :, : self.end] = cache[rows, :, : self.end]
-                pair[index] = cache[: len(rows)]
-
-    def open_slot(self) -> Tensor:
-        """Make room for one more token of each row, and return those tokens' positions."""
-        self.end += 1
-        self.start = int(self.first.min())
-        slots = torch.arange(self.start, self.end, device=self.first.device)
-        self.visible = (slots >= self.first[:, None])[:, None, None]
-        return (self.end - 1 - self.first)[:, None]
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        keys, values = self.layers[layer]
-        start = max(self.start, self.end - window) if window else self.start
-        if native.serves(q, k, v):
-            return native.attend_cached(q, k, v, (keys, values), self.first, range(start, self.end), scale)
-        keys[:, :, self.end - 1], values[:, :, self.end - 1] = k[:, :, 0], v[:, :, 0]
-        # The query heads that share a key head act as that head's queries, so the cache is read once.
-        out = (_attend_on_cpu if q.is_cpu else scaled_dot_product_attention)(
-            q.reshape(len(q), k.shape[1], -1, q.shape[3]),
-            keys[:, :, start : self.end],
-            values[:, :, start : self.end],
-            self.visible[..., start - self.start :],
-            scale=scale,
-        )
-        return out.reshape(len(q), 1, q.shape[1], -1)
 
 
 @dataclass
@@ -84,7 +26,7 @@ class _Prefill:
     """Packed attention that also copies each prompt's keys and values to the rows of all its samples."""
 
     packed: PackedLayout
-    cache: _Cache
+    cache: Cache
     places: tuple[Tensor, ...]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -96,12 +38,12 @@ class _PackedDecoder:
     def __init__(self, policy: Policy, requests: Sequence[Request], new_tokens: int, device: torch.device) -> None:
         self.policy, self.requests, self.device = policy, requests, device
         lengths = [len(request.prompt) for request in requests for _ in request.seeds]
-        self.cache = _Cache(torch.tensor(lengths, device=device), new_tokens)
+        self.cache = Cache(torch.tensor(lengths, device=device), new_tokens)
 
     def prefill(self) -> Tensor:
         groups = [Group(request.prompt, []) for request in self.requests]
         hidden, row = [], 0
-        for run in split_by_budget(groups, PREFILL_TOKENS):
+        for run in split_by_budget(groups, PREFILL_TOKENS_CPU if self.device.type == "cpu" else PREFILL_TOKENS_DEVICE):
             beat("reading prompts")
             batch = pack([groups[index] for index in run], self.device)
             places, last = [], []

@@ -13,7 +13,9 @@ from torch.nn.functional import rms_norm
 
 from ..architectures import LLAMA_LIKE
 from . import few_rows
+from .kv_cache import Cache
 from .native import products, rows
+from .native.decoding import DecoderLayer
 from .native.library import serves
 from .networks import Network, Policy
 
@@ -60,6 +62,18 @@ def _forward(layer: Any, own: Callable[..., Tensor], window: int | None, x: Tens
     return x + mlp.down_proj(_gated(mlp, layer.post_attention_layernorm(x)))
 
 
+def _decode(layer: Any, whole: DecoderLayer, own: Callable[..., Tensor], x: Tensor, **given: Any) -> Tensor:
+    if not isinstance(cache := given.get("rlhf_layout"), Cache):
+        return own(x, **given)
+    stored = cache.layers[layer.self_attn.layer_idx]
+    return whole(x, given["position_embeddings"], stored, cache.first, cache.seen(_window(layer)))
+
+
+def _window(layer: Any) -> int | None:
+    attention = layer.self_attn
+    return getattr(attention.config if attention.config.model_type == "mistral" else attention, "sliding_window", None)
+
+
 def _is_llama_like(model: Any) -> bool:
     return type(model).__module__.startswith("transformers.models.") and model.config.model_type in LLAMA_LIKE
 
@@ -73,8 +87,7 @@ def use_in(network: Network) -> None:
         elif type(module).__name__.endswith("RMSNorm") and _is_llama_like(model):
             module.forward = functools.partial(_normalised, module)
     for layer in model.base_model.layers if _is_llama_like(model) else ():
-        owner = model.config if model.config.model_type == "mistral" else layer.self_attn
-        layer.forward = functools.partial(_forward, layer, layer.forward, getattr(owner, "sliding_window", None))
+        layer.forward = functools.partial(_forward, layer, layer.forward, _window(layer))
 
 
 def arrange_weights(policy: Policy) -> dict[Tensor, few_rows.Arranged]:
@@ -89,4 +102,7 @@ def arrange_weights(policy: Policy) -> dict[Tensor, few_rows.Arranged]:
                 layer.weight.data = layer.weight.new_empty(0)
     for parameter in policy.parameters():
         parameter.data = parameter.data.clone()  # so that nothing keeps the model's files mapped
+    panels = {weight: each.panels for weight, each in arranged.items() if isinstance(each, few_rows.InPanels)}
+    for block in policy.model.base_model.layers if panels and policy.model.config.hidden_act == "silu" else ():
+        block.forward = functools.partial(_decode, block, DecoderLayer(block, panels), block.forward)
     return arranged

@@ -33,7 +33,9 @@ def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
 def _norm(gradients: list[Tensor]) -> float:
     if all(map(serves, gradients)):
         return adam.norm(gradients)
-    norms = torch._foreach_norm([piece for gradient in gradients for piece in _pieces(gradient)], 2, dtype=torch.float32)
+    norms = torch._foreach_norm(
+        [piece for gradient in gradients for piece in _pieces(gradient)], 2, dtype=torch.float32
+    )
     return float(torch.stack(norms).double().norm())
 
 

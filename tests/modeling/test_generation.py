@@ -30,7 +30,7 @@ def tokens(result):
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, *UNPACKABLE])
 def test_scoring_a_sample_again_gives_the_samplers_log_probs(architecture, monkeypatch):
-    monkeypatch.setattr(generation, "PREFILL_TOKENS", 20)
+    monkeypatch.setattr(generation, "PREFILL_TOKENS_CPU", 20)
     model = tiny_model(architecture)
     policy = policy_of(model)
     assert policy.packed == (architecture in ARCHITECTURES)

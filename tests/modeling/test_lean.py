@@ -1,11 +1,16 @@
+import copy
+
 import pytest
 import torch
-from model_kit import plain_log_probs, random_groups, tiny_model
+from model_kit import CPU, gradients, plain_log_probs, random_groups, tiny_model
 
 from rlhf_core.architectures import LLAMA_LIKE
 from rlhf_core.config.cluster import SamplerRole
 from rlhf_core.groups import Request, Sampling
 from rlhf_core.modeling import few_rows, lean
+from rlhf_core.modeling.layout_check import choose_layout
+from rlhf_core.modeling.native import library, products
+from rlhf_core.modeling.networks import Policy
 from rlhf_core.store import Store
 from rlhf_core.workers.device import DTYPES
 from rlhf_core.workers.sampler import BuiltinSampler
@@ -15,6 +20,7 @@ from rlhf_core.workers.weights import to_bucket
 REQUESTS = [Request(group.prompt, [1, 2]) for group in random_groups((3,), (20,))]
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 MODELS = [*((name, {}) for name in LLAMA_LIKE), ("qwen2", SLIDING), ("llama", {"mlp_bias": True})]
+MODELS += [("llama", {"hidden_act": "gelu", "attention_bias": True, "head_dim": 20})]
 
 
 def varied(architecture, changes, seed):
@@ -42,11 +48,19 @@ def gap(sampler, model):
     return torch.cat(gaps).abs().mean()
 
 
-@pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-5), ("bf16", 0.05)])
+@pytest.fixture
+def precision(request, monkeypatch):
+    precision, _, machine = request.param.partition(", ")
+    monkeypatch.setattr(products, "has_matrix_unit", lambda: machine == "matrix unit")
+    if machine == "no compiler":
+        monkeypatch.setattr(library, "obstacle", lambda: machine)
+    return precision
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "bf16, matrix unit", "bf16, no compiler"], indirect=True)
 @pytest.mark.parametrize("architecture, changes", MODELS)
-def test_the_sampler_follows_the_model_before_and_after_new_weights(
-    architecture, changes, precision, tolerance, tmp_path
-):
+def test_the_sampler_follows_the_model_before_and_after_new_weights(architecture, changes, precision, tmp_path):
+    tolerance = 1e-5 if precision == "fp32" else 0.05
     old, new = (varied(architecture, changes, seed) for seed in (0, 1))
     bucket = to_bucket({name: parameter.to(DTYPES[precision]) for name, parameter in new.named_parameters()})
     sampler = sampler_of(old, tmp_path, precision)
@@ -58,8 +72,22 @@ def test_the_sampler_follows_the_model_before_and_after_new_weights(
     assert gap(sampler, new) < tolerance
 
 
+@pytest.mark.parametrize("precision", ["bf16", "bf16, matrix unit", "bf16, no compiler"], indirect=True)
+@pytest.mark.parametrize("architecture, changes", [*MODELS, ("gpt_neox", {}), ("gemma", {})])
+def test_training_in_bf16_follows_the_model(architecture, changes, precision):
+    model = varied(architecture, changes, 0).requires_grad_()
+    lean.use_in(policy := Policy(copy.deepcopy(model).bfloat16()))
+    assert choose_layout(policy, CPU, torch.bfloat16) is None
+    groups = random_groups((3, 1), (5, 4, 1, 7), (70, 80), shared=10)
+    ours = policy(policy.batch(groups, CPU), 0.7).tokens
+    exact = torch.cat([plain_log_probs(model, g.prompt, answer, 0.7) for g in groups for answer in g.answers])
+    assert (ours - exact).abs().mean() < 0.05
+    found, expected = gradients(policy.model, ours.sum()), gradients(model, exact.sum())
+    assert [name for name, x in expected.items() if (found[name] - x).norm() > 0.1 * x.norm() + 1] == []
+
+
 def test_a_layer_that_computes_something_else_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(lean, "_normalised", lambda norm, x: x)
+    monkeypatch.setattr(lean, "_gated", lambda mlp, x: mlp.up_proj(x))
     (model := varied("llama", {}, 0)).save_pretrained(tmp_path)
     sampler = BuiltinSampler(SamplerSpec(Store(str(tmp_path)), SamplerRole(), 64), "bf16")
     assert "differ" in sampler.plain_layout_reason()

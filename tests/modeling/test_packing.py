@@ -16,7 +16,7 @@ from model_kit import (
 )
 
 from rlhf_core.groups import Group
-from rlhf_core.modeling import attention, blocks, products, vocabulary
+from rlhf_core.modeling import attention, blocks, vocabulary
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy, Scorer
 from rlhf_core.modeling.packing import pack, split_by_budget
@@ -78,21 +78,6 @@ def test_the_attention_of_devices_equals_that_of_cpus(queries):
     torch.manual_seed(0)
     q, k, v = torch.randn(1, 4, queries, 8), torch.randn(1, 2, 7, 8), torch.randn(1, 2, 7, 8)
     torch.testing.assert_close(blocks.attend_on_device(q, k, v, 0.3, None), blocks.attend_block(q, k, v, 0.3, None))
-
-
-@pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("queries", [1, 9, 11])
-def test_attention_by_products_equals_torchs(queries, masked, monkeypatch):
-    monkeypatch.setattr(products, "QUERIES", 4)
-    monkeypatch.setattr(products, "KEPT_KEYS", 8)
-    torch.manual_seed(0)
-    inputs = [torch.randn(heads, length, 8, requires_grad=True) for heads, length in ((6, queries), (2, 11), (2, 11))]
-    mask = torch.ones(11, 11, dtype=torch.bool).tril().triu(-3)[-queries:] if masked else None
-    ours = products.Products.apply(*inputs, 0.3, mask)
-    (theirs,) = blocks.attend_block(*(x[None] for x in inputs), 0.3, mask)
-    torch.testing.assert_close(ours, theirs)
-    upstream = torch.randn_like(theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (ours, theirs)))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])

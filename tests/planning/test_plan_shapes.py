@@ -11,8 +11,9 @@ from rlhf_core.config.params import Lora
 from rlhf_core.errors import InputError
 from rlhf_core.health import activations, model_memory, sampler_memory, workload
 from rlhf_core.health.model_shape import read_shape, shape_of
-from rlhf_core.modeling import generation, products, vocabulary
+from rlhf_core.modeling import generation, vocabulary
 from rlhf_core.modeling.lora import add_adapters
+from rlhf_core.modeling.native import logits
 from rlhf_core.stages import fitting
 from rlhf_core.workers import engine, stepping, training_state, vllm_sampler, weights
 
@@ -55,8 +56,9 @@ def test_limits_are_those_of_the_workers():
     assert model_memory.PIECE_ELEMENTS[False] == stepping.PIECE_ELEMENTS_CPU
     assert model_memory.PIECE_ELEMENTS[True] == stepping.PIECE_ELEMENTS_DEVICE
     assert model_memory.SHARD_BYTES == weights.SHARD_BYTES
-    assert sampler_memory.PREFILL_TOKENS == generation.PREFILL_TOKENS
-    assert activations.KEPT_KEYS == products.KEPT_KEYS
+    assert sampler_memory.PREFILL_TOKENS[False] == generation.PREFILL_TOKENS_CPU
+    assert sampler_memory.PREFILL_TOKENS[True] == generation.PREFILL_TOKENS_DEVICE
+    assert activations.KERNEL_CHUNK_ELEMENTS == logits.CHUNK_ELEMENTS
     assert sampler_memory.CPU_BLOCK == vllm_sampler.CPU_BLOCK
     assert workload.READING_CHUNK == fitting.READING_CHUNK
     assert activations.CHUNK_ELEMENTS[False] == vocabulary.CHUNK_ELEMENTS_CPU

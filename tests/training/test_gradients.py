@@ -122,6 +122,19 @@ def test_sixteen_bit_gradients_are_close(workers, tmp_path, precision, tolerance
     assert_gradients_match(remote, tiny_model(), sft, STEPS, tolerance)
 
 
+@pytest.mark.parametrize("rank", [0, 4])
+def test_sharding_and_recomputing_leave_the_gradients_in_bf16_alone(workers, tmp_path, rank):
+    moments = []
+    for layout in ({}, {"zero_stage": 3, "gradient_checkpointing": True}):
+        options = {"precision": "bf16", "optimisation": {"lora": {"rank": rank}}, "micro_batch_tokens": 12}
+        remote = workers.load(save_model(tmp_path, "qwen3"), **options, **layout)
+        assert remote.ranks.call("plain_layout_reason").result()[0] is None
+        for groups in STEPS:
+            remote.step(imitate(groups), 0.0).result()
+        moments.append(torch.cat([x.flatten() for _, x in sorted(state_of(remote, "exp_avg").items())]))
+    assert (moments[0] - moments[1]).norm() < 0.02 * moments[0].norm()
+
+
 def test_a_step_in_sixteen_bits_is_adamws_with_decay_on_matrices_only(workers, tmp_path):
     size = {"vocab_size": 40_000}  # the embedding takes two pieces
     remote = workers.load(save_model(tmp_path, **size), precision="bf16", optimisation={"weight_decay": 0.5})

@@ -61,5 +61,7 @@ def attend_cached(
     assert k.shape == (rows, key_heads, 1, dim) and len(firsts) == len(q) == rows and slots.stop <= room
     heads = q.shape[1]
     out, sizes = q.new_empty(rows, 1, heads, dim), (slots.start, slots.stop, rows, heads, key_heads, room, dim)
-    kernels["attend_cached"](q.contiguous(), k.contiguous(), v.contiguous(), *cache, firsts, *sizes, scale or dim**-0.5, out)
+    kernels["attend_cached"](
+        q.contiguous(), k.contiguous(), v.contiguous(), *cache, firsts, *sizes, scale or dim**-0.5, out
+    )
     return out

@@ -53,19 +53,21 @@ def _compile(*arguments: Any) -> bytes:
 
 
 def _build() -> dict[str, Callable[..., None]]:
-    sources = sorted(SOURCES.glob("*.cpp"))
     # The compiler's macros name its version and the processor's instructions, so nodes can share the folder.
     macros = sorted(_compile("-dM", "-E", "-xc++", "-").splitlines())
-    texts = [file.read_bytes() for file in (*sources, *sorted(SOURCES.glob("*.h")))]
+    texts = [file.read_bytes() for file in (SOURCES / "kernels.cpp", *sorted(SOURCES.glob("*.h")))]
     key = hashlib.sha256(repr((FLAGS, macros, texts)).encode()).hexdigest()[:16]
-    if not (path := scratch_folder() / f"kernels-{key}.so").exists():
+    path = scratch_folder() / f"kernels-{key}.so"
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError:
         beat("compiling the CPU kernels")
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            _compile("-shared", *sources, "-o", built := Path(folder, path.name))
+            _compile("-shared", SOURCES / "kernels.cpp", "-o", built := Path(folder, path.name))
             with built.open("rb") as file:
                 os.fsync(file.fileno())
             built.replace(path)
-    library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(path))
     signatures = re.findall(r"^KERNEL (\w+)\((.*?)\)", b"".join(texts).decode(), re.MULTILINE | re.DOTALL)
     return {name: _kernel(library[name], parameters) for name, parameters in signatures}
 

@@ -14,7 +14,8 @@ INLINE Index panel_size(Index depth) { return pieces(depth, 2) * VECTORS; }
 inline void panel_of_rows(const bf16* from, Index stride, Index depth, Index columns, Words* to) {
     for (Index k = 0; k < depth; k += 2, from += 2 * stride)
         for (Index at = 0; at < PANEL; at += LANES)
-            *to++ = load_bits(from + at, columns - at) | load_bits(from + stride + at, k + 1 < depth ? columns - at : 0) << 16;
+            *to++ = load_bits(from + at, columns - at) | load_bits(from + stride + at, k + 1 < depth ? columns - at : 0)
+                                                             << 16;
 }
 
 // From [columns][depth], by transposing squares of 16 x 16 pairs.
@@ -59,7 +60,8 @@ void multiply_tile(Left left, const Words* panel, Index depth, Sums out, const c
     const bf16* a = left.numbers;
 #pragma GCC unroll 24
     for (int i = 0; i < ROWS * VECTORS; i++)
-        sums[i / VECTORS][i % VECTORS] = load(out.numbers + i / VECTORS * out.row + i % VECTORS * LANES, out.onto * LANES);
+        sums[i / VECTORS][i % VECTORS] =
+            load(out.numbers + i / VECTORS * out.row + i % VECTORS * LANES, out.onto * LANES);
     auto step = [&](size_t bytes) __attribute__((always_inline)) {
 #pragma GCC unroll 6
         for (int row = 0; row < ROWS; row++) {
@@ -82,8 +84,8 @@ void multiply_tile(Left left, const Words* panel, Index depth, Sums out, const c
 
 // Six rows at a time, whose sums take 24 of the 32 registers. `next` is the panel that will be used next, if any.
 inline void multiply(Left left, Index rows, const Words* panel, Index depth, Sums out, const Words* next = nullptr) {
-    static constexpr decltype(&multiply_tile<1>) TILES[] = {
-        multiply_tile<1>, multiply_tile<2>, multiply_tile<3>, multiply_tile<4>, multiply_tile<5>, multiply_tile<6>};
+    static constexpr decltype(&multiply_tile<1>) TILES[] = {multiply_tile<1>, multiply_tile<2>, multiply_tile<3>,
+                                                            multiply_tile<4>, multiply_tile<5>, multiply_tile<6>};
     const char* ahead = reinterpret_cast<const char*>(next ? next : panel);
     const Index pace = next ? pieces(VECTORS * sizeof(Words), pieces(rows, 6)) : 0;
     for (; rows > 0; rows -= 6, left.numbers += 6 * left.row, out.numbers += 6 * out.row, ahead += depth / 2 * pace)
@@ -91,8 +93,8 @@ inline void multiply(Left left, Index rows, const Words* panel, Index depth, Sum
 }
 
 // Round a panel's width of sums into the result, after adding `addend`, if there is one.
-INLINE void round_into(bf16* to, Index stride, const float* sums, Index rows, Index columns, const bf16* addend = nullptr,
-                       Index addend_stride = 0) {
+INLINE void round_into(bf16* to, Index stride, const float* sums, Index rows, Index columns,
+                       const bf16* addend = nullptr, Index addend_stride = 0) {
     for (Index row = 0; row < rows; row++)
         for (Index at = 0; at < std::min(columns, PANEL); at += LANES) {
             Floats x = load(sums + row * PANEL + at, LANES);

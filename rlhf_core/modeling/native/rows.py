@@ -25,7 +25,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float = 1.0) -> Tensor:
     """`x` is [batch, tokens, heads, dim], and the others are [batch, tokens, dim]."""
     batch, tokens, heads, dim = x.shape
     assert cos.shape == sin.shape == (batch, tokens, dim)
-    kernels["rotate"](x.contiguous(), cos.contiguous(), sin.contiguous(), batch * tokens, heads, dim, sign, out := _like(x))
+    kernels["rotate"](
+        x.contiguous(), cos.contiguous(), sin.contiguous(), batch * tokens, heads, dim, sign, out := _like(x)
+    )
     return out
 
 

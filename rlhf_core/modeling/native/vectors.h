@@ -75,7 +75,9 @@ INLINE Floats root(Floats x) {
 INLINE Floats load(const bf16* from, Index count) { return (Floats)(load_bits(from, count) << 16); }
 INLINE Floats filled(float x) { return x - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-INLINE Floats only(Floats x, Index count, float rest = 0) { return LANE < int(std::min(count, LANES)) ? x : filled(rest); }
+INLINE Floats only(Floats x, Index count, float rest = 0) {
+    return LANE < int(std::min(count, LANES)) ? x : filled(rest);
+}
 INLINE Index pieces(Index count, Index size) { return (count + size - 1) / size; }
 
 INLINE float sum(Floats x) {
@@ -101,7 +103,9 @@ INLINE Floats exponential(Floats x) {
 
 // Memory that a thread keeps between calls, aligned for vectors.
 class Scratch {
-    struct alignas(64) Line { char bytes[64]; };
+    struct alignas(64) Line {
+        char bytes[64];
+    };
     std::vector<Line> lines;
 
    public:

@@ -1,4 +1,6 @@
 // The optimiser step for bf16 weights with fp32 masters, in one pass over memory.
+#pragma once
+
 #include "vectors.h"
 
 // One sum for each run of `run` numbers, so that the total does not depend on the number of threads.

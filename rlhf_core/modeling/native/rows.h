@@ -1,4 +1,6 @@
 // The work between a layer's products, each in one pass over its rows: RMSNorm, rotary positions and the gate.
+#pragma once
+
 #include "vectors.h"
 
 // Below this many numbers, waking the other threads costs more than they save.
@@ -66,7 +68,8 @@ KERNEL gate(const bf16* gate, const bf16* up, Index count, bf16* out) {
     }
 }
 
-KERNEL gate_backward(const bf16* gate, const bf16* up, Index count, const bf16* upstream, bf16* grad_gate, bf16* grad_up) {
+KERNEL gate_backward(const bf16* gate, const bf16* up, Index count, const bf16* upstream, bf16* grad_gate,
+                     bf16* grad_up) {
 #pragma omp parallel for if (count > SMALL)
     for (Index at = 0; at < count; at += LANES) {
         const Floats g = load(gate + at, count - at), open = 1 / (1 + exponential(-g));

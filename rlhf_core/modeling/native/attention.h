@@ -1,5 +1,7 @@
 // Causal attention, 64 queries at a time, so that memory is linear in length. The backward pass computes the weights
 // again. Queries are [tokens][heads][dim], and keys and values [tokens][key heads][dim].
+#pragma once
+
 #include "panels.h"
 
 namespace {
@@ -37,17 +39,19 @@ struct Operand {
     }
 };
 
-// A run of queries of one head. Its matrices are [rows][stride], over the keys from `first` to `end`.
+// A run of queries with the same keys. Its matrices are [rows][stride], over the keys from `first` to `end`.
 struct Run {
-    Index rows, first, end, stride, last, window;
+    Index rows, last, growth, window, first, end, stride;
 
-    // The first query sees the keys before `last`, and each later one sees one more. `window` is 0 for none.
-    Run(Index rows, Index last, Index window) : rows(rows), end(last + rows - 1), last(last), window(window) {
+    // The first query sees the keys before `last`, and each later one `growth` more. `window` is 0 for none.
+    Run(Index rows, Index last, Index growth, Index window) : rows(rows), last(last), growth(growth), window(window) {
+        end = latest(rows - 1);
         first = earliest(0) / PANEL * PANEL;
         stride = pieces(end - first, PANEL) * PANEL + LANES;  // not a power of two, which would crowd the cache
     }
 
-    Index earliest(Index row) const { return window ? std::max<Index>(0, last + row - window) : 0; }
+    Index latest(Index row) const { return last + row * growth; }
+    Index earliest(Index row) const { return window ? std::max<Index>(0, latest(row) - window) : 0; }
 
     // x times the operand's transpose.
     float* compare(Left x, const Operand& with, Scratch& memory) const {
@@ -60,7 +64,7 @@ struct Run {
     // Scores become weights, in place and rounded into `out`.
     void weigh(float* scores, float scale, bf16* out) const {
         for (Index row = 0; row < rows; row++, scores += stride, out += stride) {
-            const Index from = earliest(row) - first, count = last + row - first - from;
+            const Index from = earliest(row) - first, count = latest(row) - earliest(row);
             float* seen = scores + from;
             Floats peaks = filled(-INFINITY), sums = {};
             for (Index at = 0; at < count; at += LANES)
@@ -85,7 +89,8 @@ struct Run {
     void unweigh(const float* weights, const float* grads, float scale, bf16* out) const {
         for (Index row = 0; row < rows; row++, weights += stride, grads += stride, out += stride) {
             Floats sums = {};
-            for (Index at = 0; at < end - first; at += LANES) sums += load(weights + at, LANES) * load(grads + at, LANES);
+            for (Index at = 0; at < end - first; at += LANES)
+                sums += load(weights + at, LANES) * load(grads + at, LANES);
             const float mean = sum(sums);
             for (Index at = 0; at < end - first; at += LANES)
                 store(out + at, load(weights + at, LANES) * (load(grads + at, LANES) - mean) * scale, LANES);
@@ -110,7 +115,8 @@ struct Run {
             panel_of_rows(x.numbers + at, x.row, rows, dim - at, right);
             for (Index key = first; key < end; key += PANEL) {
                 panel_of_rows(weights + key - first, stride, rows, end - key, turned);
-                multiply(Left::transposed(turned), std::min(PANEL, end - key), right, rows, {out + key * width + at, width, true});
+                multiply(Left::transposed(turned), std::min(PANEL, end - key), right, rows,
+                         {out + key * width + at, width, true});
             }
         }
     }
@@ -120,7 +126,9 @@ struct Run {
 struct Span {
     Index start, tokens, source, keys;
 
-    Run run(Index row, Index window) const { return {std::min(PANEL, tokens - row), keys - tokens + row + 1, window}; }
+    Run run(Index row, Index window) const {
+        return {std::min(PANEL, tokens - row), keys - tokens + row + 1, 1, window};
+    }
 };
 
 struct Memory {
@@ -155,9 +163,9 @@ KERNEL attend(const bf16* q, const bf16* k, const bf16* v, const Index* table, I
 }
 
 // `grad_k` and `grad_v` are added to, in the same order every time.
-KERNEL attend_backward(const bf16* q, const bf16* k, const bf16* v, const Index* table, Index spans, const Index* sources,
-                       Index heads, Index key_heads, Index dim, float scale, Index window, const bf16* upstream,
-                       bf16* grad_q, float* grad_k, float* grad_v) {
+KERNEL attend_backward(const bf16* q, const bf16* k, const bf16* v, const Index* table, Index spans,
+                       const Index* sources, Index heads, Index key_heads, Index dim, float scale, Index window,
+                       const bf16* upstream, bf16* grad_q, float* grad_k, float* grad_v) {
     const Index width = pieces(dim, PANEL) * PANEL;
 #pragma omp parallel for schedule(dynamic) ordered
     for (Index task = 0; task < spans * heads; task++) {
@@ -206,7 +214,8 @@ KERNEL attend_cached(const bf16* q, const bf16* k, const bf16* v, bf16* keys, bf
         std::copy_n(v + task * dim, dim, values + cache + (end - 1) * dim);
         own.values.view(values + cache + first * dim, end - first, dim).to_mix();
         own.keys.view(keys + cache + first * dim, end - first, dim).to_compare();
-        for (Index head = task * sharing; head < (task + 1) * sharing; head++)
-            attend_run({1, end - first, 0}, {q + head * dim, dim}, scale, own, out + head * dim);
+        for (Index head = task * sharing, stop = head + sharing; head < stop; head += PANEL)
+            attend_run({std::min(PANEL, stop - head), end - first, 0, 0}, {q + head * dim, dim}, scale, own,
+                       out + head * dim);
     }
 }

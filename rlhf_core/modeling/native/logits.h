@@ -1,4 +1,6 @@
 // The softmax over the vocabulary, of `scale` times logits that stay in bf16.
+#pragma once
+
 #include "vectors.h"
 
 static INLINE float number(const bf16* x) { return load(x, 1)[0]; }

@@ -1,4 +1,6 @@
 // Matrix products. A number of the result depends neither on the other rows nor on the number of threads.
+#pragma once
+
 #include "panels.h"
 
 // A panel this deep, with 64 rows of the left operand, stays in the L2 cache.
