@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,8 @@ from rlhf_core.groups import Group
 from rlhf_core.stages.fitting import batch_rows, endless_slice
 from rlhf_core.stages.ppo import PROMPTS
 from rlhf_core.workspace.scaffold import create_workspace
+
+from .noise import undisturbed
 
 #: Each job's stage, and the data that it reads.
 JOBS = {
@@ -80,8 +81,7 @@ class Bench:
     def once(self, name: str, measure: Callable[[], Any]) -> Any:
         record = self.folder / f"{name}.json"
         if not record.exists():
-            print(f"Measuring {name}", file=sys.stderr, flush=True)
-            record.write_text(json.dumps(measure()))
+            record.write_text(json.dumps(undisturbed(name, measure)))
         return json.loads(record.read_text())
 
 
