@@ -11,12 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from ..errors import error_for
+from ..errors import InputError, error_for
 from ..events import Event
 from ..health.diagnosis import StageFailure
 from ..journal import Journal
 from ..processes import descendants, end_processes, ending_with_us
-from .graph import locked_outputs
+from .graph import locked_outputs, open_repository
 
 #: Tells a stage that a flow shows its progress, and which stages that flow will run after it.
 PLANNED_STAGES = "RLHF_PLANNED_STAGES"
@@ -26,6 +26,15 @@ GRACE_SECONDS = 20
 
 def _dvc(*arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", "dvc", "--wait-for-lock", *arguments]
+
+
+def _is_unchanged(root: Path, stage: str) -> bool:
+    """The check that `dvc repro` begins with, without the second that a new process takes. Errors are left to it."""
+    from dvc.repo import lock_repo
+
+    with suppress(InputError), open_repository(root) as repository, lock_repo(repository):
+        return not repository.stage.load_one("dvc.yaml", stage).changed()
+    return False
 
 
 def _follow(process: subprocess.Popen[bytes], journal: Journal, listener: Callable[[Event], None]) -> list[Event]:
@@ -60,6 +69,8 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
     journal = Journal(root, stage)
     with journal.exclusive():
         journal.begin()
+    if _is_unchanged(root, stage):
+        return "unchanged"
     with journal.dvc_log.open("wb") as log:
         process = subprocess.Popen(
             _dvc("repro", "--single-item", stage),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -14,8 +15,10 @@ from rig import copy_workspace
 from workspace_kit import command, events, finish, leftovers, make_workspace, metrics, start, write_rows
 
 from rlhf_core.config.files import update_settings
+from rlhf_core.errors import RlhfError
 from rlhf_core.stages import STAGES
 from rlhf_core.workspace.graph import freshness
+from rlhf_core.workspace.repro import reproduce
 
 
 def outcomes(output):
@@ -100,6 +103,15 @@ def test_a_ppo_setting_reruns_ppo_and_its_evaluation_and_comes_back_from_the_cac
     assert {task["name"] for task in tasks} == set(STAGES)
     assert {task["state_name"] for task in tasks if task["name"] == "ppo"} == {"Completed", "Cached"}
     assert any("ppo: training" in log["message"] for log in httpx.post(f"{url}/logs/filter", json={}).json())
+
+
+def test_the_flow_leaves_a_lost_output_and_a_changed_command_to_dvc(root):
+    assert reproduce(root, "prepare", [], print) == "unchanged"
+    shutil.rmtree(root / "data/prepared/sft")
+    assert reproduce(root, "prepare", [], print) == "restored"
+    (root / "dvc.yaml").write_text((root / "dvc.yaml").read_text().replace("rlhf stage prepare", "exit 1"))
+    with pytest.raises(RlhfError, match="DVC could not run prepare"):
+        reproduce(root, "prepare", [], print)
 
 
 def test_new_prompts_retrain_neither_sft_nor_the_reward_model_and_a_bad_row_loses_nothing(root, server):
