@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from model_kit import ARCHITECTURES, save_model
+from rig import ON_GPU
 from tokenizer_kit import TURN_END, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from workspace_kit import curve, make_workspace, metrics, weights
@@ -115,6 +116,22 @@ def test_a_sampler_that_is_not_updated_stops_the_run(workers, root, monkeypatch,
     with pytest.raises(RunError, match="sampler is stale"):
         workers.run(root, "ppo", settings={"ppo.minibatches": minibatches})
     assert not (root / "models/ppo").exists()
+
+
+@pytest.mark.skipif(ON_GPU, reason="the kernels are for a CPU")
+def test_ppo_in_bf16_runs_alike_without_a_compiler_and_says_why_it_is_slower(workers, root):
+    def run(compiler):
+        try:
+            with workers.environment("CXX", compiler):
+                events = workers.run(root, "ppo", settings={"precision": "bf16", "ppo.steps": 2})
+        finally:
+            for group in workers.groups.values():
+                group.call("rlhf_core.modeling.native.library:obstacle.cache_clear", turn=False).result()
+        assert max(curve(root, "ppo", "sampler_gap")) < 0.02
+        return [e["text"] for e in events if "kernels" in e.get("text", "")], curve(root, "ppo", "entropy")[0]
+
+    (none, entropy), ((warning,), slower) = run("g++"), run("no-such-compiler")
+    assert not none and "no-such-compiler" in warning and slower == pytest.approx(entropy, rel=0.1)
 
 
 def test_ppos_options(workers, root):
