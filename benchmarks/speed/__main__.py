@@ -24,16 +24,19 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--attempts", type=int, default=3, help="for a measurement that the machine's host disturbs")
     parser.add_argument("--keep", type=Path, help="a folder that keeps each measurement, so that a run can continue")
     arguments = parser.parse_args()
     if arguments.pairs and not arguments.pairs.exists():
         parser.error(f"{arguments.pairs} does not exist")
+    if min(arguments.repeats, arguments.attempts) < 1:
+        parser.error("--repeats and --attempts must be 1 or more")
     prepare_environment()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         pairs = arguments.pairs or write_pairs(folder / "pairs.jsonl", 400, 40, 200)
-        bench = Bench(folder, pairs.resolve(), arguments.model, arguments.repeats)
+        bench = Bench(folder, pairs.resolve(), arguments.model, arguments.repeats, arguments.attempts)
         for name in arguments.only:
             PARTS[name](bench)
 

@@ -8,7 +8,6 @@ import psutil
 
 #: The share of the busy time that the host may take.
 MOST_STOLEN = 0.05
-ATTEMPTS = 3
 
 
 def _times() -> tuple[float, float]:
@@ -16,10 +15,10 @@ def _times() -> tuple[float, float]:
     return getattr(times, "steal", 0.0), times.user + times.system
 
 
-def undisturbed(name: str, measure: Callable[[], Any]) -> Any:
+def undisturbed(name: str, measure: Callable[[], Any], most: int) -> Any:
     """Measure again while the host takes too much. The least disturbed attempt counts, whatever its result."""
     attempts: list[tuple[float, Any]] = []
-    while len(attempts) < ATTEMPTS and all(share > MOST_STOLEN for share, _ in attempts):
+    while len(attempts) < most and all(share > MOST_STOLEN for share, _ in attempts):
         print(f"Measuring {name}", file=sys.stderr, flush=True)
         before, result = _times(), measure()
         stolen, busy = (end - start for start, end in zip(before, _times(), strict=True))

@@ -67,6 +67,7 @@ class Bench:
     pairs: Path
     model: str
     repeats: int
+    attempts: int
 
     def workspace(self, name: str, *changes: dict[str, Any], pairs: Path | None = None) -> Path:
         """SFT learns the chosen answers, and PPO answers the prompts."""
@@ -81,7 +82,7 @@ class Bench:
     def once(self, name: str, measure: Callable[[], Any]) -> Any:
         record = self.folder / f"{name}.json"
         if not record.exists():
-            record.write_text(json.dumps(undisturbed(name, measure)))
+            record.write_text(json.dumps(undisturbed(name, measure, self.attempts)))
         return json.loads(record.read_text())
 
 
