@@ -13,7 +13,7 @@ from rlhf_core.modeling.spans import shared_length
 from rlhf_core.workers import device
 
 #: Forward passes through the layers and through the vocabulary that a job needs. A backward pass counts as two.
-PASSES = {"sft": (3, 3), "reward": (3, 0), "dpo": (4, 4), "ppo": (10, 5), "grpo": (6, 5)}
+PASSES = {"sft": (3, 3), "reward": (3, 0), "dpo": (4, 4), "ppo": (9, 5), "grpo": (6, 5)}
 
 
 def product_rate() -> float:

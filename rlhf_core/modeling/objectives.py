@@ -10,9 +10,11 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..config.params import Dpo
 from . import losses
+from .advantages import gae
 from .networks import Output
 from .packing import Batch
 
@@ -131,3 +133,21 @@ class ValueRegression:
         each = losses.clipped_value_loss(output.tokens, given["old_values"], given["returns"], self.clip)
         loss = each.sum() / self.tokens
         return loss, {"value_loss": loss}
+
+
+@dataclass(frozen=True)
+class OnlyValueUpdate:
+    """For answers that get one optimiser step, whose forward pass gives the old values. Given, per token: `rewards`."""
+
+    regression: ValueRegression
+    gamma: float
+    lam: float
+
+    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
+        old, lengths = output.tokens.detach(), batch.lengths()
+        rewards, values = (
+            pad_sequence(list(x.cpu().split(lengths)), batch_first=True) for x in (given["rewards"], old)
+        )
+        _, returns = gae(rewards, values, self.gamma, self.lam)
+        targets = torch.cat([row[:length] for row, length in zip(returns, lengths, strict=True)]).to(old.device)
+        return self.regression(output, batch, {"old_values": old, "returns": targets})

@@ -24,6 +24,10 @@ class Batch:
     distinct: Tensor  # [distinct tokens] each group's tokens in turn, with its prompt once
     group_of: Tensor  # [distinct tokens]
 
+    def lengths(self) -> list[int]:
+        """Each answer's trained tokens."""
+        return torch.bincount(self.answer_of, minlength=len(self.last)).tolist()
+
     def per_answer(self, values: Tensor) -> Tensor:
         """Sum a value per trained token into one per answer."""
         return values.new_zeros(len(self.last)).index_add(0, self.answer_of, values)

@@ -27,6 +27,8 @@ class Experience:
 
     groups: list[Group]
     values: dict[str, Tensor] = field(default_factory=dict)
+    #: The statistics of the critic's update, where that gave the values.
+    critic_update: dict[str, float] | None = None
 
     def __post_init__(self) -> None:
         self.lengths = torch.tensor([len(answer) for group in self.groups for answer in group.answers])

@@ -11,9 +11,16 @@ from torch import Tensor
 from ..datasets.chat import Renderer, load_tokenizer
 from ..groups import Sampling
 from ..health.training import policy_warnings, require_finite
-from ..modeling.advantages import Moments, adapted_kl_coef, estimate_advantages
+from ..modeling.advantages import Moments, adapted_kl_coef, estimate_advantages, token_rewards
 from ..modeling.losses import importance_weights
-from ..modeling.objectives import LanguageModelling, Objective, OnlyUpdate, PolicyGradient, ValueRegression
+from ..modeling.objectives import (
+    LanguageModelling,
+    Objective,
+    OnlyUpdate,
+    OnlyValueUpdate,
+    PolicyGradient,
+    ValueRegression,
+)
 from ..modeling.schedule import rate_factor
 from ..workers.remote import Spec
 from ..workers.specs import Example, Task
@@ -79,6 +86,22 @@ class Trainer:
     def updates_once(self, step: int) -> bool:
         return self.ppo.epochs == self.ppo.minibatches == 1 and step >= self.ppo.critic_warmup_steps
 
+    def critic_reads_as_it_learns(self, step: int) -> bool:
+        """The policy's update then has to wait for the critic's, as it does anyway where they share devices."""
+        return self.updates_once(step) and self.critic is not None and self.critic.ranks.pool == self.policy.ranks.pool
+
+    def critic_rate(self, step: int) -> float:
+        return self.ppo.critic_learning_rate * rate_factor(self.ppo, step, self.ppo.steps)
+
+    def learn_values(self, step: int, experience: Experience, rewards: Tensor) -> Tensor:
+        """Make the critic's only update, and return its values from before that."""
+        self.context.report.emit("activity", name="learning")
+        ppo, experience.values = self.ppo, {"rewards": rewards}
+        objective = OnlyValueUpdate(ValueRegression(int(experience.lengths.sum()), ppo.value_clip), ppo.gamma, ppo.lam)
+        task = Task(objective, experience.examples(range(len(experience.groups)), "rewards"))
+        experience.critic_update, readings = self.remotes["critic"].step_and_read(task, self.critic_rate(step))
+        return per_token(readings)
+
     def collect(self, step: int) -> tuple[Experience, dict[str, float]]:
         ppo, count = self.ppo, self.ppo.rollout_batch_size // self.ppo.samples
         records = self.prompts.take(endless_slice(len(self.prompts), step * count, count, self.seed, PROMPTS))
@@ -89,7 +112,7 @@ class Trainer:
 
         self.context.report.emit("activity", name="scoring")
         by_policy = None if self.updates_once(step) else self.policy.infer(groups, ppo.temperature)
-        by_critic = self.critic.infer(groups) if self.critic else None
+        by_critic = self.critic.infer(groups) if self.critic and not self.critic_reads_as_it_learns(step) else None
         reference = self.remotes.get("reference", self.policy)
         by_reference = reference.infer(groups, ppo.temperature, without_adapters=reference is self.policy)
         scores = torch.tensor(self.rewards.score(self.remotes, records, groups).result(), dtype=torch.float32)
@@ -99,12 +122,14 @@ class Trainer:
         experience, drawn = Experience(groups), [sample for group in samples for sample in group]
         sampled, reference_log_probs = padded([sample.log_probs for sample in drawn]), per_token(by_reference.result())
         old_log_probs = per_token(by_policy.result()) if by_policy else sampled
-        values = per_token(by_critic.result()) if by_critic else torch.zeros_like(old_log_probs)
         kl = old_log_probs - reference_log_probs
         finished = torch.tensor([sample.tokens[-1] in self.renderer.stop_ids for sample in drawn])
-        advantages, returns = estimate_advantages(
-            ppo, self.shaped(scores, finished), kl, values, experience.mask, self.state.kl_coef
-        )
+        shaped = self.shaped(scores, finished)
+        if self.critic_reads_as_it_learns(step):
+            values = self.learn_values(step, experience, token_rewards(shaped, kl, experience.mask, self.state.kl_coef))
+        else:
+            values = per_token(by_critic.result()) if by_critic else torch.zeros_like(kl)
+        advantages, returns = estimate_advantages(ppo, shaped, kl, values, experience.mask, self.state.kl_coef)
         experience.values = {
             "old_log_probs": old_log_probs,
             "reference": reference_log_probs,
@@ -149,17 +174,17 @@ class Trainer:
         orders = (shuffled(len(experience.groups), self.seed, MINIBATCHES, step, epoch) for epoch in range(ppo.epochs))
         minibatches = [part.tolist() for order in orders for part in np.array_split(order, ppo.minibatches)]
         tokens = [sum(experience.groups[i].trained_tokens for i in part) for part in minibatches]
-        updates = []
-        for part, count in zip(minibatches, tokens, strict=True) if self.critic else ():
+        results, updates = [experience.critic_update] if experience.critic_update else [], []
+        for part, count in zip(minibatches, tokens, strict=True) if self.critic and not results else ():
             task = Task(ValueRegression(count, ppo.value_clip), experience.examples(part, "old_values", "returns"))
-            updates.append(self.remotes["critic"].step([task], ppo.critic_learning_rate * factor))
+            updates.append(self.remotes["critic"].step([task], self.critic_rate(step)))
         for index, part in enumerate(minibatches if step >= ppo.critic_warmup_steps else ()):
             tasks = [
                 self.policy_task(step, experience, part, tokens[index]),
                 *self.pretraining_tasks(step * len(minibatches) + index),
             ]
             updates.append(self.policy.step(tasks, ppo.learning_rate * factor))
-        results = [update.result() for update in updates]
+        results += [update.result() for update in updates]
         names = dict.fromkeys(name for result in results for name in result)
         means = {name: float(np.mean([result[name] for result in results if name in result])) for name in names}
         return {**means, "skipped": sum(result["skipped"] for result in results)}

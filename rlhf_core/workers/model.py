@@ -14,8 +14,8 @@ from ..groups import Group
 from ..modeling import lean
 from ..modeling.layout_check import choose_layout
 from ..modeling.lora import adapters_off, add_adapters
-from ..modeling.networks import Network, Policy, Scorer
-from ..modeling.packing import split_by_budget
+from ..modeling.networks import Network, Output, Policy, Scorer
+from ..modeling.packing import Batch, split_by_budget
 from ..pulse import beat
 from ..store import Store
 from ..timing import timed
@@ -26,6 +26,12 @@ from .specs import Bucket, ModelSpec, Reading, Task
 
 #: What a rank runs when it has no work left but the others still need it for their collectives.
 FILLER = Group([0], [[0]])
+
+
+def _readings(groups: Sequence[Group], batch: Batch, output: Output) -> list[list[Reading]]:
+    scores = [None] * len(batch.last) if output.scores is None else output.scores.tolist()
+    answers = map(Reading, (part.numpy() for part in output.tokens.detach().cpu().split(batch.lengths())), scores)
+    return [[next(answers) for _ in group.answers] for group in groups]
 
 
 class ModelWorker:
@@ -57,6 +63,7 @@ class ModelWorker:
 
             self.state = TrainingState(self.engine, spec.ema_decay)
         self.has_stepped = False
+        self.read: list[list[Reading]] = []
         self._settle()
         device.release_memory()
 
@@ -107,20 +114,20 @@ class ModelWorker:
         readings = []
         with adapters_off(self.network) if without_adapters else nullcontext():
             for run in self._micro_batches(groups, in_step=self.sharded):
-                batch = self.network.batch([groups[i] for i in run] or [FILLER], self.device)
-                output = self.engine(batch, temperature)
-                lengths = torch.bincount(batch.answer_of, minlength=len(batch.last)).tolist()
-                scores = [None] * len(lengths) if output.scores is None else output.scores.tolist()
-                answers = map(Reading, (part.numpy() for part in output.tokens.cpu().split(lengths)), scores)
-                readings += [[next(answers) for _ in groups[i].answers] for i in run]
+                part = [groups[i] for i in run]
+                batch = self.network.batch(part or [FILLER], self.device)
+                readings += _readings(part, batch, self.engine(batch, temperature))
         return readings
 
     def _backward(self, task: Task, run: range, groups_in_step: int) -> dict[str, torch.Tensor]:
         assert self.spec.optimisation
         examples = [task.examples[i] for i in run]
-        batch = self.network.batch([example.group for example in examples] or [FILLER], self.device)
+        groups = [example.group for example in examples]
+        batch = self.network.batch(groups or [FILLER], self.device)
         with timed("forward", device.finish_work):
             output = self.engine(batch, task.temperature)
+        if task.is_read:
+            self.read += _readings(groups, batch, output)
         loss = 0 * output.tokens.sum()
         shares: dict[str, torch.Tensor] = {}
         if examples:
@@ -148,6 +155,10 @@ class ModelWorker:
         if dist.get_rank() == 0:
             totals["skipped"] = int(bool(getattr(self.engine.optimizer, "overflow", False)))
         return dict(totals)
+
+    def take_readings(self) -> list[list[Reading]]:
+        readings, self.read = self.read, []
+        return readings
 
     def _optimise(self, rate: float) -> None:
         beat("optimiser step")

@@ -33,17 +33,16 @@ def balance(costs: Sequence[int], ranks: int) -> list[list[int]]:
     return [sorted(shard) for shard in shards]
 
 
+def _in_order(shards: list[list[int]], results: list[list[T]]) -> list[T]:
+    placed = {i: x for shard, result in zip(shards, results, strict=True) for i, x in zip(shard, result, strict=True)}
+    return [placed[index] for index in range(len(placed))]
+
+
 def _map(ranks: WorkerGroup, method: str, items: Sequence[T], cost: Callable[[T], int], *args: Any) -> Pending[Any]:
     """Call `method` with each rank's share of the items. The results come back in the items' order."""
     shards = balance([cost(item) for item in items], len(ranks))
-
-    def in_order(results: list[list[Any]]) -> list[Any]:
-        placed = {
-            i: x for shard, result in zip(shards, results, strict=True) for i, x in zip(shard, result, strict=True)
-        }
-        return [placed[index] for index in range(len(items))]
-
-    return ranks.each(method, [([items[i] for i in shard], *args) for shard in shards]).then(in_order)
+    pending = ranks.each(method, [([items[i] for i in shard], *args) for shard in shards])
+    return pending.then(lambda results: _in_order(shards, results))
 
 
 def _added(shares: list[dict[str, float]]) -> dict[str, float]:
@@ -66,14 +65,21 @@ class RemoteModel:
     ) -> Pending[list[list[Reading]]]:
         return _map(self.ranks, "infer", groups, lambda group: group.tokens, temperature, without_adapters)
 
+    def _shards(self, task: Task) -> list[list[int]]:
+        return balance([example.group.tokens for example in task.examples], len(self.ranks))
+
     def step(self, tasks: Sequence[Task], rate: float) -> Pending[dict[str, float]]:
         shares: list[list[Task]] = [[] for _ in range(len(self.ranks))]
         for task in tasks:
-            shards = balance([example.group.tokens for example in task.examples], len(self.ranks))
-            for share, shard in zip(shares, shards, strict=True):
+            for share, shard in zip(shares, self._shards(task), strict=True):
                 share.append(replace(task, examples=[task.examples[i] for i in shard]))
         groups = sum(len(task.examples) for task in tasks)
         return self.ranks.each("step", [(share, rate, groups) for share in shares]).then(_added)
+
+    def step_and_read(self, task: Task, rate: float) -> tuple[dict[str, float], list[list[Reading]]]:
+        """A step, and what `infer` would have given before it."""
+        statistics = self.step([replace(task, is_read=True)], rate).result()
+        return statistics, _in_order(self._shards(task), self.ranks.call("take_readings").result())
 
     def update_average(self) -> None:
         self.ranks.call("update_average").result()

@@ -58,6 +58,8 @@ class Task:
     objective: "Objective"
     examples: list[Example]
     temperature: float = 1.0
+    #: The model keeps what its forward passes gave, for `RemoteModel.step_and_read`.
+    is_read: bool = False
 
 
 @dataclass(frozen=True)

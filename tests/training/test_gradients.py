@@ -102,6 +102,19 @@ def test_accumulation_does_not_average_averages(workers, tmp_path, ranks, budget
     assert_gradients_match(remote, tiny_model(), sft, [random_groups((2, 1), (26, 2), (2, 9), (2, 20))])
 
 
+@pytest.mark.parametrize("groups", STEPS)
+def test_a_step_reads_the_values_from_before_it_and_learns_their_returns(workers, tmp_path, groups):
+    remote = workers.load(save_model(tmp_path, scorer=True), "scorer", micro_batch_tokens=12, zero_stage=3)
+    before = [answer.tokens.copy() for group in remote.infer(groups).result() for answer in group]
+    examples = [Example(group, {"rewards": noise(group, 0)}) for group in groups]
+    rewards = joined(examples, "rewards").split([len(values) for values in before])
+    errors = np.concatenate([x.numpy()[::-1].cumsum()[::-1] - v for x, v in zip(rewards, before, strict=True)])
+    objective = objectives.OnlyValueUpdate(objectives.ValueRegression(len(errors), 0.2), gamma=1.0, lam=1.0)
+    statistics, readings = remote.step_and_read(Task(objective, examples), 0.1)
+    torch.testing.assert_close([answer.tokens.copy() for group in readings for answer in group], before)
+    assert statistics["value_loss"] == pytest.approx((errors**2).mean() / 2, rel=1e-4)
+
+
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
 @pytest.mark.parametrize("architecture", ["gpt2", "mixtral", "gemma2"])
 def test_gradient_checkpointing_with_other_architectures(workers, tmp_path, architecture, zero_stage):

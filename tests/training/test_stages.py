@@ -102,7 +102,8 @@ def test_old_log_probs_stay_fixed_over_a_steps_epochs(workers, root):
 def test_a_steps_only_update_gives_what_a_separate_pass_for_old_log_probs_does(workers, root, monkeypatch, algorithm):
     def results():
         workers.run(root, "ppo", settings={"ppo": {"steps": 3, "minibatches": 1, "algorithm": algorithm}})
-        return [x for name in ("kl", "entropy", "reward", "policy_loss") for x in curve(root, "ppo", name)]
+        names = ["kl", "entropy", "reward", "policy_loss", *["value_loss"] * (algorithm == "ppo")]
+        return [x for name in names for x in curve(root, "ppo", name)]
 
     alone = results()
     assert 0 < max(curve(root, "ppo", "sampler_gap")) < 1e-4 and curve(root, "ppo", "kl")[-1] != 0
