@@ -25,6 +25,8 @@ from .workload import JOBS, batches
 HERE = Path(__file__).parent
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 PEER = HERE.parents[1] / ".venv-trl"
+#: The stage before each. A stopped run can leave its model deleted.
+NEEDS = {"sft": "prepare", "reward": "sft", "dpo": "sft", "ppo": "reward"}
 #: What our workers set for themselves.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
@@ -56,7 +58,7 @@ def run(
 def ours(root: Path, job: str) -> dict[str, Any]:
     journal = Journal(root, stage := JOBS[job][0])
     journal.events.unlink(missing_ok=True)
-    run([SCRIPTS / "dvc", "repro", "prepare"], root)
+    run([SCRIPTS / "dvc", "repro", NEEDS[stage]], root)
 
     def policy() -> int | None:
         return next((w["pid"] for w in journal.progress().get("workers", ()) if w["role"] == "policy"), None)
