@@ -2,6 +2,7 @@
 #pragma once
 
 #include "panels.h"
+#include "shares.h"
 
 // A panel this deep, with 64 rows of the left operand, stays in the L2 cache.
 constexpr Index DEPTH = 2048;
@@ -28,16 +29,16 @@ KERNEL arrange(const bf16* from, Index depth, Index columns, Index transposed, b
 // out = left x right + addend. `left` is [rows][depth], or its transpose, and `right` is arranged.
 KERNEL product(const bf16* left, Index transposed, const bf16* right, Index rows, Index depth, Index columns,
                const bf16* addend, Index addend_stride, bf16* out) {
-    const Index panels = pieces(columns, PANEL), blocks = pieces(rows, PANEL) * panels, size = panel_size(depth);
+    const Index panels = pieces(columns, PANEL), size = panel_size(depth);
     const Words* arranged = reinterpret_cast<const Words*>(right);
     const bool in_parts = depth > DEPTH;
+    Shares blocks(pieces(rows, PANEL) * panels);
 #pragma omp parallel
     {
         static thread_local Scratch for_sums, for_left;
         float* sums = for_sums.of<float>(HELD * PANEL * PANEL);
         Words* turned = for_left.of<Words>(panel_size(DEPTH));
-        const Index threads = omp_get_num_threads(), thread = omp_get_thread_num();
-        for (Index block = blocks * thread / threads, end = blocks * (thread + 1) / threads; block < end;) {
+        for (Index block = 0, end = 0; block < end || blocks.take(block, end);) {
             const Index top = block / panels * PANEL, height = std::min(PANEL, rows - top), start = block % panels;
             const Index count = std::min({panels - start, end - block, in_parts ? HELD : panels});
             for (Index k = 0; k < std::max<Index>(depth, 1); k += DEPTH) {
@@ -48,7 +49,8 @@ KERNEL product(const bf16* left, Index transposed, const bf16* right, Index rows
                     const Index at = (start + i) * PANEL;
                     const Words* panel = arranged + (start + i) * size + panel_size(k);
                     float* own = sums + in_parts * i * PANEL * PANEL;
-                    multiply(a, height, panel, part, {own, PANEL, k > 0}, i + 1 < count ? panel + size : nullptr);
+                    multiply(a, height, panel, part, {own, PANEL, k > 0},
+                             at + PANEL < columns ? panel + size : nullptr);
                     if (k + part == depth)
                         round_into(out + top * columns + at, columns, own, height, columns - at,
                                    addend ? addend + top * addend_stride + at : nullptr, addend_stride);
