@@ -186,7 +186,7 @@ def search(work: Work) -> dict[str, Any]:
             if seconds(best) < seconds(choice := {**best, name: value}):
                 break
             best = choice
-    return {"best": best, "tried": tried}
+    return {"tried": tried}
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def ours(root: Path, job: str) -> dict[str, Any]:
 
 
 def theirs(root: Path, job: str, choice: Mapping[str, Any] | None) -> dict[str, Any]:
-    """With no `choice` of settings, TRL searches for its fastest."""
+    """With no `choice` of settings, TRL times those that its search tries."""
     params = load_settings(root).params
     start = find_model(root, "model.name", params.model.name) if job == "sft" else root / "models/sft"
     work = {

@@ -13,9 +13,10 @@ from rlhf_core.hub import find_model
 
 from .bound import needed_flops, product_rate
 from .sides import ALLOCATOR, HERE, SCRIPTS, ours, run, theirs
-from .workload import GRPO, JOBS, Bench, batches, show
+from .workload import GRPO, JOBS, PPO, Bench, batches, show
 
 VLLM = HERE.parents[1] / ".venv-vllm/bin/python"
+FINALISTS = 3
 
 
 def _seconds(result: dict[str, Any]) -> float:
@@ -28,7 +29,19 @@ def _with_range(rates: list[float]) -> str:
 
 
 def _workspace(bench: Bench, job: str) -> Path:
-    return bench.workspace("speed", GRPO if job == "grpo" else {})
+    return bench.workspace("speed", {"ppo": PPO, "grpo": GRPO}.get(job, {}))
+
+
+def _fastest_choice(bench: Bench, job: str) -> dict[str, Any]:
+    """The search times one short step, which can rank close choices wrongly. Its best few run the whole job."""
+    root = _workspace(bench, job)
+    tried = bench.once(f"search-{job}", partial(theirs, root, job, None))["tried"]
+    choices = [each["choice"] for each in sorted(tried, key=lambda each: each["seconds"])[:FINALISTS]]
+    seconds = [
+        _seconds(bench.once(f"final-{job}-{place}", partial(theirs, root, job, choice)))
+        for place, choice in enumerate(choices)
+    ]
+    return choices[seconds.index(min(seconds))]
 
 
 def _speed(bench: Bench, job: str, runs: list[tuple[Any, Any]], rate: float) -> list[str]:
@@ -67,7 +80,7 @@ def training(bench: Bench) -> None:
         for job in JOBS:
             root = _workspace(bench, job)
             mine = bench.once(f"ours-{job}-{repeat}", partial(ours, root, job))
-            best[job] = bench.once(f"search-{job}", partial(theirs, root, job, None))["best"]
+            best[job] = _fastest_choice(bench, job)
             runs[job].append((mine, bench.once(f"trl-{job}-{repeat}", partial(theirs, root, job, best[job]))))
     rate = bench.once("product-rate", product_rate)
     print(f"Matrix products: {rate / 1e9:,.0f} GFLOP/s")

@@ -46,6 +46,8 @@ SETTINGS = {
     "evaluate": {"prompts": 4, "max_new_tokens": 8},
     "roles.sampler.engine": "builtin",
 }
+#: A step in one micro-batch. The other jobs leave the size on `auto`.
+PPO: dict[str, Any] = {"roles.policy.micro_batch_tokens": 2048, "roles.critic.micro_batch_tokens": 2048}
 GRPO = {"ppo.algorithm": "grpo", "ppo.samples_per_prompt": 8}
 
 
