@@ -14,12 +14,13 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 Work = dict[str, Any]
 
-#: Each is tried in turn, from the best so far, until a value is slower than the one before it.
+#: Each is tried in turn, from the best so far, until a value is slower than the best by more than the noise.
 SEARCH = {
     "micro_batch": [1, 2, 4, 8, 16, 32],
-    "pad_to_multiple_of": [None, 16, 128],
+    "pad_to_multiple_of": [16, None, 128],
     "precision": ["bf16", "mixed", "fp32"],
 }
+NOISE = 1.1
 
 
 class Steps(TrainerCallback):
@@ -166,7 +167,8 @@ def search(work: Work) -> dict[str, Any]:
     has_bf16 = torch.cuda.is_available() or any(
         name.endswith("bf16") and has for name, has in torch.cpu.get_capabilities().items()
     )
-    best = {"micro_batch": 1, "pad_to_multiple_of": None, "precision": "bf16" if has_bf16 else "fp32"}
+    pads = has_bf16 and work["job"] != "ppo"  # fewer shapes need fewer bf16 kernels
+    best = {"micro_batch": 1, "pad_to_multiple_of": 16 if pads else None, "precision": "bf16" if has_bf16 else "fp32"}
     train({**work, "batches": [batch[:2]], "choice": best, "settings": {**work["settings"], "max_new_tokens": 4}})
 
     def seconds(choice: dict[str, Any]) -> float:
@@ -178,14 +180,14 @@ def search(work: Work) -> dict[str, Any]:
     rows = len(batch) * (work["settings"].get("samples_per_prompt") or 1)
     allowed = {
         "micro_batch": lambda size: size <= rows,
-        "pad_to_multiple_of": lambda _: has_bf16 and work["job"] != "ppo",  # fewer shapes need fewer bf16 kernels
+        "pad_to_multiple_of": lambda _: pads,
         "precision": lambda _: has_bf16,
     }
     for name, values in SEARCH.items():
         for value in filter(allowed[name], values):
-            if seconds(best) < seconds(choice := {**best, name: value}):
+            if NOISE * seconds(best) < seconds(choice := {**best, name: value}):
                 break
-            best = choice
+            best = min(best, choice, key=seconds)
     return {"tried": tried}
 
 
