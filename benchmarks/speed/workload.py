@@ -46,8 +46,8 @@ SETTINGS = {
     "evaluate": {"prompts": 4, "max_new_tokens": 8},
     "roles.sampler.engine": "builtin",
 }
-#: A step in one micro-batch. The other jobs leave the size on `auto`.
-PPO: dict[str, Any] = {"roles.policy.micro_batch_tokens": 2048, "roles.critic.micro_batch_tokens": 2048}
+#: A step of 16 x (128 + 64) tokens in one micro-batch. The other jobs leave the size on `auto`.
+PPO: dict[str, Any] = {"roles.policy.micro_batch_tokens": 3072, "roles.critic.micro_batch_tokens": 3072}
 GRPO = {"ppo.algorithm": "grpo", "ppo.samples_per_prompt": 8}
 
 
