@@ -14,13 +14,13 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 Work = dict[str, Any]
 
-#: Each is tried in turn, from the best so far, until a value is slower than the best by more than the noise.
+#: Each is tried in turn, from the best so far, until a value takes over NEAR_TIE times as long as the best.
 SEARCH = {
     "micro_batch": [1, 2, 4, 8, 16, 32],
     "pad_to_multiple_of": [16, None, 128],
     "precision": ["bf16", "mixed", "fp32"],
 }
-NOISE = 1.1
+NEAR_TIE = 1.1
 
 
 class Steps(TrainerCallback):
@@ -185,7 +185,7 @@ def search(work: Work) -> dict[str, Any]:
     }
     for name, values in SEARCH.items():
         for value in filter(allowed[name], values):
-            if NOISE * seconds(best) < seconds(choice := {**best, name: value}):
+            if NEAR_TIE * seconds(best) < seconds(choice := {**best, name: value}):
                 break
             best = min(best, choice, key=seconds)
     return {"tried": tried}
