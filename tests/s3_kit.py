@@ -1,4 +1,4 @@
-"""A real S3 server on loopback: SeaweedFS, from `micromamba create -p .venv-s3 -c conda-forge seaweedfs`."""
+"""A real S3 server on loopback: SeaweedFS, from `micromamba create -p ./.venv-s3 -c conda-forge seaweedfs`."""
 
 import contextlib
 import json
@@ -97,7 +97,7 @@ def s3_server(tmp_path_factory):
     """A running server with one empty bucket. Apply its `environment` to use it. The first upload takes 15 s."""
     weed = shutil.which("weed") or shutil.which("weed", path=Path(__file__).parents[1] / ".venv-s3" / "bin")
     if weed is None:
-        pytest.skip("needs SeaweedFS: micromamba create -p .venv-s3 -c conda-forge seaweedfs")
+        pytest.skip("needs SeaweedFS: micromamba create -p ./.venv-s3 -c conda-forge seaweedfs")
     folder = tmp_path_factory.mktemp("s3")
     identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
