@@ -21,11 +21,14 @@ from ..pulse import beat
 from ..store import OUTAGE
 from .host import Failure, Host
 from .monitor import Monitor
+from .nodes import call_roll, living_nodes
 from .reservation import Seats, Slot, reserve
 
 POLL_SECONDS = 1.0
 #: How long a monitor may take to answer before its last view is used instead.
 MONITOR_SECONDS = 10.0
+#: How long a process may take to end after it has closed its connections.
+EXIT_SECONDS = 10.0
 
 
 class Crew:
@@ -94,11 +97,26 @@ class Crew:
         return {worker: view for worker, view in seen if view}
 
     def _lost_nodes(self) -> set[str]:
-        return set(self.monitors) - {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        return set(self.monitors) - living_nodes()
+
+    def _settle(self) -> None:
+        """The first sign of a fault comes before Ray or the monitors know of its cause."""
+        time.sleep(0.5)
+        if self.cluster.ray_address != "local":
+            call_roll(self.monitors)
+
+    def _loses_a_worker(self, seconds: float) -> bool:
+        """Whether one is gone now, or goes in that time."""
+        deadline = time.monotonic() + seconds
+        while not self._lost_nodes() and all(view.state != "dead" for view in self.look().values()):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
 
     def _death(self, noticed: Any, ray_says: str) -> StageFailure:
         """The rank that Ray reports is often only the first to miss the one that died."""
-        time.sleep(0.5)
+        self._settle()
         views, lost = self.look(), self._lost_nodes()
         dead = {actor: views[w].died_at or 0.0 for actor, w in self.workers.items() if w in views}
         dead = {actor: at for actor, at in dead.items() if views[self.workers[actor]].state == "dead"}
@@ -121,11 +139,10 @@ class Crew:
         if failure.ours:
             return failure.ours
         print(failure.traceback)
-        time.sleep(0.5)
-        views = self.look()
-        if self._lost_nodes() or any(view.state == "dead" for view in views.values()):
+        self._settle()
+        if self._loses_a_worker(EXIT_SECONDS if diagnosis.is_broken_link(failure.summary) else 0):
             return self._death(None, "")
-        worker = self.workers[actor]
+        worker, views = self.workers[actor], self.look()
         node = self.nodes.get(worker.node)
         return StageFailure(diagnosis.diagnose_exception(worker, failure.summary, failure.traceback, views, node))
 

@@ -1,12 +1,12 @@
-"""The nodes of an existing cluster: whether they can run this job, and what they have."""
+"""The nodes of an existing cluster: whether they are there, whether they can run this job, and what they have."""
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import OutOfMemoryError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..config.hardware import NodeSpec
@@ -17,6 +17,7 @@ from ..store import Store
 
 #: What has to be the same on the driver and the nodes. Ray checks itself and Python.
 PACKAGES = ("rlhf-flows", "torch", "deepspeed", "transformers", "peft")
+#: Longer than the five health checks, of up to 13 s each, that a node has to miss before Ray calls it dead.
 ANSWER_SECONDS = 120
 
 Node = dict[str, Any]
@@ -30,11 +31,15 @@ def _name(node: Node) -> str:
     return f"node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
 
 
-def _on_each(nodes: list[Node], function: Callable[[], Any]) -> list[Any]:
+def _start_on(node_ids: Iterable[str], function: Callable[[], Any]) -> list[Any]:
     task = ray.remote(num_cpus=0, max_retries=0)(function)
-    pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+    pinned = (NodeAffinitySchedulingStrategy(node_id, soft=False) for node_id in node_ids)
+    return [task.options(scheduling_strategy=at).remote() for at in pinned]
+
+
+def _on_each(nodes: list[Node], function: Callable[[], Any]) -> list[Any]:
     answers = []
-    for node, reference in zip(nodes, [task.options(scheduling_strategy=at).remote() for at in pinned], strict=True):
+    for node, reference in zip(nodes, _start_on((node["NodeID"] for node in nodes), function), strict=True):
         try:
             answers.append(ray.get(reference, timeout=ANSWER_SECONDS))
         except RayError as error:
@@ -95,6 +100,33 @@ def survey_nodes(store: Store, uses_vllm: bool) -> dict[str, NodeSpec]:
         node["NodeID"]: spec.model_copy(update={"gpus": int(node["Resources"].get("GPU", 0))})
         for spec, node in zip(_on_each(nodes, detect_node), nodes, strict=True)
     }
+
+
+def living_nodes() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
+def call_roll(node_ids: Iterable[str]) -> None:
+    """Until each node has started a task or is dead to Ray, which goes on listing a lost node for many seconds.
+
+    An answer from one of our actors would not do, because a process outlives its node's Ray for a moment.
+    """
+    deadline = time.monotonic() + ANSWER_SECONDS
+    unheard = set(node_ids)
+    asked: dict[Any, str] = {}
+    while (unheard := unheard & living_nodes()) and time.monotonic() < deadline:
+        again = list(unheard - set(asked.values()))
+        asked.update(zip(_start_on(again, lambda: None), again, strict=True))
+        for reference in ray.wait(list(asked), num_returns=len(asked), timeout=1)[0]:
+            node_id = asked.pop(reference)
+            try:
+                ray.get(reference)
+            except OutOfMemoryError:
+                pass  # it was the node's own Ray that killed the task
+            except RayError:
+                time.sleep(0.5)
+                continue
+            unheard.discard(node_id)
 
 
 def await_nodes(count: int, seconds: float, report: Reporter) -> None:

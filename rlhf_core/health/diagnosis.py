@@ -33,6 +33,10 @@ _SIGNALS = {
     "Floating": "SIGFPE",
 }
 _COLLECTIVE = re.compile(r"distributed_c10d|deepspeed/comm/")
+_BROKEN_LINK = re.compile(
+    r"gloo/transport.*(Read error|Connection closed|Socket (unexpectedly )?closed|writev)"
+    r"|NCCL.*remote process exited|^DistNetworkError"
+)
 
 
 @dataclass(frozen=True)
@@ -133,11 +137,20 @@ def diagnose_death(
     return make("killed", summary, evidence, worker, signal="SIGKILL", confidence="likely")
 
 
+def is_broken_link(summary: str) -> bool:
+    """Whether an exception says only that another rank could not be reached."""
+    return bool(_BROKEN_LINK.search(summary))
+
+
 def diagnose_exception(
     worker: WorkerId, summary: str, traceback: str, views: Mapping[WorkerId, ProcessView], node: NodeView | None
 ) -> Diagnosis:
     cause: Cause = "error"
     evidence = ["\n".join(traceback.strip().splitlines()[-8:])]
+    if is_broken_link(summary):
+        text = f"{worker} lost its connection to another rank, though every worker is still there."
+        remedy = "Check the network between the nodes. A new run resumes from the last checkpoint."
+        return replace(make("unknown", text, evidence, worker, confidence="none"), remedy=remedy)
     if re.search(r"DefaultCPUAllocator|Cannot allocate memory|std::bad_alloc|^MemoryError", summary):
         cause = "host_oom"
         evidence += _memory_evidence(node, views, worker.node) if node else []

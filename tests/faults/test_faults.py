@@ -192,17 +192,16 @@ def test_two_nodes_that_share_no_disk_train_through_s3_and_survive_an_outage_and
     for name, value in way.environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("RAY_TMPDIR", (folder := f"/tmp/rlhf-test-{os.getpid()}"))
-    health = {"health_check_period_ms": 500, "health_check_failure_threshold": 4}
     driver = {"RLHF_SCRATCH": str(tmp_path / "driver"), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
-    def add_node(name, **options):
+    def add_node(name):
         monkeypatch.setenv("RLHF_SCRATCH", str(tmp_path / name))
         with loopback_node():
-            return nodes.add_node(num_cpus=1, object_store_memory=2**27, include_dashboard=False, **options)
+            return nodes.add_node(num_cpus=1, object_store_memory=2**27, include_dashboard=False)
 
     nodes = Cluster()
     try:
-        add_node("first", _system_config=health)
+        add_node("first")
         store = f"s3://{s3_server.bucket}/store"
         update_settings(
             root, {"ray_address": nodes.address, "store": store, "checkpoint_every_steps": 20, "stall_seconds": None}

@@ -1,7 +1,10 @@
-"""Placement and the watchdog, on real Ray actors that hold no model."""
+"""Placement, the watchdog and the blame for a fault, on real Ray actors that hold no model."""
 
+import os
 import shutil
+import signal
 import subprocess
+import threading
 import time
 from contextlib import contextmanager
 
@@ -85,3 +88,30 @@ def test_slow_work_and_a_build_are_no_stall_but_a_hang_is(tmp_path):
     found = raised.value.diagnosis
     assert (found.cause, found.role, found.rank) == ("stalled", "policy", 0)
     assert "waiting_for_ever" in str(found)
+
+
+@pytest.mark.parametrize(("dies", "cause", "rank"), [(True, "killed", 1), (False, "unknown", 0)])
+def test_a_broken_connection_is_not_taken_for_an_error_of_the_rank_that_reports_it(tmp_path, dies, cause, rank):
+    def meet(own_rank):
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", f"file://{tmp_path}/meeting", rank=own_rank, world_size=2)
+        dist.barrier()
+
+    def leave_or_wait(own_rank):
+        import torch.distributed as dist
+
+        if own_rank == 0:
+            dist.barrier()
+            return
+        dist.destroy_process_group()
+        if dies:
+            threading.Timer(3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+    with groups("policy", roles={"policy": {"workers": 2}}) as (policy,):
+        policy.each(CALL, [(meet, 0), (meet, 1)]).result()
+        with pytest.raises(StageFailure) as raised:
+            policy.each(CALL, [(leave_or_wait, 0), (leave_or_wait, 1)]).result()
+    found = raised.value.diagnosis
+    assert (found.cause, found.rank) == (cause, rank)
+    assert ("lost its connection to another rank" in found.summary) is not dies

@@ -63,6 +63,9 @@ def test_what_is_not_known_is_called_unknown():
         ("OutOfMemoryError: CUDA out of memory. Tried to allocate 3.14 GiB", "device_oom"),
         ("RuntimeError: DefaultCPUAllocator: can't allocate memory", "host_oom"),
         ("KeyError: 'x'", "error"),
+        ("RuntimeError: [gloo/transport/tcp/pair.cc:537] Read error [127.0.0.1]:15031: Connection reset", "unknown"),
+        ("RuntimeError: [enforce fail at gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes", "error"),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", "error"),
     ],
 )
 def test_exceptions(summary, cause):
