@@ -20,7 +20,7 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("pairs", nargs="?", type=Path, help="preference pairs; by default, generated ones")
+    parser.add_argument("pairs", nargs="?", type=Path, help="a file or folder of pairs; by default, generated ones")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=int, default=3)

@@ -76,8 +76,10 @@ class Bench:
         root = self.folder / name
         if not root.exists():
             create_workspace(root, blank=True, changes={"model.name": self.model})
+            source = pairs or self.pairs
+            copy = shutil.copytree if source.is_dir() else shutil.copy
             for kind in ("preference", "prompts"):
-                shutil.copy(pairs or self.pairs, root / "data/raw" / kind)
+                copy(source, root / "data/raw" / kind / source.name)
         write_settings(root, build_settings(SETTINGS, {"model.name": self.model}, *changes))
         return root
 
