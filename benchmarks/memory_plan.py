@@ -24,8 +24,8 @@ from rich.console import Console
 from rich.table import Table
 
 from rlhf_core.config.files import build_settings, write_settings
-from rlhf_core.health.hardware import visible_gpus
-from rlhf_core.health.plan import plan_stage
+from rlhf_core.planner.hardware import visible_gpus
+from rlhf_core.planner.plan import plan_stage
 from rlhf_core.workspace.scaffold import create_workspace
 
 TOLERANCE = 0.15

@@ -20,7 +20,7 @@ from rlhf_core.config.data import Data
 from rlhf_core.datasets.chat import Renderer, load_tokenizer
 from rlhf_core.datasets.preparation import prepare_data
 from rlhf_core.datasets.prepared import PreparedSplit
-from rlhf_core.environment import prepare_environment
+from rlhf_core.runtime.environment import prepare_environment
 
 WORDS = ["the", "film", "story", "quiet", "actor", "never", "warm", "scene", "with", "plot", "slow", "bright", "and"]
 BATCHES, BATCH_SIZE = 20, 128

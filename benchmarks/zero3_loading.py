@@ -13,15 +13,15 @@ from pathlib import Path
 
 from random_llama import save_random_llama
 
-from rlhf_core.cluster.crew import Crew
 from rlhf_core.cluster.session import connect
+from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings
 from rlhf_core.config.params import Lora, Optimisation
-from rlhf_core.environment import prepare_environment
-from rlhf_core.events import Reporter
-from rlhf_core.hub import find_model
-from rlhf_core.store import Store
+from rlhf_core.models.files import find_model
+from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.runtime.events import Reporter
+from rlhf_core.storage.store import Store
 from rlhf_core.workers.remote import RemoteModel, open_groups
 from rlhf_core.workers.specs import ModelSpec
 
@@ -32,10 +32,10 @@ def resident(pid: int, line: str) -> int:
     return 1024 * int(re.findall(rf"{line}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
-def measure(crew: Crew, spec: ModelSpec, target: Store) -> tuple[int, int]:
-    ranks = open_groups(crew, {"policy": spec}, Reporter())[0]["policy"]
+def measure(worker_set: WorkerSet, spec: ModelSpec, target: Store) -> tuple[int, int]:
+    ranks = open_groups(worker_set, {"policy": spec}, Reporter())[0]["policy"]
     ranks.call("rlhf_core.workers.engine:start_deepspeed").result()
-    pids = [crew.workers[actor].pid for actor in ranks.actors]
+    pids = [worker_set.workers[actor].pid for actor in ranks.actors]
     before = {pid: resident(pid, "VmRSS") for pid in pids}
     ranks.call(LOAD, spec, "bf16").result()
     loading = max(resident(pid, "VmHWM") - before[pid] for pid in pids)
@@ -56,12 +56,12 @@ def main(name: str) -> None:
     }
     with connect(cluster, 0):
         for case, spec in cases.items():
-            crew = Crew(cluster, ["policy"])
+            worker_set = WorkerSet(cluster, ["policy"])
             with tempfile.TemporaryDirectory() as folder:
                 try:
-                    peaks = measure(crew, spec, Store(folder))
+                    peaks = measure(worker_set, spec, Store(folder))
                 finally:
-                    crew.close()
+                    worker_set.close()
                 size = sum(file.stat().st_size for file in Path(folder).iterdir())
             loading, export = (f"{peak / 2**20:.0f} MiB ({peak / size:.2f} models)" for peak in peaks)
             print(f"{case}: loading {loading}, export {export}; the model is {size / 2**20:.0f} MiB in bf16")

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf_core.environment import prepare_environment
 from rlhf_core.errors import InputError
+from rlhf_core.runtime.environment import prepare_environment
 
 
 def init(folder: str | os.PathLike[str], *, blank: bool = False, settings: Mapping[str, Any] | None = None) -> Path:
@@ -67,8 +67,8 @@ def run_rounds(
 
 def rollback(workspace: str | os.PathLike[str], to: int | str) -> None:
     """Make a round's model the champion. `to` is its number or tag, or `sft`."""
-    from rlhf_core.journal import workspace_lock
     from rlhf_core.rounds.history import parse_round
+    from rlhf_core.storage.journal import workspace_lock
     from rlhf_core.workspace.rounds import choose_champion
     from rlhf_core.workspace.scaffold import find_workspace
 

@@ -11,8 +11,8 @@ from uuid import UUID
 
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 
-from rlhf_core.events import Event
-from rlhf_core.health.diagnosis import Diagnosis
+from rlhf_core.diagnostics.diagnosis import Diagnosis
+from rlhf_core.runtime.events import Event
 
 from .display import as_text
 from .results import MODEL_NAMES

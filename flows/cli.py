@@ -8,8 +8,8 @@ from types import FrameType
 
 import typer
 
-from rlhf_core.environment import prepare_environment
 from rlhf_core.errors import RlhfError
+from rlhf_core.runtime.environment import prepare_environment
 
 from .commands import data, importing, inspecting, models, planning, rounds, running, stage
 

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.table import Column
 from rich.text import Text
 
-from rlhf_core.events import Event
+from rlhf_core.runtime.events import Event
 
 #: Time between two plain lines of one phase.
 LINE_SECONDS = 10.0

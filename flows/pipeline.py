@@ -13,9 +13,9 @@ from rich.console import Console
 
 from rlhf_core.config.files import Settings, update_settings
 from rlhf_core.datasets.sources import refresh_pins
-from rlhf_core.environment import prepare_environment
-from rlhf_core.events import Event
-from rlhf_core.journal import workspace_lock
+from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.runtime.events import Event
+from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace.graph import stages_up_to
 from rlhf_core.workspace.links import refresh_links
 from rlhf_core.workspace.repro import reproduce

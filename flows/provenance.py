@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.errors import InputError
-from rlhf_core.hub import RECORD_FILE, read_record
-from rlhf_core.lineage import Record, read_ancestors, record_id
 from rlhf_core.rounds.history import tag_of
+from rlhf_core.storage.lineage import RECORD_FILE, Record, read_ancestors, read_record, record_id
 
 from .display import as_text
 from .results import COLUMNS, figures_of

@@ -16,10 +16,10 @@ from prefect.states import Completed
 from pydantic import Field
 
 from rlhf_core.config.files import load_settings
-from rlhf_core.environment import prepare_environment
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.journal import BusyError, workspace_lock
 from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_of_run, standing, tag_of
+from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.storage.journal import BusyError, workspace_lock
 from rlhf_core.workspace import rounds as steps
 from rlhf_core.workspace import versioning
 from rlhf_core.workspace.scaffold import find_workspace

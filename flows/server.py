@@ -17,9 +17,9 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from rlhf_core.errors import InputError, RunError, first_line
-from rlhf_core.journal import FOLDER
-from rlhf_core.processes import ending_with_us
-from rlhf_core.store import scratch_folder
+from rlhf_core.runtime.environment import scratch_folder
+from rlhf_core.runtime.processes import ending_with_us
+from rlhf_core.storage.journal import FOLDER
 
 START_SECONDS = 300
 USUAL_PORT = 4200

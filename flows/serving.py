@@ -16,9 +16,9 @@ from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
 from prefect.states import Cancelled, Crashed
 
 from rlhf_core.errors import first_line
-from rlhf_core.journal import workspace_lock
-from rlhf_core.processes import descendants, end_processes
 from rlhf_core.rounds.history import last_run
+from rlhf_core.runtime.processes import descendants, end_processes
+from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace.repro import GRACE_SECONDS
 
 from .deployments import Schedules, describe, make_deployments

@@ -11,9 +11,9 @@ from typing import Any
 from rlhf_core.config.files import Settings
 from rlhf_core.config.round import ROUND_STAGES, load_round
 from rlhf_core.errors import InputError, first_line
-from rlhf_core.events import Event, Reporter
-from rlhf_core.journal import FOLDER
 from rlhf_core.rounds.history import tag_of
+from rlhf_core.runtime.events import Event, Reporter
+from rlhf_core.storage.journal import FOLDER
 
 from .results import read_metrics
 

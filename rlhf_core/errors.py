@@ -23,6 +23,12 @@ class DoesNotFitError(RlhfError):
     exit_code = 3
 
 
+def require_format(what: object, found: object, newest: int) -> None:
+    """Refuse something stored in a format that is newer than this release knows."""
+    if isinstance(found, int) and found > newest:
+        raise InputError(f"{what} has format {found}, and this release reads up to {newest}. Upgrade rlhf-flows.")
+
+
 def first_line(error: BaseException) -> str:
     """A library's exception as one line that fits in a message of ours."""
     lines = str(error).strip().splitlines()

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from rlhf_core.groups import Request, Sampling
 from rlhf_core.modeling.generation import generate
+from rlhf_core.modeling.groups import Request, Sampling
 from rlhf_core.modeling.networks import Policy
 
 WRITER, LABELLER = "HuggingFaceTB/SmolLM2-360M-Instruct", "google/flan-t5-base"

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from s3_kit import s3_server  # noqa: F401
 
-from rlhf_core.environment import prepare_environment
+from rlhf_core.runtime.environment import prepare_environment
 
 # Before any library reads them. The tests never use the developer's Prefect server, cache or cloud account.
 SESSION = tempfile.TemporaryDirectory(prefix="rlhf-tests-")

@@ -6,7 +6,7 @@ import torch
 from tokenizer_kit import tiny_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from rlhf_core.groups import Group
+from rlhf_core.modeling.groups import Group
 
 CPU = torch.device("cpu")
 VOCABULARY = 288

@@ -7,14 +7,14 @@ from unittest import mock
 
 import ray
 
-from rlhf_core.cluster.crew import Crew
 from rlhf_core.cluster.session import connect
+from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings, load_settings, update_settings
 from rlhf_core.config.params import Optimisation
-from rlhf_core.events import Reporter
-from rlhf_core.store import Store
-from rlhf_core.supervisor import Attempt, Job, supervise
+from rlhf_core.runtime.events import Reporter
+from rlhf_core.stages.supervisor import Attempt, Job, supervise
+from rlhf_core.storage.store import Store
 from rlhf_core.workers.remote import load_workers, open_groups, role_of
 from rlhf_core.workers.specs import ModelSpec, SamplerSpec
 from rlhf_core.workspace.graph import freshness, input_hashes, open_repository, outputs_of
@@ -46,12 +46,12 @@ class Rig:
         """For vLLM, where an old engine's clean-up would break a new one in the same process."""
         old = self.groups["sampler"]
         old.finish()
-        old.crew.turns.clear()
+        old.worker_set.turns.clear()
         for actor in old.actors:
-            del old.crew.workers[actor]
+            del old.worker_set.workers[actor]
             ray.kill(actor)
         spec = SamplerSpec(Store(""), self.cluster.roles.sampler, 0)
-        self.groups |= open_groups(old.crew, {"sampler": spec}, Reporter())[0]
+        self.groups |= open_groups(old.worker_set, {"sampler": spec}, Reporter())[0]
 
     @contextmanager
     def environment(self, name, value):
@@ -95,11 +95,11 @@ def open_rig(names, **roles):
     model = ModelSpec(Store(""), "policy", Layout())
     specs = {name: SamplerSpec(Store(""), cluster.roles.sampler, 0) if name == "sampler" else model for name in names}
     with connect(cluster, int(ON_GPU)):
-        crew = Crew(cluster, map(role_of, names))
+        worker_set = WorkerSet(cluster, map(role_of, names))
         try:
-            yield Rig(cluster, open_groups(crew, specs, Reporter())[0])
+            yield Rig(cluster, open_groups(worker_set, specs, Reporter())[0])
         finally:
-            crew.close()
+            worker_set.close()
 
 
 def copy_workspace(source, target):

@@ -12,8 +12,8 @@ from model_kit import save_model
 from safetensors.torch import load_file
 
 import rlhf_flows
-from rlhf_core.journal import Journal
-from rlhf_core.processes import descendants, end_processes
+from rlhf_core.runtime.processes import descendants, end_processes
+from rlhf_core.storage.journal import Journal
 
 STARTED = []
 

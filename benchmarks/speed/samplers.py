@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlhf_core.config.cluster import SamplerRole
-from rlhf_core.groups import Request, Sampling
-from rlhf_core.store import Store
+from rlhf_core.modeling.groups import Request, Sampling
+from rlhf_core.storage.store import Store
 from rlhf_core.workers import device
 from rlhf_core.workers.sampler import BuiltinSampler
 from rlhf_core.workers.specs import SamplerSpec

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from rlhf_core.config.files import load_settings
-from rlhf_core.hub import find_model, load_config
-from rlhf_core.journal import Journal
+from rlhf_core.models.files import find_model, load_config
+from rlhf_core.storage.journal import Journal
 from rlhf_core.workers.loading import new_head
 
 from .workload import JOBS, batches

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlhf_core.config.files import load_settings
 from rlhf_core.datasets.prepared import PreparedSplit
-from rlhf_core.hub import find_model
+from rlhf_core.models.files import find_model
 
 from .bound import needed_flops, product_rate
 from .sides import ALLOCATOR, HERE, SCRIPTS, ours, run, theirs

@@ -62,7 +62,7 @@ def show(
     from rlhf_core.config.data import Source
     from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
     from rlhf_core.datasets.showing import shown_lines
-    from rlhf_core.model_code import consent_to_code
+    from rlhf_core.models.remote_code import consent_to_code
 
     root = Path.cwd()
     in_workspace = (root / PARAMS_FILE).is_file() and (root / CLUSTER_FILE).is_file()

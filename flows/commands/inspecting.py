@@ -8,7 +8,7 @@ from .options import AsJson
 
 
 def _stage_states(root: Path) -> dict[str, dict[str, Any]]:
-    from rlhf_core.journal import Journal
+    from rlhf_core.storage.journal import Journal
     from rlhf_core.workspace.graph import freshness
 
     stages: dict[str, dict[str, Any]] = {}
@@ -62,15 +62,16 @@ def status(as_json: AsJson = False) -> None:
 
 def explain(as_json: AsJson = False) -> None:
     """Explain the last failure, even one that the run recovered from: cause, evidence and remedy."""
-    from rlhf_core.journal import Journal, read_failure
+    from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
     from rlhf_core.stages import STAGES
+    from rlhf_core.storage.journal import Journal
     from rlhf_core.workspace.scaffold import find_workspace
 
     from ..display import plain
 
     root = find_workspace(Path.cwd())
     for name in STAGES:
-        Journal(root, name).notice_lost_driver()
+        notice_lost_driver(Journal(root, name))
     found = read_failure(root)
     if as_json:
         nothing = {**dict.fromkeys(("cause", "role", "rank", "phase", "remedy")), "evidence": ()}

@@ -39,8 +39,7 @@ def report(
 
 def lineage(model: Model, as_json: AsJson = False) -> None:
     """Trace a model to its data hashes, settings, parents and versions."""
-    from rlhf_core.hub import RECORD_FILE
-    from rlhf_core.lineage import ANCESTORS_FILE
+    from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE
     from rlhf_core.workspace.models import open_model
 
     from ..display import plain
@@ -75,7 +74,7 @@ def chat(
     from ..display import plain
 
     with open_model(Path.cwd(), model) as found:
-        from rlhf_core.conversation import Conversation
+        from rlhf_core.workers.conversation import Conversation
 
         conversation = Conversation(found.folder, max_new_tokens, temperature, seed)
         for line in _typed_lines() if prompt is None else [prompt]:

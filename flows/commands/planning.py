@@ -20,8 +20,8 @@ def plan(
     from rich.console import Console
 
     from rlhf_core.config.files import PARAMS_FILE, load_settings, parse_assignments
-    from rlhf_core.health.plan import plan_stages
-    from rlhf_core.health.plan_tables import combined_json, plan_tables, tightest_plan
+    from rlhf_core.planner.plan import plan_stages
+    from rlhf_core.planner.plan_tables import combined_json, plan_tables, tightest_plan
     from rlhf_core.stages import STAGES
 
     here = Path.cwd()

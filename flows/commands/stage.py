@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from rlhf_core.environment import import_quickly
 from rlhf_core.errors import RlhfError
+from rlhf_core.runtime.environment import import_quickly
 
 if TYPE_CHECKING:
-    from rlhf_core.events import Reporter
-    from rlhf_core.journal import Journal
+    from rlhf_core.runtime.events import Reporter
+    from rlhf_core.storage.journal import Journal
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def _end_with_dvc(orphaned: threading.Event) -> None:
     """If DVC is killed, nothing would record this stage's result, and nothing would stop a second one."""
     import psutil
 
-    from rlhf_core.processes import is_running
+    from rlhf_core.runtime.processes import is_running
 
     parents = psutil.Process().parents()[:2]  # DVC, and the shell between us if that is still there
     watched = parents[: 1 + ("-c" in parents[0].cmdline()[:4])]
@@ -57,7 +57,7 @@ def _end_with_dvc(orphaned: threading.Event) -> None:
 def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> None:
     from rlhf_core.config.files import load_settings
     from rlhf_core.datasets.sources import refresh_pins
-    from rlhf_core.timing import PhaseClock
+    from rlhf_core.runtime.timing import PhaseClock
     from rlhf_core.workspace.graph import input_hashes, outputs_of
     from rlhf_core.workspace.links import refresh_links
     from rlhf_core.workspace.scaffold import mixed_with_example
@@ -75,9 +75,9 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
         for file in mixed_with_example(root):
             report.warn(f"{file} is the example's data, and is mixed with yours. Delete it if that is not meant.")
     report.phase("loading libraries", 1, "steps")
-    import_quickly("rlhf_core.supervisor")
+    import_quickly("rlhf_core.stages.supervisor")
 
-    from rlhf_core.supervisor import Job, as_failure, supervise
+    from rlhf_core.stages.supervisor import Job, as_failure, supervise
 
     report.advance()
     try:
@@ -94,9 +94,10 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
     """Run one stage, whether or not it is up to date. This is what dvc.yaml calls."""
     from rich.console import Console
 
-    from rlhf_core.events import Reporter
-    from rlhf_core.journal import Journal, start_details
+    from rlhf_core.diagnostics.failures import begin_run, record_lost_driver
+    from rlhf_core.runtime.events import Reporter
     from rlhf_core.stages import STAGES
+    from rlhf_core.storage.journal import Journal, start_details
     from rlhf_core.workspace.graph import require_known
     from rlhf_core.workspace.repro import PLANNED_STAGES
     from rlhf_core.workspace.scaffold import find_workspace
@@ -111,7 +112,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
         stack.enter_context(journal.exclusive())
         report = Reporter(journal.append)
         if planned is None:  # otherwise the flow has begun the journal, and shows it
-            journal.begin()
+            begin_run(journal)
         terminal = stack.enter_context(_noise_to(journal.log))
         if planned is None:
             report.listeners.append(stack.enter_context(Display(name, Console(file=terminal, highlight=False))))
@@ -125,7 +126,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
             raise
         except KeyboardInterrupt:
             if orphaned.is_set() and planned is None:
-                journal.record_lost_driver(dvc_signal=signal.SIGKILL)
+                record_lost_driver(journal, dvc_signal=signal.SIGKILL)
             report.emit("end", outcome="interrupted", exit_code=1, message=f"{name} was interrupted.")
             raise
         report.emit("end", outcome="finished", exit_code=0, message="")

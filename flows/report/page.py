@@ -10,9 +10,9 @@ import jinja2
 from rlhf_core import __version__
 from rlhf_core.config.files import load_settings
 from rlhf_core.errors import InputError
-from rlhf_core.journal import Journal
 from rlhf_core.rounds.history import Outcome, last_run, name_of, read_outcomes, standing, tag_of
 from rlhf_core.stages import STAGES
+from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.graph import freshness
 
 from ..results import COLUMNS, figures_of, read_metrics, read_samples

@@ -9,13 +9,13 @@ from typing import Any, Generic, TypeVar
 import ray
 
 from ..config.cluster import Role
-from ..environment import QUIET
+from ..diagnostics.observations import WorkerId
 from ..errors import InputError
-from ..health.observations import WorkerId
-from ..model_code import CONSENT
-from ..placement import pool_of
-from .crew import Crew
+from ..models.remote_code import CONSENT
+from ..planner.pools import pool_of
+from ..runtime.environment import QUIET
 from .reservation import Slot
+from .worker_set import WorkerSet
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -49,16 +49,16 @@ def _environment(slots: Sequence[Slot]) -> dict[str, str]:
 
 
 class WorkerGroup:
-    def __init__(self, crew: Crew, name: str, role: str) -> None:
-        self.crew, self.name = crew, name
-        self.settings: Role = getattr(crew.cluster.roles, role)
-        self.pool = pool_of(crew.cluster, role)
+    def __init__(self, worker_set: WorkerSet, name: str, role: str) -> None:
+        self.worker_set, self.name = worker_set, name
+        self.settings: Role = getattr(worker_set.cluster.roles, role)
+        self.pool = pool_of(worker_set.cluster, role)
         each = self.settings.devices // self.settings.workers
-        shares = [crew.slots[self.pool][rank * each : (rank + 1) * each] for rank in range(self.settings.workers)]
+        shares = [worker_set.slots[self.pool][rank * each : (rank + 1) * each] for rank in range(self.settings.workers)]
         if any(slot.node != share[0].node for share in shares for slot in share):
             raise InputError(f"roles.{role}.tensor_parallel wants {each} devices on one node for each engine.")
         self.slots = [share[0] for share in shares]
-        self.actors = [crew.spawn(share[0], _environment(share)) for share in shares]
+        self.actors = [worker_set.spawn(share[0], _environment(share)) for share in shares]
         self._outstanding: dict[Any, Any] = {}
 
     def __len__(self) -> int:
@@ -76,25 +76,25 @@ class WorkerGroup:
 
     def finish(self) -> None:
         outstanding, self._outstanding = self._outstanding, {}
-        self.crew.wait(outstanding)
+        self.worker_set.wait(outstanding)
 
     def introduce(self, module: str) -> None:
         """Make the processes known to the monitors, and have them start to import `module`."""
         pids = self._pending([actor.pid.remote() for actor in self.actors]).result()
         for rank, (actor, slot, pid) in enumerate(zip(self.actors, self.slots, pids, strict=True)):
-            self.crew.register(actor, WorkerId(self.name, rank, slot.node, pid))
+            self.worker_set.register(actor, WorkerId(self.name, rank, slot.node, pid))
         self._pending([actor.preload.remote(module) for actor in self.actors])
 
     def take_turn(self) -> None:
         """Wait for the role that has this pool's devices, and put it to sleep if it is set to."""
-        previous = self.crew.turns.get(self.pool)
+        previous = self.worker_set.turns.get(self.pool)
         if previous is not None and previous is not self:
             if previous.settings.sleep:
                 previous.call("sleep", turn=False)
             elif previous.slots[0].gpu is not None:  # torch would keep the role's freed activations for itself
                 previous.call("rlhf_core.workers.device:release_memory", turn=False)
             previous.finish()
-        self.crew.turns[self.pool] = self
+        self.worker_set.turns[self.pool] = self
 
     def each(self, target: str, arguments: Sequence[tuple[Any, ...]], turn: bool = True) -> Pending[list[Any]]:
         """Call the first ranks, each with its own arguments."""

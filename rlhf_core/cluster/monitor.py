@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from ..health.host_memory import host_memory, oom_kills
-from ..health.observations import NodeView, ProcessView
-from ..processes import descendants, is_running
+from ..diagnostics.observations import NodeView, ProcessView
+from ..runtime.host_memory import host_memory, oom_kills
+from ..runtime.processes import descendants, is_running
 from .traces import Trace
 
 SAMPLE_SECONDS = 0.2
@@ -112,7 +112,7 @@ class Monitor:
                 trace, state = Trace(self.folder, pid), self._state(pid)
                 processes[pid] = ProcessView(
                     state,
-                    *trace.pulse(),
+                    *trace.heartbeat(),
                     self.held.get(pid, 0),
                     self.died_at.get(pid),
                     sum(self.compiling.get(pid, {}).values()),

@@ -11,9 +11,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..config.hardware import NodeSpec
 from ..errors import InputError, first_line
-from ..events import Reporter
-from ..health.hardware import detect_node
-from ..store import Store
+from ..planner.hardware import detect_node
+from ..runtime.events import Reporter
+from ..storage.store import Store
 
 #: What has to be the same on the driver and the nodes. Ray checks itself and Python.
 PACKAGES = ("rlhf-flows", "torch", "deepspeed", "transformers", "peft")
@@ -106,7 +106,7 @@ def living_nodes() -> set[str]:
     return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
 
-def call_roll(node_ids: Iterable[str]) -> None:
+def ping_nodes(node_ids: Iterable[str]) -> None:
     """Until each node has started a task or is dead to Ray, which goes on listing a lost node for many seconds.
 
     An answer from one of our actors would not do, because a process outlives its node's Ray for a moment.

@@ -10,13 +10,13 @@ from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..errors import InputError
-from ..placement import refusal, require_room
+from ..planner.pools import refusal, require_room
 
 #: How long a placement that the cluster could hold may wait for others to let go of it.
 PLACEMENT_SECONDS = 20
 
 #: For each pool, the id of each device's node, in rank order.
-Seats = Mapping[str, Sequence[str]]
+NodeIds = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -40,18 +40,18 @@ def _where() -> tuple[str, str | None]:
     return ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None
 
 
-def reserve(sizes: Mapping[str, int], seats: Seats | None) -> dict[str, list[Slot]]:
-    """On the nodes that the memory plan chose, or with no `seats` on this one. Refuses what cannot be had."""
+def reserve(sizes: Mapping[str, int], node_ids: NodeIds | None) -> dict[str, list[Slot]]:
+    """On the nodes that the memory plan chose, or with no `node_ids` on this one. Refuses what cannot be had."""
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     gpus, cores = (int(sum(node.get(kind, 0) for node in nodes.values())) for kind in ("GPU", "CPU"))
     require_room(sizes, gpus, cores)
-    seats = seats or {pool: [ray.get_runtime_context().get_node_id()] * size for pool, size in sizes.items()}
-    crowd = Counter(node for pool in sizes for node in seats[pool])
+    node_ids = node_ids or {pool: [ray.get_runtime_context().get_node_id()] * size for pool, size in sizes.items()}
+    crowd = Counter(node for pool in sizes for node in node_ids[pool])
     share = {node: nodes.get(node, {}).get("CPU", 1) / count for node, count in crowd.items()}
     groups = {
         pool: placement_group(
-            [{"GPU": 1} if gpus else {"CPU": int(100 * share[node]) / 100} for node in seats[pool]],
-            bundle_label_selector=[{"ray.io/node-id": node} for node in seats[pool]],
+            [{"GPU": 1} if gpus else {"CPU": int(100 * share[node]) / 100} for node in node_ids[pool]],
+            bundle_label_selector=[{"ray.io/node-id": node} for node in node_ids[pool]],
         )
         for pool in sizes
     }
@@ -65,10 +65,10 @@ def reserve(sizes: Mapping[str, int], seats: Seats | None) -> dict[str, list[Slo
     where = ray.remote(num_cpus=0, num_gpus=1 if gpus else 0)(_where)
     slots = {}
     for pool, group in groups.items():
-        strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(seats[pool]))]
+        strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(node_ids[pool]))]
         places = ray.get([where.options(scheduling_strategy=each).remote() for each in strategies], timeout=120)
         slots[pool] = [
             Slot(group, index, node, address, gpu, max(1, int(share[node])))
-            for index, (node, (address, gpu)) in enumerate(zip(seats[pool], places, strict=True))
+            for index, (node, (address, gpu)) in enumerate(zip(node_ids[pool], places, strict=True))
         ]
     return slots

@@ -1,34 +1,18 @@
 """A connection to Ray."""
 
-import os
 import shutil
 import signal
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest import mock
 
 import ray
 
 from ..config.cluster import OBJECT_STORE_BUCKETS, Cluster
 from ..errors import InputError, first_line
-from ..processes import descendants, end_processes, ending_with_us
-
-
-@contextmanager
-def loopback_node() -> Iterator[None]:
-    """Ray nodes that start inside bind to loopback and run no API server.
-
-    Ray has no setting for the second. That server asks cloud metadata addresses which provider it runs on, even
-    with the dashboard and usage statistics turned off.
-    """
-    with (
-        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_worker_niceness="0"),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        yield
+from ..runtime.patches import loopback_node, without_uv_upload
+from ..runtime.processes import descendants, end_processes, ending_with_us
 
 
 @contextmanager
@@ -37,8 +21,7 @@ def connect(cluster: Cluster, local_gpus: int) -> Iterator[None]:
     hook, on_sigterm = sys.excepthook, signal.getsignal(signal.SIGTERM)
     with ExitStack() as cleanup:
         cleanup.callback(setattr, sys, "excepthook", hook)
-        # Under `uv run`, Ray would otherwise ship the workspace, models and all, to each worker.
-        cleanup.enter_context(mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        cleanup.enter_context(without_uv_upload())
         if cluster.ray_address == "local":
             # Under /tmp and not TMPDIR, because the path of a socket may have only 107 bytes.
             folder = tempfile.mkdtemp(prefix="rlhf-", dir="/tmp")

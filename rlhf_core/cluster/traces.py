@@ -1,4 +1,4 @@
-"""The files that a worker leaves on its node for the monitor: its pulse, and its stacks. They outlive it."""
+"""The files that a worker leaves on its node for the monitor: its heartbeat, and its stacks. They outlive it."""
 
 import json
 import os
@@ -10,12 +10,12 @@ class Trace:
     IDLE = "idle"
 
     def __init__(self, folder: Path, pid: int) -> None:
-        self.pulse_path, self.stacks_path = folder / f"{pid}.pulse", folder / f"{pid}.stacks"
+        self.heartbeat_path, self.stacks_path = folder / f"{pid}.heartbeat", folder / f"{pid}.stacks"
         self._beats, self._activity = 0, "starting"
 
     def open_for_writing(self) -> TextIO:
-        self.pulse_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._descriptor = os.open(self.pulse_path, os.O_WRONLY | os.O_CREAT)
+        self.heartbeat_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._descriptor = os.open(self.heartbeat_path, os.O_WRONLY | os.O_CREAT)
         return self.stacks_path.open("a")
 
     def beat(self, activity: str | None) -> None:
@@ -23,10 +23,10 @@ class Trace:
         self._activity = activity or self._activity
         os.pwrite(self._descriptor, json.dumps([self._beats, self._activity[:80]]).encode().ljust(160), 0)
 
-    def pulse(self) -> tuple[int, str]:
+    def heartbeat(self) -> tuple[int, str]:
         """How many units of work have begun, and the latest one's name."""
         try:
-            beats, activity = json.loads(self.pulse_path.read_text())
+            beats, activity = json.loads(self.heartbeat_path.read_text())
         except (OSError, ValueError):
             return 0, "starting"
         return beats, activity

@@ -1,4 +1,4 @@
-"""Reading, checking and writing the settings files."""
+"""AnswerOutput, checking and writing the settings files."""
 
 import copy
 import difflib

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, first_line
-from ..groups import Group
-from ..model_code import code_is_trusted
+from ..modeling.groups import Group
+from ..models.remote_code import code_is_trusted
 from .encoding import Encoder
 
 Message = dict[str, Any]
@@ -23,7 +23,7 @@ class Unrenderable(InputError):
 
 
 @dataclass(frozen=True)
-class Layout:
+class RenderedGroup:
     """A group as text. Each answer is a run of (text, trained) pieces, without the final terminator."""
 
     prompt: str
@@ -101,7 +101,7 @@ class Renderer:
         """What the tokenizer puts before a text: BOS or nothing."""
         return list(self._bos)
 
-    def layout(self, prompt: list[Message], answers: list[list[Message]], tools: Tools = None) -> Layout:
+    def layout(self, prompt: list[Message], answers: list[list[Message]], tools: Tools = None) -> RenderedGroup:
         """The text of a group. Raises `Unrenderable`."""
         answers = [self._without_stop_text(answer) for answer in answers]
         if not self.is_chat:
@@ -109,9 +109,9 @@ class Renderer:
         prompt, answers, tools = self.encoder.escape([prompt, answers, tools or None])
         text = self._render(prompt, tools, generation_prompt=True)
         _check_nothing_is_lost(text, prompt, tools)
-        return Layout(text, [self._answer_pieces(text, prompt, answer, tools) for answer in answers])
+        return RenderedGroup(text, [self._answer_pieces(text, prompt, answer, tools) for answer in answers])
 
-    def encode(self, layouts: Sequence[Layout]) -> list[Group]:
+    def encode(self, layouts: Sequence[RenderedGroup]) -> list[Group]:
         """Many groups in one call of the tokenizer."""
         wanted = []
         for layout in layouts:
@@ -151,7 +151,7 @@ class Renderer:
         stop = next(text for text in self._stop_texts if content.endswith(text))
         return [*answer[:-1], {**answer[-1], "content": content.removesuffix(stop)}]
 
-    def _plain_layout(self, prompt: list[Message], answers: list[list[Message]], tools: Tools) -> Layout:
+    def _plain_layout(self, prompt: list[Message], answers: list[list[Message]], tools: Tools) -> RenderedGroup:
         one_turn = [message["role"] for message in prompt] in (["user"], ["system", "user"], ["system"], [])
         if tools or not one_turn or any(len(answer) > 1 or answer[0].get("tool_calls") for answer in answers):
             raise Unrenderable(
@@ -166,7 +166,7 @@ class Renderer:
             content = answer[0]["content"]
             runs_together = text[-1:].strip() and content[:1].strip()
             pieces.append([(self.encoder.escape(" " + content if runs_together else content), True)])
-        return Layout(self.encoder.escape(text), pieces)
+        return RenderedGroup(self.encoder.escape(text), pieces)
 
     def _render(self, messages: list[Message], tools: Tools, generation_prompt: bool = False) -> str:
         try:

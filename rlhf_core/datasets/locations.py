@@ -5,44 +5,20 @@ import glob
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..config.data import Source
 from ..errors import InputError, first_line
+from .listing import DataFile, Listing, Unreachable, unread_note
 from .splits import by_split, choose, is_data
-
-
-class Unreachable(InputError):
-    """A server did not answer, so nothing is known about its files."""
-
-
-@dataclass(frozen=True)
-class DataFile:
-    #: What messages and pins call it.
-    name: str
-    size: int
-    #: Gives the content as a local file for the time of a `with` block.
-    fetch: Callable[[], AbstractContextManager[Path]]
-    held_out: bool = False
-    #: Of a local file. A remote one has its store's content hash instead.
-    path: Path | None = None
-    version: str | None = None
-
-
-@dataclass
-class Listing:
-    files: list[DataFile] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 def list_files(root: Path, source: Source) -> Listing:
     if source.path.startswith("hf://"):
-        from .hub import list_hub
+        from .hub_files import list_hub
 
         return list_hub(source)
     if source.path.startswith("s3://"):
@@ -50,10 +26,6 @@ def list_files(root: Path, source: Source) -> Listing:
     if re.match(r"\w+://", source.path):
         raise InputError(f"{source.path}: a source is a path, s3://bucket/key or hf://datasets/org/name.")
     return _list_local(root, source)
-
-
-def unread_note(source: Source, splits: list[str]) -> list[str]:
-    return [f"{source.path}: not reading the split {split}; `held_out_split` would hold it out." for split in splits]
 
 
 def local_file(root: Path, path: Path, held_out: bool = False) -> DataFile:

@@ -20,7 +20,7 @@ from ..config.data import Data, Kind, Source
 from ..errors import InputError
 from . import selection
 from .chat import Renderer
-from .locations import Listing
+from .listing import Listing
 from .prepared import BATCH_ROWS, Record, write_rows, write_splits
 from .reading import Account, flaw, read_examples, words
 from .rows import Example

@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from ..errors import InputError, first_line
-from ..groups import Group
+from ..modeling.groups import Group
 from .chat import Message
 
 FORMAT = 1

@@ -8,7 +8,7 @@ from ..config.data import Source
 from ..errors import InputError
 from .columns import HOW_TO_MAP
 from .containers import file_rows
-from .locations import DataFile
+from .listing import DataFile
 from .rows import BadRow, Example, LeftOut, Notices, WrongColumns
 from .shapes import Shapes, UnclearLabel
 

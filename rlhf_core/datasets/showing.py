@@ -8,7 +8,7 @@ from typing import Any
 
 from ..config.data import Source
 from ..errors import InputError
-from ..groups import Group
+from ..modeling.groups import Group
 from .chat import Renderer, Unrenderable
 from .locations import list_files
 from .reading import Account, flaw, read_examples, words

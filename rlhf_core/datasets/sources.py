@@ -8,7 +8,8 @@ from typing import Any
 
 from ..config.data import Data, Kind, Source
 from ..errors import InputError
-from .locations import DataFile, Listing, Unreachable, list_files, local_file, names_under
+from .listing import DataFile, Listing, Unreachable
+from .locations import list_files, local_file, names_under
 from .splits import DATASET_DICT, is_data, split_of
 
 KINDS: tuple[Kind, ...] = ("sft", "preference", "prompts", "pretrain")

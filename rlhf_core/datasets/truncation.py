@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..groups import Group
+from ..modeling.groups import Group
 from .chat import Renderer, Unrenderable
 from .rows import Example
 

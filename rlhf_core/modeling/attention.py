@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from . import flash
 from .blocks import Blocks
-from .native import attention as native
+from .cpu import attention as cpu_attention
 from .spans import Span
 
 IMPLEMENTATION = "rlhf_packed"
@@ -21,13 +21,13 @@ class UnsupportedAttention(Exception):
     """The model's attention does something that the packed layout would leave out."""
 
 
-class Layout(Protocol):
+class Attention(Protocol):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         """`q`, `k`, `v`: [batch, heads, tokens, dim]. Returns [batch, tokens, heads, dim]."""
 
 
 @dataclass
-class PackedLayout:
+class PackedAttention:
     spans: Sequence[Span]
     positions: Tensor  # [tokens]
     #: The sliding window of each attention call so far, for the start-up check.
@@ -42,13 +42,13 @@ class PackedLayout:
         return flash.Sequences(self.spans, self.positions.device)
 
     @cached_property
-    def _native(self) -> native.Sequences:
-        return native.Sequences(self.spans)
+    def _on_cpu(self) -> cpu_attention.Sequences:
+        return cpu_attention.Sequences(self.spans)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         self.windows.append(window)
-        if native.serves(q, k, v):
-            return self._native.attend(q, k, v, scale, window)
+        if cpu_attention.serves(q, k, v):
+            return self._on_cpu.attend(q, k, v, scale, window)
         return (self._sequences if flash.serves(q, k, v) else self._blocks).attend(q, k, v, scale, window)
 
 
@@ -60,10 +60,10 @@ def _forward(
     attention_mask: Tensor | None,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    rlhf_layout: Layout | None = None,
+    rlhf_attention: Attention | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    if rlhf_layout is None:
+    if rlhf_attention is None:
         raise UnsupportedAttention("its layers do not pass arguments on to attention")
     if extras.get("softcap"):
         raise UnsupportedAttention("it soft-caps attention scores")
@@ -72,7 +72,7 @@ def _forward(
     layer = getattr(module, "layer_idx", None)
     if layer is None:
         raise UnsupportedAttention("its attention layers are not numbered")
-    return rlhf_layout.attend(layer, query, key, value, scaling, sliding_window), None
+    return rlhf_attention.attend(layer, query, key, value, scaling, sliding_window), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _forward)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..groups import Group, Request, Sample, Sampling
-from ..pulse import beat
-from .attention import PackedLayout
+from ..runtime.heartbeat import beat
+from .attention import PackedAttention
+from .groups import Group, Request, Sample, Sampling
 from .kv_cache import Cache
 from .networks import Policy
 from .packing import pack, split_by_budget
@@ -25,7 +25,7 @@ DROP_SHARE = 1 / 8
 class _Prefill:
     """Packed attention that also copies each prompt's keys and values to the rows of all its samples."""
 
-    packed: PackedLayout
+    packed: PackedAttention
     cache: Cache
     places: tuple[Tensor, ...]
 
@@ -53,8 +53,10 @@ class _PackedDecoder:
                     places.append(torch.stack([torch.full_like(slots, row), slots, sources]))
                     last.append(int(sources[-1]))
                     row += 1
-            layout = _Prefill(batch.inputs["rlhf_layout"], self.cache, torch.cat(places, 1).to(self.device).unbind())
-            hidden.append(self.policy.hidden(replace(batch, inputs={**batch.inputs, "rlhf_layout": layout}))[0][last])
+            layout = _Prefill(batch.inputs["rlhf_attention"], self.cache, torch.cat(places, 1).to(self.device).unbind())
+            hidden.append(
+                self.policy.hidden(replace(batch, inputs={**batch.inputs, "rlhf_attention": layout}))[0][last]
+            )
         return torch.cat(hidden)
 
     def keep(self, rows: Tensor) -> None:
@@ -63,7 +65,7 @@ class _PackedDecoder:
     def step(self, tokens: Tensor) -> Tensor:
         positions = self.cache.open_slot()
         return self.policy.model.base_model(
-            input_ids=tokens[:, None], position_ids=positions, use_cache=False, rlhf_layout=self.cache
+            input_ids=tokens[:, None], position_ids=positions, use_cache=False, rlhf_attention=self.cache
         ).last_hidden_state[:, 0]
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .native import attention as native
+from .cpu import attention as cpu_attention
 
 
 def _attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float | None) -> Tensor:
@@ -27,7 +27,7 @@ class Cache:
 
     def _allocate(self, k: Tensor, v: Tensor) -> list[Tensor]:
         shapes = [(len(self.first), x.shape[1], self.slots, x.shape[3]) for x in (k, v)]
-        if native.serves(k, k, v):  # it reads no slot before a row's first
+        if cpu_attention.serves(k, k, v):  # it reads no slot before a row's first
             return [k.new_empty(shape) for shape in shapes]
         keys, values = k.new_zeros(shapes[0]), v.new_zeros(shapes[1])
         return [keys.view_as(keys.mT).mT if keys.is_cpu else keys, values]
@@ -58,8 +58,8 @@ class Cache:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         keys, values = self.layers[layer]
-        if native.serves(q, k, v):
-            return native.attend_cached(q, k, v, (keys, values), self.first, self.seen(window), scale)
+        if cpu_attention.serves(q, k, v):
+            return cpu_attention.attend_cached(q, k, v, (keys, values), self.first, self.seen(window), scale)
         start = self.seen(window).start
         keys[:, :, self.end - 1], values[:, :, self.end - 1] = k[:, :, 0], v[:, :, 0]
         # The query heads that share a key head act as that head's queries, so the cache is read once.

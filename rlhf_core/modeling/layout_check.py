@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, first_line
-from ..groups import Group
 from .attention import UnsupportedAttention
+from .groups import Group
 from .networks import Network
 
 #: Rounding stays well below these relative errors, and a token that sees the wrong tokens lands well above.
@@ -17,7 +17,7 @@ def _error(ours: Tensor, theirs: Tensor) -> float:
     return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)).median())
 
 
-def _obstacle(network: Network, groups: list[Group], expected: Tensor, dtype: torch.dtype) -> str | None:
+def _why_not_packed(network: Network, groups: list[Group], expected: Tensor, dtype: torch.dtype) -> str | None:
     config = network.model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if other := kinds - {"full_attention", "sliding_attention"}:
@@ -29,7 +29,7 @@ def _obstacle(network: Network, groups: list[Group], expected: Tensor, dtype: to
         return str(reason)
     except (TypeError, KeyError, ValueError, AttributeError, RuntimeError) as error:
         return f"its code does not take a custom attention ({first_line(error)})"
-    windows = batch.inputs["rlhf_layout"].windows
+    windows = batch.inputs["rlhf_attention"].windows
     if len(windows) != config.num_hidden_layers:
         return "not every layer is an attention layer that can be replaced"
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
@@ -58,6 +58,6 @@ def choose_layout(network: Network, device: torch.device, dtype: torch.dtype) ->
     if logits and _error(*logits) > TOLERANCE[dtype]:
         raise InputError(f"{name} transforms its logits in a way that is not supported.")
     network.use_packing(True)
-    obstacle = _obstacle(network, groups, hidden, dtype)
-    network.use_packing(obstacle is None)
-    return obstacle
+    reason = _why_not_packed(network, groups, hidden, dtype)
+    network.use_packing(reason is None)
+    return reason

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..errors import InputError
-from ..groups import Group
-from ..pulse import beat
+from ..runtime.heartbeat import beat
 from .attention import IMPLEMENTATION
+from .groups import Group
 from .losses import balance_loss
 from .packing import Batch, pack, pad
 from .vocabulary import ChunkedHead

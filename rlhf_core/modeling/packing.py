@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..groups import Group
-from .attention import PackedLayout
+from .attention import PackedAttention
+from .groups import Group
 from .spans import Place, lay_out
 
 
@@ -66,7 +66,7 @@ def pack(groups: Sequence[Group], device: torch.device) -> Batch:
     inputs = {
         "input_ids": torch.tensor([ids], device=device),
         "position_ids": position_ids,
-        "rlhf_layout": PackedLayout(spans, position_ids[0]),
+        "rlhf_attention": PackedAttention(spans, position_ids[0]),
     }
     return _batch(groups, places, inputs, device)
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from . import few_rows
-from .native.library import serves
-from .native.logits import TokenLogProbs
+from .cpu import small_batch
+from .cpu.library import serves
+from .cpu.logits import TokenLogProbs
 
 #: Logits that exist at one time. A GPU needs larger matrix products to stay busy.
 CHUNK_ELEMENTS_CPU = 2**25
@@ -84,7 +84,7 @@ class ChunkedHead(nn.Linear):
         """With no targets it is the plain linear layer, so that the model's own forward pass still works."""
         input = input.to(self.weight.dtype)  # some models keep their residual stream in fp32
         if targets is None:
-            return few_rows.linear(input, self.weight, self.bias)
+            return small_batch.linear(input, self.weight, self.bias)
         if serves(input) and not self.cap:
             return TokenLogProbs.apply(input, self.weight, self.bias, targets, self.scale / temperature)
         shape = (self.scale, self.cap, temperature)

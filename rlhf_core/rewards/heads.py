@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from ..errors import InputError
-from ..hub import load_config, weight_files, write_weight_index
-from ..model_code import copy_code, own_class, runs_own_code
-from ..modeling.tensor_files import TensorFiles
+from ..models.files import load_config, weight_files, write_weight_index
+from ..models.remote_code import copy_code, own_class, runs_own_code
+from ..models.tensor_files import TensorFiles
 
 #: DeepSpeed-Chat's name for the backbone, and the spelling of its first releases.
 _BACKBONES = ("rwtransformer.", "rwtranrsformer.")

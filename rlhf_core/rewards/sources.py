@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from ..hub import local_path
+from ..models.files import local_path
 
 _FUNCTION = re.compile(r"(?P<module>.+\.py|[\w.]+):(?P<name>\w+)")
 

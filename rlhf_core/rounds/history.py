@@ -12,8 +12,8 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from ..errors import InputError, first_line
-from ..store import Store
+from ..errors import InputError, first_line, require_format
+from ..storage.store import Store
 from .gate import Check
 
 FOLDER = "rounds"
@@ -108,8 +108,7 @@ def outcome_path(number: int) -> str:
 def _read(schema: type[Stored], path: Path) -> Stored:
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] != 1:
-            raise InputError(f"{path} has format {stored['format']}, which needs a later release of rlhf-flows.")
+        require_format(path, stored["format"], 1)
         return schema.model_validate(stored)
     except (ValidationError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}). `git restore` brings it back.") from None

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ..checkpoints import Checkpoints
 from ..config.cluster import Cluster
 from ..config.params import Optimisation, Params
 from ..config.round import ROUND_STAGES, Round
 from ..datasets.prepared import PreparedSplit
 from ..errors import InputError
-from ..events import Reporter
-from ..lineage import write_lineage
-from ..store import Store
+from ..runtime.events import Reporter
+from ..storage.checkpoints import Checkpoints
+from ..storage.lineage import write_lineage
+from ..storage.store import Store
 from ..workers.remote import Spec, role_of
 from ..workers.specs import ModelSpec, SamplerSpec
 

@@ -5,7 +5,7 @@ import numpy as np
 from ..config.params import OWN_PAIRS
 from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import PreparedSplit
-from ..groups import Group
+from ..modeling.groups import Group
 from ..modeling.objectives import Preference
 from ..workers.specs import Example, Task
 from .context import SFT_MODEL, Context
@@ -38,8 +38,8 @@ def run(context: Context) -> None:
         examples = [Example(group) for group in groups]
         if needs_reference:
             context.report.emit("activity", name="scoring")
-            readings = remotes.get("reference", policy).infer(groups, without_adapters=is_own_reference).result()
-            sums = (np.array([answer.tokens.sum() for answer in pair]) for pair in readings)
+            outputs = remotes.get("reference", policy).infer(groups, without_adapters=is_own_reference).result()
+            sums = (np.array([answer.tokens.sum() for answer in pair]) for pair in outputs)
             examples = [Example(group, {"reference": pair}) for group, pair in zip(groups, sums, strict=True)]
             context.report.emit("activity", name="learning")
         chosen_tokens = sum(_chosen(group).trained_tokens for group in groups)

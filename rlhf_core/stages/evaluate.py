@@ -6,8 +6,8 @@ import numpy as np
 
 from ..datasets.chat import Renderer, load_tokenizer
 from ..errors import InputError
-from ..groups import Sampling
-from ..hub import read_record
+from ..modeling.groups import Sampling
+from ..storage.lineage import read_record
 from .context import SFT_MODEL, Context
 from .sampling import as_groups, prove_sync, requests_for
 from .scoring import Scorers, prompt_text, training_rewards

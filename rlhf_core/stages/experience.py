@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..groups import Group
-from ..workers.specs import Example, Reading
+from ..modeling.groups import Group
+from ..workers.specs import AnswerOutput, Example
 
 
 def padded(rows: Sequence[Sequence[float] | np.ndarray]) -> Tensor:
@@ -17,8 +17,8 @@ def padded(rows: Sequence[Sequence[float] | np.ndarray]) -> Tensor:
     return pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], batch_first=True)
 
 
-def per_token(readings: Sequence[Sequence[Reading]]) -> Tensor:
-    return padded([reading.tokens for group in readings for reading in group])
+def per_token(outputs: Sequence[Sequence[AnswerOutput]]) -> Tensor:
+    return padded([output.tokens for group in outputs for output in group])
 
 
 @dataclass

@@ -9,15 +9,15 @@ import numpy as np
 
 from ..config.params import Training
 from ..datasets.prepared import PreparedSplit
-from ..groups import Group
-from ..health.training import require_finite
+from ..diagnostics.training import require_finite
+from ..modeling.groups import Group
 from ..modeling.schedule import rate_factor
 from ..workers.remote import RemoteModel
-from ..workers.specs import Reading, Task
+from ..workers.specs import AnswerOutput, Task
 from .context import Context
 
 #: Groups for each rank between two updates of the progress bar.
-READING_CHUNK = 32
+INFERENCE_CHUNK = 32
 
 
 @functools.lru_cache(maxsize=4)
@@ -84,6 +84,6 @@ def in_chunks(context: Context, phase: str, unit: str, count: int, size: int) ->
         context.report.advance(len(chunk))
 
 
-def read_all(context: Context, model: RemoteModel, groups: Sequence[Group], phase: str) -> list[list[Reading]]:
-    chunks = in_chunks(context, phase, "rows", len(groups), READING_CHUNK * len(model.ranks))
-    return [readings for chunk in chunks for readings in model.infer([groups[i] for i in chunk]).result()]
+def infer_all(context: Context, model: RemoteModel, groups: Sequence[Group], phase: str) -> list[list[AnswerOutput]]:
+    chunks = in_chunks(context, phase, "rows", len(groups), INFERENCE_CHUNK * len(model.ranks))
+    return [outputs for chunk in chunks for outputs in model.infer([groups[i] for i in chunk]).result()]

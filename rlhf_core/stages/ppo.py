@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..datasets.chat import Renderer, load_tokenizer
-from ..groups import Sampling
-from ..health.training import policy_warnings, require_finite
+from ..diagnostics.training import policy_warnings, require_finite
 from ..modeling.advantages import Moments, adapted_kl_coef, estimate_advantages, token_rewards
+from ..modeling.groups import Sampling
 from ..modeling.losses import importance_weights
 from ..modeling.objectives import (
     LanguageModelling,
@@ -99,8 +99,8 @@ class Trainer:
         ppo, experience.values = self.ppo, {"rewards": rewards}
         objective = OnlyValueUpdate(ValueRegression(int(experience.lengths.sum()), ppo.value_clip), ppo.gamma, ppo.lam)
         task = Task(objective, experience.examples(range(len(experience.groups)), "rewards"))
-        experience.critic_update, readings = self.remotes["critic"].step_and_read(task, self.critic_rate(step))
-        return per_token(readings)
+        experience.critic_update, outputs = self.remotes["critic"].step_with_outputs(task, self.critic_rate(step))
+        return per_token(outputs)
 
     def collect(self, step: int) -> tuple[Experience, dict[str, float]]:
         ppo, count = self.ppo, self.ppo.rollout_batch_size // self.ppo.samples

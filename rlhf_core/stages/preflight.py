@@ -11,13 +11,13 @@ from ..config.round import ROUND_STAGES, load_round
 from ..datasets.chat import load_tokenizer
 from ..datasets.prepared import PreparedSplit
 from ..errors import InputError
-from ..hub import find_model, load_config
-from ..lineage import record_id
-from ..model_code import own_class
+from ..models.files import find_model, load_config
+from ..models.remote_code import own_class
 from ..rewards.external import Episode, RewardFunction, RewardService
 from ..rewards.heads import classifier_class, inspect_reward_model
 from ..rewards.sources import kind_of
 from ..rounds.history import NEW_LINE
+from ..storage.lineage import record_id
 from ..workers.remote import sampler_engine
 from .context import SFT_MODEL, open_data
 from .prepare import starting_model

@@ -7,7 +7,7 @@ from ..config.params import Params
 from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.preparation import prepare_data
 from ..errors import InputError
-from ..hub import find_model, local_path
+from ..models.files import find_model, local_path
 from .context import Context
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ..datasets.chat import Renderer
-from ..hub import load_config, weight_files, write_weight_index
-from ..model_code import copy_code
+from ..models.files import load_config, weight_files, write_weight_index
+from ..models.remote_code import copy_code
 from ..rewards.heads import classifier_class
 from ..workers.device import DTYPES
 from ..workers.remote import RemoteModel

@@ -7,16 +7,16 @@ import numpy as np
 from ..config.params import NO_REWARD
 from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import Record
+from ..diagnostics.training import chance_warning
 from ..errors import RunError
-from ..groups import Group
-from ..health.training import chance_warning
-from ..hub import find_model
+from ..modeling.groups import Group
 from ..modeling.objectives import Ranking
+from ..models.files import find_model
 from ..rewards.heads import convert, inspect_reward_model
 from ..rewards.sources import kind_of
 from ..workers.specs import Example, Task
 from .context import REWARD_MODEL, SFT_MODEL, Context
-from .fitting import READING_CHUNK, fit, in_chunks, read_all, summary
+from .fitting import INFERENCE_CHUNK, fit, in_chunks, infer_all, summary
 from .publishing import copy_weights, publish_scorer
 from .scoring import Scorers
 
@@ -55,7 +55,7 @@ def _adopt(context: Context, source: str, renderer: Renderer) -> None:
         scorers.add("reward", str(folder))
         remotes = context.start(scorers.specs)
         parts = (
-            records[c.start : c.stop] for c in in_chunks(context, "evaluating", "rows", len(records), READING_CHUNK)
+            records[c.start : c.stop] for c in in_chunks(context, "evaluating", "rows", len(records), INFERENCE_CHUNK)
         )
         scores = [
             scorers.score(remotes, part, [replace(r.group, trained=None) for r in part]).result() for part in parts
@@ -76,8 +76,8 @@ def run(context: Context) -> None:
     model = context.start({"policy": context.model("policy", source, "scorer", settings, new_head=True)})["policy"]
     history = fit(context, model, settings, data, ranking)
     held_out = _held_out_pairs(context)
-    readings = read_all(context, model, [record.group for record in held_out or data.take([0])], "evaluating")
-    scores = np.array([[reading.score for reading in pair] for pair in readings])
+    outputs = infer_all(context, model, [record.group for record in held_out or data.take([0])], "evaluating")
+    scores = np.array([[output.score for output in pair] for pair in outputs])
     if not np.isfinite(scores).all():
         raise RunError("The reward model gives NaN or infinite scores. Lower reward.learning_rate.")
     mean, std = float(scores.mean()), float(scores.std()) or 1.0

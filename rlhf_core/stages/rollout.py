@@ -8,7 +8,7 @@ from ..config.params import ROLLOUT_PAIRS
 from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import write_prepared
 from ..errors import InputError, RunError
-from ..groups import Group, Sampling
+from ..modeling.groups import Group, Sampling
 from ..rounds.prompts import PROMPTS_FILE, fresh_rows, identity, used_prompts
 from .context import Context
 from .sampling import as_groups, requests_for

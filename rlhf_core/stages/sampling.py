@@ -6,8 +6,8 @@ import numpy as np
 
 from ..datasets.prepared import Record
 from ..errors import RunError
-from ..groups import Group, Request, Sample
-from ..workers.specs import Reading
+from ..modeling.groups import Group, Request, Sample
+from ..workers.specs import AnswerOutput
 from .context import Context
 
 #: The mean absolute log-prob gap, per token, that rounding alone stays below.
@@ -26,10 +26,12 @@ def as_groups(records: Sequence[Record], samples: Sequence[Sequence[Sample]]) ->
     return [Group(r.group.prompt, [s.tokens for s in drawn]) for r, drawn in zip(records, samples, strict=True)]
 
 
-def prove_sync(context: Context, samples: Sequence[Sequence[Sample]], readings: Sequence[Sequence[Reading]]) -> float:
+def prove_sync(
+    context: Context, samples: Sequence[Sequence[Sample]], outputs: Sequence[Sequence[AnswerOutput]]
+) -> float:
     """Compare the sampler's log-probs with the policy's for the same tokens. Returns the mean gap."""
     theirs = np.concatenate([sample.log_probs for drawn in samples for sample in drawn])
-    ours = np.concatenate([reading.tokens for group in readings for reading in group])
+    ours = np.concatenate([output.tokens for group in outputs for output in group])
     return require_small_gap(context, float(np.abs(theirs - ours).mean()))
 
 

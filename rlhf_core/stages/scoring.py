@@ -11,11 +11,12 @@ from ..config.params import NO_REWARD
 from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import Record
 from ..errors import InputError, RunError
-from ..groups import Group
-from ..hub import find_model, read_record
+from ..modeling.groups import Group
+from ..models.files import find_model
 from ..rewards.external import Episode, RewardFunction, RewardService
 from ..rewards.heads import RewardModel, convert, inspect_reward_model
 from ..rewards.sources import kind_of
+from ..storage.lineage import read_record
 from ..workers.remote import Spec
 from ..workers.specs import ClassifierSpec
 from .context import REWARD_MODEL, Context
@@ -111,8 +112,8 @@ class ModelScorer:
     def score(self, remotes: Mapping[str, Any], records: Sequence[Record], groups: Sequence[Group]) -> Scores:
         pairs = list(zip(records, groups, strict=True))
         if self.is_decoder:
-            readings = remotes[self.name].infer([self._tokens(record, group) for record, group in pairs])
-            return readings.then(lambda result: [reading.score for group in result for reading in group])
+            outputs = remotes[self.name].infer([self._tokens(record, group) for record, group in pairs])
+            return outputs.then(lambda result: [output.score for group in result for output in group])
         texts = [(self._transcript(r), self.policy.decode(ids)) for r, group in pairs for ids in group.answers]
         # A base model continues its prompt, so the two are one text.
         return remotes[self.name].score(texts if self.policy.is_chat else [("".join(text),) for text in texts])

@@ -1,10 +1,10 @@
 """Supervised fine-tuning, on the answers only."""
 
-from ..groups import Group
+from ..modeling.groups import Group
 from ..modeling.objectives import LanguageModelling
 from ..workers.specs import Example, Task
 from .context import SFT_MODEL, Context
-from .fitting import fit, read_all, summary
+from .fitting import fit, infer_all, summary
 from .prepare import starting_model, starting_renderer
 from .publishing import copy_weights, publish_policy, write_generation_files
 
@@ -32,7 +32,7 @@ def run(context: Context) -> None:
     history = fit(context, policy, settings, data, imitation)
     metrics = summary(history)
     if groups := [record.group for record in held_out.take(range(min(len(held_out), EVALUATED_ROWS)))]:
-        total = sum(float(readings[0].tokens.sum()) for readings in read_all(context, policy, groups, "evaluating"))
+        total = sum(float(outputs[0].tokens.sum()) for outputs in infer_all(context, policy, groups, "evaluating"))
         metrics["held_out_loss"] = -total / sum(group.trained_tokens for group in groups)
     publish_policy(context, policy, SFT_MODEL, source, renderer)
     context.write_results(metrics, history)

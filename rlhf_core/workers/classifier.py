@@ -6,9 +6,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from ..datasets.chat import load_tokenizer
-from ..groups import Group
+from ..modeling.groups import Group
 from ..modeling.packing import split_by_budget
-from ..pulse import beat
+from ..runtime.heartbeat import beat
 from . import device
 from .loading import load_whole
 from .specs import ClassifierSpec
@@ -24,7 +24,7 @@ class ClassifierWorker:
         self.model = load_whole(AutoModelForSequenceClassification, folder, device.DTYPES[precision])
         self.limit = min(self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 2**20))
 
-    def plain_layout_reason(self) -> str | None:
+    def why_padded(self) -> str | None:
         return None
 
     def sleep(self) -> None:

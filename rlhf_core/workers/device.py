@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ..modeling.native import library
+from ..modeling.cpu import library
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -49,7 +49,7 @@ def has_kernels(precision: str) -> bool:
 
 def missing_kernels_reason(precision: str) -> str | None:
     """Why the kernels for bf16 on a CPU could not be built, where they would serve."""
-    return library.obstacle() if precision == "bf16" and current().type == "cpu" else None
+    return library.build_error() if precision == "bf16" and current().type == "cpu" else None
 
 
 def finish_work() -> None:

@@ -2,12 +2,13 @@
 
 import gc
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
 from ..config.cluster import Layout
+from ..runtime import patches
+from .parameters import element_count
 from .specs import ModelSpec
 
 #: Elements that ranks exchange at a time, at most. DeepSpeed allocates buffers of this size.
@@ -53,22 +54,12 @@ def deepspeed_config(spec: ModelSpec, precision: str, parameters: int = BUCKET_E
 
 def start_deepspeed() -> None:
     import deepspeed
-    from deepspeed.accelerator import get_accelerator
 
-    # This extension takes most of a minute to compile, and only DeepSpeed's inference engine calls it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if get_accelerator().device_name() == "cpu":
-        # torch computes in fp16 on any CPU. DeepSpeed allows it only on those where that is fast.
-        get_accelerator().is_fp16_supported = lambda: True
+    patches.adapt_deepspeed()
     if not deepspeed.comm.is_initialized():
         # DeepSpeed collects garbage often, and each time would walk all that the libraries' imports made.
         gc.freeze()
         deepspeed.init_distributed(auto_mpi_discovery=False)
-
-
-def element_count(parameter: torch.Tensor) -> int:
-    """ZeRO-3 leaves a parameter empty between uses."""
-    return getattr(parameter, "ds_numel", parameter.numel())
 
 
 def start_engine(network: nn.Module, spec: ModelSpec, precision: str) -> Any:
@@ -86,12 +77,12 @@ def start_engine(network: nn.Module, spec: ModelSpec, precision: str) -> Any:
         ]
         optimizer = torch.optim.AdamW([g for g in groups if g["params"]], lr=0.0, betas=(0.9, 0.95), fused=True)
     config = deepspeed_config(spec, precision, sum(map(element_count, network.parameters())))
-    with mock.patch("deepspeed.runtime.engine.FP16_UnfusedOptimizer", PiecewiseOptimizer):
+    with patches.half_precision_optimizer(PiecewiseOptimizer):
         engine = deepspeed.initialize(model=network, optimizer=optimizer, config=config)[0]
     if torch.distributed.get_world_size() == 1 and spec.layout.zero_stage == 0:
         engine.enable_backward_allreduce = False
-    if precision == "fp16" and hasattr(engine.optimizer, "loss_scale_config"):
-        engine.optimizer.loss_scale_config.cur_scale = 2.0**LOSS_SCALE_POWER  # without ZeRO, the setting is ignored
+    if precision == "fp16":
+        patches.set_loss_scale(engine, 2.0**LOSS_SCALE_POWER)
     return engine
 
 

@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..errors import InputError, first_line
-from ..hub import load_config, weight_files
-from ..model_code import runs_own_code
-from ..modeling.tensor_files import TensorFiles
-from ..pulse import beat
+from ..models.files import load_config, weight_files
+from ..models.remote_code import runs_own_code
+from ..models.tensor_files import TensorFiles
+from ..runtime.heartbeat import beat
 from .specs import ModelSpec
 
 HEAD = "score.weight"

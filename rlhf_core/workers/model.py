@@ -10,27 +10,27 @@ import torch
 import torch.distributed as dist
 
 from ..errors import InputError
-from ..groups import Group
-from ..modeling import lean
+from ..modeling.cpu import fused_layers
+from ..modeling.groups import Group
 from ..modeling.layout_check import choose_layout
 from ..modeling.lora import adapters_off, add_adapters
 from ..modeling.networks import Network, Output, Policy, Scorer
 from ..modeling.packing import Batch, split_by_budget
-from ..pulse import beat
-from ..store import Store
-from ..timing import timed
+from ..runtime.heartbeat import beat
+from ..runtime.timing import timed
+from ..storage.store import Store
 from . import device, weights
 from .engine import backward, deepspeed_config, move_training_state, start_deepspeed, start_engine
 from .loading import load_model
-from .specs import Bucket, ModelSpec, Reading, Task
+from .specs import AnswerOutput, Bucket, ModelSpec, Task
 
 #: What a rank runs when it has no work left but the others still need it for their collectives.
 FILLER = Group([0], [[0]])
 
 
-def _readings(groups: Sequence[Group], batch: Batch, output: Output) -> list[list[Reading]]:
+def _by_answer(groups: Sequence[Group], batch: Batch, output: Output) -> list[list[AnswerOutput]]:
     scores = [None] * len(batch.last) if output.scores is None else output.scores.tolist()
-    answers = map(Reading, (part.numpy() for part in output.tokens.detach().cpu().split(batch.lengths())), scores)
+    answers = map(AnswerOutput, (part.numpy() for part in output.tokens.detach().cpu().split(batch.lengths())), scores)
     return [[next(answers) for _ in group.answers] for group in groups]
 
 
@@ -50,25 +50,25 @@ class ModelWorker:
             torch.manual_seed(spec.seed)
             add_adapters(model, spec.optimisation.lora)
         if device.has_kernels(precision):
-            lean.use_in(self.network)
+            fused_layers.use_in(self.network)
         if spec.optimisation and spec.layout.gradient_checkpointing:
             self.network.recompute_activations()
         beat("building the optimiser")
         self.engine: Any = start_engine(self.network, spec, precision) if uses_engine else self.network.to(self.device)
         for buffer in self.network.buffers():
             buffer.data = buffer.data.to(self.device)
-        self.obstacle = choose_layout(self.network, self.device, device.DTYPES[precision])
+        self.padding_reason = choose_layout(self.network, self.device, device.DTYPES[precision])
         if spec.optimisation:
             from .training_state import TrainingState
 
             self.state = TrainingState(self.engine, spec.ema_decay)
         self.has_stepped = False
-        self.read: list[list[Reading]] = []
+        self.read: list[list[AnswerOutput]] = []
         self._settle()
         device.release_memory()
 
-    def plain_layout_reason(self) -> str | None:
-        return self.obstacle
+    def why_padded(self) -> str | None:
+        return self.padding_reason
 
     def sleep(self) -> None:
         """Move what can be moved to host memory until the next call."""
@@ -109,15 +109,15 @@ class ModelWorker:
             yield runs[index] if index < len(runs) else range(0)
 
     @torch.no_grad()
-    def infer(self, groups: Sequence[Group], temperature: float, without_adapters: bool) -> list[list[Reading]]:
+    def infer(self, groups: Sequence[Group], temperature: float, without_adapters: bool) -> list[list[AnswerOutput]]:
         self._wake()
-        readings = []
+        outputs = []
         with adapters_off(self.network) if without_adapters else nullcontext():
             for run in self._micro_batches(groups, in_step=self.sharded):
                 part = [groups[i] for i in run]
                 batch = self.network.batch(part or [FILLER], self.device)
-                readings += _readings(part, batch, self.engine(batch, temperature))
-        return readings
+                outputs += _by_answer(part, batch, self.engine(batch, temperature))
+        return outputs
 
     def _backward(self, task: Task, run: range, groups_in_step: int) -> dict[str, torch.Tensor]:
         assert self.spec.optimisation
@@ -126,8 +126,8 @@ class ModelWorker:
         batch = self.network.batch(groups or [FILLER], self.device)
         with timed("forward", device.finish_work):
             output = self.engine(batch, task.temperature)
-        if task.is_read:
-            self.read += _readings(groups, batch, output)
+        if task.keeps_outputs:
+            self.read += _by_answer(groups, batch, output)
         loss = 0 * output.tokens.sum()
         shares: dict[str, torch.Tensor] = {}
         if examples:
@@ -156,9 +156,9 @@ class ModelWorker:
             totals["skipped"] = int(bool(getattr(self.engine.optimizer, "overflow", False)))
         return dict(totals)
 
-    def take_readings(self) -> list[list[Reading]]:
-        readings, self.read = self.read, []
-        return readings
+    def take_outputs(self) -> list[list[AnswerOutput]]:
+        outputs, self.read = self.read, []
+        return outputs
 
     def _optimise(self, rate: float) -> None:
         beat("optimiser step")

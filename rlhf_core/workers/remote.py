@@ -7,14 +7,14 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
-from ..cluster.crew import Crew
 from ..cluster.group import Pending, WorkerGroup
+from ..cluster.worker_set import WorkerSet
 from ..config.cluster import SamplerRole
 from ..errors import InputError
-from ..events import Reporter
-from ..groups import Group, Request, Sample, Sampling
-from ..store import Store
-from .specs import ClassifierSpec, ModelSpec, Reading, SamplerSpec, Task
+from ..modeling.groups import Group, Request, Sample, Sampling
+from ..runtime.events import Reporter
+from ..storage.store import Store
+from .specs import AnswerOutput, ClassifierSpec, ModelSpec, SamplerSpec, Task
 
 T = TypeVar("T")
 Spec = ModelSpec | ClassifierSpec | SamplerSpec
@@ -62,7 +62,7 @@ class RemoteModel:
 
     def infer(
         self, groups: Sequence[Group], temperature: float = 1.0, without_adapters: bool = False
-    ) -> Pending[list[list[Reading]]]:
+    ) -> Pending[list[list[AnswerOutput]]]:
         return _map(self.ranks, "infer", groups, lambda group: group.tokens, temperature, without_adapters)
 
     def _shards(self, task: Task) -> list[list[int]]:
@@ -76,10 +76,10 @@ class RemoteModel:
         groups = sum(len(task.examples) for task in tasks)
         return self.ranks.each("step", [(share, rate, groups) for share in shares]).then(_added)
 
-    def step_and_read(self, task: Task, rate: float) -> tuple[dict[str, float], list[list[Reading]]]:
+    def step_with_outputs(self, task: Task, rate: float) -> tuple[dict[str, float], list[list[AnswerOutput]]]:
         """A step, and what `infer` would have given before it."""
-        statistics = self.step([replace(task, is_read=True)], rate).result()
-        return statistics, _in_order(self._shards(task), self.ranks.call("take_readings").result())
+        statistics = self.step([replace(task, keeps_outputs=True)], rate).result()
+        return statistics, _in_order(self._shards(task), self.ranks.call("take_outputs").result())
 
     def update_average(self) -> None:
         self.ranks.call("update_average").result()
@@ -153,13 +153,17 @@ def role_of(name: str) -> str:
     return name if name in ("policy", "critic", "reference", "sampler") else "reward"
 
 
-def open_groups(crew: Crew, specs: Mapping[str, Spec], report: Reporter) -> tuple[dict[str, WorkerGroup], str]:
+def open_groups(
+    worker_set: WorkerSet, specs: Mapping[str, Spec], report: Reporter
+) -> tuple[dict[str, WorkerGroup], str]:
     """Start the processes, with no model yet. Also returns the fastest precision that all of them have."""
     report.phase("starting workers", len(specs), "roles")
-    groups = {name: WorkerGroup(crew, name, role_of(name)) for name in specs}
+    groups = {name: WorkerGroup(worker_set, name, role_of(name)) for name in specs}
     for name, group in groups.items():
         group.introduce(_worker_class(specs[name]).partition(":")[0])
-    report.emit("workers", workers=[{"role": w.role, "rank": w.rank, "pid": w.pid} for w in crew.workers.values()])
+    report.emit(
+        "workers", workers=[{"role": w.role, "rank": w.rank, "pid": w.pid} for w in worker_set.workers.values()]
+    )
     abilities = set()
     for name, group in groups.items():
         abilities.update(group.each(f"{_DEVICE}:set_up", [(s.threads,) for s in group.slots], turn=False).result())
@@ -187,7 +191,7 @@ def load_workers(
             remotes[name] = RemoteModel(group) if isinstance(spec, ModelSpec) else RemoteClassifier(group)
     for name in remotes:
         groups[name].finish()
-        if reason := groups[name].call("plain_layout_reason", turn=False).result()[0]:
+        if reason := groups[name].call("why_padded", turn=False).result()[0]:
             report.note(f"The {name} runs on padded batches, which is slower, because {reason}.")
         groups[name].call(f"{_DEVICE}:keep_freed_memory", turn=False)
         report.advance()
@@ -199,7 +203,7 @@ def load_workers(
 
 def learning_seconds(remotes: Mapping[str, Any]) -> dict[str, dict[str, float]]:
     """Where the first rank of each model that has learnt spent its steps."""
-    asked = {name: r.ranks.call("rlhf_core.timing:take_seconds", turn=False) for name, r in remotes.items()}
+    asked = {name: r.ranks.call("rlhf_core.runtime.timing:take_seconds", turn=False) for name, r in remotes.items()}
     return {name: seconds for name, pending in asked.items() if (seconds := pending.result()[0])}
 
 

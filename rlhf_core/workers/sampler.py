@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ..errors import RunError
-from ..groups import Request, Sample, Sampling
-from ..modeling import few_rows, lean
+from ..modeling.cpu import fused_layers, small_batch
 from ..modeling.generation import generate
+from ..modeling.groups import Request, Sample, Sampling
 from ..modeling.layout_check import choose_layout
 from ..modeling.networks import Policy
 from . import device
@@ -21,7 +21,7 @@ from .weights import from_bucket, plain_weights
 class Sampler(Protocol):
     """Token ids in, token ids out. A sampler wakes by itself when it is next called."""
 
-    def plain_layout_reason(self) -> str | None:
+    def why_padded(self) -> str | None:
         """Why it cannot use its fast path for this model, if it cannot."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]: ...
@@ -40,13 +40,13 @@ class BuiltinSampler(Sampler):
         self.device, dtype = device.current(), device.DTYPES[precision]
         self.policy = Policy(load_whole(AutoModelForCausalLM, spec.files.fetch(), dtype)).to(self.device)
         if self.device.type == "cpu":
-            few_rows.use_in(self.policy)
-            lean.use_in(self.policy)
-        self.obstacle = choose_layout(self.policy, self.device, dtype)
-        self.arranged = lean.arrange_weights(self.policy)
+            small_batch.use_in(self.policy)
+            fused_layers.use_in(self.policy)
+        self.padding_reason = choose_layout(self.policy, self.device, dtype)
+        self.arranged = fused_layers.arrange_weights(self.policy)
 
-    def plain_layout_reason(self) -> str | None:
-        return self.obstacle
+    def why_padded(self) -> str | None:
+        return self.padding_reason
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         return generate(self.policy.to(self.device), requests, sampling, self.device)

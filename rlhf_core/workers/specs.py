@@ -7,8 +7,8 @@ import numpy as np
 
 from ..config.cluster import Layout, SamplerRole
 from ..config.params import Optimisation
-from ..groups import Group
-from ..store import Store
+from ..modeling.groups import Group
+from ..storage.store import Store
 
 if TYPE_CHECKING:
     from ..modeling.objectives import Objective
@@ -58,12 +58,12 @@ class Task:
     objective: "Objective"
     examples: list[Example]
     temperature: float = 1.0
-    #: The model keeps what its forward passes gave, for `RemoteModel.step_and_read`.
-    is_read: bool = False
+    #: The model keeps what its forward passes gave, for `RemoteModel.step_with_outputs`.
+    keeps_outputs: bool = False
 
 
 @dataclass(frozen=True)
-class Reading:
+class AnswerOutput:
     """A model's output for one answer."""
 
     tokens: np.ndarray

@@ -12,9 +12,9 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ..modeling.native import adam
-from ..modeling.native.library import serves
-from .weights import in_buckets
+from ..modeling.cpu import adam
+from ..modeling.cpu.library import serves
+from .parameters import in_buckets
 
 #: Gradients that are in fp32 at one time. A CPU's stay in its cache.
 PIECE_ELEMENTS_CPU = 2**20

@@ -13,11 +13,11 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..pulse import beat
-from ..store import Store
-from .engine import element_count
+from ..runtime.heartbeat import beat
+from ..runtime.patches import link_moments
+from ..storage.store import Store
+from .parameters import element_count, gathered, in_buckets
 from .stepping import MOMENTS
-from .weights import gathered, in_buckets
 
 #: Parameters in one file. Each takes 12 bytes, or 16 with a moving average.
 FILE_ELEMENTS = 2**24
@@ -61,11 +61,6 @@ class TrainingState:
             with gathered([parameter], changing=True):
                 parameter.data.copy_(value)
 
-    def _link_moments(self) -> None:
-        """ZeRO 1 and 2 link parameters to their moments after the first group's step, when the other group has none."""
-        if self.engine.zero_optimization_stage() in (1, 2):
-            self.engine.optimizer._relink_hp_params_optimizer_state()
-
     def _loss_scaler(self) -> Any:
         optimizer = self.engine.optimizer
         return getattr(optimizer, "loss_scale_config", None) or getattr(optimizer, "loss_scaler", None)
@@ -90,7 +85,7 @@ class TrainingState:
 
     def save(self, target: Store) -> dict[str, Any]:
         """Every rank gathers and the owner writes. Returns this rank's files with their checksums, and counters."""
-        self._link_moments()
+        link_moments(self.engine)
         checksums = {}
         for index, names in enumerate(self.files):
             beat("saving")
@@ -113,7 +108,7 @@ class TrainingState:
 
     def load(self, source: Store, files: list[str], counters: dict[str, Any]) -> None:
         """The optimiser must have taken a step, because it makes its state only then."""
-        self._link_moments()
+        link_moments(self.engine)
         for file in files:
             beat("restoring")
             with (source / file).local_file() as path, safe_open(path, framework="pt") as tensors:

@@ -7,10 +7,10 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from ..groups import Request, Sample, Sampling
-from ..hub import load_config
-from ..model_code import runs_own_code
-from ..pulse import beat
+from ..modeling.groups import Request, Sample, Sampling
+from ..models.files import load_config
+from ..models.remote_code import runs_own_code
+from ..runtime.heartbeat import beat
 from . import device
 from .sampler import Sampler
 from .specs import Bucket, SamplerSpec
@@ -115,7 +115,7 @@ class VllmSampler(Sampler):
         )
         self.sleeping: set[str] = set()
 
-    def plain_layout_reason(self) -> str | None:
+    def why_padded(self) -> str | None:
         return None
 
     def sleep(self) -> None:

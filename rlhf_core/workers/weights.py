@@ -1,10 +1,9 @@
 """A model's weights as a plain checkpoint has them: gathered from ZeRO-3, with LoRA merged, a bucket at a time."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -13,35 +12,12 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from ..errors import RunError
 from ..modeling.lora import adapted_layers
-from ..pulse import beat
-from ..store import Store
-from .engine import element_count
+from ..runtime.heartbeat import beat
+from ..storage.store import Store
+from .parameters import element_count, gathered, in_buckets
 from .specs import Bucket
 
 SHARD_BYTES = 2**31
-
-T = TypeVar("T")
-
-
-def gathered(parameters: Sequence[Tensor], changing: bool = False) -> AbstractContextManager[None]:
-    """Inside, ZeRO-3's parameters are whole. Every rank has to enter."""
-    if not any(hasattr(parameter, "ds_id") for parameter in parameters):
-        return nullcontext()
-    import deepspeed
-
-    return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0 if changing else None)
-
-
-def in_buckets(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
-    buckets: list[list[T]] = []
-    room = 0
-    for item in items:
-        if not buckets or size_of(item) > room:
-            buckets.append([])
-            room = limit
-        buckets[-1].append(item)
-        room -= size_of(item)
-    return buckets
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ..access import probe_store
-from ..checkpoints import checkpoint_place, open_store
 from ..config.files import load_settings
 from ..errors import InputError
-from ..journal import workspace_lock
 from ..rounds.history import read_outcomes, tag_of
+from ..storage.access import probe_store
+from ..storage.checkpoints import checkpoint_place, open_store
+from ..storage.journal import workspace_lock
 from .git import tags
 from .graph import input_hashes
 from .scaffold import stage_names

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..config.params import Params
 from ..errors import InputError
-from ..hub import local_path
+from ..models.files import local_path
 from ..rewards.sources import local_files
 
 LINKS = "data/links"

@@ -11,9 +11,9 @@ from typing import Any
 
 from ..config.files import load_settings
 from ..errors import InputError, first_line
-from ..journal import FOLDER
-from ..model_code import consent_to_code
+from ..models.remote_code import consent_to_code
 from ..rounds.history import parse_round, read_outcomes, standing, tag_of
+from ..storage.journal import FOLDER
 from .graph import freshness
 from .rounds import CANDIDATE, CHAMPION
 from .scaffold import find_workspace

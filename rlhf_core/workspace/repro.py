@@ -11,11 +11,12 @@ from pathlib import Path
 
 import psutil
 
+from ..diagnostics.diagnosis import StageFailure
+from ..diagnostics.failures import begin_run, record_lost_driver
 from ..errors import InputError, error_for
-from ..events import Event
-from ..health.diagnosis import StageFailure
-from ..journal import Journal
-from ..processes import descendants, end_processes, ending_with_us
+from ..runtime.events import Event
+from ..runtime.processes import descendants, end_processes, ending_with_us
+from ..storage.journal import Journal
 from .graph import locked_outputs, open_repository
 
 #: Tells a stage that a flow shows its progress, and which stages that flow will run after it.
@@ -68,7 +69,7 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
     """Returns `ran`, `restored` (from DVC's cache) or `unchanged`. A failure puts the earlier outputs back."""
     journal = Journal(root, stage)
     with journal.exclusive():
-        journal.begin()
+        begin_run(journal)
     if _is_unchanged(root, stage):
         return "unchanged"
     with journal.dvc_log.open("wb") as log:
@@ -98,7 +99,7 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
     if events and events[-1]["kind"] == "end" and process.returncode > 0 and events[-1]["exit_code"]:
         raise error_for(events[-1]["exit_code"])(events[-1]["message"])
     if events and (events[-1]["kind"] != "end" or process.returncode < 0):
-        found = journal.record_lost_driver(dvc_signal=max(0, -process.returncode))
+        found = record_lost_driver(journal, dvc_signal=max(0, -process.returncode))
         listener({"kind": "diagnosis", "diagnosis": found.to_json()})
         raise StageFailure(found)
     reason = (

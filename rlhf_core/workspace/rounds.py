@@ -13,11 +13,11 @@ from ..config.params import ROLLOUT_PAIRS, Params
 from ..config.round import ROUND_FILE
 from ..datasets.prepared import PreparedSplit
 from ..errors import InputError
-from ..lineage import record_id
 from ..rounds import history
 from ..rounds.gate import judge_candidate
 from ..rounds.history import SFT, Choice, Outcome, name_of, outcome_path, read_outcomes, standing, tag_of
 from ..rounds.prompts import PROMPTS_FILE, digest, fresh_rows, used_prompts
+from ..storage.lineage import record_id
 from . import versioning
 from .git import commit_only, commit_that_added, git, identity, match_head, tags
 from .graph import locked_outputs

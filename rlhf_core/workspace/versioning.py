@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..access import probing
 from ..config.files import read_yaml, write_yaml
 from ..errors import InputError, RunError, first_line
 from ..rounds.history import Pointer
+from ..storage.access import probing
 from .git import untrack
 from .graph import open_repository
 

@@ -17,8 +17,8 @@ from rig import copy_workspace, open_rig
 from s3_kit import Outage
 from workspace_kit import command, events, finish, leftovers, make_workspace, start, weights
 
-from rlhf_core.cluster.session import loopback_node
 from rlhf_core.config.files import update_settings
+from rlhf_core.runtime.patches import loopback_node
 
 ROLES = ["policy", "critic", "reference", "reward", "sampler"]
 SETTINGS = {

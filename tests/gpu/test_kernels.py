@@ -6,10 +6,10 @@ import pytest
 import torch
 from model_kit import ARCHITECTURES, UNPACKABLE, gradients, plain_log_probs, random_groups, tiny_model
 
-from rlhf_core.groups import Request, Sampling
 from rlhf_core.modeling import flash
 from rlhf_core.modeling.blocks import Blocks
 from rlhf_core.modeling.generation import generate
+from rlhf_core.modeling.groups import Request, Sampling
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy
 from rlhf_core.modeling.packing import pack
@@ -36,7 +36,7 @@ def on_gpu(model, dtype):
 @pytest.mark.parametrize("groups", [GROUPS, random_groups((9, 200), (4, 1)), random_groups((4,), (7,))])
 def test_the_flash_kernel_equals_attention_by_blocks(groups, window):
     torch.manual_seed(0)
-    layout = pack(groups, torch.device("cpu")).inputs["rlhf_layout"]
+    layout = pack(groups, torch.device("cpu")).inputs["rlhf_attention"]
     exact = [torch.randn(1, heads, len(layout.positions), 64).half().float().requires_grad_() for heads in (6, 2, 2)]
     fast = [x.detach().to(GPU, torch.float16).requires_grad_() for x in exact]
     assert flash.serves(*fast)

@@ -4,9 +4,10 @@ import pytest
 import torch
 from model_kit import ARCHITECTURES, CPU, UNPACKABLE, plain_log_probs, random_groups, tiny_model
 
-from rlhf_core.groups import Request, Sampling
-from rlhf_core.modeling import few_rows, generation, lean
+from rlhf_core.modeling import generation
+from rlhf_core.modeling.cpu import fused_layers, small_batch
 from rlhf_core.modeling.generation import draw, generate
+from rlhf_core.modeling.groups import Request, Sampling
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy
 
@@ -18,8 +19,8 @@ SAMPLING = Sampling(max_new_tokens=12, temperature=0.5, stop_ids=list(range(0, 2
 
 def policy_of(model):
     policy = Policy(copy.deepcopy(model))
-    few_rows.use_in(policy)
-    lean.use_in(policy)
+    small_batch.use_in(policy)
+    fused_layers.use_in(policy)
     choose_layout(policy, CPU, torch.float32)
     return policy
 

@@ -6,13 +6,13 @@ from model_kit import random_groups
 from torch.nn import functional
 
 from rlhf_core.modeling.blocks import Blocks
-from rlhf_core.modeling.native import adam, attention, library, logits, products, rows
+from rlhf_core.modeling.cpu import adam, attention, library, logits, products, rows
 from rlhf_core.modeling.spans import lay_out
 
 
 @pytest.fixture(scope="module", autouse=True, params=["this processor", "portable"])
 def build(request):
-    assert library.obstacle() is None
+    assert library.build_error() is None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(products, "has_matrix_unit", lambda: False)
         if request.param == "portable":
@@ -59,9 +59,9 @@ def test_a_linear_layer(count, depth, columns):
 def test_a_row_of_a_product_does_not_depend_on_the_others():
     x, weight = numbers((75, 33), (33, 70))
     x[1:74] = torch.nan
-    together = products.Panels(weight).multiply(x)
+    together = products.PackedMatrix(weight).multiply(x)
     assert together[1:74].isnan().all()
-    assert torch.equal(together[[0, 74]], products.Panels(weight).multiply(x[[0, 74]]))
+    assert torch.equal(together[[0, 74]], products.PackedMatrix(weight).multiply(x[[0, 74]]))
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 32), (1, 300, 3, 27)])

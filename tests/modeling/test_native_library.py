@@ -2,9 +2,9 @@ from unittest import mock
 
 import pytest
 
-from rlhf_core.modeling.native import library
+from rlhf_core.modeling.cpu import library
 
-build = library.obstacle.__wrapped__
+build = library.build_error.__wrapped__
 
 
 @pytest.fixture(autouse=True)

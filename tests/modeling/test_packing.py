@@ -15,8 +15,8 @@ from model_kit import (
     tiny_model,
 )
 
-from rlhf_core.groups import Group
 from rlhf_core.modeling import attention, blocks, vocabulary
+from rlhf_core.modeling.groups import Group
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy, Scorer
 from rlhf_core.modeling.packing import pack, split_by_budget
@@ -69,7 +69,7 @@ def test_the_start_up_check_notices_a_leak(monkeypatch):
         self.windows.append(window)
         return blocks.attend_block(q, k, v, scale, None).transpose(1, 2)
 
-    monkeypatch.setattr(attention.PackedLayout, "attend", leaking)
+    monkeypatch.setattr(attention.PackedAttention, "attend", leaking)
     assert "differ" in choose_layout(Policy(tiny_model()), CPU, torch.float32)
 
 

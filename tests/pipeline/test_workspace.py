@@ -10,7 +10,7 @@ import rlhf_flows
 from rlhf_core.config.files import load_settings, read_yaml
 from rlhf_core.config.params import Params
 from rlhf_core.errors import InputError
-from rlhf_core.hub import find_model
+from rlhf_core.models.files import find_model
 from rlhf_core.stages import STAGES
 from rlhf_core.workspace.graph import stages_up_to
 from rlhf_core.workspace.links import refresh_links

@@ -3,7 +3,7 @@
 import json
 
 from rlhf_core.config.files import build_settings
-from rlhf_core.health.plan import plan_stage
+from rlhf_core.planner.plan import plan_stage
 
 GIB = 2**30
 

@@ -11,7 +11,7 @@ from plan_kit import GIB, nodes, plan_for, roles, settings_for, write_model
 from rlhf_core.config.cluster import Cluster, Layout
 from rlhf_core.config.files import parse_assignments
 from rlhf_core.errors import InputError
-from rlhf_core.health.plan import plan_stage, plan_stages, smaller_cluster
+from rlhf_core.planner.plan import plan_stage, plan_stages, smaller_cluster
 from rlhf_core.stages import STAGES
 
 CPU = {"nodes": nodes(gpus=0, memory="32GiB")}

@@ -13,7 +13,7 @@ from plan_kit import GIB, nodes, write_model
 
 from rlhf_core.config.files import build_settings
 from rlhf_core.errors import InputError
-from rlhf_core.health.hardware import detect_node
+from rlhf_core.planner.hardware import detect_node
 from rlhf_core.stages import STAGES
 from rlhf_flows.commands.importing import import_script
 from rlhf_flows.commands.planning import plan
@@ -57,7 +57,7 @@ def test_a_refusal_exits_with_3_writes_nothing_and_imports_no_heavy_library(tmp_
     assert answer["remedies"]
     assert sorted(tmp_path.rglob("*")) == before
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "rlhf_core.health.plan" in imported
+    assert "rlhf_core.planner.plan" in imported
     assert imported.isdisjoint({"torch", "transformers", "ray", "prefect", "dvc"})
 
 

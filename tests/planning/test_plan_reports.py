@@ -37,10 +37,10 @@ def test_a_70b_policy_and_critic_are_kept_off_a_node_that_cannot_hold_both(tmp_p
         **roles("sampler", tensor_parallel=8),
     }
     large = plan_for(tmp_path, "70b", "ppo", job, {"nodes": nodes(3, memory="4TB")})
-    assert large.seating["policy"] == large.seating["critic"] == (1, 1, 1, 1)
+    assert large.placement["policy"] == large.placement["critic"] == (1, 1, 1, 1)
     small = plan_for(tmp_path, "70b", "ppo", job, {"nodes": nodes(3, memory="2TB")})
     assert small.fits
-    assert (small.seating["policy"], small.seating["critic"]) == ((1, 1, 1, 1), (2, 2, 2, 2))
+    assert (small.placement["policy"], small.placement["critic"]) == ((1, 1, 1, 1), (2, 2, 2, 2))
 
 
 LORA_33B = {"ppo.lora.rank": 8, "reward.from": "reward.py:score", **roles("policy", "critic", workers=4)}

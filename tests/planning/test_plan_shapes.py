@@ -9,11 +9,11 @@ from plan_kit import nodes, plan_for
 
 from rlhf_core.config.params import Lora
 from rlhf_core.errors import InputError
-from rlhf_core.health import activations, model_memory, sampler_memory, workload
-from rlhf_core.health.model_shape import read_shape, shape_of
 from rlhf_core.modeling import generation, vocabulary
+from rlhf_core.modeling.cpu import logits
 from rlhf_core.modeling.lora import add_adapters
-from rlhf_core.modeling.native import logits
+from rlhf_core.planner import activations, model_memory, sampler_memory, workload
+from rlhf_core.planner.model_shape import read_shape, shape_of
 from rlhf_core.stages import fitting
 from rlhf_core.workers import engine, stepping, training_state, vllm_sampler, weights
 
@@ -60,7 +60,7 @@ def test_limits_are_those_of_the_workers():
     assert sampler_memory.PREFILL_TOKENS[True] == generation.PREFILL_TOKENS_DEVICE
     assert activations.KERNEL_CHUNK_ELEMENTS == logits.CHUNK_ELEMENTS
     assert sampler_memory.CPU_BLOCK == vllm_sampler.CPU_BLOCK
-    assert workload.READING_CHUNK == fitting.READING_CHUNK
+    assert workload.INFERENCE_CHUNK == fitting.INFERENCE_CHUNK
     assert activations.CHUNK_ELEMENTS[False] == vocabulary.CHUNK_ELEMENTS_CPU
     assert activations.CHUNK_ELEMENTS[True] == vocabulary.CHUNK_ELEMENTS_DEVICE
 
@@ -68,7 +68,7 @@ def test_limits_are_those_of_the_workers():
 def test_an_unknown_architecture_is_planned_like_llama_and_the_plan_says_so(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "novel", "d_model": 1024, "n_layers": 8, "vocab_size": 1000}')
     plan = plan_for(tmp_path, "135m", "sft", {"nodes": nodes(), "model.name": "."})
-    assert plan.forecast.workload.members[0].shape.elements(with_head=False) == pytest.approx(12 * 8 * 2**20, rel=0.02)
+    assert plan.forecast.workload.models[0].shape.elements(with_head=False) == pytest.approx(12 * 8 * 2**20, rel=0.02)
     assert "takes the layers of novel to be like Llama's" in plan.explain()
 
 

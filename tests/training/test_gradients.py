@@ -110,8 +110,8 @@ def test_a_step_reads_the_values_from_before_it_and_learns_their_returns(workers
     rewards = joined(examples, "rewards").split([len(values) for values in before])
     errors = np.concatenate([x.numpy()[::-1].cumsum()[::-1] - v for x, v in zip(rewards, before, strict=True)])
     objective = objectives.OnlyValueUpdate(objectives.ValueRegression(len(errors), 0.2), gamma=1.0, lam=1.0)
-    statistics, readings = remote.step_and_read(Task(objective, examples), 0.1)
-    torch.testing.assert_close([answer.tokens.copy() for group in readings for answer in group], before)
+    statistics, outputs = remote.step_with_outputs(Task(objective, examples), 0.1)
+    torch.testing.assert_close([answer.tokens.copy() for group in outputs for answer in group], before)
     assert statistics["value_loss"] == pytest.approx((errors**2).mean() / 2, rel=1e-4)
 
 
@@ -141,7 +141,7 @@ def test_sharding_and_recomputing_leave_the_gradients_in_bf16_alone(workers, tmp
     for layout in ({}, {"zero_stage": 3, "gradient_checkpointing": True}):
         options = {"precision": "bf16", "optimisation": {"lora": {"rank": rank}}, "micro_batch_tokens": 12}
         remote = workers.load(save_model(tmp_path, "qwen3"), **options, **layout)
-        assert remote.ranks.call("plain_layout_reason").result()[0] is None
+        assert remote.ranks.call("why_padded").result()[0] is None
         for groups in STEPS:
             remote.step(imitate(groups), 0.0).result()
         moments.append(torch.cat([x.flatten() for _, x in sorted(state_of(remote, "exp_avg").items())]))
@@ -184,8 +184,8 @@ def test_the_balance_loss_moves_the_router_equally_on_one_rank_and_on_two(worker
 def test_uneven_evaluation_gives_the_result_of_one_process(workers, tmp_path, layout, rows):
     remote = workers.load(save_model(tmp_path), optimisation=False, micro_batch_tokens=12, **layout)
     model, groups = tiny_model(), STEPS[0][:rows]
-    for group, readings in zip(groups, remote.infer(groups).result(), strict=True):
-        torch.testing.assert_close([torch.tensor(r.tokens) for r in readings], log_probs(model, group))
+    for group, outputs in zip(groups, remote.infer(groups).result(), strict=True):
+        torch.testing.assert_close([torch.tensor(r.tokens) for r in outputs], log_probs(model, group))
 
 
 def test_a_step_that_loss_scaling_skips_is_counted_and_changes_nothing(workers, tmp_path):

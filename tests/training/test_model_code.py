@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from workspace_kit import curve
 
 from rlhf_core.errors import InputError
-from rlhf_core.model_code import CONSENT
+from rlhf_core.models.remote_code import CONSENT
 
 CODE = """
 import pathlib

@@ -18,7 +18,7 @@ from workspace_kit import curve, metrics, weights, write_rows
 import rlhf_flows
 from rlhf_core.config.files import load_settings, read_yaml
 from rlhf_core.errors import InputError
-from rlhf_core.events import Reporter
+from rlhf_core.runtime.events import Reporter
 from rlhf_flows.cli import app
 from rlhf_flows.tracking import tracking
 

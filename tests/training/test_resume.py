@@ -5,8 +5,8 @@ import torch
 from model_kit import save_model
 from workspace_kit import weights, write_rows
 
+from rlhf_core.diagnostics.diagnosis import StageFailure, make
 from rlhf_core.errors import DoesNotFitError, InputError
-from rlhf_core.health.diagnosis import StageFailure, make
 from rlhf_core.stages.fitting import batch_rows
 from rlhf_core.workers.remote import RemoteModel
 

@@ -11,10 +11,9 @@ from workspace_kit import command, metrics, weights, write_rows
 import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.hub import read_record
-from rlhf_core.journal import workspace_lock
-from rlhf_core.lineage import read_ancestors
 from rlhf_core.rounds.history import read_outcomes, standing
+from rlhf_core.storage.journal import workspace_lock
+from rlhf_core.storage.lineage import read_ancestors, read_record
 from rlhf_core.workspace import rounds, versioning
 from rlhf_core.workspace.cleaning import clean
 from rlhf_core.workspace.git import git, tags

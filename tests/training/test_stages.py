@@ -127,7 +127,7 @@ def test_ppo_in_bf16_runs_alike_without_a_compiler_and_says_why_it_is_slower(wor
                 events = workers.run(root, "ppo", settings={"precision": "bf16", "ppo.steps": 2})
         finally:
             for group in workers.groups.values():
-                group.call("rlhf_core.modeling.native.library:obstacle.cache_clear", turn=False).result()
+                group.call("rlhf_core.modeling.cpu.library:build_error.cache_clear", turn=False).result()
         assert max(curve(root, "ppo", "sampler_gap")) < 0.02
         return [e["text"] for e in events if "kernels" in e.get("text", "")], curve(root, "ppo", "entropy")[0]
 

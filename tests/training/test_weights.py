@@ -8,9 +8,9 @@ from model_kit import ARCHITECTURES, plain_log_probs, random_groups, save_model,
 from transformers import AutoModelForCausalLM
 
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.groups import Group, Request, Sampling
-from rlhf_core.hub import write_weight_index
-from rlhf_core.store import Store
+from rlhf_core.modeling.groups import Group, Request, Sampling
+from rlhf_core.models.files import write_weight_index
+from rlhf_core.storage.store import Store
 from rlhf_core.workers import weights
 
 from .state_kit import LAYOUTS, imitate, layout_name, state_of

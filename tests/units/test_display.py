@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from rlhf_core.events import Reporter
+from rlhf_core.runtime.events import Reporter
 from rlhf_flows.display import Display, Lines
 
 HOSTILE = "[bold]x[/oops] \x1b]0;title\x07"

@@ -6,7 +6,7 @@ import pytest
 
 from rlhf_core.config.files import build_settings, load_settings, parse_assignments, update_settings, write_settings
 from rlhf_core.errors import InputError
-from rlhf_core.placement import pool_sizes
+from rlhf_core.planner.pools import pool_sizes
 
 REPOSITORY = Path(__file__).parents[2]
 

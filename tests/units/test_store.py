@@ -6,12 +6,12 @@ import pytest
 import s3fs
 from s3_kit import SECRET, Outage
 
-from rlhf_core import pulse
-from rlhf_core.access import probe_store
-from rlhf_core.checkpoints import ABANDONED_SECONDS, prune_abandoned
 from rlhf_core.config.files import build_settings
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.store import OUTAGE, Store
+from rlhf_core.runtime import heartbeat
+from rlhf_core.storage.access import probe_store
+from rlhf_core.storage.checkpoints import ABANDONED_SECONDS, prune_abandoned
+from rlhf_core.storage.store import OUTAGE, Store
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_an_outage_is_waited_out_and_only_for_so_long(s3, monkeypatch):
         with pytest.raises(InputError, match=r"cannot be written to .*the endpoint"):
             probe_store(Store(f"s3://{s3.bucket}/outage", patience=600))
         waited = threading.Event()
-        monkeypatch.setattr(pulse, "listeners", [lambda activity: activity == OUTAGE and waited.set()])
+        monkeypatch.setattr(heartbeat, "listeners", [lambda activity: activity == OUTAGE and waited.set()])
         threading.Thread(target=lambda: (waited.wait(), setattr(way, "down", False)), daemon=True).start()
         (Store(f"s3://{s3.bucket}/outage", patience=600) / "file").write_text("kept")
     assert waited.is_set() and s3.filesystem().cat(f"{s3.bucket}/outage/file") == b"kept"

@@ -1,4 +1,4 @@
-from rlhf_core.timing import PhaseClock
+from rlhf_core.runtime.timing import PhaseClock
 
 
 def test_each_phase_and_activity_gets_its_own_time():

@@ -1,0 +1,62 @@
+"""The one Ray actor class. It holds a worker, which is a plain object that knows nothing of Ray."""
+
+import faulthandler
+import gc
+import os
+import pkgutil
+import signal
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import RlhfError, first_line
+from ..runtime import heartbeat
+from ..runtime.environment import import_quickly
+from .traces import Trace
+
+
+class Failure:
+    """An exception in a worker, as plain data. Libraries' exceptions often cannot be unpickled on the driver."""
+
+    def __init__(self, error: Exception) -> None:
+        self.ours = error if isinstance(error, RlhfError) else None
+        self.summary = first_line(error)
+        self.traceback = "".join(traceback.format_exception(error))
+
+
+class WorkerActor:
+    def __init__(self, environment: Mapping[str, str], trace_folder: str) -> None:
+        # Set before torch is imported, which reads several of them once.
+        os.environ.update(environment)
+        self.worker: Any = None
+        self.trace = Trace(Path(trace_folder), os.getpid())
+        self.stacks = self.trace.open_for_writing()
+        heartbeat.listeners.append(self.trace.beat)
+        # These write to a file that outlives the process, and work while the interpreter is stuck in native code.
+        faulthandler.enable(self.stacks)
+        faulthandler.register(signal.SIGUSR2, self.stacks)
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def preload(self, module: str) -> None:
+        self.trace.beat("importing")
+        import_quickly(module)
+
+    def run(self, target: str, *args: Any) -> Any:
+        """Call `module:function`, or a method of the worker. The result of `module:Class` becomes the worker."""
+        try:
+            self.trace.beat(target.rpartition(":")[2])
+            callee = pkgutil.resolve_name(target) if ":" in target else getattr(self.worker, target)
+            if isinstance(callee, type) and self.worker is not None:
+                self.worker = None  # so that the old model and the new are never in memory together
+                gc.collect()
+            result = callee(*args)
+            if isinstance(callee, type):
+                self.worker, result = result, None
+            return result
+        except Exception as error:
+            return Failure(error)
+        finally:
+            self.trace.beat(Trace.IDLE)

@@ -1,0 +1,155 @@
+"""All the workers of one attempt at a stage, and the only place that waits for them."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ..config.cluster import Cluster
+from ..diagnostics import diagnosis
+from ..diagnostics.diagnosis import StageFailure
+from ..diagnostics.observations import NodeView, ProcessView, WorkerId
+from ..diagnostics.watchdog import Watchdog
+from ..planner.pools import pool_sizes
+from ..runtime.heartbeat import beat
+from ..storage.store import OUTAGE
+from .actor import Failure, WorkerActor
+from .monitor import Monitor
+from .nodes import living_nodes, ping_nodes
+from .reservation import NodeIds, Slot, reserve
+
+POLL_SECONDS = 1.0
+#: How long a monitor may take to answer before its last view is used instead.
+MONITOR_SECONDS = 10.0
+#: How long a process may take to end after it has closed its connections.
+EXIT_SECONDS = 10.0
+
+
+class WorkerSet:
+    def __init__(self, cluster: Cluster, roles: Iterable[str], node_ids: NodeIds | None = None) -> None:
+        self.cluster = cluster
+        self.slots = reserve(pool_sizes(cluster, roles), node_ids)
+        self.watchdog = Watchdog(cluster.stall_seconds)
+        self.actors: list[Any] = []
+        self.workers: dict[Any, WorkerId] = {}
+        self.nodes: dict[str, NodeView] = {}
+        #: For each pool, the group whose turn it is.
+        self.turns: dict[str, Any] = {}
+        self._polled = 0.0
+        self._traces = f"/tmp/rlhf-traces-{uuid.uuid4().hex[:12]}"
+        addresses = {slot.node: slot.address for slots in self.slots.values() for slot in slots}
+        driver_pid = os.getpid() if cluster.ray_address == "local" else None
+        monitor = ray.remote(num_cpus=0)(Monitor)
+        self.monitors = {
+            node: monitor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
+                address, self._traces, driver_pid
+            )
+            for node, address in addresses.items()
+        }
+
+    def spawn(self, slot: Slot, environment: Mapping[str, str]) -> Any:
+        host = ray.remote(num_cpus=0, scheduling_strategy=slot.strategy)(WorkerActor)
+        self.actors.append(host.remote(dict(environment), self._traces))
+        return self.actors[-1]
+
+    def register(self, actor: Any, worker: WorkerId) -> None:
+        self.workers[actor] = worker
+        self.monitors[worker.node].watch.remote(worker.pid)
+
+    def wait(self, calls: Mapping[Any, Any]) -> None:
+        """Until each reference in `calls` is ready. The values are the actors that were called.
+
+        Raises as soon as any worker fails, dies or stalls, whether or not it is the one waited for.
+        """
+        pending = list(calls)
+        self.watchdog.reset(time.monotonic())
+        while pending:
+            ready, pending = ray.wait(pending, timeout=POLL_SECONDS)
+            for reference in ready:
+                try:
+                    result = ray.get(reference)
+                except RayError as error:
+                    raise self._death(calls[reference], str(error)) from None
+                if isinstance(result, Failure):
+                    raise self._failure(calls[reference], result)
+            if time.monotonic() - self._polled >= POLL_SECONDS:
+                views = self.look()
+                if any(view.state == "dead" for view in views.values()):
+                    raise self._death(None, "")
+                if any(view.activity == OUTAGE for view in views.values()):
+                    beat(OUTAGE)  # the driver tells the user
+                if pending and (seconds := self.watchdog.stalled_for(time.monotonic(), views)):
+                    raise StageFailure(diagnosis.diagnose_stall(seconds, self.look(dump_stacks=True)))
+
+    def look(self, dump_stacks: bool = False) -> dict[WorkerId, ProcessView]:
+        asked = {node: monitor.view.remote(dump_stacks) for node, monitor in self.monitors.items()}
+        for node, reference in asked.items():
+            with suppress(RayError):
+                self.nodes[node] = ray.get(reference, timeout=MONITOR_SECONDS)
+        self._polled = time.monotonic()
+        seen = ((w, self.nodes[w.node].processes.get(w.pid)) for w in self.workers.values() if w.node in self.nodes)
+        return {worker: view for worker, view in seen if view}
+
+    def _lost_nodes(self) -> set[str]:
+        return set(self.monitors) - living_nodes()
+
+    def _settle(self) -> None:
+        """The first sign of a fault comes before Ray or the monitors know of its cause."""
+        time.sleep(0.5)
+        if self.cluster.ray_address != "local":
+            ping_nodes(self.monitors)
+
+    def _loses_a_worker(self, seconds: float) -> bool:
+        """Whether one is gone now, or goes in that time."""
+        deadline = time.monotonic() + seconds
+        while not self._lost_nodes() and all(view.state != "dead" for view in self.look().values()):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
+
+    def _death(self, noticed: Any, ray_says: str) -> StageFailure:
+        """The rank that Ray reports is often only the first to miss the one that died."""
+        self._settle()
+        views, lost = self.look(), self._lost_nodes()
+        dead = {actor: views[w].died_at or 0.0 for actor, w in self.workers.items() if w in views}
+        dead = {actor: at for actor, at in dead.items() if views[self.workers[actor]].state == "dead"}
+        dead.update({actor: 0.0 for actor, worker in self.workers.items() if worker.node in lost})
+        first = min(dead, key=lambda actor: (dead[actor], actor is not noticed), default=noticed)
+        if first not in self.workers:
+            cause: diagnosis.Cause = "host_oom" if "low on memory" in ray_says else "node_lost" if lost else "unknown"
+            evidence = [f"Ray says: {' '.join(ray_says.split())[:600]}"]
+            return StageFailure(diagnosis.make(cause, "A worker died as it started.", evidence, confidence="likely"))
+        if first is not noticed:
+            try:
+                ray.get(first.pid.remote(), timeout=MONITOR_SECONDS)
+            except RayError as error:
+                ray_says = str(error)
+        worker = self.workers[first]
+        alive = worker.node not in self._lost_nodes() and "node was terminated" not in ray_says
+        return StageFailure(diagnosis.diagnose_death(worker, views, self.nodes.get(worker.node), ray_says, alive))
+
+    def _failure(self, actor: Any, failure: Failure) -> Exception:
+        if failure.ours:
+            return failure.ours
+        print(failure.traceback)
+        self._settle()
+        if self._loses_a_worker(EXIT_SECONDS if diagnosis.is_broken_link(failure.summary) else 0):
+            return self._death(None, "")
+        worker, views = self.workers[actor], self.look()
+        node = self.nodes.get(worker.node)
+        return StageFailure(diagnosis.diagnose_exception(worker, failure.summary, failure.traceback, views, node))
+
+    def close(self) -> None:
+        with suppress(RayError):
+            ray.get([monitor.end_workers.remote() for monitor in self.monitors.values()], timeout=MONITOR_SECONDS)
+        for actor in [*self.actors, *self.monitors.values()]:
+            ray.kill(actor)
+        for slots in self.slots.values():
+            ray.util.remove_placement_group(slots[0].reservation)

@@ -1,0 +1,1 @@
+"""Why a stage died or stalled, and whether it is learning. It uses neither torch nor Ray."""

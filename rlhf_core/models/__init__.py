@@ -1,0 +1,1 @@
+"""Finding a model's files, and checking that they can be loaded."""

@@ -1,0 +1,53 @@
+"""Python code that comes with a model. It runs only with the user's consent, which workers get in their environment."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+
+CONSENT = "RLHF_MODEL_CODE_CONSENT"
+
+
+def consent_to_code(given: bool) -> None:
+    """Always follows the setting, so that the variable alone is never consent."""
+    os.environ[CONSENT] = "1" * given
+
+
+def code_is_trusted() -> bool:
+    return bool(os.environ.get(CONSENT))
+
+
+def runs_own_code(folder: Path, where: str) -> bool:
+    """Whether the model needs its own code. Where `transformers` has the architecture, that is used instead."""
+    from transformers import CONFIG_MAPPING
+
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        needs_code = "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
+    except (OSError, ValueError, TypeError, AttributeError):
+        return False  # loading it says what is wrong
+    if needs_code and not code_is_trusted():
+        raise InputError(
+            f"{where}: its architecture exists only as Python code that comes with it. "
+            "If you have read that code and trust it, set trust_remote_code: true in cluster.yaml."
+        )
+    return needs_code
+
+
+def own_class(config: Any, auto_class: str) -> Any:
+    """The class that a model's own code offers for one of transformers' Auto classes, if it runs on that code."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    if type(config).__module__.startswith("transformers.") or auto_class not in getattr(config, "auto_map", {}):
+        return None
+    return get_class_from_dynamic_module(config.auto_map[auto_class], config.name_or_path)
+
+
+def copy_code(source: Path, target: Path) -> None:
+    """A trained model needs the code that it started with."""
+    if runs_own_code(source, str(source)):
+        for file in source.glob("*.py"):
+            shutil.copyfile(file, target / file.name)

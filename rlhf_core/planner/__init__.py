@@ -1,0 +1,1 @@
+"""Whether a job fits in memory, and with which layouts. It uses neither torch nor Ray."""

@@ -1,0 +1,136 @@
+"""What one worker holds in each phase: the types, and the rules that models and samplers share."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..runtime.compiler import has_compiler
+from . import overheads
+from .workload import PlannedModel
+
+Place = Literal["host", "device"]
+
+#: A worker that has no turn, and a learner that has none and has not yet taken a step.
+IDLE, STARTED = "idle", "started"
+LOADING, BUILDING, SAMPLING, SCORING = "loading", "building the optimiser", "sampling", "scoring"
+TRAINING, STEPPING, SYNCING, SAVING, EXPORTING = "training", "optimiser step", "weight sync", "saving", "exporting"
+PHASES = (LOADING, BUILDING, SAMPLING, SCORING, TRAINING, STEPPING, SYNCING, SAVING, EXPORTING)
+
+MAPPED = "weights mapped from their files"
+RETAINED = "freed, but kept by the allocator"
+
+
+@dataclass(frozen=True)
+class Part:
+    what: str
+    size: float
+    place: Place = "device"
+    #: Parts with one key exist once on a node, however many workers it has.
+    key: str | None = None
+    #: One block so large that the holes in a heap cannot hold it.
+    is_flat: bool = False
+
+
+@dataclass(frozen=True)
+class PhaseMemory:
+    """All that a worker holds in one phase, with the sums that the search needs."""
+
+    parts: tuple[Part, ...]
+    device: float
+    host: float
+    once: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    #: By phase, and under `IDLE` for the phases in which it has no work.
+    by_phase: Mapping[str, PhaseMemory]
+    #: The least that vLLM can run in, and the share of a GPU that it is given.
+    vllm_needs: float = 0
+    vllm_gets: float = 0
+
+
+@dataclass(frozen=True)
+class Conditions:
+    precision: str
+    #: Of the smallest GPU. 0 means that the workers compute on the host.
+    gpu_memory: int
+    #: Bytes of weights in one message to the sampler. 0 if none are sent.
+    sync_bucket: int
+
+    @property
+    def width(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu_memory > 0
+
+    @property
+    def has_kernels(self) -> bool:
+        """Our own, for bf16 on a CPU. Every node is taken to have a compiler if this one does."""
+        return self.precision == "bf16" and not self.on_gpu and has_compiler()
+
+
+def _phase_memory(parts: Iterable[Part], conditions: Conditions) -> PhaseMemory:
+    kept = [part for part in parts if part.size > 0]
+    if conditions.on_gpu:
+        tensors = sum(part.size for part in kept if part.place == "device" and part.what != "KV cache")
+        kept.append(Part("fragmentation", overheads.DEVICE_FRAGMENTATION * tensors))
+        kept.append(Part("CUDA context and communication", overheads.DEVICE_CONTEXT))
+    else:
+        kept = [replace(part, place="host") for part in kept]
+    return PhaseMemory(
+        tuple(kept),
+        sum(part.size for part in kept if part.place == "device"),
+        sum(part.size for part in kept if part.place == "host" and not part.key),
+        {part.key: part.size for part in kept if part.key},
+    )
+
+
+def on_host(parts: Iterable[Part]) -> list[Part]:
+    return [Part(f"{part.what}, asleep", part.size, "host") if part.place == "device" else part for part in parts]
+
+
+def whole_weights(model: PlannedModel, conditions: Conditions, size: float) -> Part:
+    """`from_pretrained` maps the files and copies nothing, unless it has to convert or fuse their tensors."""
+    is_mapped = model.shape.stored == conditions.precision and not model.shape.expert_elements
+    if is_mapped and not conditions.on_gpu:
+        return Part(MAPPED, size, "host", f"{model.source} file")
+    return Part("weights", size)
+
+
+def host_copy(model: PlannedModel, conditions: Conditions, size: float) -> list[Part]:
+    """On their way to a GPU, converted weights are whole in each rank's host memory."""
+    converted = model.shape.stored != conditions.precision or model.shape.expert_elements
+    return [Part("whole copy of the weights", size, "host")] if conditions.on_gpu and converted else []
+
+
+def _with_heap(phases: Mapping[str, list[Part]], trims: bool) -> dict[str, list[Part]]:
+    """On a CPU, a worker that has started keeps what it frees, so it stays as large as its largest phase made it.
+
+    Memory that one rank alone needs, which has a key, fits into what that rank has free.
+    """
+    working = {phase: parts for phase, parts in phases.items() if phase not in (LOADING, BUILDING, STARTED)}
+    own = {
+        phase: sum(part.size for part in parts if not (part.key or part.is_flat)) for phase, parts in working.items()
+    }
+    # A pass frees tensors between those that it keeps, which leaves holes.
+    passes = max(size for phase, size in own.items() if phase in (SAMPLING, SCORING, TRAINING))
+    heap = max(*own.values(), own[IDLE] + overheads.HEAP_SIZE * (passes - own[IDLE]))
+    grown = dict(phases)
+    for phase in working.keys() - {IDLE} if trims else working:
+        free = heap - own[phase]
+        parts = [replace(p, size=p.size - free) if p.key and p.what != MAPPED else p for p in working[phase]]
+        grown[phase] = [*parts, Part(RETAINED, free)]
+    return grown
+
+
+def memory_by_phase(
+    phases: Mapping[str, list[Part]], conditions: Conditions, uses_deepspeed: bool, trims: bool = False
+) -> dict[str, PhaseMemory]:
+    """A worker's tensors in each phase, with what its process and its allocator add. One that `trims` hands freed
+    memory back when its turn ends."""
+    process = Part("process", overheads.worker_process(conditions.on_gpu, uses_deepspeed), "host")
+    phases = phases if conditions.on_gpu else _with_heap(phases, trims)
+    return {phase: _phase_memory([process, *parts], conditions) for phase, parts in phases.items()}

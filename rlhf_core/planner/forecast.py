@@ -1,0 +1,132 @@
+"""A stage on given hardware: the layouts that it would run with, and how full each node and device gets."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..config.cluster import Cluster, SamplerRole
+from ..config.files import Settings
+from ..config.hardware import NodeSpec
+from .choices import Option, model_options, sampler_options
+from .footprints import LOADING, Conditions, Footprint, Place
+from .hardware import cpu_has_bf16
+from .placement import Placement, each_node, placements
+from .pools import pool_of, pool_sizes
+from .search import Choice, fastest_within, footprints_of, least_over
+from .usage import MARGIN, Load, MemoryUsage, Site
+from .workload import Workload, workload_of
+
+
+@dataclass(frozen=True)
+class Forecast:
+    workload: Workload
+    #: The settings' cluster, with the choices in place of `auto`.
+    cluster: Cluster
+    placement: Placement
+    choice: Choice
+    loads: Sequence[Load]
+
+    @property
+    def footprints(self) -> dict[str, Footprint]:
+        return footprints_of(self.choice)
+
+    @functools.cached_property
+    def tightest(self) -> Load | None:
+        return max(self.loads, key=lambda load: (load.tightness, load.phase != LOADING), default=None)
+
+    @property
+    def share(self) -> float:
+        """Of the room that is tightest. Above 1 it does not fit."""
+        return self.tightest.tightness if self.tightest else 0.0
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The written values that the choice changed, by dotted key."""
+        return {
+            f"roles.{role}.{key}": list(value) if isinstance(value, tuple) else value
+            for role, option in self.choice.items()
+            for key, value in option.changes.items()
+        }
+
+    def peak(self, place: Place) -> Load | None:
+        loads = (load for load in self.loads if load.site.place == place and not load.site.is_vllm_share)
+        return max(loads, key=lambda load: load.used, default=None)
+
+
+def _with_engine(role: SamplerRole) -> SamplerRole:
+    if role.engine != "auto":
+        return role
+    return role.model_copy(update={"engine": "vllm" if role.tensor_parallel > 1 or find_spec("vllm") else "builtin"})
+
+
+def _with_roles(cluster: Cluster, roles: Mapping[str, Any]) -> Cluster:
+    return cluster.model_copy(update={"roles": cluster.roles.model_copy(update=roles)})
+
+
+def _part_of_room(share: float, site: Site) -> float:
+    return site.room if site.sizes_itself else share * site.room
+
+
+class Scenario:
+    """`free` names the keys of a role whose written values may be changed, as if they were `auto`."""
+
+    def __init__(
+        self, root: Path, settings: Settings, stage: str, nodes: Sequence[NodeSpec], free: tuple[str, ...] = ()
+    ) -> None:
+        gpu_memory = min((node.gpu_memory for node in nodes if node.gpus), default=0)
+        precision = settings.params.precision
+        if precision == "auto":
+            precision = "bf16" if gpu_memory or cpu_has_bf16() else "fp32"
+        self.workload = workload = workload_of(root, settings.params, stage, precision)
+        sampler = _with_engine(settings.cluster.roles.sampler)
+        self.cluster = cluster = _with_roles(settings.cluster, {"sampler": sampler})
+        conditions = Conditions(precision, gpu_memory, workload.syncs * sampler.sync_bucket_mib * 2**20)
+        roles = dict.fromkeys(model.role for model in workload.models)
+        block = {pool_of(cluster, "sampler"): sampler.tensor_parallel} if "sampler" in roles else {}
+        machines = each_node(nodes)
+        ways = placements(pool_sizes(cluster, roles), machines, block) if roles else [{}]
+        self.usages = [MemoryUsage(workload, cluster, machines, placement, conditions) for placement in ways]
+        self.options: dict[str, list[Option]] = {}
+        for role in roles:
+            models = tuple(model for model in workload.models if model.role == role)
+            turns = len(self.usages[0].pools[pool_of(cluster, role)]) > 1
+            if role == "sampler":
+                self.options[role] = sampler_options(sampler, models[0], conditions, turns, free)
+            else:
+                self.options[role] = model_options(getattr(cluster.roles, role), models, conditions, turns, free)
+
+    def _outcome(self, usage: MemoryUsage, choice: Choice) -> Forecast:
+        choice = {role: choice[role] for role in self.options}
+        cluster = _with_roles(self.cluster, {role: option.settings for role, option in choice.items()})
+        return Forecast(self.workload, cluster, usage.placement, choice, list(usage.loads(footprints_of(choice))))
+
+    def within(self, ceiling: Callable[[Site], float]) -> Forecast | None:
+        """The fastest choice that keeps every site under its ceiling. Pools change nodes only if they have to."""
+        for usage in self.usages:
+            ceilings = {site: ceiling(site) for site in usage.sites}
+            if (choice := fastest_within(self.options, usage, ceilings)) is not None:
+                return self._outcome(usage, choice)
+        return None
+
+    def fitting(self) -> Forecast | None:
+        """The fastest that is not marginal or, failing that, one that leaves some room."""
+        fits = self.within(lambda site: site.room)
+        for share in (1 - MARGIN * quarters / 4 for quarters in (4, 3, 2, 1)):
+            if fits is None or fits.share <= share:
+                break
+            if clearer := self.within(functools.partial(_part_of_room, share)):
+                return clearer
+        return fits
+
+    def nearest(self) -> Forecast:
+        """For a job that does not fit."""
+        attempts = (self._outcome(usage, least_over(self.options, usage)) for usage in self.usages)
+        return min(attempts, key=lambda forecast: forecast.share)
+
+
+def forecast(root: Path, settings: Settings, stage: str, nodes: Sequence[NodeSpec]) -> Forecast:
+    scenario = Scenario(root, settings, stage, nodes)
+    return scenario.fitting() or scenario.nearest()

@@ -1,0 +1,233 @@
+"""The footprint of a policy, critic, reference or reward model: what `ModelWorker` and DeepSpeed allocate."""
+
+import itertools
+
+from ..config.cluster import Layout, ModelRole
+from . import activations
+from .footprints import (
+    BUILDING,
+    EXPORTING,
+    IDLE,
+    LOADING,
+    MAPPED,
+    SAVING,
+    SCORING,
+    STARTED,
+    STEPPING,
+    SYNCING,
+    TRAINING,
+    Conditions,
+    Footprint,
+    Part,
+    Place,
+    host_copy,
+    memory_by_phase,
+    on_host,
+    whole_weights,
+)
+from .workload import PlannedModel
+
+#: Limits of modules that import torch. A test keeps them equal.
+BUCKET_ELEMENTS = 50_000_000
+FILE_ELEMENTS = 2**24
+PIECE_ELEMENTS = {False: 2**20, True: 2**26}
+SHARD_BYTES = 2**31
+#: Gradients that DeepSpeed flattens for one all-reduce, without ZeRO.
+ALL_REDUCE_ELEMENTS = 500_000_000
+
+
+class _Rank:
+    """One rank of a model under a layout. Counts are elements, and `width` turns them into bytes."""
+
+    def __init__(self, model: PlannedModel, layout: Layout, ranks: int, conditions: Conditions) -> None:
+        shape = model.shape
+        self.model, self.shape, self.layout, self.ranks, self.conditions = model, shape, layout, ranks, conditions
+        self.width, self.stage = conditions.width, layout.zero_stage
+        self.total = shape.elements(with_head=model.kind == "policy")
+        self.trained = shape.adapter_elements(model.lora) if model.lora else self.total * bool(model.learns)
+        self.largest = shape.largest_tensor
+        self.largest_trained = model.lora.rank * max(shape.mlp, shape.hidden) if model.lora else self.largest
+        self.sharded = self.stage == 3 and not shape.is_encoder
+        self.shard = self.trained / ranks if self.stage else self.trained
+        self.bucket = min(BUCKET_ELEMENTS, self.total // 16)
+        self.offloads = "optimizer" in layout.offload
+
+    def weights(self) -> list[Part]:
+        size = self.width * self.total
+        adapters = Part("adapters", self.width * self.trained / (self.ranks if self.sharded else 1))
+        if self.sharded:
+            whole = Part("weights", size / self.ranks, "host" if "parameters" in self.layout.offload else "device")
+        elif self.model.learns and not self.model.lora:
+            whole = Part("weights", size)
+        else:
+            whole = whole_weights(self.model, self.conditions, size)
+        if not self.model.lora:
+            return [whole]
+        # DeepSpeed's first broadcast writes to the mapped weights of every rank but the first, which copies them.
+        return [whole, adapters, Part("weights", size * (1 - 1 / self.ranks) * (whole.what == MAPPED))]
+
+    def optimiser(self, stepped: bool = True) -> list[Part]:
+        """What stays between steps."""
+        if not self.trained:
+            return []
+        place: Place = "host" if self.offloads else "device"
+        is_own_master = self.width == 4 and self.stage in (0, 3) and not self.offloads
+        parts = [
+            Part("fp32 weights", 0 if is_own_master else 4 * self.shard, place),
+            Part("Adam's moments", 8 * self.shard * (stepped or (self.stage == 0 and self.width == 2)), place),
+            Part("moving average", 4 * self.trained / self.ranks * self.model.keeps_average, "host"),
+        ]
+        if self.sharded:
+            parts += [Part("gradients", self.width * self.shard, place), Part("buckets", self.width * self.bucket)]
+        if self.offloads:
+            parts.append(Part("gradients", 4 * self.shard, "host"))
+        if self.offloads and not self.sharded:  # a sum over micro-batches, and the new weights on their way back
+            parts.append(Part("offload buffers", self.width * (2 * self.shard + self.largest_trained), "host"))
+            parts.append(Part("offload buffers", self.width * self.largest_trained))
+        return parts
+
+    def gathered(self) -> list[Part]:
+        """ZeRO-3 holds the module in use, and a few buckets that it fetched early or expects to use again."""
+        elements = min(self.total, self.largest + 4 * self.bucket)
+        needs_copies = self.sharded and (self.ranks > 1 or "parameters" in self.layout.offload)
+        return [Part("gathered weights", self.width * elements * needs_copies)]
+
+    def gradients(self, repeated: bool) -> list[Part]:
+        """During a backward pass. A matrix's gradient exists whole before it is added or reduced."""
+        newest = self.largest_trained * (2 if self.shape.tied and self.model.kind == "policy" else 1)
+        if self.stage < 2:
+            return [Part("gradients", self.width * (self.trained * repeated + newest))]
+        if self.stage == 2 and not self.offloads:  # this pass's partition, and the sum of the earlier ones
+            held = min(self.trained, self.shard + self.largest_trained) * (1 + repeated) + self.bucket
+        else:
+            held = self.bucket if self.stage == 2 else 0
+        return [Part("gradients", self.width * (held + newest))]
+
+    def stepping(self) -> list[Part]:
+        widened = 4 if self.width == 2 else 0
+        if self.stage == 0:
+            flattened = self.width * min(self.trained, ALL_REDUCE_ELEMENTS) * (self.ranks > 1)
+            widest = 0 if self.conditions.has_kernels else min(self.trained, PIECE_ELEMENTS[self.conditions.on_gpu])
+            return [Part("gradients", self.width * self.trained + max(flattened, widened * widest))]
+        # The gradients' norm is taken in fp64, a tensor at a time. Then they are flattened and widened.
+        if self.sharded:
+            piece = self.largest_trained / self.ranks
+            sub_group = min(self.shard, 2 * self.bucket + piece) * (not self.offloads)
+            return [Part("gradients", max(8 * piece, (self.width + widened) * sub_group))]
+        held = self.trained if self.stage == 1 else 0 if self.offloads else self.shard + self.largest_trained
+        before = self.width * (min(held, self.trained) + self.bucket) + 8 * self.largest_trained
+        flat = (self.width + widened) * self.shard * (not self.offloads)
+        rest = max(before - flat, self.width * self.shard * (not self.offloads))
+        return [Part("gradients", rest), Part("gradients", flat, is_flat=True)]
+
+    def building(self) -> list[Part]:
+        size = self.width * self.trained
+        if self.sharded:  # the shards are moved into one buffer by way of the host
+            return [Part("flattening", size / self.ranks, "host")]
+        if self.stage == 0:
+            return []
+        # DeepSpeed flattens the weights on the host if the GPU has no room for a second copy.
+        if self.conditions.on_gpu and 2 * size > 0.9 * self.conditions.gpu_memory:
+            return [Part("flattening", 2 * size, "host")]
+        return [
+            Part("flattening", max(size - 4 * self.shard * (not self.offloads), 4 * self.shard * (not self.offloads)))
+        ]
+
+    def _logits(self, largest: activations.Pass) -> Part:
+        size = activations.logit_bytes(self.shape, largest.answer_tokens, self.conditions)
+        return Part("logits", size * (self.model.kind == "policy"))
+
+    def scoring(self) -> list[Part]:
+        first = activations.largest_passes(self.shape, self.model.reads, self.ranks, self.layout.micro_batch_tokens)[0]
+        size = first.tokens * activations.working_per_token(self.shape, first.span, self.width)
+        return [Part("activations", size), self._logits(first)]
+
+    def _learning(self, one: activations.Pass, repeated: bool) -> list[Part]:
+        shape, adapters = self.shape, self.model.lora is not None
+        layer = activations.saved_per_token(shape, one.span, self.conditions, adapters)
+        if self.layout.gradient_checkpointing:
+            saved = shape.layers * self.width * shape.hidden + layer
+        else:
+            saved = shape.layers * layer
+        size = one.tokens * (saved + activations.working_per_token(shape, one.span, self.width))
+        # On a CPU, new gradients do not fit the holes that the freed activations leave.
+        gradients = self.gradients(repeated or (self.stage < 2 and not self.conditions.on_gpu))
+        return [Part("activations", size), self._logits(one), *gradients]
+
+    def training(self) -> list[Part]:
+        """Every pass but a step's first finds gradients already there."""
+        budget = self.layout.micro_batch_tokens
+        terms = (activations.largest_passes(self.shape, term, self.ranks, budget) for term in self.model.learns)
+        passes = [self._learning(one, index > 0) for index, one in enumerate(itertools.chain.from_iterable(terms))]
+        return max(passes, key=lambda parts: sum(part.size for part in parts))
+
+    def _outgoing(self, what: str, size: float, key: str | None) -> list[Part]:
+        """Whole weights in host memory. On a CPU, those that are neither sharded nor adapted are not copied."""
+        is_copy = self.conditions.on_gpu or self.sharded or self.model.lora is not None
+        whole = self.width * self.largest * self.sharded
+        merging = 12 * self.shape.largest_linear * (self.model.lora is not None)
+        return [Part(what, size * is_copy, "host", key), Part("gathered weights", max(whole, merging))]
+
+    def syncing(self) -> list[Part]:
+        size = min(self.width * self.total, max(self.conditions.sync_bucket, self.width * self.largest))
+        return self._outgoing("sync buffer", size, "sync source")
+
+    def exporting(self) -> list[Part]:
+        size = self.width * self.total / self.ranks
+        # Each tensor is tested for NaN on the way.
+        checking = Part("export buffer", (self.width + 2) * self.largest, "host", f"{self.model.name} check")
+        return [*self._outgoing("export buffer", min(SHARD_BYTES, size), None), checking]
+
+    def saving(self) -> list[Part]:
+        """Whole fp32 tensors, a file at a time. One rank's file is the largest tensor."""
+        if not self.stage and not self.conditions.on_gpu:
+            return []
+        elements = min(self.trained, max(FILE_ELEMENTS, min(self.shape.largest_linear, self.largest_trained)))
+        return [
+            Part("checkpoint buffer", 12 * elements, "host"),
+            Part("checkpoint buffer", 12 * (self.largest_trained - elements), "host", f"{self.model.name} save"),
+            Part("gathered weights", 8 * self.largest_trained * bool(self.stage)),
+        ]
+
+    def loading(self) -> list[Part]:
+        if self.sharded:  # a tensor at a time
+            return [Part("tensor being read", self.width * self.largest, place) for place in ("host", "device")]
+        return host_copy(self.model, self.conditions, self.width * self.total)
+
+    def asleep(self) -> list[Part]:
+        """What `ModelWorker.sleep` leaves. A learner cannot move before its first step, so both cases count."""
+        if not self.trained:
+            return self.weights() if self.sharded else on_host(self.weights())
+        if "parameters" in self.layout.offload:
+            return [*self.weights(), *self.optimiser()]
+        early = [part for part in (*self.weights(), *self.optimiser(stepped=False)) if part.place == "device"]
+        moved = self.weights()[1:] if self.model.lora and not self.sharded else self.weights()
+        state = self.optimiser()
+        if not self.stage:
+            moved, state = [], [part for part in state if part.what != "fp32 weights"]
+        return [*early, *on_host([*moved, *state])]
+
+
+def model_footprint(model: PlannedModel, role: ModelRole, conditions: Conditions, takes_turns: bool) -> Footprint:
+    rank = _Rank(model, role.layout(), role.workers, conditions)
+    weights = rank.weights()
+    resting = [*weights, *rank.optimiser()]
+    sleeps = role.sleep and takes_turns
+    phases = {
+        IDLE: rank.asleep() if sleeps and conditions.on_gpu else resting,
+        LOADING: [*weights, *rank.loading()],
+        SCORING: [*resting, *rank.gathered(), *rank.scoring()],
+    }
+    if model.learns:
+        phases[STARTED] = [*weights, *rank.optimiser(stepped=False)]
+        phases[BUILDING] = [*phases[STARTED], *rank.building()]
+        phases[TRAINING] = [*resting, *rank.gathered(), *rank.training()]
+        phases[STEPPING] = [*resting, *rank.stepping()]
+        phases[SAVING] = [*resting, *rank.saving()]
+    if model.name == "policy" and model.learns:
+        phases[EXPORTING] = [*resting, *rank.exporting()]
+    if model.name == "policy" and conditions.sync_bucket:
+        phases[SYNCING] = [*resting, *rank.syncing()]
+    return Footprint(
+        memory_by_phase(phases, conditions, uses_deepspeed=bool(model.learns) or rank.sharded, trims=sleeps)
+    )

@@ -1,0 +1,233 @@
+"""The memory plan: whether a stage fits, with which layouts, and what to change if it does not."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..config.cluster import Cluster
+from ..config.files import Settings
+from ..config.hardware import NodeSpec
+from .footprints import MAPPED, Place
+from .forecast import Forecast, Scenario, forecast
+from .hardware import detect_node
+from .placement import Placement
+from .remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
+from .usage import MARGIN, OBJECT_STORE, Item, Load, Site, itemise
+
+#: After a death for lack of memory, the shares of the planned peak to get under: the first, if any layout does.
+CLEARLY_LOWER = (0.85, 0.95)
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
+def site_text(site: Site) -> str:
+    first, count = site.nodes[0] + 1, len(site.nodes)
+    nodes = f"node {first}" + f" and {count - 1} more like it" * (count > 1)
+    if site.is_vllm_share:
+        return "vLLM's share of a GPU (roles.sampler.memory_share)"
+    return f"host memory on {nodes}" if site.place == "host" else f"a GPU ({', '.join(site.residents)}) on {nodes}"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    stage: str
+    forecast: Forecast
+    #: Searching takes longer than planning, so it waits until someone asks.
+    search_remedies: Callable[[], list[Remedy]] = field(repr=False, compare=False)
+
+    @property
+    def fits(self) -> bool:
+        return self.forecast.share <= 1
+
+    @property
+    def marginal(self) -> bool:
+        return abs(self.forecast.share - 1) < MARGIN
+
+    @property
+    def limit(self) -> Place | None:
+        """The one that is exceeded most."""
+        return self.forecast.tightest.site.place if self.forecast.tightest and not self.fits else None
+
+    @property
+    def phase(self) -> str:
+        return self.forecast.tightest.phase if self.forecast.tightest else "none"
+
+    @property
+    def cluster(self) -> Cluster:
+        """The cluster to launch with: no role in use has anything left on `auto`."""
+        return self.forecast.cluster
+
+    @property
+    def placement(self) -> Placement:
+        """For each pool, the node of each device, counted over the nodes planned for. The plan holds only for this."""
+        return self.forecast.placement
+
+    @property
+    def peak_host_bytes(self) -> int:
+        return peak_bytes([self.forecast], "host")
+
+    @property
+    def peak_device_bytes(self) -> int:
+        return peak_bytes([self.forecast], "device")
+
+    @property
+    def private_host_bytes(self) -> int:
+        """The host peak as the monitor measures it, which is without mapped weights and the object store."""
+        peak = self.forecast.peak("host")
+        return sum(item.size for item in self.items_of(peak) if item.what not in (MAPPED, OBJECT_STORE)) if peak else 0
+
+    @functools.cached_property
+    def remedies(self) -> list[Remedy]:
+        return [] if self.fits else self.search_remedies()
+
+    @property
+    def peaks(self) -> list[Load]:
+        """The highest load of each node and device in each phase."""
+        highest: dict[tuple[Site, str], Load] = {}
+        for load in self.forecast.loads:
+            key = load.site, load.phase
+            highest[key] = max(highest.get(key, load), load, key=lambda each: each.used)
+        return list(highest.values())
+
+    @property
+    def notes(self) -> list[str]:
+        unknown = {m.shape.architecture for m in self.forecast.workload.models if not m.shape.recognised}
+        return [f"The plan takes the layers of {name} to be like Llama's." for name in sorted(unknown)]
+
+    def items_of(self, load: Load) -> list[Item]:
+        return itemise(load, self.forecast.footprints)
+
+    def to_json(self) -> dict[str, Any]:
+        """Items with one `site` and `phase` add up to that node's or GPU's peak in the phase."""
+        sites = list(dict.fromkeys(load.site for load in self.forecast.loads))
+        tightest = self.forecast.tightest
+        roles = self.cluster.roles.model_dump(mode="json")
+        return {
+            "stage": self.stage,
+            "fits": self.fits,
+            "marginal": self.marginal,
+            "limit": self.limit,
+            "phase": self.phase,
+            "role": self._largest_role(tightest) if tightest else None,
+            "peak_host_bytes": self.peak_host_bytes,
+            "peak_device_bytes": self.peak_device_bytes,
+            "roles": {role: roles[role] for role in self.forecast.choice},
+            "sites": [
+                {"memory": s.place, "nodes": list(s.nodes), "workers": dict(s.residents), "room_bytes": round(s.room)}
+                for s in sites
+            ],
+            "items": [
+                {
+                    "site": sites.index(load.site),
+                    "node": load.site.nodes[0],
+                    "memory": load.site.place,
+                    "phase": load.phase,
+                    "role": item.role,
+                    "what": item.what,
+                    "bytes": item.size,
+                }
+                for load in self.peaks
+                for item in self.items_of(load)
+            ],
+            "remedies": [remedy.to_json() for remedy in self.remedies],
+            "notes": self.notes,
+        }
+
+    def _largest_role(self, load: Load) -> str:
+        items = self.items_of(load)
+        return max(load.site.residents, key=lambda r: sum(i.size for i in items if i.role == r), default="node")
+
+    def verdict(self) -> str:
+        """What is tightest, and what fills it."""
+        load = self.forecast.tightest
+        if load is None:
+            return f"{self.stage} starts no workers."
+        site, gap = load.site, size_text(abs(load.used - load.site.room))
+        outcome = "does not fit in memory" if not self.fits else "barely fits" if self.marginal else "fits"
+        room = size_text(site.room) + (f" of its {size_text(site.size)}" if site.room != site.size else "")
+        largest = ", ".join(f"{item.what} ({item.role}) {size_text(item.size)}" for item in self.items_of(load)[:4])
+        lines = [
+            f"{self.stage} {outcome}. In the phase '{load.phase}' it needs {size_text(load.used)} of "
+            f"{site_text(site)}, where it can have {room}: {gap} {'to spare' if self.fits else 'too much'}.",
+            f"Largest there: {largest}.",
+        ]
+        over = [each for each in self.peaks if each.share > 1]
+        if over and over[0].phase != load.phase and not site.is_vllm_share:
+            lines.append(f"It would first run out in the phase '{over[0].phase}'.")
+        if other := max((x for x in over if x.site.place != site.place), key=lambda x: x.share, default=None):
+            lines.append(
+                f"It also needs {size_text(other.used)} of {site_text(other.site)}, "
+                f"where it can have {size_text(other.site.room)}."
+            )
+        return "\n".join(lines)
+
+    def advice(self) -> str:
+        if self.fits:
+            return ""
+        lines = ["Each of these fits:" if self.remedies else "No change that was tried fits. Take a smaller model."]
+        for remedy in self.remedies:
+            remarks = " (changes the result)" * remedy.changes_result + " (marginal)" * remedy.marginal
+            lines.append(f"  {remedy.summary}{remarks}: {remedy.arguments}")
+        return "\n".join([*lines, "To start it anyway: --set memory_check=warn"])
+
+    def explain(self) -> str:
+        return "\n".join(filter(None, [self.verdict(), *self.notes, self.advice()]))
+
+
+def _nodes(settings: Settings, nodes: Sequence[NodeSpec] | None) -> Sequence[NodeSpec]:
+    return nodes or settings.cluster.nodes or [detect_node()]
+
+
+def plan_stages(
+    root: Path, settings: Settings, stages: Sequence[str], nodes: Sequence[NodeSpec] | None = None
+) -> list[MemoryPlan]:
+    """Their remedies are those that make all of them fit."""
+    machines = _nodes(settings, nodes)
+    forecasts = {stage: forecast(root, settings, stage, machines) for stage in stages}
+    remedies = functools.cache(functools.partial(find_remedies, root, settings, machines, forecasts))
+    return [MemoryPlan(stage, each, remedies) for stage, each in forecasts.items()]
+
+
+def plan_stage(root: Path, settings: Settings, stage: str, nodes: Sequence[NodeSpec] | None = None) -> MemoryPlan:
+    """With no `nodes`, for those in the settings, or else for this machine as it is now."""
+    return plan_stages(root, settings, [stage], nodes)[0]
+
+
+def smaller_cluster(
+    root: Path,
+    settings: Settings,
+    stage: str,
+    failed: Cluster,
+    limit: Place,
+    role: str | None,
+    nodes: Sequence[NodeSpec] | None = None,
+) -> Cluster | None:
+    """After `role` ran out of `limit` under `failed`: the fastest layouts that need clearly less of it, if any do.
+
+    The role that dies of a full host need not be the one that filled it, so `role` only chooses among GPUs.
+    """
+    machines, settings = _nodes(settings, nodes), replace(settings, cluster=failed)
+    before = forecast(root, settings, stage, machines)
+    scenario = Scenario(root, settings, stage, machines, ALL_KEYS)
+    place = limit if before.peak(limit) else "host"
+    names = {model.name for model in before.workload.models if model.role == role}
+
+    def is_short(site: Site) -> bool:
+        return site.place == place and (place == "host" or not names or not names.isdisjoint(site.residents))
+
+    peak = max((load.used for load in before.loads if is_short(load.site)), default=0)
+    # Elsewhere nothing may go over its room, or further over than it was.
+    others = {p: max([1, *(1.001 * x.share for x in before.loads if x.site.place == p)]) for p in ("host", "device")}
+
+    def ceiling(share: float, site: Site) -> float:
+        allowed = others[site.place] * site.room
+        return min(allowed, share * peak) if is_short(site) else allowed
+
+    for share in CLEARLY_LOWER if peak else ():
+        if after := scenario.within(functools.partial(ceiling, share)):
+            return after.cluster
+    return None

@@ -1,0 +1,40 @@
+"""Which roles share devices. The launcher and the memory plan both use this."""
+
+from collections.abc import Iterable, Mapping
+
+from ..config.cluster import Cluster
+from ..errors import InputError
+
+#: Without GPUs, the most workers' places that one core is divided into.
+SLOTS_PER_CORE = 4
+
+_PAIRED = {"policy": "policy", "reference": "policy", "critic": "critic", "reward": "critic", "sampler": "sampler"}
+
+
+def pool_of(cluster: Cluster, role: str) -> str:
+    named = getattr(cluster.roles, role).pool
+    return named or {"shared": "shared", "paired": _PAIRED[role], "apart": role}[cluster.placement]
+
+
+def pool_sizes(cluster: Cluster, roles: Iterable[str]) -> dict[str, int]:
+    """The devices of each pool: as many as its largest role has. Rank i of each of its roles uses device i."""
+    sizes: dict[str, int] = {}
+    for role in roles:
+        pool = pool_of(cluster, role)
+        sizes[pool] = max(sizes.get(pool, 0), getattr(cluster.roles, role).devices)
+    return sizes
+
+
+def refusal(sizes: Mapping[str, int], gpus: int, available: str) -> str:
+    pools = ", ".join(f"{pool} {size}" for pool, size in sizes.items())
+    return (
+        f"The placement wants {sum(sizes.values())} {'GPUs' if gpus else 'CPU workers'} ({pools}), but {available}. "
+        "Lower roles.*.workers, or share devices with `placement: shared`."
+    )
+
+
+def require_room(sizes: Mapping[str, int], gpus: int, cores: int) -> None:
+    room = gpus or cores * SLOTS_PER_CORE
+    if sum(sizes.values()) > room:
+        available = f"{gpus} are available" if gpus else f"there is no GPU, and {cores} cores have room for {room}"
+        raise InputError(refusal(sizes, gpus, available))

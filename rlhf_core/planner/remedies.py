@@ -1,0 +1,213 @@
+"""Changes of settings that make a job fit. Each is planned before it is offered."""
+
+import json
+import math
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..config.cluster import Cluster
+from ..config.files import Settings, build_settings
+from ..config.hardware import NodeSpec
+from ..errors import InputError
+from .choices import LAYOUT_KEYS, SAMPLER_KEYS
+from .footprints import Place
+from .forecast import Forecast, Scenario
+from .overheads import GIB, RAY_KILLS_AT
+from .pools import pool_sizes
+from .usage import MARGIN
+
+Changes = dict[str, Any]
+
+ALL_KEYS = (*LAYOUT_KEYS, *SAMPLER_KEYS)
+#: The most times that the nodes are multiplied in search of enough.
+MOST_GROWTH = 64
+LORA_RANK = 16
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: Mapping[str, Any]
+    summary: str
+    #: The fullest node and device over the stages, with the changes.
+    peak_host_bytes: int
+    peak_device_bytes: int
+    marginal: bool
+    #: It edits `params.yaml`, so the model that comes out is another.
+    changes_result: bool
+    nodes: int
+
+    @property
+    def arguments(self) -> str:
+        values = {key: json.dumps(value).replace('"', "") for key, value in self.changes.items()}
+        return " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in values.items())
+
+    def to_json(self) -> dict[str, Any]:
+        return {"set": dict(self.changes), **{key: value for key, value in vars(self).items() if key != "changes"}}
+
+
+def peak_bytes(forecasts: Sequence[Forecast], place: Place) -> int:
+    return round(max((load.used for each in forecasts if (load := each.peak(place))), default=0))
+
+
+class _Trials:
+    def __init__(self, root: Path, settings: Settings, nodes: Sequence[NodeSpec], now: Mapping[str, Forecast]) -> None:
+        self.root, self.settings, self.nodes, self.now = root, settings, nodes, now
+        #: The tightest first, which is the soonest to rule a change out.
+        self.stages = sorted(now, key=lambda stage: -now[stage].share)
+        self.models = [model for each in now.values() for model in each.workload.models]
+        self.roles = list(dict.fromkeys(model.role for model in self.models))
+
+    def changed(self, changes: Changes) -> Settings:
+        parts = (self.settings.params, self.settings.cluster.model_copy(update={"nodes": ()}))
+        return build_settings(*(part.model_dump(mode="json") for part in parts), changes)
+
+    def _fitting(self, changes: Changes, stage: str, free: tuple[str, ...] = ()) -> Forecast | None:
+        try:
+            settings = self.changed(changes)
+            return Scenario(self.root, settings, stage, settings.cluster.nodes or self.nodes, free).fitting()
+        except InputError:  # such as more workers than there are GPUs
+            return None
+
+    def attempt(self, summary: str, changes: Changes, free: tuple[str, ...] = ALL_KEYS) -> Remedy | None:
+        """`changes`, with whatever else they need among the `free` keys, if every stage then fits."""
+        found: dict[str, Forecast] = {}
+        for stage in self.stages:
+            fitting = self._fitting(changes, stage) or self._fitting(changes, stage, free)
+            if fitting is None:
+                return None
+            if fitting.changes:  # what was planned without them no longer counts
+                changes, found = {**changes, **fitting.changes}, {}
+            else:
+                found[stage] = fitting
+        after = [each for stage in self.stages if (each := found.get(stage) or self._fitting(changes, stage))]
+        if len(after) < len(self.stages):
+            return None
+        share, settings = max(each.share for each in after), self.changed(changes)
+        return Remedy(
+            changes,
+            summary + ", and sample with vLLM" * ("roles.sampler.engine" in changes),
+            peak_bytes(after, "host"),
+            peak_bytes(after, "device"),
+            share > 1 - MARGIN,
+            settings.params != self.settings.params,
+            sum(node.count for node in settings.cluster.nodes or self.nodes),
+        )
+
+    def _engine_split(self, nodes: Sequence[NodeSpec]) -> int:
+        """GPUs for each vLLM engine, so that its weights leave room for a cache."""
+        role, gpus = self.settings.cluster.roles.sampler, [node for node in nodes if node.gpus]
+        shape = next((model.shape for model in self.models if model.kind == "sampler"), None)
+        split = role.tensor_parallel
+        if shape and gpus:
+            size = (4 if self.settings.params.precision == "fp32" else 2) * shape.elements(with_head=True)
+            room, most = min(node.gpu_memory for node in gpus), min(node.gpus for node in gpus)
+            while size / split > 0.3 * room and 2 * split <= most and not shape.heads % (2 * split):
+                split *= 2
+        return split
+
+    def on_every_device(self, nodes: Sequence[NodeSpec], shared: bool) -> Changes:
+        """Worker counts that use all GPUs, or one worker for each node that has none."""
+        cluster: Cluster = self.settings.cluster
+        total = sum(node.count * node.gpus for node in nodes) or sum(node.count for node in nodes)
+        sizes, split = pool_sizes(cluster, self.roles), self._engine_split(nodes)
+        changes: Changes = {}
+        together = shared or len(sizes) == 1
+        if shared and len(sizes) > 1:
+            changes["placement"] = "shared"
+        for name in self.roles:
+            role = getattr(cluster.roles, name)
+            devices = total if together else role.devices * total // sum(sizes.values())
+            wanted: Changes = {"workers": max(1, devices), **({"pool": None} if shared else {})}
+            if name == "sampler":
+                wanted |= {"workers": max(1, devices // split), "tensor_parallel": split}
+                wanted |= {"engine": "vllm"} if split > role.tensor_parallel else {}
+            changes |= {f"roles.{name}.{key}": x for key, x in wanted.items() if x != getattr(role, key)}
+        return changes
+
+    def sleeping(self) -> Changes:
+        roles = self.settings.cluster.roles
+        return {f"roles.{name}.sleep": True for name in self.roles if not getattr(roles, name).sleep}
+
+    def _with_nodes(self, count: int) -> Remedy | None:
+        """The first kind of node that has most GPUs grows to `count`."""
+        grown = max(self.nodes, key=lambda node: node.gpus)
+        nodes = [node.model_copy(update={"count": count}) if node is grown else node for node in self.nodes]
+        summary = f"Use {sum(node.count for node in nodes)} nodes"
+        for shared in (False, True)[: len(pool_sizes(self.settings.cluster, self.roles))]:
+            if remedy := self.attempt(summary, {"nodes": _written(nodes), **self.on_every_device(nodes, shared)}):
+                return remedy
+        return None
+
+    def more_nodes(self) -> Remedy | None:
+        """The fewest that fit, found by doubling and then halving the gap."""
+        start = too_few = max(self.nodes, key=lambda node: node.gpus).count
+        enough = start + 1
+        while (remedy := self._with_nodes(enough)) is None:
+            too_few, enough = enough, 2 * enough
+            if enough > MOST_GROWTH * start:
+                return None
+        while enough - too_few > 1:
+            middle = (enough + too_few) // 2
+            if fewer := self._with_nodes(middle):
+                enough, remedy = middle, fewer
+            else:
+                too_few = middle
+        return remedy
+
+    def more_memory(self) -> Remedy | None:
+        size = math.ceil(peak_bytes(list(self.now.values()), "host") / (1 - MARGIN) / RAY_KILLS_AT / GIB) * GIB
+        nodes = [node.model_copy(update={"memory": size, "available_memory": None}) for node in self.nodes]
+        return self.attempt(f"Use nodes with {size // GIB} GiB of free host memory", {"nodes": _written(nodes)}, ())
+
+    def other_results(self) -> Iterator[tuple[str, Changes]]:
+        params = self.settings.params
+        if params.precision == "fp32":
+            yield "Compute in 16 bits", {"precision": "bf16"}
+        over = [stage for stage, each in self.now.items() if each.share > 1]
+        full = [s for s in over if any(m.learns and not m.lora for m in self.now[s].workload.models)]
+        if full:
+            yield "Train LoRA adapters", {f"{stage}.lora.rank": LORA_RANK for stage in full}
+        if "ppo" in over and params.ppo.algorithm == "ppo":
+            yield "Do without a critic", {"ppo.algorithm": "reinforce++"}
+        if not params.data.max_prompt_length:
+            yield "Halve the length of rows", {"data.max_length": params.data.max_length // 2}
+
+
+def _written(nodes: Sequence[NodeSpec]) -> list[dict[str, Any]]:
+    return [{"count": node.count, **node.model_dump(mode="json", exclude_defaults=True)} for node in nodes]
+
+
+def find_remedies(
+    root: Path, settings: Settings, nodes: Sequence[NodeSpec], now: Mapping[str, Forecast]
+) -> list[Remedy]:
+    """What makes all the stages in `now` fit, cheapest first: layout, placement, nodes, then another result."""
+    trials = _Trials(root, settings, nodes, now)
+    found = [trials.attempt("Run a leaner layout", {})]
+    if len(trials.roles) > len(pool_sizes(settings.cluster, trials.roles)) and trials.sleeping():
+        found.append(trials.attempt("Let roles sleep between their turns", trials.sleeping()))
+    wider: Changes = {}
+    if any(node.gpus for node in nodes):
+        wider, shared = (trials.on_every_device(nodes, shared) for shared in (False, True))
+        if wider:
+            found.append(trials.attempt("Shard over all GPUs", wider))
+        if shared != wider:
+            found.append(trials.attempt("Let all roles share all GPUs", shared))
+    elif several := [name for name in trials.roles if getattr(settings.cluster.roles, name).workers > 1]:
+        found.append(trials.attempt("Run fewer workers", {f"roles.{name}.workers": 1 for name in several}))
+    host_is_over = any(load.share > 1 and load.site.place == "host" for each in now.values() for load in each.loads)
+    if host_is_over or not any(found):
+        found.append(trials.more_nodes())
+    for summary, changes in trials.other_results():
+        remedy = trials.attempt(summary, changes)
+        found.append(remedy or (trials.attempt(f"{summary}, over all GPUs", wider | changes) if wider else None))
+    if host_is_over:
+        found.append(trials.more_memory())
+    # One that only adds to an earlier one is no help.
+    remedies: list[Remedy] = []
+    for remedy in filter(None, found):
+        if not any(all(remedy.changes.get(key, ...) == x for key, x in r.changes.items()) for r in remedies):
+            remedies.append(remedy)
+    return remedies

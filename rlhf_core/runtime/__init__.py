@@ -1,0 +1,1 @@
+"""What every process needs: its environment, heartbeats, events, timing and the patches of libraries."""

@@ -1,0 +1,46 @@
+"""How every process of the product starts: its environment variables, and its heavy imports."""
+
+import gc
+import importlib
+import os
+import sysconfig
+from pathlib import Path
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "DVC_NO_ANALYTICS": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    # Otherwise `transformers` downloads kernels from the hub and runs them, with nobody's consent.
+    "USE_HUB_KERNELS": "NO",
+}
+
+
+def prepare_environment() -> None:
+    """Turn telemetry off unless the user chose otherwise, and let child processes find `rlhf`, `dvc` and `ninja`."""
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+    scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
+    if path.split(os.pathsep)[0] != scripts:
+        os.environ["PATH"] = scripts + os.pathsep + path
+
+
+def import_quickly(module: str) -> None:
+    """The libraries make millions of objects that never die, and the garbage collector would walk them many times."""
+    gc.disable()
+    try:
+        importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def scratch_folder() -> Path:
+    """Where this node keeps its copies of remote files."""
+    folder = Path(os.environ.get("RLHF_SCRATCH") or Path.home() / ".cache" / "rlhf")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,1 @@
+"""What a run stores: the file store, checkpoints, the journal and lineage."""

@@ -1,0 +1,185 @@
+"""The store: how files travel between the driver and workers that share no disk with it. A folder, or `s3://`."""
+
+import errno
+import fcntl
+import hashlib
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fsspec.callbacks import Callback
+from fsspec.core import url_to_fs
+
+from ..errors import RunError, first_line
+from ..runtime.environment import scratch_folder
+from ..runtime.heartbeat import beat
+
+#: The activity of a process that is waiting out an outage.
+OUTAGE = "waiting for the store"
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def _is_outage(error: Exception) -> bool:
+    """As opposed to a refusal or a missing file, which waiting would not cure."""
+    from aiohttp import ClientError
+    from botocore import exceptions
+
+    lost = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, ClientError)
+    if isinstance(error, (*lost, ConnectionError, TimeoutError)):
+        return True
+    # s3fs turns the server's answer into an OSError, and keeps the original as its cause.
+    status = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return status >= 500 or getattr(error, "errno", None) == errno.EBUSY
+
+
+def _beating() -> Callback:
+    """A long transfer that moves is no stall."""
+    return Callback(hooks={"beat": lambda *_, **__: beat()})
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Store:
+    """A place in the store. `store / "name"` is a place below it."""
+
+    url: str
+    #: Seconds for which one operation is tried again during an outage.
+    patience: float = 0.0
+
+    def __truediv__(self, name: str) -> "Store":
+        return replace(self, url=f"{self.url.rstrip('/')}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    def _do(self, operation: Callable[[Any, str], Any]) -> Any:
+        """Call `operation` with the file system and this place's path in it."""
+        # Other processes write here too, so a listing is never reused.
+        files, path = url_to_fs(self.url, use_listings_cache=False)
+        deadline, waited = time.monotonic() + self.patience, False
+        while True:
+            try:
+                result = operation(files, path)
+                break
+            except Exception as error:
+                if self.is_local or not _is_outage(error):
+                    raise
+                if time.monotonic() >= deadline:
+                    raise RunError(f"{self.url} cannot be reached ({first_line(error)}).") from None
+            waited = True
+            beat(OUTAGE)
+            time.sleep(2)
+        if waited:
+            beat("using the store")
+        return result
+
+    def exists(self) -> bool:
+        return self._do(lambda files, path: files.exists(path))
+
+    def children(self) -> list["Store"]:
+        try:
+            names = self._do(lambda files, path: files.ls(path, detail=False))
+        except FileNotFoundError:
+            return []
+        return [self / name.rpartition("/")[2] for name in sorted(names)]
+
+    def remove(self) -> None:
+        self._do(lambda files, path: files.exists(path) and files.rm(path, recursive=True))
+
+    def read_text(self) -> str:
+        return self._do(lambda files, path: files.cat_file(path)).decode()
+
+    def _upload(self, source: Path) -> None:
+        self._do(lambda files, path: files.put_file(str(source), path, callback=_beating()))
+
+    def write_text(self, text: str) -> None:
+        self.write(lambda path: path.write_text(text, encoding="utf-8"))
+
+    def write(self, writer: Callable[[Path], Any]) -> int:
+        """Have `writer` make this file, which appears whole or not at all. Returns its checksum."""
+        folder = Path(self.url).parent if self.is_local else scratch_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
+            path = Path(temporary) / self.name
+            writer(path)
+            value = checksum(path)
+            if self.is_local:
+                path.replace(self.url)
+            else:
+                self._upload(path)
+        return value
+
+    @contextmanager
+    def local_file(self) -> Iterator[Path]:
+        if self.is_local:
+            yield Path(self.url)
+            return
+        with tempfile.TemporaryDirectory(dir=scratch_folder()) as temporary:
+            self.copy_to(Path(temporary) / self.name)
+            yield Path(temporary) / self.name
+
+    def copy_to(self, target: Path) -> None:
+        self._do(lambda files, path: files.get_file(path, str(target), callback=_beating()))
+
+    def move_to(self, target: Path) -> None:
+        if self.is_local:
+            shutil.move(self.url, target)
+        else:
+            self.copy_to(target)
+            self.remove()
+
+    def share(self, folder: Path) -> "Store":
+        """Make a model's folder readable by workers. A local store means that they see this disk.
+
+        A copy is named by the folder and by its content. It replaces that of the folder's earlier content.
+        """
+        if self.is_local:
+            return Store(str(folder.resolve()))
+        paths = sorted(path for path in folder.iterdir() if path.is_file())
+        content = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        origin = _digest((self.url, str(folder.resolve())))
+        shared = self / f"{origin}-{_digest(content)}"
+        for earlier in self.children():
+            if earlier.name.startswith(origin) and earlier != shared:
+                earlier.remove()
+        for path in paths:
+            if not (shared / path.name).exists():
+                (shared / path.name)._upload(path)
+        return shared
+
+    def fetch(self) -> Path:
+        """The folder that `share` returned, on this node's disk. A node's workers download it once."""
+        if self.is_local:
+            return Path(self.url)
+        folder = scratch_folder() / "models" / self.name
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for earlier in set(folder.parent.glob(f"{self.name.partition('-')[0]}-*")) - {folder}:
+                shutil.rmtree(earlier, ignore_errors=True)
+            for file in self.children():
+                if not (folder / file.name).exists():
+                    file.copy_to(folder / ".partial")
+                    (folder / ".partial").replace(folder / file.name)
+        return folder

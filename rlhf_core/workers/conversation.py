@@ -1,0 +1,55 @@
+"""Talking to a model in this process, with the prompts rendered as they were in training."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig, TextStreamer
+from transformers.utils import logging
+
+from ..datasets.chat import Message, Renderer, load_tokenizer
+from ..errors import InputError
+from ..models.files import load_config
+from . import device
+from .loading import load_whole
+
+
+class Conversation:
+    def __init__(self, folder: Path, max_new_tokens: int, temperature: float, seed: int | None) -> None:
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        config = load_config(folder, str(folder))
+        if any(name.endswith("Classification") for name in config.architectures or ()):
+            raise InputError(f"{folder} is a reward model, which scores answers and writes none.")
+        self.renderer = Renderer(load_tokenizer(folder))
+        dtype = device.DTYPES[device.set_up(torch.get_num_threads())]
+        spread: dict[str, Any] = {"device_map": "auto"} if device.gpu_count() else {}
+        self.model = load_whole(AutoModelForCausalLM, folder, dtype, **spread)
+        self.model.generation_config = GenerationConfig(
+            max_new_tokens=max_new_tokens,
+            eos_token_id=list(self.renderer.stop_ids),
+            pad_token_id=self.renderer.terminator,
+            **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
+        )
+        text = config.get_text_config()
+        self.positions = (
+            None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
+        )
+        self.messages: list[Message] = []
+        torch.seed() if seed is None else torch.manual_seed(seed)
+
+    def answer(self, text: str, write: Callable[[str], None]) -> None:
+        """`write` gets the answer piece by piece. A model with no chat template remembers nothing."""
+        messages = [*self.messages * self.renderer.is_chat, {"role": "user", "content": text}]
+        prompt = self.renderer.prompt_ids(messages)
+        if self.positions and len(prompt) + self.model.generation_config.max_new_tokens > self.positions:
+            raise InputError(
+                f"The conversation and its answer would not fit in the model's {self.positions} positions."
+            )
+        streamer = TextStreamer(self.renderer.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer.on_finalized_text = lambda piece, stream_end=False: write(piece)
+        ids = torch.tensor([prompt], device=self.model.device)
+        output = self.model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer)
+        answer = self.renderer.decode(output[0, len(prompt) :].tolist())
+        self.messages = [*messages, {"role": "assistant", "content": answer}]

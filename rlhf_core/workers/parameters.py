@@ -1,0 +1,35 @@
+"""Handling parameters that ZeRO-3 may have split over the ranks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def element_count(parameter: Tensor) -> int:
+    """ZeRO-3 leaves a parameter empty between uses."""
+    return getattr(parameter, "ds_numel", parameter.numel())
+
+
+def gathered(parameters: Sequence[Tensor], changing: bool = False) -> AbstractContextManager[None]:
+    """Inside, ZeRO-3's parameters are whole. Every rank has to enter."""
+    if not any(hasattr(parameter, "ds_id") for parameter in parameters):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0 if changing else None)
+
+
+def in_buckets(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
+    buckets: list[list[T]] = []
+    room = 0
+    for item in items:
+        if not buckets or size_of(item) > room:
+            buckets.append([])
+            room = limit
+        buckets[-1].append(item)
+        room -= size_of(item)
+    return buckets

@@ -1,0 +1,117 @@
+"""Placement, the watchdog and the blame for a fault, on real Ray actors that hold no model."""
+
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from rlhf_core.cluster import reservation
+from rlhf_core.cluster.group import WorkerGroup
+from rlhf_core.cluster.session import connect
+from rlhf_core.cluster.worker_set import WorkerSet
+from rlhf_core.config.files import build_settings
+from rlhf_core.diagnostics.diagnosis import StageFailure
+from rlhf_core.errors import InputError
+from rlhf_core.runtime import heartbeat
+
+CALL = "operator:call"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_ray():
+    with connect(build_settings({}).cluster, 0):
+        yield
+
+
+@contextmanager
+def groups(*roles, **settings):
+    worker_set = WorkerSet(build_settings(settings).cluster, roles)
+    try:
+        made = [WorkerGroup(worker_set, role, role) for role in roles]
+        for group in made:
+            group.introduce("time")
+            group.finish()
+        worker_set.watchdog.starting = False
+        yield made
+    finally:
+        worker_set.close()
+
+
+def test_pools_compute_at_the_same_time_and_roles_of_one_pool_take_turns(tmp_path):
+    def meet(mine, theirs, seconds):
+        (tmp_path / mine).touch()
+        deadline = time.monotonic() + seconds
+        while not (tmp_path / theirs).exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return (tmp_path / theirs).exists()
+
+    with groups("policy", "reference", "critic", placement="paired") as (policy, reference, critic):
+        apart = [policy.call(CALL, meet, "a", "b", 60), critic.call(CALL, meet, "b", "a", 60)]
+        assert [pending.result() for pending in apart] == [[True], [True]]
+        together = [policy.call(CALL, meet, "c", "d", 0.5), reference.call(CALL, meet, "d", "c", 0.5)]
+        assert [pending.result() for pending in together] == [[False], [True]]
+
+
+def test_devices_that_another_job_holds_are_refused_with_what_is_left(monkeypatch):
+    with groups("policy"):
+        monkeypatch.setattr(reservation, "PLACEMENT_SECONDS", 1)
+        with pytest.raises(InputError, match=r"wants 1 CPU workers \(shared 1\), but other jobs leave"):
+            WorkerSet(build_settings({}).cluster, ["policy"])
+
+
+def test_slow_work_and_a_build_are_no_stall_but_a_hang_is(tmp_path):
+    def slow_evaluation():
+        for _ in range(25):
+            heartbeat.beat("evaluating")
+            time.sleep(0.2)
+
+    def build():
+        source = "constexpr long f(long n) { long x = 0; while (n--) x ^= n; return x; } static_assert(f(1e9) != 1);"
+        limits = ["-fconstexpr-ops-limit=100000000000", "-fconstexpr-loop-limit=2000000000"]
+        command = ["timeout", "7", "g++", "-std=c++17", *limits, "-fsyntax-only", "-xc++", "-"]
+        return subprocess.run(command, input=source, text=True).returncode
+
+    def waiting_for_ever():
+        time.sleep(600)
+
+    with groups("policy", stall_seconds=3) as (policy,):
+        policy.call(CALL, slow_evaluation).result()
+        if shutil.which("g++"):
+            assert policy.call(CALL, build).result() == [124], "the compiler was still at work when it was ended"
+        with pytest.raises(StageFailure) as raised:
+            policy.call(CALL, waiting_for_ever).result()
+    found = raised.value.diagnosis
+    assert (found.cause, found.role, found.rank) == ("stalled", "policy", 0)
+    assert "waiting_for_ever" in str(found)
+
+
+@pytest.mark.parametrize(("dies", "cause", "rank"), [(True, "killed", 1), (False, "unknown", 0)])
+def test_a_broken_connection_is_not_taken_for_an_error_of_the_rank_that_reports_it(tmp_path, dies, cause, rank):
+    def meet(own_rank):
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", f"file://{tmp_path}/meeting", rank=own_rank, world_size=2)
+        dist.barrier()
+
+    def leave_or_wait(own_rank):
+        import torch.distributed as dist
+
+        if own_rank == 0:
+            dist.barrier()
+            return
+        dist.destroy_process_group()
+        if dies:
+            threading.Timer(3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+    with groups("policy", roles={"policy": {"workers": 2}}) as (policy,):
+        policy.each(CALL, [(meet, 0), (meet, 1)]).result()
+        with pytest.raises(StageFailure) as raised:
+            policy.each(CALL, [(leave_or_wait, 0), (leave_or_wait, 1)]).result()
+    found = raised.value.diagnosis
+    assert (found.cause, found.rank) == (cause, rank)
+    assert ("lost its connection to another rank" in found.summary) is not dies
