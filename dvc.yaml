@@ -1,8 +1,8 @@
 # The pipeline's only graph: `rlhf run` and `dvc repro` both follow it. Settings go in params.yaml.
 # data/links holds links to the local models and code that the settings name, so that DVC sees them change.
+# You can add stages and comments of your own. `rlhf upgrade` keeps them.
 vars:
   - data/round.yaml
-
 stages:
   prepare:
     cmd: rlhf stage prepare
@@ -28,7 +28,9 @@ stages:
     outs: [models/sft]
     metrics: [metrics/sft.json]
     plots:
-      - plots/sft.json: {x: step, y: loss}
+      - plots/sft.json:
+          x: step
+          y: loss
 
   reward:
     cmd: rlhf stage reward
@@ -37,20 +39,37 @@ stages:
     outs: [models/reward]
     metrics: [metrics/reward.json]
     plots:
-      - plots/reward.json: {x: step, y: loss}
+      - plots/reward.json:
+          x: step
+          y: loss
 
   ppo:
     cmd: rlhf stage ppo
-    deps: [data/prepared/prompts, data/prepared/pretrain, models/sft, models/reward, data/links/scoring]
+    deps:
+      - data/prepared/prompts
+      - data/prepared/pretrain
+      - models/sft
+      - models/reward
+      - data/links/scoring
+      - data/links/ppo_loss
+      - data/links/ppo_advantage
     params: [seed, precision, scoring, ppo]
     outs: [models/ppo]
     metrics: [metrics/ppo.json]
     plots:
-      - plots/ppo.json: {x: step, y: reward}
+      - plots/ppo.json:
+          x: step
+          y: reward
 
   evaluate_ppo:
     cmd: rlhf stage evaluate_ppo
-    deps: [data/prepared/prompts, models/sft, models/reward, models/ppo, data/links/scoring, data/links/judge]
+    deps:
+      - data/prepared/prompts
+      - models/sft
+      - models/reward
+      - models/ppo
+      - data/links/scoring
+      - data/links/judge
     params: [seed, precision, scoring, evaluate, ppo.max_new_tokens]
     outs: [samples/evaluate_ppo.jsonl]
     metrics: [metrics/evaluate_ppo.json]
@@ -68,7 +87,8 @@ stages:
       - scoring
       - rollout
       - dpo.pairs
-      - data/round.yaml: [round]
+      - data/round.yaml:
+          - round
     outs: [data/rollout/pairs]
     metrics: [metrics/rollout.json]
 
@@ -77,13 +97,15 @@ stages:
     deps:
       - ${dpo.pairs}
       - ${round.parent}
-      # Stands for the SFT model, which is also the first round's parent. DVC refuses a path that is named twice.
       - models/sft/rlhf.json
+      - data/links/dpo_loss
     params: [seed, precision, dpo, rounds.reference]
     outs: [models/dpo]
     metrics: [metrics/dpo.json]
     plots:
-      - plots/dpo.json: {x: step, y: loss}
+      - plots/dpo.json:
+          x: step
+          y: loss
 
   evaluate_dpo:
     cmd: rlhf stage evaluate_dpo

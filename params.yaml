@@ -1,5 +1,5 @@
 # What is computed. DVC tracks these settings: a change reruns the stages that use it.
-format: 1                           # Version of the workspace's format
+format: 2                           # Version of the workspace's format, which `rlhf upgrade` raises
 seed: 0                             # Seeds data order, new weights and sampling
 precision: auto                     # `auto` is bf16 where it is fast
 model:
@@ -60,10 +60,10 @@ ppo:
     rank: 0                         # 0 trains every weight
     alpha: null                     # null is twice the rank
     targets: []                     # Module names; empty is every linear layer but the head
-  algorithm: ppo                    # Only `ppo` has a critic
+  algorithm: ppo                    # A built-in RL algorithm
   steps: 18                         # Times that answers are sampled and learnt from
   rollout_batch_size: 64            # Answers sampled in one step
-  samples_per_prompt: null          # null is 4 for GRPO and RLOO, else 1
+  samples_per_prompt: null          # null is the algorithm's default
   max_new_tokens: 24                # Longest answer
   temperature: 1.0                  # Used for sampling and for scoring the samples
   epochs: 1                         # Passes over each step's answers
@@ -104,7 +104,7 @@ dpo:
   epochs: 1                         # Passes over the data
   max_steps: null                   # Stop earlier than the epochs would
   pairs: data/rollout/pairs         # `data/prepared/preference` gives offline DPO on your own pairs
-  loss: dpo                         # `best_of_n` is SFT on the chosen
+  loss: dpo                         # A built-in loss, or your own as `file.py:function`
   beta: 0.1                         # Strength of the tie to the reference; about 2 for SimPO
   label_smoothing: 0.0              # Share of pairs taken to be mislabelled
   margin: 0.5                       # SimPO's target margin, gamma

@@ -26,6 +26,8 @@ from rich.table import Table
 from rlhf_core.config.files import build_settings, write_settings
 from rlhf_core.planner.hardware import visible_gpus
 from rlhf_core.planner.plan import plan_stage
+from rlhf_core.stages.sources import Sources
+from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.scaffold import create_workspace
 
 TOLERANCE = 0.15
@@ -148,7 +150,8 @@ def main() -> None:
             allowed -= 1
             record.write_text(json.dumps(measure(root, run)))
         measured = json.loads(record.read_text())[f"measured_{place}_bytes"]
-        plan = plan_stage(root, build_settings(run.changes()), run.stage)
+        settings = build_settings(run.changes())
+        plan = plan_stage(root, settings, STAGES[run.stage].planned(Sources(root, settings.params, ahead=True)))
         planned = plan.peak_device_bytes if place == "device" else plan.private_host_bytes
         errors.append(planned / measured - 1)
         weights = "LoRA" if run.lora else "all"

@@ -18,7 +18,7 @@ from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings
 from rlhf_core.config.params import Lora, Optimisation
-from rlhf_core.models.files import find_model
+from rlhf_core.models.files import ModelSource, find_model
 from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.storage.store import Store
@@ -47,7 +47,7 @@ def measure(worker_set: WorkerSet, spec: ModelSpec, target: Store) -> tuple[int,
 
 def main(name: str) -> None:
     prepare_environment()
-    files = Store(str(find_model(Path.cwd(), "MODEL", name)))
+    files = Store(str(find_model(Path.cwd(), ModelSource("MODEL", name))))
     cluster = build_settings({"roles.policy.workers": 2}).cluster
     cases = {
         "ZeRO-3, frozen": ModelSpec(files, "policy", Layout(zero_stage=3)),

@@ -24,6 +24,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "import": importing.import_script,
     "plan": planning.plan,
     "run": running.run,
+    "upgrade": running.upgrade,
     "status": inspecting.status,
     "explain": inspecting.explain,
     "round": rounds.run_rounds,

@@ -20,6 +20,7 @@ from rlhf_core.workspace.graph import stages_up_to
 from rlhf_core.workspace.links import refresh_links
 from rlhf_core.workspace.repro import reproduce
 from rlhf_core.workspace.scaffold import find_workspace
+from rlhf_core.workspace.upgrade import upgrade
 
 from .artifacts import Artifacts
 from .display import Display, Lines, duration
@@ -67,8 +68,11 @@ class StageTasks:
 
 
 def apply_settings(root: Path, changes: Mapping[str, Any] | None) -> Settings:
-    """Write the changes, and bring what follows from the settings up to date before DVC looks."""
+    """Write the changes, upgrade the workspace, and bring what follows from the settings up to date."""
     settings = update_settings(root, changes or {})
+    for change in upgrade(root):
+        print(f"upgrade: {change}", flush=True)
+        get_run_logger().info("upgrade: %s", change)
     refresh_links(root, settings.params)
     refresh_pins(root, settings.params.data)
     return settings

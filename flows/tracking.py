@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.config.files import Settings
-from rlhf_core.config.round import ROUND_STAGES, load_round
+from rlhf_core.config.round import load_round
 from rlhf_core.errors import InputError, first_line
 from rlhf_core.rounds.history import tag_of
 from rlhf_core.runtime.events import Event, Reporter
+from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import FOLDER
 
 from .results import read_metrics
@@ -70,7 +71,7 @@ def tracking(root: Path, stage: str, settings: Settings, report: Reporter) -> It
     """Each step under `STAGE/`, and the stage's results under `STAGE/result/`."""
     wanted, trackers = settings.cluster.tracking, dict[str, Callable[[], AbstractContextManager[Write]]]()
     name = "/".join(
-        [stage, *[tag_of(load_round(root).number)] * (stage in ROUND_STAGES), time.strftime("%Y%m%d-%H%M%S")]
+        [stage, *[tag_of(load_round(root).number)] * STAGES[stage].in_round, time.strftime("%Y%m%d-%H%M%S")]
     )
     if wanted.tensorboard:
         trackers["TensorBoard"] = lambda: _tensorboard(root / FOLDER / "tensorboard" / name)

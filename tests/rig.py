@@ -12,10 +12,11 @@ from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings, load_settings, update_settings
 from rlhf_core.config.params import Optimisation
+from rlhf_core.planner.uses import role_of
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.stages.supervisor import Attempt, Job, supervise
 from rlhf_core.storage.store import Store
-from rlhf_core.workers.remote import load_workers, open_groups, role_of
+from rlhf_core.workers.remote import load_workers, open_groups
 from rlhf_core.workers.specs import ModelSpec, SamplerSpec
 from rlhf_core.workspace.graph import freshness, input_hashes, open_repository, outputs_of
 from rlhf_core.workspace.links import refresh_links

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from rlhf_core.config.files import load_settings
-from rlhf_core.models.files import find_model, load_config
+from rlhf_core.models.files import ModelSource, find_model, load_config
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workers.loading import new_head
 
@@ -74,7 +74,7 @@ def ours(root: Path, job: str) -> dict[str, Any]:
 def theirs(root: Path, job: str, choice: Mapping[str, Any] | None) -> dict[str, Any]:
     """With no `choice` of settings, TRL times those that its search tries."""
     params = load_settings(root).params
-    start = find_model(root, "model.name", params.model.name) if job == "sft" else root / "models/sft"
+    start = find_model(root, ModelSource("model.name", params.model.name)) if job == "sft" else root / "models/sft"
     work = {
         "job": job,
         "choice": choice,

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlhf_core.config.files import load_settings
 from rlhf_core.datasets.prepared import PreparedSplit
-from rlhf_core.models.files import find_model
+from rlhf_core.models.files import ModelSource, find_model
 
 from .bound import needed_flops, product_rate
 from .sides import ALLOCATOR, HERE, SCRIPTS, ours, run, theirs
@@ -99,7 +99,7 @@ def sampling(bench: Bench) -> None:
     prompts = [
         record.group.prompt for record in PreparedSplit(root / "data/prepared/prompts", "train").take(range(128))
     ]
-    work = {"model": str(find_model(root, "--model", bench.model)), "new_tokens": 64}
+    work = {"model": str(find_model(root, ModelSource("--model", bench.model))), "new_tokens": 64}
     work |= {"warm_up": prompts[64:], "prompts": prompts[:64]}
 
     def measure(engine: str) -> float:

@@ -63,7 +63,7 @@ def status(as_json: AsJson = False) -> None:
 def explain(as_json: AsJson = False) -> None:
     """Explain the last failure, even one that the run recovered from: cause, evidence and remedy."""
     from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
-    from rlhf_core.stages import STAGES
+    from rlhf_core.stages.table import STAGES
     from rlhf_core.storage.journal import Journal
     from rlhf_core.workspace.scaffold import find_workspace
 

@@ -20,14 +20,21 @@ def plan(
     from rich.console import Console
 
     from rlhf_core.config.files import PARAMS_FILE, load_settings, parse_assignments
+    from rlhf_core.models.remote_code import consent_to_code
     from rlhf_core.planner.plan import plan_stages
     from rlhf_core.planner.plan_tables import combined_json, plan_tables, tightest_plan
-    from rlhf_core.stages import STAGES
+    from rlhf_core.stages.sources import Sources
+    from rlhf_core.stages.table import STAGES
+    from rlhf_core.workspace.graph import require_known
 
     here = Path.cwd()
     root = next((folder for folder in (here, *here.parents) if (folder / PARAMS_FILE).is_file()), here)
     settings = load_settings(root, parse_assignments(assignments or []))
-    plans = plan_stages(root, settings, [stage] if stage else list(STAGES))
+    if stage:
+        require_known(stage, list(STAGES))
+    consent_to_code(settings.cluster.trust_remote_code)
+    sources = Sources(root, settings.params, ahead=True)
+    plans = plan_stages(root, settings, [STAGES[name].planned(sources) for name in ([stage] if stage else STAGES)])
     tightest = tightest_plan(plans)
     if as_json:
         print(json.dumps(combined_json(plans), indent=2))

@@ -1,4 +1,4 @@
-"""`rlhf init` and `rlhf run`."""
+"""`rlhf init`, `run` and `upgrade`."""
 
 import shlex
 from pathlib import Path
@@ -42,3 +42,20 @@ def run(
     root = find_workspace(Path.cwd())
     metrics = api.run(root, stages or [], settings=parse_assignments(assignments or []))
     print_results(Console(highlight=False), root, metrics)
+
+
+def upgrade(check: Annotated[bool, typer.Option("--check", help="Only say what would change.")] = False) -> None:
+    """Bring the workspace to this release, with nothing retrained. `run` and `round` do so by themselves."""
+    from rlhf_core.storage.journal import workspace_lock
+    from rlhf_core.workspace import upgrade as upgrading
+    from rlhf_core.workspace.scaffold import find_workspace
+
+    root = find_workspace(Path.cwd())
+    if check:
+        changes = [step.description for step in upgrading.pending_steps(root)]
+    else:
+        with workspace_lock(root, "run"):
+            changes = upgrading.upgrade(root)
+    if changes:
+        print("`rlhf upgrade` would make these changes:" if check else "Upgraded the workspace. Nothing is committed.")
+    print("\n".join(f"  {change}" for change in changes) or "The workspace is up to date.")

@@ -96,7 +96,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
 
     from rlhf_core.diagnostics.failures import begin_run, record_lost_driver
     from rlhf_core.runtime.events import Reporter
-    from rlhf_core.stages import STAGES
+    from rlhf_core.stages.table import STAGES
     from rlhf_core.storage.journal import Journal, start_details
     from rlhf_core.workspace.graph import require_known
     from rlhf_core.workspace.repro import PLANNED_STAGES

@@ -11,7 +11,7 @@ from rlhf_core import __version__
 from rlhf_core.config.files import load_settings
 from rlhf_core.errors import InputError
 from rlhf_core.rounds.history import Outcome, last_run, name_of, read_outcomes, standing, tag_of
-from rlhf_core.stages import STAGES
+from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.graph import freshness
 

@@ -2,21 +2,22 @@
 
 import copy
 import difflib
-import io
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedMap
 
-from ..errors import InputError
+from ..errors import InputError, require_format
 from .cluster import Cluster
-from .params import Params
-from .section import Section
+from .later_settings import without_unused
+from .params import FORMAT, Params
+from .section import Section, fields_by_key
+from .yaml_files import read_yaml, write_yaml
 
 PARAMS_FILE = "params.yaml"
 CLUSTER_FILE = "cluster.yaml"
@@ -35,40 +36,6 @@ class Settings:
     cluster: Cluster
 
 
-def _yaml() -> YAML:
-    """The parser that DVC uses, so that both read `5e-7` as a number. It keeps comments."""
-    yaml = YAML()
-    yaml.width = 4096
-    yaml.representer.add_representer(type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null"))
-    return yaml
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        document = _yaml().load(path.read_bytes().decode("utf-8-sig"))
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing. `rlhf init DIR` makes a workspace.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path.name} is not UTF-8, the only encoding that DVC reads. Save it as UTF-8.") from None
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"{path.name}{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
-    if document is None:
-        return CommentedMap()
-    if not isinstance(document, dict):
-        raise InputError(f"{path.name} must hold `key: value` lines.")
-    return document
-
-
-def write_yaml(path: Path, document: Mapping[str, Any]) -> None:
-    text = io.StringIO()
-    _yaml().dump(document, text)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text.getvalue(), encoding="utf-8")
-    partial.replace(path)
-
-
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     """`key=value` arguments, with YAML values, by dotted key."""
     changes = {}
@@ -83,24 +50,8 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     return changes
 
 
-def _block_of(annotation: Any) -> type[BaseModel] | None:
-    for candidate in (annotation, *get_args(annotation)):
-        if isinstance(candidate, type) and issubclass(candidate, BaseModel):
-            return candidate
-    return None
-
-
-def known_keys(schema: type[BaseModel], prefix: str = "") -> list[str]:
-    keys = []
-    for name, field in schema.model_fields.items():
-        keys.append(prefix + (field.alias or name))
-        if block := _block_of(field.annotation):
-            keys += known_keys(block, keys[-1] + ".")
-    return keys
-
-
 def _unknown(key: str, file: str | None) -> str:
-    owners = {known: name for name, schema in SCHEMAS.items() for known in known_keys(schema)}
+    owners = {known: name for name, schema in SCHEMAS.items() for known in fields_by_key(schema)}
     block, _, leaf = key.rpartition(".")
     siblings = [known.rpartition(".")[2] for known in owners if known.rpartition(".")[0] == block]
     near = [f"{block}.{name}".lstrip(".") for name in difflib.get_close_matches(leaf, siblings, n=1)]
@@ -113,7 +64,7 @@ def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
     try:
         return schema.model_validate(document)
     except ValidationError as error:
-        problems, keys, reported = [], known_keys(schema), set()
+        problems, keys, reported = [], fields_by_key(schema), set()
         for item in error.errors():
             key = ".".join(str(part) for part in item["loc"] if isinstance(part, str))
             reason = item["msg"].removeprefix("Value error, ")
@@ -128,8 +79,6 @@ def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
                 problems.append(_unknown(key, file))
             elif item["type"] == "model_type":
                 problems.append(f"{key} is {item['input']!r}, but must be a block of `key: value` lines.")
-            elif key == "format" and isinstance(item["input"], int):
-                problems.append(f"format {item['input']!r} is not one that this release reads. Upgrade rlhf-flows.")
             elif isinstance(item["input"], Mapping):
                 problems.append(f"{key}: {reason}." if key else f"{reason}.")
             else:
@@ -158,6 +107,8 @@ def _apply(documents: dict[str, dict[str, Any]], *changes: Mapping[str, Any]) ->
         if owner is None:
             raise InputError(_unknown(key, None))
         _assign(documents[owner], key, copy.deepcopy(value))
+    # Before all else, since a later release's keys would only be unknown.
+    require_format(PARAMS_FILE, documents[PARAMS_FILE].get("format"), FORMAT)
     return Settings(
         validate(Params, documents[PARAMS_FILE], PARAMS_FILE), validate(Cluster, documents[CLUSTER_FILE], CLUSTER_FILE)
     )
@@ -184,12 +135,13 @@ def _fill(document: dict[str, Any], complete: Mapping[str, Any]) -> None:
 def update_settings(root: Path, changes: Mapping[str, Any]) -> Settings:
     """Write `changes` to the files that own them, once all is valid. Comments stay.
 
-    Settings that `params.yaml` leaves out are written with their defaults, because DVC sees only what is written.
+    The first release's settings that `params.yaml` leaves out are written with their defaults, because `dvc.yaml`
+    names some of them. Later settings stay left out.
     """
     before = {name: read_yaml(root / name) for name in SCHEMAS}
     documents = {name: read_yaml(root / name) for name in SCHEMAS}
     settings = _apply(documents, changes)
-    _fill(documents[PARAMS_FILE], settings.params.model_dump(mode="json"))
+    _fill(documents[PARAMS_FILE], without_unused(settings.params.model_dump(mode="json", exclude={"format"})))
     for name, document in documents.items():
         if document != before[name]:
             write_yaml(root / name, document)
@@ -205,6 +157,11 @@ def _commented(section: BaseModel) -> CommentedMap:
         if field.description and not (isinstance(document[key], dict | list) and document[key]):
             document.yaml_add_eol_comment(field.description, key, column=36)
     return document
+
+
+def workspace_format(root: Path) -> int:
+    """The format that `params.yaml` states. One that states none is from the first release."""
+    return read_yaml(root / PARAMS_FILE).get("format", 1)
 
 
 def write_settings(root: Path, settings: Settings) -> None:

@@ -1,15 +1,34 @@
 """`params.yaml`: the settings that define the result. DVC tracks them. Defaults are those for real models."""
 
-from typing import Literal, Self
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from .algorithms import PREFERENCE_LOSSES, RL_ALGORITHMS, RLAlgorithm
 from .data import Data
 from .section import Section
 
 ROLLOUT_PAIRS = "data/rollout/pairs"
 OWN_PAIRS = "data/prepared/preference"
 NO_REWARD = "none"
+#: The workspace's format. It rises when `dvc.yaml` gains a stage or a dependency, and not for a new setting.
+FORMAT = 2
+
+
+def _choice(names: Collection[str] = (), or_function: bool = False) -> Any:
+    """A validator that takes one of `names` and, with `or_function`, a function in a file of the user's."""
+
+    def check(value: str) -> str:
+        if value in names or (or_function and re.fullmatch(r".+\.py:\w+", value)):
+            return value
+        raise ValueError(f"it must be {' or '.join([*names, *(['file.py:function'] if or_function else [])])}")
+
+    return AfterValidator(check)
+
+
+OwnFunction = Annotated[str, _choice(or_function=True)]
 
 
 class Model(Section):
@@ -76,7 +95,9 @@ class Dpo(Training):
     pairs: Literal["data/rollout/pairs", "data/prepared/preference"] = Field(
         "data/rollout/pairs", description="`data/prepared/preference` gives offline DPO on your own pairs"
     )
-    loss: Literal["dpo", "ipo", "simpo", "best_of_n"] = Field("dpo", description="`best_of_n` is SFT on the chosen")
+    loss: Annotated[str, _choice(PREFERENCE_LOSSES, or_function=True)] = Field(
+        "dpo", description="A built-in loss, or your own as `file.py:function`"
+    )
     beta: float = Field(0.1, gt=0, description="Strength of the tie to the reference; about 2 for SimPO")
     label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="Share of pairs taken to be mislabelled")
     margin: float = Field(0.5, ge=0, description="SimPO's target margin, gamma")
@@ -84,18 +105,20 @@ class Dpo(Training):
 
     @model_validator(mode="after")
     def _smoothing_needs_a_logistic_loss(self) -> Self:
-        if self.label_smoothing and self.loss not in ("dpo", "simpo"):
+        if self.label_smoothing and self.loss in PREFERENCE_LOSSES and not PREFERENCE_LOSSES[self.loss].smoothing:
             raise ValueError(f"label_smoothing has no meaning for loss {self.loss}; set it to 0")
         return self
 
 
 class Ppo(Optimisation):
-    algorithm: Literal["ppo", "grpo", "rloo", "reinforce++"] = Field("ppo", description="Only `ppo` has a critic")
+    algorithm: Annotated[str, _choice(RL_ALGORITHMS)] = Field("ppo", description="A built-in RL algorithm")
+    loss: OwnFunction | None = Field(None, description="`file.py:function`, in place of the algorithm's loss")
+    advantage: OwnFunction | None = Field(None, description="`file.py:function`, in place of its advantage")
     learning_rate: float = Field(1e-6, ge=0, description="Peak rate of the policy")
     schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="Decay after the warm-up")
     steps: int = Field(200, ge=1, description="Times that answers are sampled and learnt from")
     rollout_batch_size: int = Field(512, ge=1, description="Answers sampled in one step")
-    samples_per_prompt: int | None = Field(None, ge=1, description="null is 4 for GRPO and RLOO, else 1")
+    samples_per_prompt: int | None = Field(None, ge=1, description="null is the algorithm's default")
     max_new_tokens: int = Field(512, ge=1, description="Longest answer")
     temperature: float = Field(1.0, gt=0, description="Used for sampling and for scoring the samples")
     epochs: int = Field(1, ge=1, description="Passes over each step's answers")
@@ -118,12 +141,16 @@ class Ppo(Optimisation):
     ema_decay: float | None = Field(None, gt=0, lt=1, description="Also export a moving average of the weights")
 
     @property
+    def needs(self) -> RLAlgorithm:
+        return RL_ALGORITHMS[self.algorithm]
+
+    @property
     def samples(self) -> int:
-        return self.samples_per_prompt or (4 if self.algorithm in ("grpo", "rloo") else 1)
+        return self.samples_per_prompt or self.needs.group_size
 
     @model_validator(mode="after")
     def _parts_work_together(self) -> Self:
-        if self.algorithm in ("grpo", "rloo") and self.samples < 2:
+        if self.needs.group_size > 1 and self.samples < 2 and not self.advantage:
             raise ValueError(
                 f"{self.algorithm} compares answers to one prompt, so samples_per_prompt must be 2 or more"
             )
@@ -137,7 +164,7 @@ class Ppo(Optimisation):
                 f"minibatches ({self.minibatches}) is more than the "
                 f"{self.rollout_batch_size // self.samples} prompts of a step"
             )
-        if self.critic_warmup_steps and self.algorithm != "ppo":
+        if self.critic_warmup_steps and not self.needs.critic:
             raise ValueError(f"{self.algorithm} has no critic, so critic_warmup_steps must be 0")
         if self.critic_warmup_steps >= self.steps:
             raise ValueError("critic_warmup_steps must be fewer than steps, or the policy never learns")
@@ -183,7 +210,7 @@ class Rounds(Section):
 
 
 class Params(Section):
-    format: Literal[1] = Field(1, description="Version of the workspace's format")
+    format: int = Field(FORMAT, ge=1, description="Version of the workspace's format, which `rlhf upgrade` raises")
     seed: int = Field(0, ge=0, description="Seeds data order, new weights and sampling")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="`auto` is bf16 where it is fast")
     model: Model = Model()

@@ -5,11 +5,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from .files import read_yaml, validate
+from ..errors import require_format
+from .files import validate
 from .section import Section
+from .yaml_files import read_yaml
 
 ROUND_FILE = "data/round.yaml"
-ROUND_STAGES = ("rollout", "dpo", "evaluate_dpo")
 
 
 class Round(Section):
@@ -26,4 +27,6 @@ class Round(Section):
 
 
 def load_round(root: Path) -> Round:
-    return validate(Round, read_yaml(root / ROUND_FILE).get("round", {}), ROUND_FILE)
+    stored = read_yaml(root / ROUND_FILE).get("round", {})
+    require_format(ROUND_FILE, isinstance(stored, dict) and stored.get("format"), 1)
+    return validate(Round, stored, ROUND_FILE)

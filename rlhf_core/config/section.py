@@ -1,8 +1,9 @@
 """The base of every block of settings."""
 
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
 
 
 class Section(BaseModel):
@@ -17,3 +18,15 @@ class Section(BaseModel):
         if isinstance(value, bool) and "bool" not in str(annotation):
             raise ValueError("true and false are not values of this setting")
         return value
+
+
+def fields_by_key(schema: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
+    """Every setting and block under `schema`, by dotted key."""
+    fields = {}
+    for name, field in schema.model_fields.items():
+        key = prefix + (field.alias or name)
+        fields[key] = field
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                fields |= fields_by_key(kind, f"{key}.")
+    return fields

@@ -51,6 +51,11 @@ def load_tokenizer(folder: Path | str, chat_template: Path | None = None, *, rev
     return tokenizer
 
 
+def same_tokens(one: Any, other: Any) -> bool:
+    """Whether two tokenizers have the same chat template and the same vocabulary."""
+    return one.chat_template == other.chat_template and one.get_vocab() == other.get_vocab()
+
+
 class Renderer:
     """The one way from messages to token ids, which every stage shares."""
 

@@ -13,8 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..errors import InputError
 from ..runtime.heartbeat import beat
 from .attention import IMPLEMENTATION
+from .experts import balance_loss
 from .groups import Group
-from .losses import balance_loss
 from .packing import Batch, pack, pad
 from .vocabulary import ChunkedHead
 

@@ -28,6 +28,16 @@ class Batch:
         """Each answer's trained tokens."""
         return torch.bincount(self.answer_of, minlength=len(self.last)).tolist()
 
+    def mask(self) -> Tensor:
+        """[answers, longest answer], True where an answer has a trained token."""
+        lengths = torch.bincount(self.answer_of, minlength=len(self.last))
+        return torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+
+    def padded(self, values: Tensor) -> Tensor:
+        """Lay a value per trained token out as [answers, longest answer], with zeros after each end."""
+        mask = self.mask()
+        return values.new_zeros(mask.shape).masked_scatter(mask, values)
+
     def per_answer(self, values: Tensor) -> Tensor:
         """Sum a value per trained token into one per answer."""
         return values.new_zeros(len(self.last)).index_add(0, self.answer_of, values)

@@ -2,14 +2,29 @@
 
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import InputError, first_line
-from .remote_code import code_is_trusted, runs_own_code
+from . import hub
+from .remote_code import runs_own_code
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where a model's files are."""
+
+    #: The setting that errors name.
+    key: str
+    #: A folder, relative to the workspace, or a name on the hub.
+    name: str
+    revision: str = "main"
+    #: For a stage's output that may not be made yet: the model that it will be made from, and whether by training.
+    origin: "ModelSource | None" = None
+    trained: bool = False
 
 
 def local_path(root: Path, name: str) -> Path | None:
@@ -20,25 +35,12 @@ def local_path(root: Path, name: str) -> Path | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that `transformers` would read. Safetensors come first."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in hub.WEIGHT_FILES:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
-            return [folder / shard for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+            return [folder / shard for shard in hub.shards_of(index)]
     return []
-
-
-def _download(name: str, revision: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    def snapshot(patterns: list[str]) -> Path:
-        patterns = patterns + ["*.py"] * code_is_trusted()
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
-
-    if not weights:
-        return snapshot(_SMALL_FILES)
-    folder = snapshot([*_SMALL_FILES, "model*.safetensors", "value_head.*"])
-    return folder if weight_files(folder) else snapshot(["pytorch_model*.bin"])
 
 
 def _check_weights(folder: Path, where: str) -> None:
@@ -60,24 +62,37 @@ def _check_weights(folder: Path, where: str) -> None:
                 raise InputError(f"{where}: {file.name} is damaged ({first_line(error)}).") from None
 
 
-def find_model(root: Path, key: str, name: str, revision: str = "main", weights: bool = True) -> Path:
-    """The folder of the model that setting `key` names, downloaded if need be."""
-    where = f"{key}: cannot load {name}"
-    folder = local_path(root, name)
+def find_model(root: Path, source: ModelSource, needs: Literal["config", "tokenizer", "weights"] = "weights") -> Path:
+    """Return a model's folder. A hub model's files are downloaded, as far as `needs` goes."""
+    where = f"{source.key}: cannot load {source.name}"
+    folder = local_path(root, source.name)
     if folder is None:
-        if not _HUB_NAME.fullmatch(name):
+        if not _HUB_NAME.fullmatch(source.name) or source.name.startswith("models/"):
             raise InputError(f"{where}: there is no such folder.")
         try:
-            folder = _download(name, revision, weights)
+            folder = hub.download(source.name, source.revision, needs)
+        except InputError:
+            raise
         except Exception as error:  # the hub client raises its own errors, its HTTP library's and the system's
             raise InputError(f"{where}: it is no folder, and the hub did not give it ({first_line(error)}).") from None
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise InputError(f"{where}: it is only a LoRA adapter. Merge it into its base model first.")
     if not (folder / "config.json").exists():
         raise InputError(f"{where}: it has no config.json.")
-    if weights:
+    if needs == "weights":
         _check_weights(folder, where)
     return folder
+
+
+def find_origin(root: Path, source: ModelSource, needs: Literal["config", "tokenizer"]) -> Path:
+    """Return the folder that tells what a model will be like. A clone may hold a stage's output and not its origin."""
+    if source.origin:
+        try:
+            return find_origin(root, source.origin, needs)
+        except InputError:
+            if not (root / source.name / "config.json").exists():
+                raise
+    return find_model(root, source, needs)
 
 
 def load_config(folder: Path, where: str) -> Any:

@@ -17,6 +17,7 @@ from .placement import Placement, each_node, placements
 from .pools import pool_of, pool_sizes
 from .search import Choice, fastest_within, footprints_of, least_over
 from .usage import MARGIN, Load, MemoryUsage, Site
+from .uses import StageModels
 from .workload import Workload, workload_of
 
 
@@ -74,13 +75,13 @@ class Scenario:
     """`free` names the keys of a role whose written values may be changed, as if they were `auto`."""
 
     def __init__(
-        self, root: Path, settings: Settings, stage: str, nodes: Sequence[NodeSpec], free: tuple[str, ...] = ()
+        self, root: Path, settings: Settings, stage: StageModels, nodes: Sequence[NodeSpec], free: tuple[str, ...] = ()
     ) -> None:
         gpu_memory = min((node.gpu_memory for node in nodes if node.gpus), default=0)
         precision = settings.params.precision
         if precision == "auto":
             precision = "bf16" if gpu_memory or cpu_has_bf16() else "fp32"
-        self.workload = workload = workload_of(root, settings.params, stage, precision)
+        self.workload = workload = workload_of(root, settings.params, stage.under(settings.params), precision)
         sampler = _with_engine(settings.cluster.roles.sampler)
         self.cluster = cluster = _with_roles(settings.cluster, {"sampler": sampler})
         conditions = Conditions(precision, gpu_memory, workload.syncs * sampler.sync_bucket_mib * 2**20)
@@ -127,6 +128,6 @@ class Scenario:
         return min(attempts, key=lambda forecast: forecast.share)
 
 
-def forecast(root: Path, settings: Settings, stage: str, nodes: Sequence[NodeSpec]) -> Forecast:
+def forecast(root: Path, settings: Settings, stage: StageModels, nodes: Sequence[NodeSpec]) -> Forecast:
     scenario = Scenario(root, settings, stage, nodes)
     return scenario.fitting() or scenario.nearest()

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config.params import Lora
 from ..errors import InputError, first_line
-from ..models.files import find_model, local_path
+from ..models.files import ModelSource, find_origin
 
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -165,26 +165,11 @@ def shape_of(document: Mapping[str, Any], where: str) -> Shape:
     )
 
 
-def _config_file(root: Path, key: str, name: str, revision: str) -> Path:
-    """A config that was downloaded before is read without asking the hub."""
-    if local_path(root, name) is None:
-        from huggingface_hub import try_to_load_from_cache
-
-        cached = try_to_load_from_cache(name, "config.json", revision=revision)
-        if isinstance(cached, str):
-            return Path(cached)
-    return find_model(root, key, name, revision, weights=False) / "config.json"
-
-
-def read_shape(root: Path, key: str, name: str, revision: str = "main") -> Shape:
-    """The shape of the model that setting `key` names."""
-    where = f"{key}: cannot plan for {name}"
+def read_shape(root: Path, source: ModelSource, precision: str) -> Shape:
+    """Read a model's shape from its config. One that a stage has yet to train will be stored in `precision`."""
+    where = f"{source.key}: cannot plan for {source.name}"
     try:
-        return shape_of(json.loads(_config_file(root, key, name, revision).read_bytes()), where)
+        shape = shape_of(json.loads((find_origin(root, source, "config") / "config.json").read_bytes()), where)
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{where}: its config.json cannot be read ({first_line(error)}).") from None
-
-
-def saved_in(shape: Shape, precision: str) -> Shape:
-    """The same model as a stage exports it."""
-    return replace(shape, stored=precision)
+    return replace(shape, stored=precision) if source.trained else shape

@@ -15,6 +15,7 @@ from .hardware import detect_node
 from .placement import Placement
 from .remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
 from .usage import MARGIN, OBJECT_STORE, Item, Load, Site, itemise
+from .uses import StageModels
 
 #: After a death for lack of memory, the shares of the planned peak to get under: the first, if any layout does.
 CLEARLY_LOWER = (0.85, 0.95)
@@ -183,16 +184,18 @@ def _nodes(settings: Settings, nodes: Sequence[NodeSpec] | None) -> Sequence[Nod
 
 
 def plan_stages(
-    root: Path, settings: Settings, stages: Sequence[str], nodes: Sequence[NodeSpec] | None = None
+    root: Path, settings: Settings, stages: Sequence[StageModels], nodes: Sequence[NodeSpec] | None = None
 ) -> list[MemoryPlan]:
     """Their remedies are those that make all of them fit."""
     machines = _nodes(settings, nodes)
     forecasts = {stage: forecast(root, settings, stage, machines) for stage in stages}
     remedies = functools.cache(functools.partial(find_remedies, root, settings, machines, forecasts))
-    return [MemoryPlan(stage, each, remedies) for stage, each in forecasts.items()]
+    return [MemoryPlan(stage.name, each, remedies) for stage, each in forecasts.items()]
 
 
-def plan_stage(root: Path, settings: Settings, stage: str, nodes: Sequence[NodeSpec] | None = None) -> MemoryPlan:
+def plan_stage(
+    root: Path, settings: Settings, stage: StageModels, nodes: Sequence[NodeSpec] | None = None
+) -> MemoryPlan:
     """With no `nodes`, for those in the settings, or else for this machine as it is now."""
     return plan_stages(root, settings, [stage], nodes)[0]
 
@@ -200,7 +203,7 @@ def plan_stage(root: Path, settings: Settings, stage: str, nodes: Sequence[NodeS
 def smaller_cluster(
     root: Path,
     settings: Settings,
-    stage: str,
+    stage: StageModels,
     failed: Cluster,
     limit: Place,
     role: str | None,

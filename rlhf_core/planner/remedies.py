@@ -18,6 +18,7 @@ from .forecast import Forecast, Scenario
 from .overheads import GIB, RAY_KILLS_AT
 from .pools import pool_sizes
 from .usage import MARGIN
+from .uses import StageModels
 
 Changes = dict[str, Any]
 
@@ -53,7 +54,9 @@ def peak_bytes(forecasts: Sequence[Forecast], place: Place) -> int:
 
 
 class _Trials:
-    def __init__(self, root: Path, settings: Settings, nodes: Sequence[NodeSpec], now: Mapping[str, Forecast]) -> None:
+    def __init__(
+        self, root: Path, settings: Settings, nodes: Sequence[NodeSpec], now: Mapping[StageModels, Forecast]
+    ) -> None:
         self.root, self.settings, self.nodes, self.now = root, settings, nodes, now
         #: The tightest first, which is the soonest to rule a change out.
         self.stages = sorted(now, key=lambda stage: -now[stage].share)
@@ -64,7 +67,7 @@ class _Trials:
         parts = (self.settings.params, self.settings.cluster.model_copy(update={"nodes": ()}))
         return build_settings(*(part.model_dump(mode="json") for part in parts), changes)
 
-    def _fitting(self, changes: Changes, stage: str, free: tuple[str, ...] = ()) -> Forecast | None:
+    def _fitting(self, changes: Changes, stage: StageModels, free: tuple[str, ...] = ()) -> Forecast | None:
         try:
             settings = self.changed(changes)
             return Scenario(self.root, settings, stage, settings.cluster.nodes or self.nodes, free).fitting()
@@ -73,7 +76,7 @@ class _Trials:
 
     def attempt(self, summary: str, changes: Changes, free: tuple[str, ...] = ALL_KEYS) -> Remedy | None:
         """`changes`, with whatever else they need among the `free` keys, if every stage then fits."""
-        found: dict[str, Forecast] = {}
+        found: dict[StageModels, Forecast] = {}
         for stage in self.stages:
             fitting = self._fitting(changes, stage) or self._fitting(changes, stage, free)
             if fitting is None:
@@ -169,8 +172,8 @@ class _Trials:
         over = [stage for stage, each in self.now.items() if each.share > 1]
         full = [s for s in over if any(m.learns and not m.lora for m in self.now[s].workload.models)]
         if full:
-            yield "Train LoRA adapters", {f"{stage}.lora.rank": LORA_RANK for stage in full}
-        if "ppo" in over and params.ppo.algorithm == "ppo":
+            yield "Train LoRA adapters", {f"{stage.name}.lora.rank": LORA_RANK for stage in full}
+        if any(model.role == "critic" for stage in over for model in self.now[stage].workload.models):
             yield "Do without a critic", {"ppo.algorithm": "reinforce++"}
         if not params.data.max_prompt_length:
             yield "Halve the length of rows", {"data.max_length": params.data.max_length // 2}
@@ -181,7 +184,7 @@ def _written(nodes: Sequence[NodeSpec]) -> list[dict[str, Any]]:
 
 
 def find_remedies(
-    root: Path, settings: Settings, nodes: Sequence[NodeSpec], now: Mapping[str, Forecast]
+    root: Path, settings: Settings, nodes: Sequence[NodeSpec], now: Mapping[StageModels, Forecast]
 ) -> list[Remedy]:
     """What makes all the stages in `now` fit, cheapest first: layout, placement, nodes, then another result."""
     trials = _Trials(root, settings, nodes, now)

@@ -1,14 +1,9 @@
 """Rewards from the user's Python function or HTTP service. A bad or late reward is never taken as zero."""
 
-import importlib
-import importlib.util
-import inspect
 import math
 import os
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -19,7 +14,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from ..errors import InputError, RunError, first_line
-from .sources import local_files
+from ..runtime.functions import find_function
 
 TOKEN_VARIABLE = "RLHF_REWARD_TOKEN"
 FIRST_PAUSE_SECONDS = 1.0
@@ -82,55 +77,23 @@ def _within(seconds: float, work: Callable[[], Any]) -> Any:
     return outcome.result()
 
 
-def _import(root: Path, source: str) -> Any:
-    name, path = source.rpartition(":")[0], local_files(root, source)
-    if not name.endswith(".py"):
-        sys.path.append(str(root))
-        return importlib.import_module(name)
-    spec = importlib.util.spec_from_file_location(f"rlhf_reward_{path.stem}", path) if path else None
-    if path is None or spec is None or spec.loader is None:
-        raise FileNotFoundError(f"there is no file {name}")
-    sys.path.append(str(path.parent))
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 class RewardFunction:
     """Called with the lists that it asks for by name: `prompts`, `completions`, `messages`, `fields`, or a field."""
 
     def __init__(self, root: Path, source: str, timeout: float) -> None:
-        self.source, self.timeout = source, timeout
-        try:
-            self.function = getattr(_import(root, source), source.rpartition(":")[2])
-            self.parameters = inspect.signature(self.function).parameters
-        except Exception as error:  # importing runs the user's code
-            raise InputError(f"Cannot load the reward function {source} ({first_line(error)}).") from None
+        self.function, self.timeout = find_function(root, "reward function", source), timeout
 
     def arguments(self, episodes: Sequence[Episode]) -> dict[str, list[Any]]:
         names = {name for episode in episodes for name in episode.fields}
-        offered = {name: [episode.fields.get(name) for episode in episodes] for name in names} | _columns(episodes)
-        named = {n: p for n, p in self.parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        if missing := [name for name, p in named.items() if p.default is p.empty and name not in offered]:
-            raise InputError(
-                f"The reward function {self.source} asks for `{missing[0]}`, "
-                f"but it can be given only: {', '.join(sorted(offered))}."
-            )
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
-        return offered if takes_all else {name: column for name, column in offered.items() if name in named}
+        fields = {name: [episode.fields.get(name) for episode in episodes] for name in names}
+        return self.function.arguments(fields | _columns(episodes))
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:
         arguments = self.arguments(episodes)
         try:
             return _checked(_within(self.timeout, lambda: self.function(**arguments)), len(episodes))
         except BadRewards as problem:
-            raise RunError(f"The reward function {self.source} {problem}.") from None
-        except (Exception, SystemExit) as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise RunError(
-                f"The reward function {self.source} raised {first_line(error)} "
-                f"({Path(place.filename).name}, line {place.lineno})."
-            ) from None
+            raise RunError(f"The {self.function} {problem}.") from None
 
 
 class RewardService:

@@ -37,6 +37,12 @@ def classifier_class(config: Any, where: str) -> Any:
     return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
 
 
+def has_score_head(config: Any) -> bool:
+    """Whether this architecture's classifier is a decoder with one linear head, which can score every token."""
+    with torch.device("meta"):
+        return hasattr(classifier_class(config, config.name_or_path)(config), "score")
+
+
 def inspect_reward_model(folder: Path, where: str) -> RewardModel:
     config = load_config(folder, where)
     name = classifier_class(config, where).__name__

@@ -1,13 +1,1 @@
-"""The stages. Each is one function of a `Context`, and knows nothing of the graph or of Ray."""
-
-#: Each stage's module.
-STAGES = {
-    "prepare": "prepare",
-    "sft": "sft",
-    "reward": "reward",
-    "ppo": "ppo",
-    "evaluate_ppo": "evaluate",
-    "rollout": "rollout",
-    "dpo": "dpo",
-    "evaluate_dpo": "evaluate",
-}
+"""The table of stages, the supervisor that runs one, and one loop for each. A loop knows nothing of DVC or Ray."""

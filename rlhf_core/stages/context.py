@@ -4,22 +4,23 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ..config.cluster import Cluster
-from ..config.params import Optimisation, Params
-from ..config.round import ROUND_STAGES, Round
+from ..config.params import Params
+from ..config.round import Round
 from ..datasets.prepared import PreparedSplit
 from ..errors import InputError
+from ..models.files import find_model
+from ..planner.uses import ModelUse, role_of
 from ..runtime.events import Reporter
 from ..storage.checkpoints import Checkpoints
 from ..storage.lineage import write_lineage
 from ..storage.store import Store
-from ..workers.remote import Spec, role_of
+from ..workers.remote import Spec
 from ..workers.specs import ModelSpec, SamplerSpec
-
-SFT_MODEL = "models/sft"
-REWARD_MODEL = "models/reward"
+from .sources import Sources
+from .table import STAGES
 
 
 def open_data(root: Path, kind: str, stage: str) -> PreparedSplit:
@@ -38,6 +39,9 @@ class Context:
     params: Params
     cluster: Cluster
     round: Round
+    sources: Sources
+    #: The models that the table of stages gives this one, by name. The memory plan was made for these.
+    uses: Mapping[str, ModelUse]
     report: Reporter
     store: Store
     checkpoints: Checkpoints
@@ -54,7 +58,9 @@ class Context:
     def precision(self) -> str:
         return self.made_with["precision"]
 
-    def start(self, specs: Mapping[str, Spec]) -> dict[str, Any]:
+    def start(self, **given: Spec) -> dict[str, Any]:
+        """Start the workers of the stage's models, and return each one's remote. `given` are specs made already."""
+        specs = {name: given.get(name) or self.spec_of(use) for name, use in self.uses.items()}
         remotes, self.made_with["precision"] = self.launch(specs)
         roles = self.cluster.roles.model_dump(mode="json")
         self.made_with["roles"] = {name: roles[role_of(name)] for name in specs}
@@ -65,19 +71,15 @@ class Context:
     def share(self, folder: Path) -> Store:
         return (self.store / "models").share(folder)
 
-    def model(
-        self,
-        role: str,
-        folder: Path,
-        kind: Literal["policy", "scorer"],
-        optimisation: Optimisation | None = None,
-        **more: Any,
-    ) -> ModelSpec:
-        layout = getattr(self.cluster.roles, role).layout()
-        return ModelSpec(self.share(folder), kind, layout, optimisation, seed=self.params.seed, **more)
-
-    def sampler(self, folder: Path, new_tokens: int) -> SamplerSpec:
-        return SamplerSpec(self.share(folder), self.cluster.roles.sampler, self.params.data.max_length + new_tokens)
+    def spec_of(self, use: ModelUse, folder: Path | None = None) -> ModelSpec | SamplerSpec:
+        """What the workers need to load a model, from its source or from another `folder`."""
+        files = self.share(folder or find_model(self.root, use.source))
+        role = getattr(self.cluster.roles, role_of(use.name))
+        if use.head == "sampler":
+            return SamplerSpec(files, role, use.max_length(self.params))
+        return ModelSpec(
+            files, use.head, role.layout(), use.optimisation, use.new_head, self.params.seed, use.ema_decay
+        )
 
     def training_data(self, kind: str) -> PreparedSplit:
         return open_data(self.root, kind, self.stage)
@@ -103,6 +105,6 @@ class Context:
         (self.folder("samples") / f"{self.stage}.jsonl").write_text(lines, encoding="utf-8")
 
     def write_record(self, output: str, **details: Any) -> None:
-        if self.stage in ROUND_STAGES:
+        if STAGES[self.stage].in_round:
             details["round"] = self.round.number
         write_lineage(self.root, self.folder(output), self.inputs, {"stage": self.stage, **self.made_with, **details})

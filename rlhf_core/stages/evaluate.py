@@ -7,10 +7,11 @@ import numpy as np
 from ..datasets.chat import Renderer, load_tokenizer
 from ..errors import InputError
 from ..modeling.groups import Sampling
-from ..storage.lineage import read_record
-from .context import SFT_MODEL, Context
+from .context import Context
 from .sampling import as_groups, prove_sync, requests_for
 from .scoring import Scorers, prompt_text, training_rewards
+from .sources import SFT_MODEL
+from .table import STAGES
 
 #: Keeps this stage's random numbers apart from the others'. Both models get the same ones.
 STREAM = 5
@@ -40,7 +41,7 @@ def run(context: Context) -> None:
     params, settings = context.params, context.params.evaluate
     branch = context.stage.removeprefix("evaluate_")
     trained, sft = context.root / "models" / branch, context.root / SFT_MODEL
-    if read_record(trained).get("skipped"):
+    if not context.uses:
         context.report.note(f"Skipped, because {branch} was.")
         context.write_results({"skipped": True})
         context.write_samples([])
@@ -54,21 +55,12 @@ def run(context: Context) -> None:
     scorers = {"reward": training_rewards(context, renderer), "judge": Scorers(context, renderer)}
     if settings.judge:
         scorers["judge"].add("judge", settings.judge.model, label=settings.judge.label)
-    new_tokens = settings.max_new_tokens or (params.ppo if branch == "ppo" else params.rollout).max_new_tokens
-    sampling = Sampling(new_tokens, settings.temperature, renderer.stop_ids)
+    sampling = Sampling(context.uses["sampler"].reads.new_tokens or 0, settings.temperature, renderer.stop_ids)
     # Each model that answers, with its name in the progress bar. All but the first take turns in the policy's workers.
     models = {"baseline": (sft, "the SFT model"), "policy": (trained, "the new model")}
-    if branch == "dpo" and context.round.parent != SFT_MODEL:
+    if STAGES[context.stage].in_round and context.round.parent != SFT_MODEL:
         models["champion"] = (context.root / context.round.parent, "the champion")
-    remotes = context.start(
-        {
-            "policy": context.model("policy", trained, "policy"),
-            "reference": context.model("reference", sft, "policy"),
-            "sampler": context.sampler(sft, new_tokens),
-            **scorers["reward"].specs,
-            **scorers["judge"].specs,
-        }
-    )
+    remotes = context.start(**scorers["reward"].specs, **scorers["judge"].specs)
     sampler, temperature = remotes["sampler"], settings.temperature or 1.0
 
     def answer(role: str, start: int) -> list[Answer]:
@@ -96,7 +88,7 @@ def run(context: Context) -> None:
     for name, (folder, title) in models.items():
         context.report.phase(f"answering with {title}", len(records), "prompts", len(answers[name]))
         if name == "champion":
-            remotes["policy"].replace(context.model("policy", folder, "policy"), context.precision)
+            remotes["policy"].replace(context.spec_of(context.uses["policy"], folder), context.precision)
         if name != "baseline":
             sampler.load_weights(remotes["policy"])
         while len(answers[name]) < len(records):

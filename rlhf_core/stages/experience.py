@@ -1,7 +1,7 @@
 """One PPO step's answers, with all that the losses need to know about each of their tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -21,23 +21,30 @@ def per_token(outputs: Sequence[Sequence[AnswerOutput]]) -> Tensor:
     return padded([output.tokens for group in outputs for output in group])
 
 
-@dataclass
+@dataclass(frozen=True)
 class Experience:
-    """Every group has the same number of answers. The values stay fixed over a step's epochs."""
+    """Every group has the same number of answers. Tensors are [answers, longest answer], but for `rewards`."""
 
     groups: list[Group]
-    values: dict[str, Tensor] = field(default_factory=dict)
-    #: The statistics of the critic's update, where that gave the values.
-    critic_update: dict[str, float] | None = None
+    mask: Tensor
+    sampled_log_probs: Tensor
+    old_log_probs: Tensor
+    reference_log_probs: Tensor
+    #: One for each answer, after shaping.
+    rewards: Tensor
+    #: The KL penalty on every token, and the answer's reward on its last.
+    token_rewards: Tensor
+    #: The critic's, unless there is none or its update will give them.
+    values: Tensor | None
 
-    def __post_init__(self) -> None:
-        self.lengths = torch.tensor([len(answer) for group in self.groups for answer in group.answers])
-        self.mask = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
+    def tokens(self, indices: Sequence[int]) -> int:
+        return sum(self.groups[index].trained_tokens for index in indices)
 
-    def examples(self, indices: Sequence[int], *names: str) -> list[Example]:
+    def examples(self, indices: Sequence[int], **given: Tensor) -> list[Example]:
+        """These groups, each with its own tokens' part of the `given` tensors."""
         size = len(self.groups[0].answers)
         rows = [slice(index * size, (index + 1) * size) for index in indices]
         return [
-            Example(self.groups[index], {name: self.values[name][row][self.mask[row]].numpy() for name in names})
+            Example(self.groups[index], {name: values[row][self.mask[row]].numpy() for name, values in given.items()})
             for index, row in zip(indices, rows, strict=True)
         ]

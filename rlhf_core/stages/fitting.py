@@ -7,17 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from ..algorithms.schedule import rate_factor
 from ..config.params import Training
 from ..datasets.prepared import PreparedSplit
 from ..diagnostics.training import require_finite
 from ..modeling.groups import Group
-from ..modeling.schedule import rate_factor
 from ..workers.remote import RemoteModel
 from ..workers.specs import AnswerOutput, Task
 from .context import Context
-
-#: Groups for each rank between two updates of the progress bar.
-INFERENCE_CHUNK = 32
+from .models import INFERENCE_CHUNK
 
 
 @functools.lru_cache(maxsize=4)

@@ -9,12 +9,7 @@ from ..datasets.preparation import prepare_data
 from ..errors import InputError
 from ..models.files import find_model, local_path
 from .context import Context
-
-
-def starting_model(root: Path, params: Params, weights: bool = True) -> Path:
-    if params.sft.from_:
-        return find_model(root, "sft.from", params.sft.from_, weights=weights)
-    return find_model(root, "model.name", params.model.name, params.model.revision, weights)
+from .sources import starting_model
 
 
 def starting_renderer(root: Path, params: Params) -> Renderer:
@@ -22,7 +17,7 @@ def starting_renderer(root: Path, params: Params) -> Renderer:
     template = local_path(root, name) if name else None
     if name and template is None:
         raise InputError(f"model.chat_template: there is no file {name}.")
-    return Renderer(load_tokenizer(starting_model(root, params, weights=False), template))
+    return Renderer(load_tokenizer(find_model(root, starting_model(params), "tokenizer"), template))
 
 
 def run(context: Context) -> None:

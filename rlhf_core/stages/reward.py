@@ -4,21 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..algorithms.objectives import Ranking
 from ..config.params import NO_REWARD
 from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import Record
 from ..diagnostics.training import chance_warning
 from ..errors import RunError
 from ..modeling.groups import Group
-from ..modeling.objectives import Ranking
-from ..models.files import find_model
+from ..models.files import ModelSource, find_model
 from ..rewards.heads import convert, inspect_reward_model
 from ..rewards.sources import kind_of
 from ..workers.specs import Example, Task
-from .context import REWARD_MODEL, SFT_MODEL, Context
-from .fitting import INFERENCE_CHUNK, fit, in_chunks, infer_all, summary
+from .context import Context
+from .fitting import fit, in_chunks, infer_all, summary
+from .models import INFERENCE_CHUNK
 from .publishing import copy_weights, publish_scorer
 from .scoring import Scorers
+from .sources import REWARD_MODEL, SFT_MODEL
 
 
 def ranking(groups: list[Group]) -> Task:
@@ -46,20 +48,22 @@ def _adopt(context: Context, source: str, renderer: Renderer) -> None:
         context.write_record(REWARD_MODEL, source=source)
         context.write_results(metrics, [])
         return
-    model = inspect_reward_model(find_model(context.root, "reward.from", source), f"reward.from: {source}")
+    given = find_model(context.root, ModelSource("reward.from", source))
+    model = inspect_reward_model(given, f"reward.from: {source}")
     folder = context.folder(REWARD_MODEL)
-    convert(model, folder) if model.is_foreign else copy_weights(model.folder, folder)
+    if model.is_foreign:
+        convert(model, folder)
+    else:
+        copy_weights(model.folder, folder)
     load_tokenizer(model.folder).save_pretrained(folder)
-    if records := _held_out_pairs(context):
+    if context.uses and (records := _held_out_pairs(context)):
         scorers = Scorers(context, renderer)
-        scorers.add("reward", str(folder))
-        remotes = context.start(scorers.specs)
-        parts = (
-            records[c.start : c.stop] for c in in_chunks(context, "evaluating", "rows", len(records), INFERENCE_CHUNK)
-        )
-        scores = [
-            scorers.score(remotes, part, [replace(r.group, trained=None) for r in part]).result() for part in parts
-        ]
+        scorers.add("reward", source, folder=folder)
+        remotes = context.start(**scorers.specs)
+        scores = []
+        for chunk in in_chunks(context, "evaluating", "rows", len(records), INFERENCE_CHUNK):
+            part = records[chunk.start : chunk.stop]
+            scores.append(scorers.score(remotes, part, [replace(r.group, trained=None) for r in part]).result())
         metrics |= _accuracy(context, np.concatenate(scores).reshape(-1, 2))
     context.write_record(REWARD_MODEL, given=source)
     context.write_results(metrics, [])
@@ -73,7 +77,7 @@ def run(context: Context) -> None:
         return
 
     data = context.training_data("preference")
-    model = context.start({"policy": context.model("policy", source, "scorer", settings, new_head=True)})["policy"]
+    model = context.start()["policy"]
     history = fit(context, model, settings, data, ranking)
     held_out = _held_out_pairs(context)
     outputs = infer_all(context, model, [record.group for record in held_out or data.take([0])], "evaluating")

@@ -20,7 +20,7 @@ STREAM = 1
 
 def run(context: Context) -> None:
     params, settings = context.params, context.params.rollout
-    if params.dpo.pairs != ROLLOUT_PAIRS:
+    if not context.uses:
         context.report.note("Not needed: DPO trains on your own pairs.")
         write_prepared(context.folder(ROLLOUT_PAIRS), [])
         context.write_results({"skipped": True})
@@ -33,7 +33,7 @@ def run(context: Context) -> None:
         raise InputError("Earlier rounds have used every prompt. Add some to data/raw/prompts.")
     renderer = Renderer(load_tokenizer(parent))
     rewards = training_rewards(context, renderer)
-    remotes = context.start({"sampler": context.sampler(parent, settings.max_new_tokens), **rewards.specs})
+    remotes = context.start(**rewards.specs)
     sampling = Sampling(settings.max_new_tokens, settings.temperature, renderer.stop_ids)
 
     # One entry per prompt: its best and worst answers, and the scores of all.

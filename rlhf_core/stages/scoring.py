@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..cluster.group import Pending
-from ..config.params import NO_REWARD
-from ..datasets.chat import Renderer, load_tokenizer
+from ..datasets.chat import Renderer, load_tokenizer, same_tokens
 from ..datasets.prepared import Record
 from ..errors import InputError, RunError
 from ..modeling.groups import Group
@@ -16,10 +15,9 @@ from ..models.files import find_model
 from ..rewards.external import Episode, RewardFunction, RewardService
 from ..rewards.heads import RewardModel, convert, inspect_reward_model
 from ..rewards.sources import kind_of
-from ..storage.lineage import read_record
 from ..workers.remote import Spec
 from ..workers.specs import ClassifierSpec
-from .context import REWARD_MODEL, Context
+from .context import Context
 
 Scores = Pending[list[float]]
 
@@ -59,19 +57,14 @@ class ModelScorer:
         if model.is_foreign:
             folder = context.folder(f".converted/{name}")
             convert(model, folder)
-        self.folder, self.is_decoder = folder, model.head is not None
+        self.is_decoder = model.head is not None
         # Our models, and those of the other RLHF tools, read the score at the answer's terminator.
         self.reads_terminator = hasattr(model.config, "reward_mean") or not self.tokenizer.chat_template
-        theirs = policy.tokenizer
-        self.shares_tokens = (
-            self.is_decoder
-            and self.tokenizer.chat_template == theirs.chat_template
-            and self.tokenizer.get_vocab() == theirs.get_vocab()
-        )
+        self.shares_tokens = self.is_decoder and same_tokens(self.tokenizer, policy.tokenizer)
         self.spec: Spec
         if self.is_decoder:
             self.renderer = Renderer(self.tokenizer)
-            self.spec = context.model("reward", folder, "scorer")
+            self.spec = context.spec_of(context.uses[name], folder)
         else:
             layout = context.cluster.roles.reward.layout()
             self.spec = ClassifierSpec(context.share(folder), layout, label_index(model, label, name))
@@ -130,10 +123,12 @@ class Scorers:
     def __bool__(self) -> bool:
         return bool(self.models or self.external)
 
-    def add(self, name: str, source: str, weight: float = 1.0, label: str | None = None) -> None:
+    def add(
+        self, name: str, source: str, weight: float = 1.0, label: str | None = None, folder: Path | None = None
+    ) -> None:
         context, timeout = self.context, self.context.cluster.reward_timeout_seconds
         if kind_of(source) == "model":
-            folder = find_model(context.root, name, source)
+            folder = folder or find_model(context.root, context.uses[name].source)
             self.models[name] = ModelScorer(context, name, folder, self.renderer, label), weight
         elif kind_of(source) == "function":
             self.external.append((RewardFunction(context.root, source, timeout), weight))
@@ -166,10 +161,7 @@ class Scorers:
 
 def training_rewards(context: Context, renderer: Renderer) -> Scorers:
     """What the `reward` stage made or was given, and the extra rewards."""
-    scorers, scoring = Scorers(context, renderer), context.params.scoring
-    source = read_record(context.root / REWARD_MODEL).get("source", REWARD_MODEL)
-    if source != NO_REWARD and scoring.weight:
-        scorers.add("reward", source, scoring.weight)
-    for number, extra in enumerate(scoring.extra, start=2):
-        scorers.add(f"reward-{number}", extra.source, extra.weight)
+    scorers = Scorers(context, renderer)
+    for name, (source, weight) in context.sources.rewards.items():
+        scorers.add(name, source, weight)
     return scorers

@@ -1,12 +1,14 @@
 """Supervised fine-tuning, on the answers only."""
 
+from ..algorithms.objectives import LanguageModelling
 from ..modeling.groups import Group
-from ..modeling.objectives import LanguageModelling
+from ..models.files import find_model
 from ..workers.specs import Example, Task
-from .context import SFT_MODEL, Context
+from .context import Context
 from .fitting import fit, infer_all, summary
-from .prepare import starting_model, starting_renderer
+from .prepare import starting_renderer
 from .publishing import copy_weights, publish_policy, write_generation_files
+from .sources import SFT_MODEL, starting_model
 
 #: Held-out rows that the final loss is measured on, at most.
 EVALUATED_ROWS = 1000
@@ -18,7 +20,8 @@ def imitation(groups: list[Group]) -> Task:
 
 def run(context: Context) -> None:
     settings = context.params.sft
-    source, renderer = starting_model(context.root, context.params), starting_renderer(context.root, context.params)
+    source = find_model(context.root, starting_model(context.params))
+    renderer = starting_renderer(context.root, context.params)
     if settings.from_:
         context.report.note(f"Using {settings.from_} as it is.")
         copy_weights(source, context.folder(SFT_MODEL))
@@ -28,7 +31,7 @@ def run(context: Context) -> None:
         return
 
     data, held_out = context.training_data("sft"), context.held_out("sft")
-    policy = context.start({"policy": context.model("policy", source, "policy", settings)})["policy"]
+    policy = context.start()["policy"]
     history = fit(context, policy, settings, data, imitation)
     metrics = summary(history)
     if groups := [record.group for record in held_out.take(range(min(len(held_out), EVALUATED_ROWS)))]:

@@ -28,6 +28,7 @@ from ..planner.hardware import detect_node
 from ..planner.plan import MemoryPlan, plan_stage, smaller_cluster
 from ..planner.plan_tables import plan_text
 from ..planner.pools import require_room
+from ..planner.uses import role_of
 from ..runtime import heartbeat
 from ..runtime.events import Reporter
 from ..runtime.timing import in_words
@@ -36,9 +37,12 @@ from ..storage.checkpoints import Checkpoints, checkpoint_place, open_store, pru
 from ..storage.journal import FOLDER, Journal
 from ..storage.store import OUTAGE
 from ..workers import device
-from ..workers.remote import Spec, device_peak, learning_seconds, load_workers, open_groups, role_of, sampler_engine
-from . import STAGES, preflight
+from ..workers.remote import Spec, device_peak, learning_seconds, load_workers, open_groups, sampler_engine
+from . import preflight
 from .context import Context
+from .inputs import essential_inputs, require_tracked_links
+from .sources import Sources
+from .table import STAGES
 
 STAGING = f"{FOLDER}/staging"
 
@@ -59,19 +63,22 @@ class Attempt:
 
     def __init__(self, job: Job, settings: Settings, report: Reporter, cleanup: ExitStack) -> None:
         self.job, self.settings, self.report, self.cleanup = job, settings, report, cleanup
+        self.stage, self.sources = STAGES[job.stage], Sources(job.root, settings.params)
+        self.models = self.stage.planned(self.sources)
+        self.uses = {use.name: use for use in self.models.under(settings.params)}
         self.worker_set: WorkerSet | None = None
 
     def plan(self, awaited_nodes: int = 0) -> MemoryPlan:
         """Before Ray starts here, or once an existing cluster has said what it has."""
         cluster, nodes = self.settings.cluster, {}
-        if cluster.ray_address != "local" and self.job.stage != "prepare":
+        if cluster.ray_address != "local" and self.uses:
             self.cleanup.enter_context(connect(cluster, 0))
             await_nodes(awaited_nodes, cluster.node_wait_seconds, self.report)
-            uses_vllm = self.job.stage in preflight.SAMPLING and sampler_engine(cluster.roles.sampler) == "vllm"
+            uses_vllm = "sampler" in self.uses and sampler_engine(cluster.roles.sampler) == "vllm"
             nodes = survey_nodes(open_store(self.job.root, cluster), uses_vllm)
         # `nodes` in cluster.yaml describes other hardware, for `rlhf plan`. A launch goes by what is there.
         self.nodes = list(nodes.values()) or [detect_node()]
-        self.memory = plan_stage(self.job.root, self.settings, self.job.stage, self.nodes)
+        self.memory = plan_stage(self.job.root, self.settings, self.models, self.nodes)
         placement, ids = self.memory.placement, list(nodes)
         self.node_ids = (
             {pool: [ids[index] for index in devices] for pool, devices in placement.items()} if nodes else None
@@ -109,7 +116,7 @@ class Attempt:
             return self.settings.cluster
         used, role = self.memory.cluster, role_of(found.role) if found.role else None
         limit: Literal["host", "device"] = "host" if found.cause == "host_oom" else "device"
-        smaller = smaller_cluster(self.job.root, self.settings, self.job.stage, used, limit, role, self.nodes)
+        smaller = smaller_cluster(self.job.root, self.settings, self.models, used, limit, role, self.nodes)
         if smaller:
             before, after = (cluster.roles.model_dump(mode="json") for cluster in (used, smaller))
             changes = ", ".join(
@@ -174,20 +181,23 @@ def _publish(job: Job) -> None:
 
 def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
     report.phase("checking inputs", 1, "steps")
-    later = list(STAGES)[list(STAGES).index(job.stage) :]
+    stage, table = STAGES[job.stage], list(STAGES.values())
+    planned = [each for each in table if each.name in (job.planned or ())]
     probe_store(open_store(job.root, settings.cluster))
-    preflight.check_models(job.root, settings, job.planned or later)
+    preflight.check_models(job.root, settings, planned or table[table.index(stage) :])
     if job.stage != "prepare":
-        preflight.check_data(job.root, settings.params, job.stage, job.planned or [job.stage])
+        preflight.check_data(job.root, settings.params, stage, planned or [stage])
     report.advance()
 
 
 def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> Diagnosis | None:
     """Leaves the outputs in the staging folder. Returns the last failure that it recovered from."""
     journal, staging = Journal(job.root, job.stage), job.root / STAGING
-    run = importlib.import_module(f"{__package__}.{STAGES[job.stage]}").run
+    run = importlib.import_module(f"{__package__}.{STAGES[job.stage].module}").run
     store = open_store(job.root, settings.cluster)
-    checkpoints = Checkpoints(checkpoint_place(store, job.stage, inputs), settings.cluster, report)
+    checkpoints = Checkpoints(
+        checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs)), settings.cluster, report
+    )
     found, restarts_left, awaited_nodes = None, settings.cluster.max_restarts, 0
     while True:
         shutil.rmtree(staging, ignore_errors=True)
@@ -200,6 +210,8 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
                 params=settings.params,
                 cluster=cluster,
                 round=load_round(job.root),
+                sources=attempt.sources,
+                uses=attempt.uses,
                 report=report,
                 store=store,
                 checkpoints=checkpoints,
@@ -228,6 +240,7 @@ def supervise(job: Job, report: Reporter) -> None:
     inputs = job.input_hashes()
     settings = load_settings(job.root)
     consent_to_code(settings.cluster.trust_remote_code)
+    require_tracked_links(job.root, job.stage, inputs)
     _preflight(job, settings, report)
     try:
         with _telling_of_outages(report):
@@ -242,7 +255,7 @@ def supervise(job: Job, report: Reporter) -> None:
         shutil.rmtree(job.root / STAGING, ignore_errors=True)
     store = replace(open_store(job.root, settings.cluster), patience=0)
     try:
-        checkpoint_place(store, job.stage, inputs).remove()
+        checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs)).remove()
         prune_abandoned(store, job.stage)
     except (RunError, OSError) as error:  # the result is published, and must not be lost over this
         report.warn(f"The stage's checkpoints were not removed: {error} `rlhf clean` does that.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..config.files import read_yaml
+from ..config.yaml_files import read_yaml
 from ..errors import require_format
 
 #: Written into every model folder that a stage makes.

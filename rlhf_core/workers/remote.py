@@ -12,6 +12,7 @@ from ..cluster.worker_set import WorkerSet
 from ..config.cluster import SamplerRole
 from ..errors import InputError
 from ..modeling.groups import Group, Request, Sample, Sampling
+from ..planner.uses import role_of
 from ..runtime.events import Reporter
 from ..storage.store import Store
 from .specs import AnswerOutput, ClassifierSpec, ModelSpec, SamplerSpec, Task
@@ -146,11 +147,6 @@ def _worker_class(spec: Spec) -> str:
     else:
         name = "model:ModelWorker" if isinstance(spec, ModelSpec) else "classifier:ClassifierWorker"
     return f"{__package__}.{name}"
-
-
-def role_of(name: str) -> str:
-    """Further reward models and the judge run with the `reward` role's settings."""
-    return name if name in ("policy", "critic", "reference", "sampler") else "reward"
 
 
 def open_groups(

@@ -11,7 +11,7 @@ from ..modeling.groups import Group
 from ..storage.store import Store
 
 if TYPE_CHECKING:
-    from ..modeling.objectives import Objective
+    from ..algorithms.objectives import Objective
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..config.files import load_settings
 from ..errors import InputError
 from ..rounds.history import read_outcomes, tag_of
+from ..stages.inputs import essential_inputs
 from ..storage.access import probe_store
 from ..storage.checkpoints import checkpoint_place, open_store
 from ..storage.journal import workspace_lock
@@ -33,7 +34,11 @@ def clean(root: Path, on_remote: bool) -> tuple[int, int]:
         for stage in stage_names(root):
             places = (store / "checkpoints" / stage).children()
             with suppress(InputError):  # an input is missing, so nothing of this stage can be resumed now
-                resumable = checkpoint_place(store, stage, input_hashes(root, stage)) if places else None
+                resumable = (
+                    checkpoint_place(store, stage, essential_inputs(stage, input_hashes(root, stage)))
+                    if places
+                    else None
+                )
                 places = [place for place in places if place != resumable]
             unwanted += places
         for place in unwanted:

@@ -8,7 +8,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..config.files import read_yaml
+from ..config.yaml_files import read_yaml
 from ..errors import InputError, first_line
 
 

@@ -9,14 +9,17 @@ import os
 import shutil
 from pathlib import Path
 
+from ..config.algorithms import PREFERENCE_LOSSES
 from ..config.params import Params
 from ..errors import InputError
 from ..models.files import local_path
 from ..rewards.sources import local_files
+from ..stages.inputs import PLACEHOLDER
+from ..stages.table import STAGES
+from ..storage.store import Store
 
 LINKS = "data/links"
-PLACEHOLDER = "The settings name nothing local here.\n"
-_OUTPUTS = ("models/sft", "models/reward", "models/ppo", "models/dpo", "models/parent", "models/champion")
+_OUTPUTS = ["models/parent", "models/champion", *(path for stage in STAGES.values() for path in stage.outs)]
 
 
 def _targets(root: Path, params: Params) -> dict[str, Path | None]:
@@ -26,6 +29,9 @@ def _targets(root: Path, params: Params) -> dict[str, Path | None]:
         "template": local_path(root, template) if template else None,
         "reward": local_files(root, params.reward.from_) if params.reward.from_ else None,
         "judge": local_files(root, judge.model) if judge else None,
+        "dpo_loss": None if params.dpo.loss in PREFERENCE_LOSSES else local_files(root, params.dpo.loss),
+        "ppo_loss": local_files(root, params.ppo.loss) if params.ppo.loss else None,
+        "ppo_advantage": local_files(root, params.ppo.advantage) if params.ppo.advantage else None,
         "scoring/.placeholder": None,
     }
     for number, extra in enumerate(params.scoring.extra):
@@ -45,7 +51,7 @@ def _link_text(root: Path, link: Path, target: Path) -> str:
 
 
 def refresh_links(root: Path, params: Params) -> list[str]:
-    """Make the links agree with the settings. Returns those that had to change."""
+    """Make the links agree with the settings. Returns those that now point elsewhere."""
     root = root.resolve()
     folder, targets, changed = root / LINKS, _targets(root, params), []
     (folder / "scoring").mkdir(parents=True, exist_ok=True)
@@ -58,8 +64,13 @@ def refresh_links(root: Path, params: Params) -> list[str]:
         wanted = _link_text(root, link, target) if target else None
         if (str(link.readlink()) == wanted) if link.is_symlink() else (wanted is None and link.is_file()):
             continue
-        # A copy of a workspace may have turned a link into the folder that it stood for.
-        shutil.rmtree(link) if link.is_dir() and not link.is_symlink() else link.unlink(missing_ok=True)
-        link.symlink_to(wanted) if wanted else link.write_text(PLACEHOLDER)
-        changed.append(f"{LINKS}/{name}")
+        if wanted or link.is_symlink():
+            changed.append(f"{LINKS}/{name}")
+        if link.is_dir() and not link.is_symlink():  # a copy of a workspace may have turned the link into a folder
+            shutil.rmtree(link)
+        link.unlink(missing_ok=True)
+        if wanted:
+            link.symlink_to(wanted)
+        else:
+            Store(str(link)).write_text(PLACEHOLDER)
     return changed

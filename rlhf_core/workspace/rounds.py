@@ -8,22 +8,27 @@ import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ..config.files import CLUSTER_FILE, PARAMS_FILE, Settings, read_yaml, write_yaml
+from pydantic_core import to_json
+
+from ..config.files import CLUSTER_FILE, PARAMS_FILE, Settings
+from ..config.later_settings import without_unused
 from ..config.params import ROLLOUT_PAIRS, Params
 from ..config.round import ROUND_FILE
+from ..config.yaml_files import read_yaml, write_yaml
 from ..datasets.prepared import PreparedSplit
 from ..errors import InputError
 from ..rounds import history
 from ..rounds.gate import judge_candidate
 from ..rounds.history import SFT, Choice, Outcome, name_of, outcome_path, read_outcomes, standing, tag_of
 from ..rounds.prompts import PROMPTS_FILE, digest, fresh_rows, used_prompts
+from ..stages.sources import SFT_MODEL
 from ..storage.lineage import record_id
 from . import versioning
 from .git import commit_only, commit_that_added, git, identity, match_head, tags
 from .graph import locked_outputs
 from .links import LINKS
 
-SFT_MODEL, CANDIDATE, PARENT, CHAMPION = "models/sft", "models/dpo", "models/parent", "models/champion"
+CANDIDATE, PARENT, CHAMPION = "models/dpo", "models/parent", "models/champion"
 _OWN_FILES = (
     *(PARAMS_FILE, CLUSTER_FILE, ROUND_FILE, LINKS, history.FOLDER, f"{PARENT}.dvc", f"{CHAMPION}.dvc"),
     *("dvc.yaml", "dvc.lock", "prefect.yaml", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"),
@@ -36,8 +41,9 @@ def _own_files(root: Path) -> list[str]:
 
 
 def settings_digest(params: Params) -> str:
-    """Of the settings that can change a round's verdict."""
-    return digest(params.model_dump_json(exclude={"ppo": True, "rounds": {"stop_after_rejections"}}))
+    """Digest the settings that can change a round's verdict. Every release gives the same for the same settings."""
+    values = params.model_dump(mode="json", exclude={"ppo": True, "rounds": {"stop_after_rejections"}})
+    return digest(to_json(without_unused(values) | {"format": 1}).decode())
 
 
 def unfinished_round(root: Path) -> Outcome | None:

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,12 +13,15 @@ from ..config.files import (
     PARAMS_FILE,
     build_settings,
     load_settings,
-    read_yaml,
     update_settings,
+    workspace_format,
     write_settings,
 )
+from ..config.params import FORMAT
 from ..config.round import ROUND_FILE
-from ..errors import InputError
+from ..config.yaml_files import read_yaml
+from ..errors import InputError, require_format
+from .dvc_file import write_dvc_file
 from .git import git, identity
 from .links import refresh_links
 
@@ -26,9 +30,14 @@ EXAMPLE = Path(__file__).parent / "example"
 
 
 def find_workspace(start: Path) -> Path:
+    """Return the workspace that `start` lies in. One that a later release has upgraded is refused."""
     start = start.resolve()
     for folder in (start, *start.parents):
         if (folder / "dvc.yaml").exists() and (folder / ROUND_FILE).exists():
+            stated = None
+            with suppress(InputError):  # `rlhf explain` has to work beside a broken settings file
+                stated = workspace_format(folder)
+            require_format(PARAMS_FILE, stated, FORMAT)
             return folder
     raise InputError(f"{start} is not in a workspace. `rlhf init DIR` makes one.")
 
@@ -78,7 +87,7 @@ def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> boo
     except OSError as error:
         raise InputError(f"Cannot write to {root}: {error.strerror}.") from None
     if has_settings:
-        settings = update_settings(root, changes)
+        settings = update_settings(root, {**changes, "format": FORMAT})
     else:
         write_settings(root, settings)
     refresh_links(root, settings.params)
@@ -89,7 +98,7 @@ def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> boo
         _start_dvc(root)
     if not (root / "prefect.yaml").exists():
         shutil.copyfile(TEMPLATE / "prefect.yaml", root / "prefect.yaml")
-    shutil.copyfile(TEMPLATE / "dvc.yaml", root / "dvc.yaml")
+    write_dvc_file(root)
     if was_empty:
         git(root, "add", "--all")
         git(root, *identity(root), "commit", "--quiet", "--message", "Start an RLHF workspace")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..config.files import read_yaml, write_yaml
+from ..config.yaml_files import read_yaml, write_yaml
 from ..errors import InputError, RunError, first_line
 from ..rounds.history import Pointer
 from ..storage.access import probing

@@ -7,15 +7,17 @@ import torch
 from model_kit import CPU, random_groups
 from torch import tensor
 
+from rlhf_core.algorithms import advantages, dpo, losses, objectives, rl_objectives
+from rlhf_core.algorithms.schedule import rate_factor
+from rlhf_core.algorithms.selection import preference_loss, rl_function
 from rlhf_core.config.params import Dpo, Optimisation, Ppo
-from rlhf_core.modeling import advantages, losses, objectives
+from rlhf_core.modeling.experts import balance_loss
 from rlhf_core.modeling.networks import Output
 from rlhf_core.modeling.packing import pack
-from rlhf_core.modeling.schedule import rate_factor
 
 # One pair: a chosen answer of two tokens and a rejected one of three.
 PAIR = pack(random_groups((2, 2, 3)), CPU)
-LOG_PROBS = Output(tensor([-1.0, -2.0, -1.0, -3.0, -2.0]))
+LOG_PROBS = Output(tensor([-1.0, -2.0, -1.0, -3.0, -2.0], requires_grad=True))
 
 
 def softplus(x):
@@ -50,7 +52,9 @@ def test_bradley_terry():
     ],
 )
 def test_preference_losses(settings, expected):
-    objective = objectives.Preference(Dpo(**settings), pairs=1, chosen_tokens=2)
+    objective = objectives.Preference(
+        *preference_loss(None, Dpo(**settings)), Dpo(**settings), pairs=1, chosen_tokens=2
+    )
     close(objective(LOG_PROBS, PAIR, {"reference": tensor([-4.0, -4.5])})[0], expected)
 
 
@@ -63,10 +67,11 @@ def test_importance_weights_and_the_kl_loss():
     given = {
         "old_log_probs": tensor([-1.1]),
         "advantages": tensor([2.0]),
-        "importance": tensor([0.5]),
-        "reference": tensor([-1.5]),
+        "sampled_log_probs": tensor([-1.1 + log(2)]),
+        "reference_log_probs": tensor([-1.5]),
     }
-    loss, _ = objectives.PolicyGradient(tokens=2, clip=0.2, kl_coef=0.1)(Output(tensor([-1.0])), PAIR, given)
+    objective = rl_objectives.PolicyGradient(rl_function(None, Ppo(), "loss"), Ppo(), tokens=2, kl_coef=0.1)
+    loss, _ = objective(Output(tensor([-1.0], requires_grad=True)), pack(random_groups((2, 1)), CPU), given)
     close(loss, (-0.5 * exp(0.1) * 2 + 0.1 * (exp(-0.5) - 1 + 0.5)) / 2)
 
 
@@ -76,12 +81,17 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_unclipped():
 
 def test_balance_loss():
     logits = tensor([[0.75, 0.25], [0.6, 0.4], [0.9, 0.1], [0.1, 0.9]]).log()
-    close(losses.balance_loss([logits], tensor([0, 0, 1, 1]), top_k=1), [2 * 0.675, 1.0])
+    close(balance_loss([logits], tensor([0, 0, 1, 1]), top_k=1), [2 * 0.675, 1.0])
 
 
 MASK = tensor([[True, True, True], [True, False, False]])
 KL = tensor([[1.0, 2.0, 3.0], [4.0, 0.0, 0.0]])
 SCORES = tensor([1.0, -1.0])
+
+
+def advantages_of(ppo, scores, kl, mask, values=None):
+    rewards = advantages.token_rewards(scores, kl, mask, 0.1)
+    return rl_objectives.estimate_advantages(rl_function(None, ppo, "advantage"), ppo, scores, rewards, mask, values)
 
 
 def test_the_score_lands_on_the_last_token():
@@ -96,7 +106,8 @@ def test_ppo_computes_returns_before_it_whitens_advantages_over_real_tokens():
     raw = [first, second, third, -1.4 - 0.2]
     mean = sum(raw) / 4
     whitened = [(x - mean) / sqrt(sum((y - mean) ** 2 for y in raw) / 4) for x in raw]
-    advantage, returns = advantages.estimate_advantages(Ppo(gamma=0.9, lam=0.8), SCORES, KL, values, MASK, 0.1)
+    advantage = advantages_of(Ppo(gamma=0.9, lam=0.8), SCORES, KL, MASK, values)
+    _, returns = advantages.gae(advantages.token_rewards(SCORES, KL, MASK, 0.1), values, 0.9, 0.8)
     close(returns, [[first + 0.5, second + 0.4, third + 0.3], [-1.4, 0.0, 0.0]])
     close(advantage, [whitened[:3], [whitened[3], 0.0, 0.0]])
 
@@ -112,13 +123,13 @@ def test_ppo_computes_returns_before_it_whitens_advantages_over_real_tokens():
 )
 def test_advantages_without_a_critic(algorithm, expected):
     ppo = Ppo(algorithm=algorithm, samples_per_prompt=2)
-    close(advantages.estimate_advantages(ppo, SCORES, KL, torch.zeros(2, 3), MASK, 0.1)[0], expected)
+    close(advantages_of(ppo, SCORES, KL, MASK), expected)
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo", "reinforce++"])
 def test_equal_rewards_and_single_tokens_stay_finite(algorithm):
     ppo, zeros = Ppo(algorithm=algorithm, samples_per_prompt=2), torch.zeros(2, 1)
-    close(advantages.estimate_advantages(ppo, torch.ones(2), zeros, zeros, zeros == 0, 0.1)[0], [[0.0], [0.0]])
+    close(advantages_of(ppo, torch.ones(2), zeros, zeros == 0, zeros), [[0.0], [0.0]])
     close(advantages.whiten(tensor([[3.0]]), tensor([[True]])), [[0.0]])
 
 
@@ -126,7 +137,7 @@ def test_equal_rewards_and_single_tokens_stay_finite(algorithm):
 def test_a_huge_log_ratio_gives_a_finite_loss_and_gradient(log_ratio):
     x, zero = tensor([log_ratio], requires_grad=True), tensor([0.0])
     loss = losses.clipped_policy_loss(losses.probability_ratio(x, zero), tensor([-1.0]), 0.2)
-    loss = loss + losses.kl_loss(x, zero) + losses.dpo_loss(x, zero, 10.0, 0.1)
+    loss = loss + losses.kl_loss(x, zero) + dpo.loss(x, zero, zero, zero, 10.0, 0.1)
     loss.backward()
     assert loss.isfinite() and x.grad.isfinite()
 

@@ -16,7 +16,7 @@ from workspace_kit import command, events, finish, leftovers, make_workspace, me
 
 from rlhf_core.config.files import update_settings
 from rlhf_core.errors import RlhfError
-from rlhf_core.stages import STAGES
+from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.graph import freshness
 from rlhf_core.workspace.repro import reproduce
 

@@ -7,14 +7,15 @@ import pytest
 from workspace_kit import command
 
 import rlhf_flows
-from rlhf_core.config.files import load_settings, read_yaml
+from rlhf_core.config.files import load_settings
 from rlhf_core.config.params import Params
+from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.errors import InputError
-from rlhf_core.models.files import find_model
-from rlhf_core.stages import STAGES
+from rlhf_core.models.files import ModelSource, find_model
+from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.graph import stages_up_to
 from rlhf_core.workspace.links import refresh_links
-from rlhf_core.workspace.scaffold import EXAMPLE, TEMPLATE, mixed_with_example
+from rlhf_core.workspace.scaffold import EXAMPLE, mixed_with_example
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -77,11 +78,10 @@ def test_the_graph_is_dvcs(example):
     assert list(stages_up_to(example, ["dpo"])) == ["prepare", "sft", "reward", "rollout", "dpo"]
 
 
-def test_each_block_of_params_is_tracked_by_a_stage():
-    stages = read_yaml(TEMPLATE / "dvc.yaml")["stages"].values()
-    tracked = {key for stage in stages for key in stage["params"] if isinstance(key, str)}
+def test_each_block_of_params_is_tracked_by_a_stage_and_the_repositorys_graph_is_the_tables(example):
+    tracked = {key for stage in STAGES.values() for key in stage.settings}
     assert set(Params.model_fields) - tracked == {"format", "rounds"} and "rounds.reference" in tracked
-    assert (REPOSITORY / "dvc.yaml").read_text() == (TEMPLATE / "dvc.yaml").read_text()
+    assert (REPOSITORY / "dvc.yaml").read_text() == (example / "dvc.yaml").read_text()
 
 
 def test_a_stages_output_cannot_be_named_as_an_input(tmp_path):
@@ -113,7 +113,7 @@ def test_a_model_that_cannot_be_loaded_is_named_with_the_reason(tmp_path, files,
     for name, text in files.items():
         (tmp_path / "model" / name).write_text(text)
     with pytest.raises(InputError, match=f"model.name: cannot load model: .*{message}"):
-        find_model(tmp_path, "model.name", "model")
+        find_model(tmp_path, ModelSource("model.name", "model"))
 
 
 def test_help_imports_nothing_heavy():

@@ -4,6 +4,8 @@ import json
 
 from rlhf_core.config.files import build_settings
 from rlhf_core.planner.plan import plan_stage
+from rlhf_core.stages.sources import Sources
+from rlhf_core.stages.table import STAGES
 
 GIB = 2**30
 
@@ -55,4 +57,13 @@ def settings_for(root, model, *changes):
 
 
 def plan_for(root, model, stage, *changes):
-    return plan_stage(root, settings_for(root, model, *changes), stage)
+    return plan_named(root, settings_for(root, model, *changes), stage)
+
+
+def ahead(root, settings, stage):
+    """A stage's models, as `rlhf plan` foresees them."""
+    return STAGES[stage].planned(Sources(root, settings.params, ahead=True))
+
+
+def plan_named(root, settings, stage):
+    return plan_stage(root, settings, ahead(root, settings, stage))

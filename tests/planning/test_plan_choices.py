@@ -6,13 +6,13 @@ import shlex
 from dataclasses import replace
 
 import pytest
-from plan_kit import GIB, nodes, plan_for, roles, settings_for, write_model
+from plan_kit import GIB, ahead, nodes, plan_for, plan_named, roles, settings_for, write_model
 
 from rlhf_core.config.cluster import Cluster, Layout
 from rlhf_core.config.files import parse_assignments
 from rlhf_core.errors import InputError
-from rlhf_core.planner.plan import plan_stage, plan_stages, smaller_cluster
-from rlhf_core.stages import STAGES
+from rlhf_core.planner.plan import plan_stages, smaller_cluster
+from rlhf_core.stages.table import STAGES
 
 CPU = {"nodes": nodes(gpus=0, memory="32GiB")}
 EIGHT = roles("policy", "critic", "reference", "reward", "sampler", workers=8)
@@ -38,10 +38,10 @@ def test_auto_gets_leaner_as_gpus_get_smaller_and_keeps_what_is_written(tmp_path
 @pytest.mark.parametrize("stage", [stage for stage in STAGES if stage != "prepare"])
 def test_the_cluster_to_launch_is_valid_complete_and_plans_the_same(tmp_path, stage):
     settings = settings_for(tmp_path, "8b", EIGHT, {"nodes": nodes()})
-    plan = plan_stage(tmp_path, settings, stage)
+    plan = plan_named(tmp_path, settings, stage)
     assert "auto" not in json.dumps(plan.to_json()["roles"])
     assert Cluster.model_validate(plan.cluster.model_dump(mode="json")) == plan.cluster
-    again = plan_stage(tmp_path, replace(settings, cluster=plan.cluster), stage)
+    again = plan_named(tmp_path, replace(settings, cluster=plan.cluster), stage)
     assert (again.peak_host_bytes, again.peak_device_bytes) == (plan.peak_host_bytes, plan.peak_device_bytes)
 
 
@@ -128,25 +128,29 @@ def test_more_workers_than_gpus_is_bad_input(tmp_path):
     ],
 )
 def test_every_remedy_fits_when_it_is_pasted_back(tmp_path, model, stages, job, offered):
-    plans = plan_stages(tmp_path, settings_for(tmp_path, model, job), stages)
+    def plan_all(*changes):
+        settings = settings_for(tmp_path, model, *changes)
+        return plan_stages(tmp_path, settings, [ahead(tmp_path, settings, stage) for stage in stages])
+
+    plans = plan_all(job)
     refused = next(plan for plan in plans if not plan.fits)
     assert any(key.endswith(offered) for remedy in refused.remedies for key in remedy.changes)
     for remedy in refused.remedies:
         pasted = parse_assignments(shlex.split(remedy.arguments)[1::2])
         assert pasted == remedy.changes
         assert remedy.arguments in refused.explain()
-        assert all(plan.fits for plan in plan_stages(tmp_path, settings_for(tmp_path, model, job, pasted), stages))
+        assert all(plan.fits for plan in plan_all(job, pasted))
 
 
 @pytest.mark.parametrize(("model", "hardware", "limit"), [("135m", CPU, "host"), ("8b", {"nodes": nodes()}, "device")])
 def test_each_death_gets_a_smaller_layout_until_there_is_none(tmp_path, model, hardware, limit):
     written = roles("policy", workers=2, zero_stage=2, micro_batch_tokens=2048, gradient_checkpointing=False)
     settings = settings_for(tmp_path, model, hardware, written, {"data.max_length": 256})
-    cluster, peaks = plan_stage(tmp_path, settings, "sft").cluster, []
+    cluster, peaks = plan_named(tmp_path, settings, "sft").cluster, []
     while cluster:
         assert cluster.roles.policy.workers == 2
-        peaks.append(getattr(plan_stage(tmp_path, replace(settings, cluster=cluster), "sft"), f"peak_{limit}_bytes"))
-        cluster = smaller_cluster(tmp_path, settings, "sft", cluster, limit, "policy")
+        peaks.append(getattr(plan_named(tmp_path, replace(settings, cluster=cluster), "sft"), f"peak_{limit}_bytes"))
+        cluster = smaller_cluster(tmp_path, settings, ahead(tmp_path, settings, "sft"), cluster, limit, "policy")
     assert len(peaks) > 1
     assert all(after <= 0.95 * before for before, after in itertools.pairwise(peaks))
 
@@ -154,8 +158,8 @@ def test_each_death_gets_a_smaller_layout_until_there_is_none(tmp_path, model, h
 def test_a_death_on_one_gpu_changes_only_the_roles_that_use_it(tmp_path):
     job = {"nodes": nodes(2), "placement": "apart", **roles("policy", "critic", workers=4)}
     settings = settings_for(tmp_path, "8b", job, roles("sampler", engine="vllm"))
-    failed = plan_stage(tmp_path, settings, "ppo").cluster
-    smaller = smaller_cluster(tmp_path, settings, "ppo", failed, "device", "critic")
+    failed = plan_named(tmp_path, settings, "ppo").cluster
+    smaller = smaller_cluster(tmp_path, settings, ahead(tmp_path, settings, "ppo"), failed, "device", "critic")
     assert smaller.roles.critic != failed.roles.critic
     assert smaller.roles.policy == failed.roles.policy
 
@@ -163,6 +167,6 @@ def test_a_death_on_one_gpu_changes_only_the_roles_that_use_it(tmp_path):
 def test_a_later_stage_is_planned_from_the_sft_model_when_the_original_is_gone(tmp_path):
     settings = settings_for(tmp_path, "135m", CPU, {"model.name": "./gone"})
     with pytest.raises(InputError, match=r"model\.name"):
-        plan_stage(tmp_path, settings, "dpo")
+        plan_named(tmp_path, settings, "dpo")
     write_model(tmp_path, "135m", "models/sft")
-    assert plan_stage(tmp_path, settings, "dpo").fits
+    assert plan_named(tmp_path, settings, "dpo").fits

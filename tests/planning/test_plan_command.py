@@ -14,7 +14,7 @@ from plan_kit import GIB, nodes, write_model
 from rlhf_core.config.files import build_settings
 from rlhf_core.errors import InputError
 from rlhf_core.planner.hardware import detect_node
-from rlhf_core.stages import STAGES
+from rlhf_core.stages.table import STAGES
 from rlhf_flows.commands.importing import import_script
 from rlhf_flows.commands.planning import plan
 
@@ -78,7 +78,7 @@ def test_with_no_stage_the_tightest_is_shown_and_the_remedies_cure_all(tmp_path,
 
 def test_an_unknown_stage_lists_the_stages(tmp_path, run):
     write_job(tmp_path, "135m")
-    with pytest.raises(InputError, match=r"no stage sfd\. The stages are prepare, sft,"):
+    with pytest.raises(InputError, match=r"no stage sfd\. Did you mean sft\? The stages are prepare, sft,"):
         run("sfd")
 
 

@@ -12,9 +12,9 @@ from rlhf_core.errors import InputError
 from rlhf_core.modeling import generation, vocabulary
 from rlhf_core.modeling.cpu import logits
 from rlhf_core.modeling.lora import add_adapters
-from rlhf_core.planner import activations, model_memory, sampler_memory, workload
+from rlhf_core.models.files import ModelSource
+from rlhf_core.planner import activations, model_memory, sampler_memory
 from rlhf_core.planner.model_shape import read_shape, shape_of
-from rlhf_core.stages import fitting
 from rlhf_core.workers import engine, stepping, training_state, vllm_sampler, weights
 
 DECODERS = "llama mistral mixtral qwen2 qwen3 qwen2_moe qwen3_moe gemma gemma2 gemma3_text gpt2 gpt_neox opt phi phi3"
@@ -60,7 +60,6 @@ def test_limits_are_those_of_the_workers():
     assert sampler_memory.PREFILL_TOKENS[True] == generation.PREFILL_TOKENS_DEVICE
     assert activations.KERNEL_CHUNK_ELEMENTS == logits.CHUNK_ELEMENTS
     assert sampler_memory.CPU_BLOCK == vllm_sampler.CPU_BLOCK
-    assert workload.INFERENCE_CHUNK == fitting.INFERENCE_CHUNK
     assert activations.CHUNK_ELEMENTS[False] == vocabulary.CHUNK_ELEMENTS_CPU
     assert activations.CHUNK_ELEMENTS[True] == vocabulary.CHUNK_ELEMENTS_DEVICE
 
@@ -76,4 +75,4 @@ def test_an_unknown_architecture_is_planned_like_llama_and_the_plan_says_so(tmp_
 def test_a_config_that_gives_no_sizes_is_bad_input(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(InputError, match=r"model\.name: cannot plan for \.: its config\.json"):
-        read_shape(tmp_path, "model.name", ".")
+        read_shape(tmp_path, ModelSource("model.name", "."), "bf16")

@@ -6,7 +6,7 @@ from rig import copy_workspace, open_rig
 from workspace_kit import ROUNDS, make_workspace
 
 import rlhf_flows
-from rlhf_core.stages import STAGES
+from rlhf_core.stages.table import STAGES
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import pytest
 from workspace_kit import command, events, leftovers, metrics, start
 
 from rlhf_core.config.files import update_settings
-from rlhf_core.stages import STAGES
+from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.git import tags
 
 

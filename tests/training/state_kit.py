@@ -3,8 +3,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+from rlhf_core.algorithms.objectives import LanguageModelling
 from rlhf_core.modeling.groups import Group
-from rlhf_core.modeling.objectives import LanguageModelling
 from rlhf_core.storage.store import Store
 from rlhf_core.workers.specs import Example, Task
 

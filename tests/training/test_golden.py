@@ -74,7 +74,7 @@ def test_the_curves_have_not_moved(workers, start, tmp_path, case):
     if stage in ("dpo", "ppo"):
         workers.run(root, stage, settings={stage: settings} if settings else {})
     rows = json.loads((root / "plots" / f"{stage}.json").read_text())
-    curves = {name: [row.get(name) for row in rows] for name in rows[-1] if name not in UNSTEADY}
+    curves = {name: [row[name] for row in rows if name in row] for name in rows[-1] if name not in UNSTEADY}
     golden = json.loads(GOLDEN.read_text())
     if os.environ.get("RLHF_RECORD_GOLDEN"):
         golden[case] = curves

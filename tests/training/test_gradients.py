@@ -6,8 +6,9 @@ import torch
 from model_kit import gradients, plain_log_probs, plain_values, random_groups, save_model, tiny_model
 from torch.nn.functional import logsigmoid
 
-from rlhf_core.config.params import Dpo
-from rlhf_core.modeling import objectives
+from rlhf_core.algorithms import objectives, rl_objectives
+from rlhf_core.algorithms.selection import preference_loss, rl_function
+from rlhf_core.config.params import Dpo, Ppo
 from rlhf_core.workers.specs import Example, Task
 
 from .state_kit import LAYOUTS, imitate, layout_name, state_of
@@ -39,7 +40,7 @@ def dpo(model, groups):
     reference = np.array([-20.0, -23.0], dtype=np.float32)
     sums = [[x.sum() for x in log_probs(model, group)] for group in groups]
     loss = torch.stack([-logsigmoid(0.1 * ((chosen + 20) - (rejected + 23))) for chosen, rejected in sums]).mean()
-    objective = objectives.Preference(Dpo(beta=0.1), len(groups), 1)
+    objective = objectives.Preference(*preference_loss(None, Dpo()), Dpo(beta=0.1), len(groups), 1)
     return Task(objective, [Example(group, {"reference": reference}) for group in groups]), loss
 
 
@@ -55,14 +56,18 @@ def ppo_policy(model, groups):
             {
                 "old_log_probs": x.detach().numpy() + 0.2 * noise(g, 0),
                 "advantages": noise(g, 1),
-                "importance": abs(noise(g, 2)),
+                "sampled_log_probs": x.detach().numpy() + noise(g, 2),
+                "reference_log_probs": noise(g, 3),
             },
         )
         for g, x in zip(groups, new, strict=True)
     ]
     ratio, advantage = (torch.cat(new) - joined(examples, "old_log_probs")).exp(), joined(examples, "advantages")
-    each = torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2)) * joined(examples, "importance")
-    return Task(objectives.PolicyGradient(len(each), 0.2), examples, temperature=0.7), each.mean()
+    importance = (joined(examples, "old_log_probs") - joined(examples, "sampled_log_probs")).exp().clamp(max=2)
+    each = torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2)) * importance
+    return Task(
+        rl_objectives.PolicyGradient(rl_function(None, Ppo(), "loss"), Ppo(), len(each)), examples, temperature=0.7
+    ), each.mean()
 
 
 def ppo_critic(model, groups):
@@ -70,7 +75,7 @@ def ppo_critic(model, groups):
     values = torch.cat([plain_values(model, g.prompt, answer)[:-1] for g in groups for answer in g.answers])
     old, returns = joined(examples, "old_values"), joined(examples, "returns")
     each = torch.max((values - returns) ** 2, (torch.clamp(values, old - 0.2, old + 0.2) - returns) ** 2) / 2
-    return Task(objectives.ValueRegression(len(each), 0.2), examples), each.mean()
+    return Task(rl_objectives.ValueRegression(len(each), 0.2), examples), each.mean()
 
 
 def assert_gradients_match(remote, model, algorithm, steps, tolerance=1e-4):
@@ -106,10 +111,12 @@ def test_accumulation_does_not_average_averages(workers, tmp_path, ranks, budget
 def test_a_step_reads_the_values_from_before_it_and_learns_their_returns(workers, tmp_path, groups):
     remote = workers.load(save_model(tmp_path, scorer=True), "scorer", micro_batch_tokens=12, zero_stage=3)
     before = [answer.tokens.copy() for group in remote.infer(groups).result() for answer in group]
-    examples = [Example(group, {"rewards": noise(group, 0)}) for group in groups]
-    rewards = joined(examples, "rewards").split([len(values) for values in before])
+    examples = [Example(group, {"token_rewards": noise(group, 0)}) for group in groups]
+    rewards = joined(examples, "token_rewards").split([len(values) for values in before])
     errors = np.concatenate([x.numpy()[::-1].cumsum()[::-1] - v for x, v in zip(rewards, before, strict=True)])
-    objective = objectives.OnlyValueUpdate(objectives.ValueRegression(len(errors), 0.2), gamma=1.0, lam=1.0)
+    objective = rl_objectives.OnPolicyValueRegression(
+        rl_objectives.ValueRegression(len(errors), 0.2), gamma=1.0, lam=1.0
+    )
     statistics, outputs = remote.step_with_outputs(Task(objective, examples), 0.1)
     torch.testing.assert_close([answer.tokens.copy() for group in outputs for answer in group], before)
     assert statistics["value_loss"] == pytest.approx((errors**2).mean() / 2, rel=1e-4)

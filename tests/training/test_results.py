@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 from workspace_kit import curve, metrics, weights, write_rows
 
 import rlhf_flows
-from rlhf_core.config.files import load_settings, read_yaml
+from rlhf_core.config.files import load_settings
+from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.errors import InputError
 from rlhf_core.runtime.events import Reporter
 from rlhf_flows.cli import app

@@ -14,7 +14,7 @@ from workspace_kit import curve, make_workspace, metrics, weights
 
 from rlhf_core.datasets.prepared import PreparedSplit
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.stages.ppo import Trainer
+from rlhf_core.stages import updates
 from rlhf_core.stages.sampling import requests_for
 from rlhf_core.workers.remote import RemoteSampler
 
@@ -107,7 +107,7 @@ def test_a_steps_only_update_gives_what_a_separate_pass_for_old_log_probs_does(w
 
     alone = results()
     assert 0 < max(curve(root, "ppo", "sampler_gap")) < 1e-4 and curve(root, "ppo", "kl")[-1] != 0
-    monkeypatch.setattr(Trainer, "updates_once", lambda self, step: False)
+    monkeypatch.setattr(updates, "updates_once", lambda ppo, step: False)
     assert alone == pytest.approx(results(), abs=1e-3)
 
 

@@ -73,7 +73,7 @@ def test_the_champion_follows_from_rounds_and_choices(tmp_path):
     assert now() == (6, 1, 2, "a", 1)
     history.add_choice(tmp_path, history.Choice(after=5, champion=0, model={}, sft="b", new_line=True))
     assert now() == (6, 6, 0, "b", 0)
-    for text, message in (('{"format": 2}', "needs a later release"), ("<<<<<<<", "is damaged")):
+    for text, message in (('{"format": 2}', "has format 2.*Upgrade rlhf-flows"), ("<<<<<<<", "is damaged")):
         (tmp_path / history.outcome_path(5)).write_text(text)
         with pytest.raises(InputError, match=message):
             now()

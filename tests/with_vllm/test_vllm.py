@@ -8,9 +8,9 @@ from model_kit import random_groups, save_model
 from rig import copy_workspace, open_rig
 from workspace_kit import command, curve, leftovers, make_workspace, metrics
 
+from rlhf_core.algorithms.objectives import LanguageModelling
 from rlhf_core.errors import RunError
 from rlhf_core.modeling.groups import Group, Request, Sampling
-from rlhf_core.modeling.objectives import LanguageModelling
 from rlhf_core.workers.remote import RemoteSampler
 from rlhf_core.workers.specs import Example, Task
 from rlhf_core.workers.vllm_sampler import WeightUpdates

@@ -1,4 +1,4 @@
-"""From rewards to advantages, over a whole step's answers at once.
+"""What the RL algorithms share on the way from rewards to advantages, over a whole step's answers.
 
 Per-token tensors are [answers, longest answer], with zeros after each answer's end; `mask` marks the real tokens.
 """
@@ -8,8 +8,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-
-from ..config.params import Ppo
 
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
@@ -33,31 +31,6 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tens
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
     real = values[mask]
     return (values - real.mean()) * torch.rsqrt(real.var(correction=0) + 1e-8) * mask
-
-
-def group_relative(scores: Tensor, samples: int) -> Tensor:
-    """GRPO: each score, standardised among the answers to its prompt."""
-    groups = scores.view(-1, samples)
-    return ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).flatten()
-
-
-def leave_one_out(scores: Tensor, samples: int) -> Tensor:
-    """RLOO: each score, less the mean of the other answers to its prompt."""
-    groups = scores.view(-1, samples)
-    return (groups - (groups.sum(1, keepdim=True) - groups) / (samples - 1)).flatten()
-
-
-def estimate_advantages(
-    ppo: Ppo, scores: Tensor, kl: Tensor, values: Tensor, mask: Tensor, kl_coef: float
-) -> tuple[Tensor, Tensor]:
-    """Each algorithm's advantages, and the returns that PPO's critic learns. Without a critic, `values` is zeros."""
-    rewards = token_rewards(scores, kl, mask, kl_coef)
-    advantages, returns = gae(rewards, values, ppo.gamma, ppo.lam if ppo.algorithm == "ppo" else 1.0)
-    if ppo.algorithm == "grpo":  # its KL term is in the loss
-        return group_relative(scores, ppo.samples)[:, None] * mask, returns
-    if ppo.algorithm == "rloo":
-        return leave_one_out(rewards.sum(1), ppo.samples)[:, None] * mask, returns
-    return whiten(advantages, mask), returns
 
 
 def adapted_kl_coef(coef: float, kl: float, target: float, answers: int, horizon: int) -> float:

@@ -1,0 +1,18 @@
+"""Direct preference optimisation (Rafailov et al. 2023)."""
+
+from torch import Tensor
+
+from .losses import bradley_terry_loss
+
+
+def loss(
+    chosen: Tensor,
+    rejected: Tensor,
+    reference_chosen: Tensor,
+    reference_rejected: Tensor,
+    beta: float,
+    label_smoothing: float,
+) -> Tensor:
+    chosen_log_ratio = chosen - reference_chosen
+    rejected_log_ratio = rejected - reference_rejected
+    return bradley_terry_loss(beta * (chosen_log_ratio - rejected_log_ratio), label_smoothing)

@@ -1,0 +1,14 @@
+"""Group relative policy optimisation (Shao et al. 2024)."""
+
+from torch import Tensor
+
+from .losses import clipped_policy_loss
+
+loss = clipped_policy_loss
+
+
+def advantage(rewards: Tensor, group_size: int) -> Tensor:
+    """Each reward, standardised among the answers to its prompt."""
+    groups = rewards.view(-1, group_size)
+    centred = groups - groups.mean(1, keepdim=True)
+    return (centred / (groups.std(1, keepdim=True) + 1e-4)).flatten()

@@ -1,0 +1,104 @@
+"""The objectives of RL's policy and critic, and the advantages that the policy learns from."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..config.params import Ppo
+from ..modeling.networks import Output
+from ..modeling.packing import Batch
+from ..runtime.functions import Function
+from . import losses
+from .advantages import gae
+from .calling import call_checked
+from .objectives import Given, Shares
+
+
+def estimate_advantages(
+    function: Function, ppo: Ppo, rewards: Tensor, token_rewards: Tensor, mask: Tensor, values: Tensor | None
+) -> Tensor:
+    """Call the advantage function on a whole step's answers. Returns [answers, longest answer]."""
+    offered = {"rewards": rewards, "token_rewards": token_rewards, "mask": mask}
+    if values is not None:
+        offered["values"] = values
+    copies = {name: tensor.clone() for name, tensor in offered.items()}  # it may change them in place
+    settings = {"group_size": ppo.samples, "gamma": ppo.gamma, "lam": ppo.lam}
+    shapes = {"answer": rewards.shape, "token": mask.shape}
+    return call_checked(function, copies | settings, shapes).detach().float()
+
+
+@dataclass(frozen=True)
+class PolicyGradient:
+    """An RL loss. Given, per token: `old_log_probs`, `sampled_log_probs`, `reference_log_probs` and `advantages`."""
+
+    loss: Function
+    settings: Ppo
+    tokens: int
+    #: The weight of a KL term in the loss. 0 where the KL penalty is in the rewards.
+    kl_coef: float = 0.0
+
+    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
+        clip, mask = self.settings.clip, batch.mask()
+        log_probs = output.tokens.clone()  # taking a gradient towards the engine's own output would fire its hooks
+        ratio = losses.probability_ratio(log_probs, given["old_log_probs"])
+        per_token = {name: given[name] for name in ("old_log_probs", "reference_log_probs", "advantages")}
+        per_token |= {"log_probs": log_probs, "ratio": ratio}
+        offered = {name: batch.padded(values) for name, values in per_token.items()} | {"mask": mask, "clip": clip}
+        each = call_checked(self.loss, offered, {"answer": mask.shape[:1], "token": mask.shape}, log_probs)[mask]
+        cap = self.settings.importance_cap
+        each = each.float() * losses.importance_weights(given["old_log_probs"], given["sampled_log_probs"], cap)
+        if self.kl_coef:
+            each = each + self.kl_coef * losses.kl_loss(log_probs, given["reference_log_probs"])
+        loss = each.sum() / self.tokens
+        return loss, {
+            "policy_loss": loss,
+            "ratio": ratio.sum() / self.tokens,
+            "clipped": ((ratio - 1).abs() > clip).sum() / self.tokens,
+        }
+
+
+@dataclass(frozen=True)
+class OnPolicyGradient:
+    """`PolicyGradient` for answers that get one optimiser step, whose own forward pass gives the old log-probs."""
+
+    gradient: PolicyGradient
+
+    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
+        old, tokens = output.tokens.detach(), self.gradient.tokens
+        loss, shares = self.gradient(output, batch, {**given, "old_log_probs": old})
+        return loss, {
+            **shares,
+            "kl": (old - given["reference_log_probs"]).sum() / self.gradient.settings.rollout_batch_size,
+            "entropy": -old.sum() / tokens,
+            "sampler_gap": (old - given["sampled_log_probs"]).abs().sum() / tokens,
+        }
+
+
+@dataclass(frozen=True)
+class ValueRegression:
+    """The critic's clipped loss. Given, per token: `old_values` and `returns`."""
+
+    tokens: int
+    clip: float
+
+    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
+        each = losses.clipped_value_loss(output.tokens, given["old_values"], given["returns"], self.clip)
+        loss = each.sum() / self.tokens
+        return loss, {"value_loss": loss}
+
+
+@dataclass(frozen=True)
+class OnPolicyValueRegression:
+    """`ValueRegression` for answers that get one optimiser step, whose own forward pass gives the old values.
+
+    Given, per token: `token_rewards`.
+    """
+
+    regression: ValueRegression
+    gamma: float
+    lam: float
+
+    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
+        old = output.tokens.detach()
+        _, returns = gae(batch.padded(given["token_rewards"]).cpu(), batch.padded(old).cpu(), self.gamma, self.lam)
+        return self.regression(output, batch, {"old_values": old, "returns": returns.to(old.device)[batch.mask()]})

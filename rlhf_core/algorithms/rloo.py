@@ -1,0 +1,14 @@
+"""REINFORCE leave-one-out (Ahmadian et al. 2024)."""
+
+from torch import Tensor
+
+from .losses import clipped_policy_loss
+
+loss = clipped_policy_loss
+
+
+def advantage(token_rewards: Tensor, group_size: int) -> Tensor:
+    """Each answer's total reward, less the mean of the other answers to its prompt."""
+    groups = token_rewards.sum(1).view(-1, group_size)
+    others = (groups.sum(1, keepdim=True) - groups) / (group_size - 1)
+    return (groups - others).flatten()

@@ -1,0 +1,25 @@
+"""The loss and advantage functions that the settings choose. A built-in one is not imported until it is called."""
+
+from pathlib import Path
+
+from ..config.algorithms import PREFERENCE_LOSSES, PreferenceLoss
+from ..config.params import Dpo, Ppo
+from ..errors import InputError
+from ..runtime.functions import Function, find_function
+
+
+def preference_loss(root: Path, dpo: Dpo) -> tuple[Function, PreferenceLoss]:
+    """The function of `dpo.loss`, and what it needs. For the user's own, that follows from its arguments."""
+    if row := PREFERENCE_LOSSES.get(dpo.loss):
+        return Function("dpo.loss function", f"{__package__}.{row.file}:loss"), row
+    function = find_function(root, "dpo.loss function", dpo.loss)
+    if dpo.label_smoothing and not function.takes("label_smoothing"):
+        raise InputError(f"dpo.label_smoothing is set, but the {function} does not take `label_smoothing`.")
+    return function, PreferenceLoss(dpo.loss, reference=function.takes("reference_chosen", "reference_rejected"))
+
+
+def rl_function(root: Path, ppo: Ppo, name: str) -> Function:
+    """The `loss` or the `advantage`: the user's own if that setting names one, and otherwise the algorithm's."""
+    if own := getattr(ppo, name):
+        return find_function(root, f"ppo.{name} function", own)
+    return Function(f"ppo.{name} function", f"{__package__}.{ppo.needs.file}:{name}")

@@ -1,0 +1,38 @@
+"""Trying the user's loss and advantage functions on made-up answers, so that a mistake shows before any training."""
+
+from pathlib import Path
+
+import torch
+
+from ..config.params import Dpo, Ppo
+from ..modeling.groups import Group
+from ..modeling.networks import Output
+from ..modeling.packing import Batch, pack
+from .objectives import Preference
+from .rl_objectives import PolicyGradient, estimate_advantages
+from .selection import preference_loss, rl_function
+
+
+def _made_up(prompts: int, answers: int) -> tuple[Batch, torch.Tensor]:
+    """A batch and its log-probs. The answers differ in length, and there are more tokens in each than answers."""
+    lengths = iter(range(prompts * answers + 1, 2 * prompts * answers + 1))
+    groups = [Group([0], [[0] * next(lengths) for _ in range(answers)]) for _ in range(prompts)]
+    batch = pack(groups, torch.device("cpu"))
+    return batch, torch.linspace(-2.0, -0.5, len(batch.targets), requires_grad=True)
+
+
+def try_preference_loss(root: Path, dpo: Dpo) -> None:
+    batch, log_probs = _made_up(prompts=3, answers=2)
+    objective = Preference(*preference_loss(root, dpo), dpo, pairs=3, chosen_tokens=sum(batch.lengths()[0::2]))
+    objective(Output(log_probs), batch, {"reference": 1.01 * batch.per_answer(log_probs.detach())})
+
+
+def try_rl_functions(root: Path, ppo: Ppo) -> None:
+    batch, log_probs = _made_up(prompts=2, answers=ppo.samples)
+    numbers, mask = log_probs.detach(), batch.mask()
+    padded = batch.padded(numbers)
+    values = padded / 2 if ppo.needs.critic else None
+    advantages = estimate_advantages(rl_function(root, ppo, "advantage"), ppo, padded.sum(1), padded, mask, values)
+    given = dict.fromkeys(("old_log_probs", "sampled_log_probs", "reference_log_probs"), 1.01 * numbers)
+    objective = PolicyGradient(rl_function(root, ppo, "loss"), ppo, len(numbers))
+    objective(Output(log_probs), batch, {**given, "advantages": advantages[mask]})

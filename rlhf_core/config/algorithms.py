@@ -1,0 +1,47 @@
+"""The built-in preference losses and RL algorithms, with what each needs.
+
+A row names its file in `rlhf_core.algorithms`. The needs stand here so that the settings and the memory plan know
+them without importing torch.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PreferenceLoss:
+    """A value of `dpo.loss`. Its file has the function `loss`."""
+
+    file: str
+    #: It reads a reference model's log-probs.
+    reference: bool = False
+    #: It takes `dpo.label_smoothing`.
+    smoothing: bool = False
+    #: It compares means over each answer's tokens, so the reported accuracy and margin do too.
+    per_token: bool = False
+    #: It never sees the rejected answer, which is then not computed.
+    chosen_only: bool = False
+
+
+@dataclass(frozen=True)
+class RLAlgorithm:
+    """A value of `ppo.algorithm`. Its file has the functions `advantage` and `loss`."""
+
+    file: str
+    critic: bool = False
+    #: The default of `ppo.samples_per_prompt`. Above 1, the algorithm compares a prompt's answers with each other.
+    group_size: int = 1
+
+
+PREFERENCE_LOSSES = {
+    "dpo": PreferenceLoss("dpo", reference=True, smoothing=True),
+    "ipo": PreferenceLoss("ipo", reference=True, per_token=True),
+    "simpo": PreferenceLoss("simpo", smoothing=True, per_token=True),
+    "best_of_n": PreferenceLoss("best_of_n", chosen_only=True),
+}
+
+RL_ALGORITHMS = {
+    "ppo": RLAlgorithm("ppo", critic=True),
+    "grpo": RLAlgorithm("grpo", group_size=4),
+    "rloo": RLAlgorithm("rloo", group_size=4),
+    "reinforce++": RLAlgorithm("reinforce_plus_plus"),
+}

@@ -1,0 +1,49 @@
+"""Reading and writing YAML as DVC reads it, with the user's comments kept."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.comments import CommentedMap
+
+from ..errors import InputError
+
+
+def _yaml() -> YAML:
+    """The parser that DVC uses, so that both read `5e-7` as a number. It keeps comments."""
+    yaml = YAML()
+    yaml.width = 4096
+    yaml.preserve_quotes = True
+    yaml.representer.add_representer(type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null"))
+    return yaml
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        document = _yaml().load(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing. `rlhf init DIR` makes a workspace.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path.name} is not UTF-8, the only encoding that DVC reads. Save it as UTF-8.") from None
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{path.name}{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
+    if document is None:
+        return CommentedMap()
+    if not isinstance(document, dict):
+        raise InputError(f"{path.name} must hold `key: value` lines.")
+    return document
+
+
+def write_yaml(path: Path, document: Mapping[str, Any], indent_lists: bool = False) -> None:
+    """Write a file that appears whole or not at all."""
+    yaml, text = _yaml(), io.StringIO()
+    if indent_lists:
+        yaml.indent(sequence=4, offset=2)
+    yaml.dump(document, text)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text.getvalue(), encoding="utf-8")
+    partial.replace(path)

@@ -1,0 +1,56 @@
+"""How a stage says which models it loads. The memory plan and the launcher read the same list."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ..config.params import Optimisation, Params
+from ..models.files import ModelSource
+
+Head = Literal["policy", "scorer", "sampler"]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a model gets in one call, over all its ranks. A group is a prompt and its answers."""
+
+    #: The kind of prepared data that the groups come from.
+    data: str
+    groups: int
+    answers: int = 1
+    #: The longest answer, where answers are sampled. None where they come with the data.
+    new_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelUse:
+    """One model of a stage."""
+
+    name: str
+    source: ModelSource
+    head: Head
+    #: What it reads without gradients or, for the sampler, writes.
+    reads: Work
+    #: The terms of an optimiser step, and the optimiser's settings with any adapters. A frozen model has neither.
+    learns: tuple[Work, ...] = ()
+    optimisation: Optimisation | None = None
+    #: The files hold a language model, which gets a new scoring head.
+    new_head: bool = False
+    ema_decay: float | None = None
+
+    def max_length(self, params: Params) -> int:
+        """The longest prompt and answer that a sampler is started for."""
+        return params.data.max_length + (self.reads.new_tokens or 0)
+
+
+@dataclass(frozen=True)
+class StageModels:
+    """A stage's models under any settings, since the search for remedies tries others than the user's."""
+
+    name: str
+    under: Callable[[Params], Sequence[ModelUse]]
+
+
+def role_of(name: str) -> str:
+    """The block of `roles` that a model runs under. Further reward models and the judge run under `reward`."""
+    return name if name in ("policy", "critic", "reference", "sampler") else "reward"

@@ -1,0 +1,90 @@
+"""Functions that a setting names, as `file.py:function` or `module:function`. Each gets the arguments that it names."""
+
+import functools
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import InputError, RunError, first_line
+
+
+@functools.cache
+def _run_file(path: Path, code: bytes) -> ModuleType:
+    module = ModuleType(f"rlhf_user_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    sys.path.append(str(path.parent))
+    exec(compile(code, path, "exec"), vars(module))
+    return module
+
+
+@dataclass(frozen=True)
+class Function:
+    """A function by name. It carries its file's content, so it also runs on a worker that lacks the file."""
+
+    #: What messages call it, such as `reward function`.
+    kind: str
+    source: str
+    path: Path | None = None
+    code: bytes = field(default=b"", repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.source}"
+
+    def load(self) -> Callable[..., Any]:
+        module, _, name = self.source.rpartition(":")
+        try:
+            function = getattr(_run_file(self.path, self.code) if self.path else importlib.import_module(module), name)
+            inspect.signature(function)
+        except (Exception, SystemExit) as error:  # importing runs the user's code
+            raise InputError(f"Cannot load the {self} ({first_line(error)}).") from None
+        return function
+
+    def takes(self, *names: str) -> bool:
+        """Whether the function names any of these arguments."""
+        return not inspect.signature(self.load()).parameters.keys().isdisjoint(names)
+
+    def arguments(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        """Choose from `offered` what the function names, or all of it if the function has `**kwargs`."""
+        parameters = inspect.signature(self.load()).parameters.values()
+        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        if missing := [name for name, p in named.items() if p.default is p.empty and name not in offered]:
+            raise InputError(
+                f"The {self} asks for `{missing[0]}`, but it can be given only: {', '.join(sorted(offered))}."
+            )
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        return {name: value for name, value in offered.items() if takes_all or name in named}
+
+    def __call__(self, /, **offered: Any) -> Any:
+        arguments = self.arguments(offered)
+        try:
+            return self.load()(**arguments)
+        except (Exception, SystemExit) as error:
+            if "out of memory" in str(error):  # the stage diagnoses that, and tries a smaller layout
+                raise
+            frames = traceback.extract_tb(error.__traceback__)
+            place = next((frame for frame in reversed(frames) if frame.filename == str(self.path)), frames[-1])
+            raise RunError(
+                f"The {self} raised {first_line(error)} ({Path(place.filename).name}, line {place.lineno})."
+            ) from None
+
+
+def find_function(root: Path, kind: str, source: str) -> Function:
+    """Find and load the function that `source` names, relative to the workspace."""
+    file = source.rpartition(":")[0]
+    if file.endswith(".py"):
+        path = root / Path(file).expanduser()
+        if not path.is_file():
+            raise InputError(f"Cannot load the {kind} {source} (there is no file {file}).")
+        function = Function(kind, source, path, path.read_bytes())
+    else:
+        sys.path.append(str(root))
+        function = Function(kind, source)
+    function.load()
+    return function

@@ -1,0 +1,118 @@
+"""The models that each stage loads. A stage that has nothing to do under the settings loads none."""
+
+import math
+from dataclasses import replace
+
+from ..algorithms.selection import preference_loss
+from ..config.params import NO_REWARD, OWN_PAIRS, Params
+from ..models.files import ModelSource
+from ..planner.uses import ModelUse, Work
+from ..rewards.sources import kind_of
+from .sources import Sources, starting_model
+
+#: Groups that a rank scores between two updates of the progress bar.
+INFERENCE_CHUNK = 32
+
+
+def _reward_models(sources: Sources, work: Work) -> list[ModelUse]:
+    """The parts of the reward that are models. Functions and services need no workers."""
+    return [
+        ModelUse(
+            name, sources.reward_model if name == "reward" else ModelSource("scoring.extra", source), "scorer", work
+        )
+        for name, (source, _) in sources.rewards.items()
+        if kind_of(source) == "model"
+    ]
+
+
+def sft(params: Params, sources: Sources) -> list[ModelUse]:
+    if params.sft.from_:
+        return []
+    step = Work("sft", sources.at_most("sft", "train", params.sft.batch_size))
+    held_out = replace(step, groups=max(step.groups, INFERENCE_CHUNK))
+    return [ModelUse("policy", starting_model(params), "policy", held_out, (step,), params.sft)]
+
+
+def reward(params: Params, sources: Sources) -> list[ModelUse]:
+    if given := params.reward.from_:
+        # A given model is only measured, and only if there are held-out pairs.
+        if (
+            given == NO_REWARD
+            or kind_of(given) != "model"
+            or not sources.summary.get("preference", {}).get("held_out", 1)
+        ):
+            return []
+        source = sources.reward_model if sources.ahead else ModelSource("reward.from", given)
+        return [ModelUse("reward", source, "scorer", Work("preference", INFERENCE_CHUNK, 2))]
+    step = Work("preference", sources.at_most("preference", "train", params.reward.batch_size), 2)
+    held_out = replace(step, groups=max(step.groups, INFERENCE_CHUNK))
+    return [ModelUse("policy", sources.sft, "scorer", held_out, (step,), params.reward, new_head=True)]
+
+
+def ppo(params: Params, sources: Sources) -> list[ModelUse]:
+    if not sources.has_reward:
+        return []
+    settings = params.ppo
+    samples = Work(
+        "prompts", settings.rollout_batch_size // settings.samples, settings.samples, settings.max_new_tokens
+    )
+    step = replace(samples, groups=math.ceil(samples.groups / settings.minibatches))
+    terms = (step, Work("pretrain", settings.ptx_batch_size)) if settings.ptx_coef else (step,)
+    uses = [
+        ModelUse("sampler", sources.sft, "sampler", samples),
+        ModelUse("policy", sources.sft, "policy", samples, terms, settings, ema_decay=settings.ema_decay),
+        *_reward_models(sources, samples),
+    ]
+    if not settings.lora.rank:  # otherwise the policy with its adapters off is the reference
+        uses.append(ModelUse("reference", sources.sft, "policy", samples))
+    if settings.needs.critic:
+        new_head = sources.critic == sources.sft
+        uses.append(ModelUse("critic", sources.critic, "scorer", samples, (step,), settings, new_head))
+    return uses
+
+
+def rollout(params: Params, sources: Sources) -> list[ModelUse]:
+    if params.dpo.pairs == OWN_PAIRS:
+        return []
+    prompts = sources.at_most("prompts", "train", params.rollout.prompts)
+    samples = Work("prompts", prompts, params.rollout.samples_per_prompt, params.rollout.max_new_tokens)
+    return [ModelUse("sampler", sources.parent, "sampler", samples), *_reward_models(sources, samples)]
+
+
+def dpo(params: Params, sources: Sources) -> list[ModelUse]:
+    settings = params.dpo
+    _, needs = preference_loss(sources.root, settings)
+    answers = 1 if needs.chosen_only else 2
+    if settings.pairs == OWN_PAIRS:
+        step = Work("preference", sources.at_most("preference", "train", settings.batch_size), answers)
+    else:
+        step = Work("prompts", min(settings.batch_size, params.rollout.prompts), answers, params.rollout.max_new_tokens)
+    uses = [ModelUse("policy", sources.parent, "policy", step, (step,), settings)]
+    reference = sources.parent if params.rounds.reference == "previous" else sources.sft
+    # With its adapters off, a LoRA policy is exactly the model that it started from.
+    if needs.reference and not (settings.lora.rank and reference == sources.parent):
+        uses.append(ModelUse("reference", reference, "policy", step))
+    return uses
+
+
+def _evaluation(params: Params, sources: Sources, trained: str, new_tokens: int) -> list[ModelUse]:
+    settings = params.evaluate
+    prompts = sources.at_most("prompts", "held_out", settings.prompts)
+    samples = Work("prompts", prompts, 1, settings.max_new_tokens or new_tokens)
+    uses = [
+        ModelUse("sampler", sources.sft, "sampler", samples),
+        ModelUse("policy", sources.output(trained, sources.sft), "policy", samples),
+        ModelUse("reference", sources.sft, "policy", samples),
+        *_reward_models(sources, samples),
+    ]
+    if settings.judge and kind_of(settings.judge.model) == "model":
+        uses.append(ModelUse("judge", ModelSource("evaluate.judge.model", settings.judge.model), "scorer", samples))
+    return uses
+
+
+def evaluate_ppo(params: Params, sources: Sources) -> list[ModelUse]:
+    return _evaluation(params, sources, "models/ppo", params.ppo.max_new_tokens) if sources.has_reward else []
+
+
+def evaluate_dpo(params: Params, sources: Sources) -> list[ModelUse]:
+    return _evaluation(params, sources, "models/dpo", params.rollout.max_new_tokens)

@@ -1,0 +1,136 @@
+"""The one table of stages. `dvc.yaml`, the memory plan, the launcher and `rlhf upgrade` all follow from it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..config.params import OWN_PAIRS, Params
+from ..config.round import ROUND_FILE
+from ..planner.uses import ModelUse, StageModels
+from . import models
+from .sources import Sources
+
+PARENT = "${round.parent}"
+
+
+@dataclass(frozen=True)
+class StageDef:
+    name: str
+    #: The module of this package whose `run(context)` does the work. Only the stage's own process imports it.
+    module: str
+    #: As in `dvc.yaml`. Each stage also writes `metrics/NAME.json`.
+    deps: Sequence[str]
+    params: Sequence[Any]
+    outs: Sequence[str]
+    #: The column of `plots/NAME.json` that DVC draws, for a stage that trains.
+    plot: str | None = None
+    models: Callable[[Params, Sources], Sequence[ModelUse]] = lambda params, sources: ()
+    #: Each kind of prepared data, and whether the stage needs training rows of it.
+    data: Callable[[Params], Mapping[str, Any]] = lambda params: {}
+    #: The workspace format that brought the stage.
+    since: int = 1
+    #: Those of `deps` and `params` that came after its release. Such a dependency is a link, and a setting is new.
+    added: Sequence[str] = ()
+
+    @property
+    def settings(self) -> list[str]:
+        """The keys of `params.yaml` that the stage depends on."""
+        return [key for key in self.params if isinstance(key, str)]
+
+    @property
+    def in_round(self) -> bool:
+        return any(PARENT in path for path in self.deps)
+
+    def planned(self, sources: Sources) -> StageModels:
+        return StageModels(self.name, lambda params: self.models(params, sources))
+
+
+_PREPARED = [f"data/prepared/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
+_PPO_FUNCTIONS = ["data/links/ppo_loss", "data/links/ppo_advantage"]
+_SCORERS = ["data/links/scoring", "data/links/judge"]
+
+_TABLE = [
+    StageDef(
+        "prepare",
+        module="prepare",
+        deps=[*(path.replace("prepared", "raw") for path in _PREPARED), "data/links/model", "data/links/template"],
+        params=["model", "data", "sft.from"],
+        outs=_PREPARED,
+    ),
+    StageDef(
+        "sft",
+        module="sft",
+        deps=["data/prepared/sft", "data/links/model", "data/links/template"],
+        params=["seed", "precision", "model", "sft"],
+        outs=["models/sft"],
+        plot="loss",
+        models=models.sft,
+        data=lambda params: {"sft": not params.sft.from_},
+    ),
+    StageDef(
+        "reward",
+        module="reward",
+        deps=["data/prepared/preference", "models/sft", "data/links/reward"],
+        params=["seed", "precision", "reward"],
+        outs=["models/reward"],
+        plot="loss",
+        models=models.reward,
+        data=lambda params: {"preference": not params.reward.from_},
+    ),
+    StageDef(
+        "ppo",
+        module="ppo",
+        deps=[
+            "data/prepared/prompts",
+            "data/prepared/pretrain",
+            "models/sft",
+            "models/reward",
+            "data/links/scoring",
+            *_PPO_FUNCTIONS,
+        ],
+        params=["seed", "precision", "scoring", "ppo"],
+        outs=["models/ppo"],
+        plot="reward",
+        models=models.ppo,
+        data=lambda params: {"prompts": params.has_reward, "pretrain": params.has_reward and params.ppo.ptx_coef},
+        added=_PPO_FUNCTIONS,
+    ),
+    StageDef(
+        "evaluate_ppo",
+        module="evaluate",
+        deps=["data/prepared/prompts", "models/sft", "models/reward", "models/ppo", *_SCORERS],
+        params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens"],
+        outs=["samples/evaluate_ppo.jsonl"],
+        models=models.evaluate_ppo,
+    ),
+    StageDef(
+        "rollout",
+        module="rollout",
+        deps=["data/prepared/prompts", PARENT, "models/reward", "data/links/scoring"],
+        params=["seed", "precision", "scoring", "rollout", "dpo.pairs", {ROUND_FILE: ["round"]}],
+        outs=["data/rollout/pairs"],
+        models=models.rollout,
+        data=lambda params: {"prompts": params.dpo.pairs != OWN_PAIRS},
+    ),
+    StageDef(
+        "dpo",
+        module="dpo",
+        # A model's record stands for it where it may also be the parent, since DVC refuses a path that is named twice.
+        deps=["${dpo.pairs}", PARENT, "models/sft/rlhf.json", "data/links/dpo_loss"],
+        params=["seed", "precision", "dpo", "rounds.reference"],
+        outs=["models/dpo"],
+        plot="loss",
+        models=models.dpo,
+        data=lambda params: {"preference": params.dpo.pairs == OWN_PAIRS},
+        added=["data/links/dpo_loss"],
+    ),
+    StageDef(
+        "evaluate_dpo",
+        module="evaluate",
+        deps=["data/prepared/prompts", "models/sft", "models/reward", "models/dpo", f"{PARENT}/rlhf.json", *_SCORERS],
+        params=["seed", "precision", "scoring", "evaluate", "rollout.max_new_tokens"],
+        outs=["samples/evaluate_dpo.jsonl"],
+        models=models.evaluate_dpo,
+    ),
+]
+STAGES = {stage.name: stage for stage in _TABLE}

@@ -1,0 +1,110 @@
+"""The optimiser steps that the policy and the critic take on one RL step's answers.
+
+With one epoch and one minibatch, a model's only update computes what a pass before it would, so that pass is left out.
+"""
+
+import numpy as np
+from torch import Tensor
+
+from ..algorithms.advantages import gae
+from ..algorithms.objectives import LanguageModelling
+from ..algorithms.rl_objectives import OnPolicyGradient, OnPolicyValueRegression, PolicyGradient, ValueRegression
+from ..algorithms.schedule import rate_factor
+from ..algorithms.selection import rl_function
+from ..cluster.group import Pending
+from ..config.params import Ppo
+from ..modeling.groups import Group
+from ..workers.remote import RemoteModel
+from ..workers.specs import AnswerOutput, Example, Task
+from .context import Context
+from .experience import Experience, per_token
+from .fitting import endless_slice, shuffled
+
+#: Keep these random numbers apart from each other, and from the other stages'.
+MINIBATCHES, PRETRAINING = 3, 4
+
+Updates = list[Pending[dict[str, float]]]
+
+
+def updates_once(ppo: Ppo, step: int) -> bool:
+    return ppo.epochs == ppo.minibatches == 1 and step >= ppo.critic_warmup_steps
+
+
+def minibatches(context: Context, step: int, groups: int) -> list[list[int]]:
+    """The groups of each optimiser step."""
+    ppo = context.params.ppo
+    orders = (shuffled(groups, context.params.seed, MINIBATCHES, step, epoch) for epoch in range(ppo.epochs))
+    return [part.tolist() for order in orders for part in np.array_split(order, ppo.minibatches)]
+
+
+class PolicyUpdates:
+    def __init__(self, context: Context, policy: RemoteModel) -> None:
+        self.context, self.ppo, self.policy = context, context.params.ppo, policy
+        self.loss = rl_function(context.root, self.ppo, "loss")
+        self.pretraining = context.training_data("pretrain") if self.ppo.ptx_coef else None
+
+    def old_log_probs(self, step: int, groups: list[Group]) -> Pending[list[list[AnswerOutput]]] | None:
+        """Start the pass for the old log-probs, unless the update will give them."""
+        return None if updates_once(self.ppo, step) else self.policy.infer(groups, self.ppo.temperature)
+
+    def _pretraining_tasks(self, update: int) -> list[Task]:
+        if self.pretraining is None:
+            return []
+        size = self.ppo.ptx_batch_size
+        rows = endless_slice(len(self.pretraining), update * size, size, self.context.params.seed, PRETRAINING)
+        groups = [record.group for record in self.pretraining.take(rows)]
+        objective = LanguageModelling(sum(group.trained_tokens for group in groups), self.ppo.ptx_coef, "ptx_loss")
+        return [Task(objective, [Example(group) for group in groups])]
+
+    def start(self, step: int, experience: Experience, advantages: Tensor, kl_coef: float) -> Updates:
+        """Start the step's updates. `kl_coef` weighs a KL term in the loss."""
+        ppo = self.ppo
+        if step < ppo.critic_warmup_steps:
+            return []
+        given = {
+            "old_log_probs": experience.old_log_probs,
+            "sampled_log_probs": experience.sampled_log_probs,
+            "reference_log_probs": experience.reference_log_probs,
+            "advantages": advantages,
+        }
+        rate = ppo.learning_rate * rate_factor(ppo, step, ppo.steps)
+        parts = minibatches(self.context, step, len(experience.groups))
+        updates = []
+        for number, part in enumerate(parts, start=step * len(parts)):
+            gradient = PolicyGradient(self.loss, ppo, experience.tokens(part), kl_coef)
+            objective = OnPolicyGradient(gradient) if updates_once(ppo, step) else gradient
+            task = Task(objective, experience.examples(part, **given), ppo.temperature)
+            updates.append(self.policy.step([task, *self._pretraining_tasks(number)], rate))
+        return updates
+
+
+class CriticUpdates:
+    def __init__(self, context: Context, critic: RemoteModel, policy: RemoteModel) -> None:
+        self.context, self.ppo, self.critic = context, context.params.ppo, critic
+        self.takes_turns = critic.ranks.pool == policy.ranks.pool
+
+    def values(self, step: int, groups: list[Group]) -> Pending[Tensor] | None:
+        """Start the pass for the values, unless the update will give them.
+
+        The policy's update then waits for the critic's, which costs nothing only where the two take turns anyway.
+        """
+        return None if updates_once(self.ppo, step) and self.takes_turns else self.critic.infer(groups).then(per_token)
+
+    def start(self, step: int, experience: Experience) -> tuple[Tensor, Updates]:
+        """Start the step's updates. Also returns the values from before them."""
+        ppo = self.ppo
+        rate = ppo.critic_learning_rate * rate_factor(ppo, step, ppo.steps)
+        if experience.values is None:
+            everything = range(len(experience.groups))
+            regression = ValueRegression(experience.tokens(everything), ppo.value_clip)
+            examples = experience.examples(everything, token_rewards=experience.token_rewards)
+            task = Task(OnPolicyValueRegression(regression, ppo.gamma, ppo.lam), examples)
+            statistics, outputs = self.critic.step_with_outputs(task, rate)
+            return per_token(outputs), [Pending(lambda: statistics)]
+        _, returns = gae(experience.token_rewards, experience.values, ppo.gamma, ppo.lam)
+        updates = []
+        for part in minibatches(self.context, step, len(experience.groups)):
+            examples = experience.examples(part, old_values=experience.values, returns=returns)
+            task = Task(ValueRegression(experience.tokens(part), ppo.value_clip), examples)
+            updates.append(self.critic.step([task], rate))
+        return experience.values, updates

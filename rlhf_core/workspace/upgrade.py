@@ -1,0 +1,112 @@
+"""Bringing a workspace that an earlier release made up to this one, with no stage made stale.
+
+The steps come in an order in which DVC finds every stage as fresh after each of them as before. What is still to do
+is read from the files themselves, so an upgrade that was killed is simply run again.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..config.files import PARAMS_FILE, load_settings, update_settings, workspace_format
+from ..config.later_settings import LATER_DEFAULTS
+from ..config.params import FORMAT
+from ..config.yaml_files import read_yaml, write_yaml
+from ..errors import InputError
+from ..stages.table import STAGES, StageDef
+from ..storage.journal import workspace_lock
+from .dvc_file import DVC_FILE, stage_entry
+from .dvc_records import LOCK_FILE, upgrade_run_cache, upgraded_record, written_value
+from .links import LINKS, refresh_links
+
+
+@dataclass(frozen=True)
+class Step:
+    """A change to one file."""
+
+    description: str
+    apply: Callable[[], Any]
+
+
+def _new_inputs(root: Path) -> Iterator[Step]:
+    """Make the links, and write the settings, that `dvc.yaml` is about to name."""
+    params = read_yaml(root / PARAMS_FILE)
+    for stage in STAGES.values():
+        for path in stage.deps:
+            if path.startswith(LINKS) and not ((root / path).exists() or (root / path).is_symlink()):
+                yield Step(f"{path}: create it", lambda: refresh_links(root, load_settings(root).params))
+        for key in stage.settings:
+            if key in LATER_DEFAULTS and written_value(params, key) is ...:
+                write = functools.partial(update_settings, root, {key: LATER_DEFAULTS[key]})
+                yield Step(f"{PARAMS_FILE}: add {key}, with its default", write)
+
+
+def _upgrade_records(root: Path, stage: StageDef) -> None:
+    params, lock = read_yaml(root / PARAMS_FILE), read_yaml(root / LOCK_FILE)
+    record = lock["stages"][stage.name]
+    upgrade_run_cache(root, stage, record["cmd"], params)
+    lock["stages"][stage.name] = upgraded_record(record, stage, params)
+    write_yaml(root / LOCK_FILE, lock)
+
+
+def _records(root: Path) -> Iterator[Step]:
+    """Update `dvc.lock`. DVC ignores a dependency there that `dvc.yaml` does not have yet."""
+    params = read_yaml(root / PARAMS_FILE)
+    records = read_yaml(root / LOCK_FILE).get("stages", {}) if (root / LOCK_FILE).exists() else {}
+    for name, stage in STAGES.items():
+        if name in records and upgraded_record(records[name], stage, params) != records[name]:
+            description = f"{LOCK_FILE}: note that the last run of {name} used nothing that has been added since"
+            yield Step(description, functools.partial(_upgrade_records, root, stage))
+
+
+def _graph(root: Path) -> Iterator[Step]:
+    """Add to `dvc.yaml`. A stage or a dependency that the user took out, of those that they had, stays out."""
+    document, additions = read_yaml(root / DVC_FILE), []
+    entries = document.get("stages", {})
+    for name, stage in STAGES.items():
+        if stage.since > workspace_format(root):
+            new = stage_entry(stage)
+            if name not in entries:
+                entries[name] = new
+                additions.append(f"the stage {name}")
+            elif entries[name].get("cmd") != new["cmd"]:
+                raise InputError(
+                    f"This release has a stage {name} of its own. Rename yours in {DVC_FILE} and {LOCK_FILE}."
+                )
+        for item in stage.added if "cmd" in entries.get(name, ()) else ():
+            listed = entries[name].setdefault("deps" if item in stage.deps else "params", [])
+            if item not in listed:
+                listed.append(item)
+                additions.append(f"{item} to {name}")
+    if additions:
+        write = functools.partial(write_yaml, root / DVC_FILE, document, indent_lists=True)
+        yield Step(f"{DVC_FILE}: add {', '.join(additions)}", write)
+
+
+def _format(root: Path) -> Iterator[Step]:
+    def write() -> None:
+        params = read_yaml(root / PARAMS_FILE)
+        params["format"] = FORMAT
+        write_yaml(root / PARAMS_FILE, params)
+
+    if (old := workspace_format(root)) != FORMAT:
+        yield Step(f"{PARAMS_FILE}: raise the format from {old} to {FORMAT}", write)
+
+
+def pending_steps(root: Path) -> list[Step]:
+    """List what an upgrade would change. Writes nothing."""
+    load_settings(root)
+    return [*_new_inputs(root), *_records(root), *_graph(root), *_format(root)]
+
+
+def upgrade(root: Path) -> list[str]:
+    """Upgrade the workspace, whose `run` lock the caller holds, and say what was changed."""
+    if not pending_steps(root):
+        return []
+    with workspace_lock(root, "stage", wait=10):  # plain `dvc repro` holds only this one
+        steps = pending_steps(root)
+        for step in steps:
+            step.apply()
+    return [step.description for step in steps]
