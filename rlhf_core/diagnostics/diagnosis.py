@@ -94,7 +94,7 @@ def _memory_evidence(node: NodeView, views: Mapping[WorkerId, ProcessView], on_n
 
 
 def _main_stack(stacks: str, frames: int = 10) -> str:
-    """Of the last dump, the thread that runs the worker's methods."""
+    """Extract from the last stack dump the top frames of the thread that runs the worker's methods."""
     threads = [block for block in re.split(r"\n(?=Thread 0x|Current thread 0x)", stacks) if "actor.py" in block]
     lines = [line.strip() for line in (threads[-1] if threads else stacks).splitlines() if line.startswith("  File")]
     return "\n".join(lines[:frames])
@@ -103,7 +103,7 @@ def _main_stack(stacks: str, frames: int = 10) -> str:
 def diagnose_death(
     worker: WorkerId, views: Mapping[WorkerId, ProcessView], node: NodeView | None, ray_says: str, node_alive: bool
 ) -> Diagnosis:
-    """`worker` died first. `node` is the last that its monitor saw, and `ray_says` is Ray's own account."""
+    """Explain why `worker`, the first to die, did so, from its monitor's last view `node` and Ray's own message."""
     view = views.get(worker)
     evidence = [f"Its last activity: {view.activity}"] if view else []
     evidence += _memory_evidence(node, views, worker.node) if node else []
@@ -121,7 +121,7 @@ def diagnose_death(
         name = next((signal for text, signal in _SIGNALS.items() if fatal[1].startswith(text)), None)
         evidence.insert(0, f"{fatal[0]}\n{_main_stack(view.stacks)}")
         return make("crashed", f"{worker} crashed with {name or fatal[1]}.", evidence, worker, signal=name)
-    if "SIGTERM" in ray_says and "received a SIGTERM" in ray_says:
+    if "received a SIGTERM" in ray_says:
         return make("killed", f"{worker} was told to end, by SIGTERM.", evidence, worker, signal="SIGTERM")
     if "connection error code" not in ray_says and ray_says:
         evidence.append(f"Ray says: {' '.join(ray_says.split())[-300:]}")
@@ -156,8 +156,7 @@ def diagnose_exception(
         evidence += _memory_evidence(node, views, worker.node) if node else []
     elif re.search(r"OutOfMemoryError|out of memory|ALLOC_FAILED", summary):
         cause = "device_oom"
-    diagnosis = make(cause, f"{worker} failed: {summary}", evidence, worker)
-    return with_disk_remedy(diagnosis)
+    return with_disk_remedy(make(cause, f"{worker} failed: {summary}", evidence, worker))
 
 
 def with_disk_remedy(diagnosis: Diagnosis) -> Diagnosis:

@@ -41,7 +41,7 @@ def begin_run(journal: Journal) -> None:
 
 
 def record_failure(journal: Journal, found: Diagnosis) -> Diagnosis:
-    """Add to a diagnosis where the stage was, and keep it as the last failure."""
+    """Add the stage's phase and step to a diagnosis, and store it as the last failure."""
     progress = journal.progress()
     found = replace(found, stage=journal.stage, phase=progress.get("phase"), step=progress.get("step"))
     if activity := progress.get("activity"):

@@ -8,14 +8,14 @@ from ..errors import RunError
 
 #: Steps that a trend is averaged over.
 WINDOW = 3
-#: KL to the SFT model, per token, beyond which the policy has left the reward model's ground.
+#: KL to the SFT model, per token, beyond which the reward model's scores cannot be trusted.
 KL_PER_TOKEN = 1.0
 #: A length or an entropy that has fallen to this share of its start has collapsed.
 COLLAPSE = 0.3
 
 
 def require_finite(step: int, metrics: Mapping[str, float], precision: str) -> None:
-    """A step that fp16's loss scaling skips is normal. In another precision, a skipped step means NaN gradients."""
+    """Raise if a metric is NaN or infinite, or if a step was skipped, which only fp16's loss scaling may do."""
     broken = [name for name, value in metrics.items() if not math.isfinite(value)]
     if metrics.get("skipped") and precision != "fp16":
         broken.append("the gradient")
@@ -27,7 +27,7 @@ def require_finite(step: int, metrics: Mapping[str, float], precision: str) -> N
 
 
 def policy_warnings(history: Sequence[Mapping[str, float]]) -> dict[str, str]:
-    """By kind, so that each is given once."""
+    """Warn of runaway or negative KL and of collapsing length or entropy. Keyed by kind, so each is given once."""
     if len(history) <= WINDOW:
         return {}
     first = history[0]
@@ -54,7 +54,7 @@ def policy_warnings(history: Sequence[Mapping[str, float]]) -> dict[str, str]:
 
 
 def chance_warning(accuracy: float, pairs: int) -> str | None:
-    """Within two standard errors of a coin toss."""
+    """Return a warning unless the reward model's accuracy is more than two standard errors above chance."""
     if accuracy > 0.5 + 1 / math.sqrt(pairs):
         return None
     return (

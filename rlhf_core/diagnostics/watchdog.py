@@ -1,4 +1,4 @@
-"""Telling slow from stuck, by progress and not by liveness."""
+"""Telling a slow stage from a stalled one, by the workers' progress and not by whether they are alive."""
 
 from collections.abc import Mapping
 
@@ -25,14 +25,14 @@ class Watchdog:
         return max(steady, START_UP_SECONDS) if self.starting else steady
 
     def reset(self, now: float) -> None:
-        """The driver has begun to wait. Time that it spent on its own work is not the workers' silence."""
+        """Restart the clock as the driver begins to wait, so that its own work does not count as a stall."""
         self._since = now
 
     def stalled_for(self, now: float, views: Mapping[WorkerId, ProcessView]) -> float | None:
-        """The length of the silence, once it is over the limit.
+        """Return the seconds since any worker made progress, if that is over the limit.
 
         A worker's own processor time is no sign of progress, because a rank can spin while it waits for another.
-        That of a compiler which it started is.
+        The processor time of a compiler that it started does count.
         """
         marks = {worker: (view.beats, int(view.compiler_seconds)) for worker, view in views.items()}
         silence = now - self._since

@@ -23,7 +23,7 @@ class UnsupportedAttention(Exception):
 
 class Attention(Protocol):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """`q`, `k`, `v`: [batch, heads, tokens, dim]. Returns [batch, tokens, heads, dim]."""
+        """Compute a layer's attention from [batch, heads, tokens, dim] inputs, as [batch, tokens, heads, dim]."""
 
 
 @dataclass
@@ -49,7 +49,9 @@ class PackedAttention:
         self.windows.append(window)
         if cpu_attention.serves(q, k, v):
             return self._on_cpu.attend(q, k, v, scale, window)
-        return (self._sequences if flash.serves(q, k, v) else self._blocks).attend(q, k, v, scale, window)
+        if flash.serves(q, k, v):
+            return self._sequences.attend(q, k, v, scale, window)
+        return self._blocks.attend(q, k, v, scale, window)
 
 
 def _forward(

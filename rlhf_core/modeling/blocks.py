@@ -33,9 +33,7 @@ def _block(spans: Sequence[Span], device: torch.device) -> Block:
     keys = torch.tensor(sorted({*tokens, *(token for span in spans for token in span.context)}))
     if len(spans) == 1:
         return Block(len(tokens), keys.to(device))
-    seen = [
-        torch.isin(keys, torch.tensor([*span.context, *span.tokens])).expand(len(span.tokens), -1) for span in spans
-    ]
+    seen = [torch.isin(keys, torch.tensor([*s.context, *s.tokens])).expand(len(s.tokens), -1) for s in spans]
     return Block(len(tokens), keys.to(device), torch.cat(seen).tril(len(keys) - len(tokens)).to(device))
 
 
@@ -49,7 +47,7 @@ def _cut(spans: Sequence[Span], device: torch.device) -> list[Block]:
 
 
 def attend_on_device(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None) -> Tensor:
-    """The flash and memory-efficient kernels take a causal bias without building it, so memory is linear in length."""
+    """Attend on a GPU. With no mask, the kernels never build the causal bias, so memory is linear in length."""
     # The memory-efficient kernel, which serves fp32 and masks, has no grouped heads.
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     bias = causal_lower_right(q.shape[2], k.shape[2]) if mask is None else mask
@@ -57,7 +55,7 @@ def attend_on_device(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask:
 
 
 def attend_block(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None) -> Tensor:
-    """With no mask, the queries are the last tokens of a causal sequence."""
+    """Compute one block's attention. With no mask, the queries are the last tokens of a causal sequence."""
     if not q.is_cpu:
         return attend_on_device(q, k, v, scale, mask)
     # The CPU kernel's backward pass is much slower in 16 bits than in 32.

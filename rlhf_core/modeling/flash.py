@@ -16,7 +16,7 @@ def serves(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 class Sequences:
-    """Each span is one sequence, whose keys are its context's and its own."""
+    """Attention over a pack with the flash kernel. Each span is a sequence whose keys are its context's and its own."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         queries = [len(span.tokens) for span in spans]

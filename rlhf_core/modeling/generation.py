@@ -14,7 +14,7 @@ from .kv_cache import Cache
 from .networks import Policy
 from .packing import pack, split_by_budget
 
-#: Prompt tokens in one forward pass. A CPU's stay in its cache.
+#: Prompt tokens in one forward pass. On a CPU, few enough for the activations to stay in its cache.
 PREFILL_TOKENS_CPU = 1024
 PREFILL_TOKENS_DEVICE = 4096
 #: Finished rows leave the cache once they are this share of it. Each removal copies the rest.
@@ -53,10 +53,10 @@ class _PackedDecoder:
                     places.append(torch.stack([torch.full_like(slots, row), slots, sources]))
                     last.append(int(sources[-1]))
                     row += 1
-            layout = _Prefill(batch.inputs["rlhf_attention"], self.cache, torch.cat(places, 1).to(self.device).unbind())
-            hidden.append(
-                self.policy.hidden(replace(batch, inputs={**batch.inputs, "rlhf_attention": layout}))[0][last]
-            )
+            indices = torch.cat(places, 1).to(self.device).unbind()
+            attention = _Prefill(batch.inputs["rlhf_attention"], self.cache, indices)
+            batch = replace(batch, inputs={**batch.inputs, "rlhf_attention": attention})
+            hidden.append(self.policy.hidden(batch)[0][last])
         return torch.cat(hidden)
 
     def keep(self, rows: Tensor) -> None:
@@ -70,7 +70,7 @@ class _PackedDecoder:
 
 
 class _PlainDecoder:
-    """One prompt's samples with the model's own cache. The rows have one length, so nothing is padded."""
+    """Decodes one prompt's samples with the model's own cache. The rows have one length, so nothing is padded."""
 
     def __init__(self, policy: Policy, request: Request, device: torch.device) -> None:
         self.model = policy.model.base_model
@@ -154,7 +154,7 @@ def _decode(
 def generate(
     policy: Policy, requests: Sequence[Request], sampling: Sampling, device: torch.device
 ) -> list[list[Sample]]:
-    """One list of samples per request. Nothing of the checkpoint's own generation config is used."""
+    """Sample answers, as one list per request. The checkpoint's own generation config is ignored."""
     if not requests:
         return []
     if not policy.packed:

@@ -8,10 +8,9 @@ from .cpu import attention as cpu_attention
 
 
 def _attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float | None) -> Tensor:
-    """For a few queries, with the keys stored by column, this takes half the time of torch's own kernel."""
-    scores = torch.baddbmm(
-        q.new_empty(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=scale or q.shape[3] ** -0.5
-    )
+    """Attend by plain matrix products. For a few queries and keys stored by column, it is twice as fast as torch's."""
+    scale = scale or q.shape[3] ** -0.5
+    scores = torch.baddbmm(q.new_empty(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=scale)
     weights = scores.unflatten(0, q.shape[:2]).where(visible, -torch.inf).softmax(-1)
     return weights.flatten(0, 1) @ v.flatten(0, 1)
 

@@ -13,7 +13,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:
-    """The median over tokens, because one token routed to another expert by rounding is no fault."""
+    """The median relative error over tokens. The median ignores a token that rounding routes to another expert."""
     return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)).median())
 
 

@@ -43,7 +43,7 @@ def adapted_layers(model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """Inside, the model computes exactly what it did before it had adapters."""
+    """Disable the adapters inside the block, so that the model computes exactly what it did without them."""
     layers = adapted_layers(model).values()
     for layer in layers:
         layer.enable_adapters(False)

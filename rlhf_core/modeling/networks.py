@@ -22,19 +22,19 @@ from .vocabulary import ChunkedHead
 @dataclass(frozen=True)
 class Output:
     tokens: Tensor  # [trained tokens] a policy's log-probs, or a scorer's values
-    scores: Tensor | None = None  # [answers] a scorer's reading at each answer's last token
+    scores: Tensor | None = None  # [answers] a scorer's value at each answer's last token
     balance: Tensor | None = None  # [groups] a mixture of experts' balance loss
 
 
 def _beat_both_ways(layer: nn.Module, inputs: Any, output: Any) -> None:
-    """Each layer counts as progress, forwards and backwards, so that one slow pass is not taken for a stall."""
+    """Send a heartbeat for a layer's forward and backward pass, so that one slow pass is not taken for a stall."""
     beat()
     if isinstance(output, Tensor) and output.requires_grad:
         output.register_hook(lambda _: beat())
 
 
 class Network(nn.Module):
-    """Stays in evaluation mode, which is what turns every kind of dropout and router jitter off."""
+    """The base of policies and scorers. It stays in evaluation mode, which turns all dropout and router jitter off."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class Network(nn.Module):
         return (pack if self.packed else pad)(groups, device)
 
     def recompute_activations(self) -> None:
-        """Gradient checkpointing. That of `transformers` works only in training mode."""
+        """Turn on gradient checkpointing. The version in `transformers` works only in training mode."""
         if not self._layers:
             raise InputError(f"{type(self.model).__name__} does not support gradient_checkpointing.")
         for layer in self._layers:
@@ -83,7 +83,7 @@ class Network(nn.Module):
         return Output(*self.read(batch, hidden, temperature), balance)
 
     def probe(self, batch: Batch) -> tuple[Tensor, ...]:
-        """What the start-up check compares. It goes round `forward`, so ZeRO-3 fetches no weights ahead for it."""
+        """Return hidden states for the start-up check. It bypasses `forward`, so ZeRO-3 prefetches nothing for it."""
         return (self.hidden(batch)[0][batch.distinct].float(),)
 
 
@@ -103,7 +103,7 @@ class Policy(Network):
         return self.head(hidden[batch.predictors], batch.targets, temperature), None
 
     def probe(self, batch: Batch) -> tuple[Tensor, ...]:
-        """On the plain layout, also our logits and the model's own."""
+        """Return the hidden states and, on the plain layout, also our logits and the model's own."""
         (hidden,) = super().probe(batch)
         if self.packed:
             return (hidden,)

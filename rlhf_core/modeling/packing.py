@@ -25,7 +25,7 @@ class Batch:
     group_of: Tensor  # [distinct tokens]
 
     def lengths(self) -> list[int]:
-        """Each answer's trained tokens."""
+        """Count each answer's trained tokens."""
         return torch.bincount(self.answer_of, minlength=len(self.last)).tolist()
 
     def mask(self) -> Tensor:
@@ -65,7 +65,7 @@ def _batch(groups: Sequence[Group], places: list[list[Place]], inputs: dict[str,
 
 
 def pack(groups: Sequence[Group], device: torch.device) -> Batch:
-    """One row with no padding. Each answer's positions continue from the end of its prompt."""
+    """Pack the groups into one row with no padding. Each answer's positions continue from the end of its prompt."""
     places, spans = lay_out(groups)
     ids: list[int] = []
     positions: list[int] = []
@@ -82,7 +82,7 @@ def pack(groups: Sequence[Group], device: torch.device) -> Batch:
 
 
 def pad(groups: Sequence[Group], device: torch.device) -> Batch:
-    """One row per answer, padded on the right, where padding cannot reach a real token of any causal model."""
+    """Batch the groups with one row per answer, padded on the right, where no real token of a causal model sees it."""
     rows = _sequences(groups)
     width = max(map(len, rows))
     starts = iter(range(0, width * len(rows), width))
@@ -100,11 +100,12 @@ def pad(groups: Sequence[Group], device: torch.device) -> Batch:
 
 
 def split_by_budget(groups: Sequence[Group], budget: int, packed: bool = True) -> list[range]:
-    """Consecutive runs of groups that each take at most `budget` tokens. A longer group runs alone."""
+    """Split the groups into consecutive runs of at most `budget` tokens each. A longer group runs alone."""
     runs = []
     start = tokens = rows = width = 0
     for index, group in enumerate(groups):
-        count, longest = len(group.answers) or 1, len(group.prompt) + max(map(len, group.answers), default=0)
+        count = len(group.answers) or 1
+        longest = len(group.prompt) + max(map(len, group.answers), default=0)
         tokens, rows, width = tokens + group.tokens, rows + count, max(width, longest)
         if index > start and (tokens if packed else rows * width) > budget:
             runs.append(range(start, index))

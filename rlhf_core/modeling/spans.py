@@ -31,23 +31,26 @@ class Place:
 
 
 def shared_length(groups: Sequence[Group]) -> int:
-    """Each prompt keeps its last token for itself, so that no span is empty."""
+    """The length of the prompts' common prefix, or 0 if short. It excludes their last tokens, so no span is empty."""
     columns = zip(*(group.prompt[:-1] for group in groups), strict=False)
     length = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
     return length if length >= SHARED_MINIMUM else 0
 
 
 def lay_out(groups: Sequence[Group]) -> tuple[list[list[Place]], list[Span]]:
-    """A place and a span for each answer. A group's first span also holds its prompt."""
+    """Return a place and a span in the pack for each answer. A group's first span also holds its prompt."""
     places: list[list[Place]] = []
-    spans, at, shared = [], 0, shared_length(groups)
+    spans = []
+    at = 0
+    shared = shared_length(groups)
     for group in groups:
         context = list(range(shared if places else 0))
         start, at = at, at + len(group.prompt) - len(context)
         prompt = [*context, *range(start, at)]
         places.append([])
         for answer in group.answers or [[]]:
-            places[-1].append(Place(prompt, range(at, at := at + len(answer))))
+            places[-1].append(Place(prompt, range(at, at + len(answer))))
+            at += len(answer)
             spans.append(Span(context, range(start, at)))
             context, start = prompt, at
     return places, spans

@@ -25,29 +25,31 @@ def _scaled(raw: Tensor, scale: float, cap: float | None, temperature: float) ->
 class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shape: tuple[Any, ...]
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scaling: tuple[Any, ...]
     ) -> Tensor:
         rows = max(1, (CHUNK_ELEMENTS_CPU if hidden.is_cpu else CHUNK_ELEMENTS_DEVICE) // len(weight))
         whole = max(0, len(hidden) - 1) // rows
-        sizes, picked = [len(hidden) - whole * rows, *[rows] * whole], []
+        sizes = [len(hidden) - whole * rows, *[rows] * whole]
+        picked = []
         for h, target in zip(hidden.split(sizes), targets.split(sizes), strict=True):
-            log_probs = _scaled(linear(h, weight, bias), *shape).log_softmax(-1)
+            log_probs = _scaled(linear(h, weight, bias), *scaling).log_softmax(-1)
             picked.append(log_probs.gather(1, target[:, None])[:, 0])
         ctx.save_for_backward(hidden, weight, bias, targets)
         # The last chunk is still in memory, so the backward pass need not compute it again. The short one is first.
-        ctx.sizes, ctx.shape, ctx.kept = sizes, shape, log_probs if any(ctx.needs_input_grad) else None
+        ctx.kept = log_probs if any(ctx.needs_input_grad) else None
+        ctx.sizes, ctx.scaling = sizes, scaling
         return torch.cat(picked)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        scale, cap, temperature = ctx.shape
+        scale, cap, temperature = ctx.scaling
         grad_hidden: list[Tensor] = []
         grad_weight = grad_bias = None
         chunks = zip(hidden.split(ctx.sizes), targets.split(ctx.sizes), grads[0].split(ctx.sizes), strict=True)
         for h, target, upstream in reversed(list(chunks)):
             if ctx.kept is None or cap:
-                logits = _scaled(linear(h, weight, bias), *ctx.shape)
+                logits = _scaled(linear(h, weight, bias), *ctx.scaling)
                 grad = logits.softmax(-1)
             else:
                 grad = ctx.kept.exp_()
@@ -81,15 +83,14 @@ class ChunkedHead(nn.Linear):
         self.cap = getattr(config, "final_logit_softcapping", None)
 
     def forward(self, input: Tensor, targets: Tensor | None = None, temperature: float = 1.0) -> Tensor:
-        """With no targets it is the plain linear layer, so that the model's own forward pass still works."""
+        """Return the log-probs of `targets`. With none, it is the plain linear layer that the model itself calls."""
         input = input.to(self.weight.dtype)  # some models keep their residual stream in fp32
         if targets is None:
             return small_batch.linear(input, self.weight, self.bias)
         if serves(input) and not self.cap:
             return TokenLogProbs.apply(input, self.weight, self.bias, targets, self.scale / temperature)
-        shape = (self.scale, self.cap, temperature)
-        return _TokenLogProbs.apply(input, self.weight, self.bias, targets, shape)
+        return _TokenLogProbs.apply(input, self.weight, self.bias, targets, (self.scale, self.cap, temperature))
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        """The whole distribution in fp32, for the few positions that are sampled from."""
+        """Return the whole vocabulary's logits in fp32, for the few positions that are sampled from."""
         return _scaled(self(hidden), self.scale, self.cap, temperature)

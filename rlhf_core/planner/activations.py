@@ -9,7 +9,7 @@ from .workload import Batch
 
 #: Logits that `modeling.vocabulary` makes at one time, on a CPU and on a GPU.
 CHUNK_ELEMENTS = {False: 2**25, True: 2**27}
-#: And `modeling.cpu.logits`.
+#: The same for `modeling.cpu.logits`.
 KERNEL_CHUNK_ELEMENTS = 2**26
 
 
@@ -24,7 +24,7 @@ class Pass:
 
 
 def largest_passes(shape: Shape, batch: Batch, ranks: int, budget: int) -> list[Pass]:
-    """The first of a call and, if it takes more, the largest that follows.
+    """Return a call's first forward pass and, if it needs more than one, the largest of the rest.
 
     Groups are packed up to the budget, and a longer one runs alone.
     """
@@ -39,12 +39,12 @@ def largest_passes(shape: Shape, batch: Batch, ranks: int, budget: int) -> list[
 
 
 def _scores(shape: Shape, span: int, width: int) -> int:
-    """Eager attention keeps the scores, their softmax in fp32, and that softmax converted back."""
+    """Bytes per token of eager attention: the scores, their softmax in fp32, and that softmax converted back."""
     return shape.heads * span * (4 + 2 * width) if shape.eager_attention else 0
 
 
 def saved_per_token(shape: Shape, span: int, conditions: Conditions, adapters: bool) -> float:
-    """What one layer keeps for the backward pass."""
+    """Bytes per token that one layer keeps for the backward pass."""
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     width, is_fused = conditions.width, conditions.has_kernels and shape.architecture in LLAMA_LIKE
     # LayerNorm and our own RMSNorm keep their input, and the next matrix their output.
@@ -66,13 +66,13 @@ def saved_per_token(shape: Shape, span: int, conditions: Conditions, adapters: b
 
 
 def working_per_token(shape: Shape, span: int, width: int) -> float:
-    """What exists only while one layer computes, forwards or backwards."""
+    """Bytes per token that exist only while one layer computes, forwards or backwards."""
     routed = 2 * shape.experts_per_token * shape.hidden
     return width * (3 * shape.mlp + 4 * shape.hidden + routed) + 8 * shape.hidden + _scores(shape, span, width)
 
 
 def logit_bytes(shape: Shape, answer_tokens: float, conditions: Conditions) -> float:
-    """A chunk and its log-softmax in fp32, and the chunk before it. Our kernels take a chunk and a copy of the head."""
+    """Peak bytes of logits: two chunks and a log-softmax in fp32 or, with our kernels, a chunk and a head's copy."""
     elements, on_gpu = answer_tokens * shape.vocabulary, conditions.on_gpu
     if conditions.has_kernels:
         return 2 * (min(elements, KERNEL_CHUNK_ELEMENTS) + shape.embedding)

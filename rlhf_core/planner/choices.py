@@ -43,7 +43,7 @@ class Option:
 
     settings: ModelRole | SamplerRole
     cost: float
-    #: The written values that it changes.
+    #: The values that it sets in place of those the user wrote.
     changes: Mapping[str, Any]
     footprints: Mapping[str, Footprint]
 
@@ -56,7 +56,7 @@ def _slowdown(layout: Layout, on_gpu: bool) -> float:
 
 
 def _layouts(role: ModelRole, learns: bool, on_gpu: bool, free: Collection[str]) -> Iterator[Layout]:
-    """Every valid layout that keeps the written values, but for the `free` keys."""
+    """Yield every valid layout that keeps the user's values. A `free` key may also take ones that save memory."""
     # On a CPU, offloading moves nothing.
     offloads = [(), ("optimizer",), ("parameters",), ("optimizer", "parameters")] if learns else [(), ("parameters",)]
     alternatives: dict[str, Sequence[Any]] = {
@@ -82,7 +82,7 @@ def _extent(option: Option) -> list[float]:
 
 
 def _undominated(options: list[Option]) -> list[Option]:
-    """Fastest first, without those that are slower than another and nowhere smaller."""
+    """Sort options fastest first, dropping any that is slower than another and nowhere smaller."""
     kept: list[tuple[Option, list[float]]] = []
     for option in sorted(options, key=lambda option: option.cost):
         extent = _extent(option)
@@ -95,8 +95,9 @@ def _undominated(options: list[Option]) -> list[Option]:
 def model_options(
     role: ModelRole, models: tuple[PlannedModel, ...], conditions: Conditions, takes_turns: bool, free: tuple[str, ...]
 ) -> list[Option]:
-    """Cached, because the search for remedies asks for the same ones again and again."""
-    learns, on_gpu = any(model.learns for model in models), conditions.on_gpu
+    """List a role's options, fastest first. Cached, since the search for remedies asks for the same ones often."""
+    learns = any(model.learns for model in models)
+    on_gpu = conditions.on_gpu
     # No credit is given for speed that comes from changing what the user wrote.
     floor = min(_slowdown(layout, on_gpu) for layout in _layouts(role, learns, on_gpu, ()))
     options = []
@@ -118,9 +119,8 @@ def sampler_options(
         shares = [tenths / 10 for tenths in range(1, 10)] if "memory_share" in free else []
         variants += [({"memory_share": s}, _CHANGE_COST + abs(s - role.memory_share) / 2) for s in shares]
     elif "batch_size" in free:
-        variants += [
-            ({"batch_size": role.batch_size >> n}, 0.1 * n * n) for n in range(1, role.batch_size.bit_length())
-        ]
+        halvings = range(1, role.batch_size.bit_length())
+        variants += [({"batch_size": role.batch_size >> n}, 0.1 * n * n) for n in halvings]
     options = []
     for changes, cost in variants:
         settings = role.model_copy(update=changes)

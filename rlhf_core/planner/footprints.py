@@ -68,7 +68,7 @@ class Conditions:
 
     @property
     def has_kernels(self) -> bool:
-        """Our own, for bf16 on a CPU. Every node is taken to have a compiler if this one does."""
+        """Whether our bf16 CPU kernels are used. Every node is taken to have a compiler if this one does."""
         return self.precision == "bf16" and not self.on_gpu and has_compiler()
 
 
@@ -93,7 +93,7 @@ def on_host(parts: Iterable[Part]) -> list[Part]:
 
 
 def whole_weights(model: PlannedModel, conditions: Conditions, size: float) -> Part:
-    """`from_pretrained` maps the files and copies nothing, unless it has to convert or fuse their tensors."""
+    """A model's unsharded weights. On a CPU they stay mapped from their files, unless converted or fused."""
     is_mapped = model.shape.stored == conditions.precision and not model.shape.expert_elements
     if is_mapped and not conditions.on_gpu:
         return Part(MAPPED, size, "host", f"{model.source} file")
@@ -101,25 +101,25 @@ def whole_weights(model: PlannedModel, conditions: Conditions, size: float) -> P
 
 
 def host_copy(model: PlannedModel, conditions: Conditions, size: float) -> list[Part]:
-    """On their way to a GPU, converted weights are whole in each rank's host memory."""
+    """The whole copy that each rank holds in host memory while it converts or fuses weights for a GPU."""
     converted = model.shape.stored != conditions.precision or model.shape.expert_elements
     return [Part("whole copy of the weights", size, "host")] if conditions.on_gpu and converted else []
 
 
 def _with_heap(phases: Mapping[str, list[Part]], trims: bool) -> dict[str, list[Part]]:
-    """On a CPU, a worker that has started keeps what it frees, so it stays as large as its largest phase made it.
+    """Add the freed memory that a CPU worker's heap keeps: once started, it stays as large as in its largest phase.
 
     Memory that one rank alone needs, which has a key, fits into what that rank has free.
     """
     working = {phase: parts for phase, parts in phases.items() if phase not in (LOADING, BUILDING, STARTED)}
-    own = {
-        phase: sum(part.size for part in parts if not (part.key or part.is_flat)) for phase, parts in working.items()
-    }
+    own = {phase: sum(p.size for p in parts if not (p.key or p.is_flat)) for phase, parts in working.items()}
     # A pass frees tensors between those that it keeps, which leaves holes.
     passes = max(size for phase, size in own.items() if phase in (SAMPLING, SCORING, TRAINING))
     heap = max(*own.values(), own[IDLE] + overheads.HEAP_SIZE * (passes - own[IDLE]))
     grown = dict(phases)
-    for phase in working.keys() - {IDLE} if trims else working:
+    for phase in working:
+        if trims and phase == IDLE:
+            continue
         free = heap - own[phase]
         parts = [replace(p, size=p.size - free) if p.key and p.what != MAPPED else p for p in working[phase]]
         grown[phase] = [*parts, Part(RETAINED, free)]
@@ -129,8 +129,7 @@ def _with_heap(phases: Mapping[str, list[Part]], trims: bool) -> dict[str, list[
 def memory_by_phase(
     phases: Mapping[str, list[Part]], conditions: Conditions, uses_deepspeed: bool, trims: bool = False
 ) -> dict[str, PhaseMemory]:
-    """A worker's tensors in each phase, with what its process and its allocator add. One that `trims` hands freed
-    memory back when its turn ends."""
+    """Add process and allocator overhead to each phase. A worker that `trims` returns freed memory when idle."""
     process = Part("process", overheads.worker_process(conditions.on_gpu, uses_deepspeed), "host")
     phases = phases if conditions.on_gpu else _with_heap(phases, trims)
     return {phase: _phase_memory([process, *parts], conditions) for phase, parts in phases.items()}

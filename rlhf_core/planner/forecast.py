@@ -40,12 +40,12 @@ class Forecast:
 
     @property
     def share(self) -> float:
-        """Of the room that is tightest. Above 1 it does not fit."""
+        """The share of the tightest site's room that is used. Above 1 the stage does not fit."""
         return self.tightest.tightness if self.tightest else 0.0
 
     @property
     def changes(self) -> dict[str, Any]:
-        """The written values that the choice changed, by dotted key."""
+        """The values that the choice sets in place of the user's, by dotted key."""
         return {
             f"roles.{role}.{key}": list(value) if isinstance(value, tuple) else value
             for role, option in self.choice.items()
@@ -72,7 +72,7 @@ def _part_of_room(share: float, site: Site) -> float:
 
 
 class Scenario:
-    """`free` names the keys of a role whose written values may be changed, as if they were `auto`."""
+    """The search for a stage's layouts on given nodes. A role's keys in `free` may change even if the user set them."""
 
     def __init__(
         self, root: Path, settings: Settings, stage: StageModels, nodes: Sequence[NodeSpec], free: tuple[str, ...] = ()
@@ -113,7 +113,7 @@ class Scenario:
         return None
 
     def fitting(self) -> Forecast | None:
-        """The fastest that is not marginal or, failing that, one that leaves some room."""
+        """The fastest choice that is not marginal or, failing that, one that leaves some room. None if none fits."""
         fits = self.within(lambda site: site.room)
         for share in (1 - MARGIN * quarters / 4 for quarters in (4, 3, 2, 1)):
             if fits is None or fits.share <= share:
@@ -123,7 +123,7 @@ class Scenario:
         return fits
 
     def nearest(self) -> Forecast:
-        """For a job that does not fit."""
+        """The choice that comes closest to fitting, for a job that does not fit."""
         attempts = (self._outcome(usage, least_over(self.options, usage)) for usage in self.usages)
         return min(attempts, key=lambda forecast: forecast.share)
 

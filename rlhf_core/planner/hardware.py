@@ -12,7 +12,7 @@ _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
 
 def visible_gpus() -> list[tuple[int, int]]:
-    """The bytes that each GPU has, and those that are free. `CUDA_VISIBLE_DEVICES` selects them."""
+    """Return the total and free bytes of each GPU that `CUDA_VISIBLE_DEVICES` selects."""
     try:
         listing = subprocess.run(_QUERY, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
@@ -31,7 +31,7 @@ def visible_gpus() -> list[tuple[int, int]]:
 
 
 def detect_node() -> NodeSpec:
-    """This machine, inside its cgroup limit and less what is in use now. Unlike GPUs count as the smallest."""
+    """Describe this machine, within its cgroup limit and less what is in use. Mixed GPUs count as the smallest."""
     memory, available = host_memory()
     gpus = visible_gpus()
     return NodeSpec(

@@ -3,31 +3,11 @@
 import itertools
 
 from ..config.cluster import Layout, ModelRole
-from . import activations
-from .footprints import (
-    BUILDING,
-    EXPORTING,
-    IDLE,
-    LOADING,
-    MAPPED,
-    SAVING,
-    SCORING,
-    STARTED,
-    STEPPING,
-    SYNCING,
-    TRAINING,
-    Conditions,
-    Footprint,
-    Part,
-    Place,
-    host_copy,
-    memory_by_phase,
-    on_host,
-    whole_weights,
-)
+from . import activations, footprints
+from .footprints import Conditions, Footprint, Part, Place, host_copy, memory_by_phase, on_host, whole_weights
 from .workload import PlannedModel
 
-#: Limits of modules that import torch. A test keeps them equal.
+#: Copies of limits in modules that import torch. A test keeps them equal.
 BUCKET_ELEMENTS = 50_000_000
 FILE_ELEMENTS = 2**24
 PIECE_ELEMENTS = {False: 2**20, True: 2**26}
@@ -42,7 +22,8 @@ class _Rank:
     def __init__(self, model: PlannedModel, layout: Layout, ranks: int, conditions: Conditions) -> None:
         shape = model.shape
         self.model, self.shape, self.layout, self.ranks, self.conditions = model, shape, layout, ranks, conditions
-        self.width, self.stage = conditions.width, layout.zero_stage
+        self.width = conditions.width
+        self.stage = layout.zero_stage
         self.total = shape.elements(with_head=model.kind == "policy")
         self.trained = shape.adapter_elements(model.lora) if model.lora else self.total * bool(model.learns)
         self.largest = shape.largest_tensor
@@ -64,10 +45,10 @@ class _Rank:
         if not self.model.lora:
             return [whole]
         # DeepSpeed's first broadcast writes to the mapped weights of every rank but the first, which copies them.
-        return [whole, adapters, Part("weights", size * (1 - 1 / self.ranks) * (whole.what == MAPPED))]
+        return [whole, adapters, Part("weights", size * (1 - 1 / self.ranks) * (whole.what == footprints.MAPPED))]
 
     def optimiser(self, stepped: bool = True) -> list[Part]:
-        """What stays between steps."""
+        """The optimiser's state and buffers, which stay allocated between steps."""
         if not self.trained:
             return []
         place: Place = "host" if self.offloads else "device"
@@ -87,13 +68,13 @@ class _Rank:
         return parts
 
     def gathered(self) -> list[Part]:
-        """ZeRO-3 holds the module in use, and a few buckets that it fetched early or expects to use again."""
+        """The weights that ZeRO-3 has gathered: the module in use, and a few buckets prefetched or kept for reuse."""
         elements = min(self.total, self.largest + 4 * self.bucket)
         needs_copies = self.sharded and (self.ranks > 1 or "parameters" in self.layout.offload)
         return [Part("gathered weights", self.width * elements * needs_copies)]
 
     def gradients(self, repeated: bool) -> list[Part]:
-        """During a backward pass. A matrix's gradient exists whole before it is added or reduced."""
+        """The gradients held during a backward pass. A matrix's gradient exists whole before it is added or reduced."""
         newest = self.largest_trained * (2 if self.shape.tied and self.model.kind == "policy" else 1)
         if self.stage < 2:
             return [Part("gradients", self.width * (self.trained * repeated + newest))]
@@ -129,9 +110,8 @@ class _Rank:
         # DeepSpeed flattens the weights on the host if the GPU has no room for a second copy.
         if self.conditions.on_gpu and 2 * size > 0.9 * self.conditions.gpu_memory:
             return [Part("flattening", 2 * size, "host")]
-        return [
-            Part("flattening", max(size - 4 * self.shard * (not self.offloads), 4 * self.shard * (not self.offloads)))
-        ]
+        master = 0 if self.offloads else 4 * self.shard
+        return [Part("flattening", max(size - master, master))]
 
     def _logits(self, largest: activations.Pass) -> Part:
         size = activations.logit_bytes(self.shape, largest.answer_tokens, self.conditions)
@@ -155,14 +135,14 @@ class _Rank:
         return [Part("activations", size), self._logits(one), *gradients]
 
     def training(self) -> list[Part]:
-        """Every pass but a step's first finds gradients already there."""
+        """Memory of a step's costliest forward and backward pass. All but the first find gradients already there."""
         budget = self.layout.micro_batch_tokens
         terms = (activations.largest_passes(self.shape, term, self.ranks, budget) for term in self.model.learns)
         passes = [self._learning(one, index > 0) for index, one in enumerate(itertools.chain.from_iterable(terms))]
         return max(passes, key=lambda parts: sum(part.size for part in parts))
 
     def _outgoing(self, what: str, size: float, key: str | None) -> list[Part]:
-        """Whole weights in host memory. On a CPU, those that are neither sharded nor adapted are not copied."""
+        """Buffers for sending whole weights through host memory. A CPU copies only sharded or adapted weights."""
         is_copy = self.conditions.on_gpu or self.sharded or self.model.lora is not None
         whole = self.width * self.largest * self.sharded
         merging = 12 * self.shape.largest_linear * (self.model.lora is not None)
@@ -179,7 +159,7 @@ class _Rank:
         return [*self._outgoing("export buffer", min(SHARD_BYTES, size), None), checking]
 
     def saving(self) -> list[Part]:
-        """Whole fp32 tensors, a file at a time. One rank's file is the largest tensor."""
+        """Buffers for a checkpoint of whole fp32 tensors, a file at a time. Only one rank writes the largest tensor."""
         if not self.stage and not self.conditions.on_gpu:
             return []
         elements = min(self.trained, max(FILE_ELEMENTS, min(self.shape.largest_linear, self.largest_trained)))
@@ -195,7 +175,7 @@ class _Rank:
         return host_copy(self.model, self.conditions, self.width * self.total)
 
     def asleep(self) -> list[Part]:
-        """What `ModelWorker.sleep` leaves. A learner cannot move before its first step, so both cases count."""
+        """Memory held after `ModelWorker.sleep`. A learner cannot move before its first step, so both cases count."""
         if not self.trained:
             return self.weights() if self.sharded else on_host(self.weights())
         if "parameters" in self.layout.offload:
@@ -214,20 +194,19 @@ def model_footprint(model: PlannedModel, role: ModelRole, conditions: Conditions
     resting = [*weights, *rank.optimiser()]
     sleeps = role.sleep and takes_turns
     phases = {
-        IDLE: rank.asleep() if sleeps and conditions.on_gpu else resting,
-        LOADING: [*weights, *rank.loading()],
-        SCORING: [*resting, *rank.gathered(), *rank.scoring()],
+        footprints.IDLE: rank.asleep() if sleeps and conditions.on_gpu else resting,
+        footprints.LOADING: [*weights, *rank.loading()],
+        footprints.SCORING: [*resting, *rank.gathered(), *rank.scoring()],
     }
     if model.learns:
-        phases[STARTED] = [*weights, *rank.optimiser(stepped=False)]
-        phases[BUILDING] = [*phases[STARTED], *rank.building()]
-        phases[TRAINING] = [*resting, *rank.gathered(), *rank.training()]
-        phases[STEPPING] = [*resting, *rank.stepping()]
-        phases[SAVING] = [*resting, *rank.saving()]
+        phases[footprints.STARTED] = [*weights, *rank.optimiser(stepped=False)]
+        phases[footprints.BUILDING] = [*phases[footprints.STARTED], *rank.building()]
+        phases[footprints.TRAINING] = [*resting, *rank.gathered(), *rank.training()]
+        phases[footprints.STEPPING] = [*resting, *rank.stepping()]
+        phases[footprints.SAVING] = [*resting, *rank.saving()]
     if model.name == "policy" and model.learns:
-        phases[EXPORTING] = [*resting, *rank.exporting()]
+        phases[footprints.EXPORTING] = [*resting, *rank.exporting()]
     if model.name == "policy" and conditions.sync_bucket:
-        phases[SYNCING] = [*resting, *rank.syncing()]
-    return Footprint(
-        memory_by_phase(phases, conditions, uses_deepspeed=bool(model.learns) or rank.sharded, trims=sleeps)
-    )
+        phases[footprints.SYNCING] = [*resting, *rank.syncing()]
+    uses_deepspeed = bool(model.learns) or rank.sharded
+    return Footprint(memory_by_phase(phases, conditions, uses_deepspeed, trims=sleeps))

@@ -42,7 +42,7 @@ class Shape:
     positions: int
     tied: bool
     gated: bool
-    #: The MLP's width as one token meets it: with experts, that of all which it is routed to.
+    #: The MLP's width for one token. With experts, the sum over all that it is routed to.
     mlp: int
     #: The linear modules of one layer, which are what LoRA adapts. Experts are not among them.
     linears: tuple[Linear, ...]
@@ -72,11 +72,11 @@ class Shape:
 
     @property
     def largest_tensor(self) -> int:
-        """A layer's experts are fused, with their gate and up matrices in one tensor."""
+        """Elements of the largest tensor. A layer's experts are fused, with their gate and up matrices in one."""
         return max(self.embedding, self.largest_linear, self.expert_elements * 2 // 3)
 
     def elements(self, with_head: bool) -> int:
-        """Parameters, with or without the vocabulary projection. Biases are too few to count."""
+        """Count the parameters, with or without the vocabulary projection. Biases are too few to matter."""
         tables = self.embedding * (2 if with_head and not self.tied else 1) + self.positions * self.hidden
         return self.layers * self.layer_elements + tables + self.hidden
 
@@ -87,7 +87,7 @@ class Shape:
 
 
 def _number(config: Mapping[str, Any], *names: str, default: int = 0) -> int:
-    """The first of a size's spellings. Where it differs by layer, the largest."""
+    """Read a size from the first of `names` that the config has. Where it differs by layer, take the largest."""
     for name in names:
         value = config.get(name)
         value = max(value, default=None) if isinstance(value, list) else value

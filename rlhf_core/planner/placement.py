@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ..config.hardware import NodeSpec
 from ..errors import InputError
+from .pools import refusal
 
 #: For each pool, the node of each of its devices, in rank order.
 Placement = Mapping[str, tuple[int, ...]]
@@ -14,8 +15,8 @@ def each_node(nodes: Sequence[NodeSpec]) -> list[NodeSpec]:
 
 
 def _fill(sizes: Mapping[str, int], free: list[int], block: Mapping[str, int], how: str) -> Placement | None:
-    """`block` devices of a pool have to share a node. `packed` fills the nodes in order, `apart` starts each pool on
-    the emptiest one, and `spread` deals every pool out over all."""
+    """Assign each pool's devices to nodes, `block` at a time, or return None if they do not fit. `packed` fills the
+    nodes in order, `apart` starts each pool on the emptiest one, and `spread` deals every pool out over all."""
     placement = {}
     for pool in sorted(sizes, key=lambda pool: (-block.get(pool, 1), -sizes[pool])):
         devices: list[int] = []
@@ -38,17 +39,14 @@ def _fill(sizes: Mapping[str, int], free: list[int], block: Mapping[str, int], h
 
 def placements(sizes: Mapping[str, int], nodes: Sequence[NodeSpec], block: Mapping[str, int]) -> list[Placement]:
     """The ways to place the pools, the one with the least traffic between nodes first."""
-    wanted, gpus = sum(sizes.values()), [node.gpus for node in nodes]
+    wanted = sum(sizes.values())
+    gpus = [node.gpus for node in nodes]
     if not any(gpus):
         # Without GPUs, the launcher shares the workers evenly among the nodes.
         gpus = [-(-wanted // len(nodes))] * len(nodes)
         block = {}
     elif wanted > sum(gpus):
-        pools = ", ".join(f"{pool} {size}" for pool, size in sizes.items())
-        raise InputError(
-            f"The placement wants {wanted} GPUs ({pools}), but {sum(gpus)} are available. "
-            "Lower roles.*.workers, or share devices with `placement: shared`."
-        )
+        raise InputError(refusal(sizes, sum(gpus), f"{sum(gpus)} are available"))
     found: list[Placement] = []
     for how in ("packed", "apart", "spread"):
         if (placement := _fill(sizes, list(gpus), block, how)) and placement not in found:

@@ -17,7 +17,7 @@ from .remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
 from .usage import MARGIN, OBJECT_STORE, Item, Load, Site, itemise
 from .uses import StageModels
 
-#: After a death for lack of memory, the shares of the planned peak to get under: the first, if any layout does.
+#: After running out of memory, the shares of the planned peak that a new layout should stay under, tried in order.
 CLEARLY_LOWER = (0.85, 0.95)
 
 
@@ -50,7 +50,7 @@ class MemoryPlan:
 
     @property
     def limit(self) -> Place | None:
-        """The one that is exceeded most."""
+        """The kind of memory that is exceeded most, or None if the stage fits."""
         return self.forecast.tightest.site.place if self.forecast.tightest and not self.fits else None
 
     @property
@@ -64,7 +64,7 @@ class MemoryPlan:
 
     @property
     def placement(self) -> Placement:
-        """For each pool, the node of each device, counted over the nodes planned for. The plan holds only for this."""
+        """The node of each device of each pool, as an index into the planned nodes. The plan holds only for this."""
         return self.forecast.placement
 
     @property
@@ -103,7 +103,7 @@ class MemoryPlan:
         return itemise(load, self.forecast.footprints)
 
     def to_json(self) -> dict[str, Any]:
-        """Items with one `site` and `phase` add up to that node's or GPU's peak in the phase."""
+        """The plan as JSON. Items with one `site` and `phase` add up to that node's or GPU's peak in the phase."""
         sites = list(dict.fromkeys(load.site for load in self.forecast.loads))
         tightest = self.forecast.tightest
         roles = self.cluster.roles.model_dump(mode="json")
@@ -143,11 +143,12 @@ class MemoryPlan:
         return max(load.site.residents, key=lambda r: sum(i.size for i in items if i.role == r), default="node")
 
     def verdict(self) -> str:
-        """What is tightest, and what fills it."""
+        """Say whether the stage fits, where memory is tightest, and what fills it."""
         load = self.forecast.tightest
         if load is None:
             return f"{self.stage} starts no workers."
-        site, gap = load.site, size_text(abs(load.used - load.site.room))
+        site = load.site
+        gap = size_text(abs(load.used - site.room))
         outcome = "does not fit in memory" if not self.fits else "barely fits" if self.marginal else "fits"
         room = size_text(site.room) + (f" of its {size_text(site.size)}" if site.room != site.size else "")
         largest = ", ".join(f"{item.what} ({item.role}) {size_text(item.size)}" for item in self.items_of(load)[:4])
@@ -186,7 +187,7 @@ def _nodes(settings: Settings, nodes: Sequence[NodeSpec] | None) -> Sequence[Nod
 def plan_stages(
     root: Path, settings: Settings, stages: Sequence[StageModels], nodes: Sequence[NodeSpec] | None = None
 ) -> list[MemoryPlan]:
-    """Their remedies are those that make all of them fit."""
+    """Plan each stage's memory. The plans share their remedies, each of which makes all the stages fit."""
     machines = _nodes(settings, nodes)
     forecasts = {stage: forecast(root, settings, stage, machines) for stage in stages}
     remedies = functools.cache(functools.partial(find_remedies, root, settings, machines, forecasts))
@@ -196,7 +197,7 @@ def plan_stages(
 def plan_stage(
     root: Path, settings: Settings, stage: StageModels, nodes: Sequence[NodeSpec] | None = None
 ) -> MemoryPlan:
-    """With no `nodes`, for those in the settings, or else for this machine as it is now."""
+    """Plan one stage's memory for `nodes`, else for the nodes in the settings, else for this machine as it is now."""
     return plan_stages(root, settings, [stage], nodes)[0]
 
 
@@ -209,11 +210,12 @@ def smaller_cluster(
     role: str | None,
     nodes: Sequence[NodeSpec] | None = None,
 ) -> Cluster | None:
-    """After `role` ran out of `limit` under `failed`: the fastest layouts that need clearly less of it, if any do.
+    """Find the fastest layouts that need clearly less `limit` memory than `failed`, where `role` ran out of it.
 
     The role that dies of a full host need not be the one that filled it, so `role` only chooses among GPUs.
     """
-    machines, settings = _nodes(settings, nodes), replace(settings, cluster=failed)
+    machines = _nodes(settings, nodes)
+    settings = replace(settings, cluster=failed)
     before = forecast(root, settings, stage, machines)
     scenario = Scenario(root, settings, stage, machines, ALL_KEYS)
     place = limit if before.peak(limit) else "host"
@@ -223,6 +225,8 @@ def smaller_cluster(
         return site.place == place and (place == "host" or not names or not names.isdisjoint(site.residents))
 
     peak = max((load.used for load in before.loads if is_short(load.site)), default=0)
+    if not peak:
+        return None
     # Elsewhere nothing may go over its room, or further over than it was.
     others = {p: max([1, *(1.001 * x.share for x in before.loads if x.site.place == p)]) for p in ("host", "device")}
 
@@ -230,7 +234,7 @@ def smaller_cluster(
         allowed = others[site.place] * site.room
         return min(allowed, share * peak) if is_short(site) else allowed
 
-    for share in CLEARLY_LOWER if peak else ():
+    for share in CLEARLY_LOWER:
         if after := scenario.within(functools.partial(ceiling, share)):
             return after.cluster
     return None

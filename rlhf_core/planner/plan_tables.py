@@ -44,7 +44,8 @@ def _gib(size: float) -> str:
 
 
 def _fullness(load: Load) -> Text:
-    return Text(f"{load.share:.0%}", style="red" if load.share > 1 else "yellow" * (load.tightness > 1 - MARGIN))
+    style = "red" if load.share > 1 else "yellow" if load.tightness > 1 - MARGIN else ""
+    return Text(f"{load.share:.0%}", style=style)
 
 
 def _overview(plans: Sequence[MemoryPlan]) -> Table:
@@ -61,17 +62,22 @@ def _overview(plans: Sequence[MemoryPlan]) -> Table:
 def _layouts(plan: MemoryPlan) -> Table:
     table = _table(f"Workers of {plan.stage}", ["role", "workers", "parameters", "layout"])
     lengths = "those of the prepared data" if plan.forecast.workload.is_measured else "the longest that are allowed"
-    table.caption, table.caption_justify = f"Lengths are {lengths}.", "left"
+    table.caption = f"Lengths are {lengths}."
+    table.caption_justify = "left"
     for model in plan.forecast.workload.models:
         role = getattr(plan.cluster.roles, model.role)
         if isinstance(role, SamplerRole):
-            words = [role.engine, *[f"tensor parallel {role.tensor_parallel}"] * (role.tensor_parallel > 1)]
+            words: list[str] = [role.engine]
+            if role.tensor_parallel > 1:
+                words.append(f"tensor parallel {role.tensor_parallel}")
         else:
             words = ["LoRA" if model.lora else "trained" if model.learns else "frozen"]
-            words += [f"ZeRO {role.zero_stage}"] * bool(model.learns or role.zero_stage == 3)
+            if model.learns or role.zero_stage == 3:
+                words.append(f"ZeRO {role.zero_stage}")
             words += [f"{what} offloaded" for what in role.offload if model.learns or what == "parameters"]
-            words += [f"{role.micro_batch_tokens} tokens a pass"]
-            words += ["checkpointing"] * bool(model.learns and role.gradient_checkpointing)
+            words.append(f"{role.micro_batch_tokens} tokens a pass")
+            if model.learns and role.gradient_checkpointing:
+                words.append("checkpointing")
         count = model.shape.elements(with_head=model.kind != "scorer")
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
         table.add_row(model.name, str(role.workers), size, ", ".join(words))
@@ -79,7 +85,7 @@ def _layouts(plan: MemoryPlan) -> Table:
 
 
 def _phases(plan: MemoryPlan, site: Site) -> Table:
-    owners = [*site.residents, *["node"] * bool(site.fixed)]
+    owners = [*site.residents, "node"] if site.fixed else list(site.residents)
     title = f"GiB of {site_text(site)}; room for {size_text(site.room)}"
     table = _table(title, ["phase"], [*owners, "total", "full"])
     for load in (load for load in plan.peaks if load.site is site):
@@ -91,7 +97,7 @@ def _phases(plan: MemoryPlan, site: Site) -> Table:
 
 
 def plan_tables(plans: Sequence[MemoryPlan]) -> Iterator[RenderableType]:
-    """Every stage in a line, then the tightest by node, role and phase, then its tightest moment item by item."""
+    """Yield an overview of the stages, then the tightest one's layouts, memory by phase, and peak item by item."""
     if len(plans) > 1:
         yield _overview(plans)
     plan = tightest_plan(plans)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from ..config.cluster import Cluster
 from ..errors import InputError
 
-#: Without GPUs, the most workers' places that one core is divided into.
+#: Without GPUs, the most worker slots that share one core.
 SLOTS_PER_CORE = 4
 
 _PAIRED = {"policy": "policy", "reference": "policy", "critic": "critic", "reward": "critic", "sampler": "sampler"}
@@ -17,7 +17,7 @@ def pool_of(cluster: Cluster, role: str) -> str:
 
 
 def pool_sizes(cluster: Cluster, roles: Iterable[str]) -> dict[str, int]:
-    """The devices of each pool: as many as its largest role has. Rank i of each of its roles uses device i."""
+    """Count each pool's devices: as many as its largest role has. Rank i of each of its roles uses device i."""
     sizes: dict[str, int] = {}
     for role in roles:
         pool = pool_of(cluster, role)

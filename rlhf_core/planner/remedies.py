@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..config.cluster import Cluster
 from ..config.files import Settings, build_settings
 from ..config.hardware import NodeSpec
 from ..errors import InputError
@@ -36,7 +35,7 @@ class Remedy:
     peak_host_bytes: int
     peak_device_bytes: int
     marginal: bool
-    #: It edits `params.yaml`, so the model that comes out is another.
+    #: Whether it edits `params.yaml`, and so changes the model that is trained.
     changes_result: bool
     nodes: int
 
@@ -75,7 +74,7 @@ class _Trials:
             return None
 
     def attempt(self, summary: str, changes: Changes, free: tuple[str, ...] = ALL_KEYS) -> Remedy | None:
-        """`changes`, with whatever else they need among the `free` keys, if every stage then fits."""
+        """Return a remedy of `changes` plus any needed among the `free` keys, or None if some stage cannot fit."""
         found: dict[StageModels, Forecast] = {}
         for stage in self.stages:
             fitting = self._fitting(changes, stage) or self._fitting(changes, stage, free)
@@ -88,22 +87,22 @@ class _Trials:
         after = [each for stage in self.stages if (each := found.get(stage) or self._fitting(changes, stage))]
         if len(after) < len(self.stages):
             return None
-        share, settings = max(each.share for each in after), self.changed(changes)
+        settings = self.changed(changes)
         return Remedy(
             changes,
             summary + ", and sample with vLLM" * ("roles.sampler.engine" in changes),
             peak_bytes(after, "host"),
             peak_bytes(after, "device"),
-            share > 1 - MARGIN,
+            max(each.share for each in after) > 1 - MARGIN,
             settings.params != self.settings.params,
             sum(node.count for node in settings.cluster.nodes or self.nodes),
         )
 
     def _engine_split(self, nodes: Sequence[NodeSpec]) -> int:
-        """GPUs for each vLLM engine, so that its weights leave room for a cache."""
-        role, gpus = self.settings.cluster.roles.sampler, [node for node in nodes if node.gpus]
+        """Choose vLLM's tensor-parallel size, so that the weights leave room for a KV cache on each GPU."""
+        gpus = [node for node in nodes if node.gpus]
         shape = next((model.shape for model in self.models if model.kind == "sampler"), None)
-        split = role.tensor_parallel
+        split = self.settings.cluster.roles.sampler.tensor_parallel
         if shape and gpus:
             size = (4 if self.settings.params.precision == "fp32" else 2) * shape.elements(with_head=True)
             room, most = min(node.gpu_memory for node in gpus), min(node.gpus for node in gpus)
@@ -112,10 +111,11 @@ class _Trials:
         return split
 
     def on_every_device(self, nodes: Sequence[NodeSpec], shared: bool) -> Changes:
-        """Worker counts that use all GPUs, or one worker for each node that has none."""
-        cluster: Cluster = self.settings.cluster
+        """Return the changes that spread workers over all GPUs or, without GPUs, put one on each node."""
+        cluster = self.settings.cluster
         total = sum(node.count * node.gpus for node in nodes) or sum(node.count for node in nodes)
-        sizes, split = pool_sizes(cluster, self.roles), self._engine_split(nodes)
+        sizes = pool_sizes(cluster, self.roles)
+        split = self._engine_split(nodes)
         changes: Changes = {}
         together = shared or len(sizes) == 1
         if shared and len(sizes) > 1:
@@ -135,17 +135,18 @@ class _Trials:
         return {f"roles.{name}.sleep": True for name in self.roles if not getattr(roles, name).sleep}
 
     def _with_nodes(self, count: int) -> Remedy | None:
-        """The first kind of node that has most GPUs grows to `count`."""
+        """Try `count` nodes of the first kind that has the most GPUs."""
         grown = max(self.nodes, key=lambda node: node.gpus)
         nodes = [node.model_copy(update={"count": count}) if node is grown else node for node in self.nodes]
         summary = f"Use {sum(node.count for node in nodes)} nodes"
-        for shared in (False, True)[: len(pool_sizes(self.settings.cluster, self.roles))]:
+        pools = len(pool_sizes(self.settings.cluster, self.roles))
+        for shared in (False, True)[:pools]:  # sharing makes no difference to a single pool
             if remedy := self.attempt(summary, {"nodes": _written(nodes), **self.on_every_device(nodes, shared)}):
                 return remedy
         return None
 
     def more_nodes(self) -> Remedy | None:
-        """The fewest that fit, found by doubling and then halving the gap."""
+        """Find the fewest nodes that fit, by doubling and then bisecting."""
         start = too_few = max(self.nodes, key=lambda node: node.gpus).count
         enough = start + 1
         while (remedy := self._with_nodes(enough)) is None:
@@ -186,7 +187,7 @@ def _written(nodes: Sequence[NodeSpec]) -> list[dict[str, Any]]:
 def find_remedies(
     root: Path, settings: Settings, nodes: Sequence[NodeSpec], now: Mapping[StageModels, Forecast]
 ) -> list[Remedy]:
-    """What makes all the stages in `now` fit, cheapest first: layout, placement, nodes, then another result."""
+    """List changes that make all stages in `now` fit, cheapest first: layout, placement, nodes, then training."""
     trials = _Trials(root, settings, nodes, now)
     found = [trials.attempt("Run a leaner layout", {})]
     if len(trials.roles) > len(pool_sizes(settings.cluster, trials.roles)) and trials.sleeping():
@@ -205,7 +206,9 @@ def find_remedies(
         found.append(trials.more_nodes())
     for summary, changes in trials.other_results():
         remedy = trials.attempt(summary, changes)
-        found.append(remedy or (trials.attempt(f"{summary}, over all GPUs", wider | changes) if wider else None))
+        if remedy is None and wider:
+            remedy = trials.attempt(f"{summary}, over all GPUs", wider | changes)
+        found.append(remedy)
     if host_is_over:
         found.append(trials.more_memory())
     # One that only adds to an earlier one is no help.

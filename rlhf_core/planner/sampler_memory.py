@@ -4,23 +4,11 @@ import math
 
 from ..config.cluster import SamplerRole
 from ..models.architectures import LLAMA_LIKE
-from . import activations, overheads
-from .footprints import (
-    IDLE,
-    LOADING,
-    SAMPLING,
-    SYNCING,
-    Conditions,
-    Footprint,
-    Part,
-    host_copy,
-    memory_by_phase,
-    on_host,
-    whole_weights,
-)
+from . import activations, footprints, overheads
+from .footprints import IDLE, LOADING, SAMPLING, SYNCING, Conditions, Footprint, Part
 from .workload import PlannedModel
 
-#: Limits of modules that import torch. A test keeps them equal.
+#: Copies of limits in modules that import torch. A test keeps them equal.
 PREFILL_TOKENS = {False: 1024, True: 4096}
 CPU_BLOCK = 128
 #: Tokens in one of vLLM's forward passes.
@@ -28,7 +16,7 @@ VLLM_BATCH_TOKENS = 8192
 
 
 def _answers_at_once(model: PlannedModel, role: SamplerRole) -> int:
-    """A prompt's answers stay together, even if they are more than the batch."""
+    """Count the answers that one worker decodes together. A prompt's answers stay together, even beyond the batch."""
     reads = model.reads
     prompts = min(reads.groups, max(1, role.batch_size * role.workers // reads.answers))
     return math.ceil(prompts / role.workers) * reads.answers
@@ -38,14 +26,14 @@ def _builtin_phases(
     model: PlannedModel, role: SamplerRole, conditions: Conditions, sleeps: bool
 ) -> dict[str, list[Part]]:
     shape, reads, width = model.shape, model.reads, conditions.width
-    size, rows = width * shape.elements(with_head=True), _answers_at_once(model, role)
-    rows = reads.answers if shape.eager_attention else rows
-    weights = [Part("weights", size) if conditions.sync_bucket else whole_weights(model, conditions, size)]
-    read = host_copy(model, conditions, size)
+    size = width * shape.elements(with_head=True)
+    rows = reads.answers if shape.eager_attention else _answers_at_once(model, role)
+    weights = [Part("weights", size) if conditions.sync_bucket else footprints.whole_weights(model, conditions, size)]
+    read = footprints.host_copy(model, conditions, size)
     if not conditions.on_gpu and conditions.precision == "bf16" and shape.architecture in LLAMA_LIKE:
-        # They are held in the product's own layout, in which a tied embedding cannot serve as the head.
+        # The weights are packed for the matrix kernel, so a tied embedding cannot serve as the head.
         weights = [Part("weights", size + shape.tied * width * shape.embedding)]
-        read = [part for part in [whole_weights(model, conditions, size)] if part.key]
+        read = [part for part in [footprints.whole_weights(model, conditions, size)] if part.key]
     prompts = reads.prompt + (rows // reads.answers - 1) * reads.mean * (1 - reads.answer_share)
     prefill = max(reads.prompt, min(PREFILL_TOKENS[conditions.on_gpu], prompts))
     work = [
@@ -54,7 +42,7 @@ def _builtin_phases(
         Part("logits", 12 * rows * shape.vocabulary),
     ]
     return {
-        IDLE: on_host(weights) if sleeps and conditions.on_gpu else weights,
+        IDLE: footprints.on_host(weights) if sleeps and conditions.on_gpu else weights,
         LOADING: [*weights, *read],
         SAMPLING: [*weights, *work],
     }
@@ -63,7 +51,7 @@ def _builtin_phases(
 def _vllm_phases(
     model: PlannedModel, role: SamplerRole, conditions: Conditions, sleeps: bool
 ) -> tuple[dict[str, list[Part]], float]:
-    """For each of an engine's devices, and the least that it can run in."""
+    """Return vLLM's memory by phase on each of an engine's devices, and the least GPU memory that it can run in."""
     shape, width, split = model.shape, conditions.width, role.tensor_parallel
     weights = Part("weights", width * shape.elements(with_head=True) / split)
     per_token = activations.cache_per_token(shape, width) / min(split, shape.kv_heads)
@@ -78,17 +66,19 @@ def _vllm_phases(
         resting = [engine, weights, Part("KV cache", max(one, min(2**30, one * role.batch_size)))]
         return {IDLE: resting, LOADING: resting, SAMPLING: [*resting, *work]}, 0
     # The cache takes all of the engine's share that is left.
-    fixed, one = weights.size + sum(part.size for part in work), per_token * model.max_length
+    one = per_token * model.max_length
+    fixed = weights.size + sum(part.size for part in work)
     fixed *= 1 + overheads.DEVICE_FRAGMENTATION
     cache = Part("KV cache", max(one, role.memory_share * conditions.gpu_memory - fixed))
     # Once vLLM has slept, the pinned host copy of its weights stays allocated.
-    resting = [engine, *on_host([weights])] if sleeps else [engine, weights, cache]
+    resting = [engine, *footprints.on_host([weights])] if sleeps else [engine, weights, cache]
     awake = [*resting, weights, cache, *work] if sleeps else [*resting, *work]
     return {IDLE: resting, LOADING: awake, SAMPLING: awake}, fixed + one
 
 
 def sampler_footprint(model: PlannedModel, role: SamplerRole, conditions: Conditions, takes_turns: bool) -> Footprint:
-    sleeps, needs = role.sleep and takes_turns, 0.0
+    sleeps = role.sleep and takes_turns
+    needs = 0.0
     if role.engine == "vllm":
         phases, needs = _vllm_phases(model, role, conditions, sleeps)
     else:
@@ -101,6 +91,5 @@ def sampler_footprint(model: PlannedModel, role: SamplerRole, conditions: Condit
         if role.engine == "vllm" and conditions.on_gpu:  # it wakes its weights, and builds one layer anew at a time
             layer = width * max(shape.layer_elements, shape.embedding) / role.tensor_parallel
             phases[SYNCING] += [Part("weights", sleeps * size / role.tensor_parallel), Part("sync buffer", layer)]
-    return Footprint(
-        memory_by_phase(phases, conditions, uses_deepspeed=False), needs, role.memory_share * conditions.gpu_memory
-    )
+    by_phase = footprints.memory_by_phase(phases, conditions, uses_deepspeed=False)
+    return Footprint(by_phase, needs, role.memory_share * conditions.gpu_memory)

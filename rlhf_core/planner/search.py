@@ -19,7 +19,7 @@ def footprints_of(choice: Choice) -> dict[str, Footprint]:
 
 
 def _least(footprints: Sequence[Footprint]) -> Footprint:
-    """In each phase and place, no more than any of them."""
+    """A lower bound on these footprints: their minimum in each phase and place."""
     by_phase = {}
     for phase in footprints[0].by_phase:
         held = [footprint.by_phase[phase] for footprint in footprints]
@@ -67,7 +67,7 @@ def fastest_within(options: Options, usage: MemoryUsage, ceilings: Mapping[Site,
 
 
 def least_over(options: Options, usage: MemoryUsage) -> Choice:
-    """Each role in turn takes the option that leaves the sites least overfull, until none can do better."""
+    """Find a choice that overfills the sites little: in three passes, each role in turn takes its best option."""
 
     def excess(choice: Choice) -> float:
         # Every phase counts, or two roles that are as large as each other would both see nothing to gain.

@@ -26,7 +26,7 @@ class Site:
     nodes: tuple[int, ...]
     #: Workers of each model.
     residents: Mapping[str, int]
-    #: Bytes that there are, and those that a job may take.
+    #: Its total bytes, and those that a job may take.
     size: float
     room: float
     #: What belongs to no worker.
@@ -40,7 +40,7 @@ class Site:
 class Load(NamedTuple):
     site: Site
     phase: str
-    #: The phase whose holding each model has: the current one, `STARTED` or `IDLE`.
+    #: Each model's key into its `Footprint.by_phase`: the current phase, `STARTED` or `IDLE`.
     states: Mapping[str, str]
     used: float
 
@@ -50,13 +50,13 @@ class Load(NamedTuple):
 
     @property
     def tightness(self) -> float:
-        """The share, where being nearly full is a risk."""
+        """The share in use, or 0 if vLLM fills the GPU on purpose and still fits."""
         return 0.0 if self.site.sizes_itself and self.share <= 1 else self.share
 
 
 @dataclass(frozen=True)
 class Item:
-    """Bytes on one node, or on one of its GPUs."""
+    """The bytes that one role uses for one purpose, on a node or on one of its GPUs."""
 
     place: Place
     nodes: tuple[int, ...]
@@ -80,7 +80,7 @@ def _services(workload: Workload, cluster: Cluster, conditions: Conditions) -> l
 
 
 class MemoryUsage:
-    """Where a stage's workers are. Given their footprints, it says how full everything gets."""
+    """Sorts a stage's workers into sites, and adds up their footprints into each site's load in each phase."""
 
     def __init__(
         self,
@@ -106,20 +106,23 @@ class MemoryUsage:
         alike: dict[tuple[NodeSpec, frozenset[tuple[str, int]]], list[int]] = {}
         for node, counts in sorted(on_node.items()):
             alike.setdefault((nodes[node], frozenset(counts.items())), []).append(node)
-        services, self.sites = _services(workload, cluster, conditions), []
+        services = _services(workload, cluster, conditions)
+        self.sites: list[Site] = []
         for (spec, _), same in alike.items():
             free = spec.memory if spec.available_memory is None else spec.available_memory
             room = max(1.0, free - (1 - overheads.RAY_KILLS_AT) * spec.memory)
-            fixed = (*services, *[Part("driver", overheads.DRIVER, "host")] * (0 in same))
-            self.sites.append(Site("host", tuple(same), on_node[same[0]], spec.memory, room, fixed))
-        for (spec, residents), holders in on_gpu.items() if conditions.on_gpu else ():
+            driver = [Part("driver", overheads.DRIVER, "host")] if 0 in same else []
+            self.sites.append(Site("host", tuple(same), on_node[same[0]], spec.memory, room, (*services, *driver)))
+        if not conditions.on_gpu:
+            return
+        for (spec, residents), holders in on_gpu.items():
             free = spec.gpu_memory if spec.available_gpu_memory is None else spec.available_gpu_memory
             site = Site("device", tuple(holders), dict.fromkeys(residents, 1), spec.gpu_memory, max(1, free))
             is_vllm = residents == ("sampler",) and cluster.roles.sampler.engine == "vllm"
             self.sites.append(replace(site, sizes_itself=is_vllm))
 
     def _moments(self, footprints: Mapping[str, Footprint]) -> Iterator[tuple[str, dict[str, str]]]:
-        """Pools work at the same time, and the models of one pool take turns, except to pass weights on."""
+        """Yield phases with the models' states. Pools run in parallel; a pool's models take turns except in sync."""
         idle = dict.fromkeys(footprints, IDLE)
         started = {name: STARTED if STARTED in each.by_phase else IDLE for name, each in footprints.items()}
         for phase in PHASES:

@@ -12,7 +12,7 @@ Head = Literal["policy", "scorer", "sampler"]
 
 @dataclass(frozen=True)
 class Work:
-    """What a model gets in one call, over all its ranks. A group is a prompt and its answers."""
+    """The size of one call to a model, over all its ranks. A group is a prompt and its answers."""
 
     #: The kind of prepared data that the groups come from.
     data: str
@@ -45,7 +45,7 @@ class ModelUse:
 
 @dataclass(frozen=True)
 class StageModels:
-    """A stage's models under any settings, since the search for remedies tries others than the user's."""
+    """A stage's models as a function of the settings, since the search for remedies tries other settings."""
 
     name: str
     under: Callable[[Params], Sequence[ModelUse]]

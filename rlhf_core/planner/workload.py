@@ -33,7 +33,7 @@ class Batch:
         return self.sequence + (self.answers - 1) * self.answer
 
     def tokens_per_rank(self, ranks: int) -> float:
-        """In a call that holds the largest group."""
+        """Tokens on the rank that gets the largest group, if its other groups are average."""
         return self.longest + (math.ceil(self.groups / ranks) - 1) * self.mean
 
 
@@ -77,7 +77,7 @@ def prepared_summary(root: Path) -> dict[str, Any]:
 
 def _batch(work: Work, data: Data, summary: Mapping[str, Any]) -> Batch:
     def lengths(part: str, limit: int, assumed: float) -> tuple[int, float]:
-        """The longest and the mean. `prepare` records them before cutting, so they hold for any limit."""
+        """Return the longest and mean length. `prepare` records them before truncation, so they suit any limit."""
         seen = summary.get(work.data, {}).get(f"{part}_length")
         return (min(seen["max"], limit), min(seen["mean"], limit)) if seen else (limit, assumed)
 

@@ -26,9 +26,9 @@ class Check(BaseModel, frozen=True):
 
 
 def confidence_interval(differences: np.ndarray, confidence: float) -> tuple[float, float]:
-    """Of the mean, by a percentile bootstrap with a fixed seed, so that a verdict can be repeated."""
-    chance = np.random.default_rng(0)
-    means = [chance.choice(differences, len(differences)).mean() for _ in range(RESAMPLES)]
+    """A percentile bootstrap interval for the mean. The seed is fixed, so that a verdict can be repeated."""
+    rng = np.random.default_rng(0)
+    means = [rng.choice(differences, len(differences)).mean() for _ in range(RESAMPLES)]
     low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
     return float(low), float(high)
 
@@ -40,7 +40,7 @@ def _within(name: str, value: float, low: float | None, high: float | None, text
 
 
 def judge_candidate(rows: Sequence[Mapping[str, Any]], gate: Gate) -> list[Check]:
-    """`rows` are those of `samples/evaluate_dpo.jsonl`. The candidate is promoted if every check is passed."""
+    """Run the gate's checks on the rows of `samples/evaluate_dpo.jsonl`. The candidate is promoted if all pass."""
 
     def column(model: str, name: str) -> np.ndarray:
         # Where the champion is the SFT model, it did not answer a second time.
@@ -50,7 +50,8 @@ def judge_candidate(rows: Sequence[Mapping[str, Any]], gate: Gate) -> list[Check
         return column("policy", name) - column(over, name)
 
     gains = rise("reward", "champion")
-    gain, (low, high) = float(gains.mean()), confidence_interval(gains, gate.confidence)
+    gain = float(gains.mean())
+    low, high = confidence_interval(gains, gate.confidence)
     finding = f"reward {gain:+.3f}, {100 * gate.confidence:g}% interval {low:+.3f} to {high:+.3f}"
     passed = low > gate.min_gain
     finding += "" if passed else f" (must lie above {gate.min_gain:g})"

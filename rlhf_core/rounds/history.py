@@ -50,7 +50,7 @@ class Outcome(BaseModel, frozen=True):
     #: The champion that it started from and was measured against.
     parent: int
     checks: list[Check]
-    #: Those of `evaluate_dpo`.
+    #: The metrics of `evaluate_dpo`.
     metrics: dict[str, Any]
     model: Pointer
     #: Digests of the SFT model's record and of the settings.
@@ -97,7 +97,7 @@ class Standing:
     #: None until there has been a promotion or a choice.
     model: Pointer | None = None
     sft: str | None = None
-    #: The rounds since the champion became it.
+    #: The rounds rejected since the champion last changed.
     rejected: list[Outcome] = field(default_factory=list)
 
 

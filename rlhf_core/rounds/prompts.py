@@ -24,7 +24,7 @@ def identity(record: Record) -> str:
 
 
 def used_prompts(root: Path, first: int, number: int) -> set[str]:
-    """Those of the rounds from `first` up to, and without, `number`."""
+    """Read the identities of the prompts that rounds `first` to `number - 1` used."""
     used: set[str] = set()
     for path in (root / FOLDER / tag_of(earlier) / PROMPTS_FILE for earlier in range(first, number)):
         if not path.exists():

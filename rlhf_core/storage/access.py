@@ -11,7 +11,7 @@ from .store import Store
 
 @contextmanager
 def probing(what: str) -> Iterator[str]:
-    """Yields a name for a trial file. Whatever goes wrong inside is explained as a problem with `what`."""
+    """Yield a name for a trial file, and turn any failure inside into an `InputError` about `what`."""
     try:
         yield f".probe-{uuid.uuid4().hex}"
     except InputError:

@@ -14,7 +14,7 @@ from .store import Store, checksum
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-#: The one before the newest is what a damaged newest falls back to.
+#: Checkpoints to keep. If the newest is damaged, the one before it is used.
 KEEP = 2
 #: Checkpoints of other inputs than the present ones are kept for this long, in case the change is undone.
 ABANDONED_SECONDS = 7 * 24 * 3600
@@ -22,13 +22,13 @@ ABANDONED_SECONDS = 7 * 24 * 3600
 
 class Saveable(Protocol):
     def save(self, target: Store) -> dict[str, Any]:
-        """Returns what `restore` needs, with the checksum of each file under `files`."""
+        """Write the state to `target`. Returns what `restore` needs, with each file's checksum under `files`."""
 
     def restore(self, source: Store, saved: Mapping[str, Any]) -> None: ...
 
 
 def _manifest(place: Store) -> dict[str, Any] | None:
-    """None if any part of the checkpoint is missing or damaged."""
+    """Read a checkpoint's manifest and verify its files. None if any part is missing or damaged."""
     try:
         manifest = json.loads((place / MANIFEST).read_text())
         require_format(f"The checkpoint {place.url}", manifest["format"], FORMAT)
@@ -66,7 +66,7 @@ def prune_abandoned(store: Store, stage: str) -> None:
 
 class Checkpoints:
     def __init__(self, place: Store, cluster: Cluster, report: Reporter) -> None:
-        """`place` is named by the fingerprint of the stage's inputs, so other inputs never meet these checkpoints."""
+        """Keep checkpoints in `place`. It is named by a hash of the stage's inputs, so other inputs never use it."""
         self.place, self.cluster, self.report = place, cluster, report
         self._saved_at = time.monotonic()
 
@@ -87,9 +87,11 @@ class Checkpoints:
         return 0, None
 
     def offer(self, step: int, state: Any, learners: Mapping[str, Saveable]) -> None:
-        """Save if it is time. `state` is JSON."""
+        """Save a checkpoint if one is due, and delete the older ones. `state` must be JSON."""
         every = self.cluster.checkpoint_every_steps
-        if step % every if every else time.monotonic() - self._saved_at < self.cluster.checkpoint_every_seconds:
+        elapsed = time.monotonic() - self._saved_at
+        too_early = step % every != 0 if every else elapsed < self.cluster.checkpoint_every_seconds
+        if too_early:
             return
         place = self.place / f"step-{step:08d}"
         self.report.emit("activity", name="saving")

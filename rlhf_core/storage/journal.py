@@ -25,7 +25,7 @@ class BusyError(InputError):
 
 @contextmanager
 def workspace_lock(root: Path, name: str, wait: float = 0.0) -> Iterator[None]:
-    """The kernel lets go of it when its holder dies, so none is ever left behind."""
+    """Hold the lock `name`, or raise `BusyError` after `wait` seconds. The kernel frees it if its holder dies."""
     (root / FOLDER).mkdir(exist_ok=True)
     deadline = time.monotonic() + wait
     with (root / FOLDER / f"{name}.lock").open("w") as file:
@@ -47,7 +47,7 @@ class Journal:
         self.dvc_log = self.folder / "dvc.log"
 
     def exclusive(self) -> Any:
-        """Only one stage runs in a workspace. One whose DVC was killed needs a moment to stop."""
+        """Take the workspace's one stage lock. It waits, since a stage whose DVC was killed needs a moment to stop."""
         return workspace_lock(self.root, "stage", wait=10)
 
     def wait_until_idle(self, seconds: float) -> None:
@@ -91,7 +91,7 @@ class Journal:
 
 
 def start_details() -> dict[str, Any]:
-    """For a stage's first event."""
+    """Return the fields of a stage's first event: its process, and the kernel's out-of-memory kills so far."""
     process = psutil.Process()
     return {"format": FORMAT, "pid": process.pid, "created": process.create_time(), "oom_kills": oom_kills()}
 

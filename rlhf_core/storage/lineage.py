@@ -31,12 +31,12 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def record_id(folder: Path) -> str:
-    """A record holds its stage's inputs, so this stands for the model."""
+    """Identify a model by the hash of its record, which holds its stage's inputs."""
     return hashlib.sha256((folder / RECORD_FILE).read_bytes()).hexdigest()[:16]
 
 
 def read_ancestors(folder: Path) -> dict[str, Record]:
-    """By the ids that records name under `parents`."""
+    """Read the records of a model's ancestors, keyed by the ids that records list under `parents`."""
     path = folder / ANCESTORS_FILE
     stored = json.loads(path.read_bytes()) if path.exists() else {}
     require_format(path, stored.get("format"), RECORD_FORMAT)
@@ -59,7 +59,7 @@ def _raw_data(root: Path, inputs: Iterable[str]) -> dict[str, str]:
 
 
 def write_lineage(root: Path, folder: Path, inputs: Mapping[str, Any], details: Mapping[str, Any]) -> None:
-    """`inputs` holds DVC's hash of each of the stage's dependencies, and for a settings file the values read."""
+    """Write a model's record and its ancestors'. `inputs` maps each dependency to its DVC hash or settings read."""
     paths = dict.fromkeys(path.removesuffix(f"/{RECORD_FILE}") for path in inputs)
     parents = {path: record_id(root / path) for path in paths if (root / path / RECORD_FILE).is_file()}
     ancestors: dict[str, Record] = {}

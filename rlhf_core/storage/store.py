@@ -33,7 +33,7 @@ def checksum(path: Path) -> int:
 
 
 def _is_outage(error: Exception) -> bool:
-    """As opposed to a refusal or a missing file, which waiting would not cure."""
+    """Whether an error is a passing outage, and not a refusal or a missing file, which waiting would not cure."""
     from aiohttp import ClientError
     from botocore import exceptions
 
@@ -46,7 +46,7 @@ def _is_outage(error: Exception) -> bool:
 
 
 def _beating() -> Callback:
-    """A long transfer that moves is no stall."""
+    """Return a transfer callback that sends heartbeats, so that a long transfer is not taken for a stall."""
     return Callback(hooks={"beat": lambda *_, **__: beat()})
 
 
@@ -169,7 +169,7 @@ class Store:
         return shared
 
     def fetch(self) -> Path:
-        """The folder that `share` returned, on this node's disk. A node's workers download it once."""
+        """Return a local path to the folder that `share` returned. A node's workers download it only once."""
         if self.is_local:
             return Path(self.url)
         folder = scratch_folder() / "models" / self.name

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .library import kernels
 
-#: Squares that are summed in fp32.
+#: How many squares are summed in fp32, before those sums are added in fp64.
 RUN = 2**14
 
 
@@ -20,7 +20,7 @@ def norm(tensors: Sequence[Tensor]) -> float:
 
 
 def update(tensors: Sequence[Tensor], settings: Mapping[str, Any], step: float, divisor: float) -> None:
-    """`tensors` are the weight, its gradient, its master and the two moments. `step` counts this one."""
+    """Take AdamW step number `step` in place. `tensors` are the weight, its gradient, its master and both moments."""
     (count,) = {x.numel() for x in tensors}
     options = settings["lr"], settings["weight_decay"], *settings["betas"], settings["eps"]
     kernels["adamw"](*tensors, count, divisor, step, *options)

@@ -25,7 +25,8 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: tuple[Any, ...]) -> Tensor:
         ctx.save_for_backward(q, k, v)
         ctx.layout = layout
-        kernels["attend"](q, k, v, *layout, out := torch.empty_like(q))
+        out = torch.empty_like(q)
+        kernels["attend"](q, k, v, *layout, out)
         return out
 
     @staticmethod
@@ -37,7 +38,7 @@ class _Attend(torch.autograd.Function):
 
 
 class Sequences:
-    """Each span is one sequence, whose keys are its context's and its own."""
+    """Attention over a pack with the CPU kernel. Each span is a sequence whose keys are its context's and its own."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         keys = [len(span.context) + len(span.tokens) for span in spans]
@@ -56,12 +57,12 @@ class Sequences:
 def attend_cached(
     q: Tensor, k: Tensor, v: Tensor, cache: Sequence[Tensor], firsts: Tensor, slots: range, scale: float | None
 ) -> Tensor:
-    """Store `k` and `v` in the last of `slots`, and attend to those of them that are from each row's first on."""
+    """Store `k` and `v` in the last of `slots`, and attend over `slots`, skipping those before each row's first."""
     rows, key_heads, room, dim = cache[0].shape
     assert k.shape == (rows, key_heads, 1, dim) and len(firsts) == len(q) == rows and slots.stop <= room
     heads = q.shape[1]
-    out, sizes = q.new_empty(rows, 1, heads, dim), (slots.start, slots.stop, rows, heads, key_heads, room, dim)
-    kernels["attend_cached"](
-        q.contiguous(), k.contiguous(), v.contiguous(), *cache, firsts, *sizes, scale or dim**-0.5, out
-    )
+    out = q.new_empty(rows, 1, heads, dim)
+    sizes = slots.start, slots.stop, rows, heads, key_heads, room, dim
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    kernels["attend_cached"](q, k, v, *cache, firsts, *sizes, scale or dim**-0.5, out)
     return out

@@ -11,7 +11,7 @@ from .products import PackedMatrix
 
 
 class DecoderLayer:
-    """It holds the weights' addresses, so new values have to be written in place."""
+    """Runs a decoder layer as one kernel call. It holds the weights' addresses, so they must be updated in place."""
 
     def __init__(self, layer: Any, packed: dict[Tensor, PackedMatrix]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
@@ -32,6 +32,7 @@ class DecoderLayer:
         rows, room = len(firsts), cache[0].shape[2]
         assert x.shape == (rows, 1, self.hidden) and rotation[0].shape == (rows, 1, self.dim)
         assert cache[0].shape == (rows, self.key_heads, room, self.dim) and slots.stop <= room
-        out, places = torch.empty_like(x), (firsts, slots.start, slots.stop, rows, room)
+        out = torch.empty_like(x)
+        places = firsts, slots.start, slots.stop, rows, room
         kernels["decode"](self.addresses, *self.sizes, *self.settings, x, *rotation, *cache, *places, out)
         return out

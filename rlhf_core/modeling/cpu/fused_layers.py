@@ -40,23 +40,24 @@ def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
 
 
 def _gated(mlp: Any, x: Tensor) -> Tensor:
-    opening, up = mlp.gate_proj(x), mlp.up_proj(x)
+    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     if not (serves(x) and mlp.config.hidden_act == "silu"):
-        return mlp.act_fn(opening) * up
-    return (rows.Gate.apply if torch.is_grad_enabled() else rows.gate)(opening, up)
+        return mlp.act_fn(gate) * up
+    return (rows.Gate.apply if torch.is_grad_enabled() else rows.gate)(gate, up)
 
 
 def _forward(layer: Any, own: Callable[..., Tensor], window: int | None, x: Tensor, **given: Any) -> Tensor:
-    """Each weight is used inside its own module's call, which is where ZeRO-3 gathers it and LoRA adapts it."""
-    if (layout := given.get("rlhf_attention")) is None:
+    """Run a fused decoder layer. Each weight is used in its module's call, where ZeRO-3 gathers and LoRA adapts it."""
+    if (packed := given.get("rlhf_attention")) is None:
         return own(x, **given)
-    attention, mlp, hidden = layer.self_attn, layer.mlp, layer.input_layernorm(x)
+    attention, mlp = layer.self_attn, layer.mlp
+    hidden = layer.input_layernorm(x)
     shape = (*x.shape[:2], -1, attention.head_dim)
     q, k, v = (part(hidden).view(shape) for part in (attention.q_proj, attention.k_proj, attention.v_proj))
     if "q_norm" in attention._modules:
         q, k = attention.q_norm(q), attention.k_norm(k)
     q, k = _rotated(q, k, *given["position_embeddings"])
-    mixed = layout.attend(attention.layer_idx, *(part.transpose(1, 2) for part in (q, k, v)), attention.scaling, window)
+    mixed = packed.attend(attention.layer_idx, *(part.transpose(1, 2) for part in (q, k, v)), attention.scaling, window)
     x = x + attention.o_proj(mixed.flatten(2))
     return x + mlp.down_proj(_gated(mlp, layer.post_attention_layernorm(x)))
 
@@ -78,19 +79,20 @@ def _is_llama_like(model: Any) -> bool:
 
 
 def use_in(network: Network) -> None:
-    """For a network that stays on a CPU. Any model gets our linear layers, and Llama's relatives all the rest."""
+    """Patch a network that stays on a CPU: any model gets our linear layers, and a Llama-like one the fused layers."""
     model = network.model
     for module in model.modules():
         if type(module) is nn.Linear:
             module.forward = functools.partial(_linear, module, module.forward)  # type: ignore[method-assign]
         elif type(module).__name__.endswith("RMSNorm") and _is_llama_like(model):
             module.forward = functools.partial(_normalised, module)
-    for layer in model.base_model.layers if _is_llama_like(model) else ():
-        layer.forward = functools.partial(_forward, layer, layer.forward, _window(layer))
+    if _is_llama_like(model):
+        for layer in model.base_model.layers:
+            layer.forward = functools.partial(_forward, layer, layer.forward, _window(layer))
 
 
 def arrange_weights(policy: Policy) -> dict[Tensor, small_batch.Arranged]:
-    """Returns what now serves for each linear layer's weight. The weight is left empty, unless it is the embedding."""
+    """Pack the linear weights for decoding, and map each to its new layer. All but a tied embedding are emptied."""
     if not (policy.packed and _is_llama_like(policy.model) and small_batch.can_arrange(policy.head.weight)):
         return {}
     arranged: dict[Tensor, small_batch.Arranged] = {}
@@ -102,6 +104,7 @@ def arrange_weights(policy: Policy) -> dict[Tensor, small_batch.Arranged]:
     for parameter in policy.parameters():
         parameter.data = parameter.data.clone()  # so that nothing keeps the model's files mapped
     packed = {weight: each.packed for weight, each in arranged.items() if isinstance(each, small_batch.KernelLinear)}
-    for block in policy.model.base_model.layers if packed and policy.model.config.hidden_act == "silu" else ():
-        block.forward = functools.partial(_decode, block, DecoderLayer(block, packed), block.forward)
+    if packed and policy.model.config.hidden_act == "silu":
+        for block in policy.model.base_model.layers:
+            block.forward = functools.partial(_decode, block, DecoderLayer(block, packed), block.forward)
     return arranged

@@ -30,7 +30,7 @@ _ELEMENTS = {"Index*": torch.int64, "float*": torch.float32, "bf16*": torch.bflo
 
 
 def _kernel(function: Any, parameters: str) -> Callable[..., None]:
-    """A wrong tensor would corrupt memory, so each is checked against the signature. None is a null pointer."""
+    """Wrap a C function to take tensors, or None for null. Each is checked, as a wrong one would corrupt memory."""
     types = [parameter.split()[-2] for parameter in parameters.split(",")]
     function.argtypes, function.restype = [_NUMBERS.get(name, ctypes.c_void_p) for name in types], None
     pointers = [(at, _ELEMENTS[name]) for at, name in enumerate(types) if name not in _NUMBERS]
@@ -77,7 +77,7 @@ kernels: dict[str, Callable[..., None]] = {}
 
 @functools.cache
 def build_error() -> str | None:
-    """Fill `kernels`, or say why that cannot be done."""
+    """Build and load `kernels` on the first call. Returns why that failed, or None."""
     try:
         kernels.update(_build())
     except subprocess.CalledProcessError as error:

@@ -14,7 +14,7 @@ CHUNK_ELEMENTS = 2**26
 
 
 def _chunks(count: int, vocabulary: int) -> list[slice]:
-    """The last chunk is kept for the backward pass, so the short one is first."""
+    """Split the rows into chunks. The short one is first, since the last is kept for the backward pass."""
     rows = max(1, CHUNK_ELEMENTS // vocabulary)
     return [slice(max(0, end - rows), end) for end in range(count, 0, -rows)][::-1] or [slice(0, 0)]
 
@@ -48,7 +48,8 @@ class TokenLogProbs(torch.autograd.Function):
         hidden, weight, bias, targets, picked = ctx.saved_tensors
         grad_hidden, grad_weight, grad_bias = torch.empty_like(hidden), None, None
         for rows in reversed(_chunks(len(targets), len(weight))):
-            grad, ctx.logits = _logits(hidden[rows], weight, bias) if ctx.logits is None else ctx.logits, None
+            grad = _logits(hidden[rows], weight, bias) if ctx.logits is None else ctx.logits
+            ctx.logits = None
             upstream = grads[0][rows].contiguous()
             kernels["pick_backward"](grad, targets[rows], *grad.shape, ctx.scale, picked[rows], upstream)
             grad_hidden[rows] = _product(grad, weight)

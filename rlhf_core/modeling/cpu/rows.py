@@ -1,4 +1,4 @@
-"""RMSNorm, rotary positions and the gate. Each keeps only its inputs for the backward pass."""
+"""RMSNorm, rotary positions and the SwiGLU gate. Each keeps only its inputs for the backward pass."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .library import kernels
 
-#: Runs of rows whose shares of a norm's weight gradient are summed apart, whatever the number of threads.
+#: A norm's weight gradient is summed in this many parts, so that it does not depend on the number of threads.
 PARTS = 32
 
 
@@ -22,19 +22,18 @@ def normalise(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float = 1.0) -> Tensor:
-    """`x` is [batch, tokens, heads, dim], and the others are [batch, tokens, dim]."""
+    """Apply rotary positions to `x`, [batch, tokens, heads, dim]. `cos` and `sin` are [batch, tokens, dim]."""
     batch, tokens, heads, dim = x.shape
     assert cos.shape == sin.shape == (batch, tokens, dim)
-    kernels["rotate"](
-        x.contiguous(), cos.contiguous(), sin.contiguous(), batch * tokens, heads, dim, sign, out := _like(x)
-    )
+    out = _like(x)
+    kernels["rotate"](x.contiguous(), cos.contiguous(), sin.contiguous(), batch * tokens, heads, dim, sign, out)
     return out
 
 
-def gate(opening: Tensor, up: Tensor) -> Tensor:
-    """silu(opening) * up"""
-    assert opening.shape == up.shape
-    kernels["gate"](opening, up, up.numel(), out := _like(up))
+def gate(gate_proj: Tensor, up: Tensor) -> Tensor:
+    """Return `silu(gate_proj) * up`."""
+    assert gate_proj.shape == up.shape
+    kernels["gate"](gate_proj, up, up.numel(), out := _like(up))
     return out
 
 
@@ -49,7 +48,8 @@ class Normalise(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         assert x.shape[-1:] == weight.shape
-        sizes, grad, shares = (x.numel() // len(weight), len(weight)), _like(x), torch.zeros(PARTS, len(weight))
+        sizes = x.numel() // len(weight), len(weight)
+        grad, shares = _like(x), torch.zeros(PARTS, len(weight))
         upstream = grads[0].contiguous()
         kernels["normalise_backward"](x.contiguous(), weight, *sizes, ctx.epsilon, upstream, grad, PARTS, shares)
         return grad, shares.sum(0), None
@@ -69,13 +69,13 @@ class Rotate(torch.autograd.Function):
 
 class Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, opening: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(opening, up)
-        return gate(opening, up)
+    def forward(ctx: Any, gate_proj: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_proj, up)
+        return gate(gate_proj, up)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        opening, up = ctx.saved_tensors
+        gate_proj, up = ctx.saved_tensors
         results = _like(up), _like(up)
-        kernels["gate_backward"](opening, up, up.numel(), grads[0].contiguous(), *results)
+        kernels["gate_backward"](gate_proj, up, up.numel(), grads[0].contiguous(), *results)
         return results

@@ -16,7 +16,7 @@ MOST_ROWS = 56
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With the operands swapped, the small one is copied. That pays only in fp32."""
+    """A linear layer that, for a few fp32 rows on a CPU, swaps the operands so that BLAS copies the small one."""
     if not x.is_cpu or x.dtype != torch.float32 or not 1 < x.shape[:-1].numel() <= MOST_ROWS:
         return functional.linear(x, weight, bias)
     out = (weight @ x.flatten(0, -2).T).T.unflatten(0, x.shape[:-1]).contiguous()
@@ -66,5 +66,5 @@ Arranged = KernelLinear | OneDnnLinear
 
 
 def arranged(layer: nn.Linear) -> Arranged:
-    """A bf16 layer whose weight is copied into the product's layout once, and not for each product."""
+    """Wrap a bf16 layer so that its weight is packed for the matrix kernel once, and not for each product."""
     return KernelLinear(layer) if multiplies(layer.weight) else OneDnnLinear(layer)
