@@ -1,4 +1,4 @@
-"""Conversations to token ids and loss masks, through a chat template or as plain text."""
+"""Renders conversations to token ids and loss masks, through a chat template or as plain text."""
 
 import itertools
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class RenderedGroup:
 
 
 def load_tokenizer(folder: Path | str, chat_template: Path | None = None, *, revision: str = "main") -> Any:
-    """A model's tokenizer. The Jinja file `chat_template` replaces its template, and is saved with it."""
+    """Load a model's tokenizer. The Jinja file `chat_template` replaces its template, and is saved with it."""
     from transformers import AutoTokenizer
 
     try:
@@ -57,7 +57,7 @@ def same_tokens(one: Any, other: Any) -> bool:
 
 
 class Renderer:
-    """The one way from messages to token ids, which every stage shares."""
+    """Turns messages into token ids and loss masks. Every stage uses it, so all see the same tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -65,7 +65,8 @@ class Renderer:
         self.encoder = Encoder(tokenizer)
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         adds_bos = bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
-        self._bos: list[int] = [bos] if adds_bos else []
+        #: What the tokenizer puts before a text: BOS or nothing.
+        self.bos_ids: list[int] = [bos] if adds_bos else []
         #: What the template writes after an answer, and the token in it that ends the turn.
         self._closing = self._render(_PROBE, None).rpartition(_PROBE[1]["content"])[2] if self.is_chat else ""
         added = tokenizer.added_tokens_decoder
@@ -81,7 +82,7 @@ class Renderer:
         return self.group(prompt, [], tools).prompt
 
     def group(self, prompt: list[Message], answers: list[list[Message]], tools: Tools = None) -> Group:
-        """Uncut. Each answer ends with the terminator."""
+        """Render and tokenise a prompt and its answers, without truncation. Each answer ends with the terminator."""
         return self.encode([self.layout(prompt, answers, tools)])[0]
 
     def decode(self, answer_ids: list[int]) -> str:
@@ -93,21 +94,16 @@ class Renderer:
         return self.spell(anchor + ids)[len(self.spell(anchor)) :]
 
     def spell(self, ids: list[int]) -> str:
-        """Tokens as text, control tokens included."""
+        """Decode token ids, control tokens included."""
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def documents(self, texts: Sequence[str]) -> list[list[int]]:
-        """Plain texts, each with BOS where the model uses one and with EOS."""
+        """Tokenise plain texts, adding EOS, and BOS where the model uses one."""
         encoded = self.encoder.continuations([("", self.encoder.escape(text)) for text in texts])
-        return [self._bos + ids + self.stop_ids[-1:] for ids in encoded]
-
-    @property
-    def bos_ids(self) -> list[int]:
-        """What the tokenizer puts before a text: BOS or nothing."""
-        return list(self._bos)
+        return [self.bos_ids + ids + self.stop_ids[-1:] for ids in encoded]
 
     def layout(self, prompt: list[Message], answers: list[list[Message]], tools: Tools = None) -> RenderedGroup:
-        """The text of a group. Raises `Unrenderable`."""
+        """Render a prompt and its answers as text, ready for `encode`. Raises `Unrenderable`."""
         answers = [self._without_stop_text(answer) for answer in answers]
         if not self.is_chat:
             return self._plain_layout(prompt, answers, tools)
@@ -117,7 +113,7 @@ class Renderer:
         return RenderedGroup(text, [self._answer_pieces(text, prompt, answer, tools) for answer in answers])
 
     def encode(self, layouts: Sequence[RenderedGroup]) -> list[Group]:
-        """Many groups in one call of the tokenizer."""
+        """Tokenise rendered groups in one batch, and build their loss masks."""
         wanted = []
         for layout in layouts:
             wanted.append(("", layout.prompt))
@@ -143,13 +139,14 @@ class Renderer:
         return groups
 
     def _started(self, ids: list[int]) -> list[int]:
-        if ids[:1] != self._bos:
-            ids = self._bos + ids
+        """Start a prompt with BOS if the model uses one. An empty prompt gets BOS or EOS, so that it has a token."""
+        if ids[:1] != self.bos_ids:
+            ids = self.bos_ids + ids
         bos = self.tokenizer.bos_token_id if not ids else None
         return ids or [self.stop_ids[-1] if bos is None else bos]
 
     def _without_stop_text(self, answer: list[Message]) -> list[Message]:
-        """Data made for other tools often spells out the end of the answer, which is added here in any case."""
+        """Strip a spelled-out stop token from an answer's end. Other tools' data often has one; `encode` adds ours."""
         content = answer[-1]["content"]
         if not content.endswith(self._stop_texts):
             return answer
@@ -164,7 +161,7 @@ class Renderer:
                 "Set model.chat_template to a Jinja file, or model.name to a chat model"
             )
         text = "\n\n".join(message["content"] for message in prompt)
-        if self._bos:
+        if self.bos_ids:
             text = text.removeprefix(self.tokenizer.bos_token)
         pieces = []
         for answer in answers:
@@ -184,7 +181,7 @@ class Renderer:
     def _answer_pieces(
         self, prompt_text: str, prompt: list[Message], answer: list[Message], tools: Tools
     ) -> list[tuple[str, bool]]:
-        """Cut the template's own rendering of the whole conversation at the borders of the assistant's turns."""
+        """Split an answer into (text, trained) pieces, by cutting the rendered conversation at assistant turns."""
         if answer[-1]["role"] != "assistant":
             raise Unrenderable("an answer must end with a turn of the assistant")
         whole = self._render(prompt + answer, tools)
@@ -218,7 +215,7 @@ class Renderer:
 
 
 def _check_nothing_is_lost(text: str, messages: list[Message], tools: Tools) -> None:
-    """Many templates pass over what they do not know, which would train on half of a conversation."""
+    """Raise `Unrenderable` if `text` lacks the system prompt, tools or tool calls, which many templates skip."""
     for message in messages:
         if any(call["function"]["name"] not in text for call in message.get("tool_calls") or ()):
             raise Unrenderable(f"the chat template does not write out tool calls. {_SET_TEMPLATE}")

@@ -1,4 +1,4 @@
-"""Which column holds what: the names that other tools use, and the user's own mapping."""
+"""Assigns roles (prompt, answer, ...) to columns, by the user's mapping and the names that other tools use."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 from ..config.data import Columns
 from .rows import BadRow, Unreadable, WrongColumns, excerpt
 
+Roles = dict[str, "Column"]
 #: For each role, the names that are recognised, the most specific first.
 NAMES = {
     "prompt": ("prompt", "prompts", "instruction", "question", "query", "problem", "user", "human", "input", "inputs"),
@@ -39,7 +40,7 @@ def mapped_names(mapping: Columns) -> set[str]:
 
 
 def count_known(names: Iterable[str], mapped: set[str]) -> int:
-    """How much a row of a table looks like its header."""
+    """Count the cells that are known or mapped column names, which tells a header from a data row."""
     keys = {normalised(name) for name in names if len(name) < 200}
     return sum(key in _KNOWN or key in mapped or bool(_CANDIDATE.fullmatch(key)) for key in keys)
 
@@ -66,10 +67,10 @@ class Column:
 
 @dataclass
 class Plan:
-    """The columns that one kind of data takes from rows with these keys."""
+    """Which column plays which role, for one kind of data and one set of row keys."""
 
     prompt: list[Column] = field(default_factory=list)
-    roles: dict[str, Column] = field(default_factory=dict)
+    roles: Roles = field(default_factory=dict)
     #: Columns that go to reward functions.
     others: list[str] = field(default_factory=list)
     #: (taken, passed over), where two columns could have had one role.
@@ -93,7 +94,7 @@ def candidate_suffix(column: Column) -> str | None:
 
 
 def plan_columns(keys: Sequence[str], kind: str, mapping: Columns) -> Plan:
-    """Raises `WrongColumns`."""
+    """Assign roles to the columns `keys`: by `mapping` first, then by known names. Raises `WrongColumns`."""
     by_name: dict[str, list[str]] = {}
     for key in keys:
         by_name.setdefault(normalised(key), []).append(key)
@@ -114,9 +115,7 @@ def plan_columns(keys: Sequence[str], kind: str, mapping: Columns) -> Plan:
         plan.prompt = [roles.pop("prompt")]
     plan.roles = _needed(kind, plan, roles, mapping, keys)
     # A reward function may want a label, and the answers that came with a prompt.
-    passed_on = (
-        ("label", "chosen", "rejected", "first", "second") if kind == "prompts" else ("label",) * (kind == "sft")
-    )
+    passed_on = {"prompts": ("label", "chosen", "rejected", "first", "second"), "sft": ("label",)}.get(kind, ())
     columns = [*plan.prompt, *(column for role, column in plan.roles.items() if role not in passed_on)]
     used = {column.key for column in columns if not column.inner}
     plan.others = [key for key in keys if key not in used]
@@ -128,8 +127,8 @@ def plan_columns(keys: Sequence[str], kind: str, mapping: Columns) -> Plan:
     return plan
 
 
-def _detect(by_name: dict[str, list[str]], roles: dict[str, Column], has_prompt: bool) -> list[tuple[str, str]]:
-    """Give the roles that the mapping left open to the columns that it left unused."""
+def _detect(by_name: dict[str, list[str]], roles: Roles, has_prompt: bool) -> list[tuple[str, str]]:
+    """Fill the unmapped `roles` from unused columns with known names. Returns (taken, passed over) rival columns."""
     rivals = []
     for role, names in NAMES.items():
         keys = [key for name in names for key in by_name.get(name, ())]
@@ -145,12 +144,10 @@ def _detect(by_name: dict[str, list[str]], roles: dict[str, Column], has_prompt:
     return rivals
 
 
-def _needed(
-    kind: str, plan: Plan, roles: dict[str, Column], mapping: Columns, keys: Sequence[str]
-) -> dict[str, Column]:
-    """The roles that `kind` uses, of those that were found."""
+def _needed(kind: str, plan: Plan, roles: Roles, mapping: Columns, keys: Sequence[str]) -> Roles:
+    """Pick the roles that `kind` uses from those found. Clears `plan.prompt` if the prompt columns are not used."""
 
-    def only(*wanted: str) -> dict[str, Column]:
+    def only(*wanted: str) -> Roles:
         return {role: roles[role] for role in wanted if role in roles}
 
     if kind == "pretrain":
@@ -188,7 +185,7 @@ def _needed(
     raise WrongColumns(f"{kind} data needs {needs}. {found(keys)}. Name the {role}'s {HOW_TO_MAP} {role}=NAME")
 
 
-def _why_no_pair(roles: dict[str, Column], keys: Sequence[str]) -> str:
+def _why_no_pair(roles: Roles, keys: Sequence[str]) -> str:
     if "first" in roles and "chosen" not in roles:
         return (
             f"nothing says which of `{roles['first']}` and `{roles['second']}` is better. {found(keys)}. Name "

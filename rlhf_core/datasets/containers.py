@@ -1,4 +1,4 @@
-"""Rows from a local file of any supported format."""
+"""Detects a local file's compression and format, and reads its rows."""
 
 import bz2
 import gzip
@@ -25,7 +25,7 @@ _ARROW_BATCH = 256
 
 
 def file_rows(path: Path, name: str, source: Source, notices: Notices) -> Iterator[Row]:
-    """`name` is what messages call the file, and gives its suffix."""
+    """Yield a file's rows, decompressing it if need be. `name` is used in messages and supplies the suffix."""
     try:
         unpack = next((opener for magic, opener in _PACKED.items() if _start(path).startswith(magic)), None)
         if unpack is None:
@@ -92,7 +92,7 @@ def _plain_rows(path: Path, name: str, source: Source, notices: Notices) -> Iter
 
 
 def _is_table(opening: str, source: Source) -> bool:
-    """Excel saves "Unicode text" as a .txt file with tabs."""
+    """Whether a .txt file starts with a tab-separated header, as when Excel saves a table as "Unicode text"."""
     mapped = mapped_names(source.columns)
     return any("\t" in line and count_known(line.split("\t"), mapped) for line in opening.split("\n")[:5])
 
@@ -103,9 +103,7 @@ def _arrow_rows(path: Path, name: str, start: bytes) -> Iterator[Row]:
     number = 0
     try:
         for batch in _batches(path, name, start):
-            as_json = [
-                field.name for field in batch.schema if getattr(field.type, "extension_name", "") == "arrow.json"
-            ]
+            as_json = [col.name for col in batch.schema if getattr(col.type, "extension_name", "") == "arrow.json"]
             for offset in range(0, len(batch), _ARROW_BATCH):
                 for values in batch.slice(offset, _ARROW_BATCH).to_pylist():
                     number += 1
@@ -129,9 +127,13 @@ def _batches(path: Path, name: str, start: bytes) -> Iterator[Any]:
                 raise InputError(too_large(name, size))
             yield from table.iter_batches(_ARROW_BATCH, use_threads=False)
             return
-        reader = pa.ipc.open_file(file) if start.startswith(b"ARROW1") else None
+        if start.startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(file)
         unpacked = 0
-        for batch in map(reader.get_batch, range(reader.num_record_batches)) if reader else pa.ipc.open_stream(file):
+        for batch in batches:
             unpacked += batch.nbytes
             if unpacked > unpacked_limit(size):
                 raise InputError(too_large(name, size))

@@ -1,4 +1,4 @@
-"""Text to token ids, piece by piece, so that a prompt's ids never depend on what follows it."""
+"""Tokenises text piece by piece, so that a prompt's ids never depend on what follows it."""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Encoder:
         self._anchors = ["", "\n", tokenizer.eos_token or "\n"]
 
     def escape(self, value: Any) -> Any:
-        """Users' text, at any depth, marked so that what spells a control token is encoded as ordinary text."""
+        """Put `BREAK` into each control token spelled in a value's strings, so that it is encoded as plain text."""
         if isinstance(value, str):
             return self.control.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
         if isinstance(value, dict):

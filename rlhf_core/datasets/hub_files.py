@@ -13,6 +13,7 @@ from huggingface_hub import HfApi, errors
 from ..config.data import Source
 from ..errors import InputError, first_line
 from .listing import DataFile, Listing, Unreachable, unread_note
+from .rows import as_list
 from .splits import DATASET_DICT, by_split, choose, is_data
 
 _ADDRESS = re.compile(r"hf://(?:datasets/)?([^/@]+(?:/[^/@]+)?)(?:@([^/]+))?(?:/(.*?))?/?")
@@ -68,9 +69,8 @@ def list_hub(source: Source) -> Listing:
         entry = entries[name]
         version = f"sha256:{entry.lfs.sha256}" if entry.lfs else f"blob:{entry.blob_id or info.sha}"
         fetch = partial(_download, api, repository, info.sha, name)
-        listing.files.append(
-            DataFile(f"hf://datasets/{repository}/{name}", entry.size or 0, fetch, held_out, None, version)
-        )
+        url = f"hf://datasets/{repository}/{name}"
+        listing.files.append(DataFile(url, entry.size or 0, fetch, held_out, version=version))
     return listing
 
 
@@ -94,9 +94,9 @@ def _declared_splits(configs: list[dict[str, Any]], names: Sequence[str], source
     if isinstance(declared, dict):
         declared = [{"split": split, "path": path} for split, path in declared.items()]
     splits: dict[str, list[str]] = {}
-    for item in declared if isinstance(declared, list) else [declared]:
+    for item in as_list(declared):
         split, paths = (item["split"], item["path"]) if isinstance(item, dict) else ("train", item)
-        for path in paths if isinstance(paths, list) else [paths]:
+        for path in as_list(paths):
             pattern = (f"{folder}/{path}" if folder else path).removeprefix("./").replace("**/", "*")
             splits.setdefault(split, []).extend(name for name in names if is_data(name) and fnmatchcase(name, pattern))
     return {split: files for split, files in splits.items() if files}

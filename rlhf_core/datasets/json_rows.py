@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, streamed."""
+"""Streams the rows of JSON and JSON Lines files."""
 
 import json
 import re
@@ -49,7 +49,8 @@ def _checked(value: Any, text: str) -> Any:
     if text.count("[") + text.count("{") > MAX_NESTING:
         check_nesting(value)
     if _SURROGATE.search(text):
-        for key, item in value.items() if isinstance(value, dict) else [(None, value)]:
+        fields = value if isinstance(value, dict) else {None: value}
+        for key, item in fields.items():
             try:
                 json.dumps([key, item], ensure_ascii=False).encode()
             except UnicodeEncodeError:
@@ -58,7 +59,7 @@ def _checked(value: Any, text: str) -> Any:
 
 
 def _cause(error: json.JSONDecodeError) -> str:
-    """The parser says what it expected; what it found is usually the more useful half."""
+    """Describe a JSON syntax error by what was found, if known. That helps more than what the parser expected."""
     causes = {"```": "a Markdown fence", "//": "a comment", "/*": "a comment", "#": "a comment", "'": "single quotes"}
     if error.doc[error.pos : error.pos + 1] == "}" and error.doc[: error.pos].rstrip().endswith(","):
         return "a comma after the last field"
@@ -67,7 +68,7 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 
 def parse_json(text: str) -> Any:
-    """Raises `BadRow`."""
+    """Parse JSON, raising `BadRow` for bad syntax, conflicting keys, deep nesting or lone surrogates."""
     try:
         return _checked(_DECODER.decode(text), text)
     except json.JSONDecodeError as error:
@@ -79,7 +80,7 @@ def parse_json(text: str) -> Any:
 
 
 def json_rows(file: TextIO, name: str, lines_expected: bool, notices: Notices) -> Iterator[Row]:
-    """The content decides between the two formats, as files often carry the other's suffix."""
+    """Yield the rows of a JSON or JSON Lines file. The content decides which it is, as the suffix is often wrong."""
     one_per_line = _has_a_row_per_line(file, lines_expected)
     file.seek(0)
     if not one_per_line:
@@ -110,7 +111,7 @@ def _is_conversation(value: list[Any]) -> bool:
 
 
 class _Stream:
-    """A list of rows, or rows one after another, of which only one is in memory at a time."""
+    """Reads a JSON list of rows, or concatenated JSON rows, holding one row in memory at a time."""
 
     def __init__(self, file: TextIO, name: str) -> None:
         self.file, self.name = file, name
@@ -184,7 +185,7 @@ class _Stream:
 
 
 def _unwrapped(row: Row, name: str, notices: Notices) -> list[Row]:
-    """A file that is one object is one row, `{"data": [...]}`, or a table by columns as pandas saves it."""
+    """The rows of a file that is one JSON object: `{"data": [...]}`, pandas' table by columns, or else a single row."""
     document = row.values
     if not isinstance(document, dict) or not document:
         return [row]

@@ -1,4 +1,4 @@
-"""Limits on input. Each is far above what real data needs, and keeps a damaged file from filling the machine."""
+"""Limits on input size, so that a damaged file cannot fill the machine. Each is far above what real data needs."""
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64

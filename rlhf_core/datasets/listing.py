@@ -1,4 +1,4 @@
-"""The files that a source stands for, wherever they are kept."""
+"""The types that describe a source's files, whether local, in S3 or on the hub."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,13 +15,13 @@ class Unreachable(InputError):
 
 @dataclass(frozen=True)
 class DataFile:
-    #: What messages and pins call it.
+    #: The file's name in messages and pins.
     name: str
     size: int
     #: Gives the content as a local file for the time of a `with` block.
     fetch: Callable[[], AbstractContextManager[Path]]
     held_out: bool = False
-    #: Of a local file. A remote one has its store's content hash instead.
+    #: A local file has a `path`. A remote one has a `version`, its store's content hash.
     path: Path | None = None
     version: str | None = None
 

@@ -1,4 +1,4 @@
-"""The files that a source's path stands for, on this machine or in S3."""
+"""Lists the files that a source's path stands for: local, in S3 or, through `hub_files`, on the hub."""
 
 import contextlib
 import glob
@@ -45,7 +45,7 @@ def names_under(folder: Path) -> list[str]:
     return sorted(names)
 
 
-def _has_no_splits(source: Source) -> None:
+def _refuse_split_settings(source: Source) -> None:
     if source.held_out_split or source.split not in (None, "train"):
         raise InputError(
             f"{source.path} has no splits: `split` and `held_out_split` are for a folder or a hub dataset."
@@ -66,7 +66,7 @@ def _list_local(root: Path, source: Source) -> Listing:
         on_hub = re.fullmatch(r"[\w.-]+/[\w-]+", source.path)
         hint = f" A dataset on the hub is written hf://datasets/{source.path}." if on_hub else ""
         raise InputError(f"{source.path} does not exist.{hint}")
-    _has_no_splits(source)
+    _refuse_split_settings(source)
     return Listing([local_file(root, match) for match in matches])
 
 
@@ -105,7 +105,7 @@ def _list_s3(source: Source) -> Listing:
             store.info(key)  # `find` hides a refusal
             raise FileNotFoundError(key)
     if "*" in key or key in found:
-        _has_no_splits(source)
+        _refuse_split_settings(source)
         files = [(name, False) for name in sorted(found) if name == key or is_data(name.rpartition("/")[2])]
     else:
         files, unread = choose(by_split([name.removeprefix(key + "/") for name in found]), source)

@@ -1,4 +1,4 @@
-"""Every way of writing a conversation, brought to OpenAI's form with text as content."""
+"""Converts the common conversation formats to OpenAI-style messages whose content is text."""
 
 import ast
 import datetime
@@ -11,7 +11,7 @@ from typing import Any
 from .chat import Message, Tools
 from .json_rows import check_nesting, parse_json
 from .limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
-from .rows import BadRow, Number, excerpt
+from .rows import BadRow, Number, as_list, excerpt
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -26,7 +26,7 @@ _STRUCTURE = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 
 
 def text_of(value: Any, field: str) -> str:
-    """A value as it was written."""
+    """Convert a scalar to text. A JSON number keeps its spelling."""
     if isinstance(value, str):
         if len(value) > MAX_ROW_CHARACTERS:
             raise BadRow(ROW_TOO_LONG, field)
@@ -68,7 +68,7 @@ def structure_of(value: Any, field: str) -> Any:
 
 
 def conversation_in_cell(text: str, field: str) -> Any:
-    """The messages that a cell spells out, or else its text."""
+    """Parse a table cell that holds a conversation as JSON or a Python literal. Other text is returned as it is."""
     if not _STRUCTURE.match(text):
         return text
     try:
@@ -91,7 +91,7 @@ def transcript(text: str) -> list[Message] | None:
 
 
 def messages_of(value: Any, field: str, role: str) -> list[Message]:
-    """One column's messages. Bare text is one message of `role`."""
+    """Convert one column's value to messages. Text that is not a transcript becomes one message of `role`."""
     if isinstance(value, dict):
         value = value.get("messages", [value])
     if not isinstance(value, list):
@@ -101,7 +101,7 @@ def messages_of(value: Any, field: str, role: str) -> list[Message]:
 
 
 def turns_of(value: Any, field: str) -> list[Message]:
-    """A whole conversation: messages, a transcript, [question, answer] pairs, or texts that take turns."""
+    """Parse a whole conversation, given as messages, a transcript, [question, answer] pairs or alternating texts."""
     if isinstance(value, str) and (turns := transcript(value)):
         return turns
     value = structure_of(value, field)
@@ -135,8 +135,7 @@ def _message(item: Any, field: str) -> Message:
     text = "" if content is None and calls else _content(content, f"{field}.content")
     message: Message = {"role": role, "content": text}
     if calls:
-        calls = structure_of(calls, field)
-        message["tool_calls"] = [_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [_call(call, field) for call in as_list(structure_of(calls, field))]
     for key in ("name", "tool_call_id", "reasoning_content", "thinking"):
         if item.get(key):
             message[key] = text_of(item[key], f"{field}.{key}")
@@ -163,7 +162,7 @@ def _content(content: Any, field: str) -> str:
 
 
 def _call(call: Any, field: str) -> dict[str, Any]:
-    """Chat templates expect the arguments as an object, where OpenAI's files have a string."""
+    """Normalise a tool call. Its arguments become an object, as chat templates expect; OpenAI's files have a string."""
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call needs a `name`: {excerpt(call)}", field)
@@ -175,9 +174,8 @@ def _call(call: Any, field: str) -> dict[str, Any]:
 def tools_of(value: Any, field: str) -> Tools:
     if is_blank(value):
         return None
-    value = structure_of(value, field) or []
     tools = []
-    for tool in value if isinstance(value, list) else [value]:
+    for tool in as_list(structure_of(value, field) or []):
         function = (tool.get("function") or tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRow(f"a tool needs a `name`: {excerpt(tool)}", field)

@@ -31,6 +31,7 @@ from .tokenising import Numbered, Tokeniser
 __all__ = ["KINDS", "Progress", "prepare_data"]
 
 Sources = list[tuple[Source, Listing]]
+SplitPrompts = tuple[Hashes, Hashes]  # of the training rows, and of the held-out rows
 
 _BATCH_BYTES = 2**21
 #: Where a kind has no data of its own, the kinds that stand in, in order.
@@ -49,7 +50,7 @@ class Progress(Protocol):
 
 @dataclass(frozen=True)
 class _Index:
-    """For each example that was spooled."""
+    """For each spooled example: its three hashes, its source's number, and whether its file is a held-out split."""
 
     whole: Hashes
     prompt: Hashes
@@ -60,7 +61,7 @@ class _Index:
 
 @contextlib.contextmanager
 def _old_objects_not_collected() -> Iterator[None]:
-    """Otherwise the garbage collector walks all of transformers and torch again every few thousand rows."""
+    """Freeze existing objects, or the garbage collector rescans transformers and torch every few thousand rows."""
     gc.freeze()
     try:
         yield
@@ -76,7 +77,7 @@ def prepare_data(root: Path, out: Path, settings: Data, renderer: Renderer, prog
     own = {kind: sources_of(root, kind, settings) for kind in KINDS}
     out.mkdir(parents=True, exist_ok=True)
     summary: dict[str, Any] = {}
-    splits: dict[Kind, tuple[Hashes, Hashes]] = {}
+    splits: dict[Kind, SplitPrompts] = {}
     # Pairs come first, so that a fault in them is not reported as one of a kind that they stand in for.
     for kind in sorted(KINDS, key=lambda kind: kind != "preference"):
         summary[kind], splits[kind] = _prepare_kind(kind, own[kind], out / kind, settings, renderer, progress)
@@ -93,8 +94,8 @@ def prepare_data(root: Path, out: Path, settings: Data, renderer: Renderer, prog
 
 def _prepare_kind(
     kind: Kind, sources: Sources, folder: Path, settings: Data, renderer: Renderer, progress: Progress
-) -> tuple[dict[str, Any], tuple[Hashes, Hashes]]:
-    """The kind's summary, and the prompts of its two splits."""
+) -> tuple[dict[str, Any], SplitPrompts]:
+    """Write one kind's prepared data to `folder`. Returns its summary, and the prompt hashes of its two splits."""
     account = Account()
     tokeniser = Tokeniser(renderer, settings, account)
     with tempfile.TemporaryFile(dir=folder.parent) as spool:
@@ -132,6 +133,7 @@ def _prepare_kind(
 def _spool(
     kind: Kind, sources: Sources, spool: IO[bytes], settings: Data, account: Account, progress: Progress
 ) -> _Index:
+    """Pickle every usable example of the sources into `spool`, and return their index."""
     numbers = array("Q")
     if files := sum(len(listing.files) for _, listing in sources):
         progress.phase(f"reading {kind}", files, "files")
@@ -144,9 +146,8 @@ def _spool(
                     account.drop(reason, where)
                     continue
                 numbers.extend((*selection.hashes(example), number, file.held_out))
-                pickle.dump(
-                    (where, example.prompt, example.answers, example.tools, example.fields, example.text), spool
-                )
+                parts = (example.prompt, example.answers, example.tools, example.fields, example.text)
+                pickle.dump((where, *parts), spool)
                 if account.read % 10_000 == 0:
                     progress.advance(0)  # a sign of life within a large file
             progress.advance(1)
@@ -158,10 +159,8 @@ def _select(index: _Index, sources: Sources, settings: Data, account: Account) -
     selected = selection.first_occurrences(index.whole) if settings.deduplicate else np.ones(len(index.whole), bool)
     distinct = int(selected.sum())
     available = [selected & (index.source == number) for number in range(len(sources))]
-    sizes = [
-        min(int(rows.sum()), source.max_samples or distinct)
-        for rows, (source, _) in zip(available, sources, strict=True)
-    ]
+    caps = [source.max_samples or distinct for source, _ in sources]
+    sizes = [min(int(rows.sum()), cap) for rows, cap in zip(available, caps, strict=True)]
     counts = selection.quotas(sizes, [source.weight for source, _ in sources], settings.max_samples)
     selected = np.zeros_like(selected)
     for rows, count in zip(available, counts, strict=True):
@@ -183,15 +182,17 @@ def _records(
 
 
 def _batches(spool: IO[bytes], selected: Mask) -> Iterator[list[Numbered]]:
-    """Limited in bytes too, as a tokenizer needs about a hundred times the size of its input."""
-    batch, start = [], spool.seek(0)
+    """Read the selected examples back in batches, capped in bytes too: tokenising takes about 100 times the input."""
+    batch = []
+    start = spool.seek(0)
     for number, wanted in enumerate(selected):
         where, *parts = pickle.load(spool)
         if wanted:
             batch.append((number, where, Example(*parts)))
         if len(batch) == BATCH_ROWS or (batch and spool.tell() - start > _BATCH_BYTES):
             yield batch
-            batch, start = [], spool.tell()
+            batch = []
+            start = spool.tell()
     if batch:
         yield batch
 
@@ -205,9 +206,7 @@ def _check_drops(kind: Kind, share: float, account: Account, settings: Data) -> 
         )
 
 
-def _split(
-    kind: Kind, index: _Index, numbers: Any, settings: Data, progress: Progress
-) -> tuple[Mask, tuple[Hashes, Hashes]]:
+def _split(kind: Kind, index: _Index, numbers: Any, settings: Data, progress: Progress) -> tuple[Mask, SplitPrompts]:
     prompts, nothing = index.prompt[numbers], index.prompt[:0]
     if kind == "pretrain":  # nothing is measured on it
         return index.given_held_out[numbers], (nothing, nothing)
@@ -238,8 +237,8 @@ def _report(kind: Kind, summary: dict[str, Any], account: Account, progress: Pro
         progress.warn(f"{kind}: {count:,} rows spell out a control token of the tokenizer, which is encoded as text.")
 
 
-def _warn_of_leaks(splits: dict[Kind, tuple[Hashes, Hashes]], progress: Progress) -> None:
-    """Possible only for a tiny dataset or a given held-out split, where one kind departs from the hash."""
+def _warn_of_leaks(splits: dict[Kind, SplitPrompts], progress: Progress) -> None:
+    """Warn of prompts held out in one kind and trained on in another. Only tiny datasets or given splits cause it."""
     for kind, (_, held_out) in splits.items():
         for other, (train, _) in splits.items():
             if count := len(np.intersect1d(held_out, train)):

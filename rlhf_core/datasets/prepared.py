@@ -33,7 +33,7 @@ SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class Record:
-    """A row's tokens, cut to length, and the whole row as it was understood."""
+    """A prepared row: its tokens, cut to length, and its parsed messages, uncut."""
 
     group: Group
     prompt: list[Message]
@@ -86,14 +86,12 @@ def write_rows(folder: Path, records: Iterable[Record]) -> int:
     count = 0
     with pa.OSFile(str(folder / "rows.arrow"), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
         for batch in _batched(records, BATCH_ROWS):
+            sources = [to_json([record.prompt, record.answers, record.tools, record.fields]) for record in batch]
             columns = [
                 [record.group.prompt for record in batch],
                 [record.group.answers for record in batch],
                 [record.group.trained for record in batch],
-                [
-                    to_json([record.prompt, record.answers, record.tools, record.fields]).encode(errors="replace")
-                    for record in batch
-                ],
+                [source.encode(errors="replace") for source in sources],
             ]
             writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
             count += len(batch)

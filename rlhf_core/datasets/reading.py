@@ -1,4 +1,4 @@
-"""The examples of a file, with an account of every row that gave none."""
+"""Reads a file's examples, and counts every row that gives none."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from .shapes import Shapes, UnclearLabel
 
 @dataclass
 class Account:
-    """What became of the rows of one kind."""
+    """Counts of the rows of one kind that were read, dropped and left out."""
 
     read: int = 0
     #: Rows that cannot be used, by reason. `data.max_dropped` limits them.
@@ -40,7 +40,7 @@ def words(reason: str) -> str:
 def read_examples(
     file: DataFile, source: Source, drop_bad_rows: bool, account: Account, notices: Notices
 ) -> Iterator[tuple[str, Example]]:
-    """Each example, with the file and line that it came from."""
+    """Yield a file's examples as (file and line, example), counting its rows in `account`."""
     shapes = Shapes(source.kind, source.columns)
     rows = 0
     with file.fetch() as path:
@@ -62,7 +62,7 @@ def read_examples(
             account.read += len(examples)
             for example in examples:
                 yield where, example
-    _tell(file.name, rows, shapes, notices)
+    _report_file(file.name, rows, shapes, notices)
 
 
 def _advice(problem: BadRow, table: bool, shapes: Shapes) -> str:
@@ -73,7 +73,7 @@ def _advice(problem: BadRow, table: bool, shapes: Shapes) -> str:
     return "."
 
 
-def _tell(name: str, rows: int, shapes: Shapes, notices: Notices) -> None:
+def _report_file(name: str, rows: int, shapes: Shapes, notices: Notices) -> None:
     if not rows:
         notices.warn(f"{name} has no rows.")
     plans = list(shapes.plans.values())[:3]
@@ -88,7 +88,7 @@ def _tell(name: str, rows: int, shapes: Shapes, notices: Notices) -> None:
 
 
 def flaw(example: Example) -> str | None:
-    """Why nothing can be learnt from a well-formed example."""
+    """The reason to drop a well-formed example, such as an empty answer, or None if it is usable."""
     if example.text is not None:
         return None if example.text.strip() else "empty_text"
     asked = [message for message in example.prompt if message["role"] != "system"] or example.prompt

@@ -1,4 +1,4 @@
-"""A row of a file before and after it is understood, and the ways in which it can be wrong."""
+"""The types of a raw row and a parsed example, and the errors that a row can raise."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +13,7 @@ class Notices(Protocol):
 
 
 class Row(NamedTuple):
-    """What a reader found. `values` is a `BadRow` where it could not be parsed but the next row can."""
+    """A raw row of a file. `values` is a `BadRow` if this row could not be parsed but reading can go on."""
 
     place: str  # such as "line 7"
     values: Any
@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 @dataclass(slots=True)
 class Example:
-    """A row as understood. `answers` holds one conversation for SFT, chosen and rejected for a pair, or none."""
+    """A parsed row. `answers` holds one conversation for SFT, chosen and rejected for a pair, or none."""
 
     prompt: list[Message] = field(default_factory=list)
     answers: list[list[Message]] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Example:
 
 
 class BadRow(Exception):
-    """A row is malformed. Whoever knows the file and the line adds them."""
+    """A row is malformed. The caller that knows the file and line adds them with `at`."""
 
     def __init__(self, problem: str, field: str | None = None) -> None:
         super().__init__(problem, field)
@@ -52,9 +52,13 @@ class LeftOut(Exception):
 
 
 def excerpt(value: Any, length: int = 60) -> str:
-    """A value as it is quoted in a message."""
+    """The repr of a value, shortened for an error message."""
     text = repr(value)
     return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 class Number(float):

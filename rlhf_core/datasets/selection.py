@@ -1,4 +1,4 @@
-"""Which rows are used, and in which split. Decided from hashes alone, so no seed or row order plays a part."""
+"""Deduplication, sampling and the held-out split. All go by content hashes, not by a seed or the row order."""
 
 import hashlib
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def _hash(text: str) -> int:
 
 
 def hashes(example: Example) -> tuple[int, int, int]:
-    """Of the whole row, of its prompt, and of its prompt with the first answer.
+    """Hash an example three ways: the whole row, its prompt, and its prompt with the first answer.
 
     The prompt is the first thing that the user says, so that a conversation and each of its beginnings, under any
     system prompt and in any kind of data, land in one split. A pair and its chosen answer share the third hash.
@@ -61,7 +61,7 @@ def quotas(sizes: Sequence[int], weights: Sequence[float | None], cap: int | Non
 
 
 def sample(rows: Hashes, among: Mask, count: int) -> Mask:
-    """`count` of the rows in `among`, from all over the source. A larger count keeps those of a smaller one."""
+    """Mask the `count` rows of `among` with the lowest hashes. A larger count keeps those of a smaller one."""
     numbers = np.flatnonzero(among)
     mask = np.zeros(len(rows), dtype=bool)
     mask[numbers[np.argsort(rows[numbers], kind="stable")[:count]]] = True

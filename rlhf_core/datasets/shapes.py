@@ -1,4 +1,4 @@
-"""From the values of a row to a prompt and its answers."""
+"""Turns the values of a row into a prompt and its answers."""
 
 import os
 import re
@@ -11,27 +11,28 @@ from .columns import HOW_TO_MAP, Column, Plan, candidate_suffix, normalised, pla
 from .messages import conversation_in_cell, is_blank, messages_of, structure_of, text_of, tools_of, transcript, turns_of
 from .rows import BadRow, Example, LeftOut, Row, WrongColumns, excerpt
 
+PromptAndAnswers = tuple[list[Message], list[list[Message]]]
 _TIES = ("tie", "tie_(bothbad)", "equal", "draw", "same", "both", "neither")
 _NAMED_WINNER = re.compile(r"(?:(?:model|output|response|answer|completion)_?)?\(?([012ab])\)?")
 
 
 class UnclearLabel(WrongColumns):
-    """Never dropped as a bad row: it casts doubt on the labels that did seem clear."""
+    """A preference label names neither answer. Never dropped as a bad row, as it casts doubt on the other labels."""
 
 
 class Shapes:
-    """Understands the rows of one file."""
+    """Parses the rows of one file into examples."""
 
     def __init__(self, kind: str, mapping: Columns) -> None:
         self.kind, self.mapping = kind, mapping
-        #: By the keys of a row, as the rows of a JSON file need not agree on them.
+        #: A plan for each set of keys, as the rows of a JSON file need not agree on them.
         self.plans: dict[tuple[str, ...], Plan] = {}
         #: What was changed or assumed, for the user to be told.
         self.remarks: Counter[str] = Counter()
         self.labels: set[str] = set()
 
     def understand(self, row: Row) -> list[Example]:
-        """Raises `BadRow` or `LeftOut`."""
+        """Parse a row into examples: one, or one for each Self-Instruct instance. Raises `BadRow` or `LeftOut`."""
         values = row.values
         if isinstance(values, BadRow):
             raise values
@@ -53,7 +54,7 @@ class Shapes:
         return [self._example(plan, _Values(plan, values, row.cells))]
 
     def _instances(self, plan: Plan, values: dict[str, Any]) -> list[Example]:
-        """Self-Instruct: one instruction with a list of inputs and outputs."""
+        """Expand a Self-Instruct row, one instruction with a list of inputs and outputs, into an example for each."""
         column = plan.roles["instances"]
         instances = structure_of(column.of(values), column.key)
         if not (isinstance(instances, list) and instances and all(isinstance(item, dict) for item in instances)):
@@ -62,7 +63,8 @@ class Shapes:
         return [example for item in instances for example in self.understand(Row("", shared | item))]
 
     def _example(self, plan: Plan, row: "_Values") -> Example:
-        roles, fields = plan.roles, {key: row.values[key] for key in plan.others}
+        roles = plan.roles
+        fields = {key: row.values[key] for key in plan.others}
         if self.kind == "pretrain":
             return Example(text=text_of(row.raw("text"), str(roles["text"])), fields=fields)
         system = row.system()
@@ -83,9 +85,7 @@ class Shapes:
             raise BadRow("nothing comes before the assistant's first turn", row.main_field)
         return Example(prompt, answers, tools, fields)
 
-    def _demonstration(
-        self, row: "_Values", turns: list[Message], has_system: bool
-    ) -> tuple[list[Message], list[list[Message]]]:
+    def _demonstration(self, row: "_Values", turns: list[Message], has_system: bool) -> PromptAndAnswers:
         roles = row.plan.roles
         if "label" in roles:
             self._check_thumb(_label(str(row.raw("label"))))
@@ -112,7 +112,7 @@ class Shapes:
         if label in ("0", "-1") and not self.mapping.second_wins:
             self.remarks[f"have the label {label} and are trained on; `second_wins` names the labels to leave out"] += 1
 
-    def _pair(self, row: "_Values", prompt: list[Message]) -> tuple[list[Message], list[list[Message]]]:
+    def _pair(self, row: "_Values", prompt: list[Message]) -> PromptAndAnswers:
         names = [role for role in ("chosen", "rejected") if role in row.plan.roles] or self._ranked(row)
         field = str(row.plan.roles[names[0]])
         answers = [row.answer(name) for name in names]
@@ -134,7 +134,7 @@ class Shapes:
 
     def _without_repeated_text(
         self, row: "_Values", prompt: list[Message], answers: list[list[Message]]
-    ) -> tuple[list[Message], list[list[Message]]]:
+    ) -> PromptAndAnswers:
         texts = [answer[0]["content"] for answer in answers]
         if prompt:
             start = prompt[-1]["content"]
@@ -169,7 +169,7 @@ class Shapes:
         if mapping.first_wins:
             wins = [label in map(_label, values) for values in (mapping.first_wins, mapping.second_wins)]
         else:
-            wins = [self._names(label, roles[role], roles) for role in ("first", "second")]
+            wins = [self._label_names(label, roles[role], roles) for role in ("first", "second")]
             self.labels.add(label)
         if any(wins):
             return ["first", "second"] if wins[0] else ["second", "first"]
@@ -182,7 +182,7 @@ class Shapes:
         )
 
     @staticmethod
-    def _names(label: str, column: Column, roles: dict[str, Column]) -> bool:
+    def _label_names(label: str, column: Column, roles: dict[str, Column]) -> bool:
         """Whether the label names this column. With 0 and 1, a plain `label` could as well mean "the first won"."""
         if label == normalised(str(column)):
             return True
@@ -252,7 +252,7 @@ class _Values:
         return messages_of(value, str(self.plan.roles[role]), "assistant")
 
     def opening(self) -> list[Message]:
-        """All that the row says apart from its system prompt and its answer columns."""
+        """The row's messages, without those of its system and answer columns."""
         roles, history = self.plan.roles, self.raw("history")
         turns = [] if is_blank(history) else turns_of(history, str(roles["history"]))
         if self.plan.prompt:
@@ -269,9 +269,9 @@ class _Values:
         if isinstance(value, list | dict) and not more:
             return messages_of(value, str(first), "user")
         parts = [text_of(value, str(first))]
-        parts += [
-            text_of(column.of(self.values), str(column)) for column in more if not is_blank(column.of(self.values))
-        ]
+        for column in more:
+            if not is_blank(extra := column.of(self.values)):
+                parts.append(text_of(extra, str(column)))
         if not is_blank(context):
             text = text_of(context, str(self.plan.roles["context"]))
             if not (normalised(first.key) == "prompt" and text in parts[0]):  # a `prompt` may be the finished text

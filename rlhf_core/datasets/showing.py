@@ -28,13 +28,15 @@ def shown_lines(
     fields: bool = False,
     renderer: Renderer | None = None,
 ) -> Iterator[str]:
-    """A line of JSON for each row. With `renderer`, each has its tokens too."""
-    listing, account, unusable, shown = list_files(root, source), Account(), Account(), 0
+    """Yield a line of JSON for each row of a source. With `renderer`, each has its tokens too."""
+    listing = list_files(root, source)
+    account, unusable = Account(), Account()
     for note in listing.notes:
         notices.note(note)
     examples = (
         found for file in listing.files for found in read_examples(file, source, drop_bad_rows, account, notices)
     )
+    shown = 0
     for where, example in itertools.islice(examples, limit):
         row = _understood(example, source.kind) | ({"fields": example.fields} if fields else {})
         reason = flaw(example)

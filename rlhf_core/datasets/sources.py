@@ -19,14 +19,17 @@ _HASH_CACHE = ".rlhf/source-hashes.json"
 
 
 def sources_of(root: Path, kind: Kind, settings: Data) -> list[tuple[Source, Listing]]:
-    """The sources that the settings name, then, as one source, what they leave of `data/raw/KIND`."""
+    """List a kind's sources with their files: those in the settings, then the rest of `data/raw/KIND` as one."""
     root = root.absolute()
     sources = [(source, list_files(root, source)) for source in settings.sources if source.kind == kind]
     claimed = {Path(os.path.normpath(root / source.path)) for source, _ in sources}
     claimed |= {file.path for _, listing in sources for file in listing.files if file.path}
-    folder, rest = root / RAW / kind, Listing()
+    folder = root / RAW / kind
     entries = sorted(path for path in folder.iterdir() if is_data(path.name)) if folder.is_dir() else []
-    for path in [] if folder in claimed else [folder] if (folder / DATASET_DICT).exists() else entries:
+    if folder in claimed or (folder / DATASET_DICT).exists():
+        entries = [folder]  # skipped or read as a whole
+    rest = Listing()
+    for path in entries:
         if path in claimed:
             continue
         if not path.is_dir():
@@ -45,7 +48,7 @@ def sources_of(root: Path, kind: Kind, settings: Data) -> list[tuple[Source, Lis
 
 
 def refresh_pins(root: Path, settings: Data) -> list[str]:
-    """Record in `data/raw/KIND` the content of the kind's sources that lie elsewhere. Returns a line per change."""
+    """Pin in `data/raw/KIND` the content hashes of the kind's sources that lie elsewhere. Returns a line per change."""
     root = root.absolute()
     changes = []
     for kind in KINDS:
@@ -72,7 +75,7 @@ def refresh_pins(root: Path, settings: Data) -> list[str]:
 
 
 def _versions(root: Path, files: list[DataFile]) -> dict[str, str]:
-    """Hashing a large file takes a while, so its hash is kept for as long as the file is untouched."""
+    """Map each file's name to its content hash. Hashing is slow, so a local file's is cached until it is touched."""
     before = _read(root / _HASH_CACHE)
     cache, versions = dict(before), {}
     for file in files:

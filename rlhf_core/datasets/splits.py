@@ -19,7 +19,7 @@ DATASET_DICT = "dataset_dict.json"
 
 
 def is_data(name: str) -> bool:
-    """False for placeholders, notes, and what editors and the `datasets` library leave beside the data."""
+    """Whether a file is data, and not a placeholder, a note, or something left by an editor or `datasets`."""
     parts = PurePosixPath(name).parts
     return not any(part.startswith((".", "__MACOSX")) for part in parts) and not _NOT_DATA.fullmatch(parts[-1])
 
@@ -32,7 +32,7 @@ def split_of(name: str) -> str | None:
 
 
 def by_split(names: Sequence[str]) -> dict[str, list[str]]:
-    """The data files among `names`, which are relative to one folder. A file that names no split is `train`."""
+    """Group the data files among `names`, relative to one folder, by split. A file that names none is `train`."""
     saved = [PurePosixPath(name).parent for name in names if PurePosixPath(name).name == DATASET_DICT]
     splits: dict[str, list[str]] = {}
     for name in sorted(filter(is_data, names)):

@@ -1,4 +1,4 @@
-"""CSV, TSV and xlsx. Every cell is text."""
+"""Reads the rows of CSV, TSV and xlsx files. Every cell is read as text."""
 
 import csv
 import datetime
@@ -33,7 +33,8 @@ def _filled(cells: list[str]) -> int:
 
 def _find_header(top: list[Line], source: Source) -> tuple[int, int]:
     """The header's position in `top`, and how many of its names are known. Only a title may stand above it."""
-    mapped, best, above = mapped_names(source.columns), (0, 0), 0
+    mapped = mapped_names(source.columns)
+    best, above = (0, 0), 0
     for index, (_, cells) in enumerate(top):
         known = count_known(cells, mapped)
         if known > best[1] and above < max(_filled(cells), 3):
@@ -108,7 +109,7 @@ def csv_rows(file: TextIO, name: str, tabs_expected: bool, source: Source, notic
         return _find_header(top(delimiter), source)[1], max(widths.values(), default=0)
 
     delimiter = source.delimiter or (declared and declared[1])
-    delimiter = delimiter or max("\t" * tabs_expected + _DELIMITERS, key=fitness)
+    delimiter = delimiter or max("\t" + _DELIMITERS if tabs_expected else _DELIMITERS, key=fitness)
     sample = top(delimiter)
     sample = sample[0 if source.header else _find_header(sample, source)[0] :]
     if sample and len(source.header or sample[0][1]) == 1 and not source.delimiter:
@@ -194,7 +195,7 @@ def _sheet_lines(values: Any, formulas: Any, retyped: list[str]) -> Iterator[Lin
 
 
 def _cell_text(cell: Any, written: Any, retyped: list[str]) -> str:
-    """What the spreadsheet shows."""
+    """A cell's text as the spreadsheet shows it. The first date or time cell's address is put in `retyped`."""
     value = cell.value
     if value is None:
         if written.data_type == "f" and cell.data_type not in ("s", "str"):
@@ -208,7 +209,8 @@ def _cell_text(cell: Any, written: Any, retyped: list[str]) -> str:
         return str(value).upper()
     if isinstance(value, int | float):
         return _number_text(value, cell.number_format)
-    retyped[:] = retyped or [cell.coordinate]
+    if not retyped:
+        retyped.append(cell.coordinate)
     midnight = isinstance(value, datetime.datetime) and value.time() == datetime.time()
     return str(value.date() if midnight else value)
 
@@ -219,4 +221,4 @@ def _number_text(value: float, number_format: str) -> str:
         return str(value) if isinstance(value, int) else f"{value:.15g}"
     grouped, digits, decimals, percent = (part or "" for part in shown.groups())
     width = len(digits) + (len(decimals) + 1 if decimals else 0)
-    return f"{value * (100 if percent else 1):0{width}{',' * bool(grouped)}.{len(decimals)}f}{percent}"
+    return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"

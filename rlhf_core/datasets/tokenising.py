@@ -1,4 +1,4 @@
-"""Batches of examples to records that fit `data.max_length`, with statistics of their lengths."""
+"""Tokenises batches of examples into records that fit `data.max_length`, and keeps length statistics."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -27,12 +27,14 @@ class Tokeniser:
         self.spell_control_tokens = 0
 
     def records(self, batch: Sequence[Numbered]) -> Iterator[tuple[int, Record]]:
-        for number, record in self._conversations(batch) if batch[0][2].text is None else self._documents(batch):
+        _, _, first = batch[0]
+        tokenise = self._conversations if first.text is None else self._documents
+        for number, record in tokenise(batch):
             self.tokens += record.group.tokens
             yield number, record
 
     def summary(self) -> dict[str, Any]:
-        """Lengths are those before cutting, which is what `max_length` is chosen by."""
+        """Token counts and length statistics. Lengths are from before truncation, to help in choosing `max_length`."""
         summary = {"tokens": self.tokens, "cut": self.cut, "spell_control_tokens": self.spell_control_tokens}
         for part, lengths in self.lengths.items():
             if lengths:

@@ -1,4 +1,4 @@
-"""Fitting a row into `data.max_length`. The prompt gives way before the answer does."""
+"""Truncates rows to `data.max_length`. The prompt is cut before the answer is."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ PROMPT_FLOOR = 0.25
 
 
 def fit(group: Group, example: Example, renderer: Renderer, max_length: int, prompt_limit: int) -> Group:
-    """`group`, cut if need be. An answer that is cut has no terminator, so that it teaches no early stop."""
+    """Truncate `group`, or return it as is if it fits. A cut answer has no terminator, so it teaches no early stop."""
     if not group.answers:
         if len(group.prompt) <= prompt_limit:
             return group
@@ -29,15 +29,16 @@ def fit(group: Group, example: Example, renderer: Renderer, max_length: int, pro
 
 
 def _whole_turns(mask: list[bool], room: int) -> int:
-    """The length of as many of the assistant's turns as fit, and at least of the first."""
+    """The answer's length when cut after the last trained turn that fits `room`. The first turn is always kept."""
     ends = [index + 1 for index, trained in enumerate(mask) if trained and mask[index + 1 : index + 2] != [True]]
     return max((end for end in ends if end <= room), default=ends[0])
 
 
 def _shorter_prompt(ids: list[int], example: Example, renderer: Renderer, room: int) -> list[int]:
-    """Drop the oldest exchanges, then the middle: the two ends hold the task and the cue to answer."""
+    """Cut a prompt to `room` tokens: first the oldest exchanges, then the middle, as the ends hold task and cue."""
     system = [message for message in example.prompt[:1] if message["role"] == "system"]
-    for start in [index for index, message in enumerate(example.prompt) if message["role"] == "user"][1:]:
+    user_turns = [index for index, message in enumerate(example.prompt) if message["role"] == "user"]
+    for start in user_turns[1:]:
         if len(ids) <= room:
             break
         try:
@@ -51,6 +52,6 @@ def _shorter_prompt(ids: list[int], example: Example, renderer: Renderer, room: 
 
 
 def document_pieces(ids: list[int], bos: list[int], max_length: int) -> Iterator[Group]:
-    """A text in pieces of `max_length`, in which each token but the very first is predicted once."""
+    """Split a document into groups of at most `max_length` tokens. Each token but the first is predicted once."""
     for start in range(1, len(ids), max_length - 1):
         yield Group(bos or [ids[start - 1]], [ids[start : start + max_length - 1]])

@@ -1,1 +1,1 @@
-"""Launch commands of other RLHF tools, read as settings."""
+"""Translates the launch commands of other RLHF tools into settings."""

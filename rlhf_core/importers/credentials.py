@@ -24,7 +24,7 @@ def names_a_secret(name: str) -> bool:
 
 
 def scrub(text: str, secrets: Iterable[str]) -> str:
-    """Without a URL's user, password and query, the script's own secrets, or anything shaped like a token."""
+    """Remove from `text` a URL's user, password and query, the given `secrets`, and anything shaped like a token."""
     text = URL_QUERY.sub(r"\1", URL_USER.sub("", text))
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:

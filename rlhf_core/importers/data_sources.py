@@ -20,7 +20,7 @@ Sources = Value[list[dict[str, Any]]]
 
 
 def _path(draft: Draft, name: str) -> str:
-    """These tools take `a/b` for a folder if there is one, and else for a hub dataset."""
+    """Turn a dataset's name into a path. `a/b` may be a folder, but is taken for the hub unless it looks local."""
     if HUB_NAME.fullmatch(name) and not LOCAL_NAME.fullmatch(name):
         draft.note(
             "A dataset named like org/name was taken for one on the hub. If it is a folder, remove hf://datasets/."
@@ -74,13 +74,12 @@ def put_openrlhf_data(draft: Draft, stage: Stage) -> None:
         sources = _openrlhf_sources(draft, KINDS[stage], "dataset", "dataset_split", "train_split")
         if not flags.has("eval_dataset", "eval.dataset"):
             sources = _with(sources, "held_out_split", flags.text("eval_split"))
-        keys = {"prompt": "prompt_key", "chosen": "chosen_key", "rejected": "rejected_key"}
-        if stage == "sft":
-            keys = (
-                {"prompt": "input_key", "answer": "output_key"}
-                if flags.has("output_key")
-                else {"messages": "input_key"}
-            )
+        if stage != "sft":
+            keys = {"prompt": "prompt_key", "chosen": "chosen_key", "rejected": "rejected_key"}
+        elif flags.has("output_key"):
+            keys = {"prompt": "input_key", "answer": "output_key"}
+        else:
+            keys = {"messages": "input_key"}
     columns: Value[dict[str, str]] = Value({})
     for ours, theirs in keys.items():
         if column := flags.text(theirs):
@@ -104,7 +103,7 @@ def put_deepspeed_chat_data(draft: Draft, stage: Stage) -> None:
 
 
 def _factory_source(kind: str, folder: str, entry: Any) -> dict[str, Any] | None:
-    """One entry of `dataset_info.json`; None where it is neither a file nor on the Hugging Face hub."""
+    """Convert an entry of `dataset_info.json` to a source. None if it is neither a file nor on the Hugging Face hub."""
     if not isinstance(entry, dict):
         return None
     texts = {key: value for key, value in entry.items() if isinstance(value, str) and value}

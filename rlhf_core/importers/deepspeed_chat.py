@@ -1,4 +1,4 @@
-"""DeepSpeed-Chat's three steps."""
+"""Translates the commands of DeepSpeed-Chat's three steps: SFT, reward model and PPO."""
 
 from .data_sources import put_deepspeed_chat_data
 from .draft import PRECISIONS, SCHEDULES, Draft, Stage, micro_batch_tokens
@@ -27,7 +27,7 @@ def translate(draft: Draft) -> Stage:
 
 
 def _stage(draft: Draft) -> Stage:
-    """Each step's program is `main.py`, so its folder tells them apart, and failing that its flags."""
+    """Find which step the script runs, from its flags and its folder, since every step's program is `main.py`."""
     if draft.flags.has("actor_model_name_or_path"):
         return "ppo"
     for place in (draft.launch.entry, draft.launch.folder, draft.origin):
@@ -69,9 +69,8 @@ def _offline(draft: Draft, stage: Stage) -> None:
     draft.put_epochs(stage, flags.number("num_train_epochs", default=1))
     _lora_and_rate(draft, stage, "", default_rate=1e-3 if stage == "sft" else 5e-5)
     offload = flags.switch("offload")
-    draft.put_trained(
-        "policy", devices, micro_batch_tokens(stage, rows, length), flags.switch("gradient_checkpointing")
-    )
+    tokens = micro_batch_tokens(stage, rows, length)
+    draft.put_trained("policy", devices, tokens, flags.switch("gradient_checkpointing"))
     draft.put_sharding("policy", flags.integer("zero_stage", default=0), offload, offload)
 
 
@@ -108,9 +107,9 @@ def _ppo(draft: Draft) -> None:
         draft.put("ppo.ptx_coef", flags.number("unsup_coef", default=27.8))
         draft.put("ppo.ptx_batch_size", update)
 
-    length = draft.put_ppo_lengths(
-        flags.count("max_prompt_seq_len", default=256), flags.count("max_answer_seq_len", default=256)
-    )
+    prompt = flags.count("max_prompt_seq_len", default=256)
+    answer = flags.count("max_answer_seq_len", default=256)
+    length = draft.put_ppo_lengths(prompt, answer)
     offload = flags.switch("offload")
     for theirs, role, frozen, frozen_offload in (
         ("actor", "policy", "reference", flags.switch("offload_reference_model")),

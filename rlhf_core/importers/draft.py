@@ -30,9 +30,9 @@ class Draft:
     flags: Flags
     read: Read
     stated_devices: Value[int] | None
-    """What the script says."""
+    """The device count in the script."""
     given_devices: int | None = None
-    """What the user says."""
+    """The device count from --gpus, which overrides the script's."""
     origin: str = ""
     settings: dict[str, Value[Any]] = field(default_factory=dict)
     understood: set[Flag] = field(default_factory=set)
@@ -71,7 +71,7 @@ class Draft:
         return self.stated_devices or Value(1)
 
     def put_model(self, stage: Stage, *names: str) -> None:
-        """Every stage but SFT starts from the SFT model, so that is what the script's model becomes."""
+        """Set the model from the flag `names`. For a stage after SFT it is also `sft.from`, where such stages start."""
         model = self.flags.text(*names)
         if not model:
             raise InputError(f"the command names no model: it has no --{names[0]}.")
@@ -104,26 +104,22 @@ class Draft:
             self.drop(alpha.gives(None, targets), "the script does not turn LoRA on")
 
     def put_sharding(
-        self,
-        role: str,
-        zero: Value[int],
-        optimizer: Value[bool] = OFF,
-        parameters: Value[bool] = OFF,
+        self, role: str, zero: Value[int], optimizer: Value[bool] = OFF, parameters: Value[bool] = OFF
     ) -> None:
-        """An offload that the ZeRO stage ignores is left out, as DeepSpeed leaves it out."""
+        """Set a role's ZeRO stage and offload. An offload that DeepSpeed ignores at that stage is dropped."""
         self.put(f"roles.{role}.zero_stage", zero)
         offload: Value[list[str]] = Value([])
         for name, wanted, lowest in (("optimizer", optimizer, 1), ("parameters", parameters, 3)):
             if wanted and zero.value < lowest:
                 self.drop(wanted, f"under ZeRO stage {zero.value}, DeepSpeed does not offload the {name}")
             else:
-                offload = offload.gives(offload.value + [name] * wanted.value, wanted)
+                offload = offload.gives([*offload.value, name] if wanted else offload.value, wanted)
         self.put(f"roles.{role}.offload", offload)
 
     def put_frozen(
         self, role: str, workers: Value[int], zero: Value[int], tokens: Value[int], offload: Value[bool]
     ) -> None:
-        """A model that is only run: ZeRO-3 shards it, and the other stages leave it whole."""
+        """Set the workers, batch and sharding of a model that is not trained. Only ZeRO-3 shards such a model."""
         self.put(f"roles.{role}.workers", workers)
         self.put(f"roles.{role}.micro_batch_tokens", tokens)
         self.put_sharding(role, zero.gives(3 if zero.value == 3 else 0), parameters=offload)
@@ -145,7 +141,7 @@ class Draft:
         return prompt + answer
 
     def put_ppo_steps(self, prompts: Value[int], passes: Value[float], prompts_per_step: Value[int]) -> None:
-        """The other tools pass over the prompts; PPO here takes a number of steps."""
+        """Convert passes over the prompts to `ppo.steps`. If the number of prompts is unknown, leave a note."""
         if prompts.value > 0:
             steps = max(1, math.ceil(passes.value * (prompts // prompts_per_step).value))
             self.put("ppo.steps", prompts.gives(steps, passes, prompts_per_step))
@@ -159,5 +155,5 @@ class Draft:
 
 
 def micro_batch_tokens(stage: Stage, rows: Value[int], length: Value[int]) -> Value[int]:
-    """A row of preference data is two sequences."""
+    """Convert a micro-batch from rows to tokens. A row of preference data is two sequences."""
     return rows * length * Value(2 if stage in ("reward", "dpo") else 1)

@@ -1,7 +1,7 @@
-"""ZeRO, offload, precision and process count, from DeepSpeed's JSON and Accelerate's flags and YAML."""
+"""Reads ZeRO, offload, precision and process count from DeepSpeed's JSON and Accelerate's flags and YAML."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from .draft import Draft
@@ -15,7 +15,7 @@ class Engine:
     offload_optimizer: Value[bool]
     offload_parameters: Value[bool]
     precision: Value[str]
-    """Empty where nothing says."""
+    """Empty if no file or flag sets it."""
 
 
 def _block(document: dict[Any, Any], key: str) -> dict[Any, Any]:
@@ -39,9 +39,8 @@ def _deepspeed(draft: Draft, name: Value[str], engine: Engine) -> Engine:
         offload = name.gives(bool(re.search(r"(?<!no)(?<!no[_-])offload", file)))
         return Engine(name.gives(int(stage[1])), offload, offload, engine.precision)
     zero = _block(config, "zero_optimization")
-    optimizer, parameters = (
-        _block(zero, key).get("device") in ("cpu", "nvme") for key in ("offload_optimizer", "offload_param")
-    )
+    optimizer = _block(zero, "offload_optimizer").get("device") in ("cpu", "nvme")
+    parameters = _block(zero, "offload_param").get("device") in ("cpu", "nvme")
     stage_number = Flags(flags_of_document(zero)).integer("stage", default=0).value
     enabled = [kind for kind in ("bf16", "fp16") if _block(config, kind).get("enabled") is True]
     draft.note("Of the DeepSpeed file, only the ZeRO stage, offload and precision were read.")
@@ -54,8 +53,9 @@ def _deepspeed(draft: Draft, name: Value[str], engine: Engine) -> Engine:
 
 
 def read_engine(draft: Draft) -> Engine:
-    """Also takes the number of processes from Accelerate's file, unless the command gives it."""
-    launcher, name = draft.launch.launcher, draft.launch.launcher.text("config_file")
+    """Read ZeRO, offload and precision. Also sets the draft's device count from Accelerate's file, if no flag does."""
+    launcher = draft.launch.launcher
+    name = launcher.text("config_file")
     document = _load(draft, name)
     if document is None:
         draft.drop(name, "the file was not found; it may set the number of GPUs, ZeRO and precision")
@@ -63,12 +63,8 @@ def read_engine(draft: Draft) -> Engine:
         draft.accept(name)
         draft.note("Of Accelerate's file, only the process count, sharding, offload and precision were read.")
     settings = document or {}
-    flags = Flags(
-        [
-            *flags_of_document(settings | _block(settings, "deepspeed_config") | _block(settings, "fsdp_config")),
-            *launcher.by_name.values(),
-        ]
-    )
+    flattened = settings | _block(settings, "deepspeed_config") | _block(settings, "fsdp_config")
+    flags = Flags([*flags_of_document(flattened), *launcher.by_name.values()])
     if flags.has("num_processes") and not launcher.has("num_processes"):
         draft.stated_devices = flags.count("num_processes", default=1)
     optimizer, parameters = (flags.word(f"offload_{part}_device", default="none") for part in ("optimizer", "param"))
@@ -81,9 +77,7 @@ def read_engine(draft: Draft) -> Engine:
     if flags.word("distributed_type", default="").value == "FSDP" or draft.flags.has("fsdp"):
         draft.note("FSDP became ZeRO stage 3, which shards the same things.")
         offload = flags.switch("fsdp_offload_params")
-        engine = replace(
-            engine, zero=draft.flags.items("fsdp").gives(3), offload_optimizer=offload, offload_parameters=offload
-        )
+        engine = Engine(draft.flags.items("fsdp").gives(3), offload, offload, engine.precision)
     if file := draft.flags.text("deepspeed") or flags.text("deepspeed_config_file"):
         return _deepspeed(draft, file, engine)
     return engine

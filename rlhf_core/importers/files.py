@@ -49,7 +49,7 @@ def read_text(path: Path) -> str:
 
 
 def reader_near(script: Path) -> Read:
-    """Looks in the current folder, then in the script's and those above it: examples run from a repository's root."""
+    """Make a `Read` that tries the current folder, the script's, then its parents: examples run from a repo's root."""
     folders = [Path.cwd(), *script.absolute().parents]
 
     def read(name: str) -> str | None:
@@ -63,7 +63,7 @@ def reader_near(script: Path) -> Read:
 
 
 def load_mapping(text: str, name: str) -> dict[Any, Any]:
-    """YAML or JSON. The parser's own messages quote the text, which may hold a token, so they are not passed on."""
+    """Parse a YAML or JSON mapping. The parser's messages are withheld, as the text they quote may hold a token."""
     yaml = YAML(typ="safe", pure=True)
     yaml.allow_duplicate_keys = True
     try:
@@ -71,9 +71,8 @@ def load_mapping(text: str, name: str) -> dict[Any, Any]:
             document = yaml.load(text.replace("\t", "  "))
     except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
-        raise InputError(
-            f"{name} is not valid YAML or JSON" + (f" at line {mark.line + 1}." if mark else ".")
-        ) from None
+        place = f" at line {mark.line + 1}" if mark else ""
+        raise InputError(f"{name} is not valid YAML or JSON{place}.") from None
     if not isinstance(document, dict):
         raise InputError(f"{name} must hold `key: value` lines.")
     return document

@@ -30,7 +30,7 @@ class Flag:
 
 @dataclass(frozen=True)
 class Value(Generic[T]):
-    """A default has no sources. A flag counts as carried over once a value that it is a source of is stored."""
+    """A value and the flags it came from (none for a default). Storing it marks those flags as carried over."""
 
     value: T
     sources: frozenset[Flag] = frozenset()
@@ -39,6 +39,7 @@ class Value(Generic[T]):
         return bool(self.value)
 
     def gives(self, value: U, *others: "Value[Any]") -> "Value[U]":
+        """A new `value` that comes from this one's flags and those of `others`."""
         return Value(value, self.sources.union(*(other.sources for other in others)))
 
     def __add__(self: "Value[Any]", other: "Value[U]") -> "Value[U]":
@@ -48,7 +49,7 @@ class Value(Generic[T]):
         return self.gives(self.value * other.value, other)
 
     def __floordiv__(self: "Value[int]", other: "Value[int]") -> "Value[int]":
-        """At least 1, since every quotient here is a number of batches."""
+        """Floor division, but at least 1, since every quotient here is a number of batches."""
         return self.gives(max(1, self.value // other.value), other)
 
 
@@ -59,13 +60,15 @@ def split_flags(words: Iterable[str]) -> tuple[list[str], list[Flag]]:
     for word in words:
         if found := FLAG.fullmatch(word):
             flags.append(Flag(found[1], [] if found[2] is None else [found[2]]))
+        elif flags:
+            flags[-1].values.append(word)
         else:
-            (flags[-1].values if flags else leading).append(word)
+            leading.append(word)
     return leading, flags
 
 
 def flags_of_document(document: Mapping[Any, Any]) -> list[Flag]:
-    """The top-level keys of a YAML or JSON file. A null says nothing, and is left out."""
+    """Turn the top-level keys of a YAML or JSON document into flags. Keys that are null are left out."""
     flags = []
     for key, value in document.items():
         if value is not None:
@@ -76,7 +79,7 @@ def flags_of_document(document: Mapping[Any, Any]) -> list[Flag]:
 
 
 class Flags:
-    """Where a reader takes several names, they are spellings of one flag. A flag's last use wins."""
+    """Typed access to a command's flags. Several names are spellings of one flag, and a flag's last use wins."""
 
     def __init__(self, flags: Iterable[Flag], aliases: Mapping[str, str] | None = None) -> None:
         self.by_name: dict[str, Flag] = {}
@@ -91,7 +94,7 @@ class Flags:
         return self.find(*names) is not None
 
     def text(self, *names: str) -> Value[str]:
-        """Empty if the flag is absent. It may hold open variables."""
+        """A flag's first value, which may hold open variables. Empty if the flag is absent."""
         if not (flag := self.find(*names)):
             return Value("")
         if not flag.values:
@@ -100,14 +103,14 @@ class Flags:
         return Value("" if flag.values[0] in NULL else flag.values[0], frozenset([flag]))
 
     def items(self, *names: str) -> Value[list[str]]:
-        """Values that are separated by commas or spaces."""
+        """A flag's values as a list, whether commas or spaces separate them."""
         if not (flag := self.find(*names)):
             return Value([])
         items = [item.strip() for value in flag.values for item in ITEM.findall(value)]
         return Value([item for item in items if item and item not in NULL], frozenset([flag]))
 
     def word(self, *names: str, default: str) -> Value[str]:
-        """One of the other tool's choices. An open variable gives the default, here and in the readers below."""
+        """A flag's value, or `default` if it is absent or holds an open variable. The numeric readers do the same."""
         text = self.text(*names)
         return text if text and not open_names(text.value) else text.gives(default)
 

@@ -1,4 +1,4 @@
-"""Which commands start training, with which tool, and on how many devices."""
+"""Finds the commands that start training, their tool and their device count."""
 
 import re
 from dataclasses import dataclass, field
@@ -75,7 +75,7 @@ def find_launch(command: Command, origin: str) -> Launch | None:
 
 
 def _counted(flags: Flags, *names: str) -> Value[int] | None:
-    """None where the count is absent, or is left to the machine, as by `--num_gpus -1` or `--nproc_per_node auto`."""
+    """Read a device or node count. None if it is absent or left to the machine (`-1`, `auto`); 1 if a variable."""
     text = flags.text(*names)
     if open_names(text.value):
         return text.gives(1)
@@ -84,7 +84,7 @@ def _counted(flags: Flags, *names: str) -> Value[int] | None:
 
 
 def _listed(devices: Value[str]) -> Value[int] | None:
-    """`0,1,2`, or DeepSpeed's `host:0,1@other:0,1`."""
+    """Count the devices in `0,1,2` or DeepSpeed's `host:0,1@other:0,1`. None for any other text."""
     lists = [part.rpartition(":")[2] for part in devices.value.split("@")]
     if not all(re.fullmatch(r"(?:\d+|GPU-[\w-]+)(?:,\s*(?:\d+|GPU-[\w-]+))*,?", part) for part in lists):
         return None
@@ -92,7 +92,7 @@ def _listed(devices: Value[str]) -> Value[int] | None:
 
 
 def count_devices(launch: Launch, text: str) -> Value[int] | None:
-    """Training processes over all nodes, or None if the script does not say."""
+    """Count the training processes over all nodes, or return None if the script does not say."""
     launcher = launch.launcher
     environment = Flags(Flag(name, [value]) for name, value in launch.environment.items())
     if total := _counted(launcher, "num_processes") or _listed(launcher.text("include", "i")):

@@ -36,14 +36,15 @@ def gather_flags(arguments: list[str], read: Read) -> tuple[list[str], list[Flag
 
 def translate(draft: Draft) -> Stage:
     flags, first = draft.flags, FIRST_SCRIPTS.search(draft.launch.entry)
-    theirs, trains = flags.word("stage", default=first[1] if first else "sft"), flags.switch("do_train", default=True)
+    theirs = flags.word("stage", default=first[1] if first else "sft")
+    trains = flags.switch("do_train", default=True)
     if theirs.value not in STAGES:
-        raise InputError(
-            f"LLaMA-Factory's stage {theirs.value} has no counterpart here. These do: {', '.join(STAGES)}."
-        )
+        known = ", ".join(STAGES)
+        raise InputError(f"LLaMA-Factory's stage {theirs.value} has no counterpart here. These do: {known}.")
     if not trains or (not trains.sources and flags.has("do_predict", "do_eval", "export_dir", "infer_backend")):
         raise InputError("this LLaMA-Factory job does not train: do_train is not set.")
-    stage, engine = STAGES[theirs.value], read_engine(draft)
+    stage = STAGES[theirs.value]
+    engine = read_engine(draft)
     draft.accept(trains)
     draft.put_model(stage, "model_name_or_path")
     if open_names(flags.text("stage").value):
@@ -52,7 +53,8 @@ def translate(draft: Draft) -> Stage:
         draft.accept(theirs)
     draft.put("model.revision", flags.word("model_revision", default="main"))
     draft.put("seed", flags.integer("seed", default=42))
-    _precision(draft, engine, has_lora=_lora(draft, stage, is_first=bool(first)))
+    has_lora = _lora(draft, stage, is_first=bool(first))
+    _precision(draft, engine, has_lora)
     draft.put(f"{stage}.learning_rate", flags.number("learning_rate", default=5e-5))
     draft.put_choice(f"{stage}.schedule", flags.word("lr_scheduler_type", default="linear"), SCHEDULES)
     draft.put(f"{stage}.weight_decay", flags.number("weight_decay", default=0))
@@ -106,7 +108,7 @@ def _precision(draft: Draft, engine: Engine, has_lora: bool) -> None:
 
 
 def _trained(draft: Draft, role: str, engine: Engine, tokens: Value[int]) -> None:
-    """LLaMA-Factory turns gradient checkpointing on by itself."""
+    """Set a trained role's workers, batch and sharding. Gradient checkpointing defaults to on, as in LLaMA-Factory."""
     off = draft.flags.switch("disable_gradient_checkpointing")
     on = draft.flags.switch("gradient_checkpointing")
     draft.put_trained(role, draft.devices(), tokens, off.gives(bool(on or not off), on))
@@ -118,7 +120,7 @@ def _cutoff(draft: Draft) -> Value[int]:
 
 
 def _source_and_target(draft: Draft, is_first: bool) -> tuple[Value[int], Value[int]] | None:
-    """The two lengths that came before `cutoff_len`."""
+    """The prompt and answer lengths of releases older than `cutoff_len`, or None if the script does not use them."""
     flags = draft.flags
     if flags.has("cutoff_len") or not (is_first or flags.has("max_source_length", "max_target_length")):
         return None
@@ -192,7 +194,8 @@ def _ppo(draft: Draft, engine: Engine, max_steps: Value[int], is_first: bool) ->
     tokens = rows * draft.put_ppo_lengths(prompt, answer)
     for role in ("policy", "critic"):
         _trained(draft, role, engine, tokens)
-    for role in ("reference",) if kind.value == "api" else ("reference", "reward"):
+    frozen = ("reference",) if kind.value == "api" else ("reference", "reward")
+    for role in frozen:
         draft.put_frozen(role, devices, engine.zero, tokens, engine.offload_parameters)
     draft.put_builtin_sampler(devices, rows)
     draft.put("placement", "shared")

@@ -46,12 +46,9 @@ def translate(draft: Draft) -> Stage:
     draft.put(f"{stage}.max_grad_norm", flags.number("max_norm", default=1))
     draft.put(f"{stage}.balance_coef", flags.number("aux_loss_coef", default=0))
     targets = flags.items("target_modules")
-    draft.put_lora(
-        stage,
-        flags.integer("lora_rank", default=0),
-        flags.number("lora_alpha", default=16),
-        targets.gives([name for name in targets.value if name != "all-linear"]),
-    )
+    rank = flags.integer("lora_rank", default=0)
+    alpha = flags.number("lora_alpha", default=16)
+    draft.put_lora(stage, rank, alpha, targets.gives([name for name in targets.value if name != "all-linear"]))
     if stage == "ppo":
         _ppo(draft, on_ray=trainer == "train_ppo_ray")
     else:
@@ -143,7 +140,8 @@ def _ppo_loss(draft: Draft, defaults: PpoDefaults, has_critic: bool) -> None:
     if ema := flags.switch("enable_ema"):
         decay = flags.number("ema_beta", default=0.992)
         draft.put("ppo.ema_decay", decay.gives(decay.value, ema))
-    rate, frozen = flags.number("critic_learning_rate", default=9e-6), flags.integer("freezing_actor_steps", default=0)
+    rate = flags.number("critic_learning_rate", default=9e-6)
+    frozen = flags.integer("freezing_actor_steps", default=0)
     value_clip = flags.number("value_clip", default=defaults.value_clip)
     if has_critic:
         draft.put("ppo.critic_learning_rate", rate)
@@ -154,7 +152,7 @@ def _ppo_loss(draft: Draft, defaults: PpoDefaults, has_critic: bool) -> None:
 
 
 def _ppo_rewards(draft: Draft) -> bool:
-    """Whether a reward model takes up devices."""
+    """Set the reward sources, normalisation and clip. Returns whether a reward model takes up devices."""
     flags = draft.flags
     remote, models = flags.items("remote_rm_url"), flags.items("reward_pretrain")
     sources = remote.gives([f"{url}:reward_func" if url.endswith(".py") else url for url in remote.value]) or models

@@ -77,7 +77,7 @@ class StageDefaults:
 
 @dataclass(frozen=True)
 class PpoDefaults:
-    """Those that changed between releases. A script does not name its release, but its form narrows it down."""
+    """The PPO defaults that differ between releases. A script names no release, but its form narrows it down."""
 
     gpus_per_node: int = 8
     rollout_batch: int = 1024

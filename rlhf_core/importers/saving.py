@@ -9,7 +9,7 @@ from ..errors import InputError
 
 
 def replace_settings(root: Path, settings: Settings) -> list[str]:
-    """Returns the names of the backups. Those of one import share a suffix, and none is ever overwritten."""
+    """Back up the settings files, write new ones, and return the backups' names, which share an unused suffix."""
     suffixes = (f".bak{number or ''}" for number in itertools.count())
     suffix = next(each for each in suffixes if not any((root / (name + each)).exists() for name in SCHEMAS))
     existing = [name for name in SCHEMAS if (root / name).exists()]

@@ -104,7 +104,7 @@ class _Reader:
         self.steps = self.chars = 0
 
     def follow(self, node: Node | None) -> bool | None:
-        """Whether the node succeeds, or None where reading cannot tell."""
+        """Trace a node, recording its commands and assignments. Returns whether it succeeds, or None if unknown."""
         self.steps += 1
         if self.steps > MAX_STEPS:
             raise InputError(f"it takes more than {MAX_STEPS:,} steps to follow. Import the launch command alone.")

@@ -53,7 +53,7 @@ class Block:
 
 @dataclass
 class Branch:
-    """`if`, and also `a && b`, `a || b` and one pass of `while`."""
+    """A conditional: `if`, `a && b`, `a || b`, or one pass of `while`."""
 
     condition: "Node"
     then: "Node | None"
@@ -135,13 +135,15 @@ def _read_heredoc(text: str, at: int, heredoc: Heredoc) -> int:
 
 
 def tokenise(text: str, line: int = 1) -> list[Token]:
-    """Words and operators. Comments and redirections are left out, but for here-documents and the file after `>`."""
+    """Split a script into words and operators, without comments or redirections other than here-documents and `>`."""
     tokens: list[Token] = []
     waiting: list[Heredoc] = []
-    at, counted, redirect, in_test = 0, 0, "", False
+    at = counted = 0
+    redirect, in_test = "", False
     while (blank := BLANK.match(text, at)) and blank.end() < len(text):
         at = blank.end()
-        line, counted = line + text.count("\n", counted, at), at
+        line += text.count("\n", counted, at)
+        counted = at
         if text.startswith(("((", "<(", ">("), at):
             end = construct_end(text, text.index("(", at), "(")
             tokens.append(Token(text[at:end], line))

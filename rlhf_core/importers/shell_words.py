@@ -1,4 +1,4 @@
-"""Quotes and variables in shell words. A value that the script does not give stays in the word as an open variable."""
+"""Expands quotes and variables in shell words. A variable that the script never sets stays as an "open variable"."""
 
 import ast
 import fnmatch
@@ -27,7 +27,7 @@ ARITHMETIC: dict[type[ast.operator], Callable[[int, int], int]] = {
 }
 
 Variables = dict[str, list[str]]
-"""Every variable is an array, and most have one item."""
+"""Shell variables by name. Each is an array, and most have one item."""
 
 
 def open_variable(name: str) -> str:
@@ -39,12 +39,12 @@ def open_names(word: str) -> list[str]:
 
 
 def without_open(word: str) -> str:
-    """The word as a script that is given no arguments and no environment sees it."""
+    """Remove a word's open variables, as if the script ran with no arguments and no environment."""
     return OPEN_VARIABLE.sub("", word)
 
 
 def with_placeholders(word: str) -> str:
-    """Open variables as `<NAME>`. DVC would take `${NAME}` for a reference to another setting."""
+    """Write open variables as `<NAME>`, and `${` as `{`, since DVC would take `${NAME}` for another setting."""
     return OPEN_VARIABLE.sub(r"<\1>", word).replace("${", "{")
 
 
@@ -81,7 +81,7 @@ def _trim(value: str, how: str, pattern: str) -> str:
 
 
 def _parameter(source: str, variables: Variables) -> list[str]:
-    """What `${source}` gives: several items only for a whole array."""
+    """Expand `${source}`. Only a whole array gives several items."""
     if not (found := PARAMETER.fullmatch(source)):
         return [open_variable(COMMAND_OUTPUT)]
     name, index, how, argument = found.groups()
@@ -120,7 +120,7 @@ def _substitution(source: str, variables: Variables) -> list[str]:
 
 
 def _pieces(source: str, variables: Variables, quoted: bool) -> Iterator[tuple[list[str], bool]]:
-    """Each piece's items, and whether white space in them separates words."""
+    """Expand `source` piece by piece, yielding each piece's items and whether white space in them splits words."""
     if "'" not in source:
         source = CONTINUATION.sub(r"\1", source)
     at = 0
@@ -159,17 +159,17 @@ def _bounded(source: str, variables: Variables, quoted: bool) -> Iterator[tuple[
 
 
 def expand_text(source: str, variables: Variables) -> str:
-    """As in a here-document: variables are replaced, and quotes are ordinary characters."""
+    """Expand text as in a here-document: variables are replaced, and quotes are ordinary characters."""
     return "".join(" ".join(items) for items, _ in _bounded(source, variables, quoted=True))
 
 
 def expand_word(source: str, variables: Variables) -> str:
-    """As in an assignment: one value, whatever white space it holds."""
+    """Expand a word as in an assignment: to one value, whatever white space it holds."""
     return "".join(" ".join(items) for items, _ in _bounded(source, variables, quoted=False))
 
 
 def expand_words(source: str, variables: Variables) -> list[str]:
-    """As in a command: an array, or a variable outside quotes, can give any number of words."""
+    """Expand a word as in a command: an array, or a variable outside quotes, can give any number of words."""
     words: list[str | None] = [None]
     for items, splits in _bounded(source, variables, quoted=False):
         parts = re.split(r"\s+", " ".join(items)) if splits else items

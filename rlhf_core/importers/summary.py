@@ -17,7 +17,7 @@ def _is_marked(translation: Translation, variable: OpenVariable, key: str) -> bo
     return f"<{variable.name}>" in str(translation.changes[key])
 
 
-def _landing(translation: Translation, variable: OpenVariable) -> str:
+def _where_it_goes(translation: Translation, variable: OpenVariable) -> str:
     if not variable.flags:
         return "stands among the flags, and any that it holds were not read"
     if not variable.settings:
@@ -51,7 +51,7 @@ def summarise(translation: Translation, backups: list[str], in_workspace: bool) 
     lines += _table("Not carried over:", [(each.flag, each.reason or "") for each in translation.dropped])
     lines += _table(
         "Shell variables left to fill in:",
-        [(LABELS.get(each.name, f"${each.name}"), _landing(translation, each)) for each in translation.variables],
+        [(LABELS.get(each.name, f"${each.name}"), _where_it_goes(translation, each)) for each in translation.variables],
     )
     lines += _table("Check:", [("-", note) for note in translation.notes])
     lines += _table("Next:", _next_steps(translation, in_workspace))

@@ -1,4 +1,4 @@
-"""Another tool's launch script as changes to the default settings, with all that was left behind."""
+"""Translates another tool's launch script into changes to the default settings, and lists what was not carried over."""
 
 import posixpath
 import re
@@ -46,7 +46,7 @@ class OpenVariable:
     name: str
     flags: tuple[str, ...]
     settings: tuple[str, ...]
-    """A text holds `<NAME>` in its place, and a number holds the other tool's default."""
+    """The settings that depend on it. A text setting holds `<NAME>`, and a number the other tool's default."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Translation:
     tool: Tool
     stage: Stage
     changes: dict[str, Any]
-    """By dotted key. `build_settings` accepts them."""
+    """The changed settings by dotted key, as `build_settings` takes them."""
     dropped: tuple[Dropped, ...]
     variables: tuple[OpenVariable, ...]
     notes: tuple[str, ...]
@@ -70,15 +70,15 @@ def translate(
     """
     secrets: set[str] = set()
     try:
-        return _translate(_as_pasted(text), origin, read, gpus, command, secrets)
+        return _translate(_without_paste_damage(text), origin, read, gpus, command, secrets)
     except RecursionError:
         raise InputError("it is nested too deeply to read.") from None
     except InputError as error:
         raise InputError(scrub(with_placeholders(str(error)), secrets)) from None
 
 
-def _as_pasted(text: str) -> str:
-    """Undo what Windows and web pages do to a script. Line numbers stay."""
+def _without_paste_damage(text: str) -> str:
+    """Strip a BOM, CRs, non-breaking spaces, and Markdown fences with the text outside them. Line numbers stay."""
     lines = [line.rstrip() for line in re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff").replace("\xa0", " "))]
     if any(FENCE.match(line) for line in lines):
         inside = False
@@ -107,7 +107,7 @@ def _choose(script: Script, origin: str, wanted: int | None) -> tuple[Launch, li
 
 
 def _as_the_script_sees(read: Read, script: Script, launch: Launch) -> Read:
-    """Files that the script writes itself come first, then those in the folder that it has gone to."""
+    """Wrap `read` to try the files that the script writes itself, then the folder of its `cd`, then the bare name."""
     return lambda name: script.files.get(name) or read(posixpath.join(launch.folder, name)) or read(name)
 
 
@@ -150,27 +150,26 @@ def _translate(
     return Translation(launch.tool, stage, changes, dropped, variables, tuple(draft.notes))
 
 
-def _stored(value: Any, clean: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, clean: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {_stored(key, clean): _stored(item, clean) for key, item in value.items()}
+        return {_map_strings(key, clean): _map_strings(item, clean) for key, item in value.items()}
     if isinstance(value, list):
-        return [_stored(item, clean) for item in value]
+        return [_map_strings(item, clean) for item in value]
     return clean(value) if isinstance(value, str) else value
 
 
 def _changes(draft: Draft, secrets: set[str]) -> dict[str, Any]:
     changes = {}
     for key, setting in draft.settings.items():
-        value = _stored(setting.value, with_placeholders)
-        changes[key] = _stored(value, lambda text: scrub(text, secrets))
+        value = _map_strings(setting.value, with_placeholders)
+        changes[key] = _map_strings(value, lambda text: scrub(text, secrets))
         if changes[key] != value:
             draft.note(f"{key} held a token, a password or a URL's query, which was left out.")
     try:
         build_settings(changes)
     except InputError as error:
-        named = [key for key in changes if re.search(rf"\b{key}\b", str(error))] or [
-            key for key in changes if re.search(rf"\b{key.rpartition('.')[2]}\b", str(error))
-        ]
+        named = [key for key in changes if re.search(rf"\b{key}\b", str(error))]
+        named = named or [key for key in changes if re.search(rf"\b{key.rpartition('.')[2]}\b", str(error))]
         sources = spell(Value(None).gives(None, *(draft.settings[key] for key in named)).sources)
         raise InputError(f"it gives settings that cannot be used. Check {sources or 'its flags'}.\n{error}") from None
     return changes
