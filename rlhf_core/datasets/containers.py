@@ -19,7 +19,8 @@ from .rows import Notices, Row
 from .tables import csv_rows, xlsx_rows
 from .text_files import bounded_lines, open_text
 
-_PACKED: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_PACKED: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
+_PACKED |= {b"BZh%d" % level: bz2.open for level in range(1, 10)}
 _FORMATS = "JSON Lines, JSON, CSV, TSV, xlsx, Parquet, Arrow and plain text (.txt), each also as .gz"
 _ARROW_BATCH = 256
 

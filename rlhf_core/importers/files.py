@@ -1,24 +1,16 @@
 """Reading a script, and the configuration files that it names."""
 
-import codecs
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 from ruamel.yaml import YAML, YAMLError
 
+from ..datasets.text_files import detect_encoding
 from ..errors import InputError
 
 MAX_BYTES = 1 << 20
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 Read = Callable[[str], str | None]
 """The text of a file that the script names, or None if it is not there."""
@@ -27,14 +19,7 @@ Read = Callable[[str], str | None]
 def decode(raw: bytes, name: str) -> str:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{name} is larger than {MAX_BYTES >> 20} MiB, which no launch script is.")
-    encoding = next((encoding for mark, encoding in MARKS.items() if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and 0 in raw[:2]:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        guess = charset_normalizer.from_bytes(raw).best()
-        text = str(guess) if guess else "\0"
+    text = raw.decode(detect_encoding(raw), errors="replace")
     if "\0" in text:
         raise InputError(f"{name} is not a text file.")
     return text

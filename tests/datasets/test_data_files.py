@@ -1,5 +1,6 @@
 """Files as they are really saved, and the limits on them."""
 
+import bz2
 import csv
 import datetime
 import gzip
@@ -10,7 +11,7 @@ import re
 import pytest
 from data_kit import CONTAINERS, Heard, assistant, show, user, workbook, write
 
-from rlhf_core.datasets import limits
+from rlhf_core.datasets import limits, text_files
 from rlhf_core.errors import InputError
 
 TEXTS = [("Café, or not?", 'It’s "open"; go.'), ("007", "NA"), ("None", " two\nlines"), ("1.50", "TRUE")]
@@ -143,15 +144,30 @@ def test_other_scripts_are_detected_with_a_warning(tmp_path, encoding, text):
         ("cp1250", "Zażółć gęślą"),
         ("cp1250", "Děkuji, příteli"),
         ("cp1254", "Nasılsın"),
-        ("mac_roman", "Café"),
         ("cp1251", "Привет"),
     ],
 )
-def test_an_encoding_is_not_guessed_from_too_little(tmp_path, encoding, text):
-    path = write(tmp_path / "a.csv", f"text\n{text}\n".encode(encoding))
-    with pytest.raises(InputError, match=r"a\.csv, line 2: not UTF-8.*--encoding"):
-        show(path, "pretrain")
-    assert show(path, "pretrain", encoding=encoding) == [{"text": text}]
+def test_a_few_words_in_a_legacy_encoding_are_read_with_a_warning(tmp_path, encoding, text):
+    heard = Heard()
+    assert show(write(tmp_path / "a.csv", f"text\n{text}\n".encode(encoding)), "pretrain", heard) == [{"text": text}]
+    assert f"read as {encoding}" in heard.warnings[0]
+
+
+def test_a_named_encoding_is_used_unless_the_file_has_a_byte_order_mark(tmp_path):
+    for saved in ("mac_roman", "utf-8-sig", "utf-16"):
+        path = write(tmp_path / "a.csv", "text\nCafé\n".encode(saved))
+        assert show(path, "pretrain", encoding="mac_roman") == [{"text": "Café"}]
+
+
+@pytest.mark.parametrize("start", ["", "a", "aa", "\x1b[0m\x07"])
+def test_utf8_is_recognised_wherever_the_detectors_sample_ends(tmp_path, monkeypatch, start):
+    monkeypatch.setattr(text_files, "SAMPLE_BYTES", 60)
+    for text in (start + "空" * 40, start + "a" * 58 + "é空"):
+        assert show(write(tmp_path / "a.txt", text), "pretrain") == [{"text": text}]
+
+
+def test_bzip2_at_any_level(tmp_path):
+    assert show(write(tmp_path / "a.jsonl.bz2", bz2.compress(LINES.encode(), 1))) == WANTED
 
 
 def test_cells_that_a_spreadsheet_typed_read_as_shown(tmp_path):
