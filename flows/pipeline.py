@@ -13,6 +13,7 @@ from rich.console import Console
 
 from rlhf_core.config.files import Settings, update_settings
 from rlhf_core.datasets.sources import refresh_pins
+from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.runtime.events import Event
 from rlhf_core.storage.journal import workspace_lock
@@ -91,7 +92,7 @@ def pipeline(
     """
     prepare_environment()
     root = find_workspace(Path(workspace))
-    with workspace_lock(root, "run"):
+    with workspace_lock(root, "run"), fork_server.shared():
         apply_settings(root, settings)
         tasks = StageTasks(root, stages or [])
         tasks.run()

@@ -18,6 +18,7 @@ from pydantic import Field
 from rlhf_core.config.files import load_settings
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_of_run, standing, tag_of
+from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.storage.journal import BusyError, workspace_lock
 from rlhf_core.workspace import rounds as steps
@@ -157,6 +158,7 @@ def dpo_round(
                 return Completed(name="Skipped", message=SKIPPED)
             raise
         stack.callback(lambda: note_end_of_run(root, stop and str(stop)))
+        stack.enter_context(fork_server.shared())
         apply_settings(root, settings)
         try:
             if new_line and steps.unfinished_round(root):

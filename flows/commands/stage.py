@@ -15,11 +15,20 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from rlhf_core.errors import RlhfError
+from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.environment import import_quickly
 
 if TYPE_CHECKING:
+    import psutil
+
     from rlhf_core.runtime.events import Reporter
     from rlhf_core.storage.journal import Journal
+
+PRELOADED = [
+    *(f"rlhf_core.workers.{name}" for name in ("model", "training_state", "sampler", "classifier")),
+    *("rlhf_core.stages.supervisor", "rlhf_core.workspace.repro", "rlhf_flows.cli", "rlhf_flows.tracking"),
+    *("dvc.repo", "aiohttp", "tensorboard.summary"),
+]
 
 
 @contextmanager
@@ -40,23 +49,42 @@ def _noise_to(log: Path) -> Iterator[TextIO]:
                 os.dup2(original, number)
 
 
-def _end_with_dvc(orphaned: threading.Event) -> None:
-    """If DVC is killed, nothing would record this stage's result, and nothing would stop a second one."""
+def _dvc_processes() -> list["psutil.Process"]:
+    """The shell between DVC and this command, if that is still there, and DVC. With no DVC, the list is empty."""
     import psutil
 
+    parents = psutil.Process(int(os.environ.get(fork_server.CLIENT, os.getpid()))).parents()[:2]
+    if "DVC_STAGE" not in os.environ:
+        return []
+    return parents if "-c" in parents[0].cmdline()[:4] else parents[:1]
+
+
+def _end_with(processes: list["psutil.Process"], orphaned: threading.Event) -> None:
+    """Interrupt the stage once DVC is killed: nothing would record its result, or stop a second one."""
     from rlhf_core.runtime.processes import is_running
 
-    parents = psutil.Process().parents()[:2]  # DVC, and the shell between us if that is still there
-    watched = parents[: 1 + ("-c" in parents[0].cmdline()[:4])]
-    while all(map(is_running, watched)):
+    while all(map(is_running, processes)):
         time.sleep(0.3)
     orphaned.set()
     os.kill(os.getpid(), signal.SIGINT)
 
 
+def preload() -> None:
+    """Import, in the fork server, what stages and workers need. CUDA does not survive a fork, so a GPU ends it."""
+    import_quickly("rlhf_core.workers.device")
+    from rlhf_core.workers.device import gpu_count
+
+    if gpu_count():
+        sys.exit()
+    os.environ.update(DS_ACCELERATOR="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    for module in PRELOADED:
+        import_quickly(module)
+
+
 def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> None:
     from rlhf_core.config.files import load_settings
     from rlhf_core.datasets.sources import refresh_pins
+    from rlhf_core.planner.hardware import visible_gpus
     from rlhf_core.runtime.timing import PhaseClock
     from rlhf_core.workspace.graph import input_hashes, outputs_of
     from rlhf_core.workspace.links import refresh_links
@@ -75,6 +103,8 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
         for file in mixed_with_example(root):
             report.warn(f"{file} is the example's data, and is mixed with yours. Delete it if that is not meant.")
     report.phase("loading libraries", 1, "steps")
+    if fork_server.is_enabled() and not visible_gpus():
+        fork_server.start(f"{__name__}:preload")
     import_quickly("rlhf_core.stages.supervisor")
 
     from rlhf_core.stages.supervisor import Job, as_failure, supervise
@@ -92,6 +122,11 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
 
 def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
     """Run one stage, whether or not it is up to date. This is what dvc.yaml calls."""
+    dvc = _dvc_processes()
+    if dvc and fork_server.CLIENT not in os.environ:  # all stages of one `dvc repro` share a fork server
+        os.environ.setdefault(fork_server.SERVER, f"{dvc[-1].pid}-{dvc[-1].create_time():.0f}")
+        fork_server.run_in_fork("rlhf_flows.cli:main")
+
     from rich.console import Console
 
     from rlhf_core.diagnostics.failures import begin_run, record_lost_driver
@@ -116,8 +151,9 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
         terminal = stack.enter_context(_noise_to(journal.log))
         if planned is None:
             report.listeners.append(stack.enter_context(Display(name, Console(file=terminal, highlight=False))))
-        if "DVC_STAGE" in os.environ:
-            threading.Thread(target=_end_with_dvc, args=(orphaned,), daemon=True).start()
+        stack.enter_context(fork_server.shared())
+        if dvc:
+            threading.Thread(target=_end_with, args=(dvc, orphaned), daemon=True).start()
         report.emit("start", **start_details())
         try:
             _work(journal, planned, report)

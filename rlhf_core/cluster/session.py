@@ -11,8 +11,10 @@ import ray
 
 from ..config.cluster import OBJECT_STORE_BUCKETS, Cluster
 from ..errors import InputError, first_line
-from ..runtime.patches import loopback_node, without_uv_upload
+from ..runtime import fork_server
+from ..runtime.patches import loopback_node, private_node, without_uv_upload
 from ..runtime.processes import descendants, end_processes, ending_with_us
+from . import forked_worker
 
 
 @contextmanager
@@ -35,7 +37,7 @@ def connect(cluster: Cluster, local_gpus: int) -> Iterator[None]:
 
             cleanup.callback(stop)
             store_bytes = max(2**28, OBJECT_STORE_BUCKETS * cluster.roles.sampler.sync_bucket_mib * 2**20)
-            with loopback_node():
+            with loopback_node(), private_node(forked_worker.__file__ if fork_server.is_enabled() else None):
                 ray.init(
                     "local",
                     num_gpus=local_gpus,

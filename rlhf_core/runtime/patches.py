@@ -1,10 +1,13 @@
 """Every place where we reach past the public interfaces of Ray and DeepSpeed. Check them when either is upgraded."""
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
+
+RAY_WORKER_MODULE = "ray._private.workers.default_worker"
 
 
 @contextmanager
@@ -22,6 +25,14 @@ def loopback_node() -> Iterator[None]:
         yield
 
 
+def private_node(worker_script: str | None) -> AbstractContextManager[Any]:
+    """Make the Ray that starts inside run no autoscaler, and start its workers with this script if one is given."""
+    from ray._private.parameter import RayParams
+
+    options = {"no_monitor": True, "worker_path": worker_script}
+    return mock.patch("ray._private.parameter.RayParams", functools.partial(RayParams, **options))
+
+
 def without_uv_upload() -> AbstractContextManager[Any]:
     """Keep Ray from shipping the workspace, models and all, to each worker, as it does under `uv run`."""
     return mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
@@ -31,8 +42,8 @@ def adapt_deepspeed() -> None:
     """Skip an extension that training does not use, and allow fp16 on every CPU."""
     import deepspeed
 
-    # It takes most of a minute to compile, and only DeepSpeed's inference engine calls it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Only an extension for inference looks here. Filling this in takes a second, and building that most of a minute.
+    deepspeed.ops.__compatible_ops__ = {}
     accelerator = deepspeed.accelerator.get_accelerator()
     if accelerator.device_name() == "cpu":
         accelerator.is_fp16_supported = lambda: True
