@@ -36,6 +36,7 @@ PREFERENCE_LOSSES = {
     "dpo": PreferenceLoss("dpo", reference=True, smoothing=True),
     "ipo": PreferenceLoss("ipo", reference=True, per_token=True),
     "simpo": PreferenceLoss("simpo", smoothing=True, per_token=True),
+    "orpo": PreferenceLoss("orpo", per_token=True),
     "best_of_n": PreferenceLoss("best_of_n", chosen_only=True),
 }
 

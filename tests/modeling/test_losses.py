@@ -24,6 +24,10 @@ def softplus(x):
     return log(1 + exp(x))
 
 
+def odds(p):
+    return p / (1 - p)
+
+
 def close(actual, expected):
     torch.testing.assert_close(actual, tensor(expected, dtype=actual.dtype), atol=1e-4, rtol=1e-4)
 
@@ -49,6 +53,7 @@ def test_bradley_terry():
         ({"nll_coef": 0.5}, softplus(-0.25) + 0.5 * 3 / 2),
         ({"loss": "ipo"}, (1 / 2 + 1.5 / 3 - 5) ** 2),
         ({"loss": "simpo", "beta": 2.0, "margin": 0.3}, softplus(-(2 * (-1.5 + 2) - 0.3))),
+        ({"loss": "orpo"}, 1.5 + 0.1 * softplus(-log(odds(exp(-1.5)) / odds(exp(-2))))),
     ],
 )
 def test_preference_losses(settings, expected):

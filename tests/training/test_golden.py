@@ -34,6 +34,7 @@ CASES = {
     "dpo with LoRA": ("dpo", {"lora": {"rank": 2}}),
     "ipo": ("dpo", {"loss": "ipo"}),
     "simpo": ("dpo", {"loss": "simpo", "beta": 2.0}),
+    "orpo": ("dpo", {"loss": "orpo"}),
     "best_of_n": ("dpo", {"loss": "best_of_n"}),
     "ppo": ("ppo", {}),
     "ppo with one update": ("ppo", {"minibatches": 1}),

@@ -188,7 +188,7 @@ def test_each_sample_has_a_seed_of_its_own(trained):
     assert len(set(seeds)) == 24
 
 
-@pytest.mark.parametrize("loss", ["dpo", "ipo", "simpo", "best_of_n"])
+@pytest.mark.parametrize("loss", ["dpo", "ipo", "simpo", "orpo", "best_of_n"])
 def test_offline_dpo_needs_no_reward_model(workers, root, loss):
     dpo = {"pairs": "data/prepared/preference", "loss": loss, "max_steps": 12, "beta": 2 if loss == "simpo" else 0.1}
     workers.run(root, "reward", "ppo", "evaluate_ppo", "rollout", "dpo", settings={"reward.from": "none", "dpo": dpo})
