@@ -2,7 +2,7 @@ SHELL := bash
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: install run test test-faults test-service test-vllm test-gpu bench lint prerequisites
+.PHONY: install run test test-fast test-faults test-service test-vllm test-gpu bench lint prerequisites
 
 install: .venv/.installed
 
@@ -11,6 +11,9 @@ run: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+test-fast: install
+	$(BIN)/pytest -m "not slow" $(ARGS)
 
 test-faults: install
 	$(BIN)/pytest tests/faults $(ARGS)

@@ -3,6 +3,7 @@ import sys
 import tempfile
 
 import pytest
+from hub_kit import mirror  # noqa: F401
 from s3_kit import s3_server  # noqa: F401
 
 from rlhf_core.runtime.environment import prepare_environment
@@ -30,6 +31,9 @@ if not os.environ.get("RLHF_TEST_GPU"):
 prepare_environment()
 pytest.register_assert_rewrite("workspace_kit")
 
+FAST_FOLDERS = {"datasets", "importers", "modeling", "planning", "units"}
+SERVER_FIXTURES = {"s3_server", "hub", "service", "mirror", "prefect_url"}
+
 
 @pytest.fixture(scope="session")
 def prefect_url(tmp_path_factory):
@@ -44,6 +48,14 @@ def s3(s3_server, monkeypatch):  # noqa: F811
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
     return s3_server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark what starts Ray, DVC or a server, which `make test-fast` leaves out."""
+    for item in items:
+        if item.path.parent.name not in FAST_FOLDERS or SERVER_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_teardown():

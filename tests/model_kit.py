@@ -4,7 +4,13 @@ import random
 
 import torch
 from tokenizer_kit import tiny_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BertConfig,
+    BertForSequenceClassification,
+)
 
 from rlhf_core.modeling.groups import Group
 
@@ -47,6 +53,18 @@ def save_model(folder, architecture="llama", tokenizer=None, **changes):
     tiny_model(architecture, **changes).save_pretrained(folder)
     (tokenizer or tiny_tokenizer()).save_pretrained(folder)
     return folder
+
+
+def save_encoder(folder, labels):
+    tokenizer = tiny_tokenizer()
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = BertConfig(vocab_size=288, **sizes, initializer_range=0.5, pad_token_id=tokenizer.pad_token_id)
+    config.id2label = dict(enumerate(labels))
+    torch.manual_seed(0)
+    model = BertForSequenceClassification(config).eval()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model
 
 
 def random_groups(*shapes, seed=0, shared=0):

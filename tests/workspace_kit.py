@@ -56,7 +56,7 @@ def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def make_workspace(root, settings=None, **model):
+def make_workspace(root, settings=None, init=rlhf_flows.init, **model):
     chance = random.Random(0)
 
     def answer(share):
@@ -64,7 +64,7 @@ def make_workspace(root, settings=None, **model):
 
     save_model(root.parent / f"{root.name}-model", **model)
     changes = {**SETTINGS, "model.name": str(root.parent / f"{root.name}-model"), **(settings or {})}
-    rlhf_flows.init(root, blank=True, settings=changes)
+    init(root, blank=True, settings=changes)
     raw = root / "data/raw"
     write_rows(raw / "sft/rows.jsonl", [{"prompt": f"{i}:", "completion": answer(0.5)} for i in range(240)])
     pairs = [{"prompt": f"{i}:", "chosen": answer(0.9), "rejected": answer(0.15)} for i in range(240)]

@@ -14,7 +14,7 @@ from .shell_syntax import ASSIGNMENT
 from .shell_words import open_names
 
 STAGES: dict[str, Stage] = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}
-LOSSES = {"sigmoid": "dpo", "ipo": "ipo", "simpo": "simpo"}
+LOSSES = {"sigmoid": "dpo", "ipo": "ipo", "simpo": "simpo", "orpo": "orpo"}
 FIRST_SCRIPTS = re.compile(r"train_(pt|sft|rm|ppo)\.py$")
 # TRL's defaults, which LLaMA-Factory has no flags for.
 FIXED_PPO = {"kl_coef": 0.2, "kl_horizon": 10000, "clip": 0.2, "value_clip": 0.2, "lam": 0.95, "reward_clip": None}

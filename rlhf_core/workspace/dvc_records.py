@@ -50,9 +50,9 @@ def upgrade_run_cache(root: Path, stage: StageDef, command: str, params: Mapping
         folder = Path(repository.stage_cache.cache_dir)
     # DVC takes the newest of the runs that have the same inputs, so their order is kept.
     for path in sorted(folder.glob("*/*/[!.]*"), key=lambda path: path.stat().st_mtime):
-        if path.suffix or f"cmd: {command}\n" not in path.read_text(encoding="utf-8"):
+        if path.suffix or (old := read_yaml(path)).get("cmd") != command:
             continue
-        record = upgraded_record(read_yaml(path), stage, params)
+        record = upgraded_record(old, stage, params)
         inputs = _get_cache_hash(dict(record), key=True)
         target = folder / inputs[:2] / inputs / _get_cache_hash(record)
         if not target.exists():

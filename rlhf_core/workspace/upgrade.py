@@ -55,8 +55,9 @@ def _records(root: Path) -> Iterator[Step]:
     """Update `dvc.lock`. DVC ignores a dependency there that `dvc.yaml` does not have yet."""
     params = read_yaml(root / PARAMS_FILE)
     records = read_yaml(root / LOCK_FILE).get("stages", {}) if (root / LOCK_FILE).exists() else {}
-    for name, stage in STAGES.items():
-        if name in records and upgraded_record(records[name], stage, params) != records[name]:
+    for name, record in records.items():
+        stage = STAGES.get(name) or StageDef(name, "", (), (), ())  # the user's own may track our settings too
+        if upgraded_record(record, stage, params) != record:
             description = f"{LOCK_FILE}: note that the last run of {name} used nothing that has been added since"
             yield Step(description, functools.partial(_upgrade_records, root, stage))
 

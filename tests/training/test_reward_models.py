@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from model_kit import save_model, tiny_model
+from model_kit import save_encoder, save_model, tiny_model
 from safetensors.torch import save_file
 from tokenizer_kit import tiny_tokenizer
-from transformers import AutoModelForSequenceClassification, BertConfig, BertForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from rlhf_core.errors import InputError, RunError
 
@@ -79,18 +79,6 @@ def test_a_model_with_another_tokenizer_and_template_reads_the_text_again(worker
     (root / "models/ppo").unlink()
     workers.run(root, "ppo", settings={"ppo.steps": 1})
     assert workers.started["critic"].new_head
-
-
-def save_encoder(folder, labels):
-    tokenizer = tiny_tokenizer()
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    config = BertConfig(vocab_size=288, **sizes, initializer_range=0.5, pad_token_id=tokenizer.pad_token_id)
-    config.id2label = dict(enumerate(labels))
-    torch.manual_seed(0)
-    model = BertForSequenceClassification(config).eval()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return model
 
 
 def test_a_weighted_sum_of_an_encoder_a_function_and_the_trained_model_and_a_classifier_as_judge(evaluate, tmp_path):

@@ -1,0 +1,46 @@
+"""A mirror of the hub on loopback. It serves models' files, and answers 404 to everything else, listings included."""
+
+import hashlib
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+
+class Mirror(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        wanted = re.fullmatch(r"/([^/]+/[^/]+)/resolve/main/([^?]+)", self.path)
+        exists = wanted and (self.server.models / wanted[1]).is_dir()
+        file = exists and self.server.models / wanted[1] / wanted[2]
+        content = file.read_bytes() if file and file.is_file() else None
+        self.send_response(404 if content is None else 200)
+        if exists:
+            self.send_header("X-Repo-Commit", hashlib.sha1(wanted[1].encode()).hexdigest())
+        if content is not None:
+            self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        elif wanted:
+            self.send_header("X-Error-Code", "EntryNotFound" if exists else "RepoNotFound")
+        self.send_header("Content-Length", len(content or b""))
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD() or b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def mirror(tmp_path_factory):
+    """Save models under `mirror.models`, by their names on the hub, and run commands with `mirror.environment`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.models = tmp_path_factory.mktemp("mirror")
+        server.environment = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path_factory.mktemp("hub-cache")),
+        }
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
