@@ -1,9 +1,10 @@
 """The `rlhf` command."""
 
 import os
+import pkgutil
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from types import FrameType
 
 import typer
@@ -11,35 +12,39 @@ import typer
 from rlhf_core.errors import RlhfError
 from rlhf_core.runtime.environment import prepare_environment
 
-from .commands import data, importing, inspecting, models, planning, rounds, running, stage
-
-app = typer.Typer(
-    help="Train language models from human feedback: SFT, reward model, PPO and DPO.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-COMMANDS: dict[str, Callable[..., None]] = {
-    "init": running.init,
-    "import": importing.import_script,
-    "plan": planning.plan,
-    "run": running.run,
-    "upgrade": running.upgrade,
-    "status": inspecting.status,
-    "explain": inspecting.explain,
-    "round": rounds.run_rounds,
-    "rollback": rounds.rollback,
-    "serve": rounds.serve,
-    "clean": rounds.clean,
-    "report": models.report,
-    "lineage": models.lineage,
-    "chat": models.chat,
-    "export": models.export,
-    "stage": stage.stage,
+#: Each command's function, or its group of commands, in `commands/`.
+COMMANDS = {
+    "init": "running:init",
+    "import": "importing:import_script",
+    "plan": "planning:plan",
+    "run": "running:run",
+    "upgrade": "running:upgrade",
+    "status": "inspecting:status",
+    "explain": "inspecting:explain",
+    "round": "rounds:run_rounds",
+    "rollback": "rounds:rollback",
+    "serve": "rounds:serve",
+    "clean": "rounds:clean",
+    "report": "models:report",
+    "lineage": "models:lineage",
+    "chat": "models:chat",
+    "export": "models:export",
+    "stage": "stage:stage",
+    "data": "data:app",
 }
-for name, command in COMMANDS.items():
-    app.command(name)(command)
-app.add_typer(data.app, name="data")
+
+
+def build_app(wanted: Sequence[str] = ()) -> typer.Typer:
+    """Build the command line. If `wanted` holds a command's name, the other commands are not imported."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback(help="Train language models from human feedback: SFT, reward model, PPO and DPO.")(lambda: None)
+    for name in COMMANDS.keys() & wanted or COMMANDS:
+        command = pkgutil.resolve_name(f"{__package__}.commands.{COMMANDS[name]}")
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
 
 
 def _interrupt_once(number: int, frame: FrameType | None) -> None:
@@ -56,7 +61,7 @@ def main() -> None:
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, _interrupt_once)
     try:
-        app()
+        build_app(sys.argv[1:2])()
     except RlhfError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -39,11 +39,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def write_yaml(path: Path, document: Mapping[str, Any], indent_lists: bool = False) -> None:
-    """Write a file that appears whole or not at all."""
     yaml, text = _yaml(), io.StringIO()
     if indent_lists:
         yaml.indent(sequence=4, offset=2)
     yaml.dump(document, text)
+    write_whole(path, text.getvalue())
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file that appears whole or not at all. What a killed write leaves behind, the next one takes away."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text.getvalue(), encoding="utf-8")
+    partial.write_text(text, encoding="utf-8")
     partial.replace(path)

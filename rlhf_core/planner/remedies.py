@@ -189,7 +189,7 @@ def find_remedies(
 ) -> list[Remedy]:
     """List changes that make all stages in `now` fit, cheapest first: layout, placement, nodes, then training."""
     trials = _Trials(root, settings, nodes, now)
-    found = [trials.attempt("Run a leaner layout", {})]
+    found = [trials.attempt("Run a smaller layout", {})]
     if len(trials.roles) > len(pool_sizes(settings.cluster, trials.roles)) and trials.sleeping():
         found.append(trials.attempt("Let roles sleep between their turns", trials.sleeping()))
     wider: Changes = {}

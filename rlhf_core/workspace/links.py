@@ -11,12 +11,12 @@ from pathlib import Path
 
 from ..config.algorithms import PREFERENCE_LOSSES
 from ..config.params import Params
+from ..config.yaml_files import write_whole
 from ..errors import InputError
 from ..models.files import local_path
 from ..rewards.sources import local_files
 from ..stages.inputs import PLACEHOLDER
 from ..stages.table import STAGES
-from ..storage.store import Store
 
 LINKS = "data/links"
 _OUTPUTS = ["models/parent", "models/champion", *(path for stage in STAGES.values() for path in stage.outs)]
@@ -72,5 +72,5 @@ def refresh_links(root: Path, params: Params) -> list[str]:
         if wanted:
             link.symlink_to(wanted)
         else:
-            Store(str(link)).write_text(PLACEHOLDER)
+            write_whole(link, PLACEHOLDER)
     return changed

@@ -117,7 +117,8 @@ def test_a_model_that_cannot_be_loaded_is_named_with_the_reason(tmp_path, files,
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, rlhf_flows.cli; print({'torch', 'prefect', 'ray', 'dvc', 'transformers'} & set(sys.modules))"
+    script = "import sys, rlhf_flows.cli; rlhf_flows.cli.build_app();"
+    script += "print({'torch', 'prefect', 'ray', 'dvc', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 

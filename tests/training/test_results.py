@@ -20,7 +20,7 @@ from rlhf_core.config.files import load_settings
 from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.errors import InputError
 from rlhf_core.runtime.events import Reporter
-from rlhf_flows.cli import app
+from rlhf_flows.cli import build_app
 from rlhf_flows.tracking import tracking
 
 HOSTILE = "<script>alert(1)</script>\n```\n![x](http://127.0.0.1/x) {{ 7 * 7 }}"
@@ -29,7 +29,9 @@ HOSTILE = "<script>alert(1)</script>\n```\n![x](http://127.0.0.1/x) {{ 7 * 7 }}"
 @pytest.fixture
 def rlhf(line, monkeypatch):
     monkeypatch.chdir(line)
-    return lambda *arguments, typed=None: CliRunner().invoke(app, arguments, typed, catch_exceptions=False).stdout
+    return lambda *arguments, typed=None: (
+        CliRunner().invoke(build_app(), arguments, typed, catch_exceptions=False).stdout
+    )
 
 
 class Page(HTMLParser):

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 
@@ -13,7 +14,7 @@ from rig import copy_workspace
 from typer.testing import CliRunner
 from workspace_kit import command, weights
 
-from rlhf_core.config.files import load_settings, update_settings, workspace_format
+from rlhf_core.config.files import load_settings, parse_assignments, update_settings, workspace_format
 from rlhf_core.config.later_settings import without_unused
 from rlhf_core.config.params import FORMAT, Params
 from rlhf_core.config.yaml_files import read_yaml
@@ -24,7 +25,7 @@ from rlhf_core.workspace.dvc_file import stage_entry
 from rlhf_core.workspace.graph import freshness
 from rlhf_core.workspace.rounds import settings_digest
 from rlhf_core.workspace.upgrade import pending_steps, upgrade
-from rlhf_flows.cli import app
+from rlhf_flows.cli import build_app
 
 #: Runs `rlhf upgrade`, and is killed just before its Nth file would take its place.
 KILLED = """
@@ -104,9 +105,11 @@ def test_a_half_done_stage_resumes_and_its_earlier_result_is_still_in_the_cache(
     unbroken = copy_workspace(root, tmp_path / "unbroken")
     assert "Removed 0 folders" in rlhf(root, "clean")
     assert "Resuming after step" in rlhf(root, "run", stage)
-    assert "Resuming" not in rlhf(unbroken, "run", stage, "--set", "store=elsewhere")
+    shutil.rmtree(unbroken / ".rlhf/store")
+    assert "Resuming" not in rlhf(unbroken, "stage", stage)
     torch.testing.assert_close(weights(root / "models" / stage), weights(unbroken / "models" / stage), atol=0, rtol=0)
-    assert f"{stage}: restored from the cache" in rlhf(root, "run", stage, "--set", earlier)
+    update_settings(root, parse_assignments([earlier]))
+    assert f"Stage '{stage}' is cached" in command(root, "dvc", "repro", stage)
 
 
 def test_an_upgrade_that_is_killed_at_any_write_leaves_every_stage_done_and_is_finished_by_the_next(finished, tmp_path):
@@ -142,7 +145,7 @@ def test_an_import_leaves_the_format_for_the_upgrade_to_raise(root, monkeypatch)
     monkeypatch.chdir(root)
     before = workspace_format(root)
     script = "deepspeed --module openrlhf.cli.train_sft --pretrain org/model --dataset org/rows"
-    CliRunner().invoke(app, ["import", "-", "--gpus", "1"], script, catch_exceptions=False)
+    CliRunner().invoke(build_app(), ["import", "-", "--gpus", "1"], script, catch_exceptions=False)
     assert load_settings(root).params.model.name == "org/model" and workspace_format(root) == before
 
 
@@ -162,4 +165,4 @@ def test_a_newer_format_is_refused_by_name(root, monkeypatch, file, arguments):
     text = re.sub(r'(format"?: )\d+', r"\g<1>99", (root / file).read_text(), count=1)
     (root / file).write_text(text + "a_later_setting: 1\n" * file.endswith(".yaml"))
     with pytest.raises(InputError, match=f"{file} has format 99.*Upgrade rlhf-flows"):
-        CliRunner().invoke(app, arguments, catch_exceptions=False)
+        CliRunner().invoke(build_app(), arguments, catch_exceptions=False)
