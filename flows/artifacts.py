@@ -22,7 +22,7 @@ FLUSH_SECONDS = 10.0
 
 
 class Artifacts:
-    """Listens to a stage's events. Each artifact's key ends in `name`."""
+    """Publishes a stage's events and results as Prefect artifacts. Each artifact's key ends in `name`."""
 
     def __init__(self, name: str) -> None:
         self.name = name.replace("_", "-")

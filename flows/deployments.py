@@ -21,7 +21,7 @@ Schedules = list[DeploymentScheduleCreate]
 
 
 def parse_schedule(cron: str | None, interval: float | None, none: bool) -> Schedules | None:
-    """None keeps the schedule that the server has."""
+    """Turn the options of `rlhf serve` into schedules. With none given, returns None: keep what the server has."""
     if (cron is not None) + (interval is not None) + none > 1:
         raise InputError("Give only one of --cron, --interval and --no-schedule.")
     try:
@@ -30,19 +30,19 @@ def parse_schedule(cron: str | None, interval: float | None, none: bool) -> Sche
         if interval is not None:
             return [DeploymentScheduleCreate(schedule=IntervalSchedule(interval=timedelta(seconds=interval)))]
     except (ValidationError, ValueError, OverflowError):
-        raise InputError(
-            f"--interval is {interval:g}, but must be a number of seconds above 0."
-            if cron is None
-            else f"--cron: {cron!r} is not a cron expression, such as '0 2 * * *'."
-        ) from None
+        if cron is None:
+            raise InputError(f"--interval is {interval:g}, but must be a number of seconds above 0.") from None
+        raise InputError(f"--cron: {cron!r} is not a cron expression, such as '0 2 * * *'.") from None
     return [] if none else None
 
 
 def describe(schedules: Schedules) -> str:
     def one(each: Any) -> str:
         timing = each.schedule
-        when = f"every {timing.interval.total_seconds():g} seconds" if hasattr(timing, "interval") else None
-        when = when or f"at {getattr(timing, 'cron', None) or timing.rrule} ({timing.timezone or 'UTC'})"
+        if hasattr(timing, "interval"):
+            when = f"every {timing.interval.total_seconds():g} seconds"
+        else:
+            when = f"at {getattr(timing, 'cron', None) or timing.rrule} ({timing.timezone or 'UTC'})"
         return when if each.active else f"{when}, but that schedule is paused"
 
     return f"Rounds run {'; and '.join(map(one, schedules))}." if schedules else "Rounds have no schedule."
@@ -65,14 +65,12 @@ async def _kept_schedules(client: PrefectClient, root: Path, name: str) -> Sched
 async def make_deployments(
     client: PrefectClient, root: Path, name: str, schedules: Schedules | None
 ) -> tuple[list[RunnerDeployment], Schedules]:
-    """Also returns the schedules that the rounds then have."""
+    """Build the deployments of both flows. Returns them, and the schedules that the rounds then have."""
     kept = await _kept_schedules(client, root, f"{dpo_round.name}/{name}")
     schedules = kept if schedules is None else schedules
+    pipeline_schedules = await _kept_schedules(client, root, f"{pipeline.name}/{name}")
     deployments = []
-    for flow, own in (
-        (pipeline, await _kept_schedules(client, root, f"{pipeline.name}/{name}")),
-        (dpo_round, schedules),
-    ):
+    for flow, own in ((pipeline, pipeline_schedules), (dpo_round, schedules)):
         deployment = await flow.ato_deployment(
             name=name,
             parameters={"workspace": str(root)},

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from types import TracebackType
 from typing import Self
 
 from rich.console import Console
@@ -20,12 +19,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text from a user or a model, which may neither be markup nor steer the terminal."""
+    """Make text from a user or a model safe to print: it is not read as markup, and control codes are replaced."""
     return Text(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", text), style)
 
 
 def as_text(text: str) -> str:
-    """An indented block, so that nothing in the text can become Markdown."""
+    """Indent text as a Markdown code block, so that nothing in it is read as Markdown."""
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
@@ -40,7 +39,7 @@ def _figures(metrics: Mapping[str, float]) -> str:
 
 
 class Lines:
-    """Events as log lines. `write` gets each line and whether it is a warning."""
+    """A listener that turns events into log lines. `write` gets each line and whether it is a warning."""
 
     def __init__(self, stage: str, write: Callable[[str, bool], None]) -> None:
         self.stage, self.write = stage, write
@@ -50,7 +49,7 @@ class Lines:
     def __call__(self, event: Event) -> None:
         if event["kind"] in ("note", "warning"):
             warns = event["kind"] == "warning"
-            self.write(f"{self.stage}: {'warning: ' * warns}{event['text']}", warns)
+            self.write(f"{self.stage}: {'warning: ' if warns else ''}{event['text']}", warns)
         elif event["kind"] == "phase":
             self.phase, self.written = event, event["time"]
             self.write(f"{self.stage}: {event['name']}", False)
@@ -94,9 +93,7 @@ class Display:
         self.bar.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         if self.console.is_terminal:
             self.bar.stop()
 

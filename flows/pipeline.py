@@ -33,7 +33,8 @@ SHOWN_SAMPLES = 12
 
 @task(cache_policy=NO_CACHE, persist_result=False)
 def stage_task(root: Path, stage: str, planned: list[str]) -> Any:
-    logger, console, began = get_run_logger(), Console(highlight=False), time.monotonic()
+    logger, console = get_run_logger(), Console(highlight=False)
+    began = time.monotonic()
     log = Lines(stage, lambda line, warns: logger.log(logging.WARNING if warns else logging.INFO, "%s", line))
     with Artifacts(stage) as artifacts:
         with Display(stage, console) as display:
@@ -51,14 +52,14 @@ def stage_task(root: Path, stage: str, planned: list[str]) -> Any:
 
 
 class StageTasks:
-    """The stages up to `targets`, each as a task that the UI shows after those it reads from."""
+    """Runs the stages up to `targets`, each as a Prefect task that the UI shows after those it reads from."""
 
     def __init__(self, root: Path, targets: Sequence[str]) -> None:
         self.root, self.order = root, stages_up_to(root, targets)
         self.states: dict[str, Any] = {}
 
     def run(self, last: str | None = None) -> None:
-        """Those that have not run yet, up to `last`."""
+        """Run the stages that have not run yet, up to and including `last`."""
         names = list(self.order)
         for position in range(len(self.states), names.index(last) + 1 if last else len(names)):
             stage = names[position]

@@ -16,7 +16,7 @@ from .results import COLUMNS, figures_of
 
 
 def trace(folder: Path) -> dict[str, Record]:
-    """The model's record and its ancestors', by id, each before all that it was made from."""
+    """Return the lineage records of a model and its ancestors by id, each before those that it was made from."""
     if not (own := read_record(folder)):
         raise InputError(f"{folder} has no {RECORD_FILE}, so no stage made it and its lineage is not known.")
     records = {record_id(folder): own, **read_ancestors(folder)}
@@ -76,7 +76,8 @@ def _results(metrics: Mapping[str, Any]) -> Iterator[str]:
 def model_card(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> str:
     own = next(iter(records.values()))
     sft = next(record for record in records.values() if record["stage"] == "sft")
-    base, is_scorer = sft.get("given") or sft["settings"]["model"]["name"], own["stage"] == "reward"
+    base = sft.get("given") or sft["settings"]["model"]["name"]
+    is_scorer = own["stage"] == "reward"
     header = {
         "library_name": "transformers",
         "pipeline_tag": "text-classification" if is_scorer else "text-generation",

@@ -49,9 +49,8 @@ def print_rounds(console: Console, root: Path) -> None:
         table.add_row("SFT", *figures_of(outcomes[-1].metrics["baseline"]))
         for outcome in outcomes:
             failed = ", ".join(check.name for check in outcome.checks if not check.passed)
-            table.add_row(
-                tag_of(outcome.number), *figures_of(outcome.metrics), f"rejected: {failed}" if failed else "promoted"
-            )
+            verdict = f"rejected: {failed}" if failed else "promoted"
+            table.add_row(tag_of(outcome.number), *figures_of(outcome.metrics), verdict)
         console.print(table, f"The champion is {name_of(standing(root).champion)}.")
 
 
@@ -68,8 +67,9 @@ def print_results(console: Console, root: Path, metrics: dict[str, dict[str, Any
     baseline = None
     for stage, values in evaluated.items():
         # The two evaluations share a baseline unless their answers have different length limits.
-        for name, row in [("SFT", values["baseline"])] * (values["baseline"] != baseline) + [(names[stage], values)]:
-            figures.add_row(name, *figures_of(row))
+        if values["baseline"] != baseline:
+            figures.add_row("SFT", *figures_of(values["baseline"]))
+        figures.add_row(names[stage], *figures_of(values))
         baseline = values["baseline"]
     answers = Table("prompt", "before (SFT)", *(f"after {name}" for name in names.values()), show_lines=True)
     for rows in zip(*(read_samples(root, stage) for stage in evaluated), strict=False):

@@ -36,15 +36,15 @@ SKIPPED = "The workspace was busy when this run came due."
 
 
 class Stop(Exception):
-    """No further round makes sense until the user acts."""
+    """Ends a series of rounds, when no further one makes sense until the user acts."""
 
 
 class NeedsNewLine(Stop):
-    pass
+    """The SFT model has changed, so rounds can go on only with `--new-line`."""
 
 
 def _say(text: str, level: int = logging.INFO) -> None:
-    print("warning: " * (level == logging.WARNING) + text, flush=True)
+    print(f"warning: {text}" if level == logging.WARNING else text, flush=True)
     get_run_logger().log(level, "%s", text)
 
 
@@ -62,7 +62,10 @@ def _step(name: str, function: Callable[..., Any], *arguments: Any, pauses: list
 
 
 def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
-    """None if inputs were edited meanwhile, so that the commit would not hold what the stages read."""
+    """Run a round's stages and its gate, and return the outcome.
+
+    Returns None if inputs were edited meanwhile, since the commit would then not hold what the stages read.
+    """
     settings = apply_settings(root, None)
     params = settings.params
     for warning in _step("check", steps.check_round, root, settings):
@@ -82,7 +85,8 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
         raise NeedsNewLine(reason)
     if reason := steps.too_few_prompts(root, params):
         raise Stop(reason)
-    _say(f"{tag_of(_step('begin', steps.begin_round, root))} starts from {name_of(standing(root).champion)}.")
+    number = _step("begin", steps.begin_round, root)
+    _say(f"{tag_of(number)} starts from {name_of(standing(root).champion)}.")
     stages.run()
     return _step("gate", steps.judge_round, root, params) if load_settings(root).params == params else None
 
@@ -143,9 +147,11 @@ def dpo_round(
         new_line: Start again from the SFT model, as is needed after it has changed.
     """
     prepare_environment()
-    root, context = find_workspace(Path(workspace)), FlowRunContext.get()
+    root = find_workspace(Path(workspace))
+    context = FlowRunContext.get()
     assert context and context.flow_run
-    run, done, stop = context.flow_run, [], None
+    run = context.flow_run
+    done, stop = [], None
     with ExitStack() as stack:
         try:
             stack.enter_context(workspace_lock(root, "run"))

@@ -34,7 +34,7 @@ class Server:
 
 @contextmanager
 def start_server(listener: socket.socket, database: Path, log: Path, settings: Mapping[str, str]) -> Iterator[Server]:
-    """A server on this socket, which ends with the block or with this process."""
+    """Start a Prefect server on this socket. It ends with the block or with this process."""
     environment = {
         **os.environ,
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
@@ -77,13 +77,16 @@ def start_server(listener: socket.socket, database: Path, log: Path, settings: M
 
 
 def private_server(log: Path) -> AbstractContextManager[Server]:
-    """Prefect's own temporary server would get the terminal's Ctrl-C, outlive a kill and use the user's database."""
+    """Start a Prefect server on loopback for one run.
+
+    Prefect's own temporary server would get the terminal's Ctrl-C, outlive a kill and use the user's database.
+    """
     database = scratch_folder() / f"prefect-{prefect.__version__}.db"
     return start_server(socket.create_server(("127.0.0.1", 0)), database, log, {"PREFECT__SERVER_EPHEMERAL": "1"})
 
 
 def workspace_server(root: Path, host: str, port: int | None) -> AbstractContextManager[Server]:
-    """With the UI and the scheduler, and a database that stays in the workspace. With no `port`, any will do."""
+    """Start a server with the UI, the scheduler and a database in the workspace. With no `port`, any will do."""
     try:
         listener = socket.create_server((host, USUAL_PORT if port is None else port))
     except OSError as error:
@@ -114,7 +117,7 @@ def configured_server() -> str | None:
 
 @contextmanager
 def prefect_server(root: Path) -> Iterator[None]:
-    """For one run of a flow."""
+    """Provide a server for one run of a flow: the configured one, or else a private one."""
     if configured_server():
         yield
         return

@@ -52,7 +52,7 @@ class Dispatcher:
         self.open: set[UUID] = set()
 
     async def _close_ended(self) -> None:
-        """Say how each run ended. One that did during an outage would stay Running for ever."""
+        """Print how each run ended, and give a final state to one that ended in an outage and would stay Running."""
         for identifier in list(self.open):
             with suppress(ObjectNotFound):
                 run = await self.client.read_flow_run(identifier)
@@ -64,7 +64,7 @@ class Dispatcher:
             self.open.discard(identifier)
 
     async def poll(self) -> None:
-        """Runs that were asked for wait their turn. Of a schedule's, only the newest starts, and only if idle."""
+        """Start a due run if idle. Manual runs wait their turn. Of scheduled ones only the newest starts, if idle."""
         if idle := self.runner.has_slots_available():
             await self._close_ended()
         due = await self.client.get_scheduled_flow_runs_for_deployments(self.deployments, datetime.now(UTC))
@@ -86,9 +86,8 @@ async def _serve(root: Path, name: str, schedules: Schedules | None, own: OwnSer
         deployments, schedules = await make_deployments(client, root, name, schedules)
         dispatcher = Dispatcher(runner, client, [await runner.aadd_deployment(each) for each in deployments])
         api = without_credentials(PREFECT_API_URL.value())
-        print(
-            f"The Prefect UI is at {api.removesuffix('/api') if own else without_credentials(PREFECT_UI_URL.value())}"
-        )
+        ui = api.removesuffix("/api") if own else without_credentials(PREFECT_UI_URL.value())
+        print(f"The Prefect UI is at {ui}")
         print("Start a run there, or in another terminal:", f"  export PREFECT_API_URL={api}", sep="\n")
         print(*(f"  prefect deployment run {each.flow_name}/{name}" for each in deployments), sep="\n")
         print(describe(schedules), *filter(None, [last_run(root).stopped]), "Ctrl-C stops serving.", flush=True)

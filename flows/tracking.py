@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -36,17 +36,13 @@ def _numbers(values: Mapping[str, Any], prefix: str) -> dict[str, float]:
 def _tensorboard(folder: Path) -> Iterator[Write]:
     from tensorboard.summary import Writer
 
-    writer = Writer(str(folder))
-
     def write(values: Mapping[str, float], step: int) -> None:
         for name, value in values.items():
             writer.add_scalar(name, value, step)
         writer.flush()
 
-    try:
+    with closing(Writer(str(folder))) as writer:
         yield write
-    finally:
-        writer.close()
 
 
 @contextmanager
@@ -68,11 +64,12 @@ def _wandb(root: Path, settings: Settings, stage: str, name: str) -> Iterator[Wr
 
 @contextmanager
 def tracking(root: Path, stage: str, settings: Settings, report: Reporter) -> Iterator[None]:
-    """Each step under `STAGE/`, and the stage's results under `STAGE/result/`."""
-    wanted, trackers = settings.cluster.tracking, dict[str, Callable[[], AbstractContextManager[Write]]]()
-    name = "/".join(
-        [stage, *[tag_of(load_round(root).number)] * STAGES[stage].in_round, time.strftime("%Y%m%d-%H%M%S")]
-    )
+    """Send metrics to the trackers during the block: steps under `STAGE/`, and results under `STAGE/result/`."""
+    wanted = settings.cluster.tracking
+    tag = tag_of(load_round(root).number)
+    started = time.strftime("%Y%m%d-%H%M%S")
+    name = f"{stage}/{tag}/{started}" if STAGES[stage].in_round else f"{stage}/{started}"
+    trackers: dict[str, Callable[[], AbstractContextManager[Write]]] = {}
     if wanted.tensorboard:
         trackers["TensorBoard"] = lambda: _tensorboard(root / FOLDER / "tensorboard" / name)
     if wanted.wandb_project:

@@ -1,1 +1,1 @@
-"""One module per group of `rlhf` commands. Heavy imports stay inside the functions, so that help is quick."""
+"""One module per group of `rlhf` commands. Slow imports, such as Prefect and torch, stay in the functions."""

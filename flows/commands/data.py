@@ -4,16 +4,17 @@ import os
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from rlhf_core.config.data import Columns, Data, Source
+from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
+from rlhf_core.config.params import Params
+from rlhf_core.datasets.chat import Renderer, load_tokenizer
+from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.errors import InputError
-
-if TYPE_CHECKING:
-    from rlhf_core.config.data import Data, Source
-    from rlhf_core.config.params import Params
-    from rlhf_core.datasets.chat import Renderer
+from rlhf_core.models.remote_code import consent_to_code
 
 app = typer.Typer(help="Look at data files.", no_args_is_help=True)
 
@@ -59,10 +60,7 @@ def show(
 
     In a workspace, the file's entry in data.sources applies.
     """
-    from rlhf_core.config.data import Source
-    from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
     from rlhf_core.datasets.showing import shown_lines
-    from rlhf_core.models.remote_code import consent_to_code
 
     root = Path.cwd()
     in_workspace = (root / PARAMS_FILE).is_file() and (root / CLUSTER_FILE).is_file()
@@ -99,18 +97,15 @@ def show(
 @app.command()
 def pin() -> None:
     """Record the content of the sources outside data/raw, so that `dvc repro` sees a change. `rlhf run` does it too."""
-    from rlhf_core.config.files import load_settings
-    from rlhf_core.datasets.sources import refresh_pins
-
     changes = refresh_pins(Path.cwd(), load_settings(Path.cwd()).params.data)
     print("\n".join(changes) or "No source has changed.")
 
 
-def _entry_for(file: str, kind: Kind, data: "Data") -> "Source | None":
+def _entry_for(file: str, kind: Kind, data: Data) -> Source | None:
     """The source that names `file`, by itself or through a folder or a glob; one of this kind if there are several."""
     path = Path(os.path.normpath(Path(file).absolute()))
 
-    def names_it(source: "Source") -> bool:
+    def names_it(source: Source) -> bool:
         named = Path(os.path.normpath(Path(source.path).absolute()))
         return source.path == file or path.is_relative_to(named) or path.match(str(named))
 
@@ -118,8 +113,6 @@ def _entry_for(file: str, kind: Kind, data: "Data") -> "Source | None":
 
 
 def _mapping(assignments: list[str]) -> dict[str, Any]:
-    from rlhf_core.config.data import Columns
-
     mapping: dict[str, Any] = {}
     for assignment in assignments:
         role, equals, name = assignment.partition("=")
@@ -130,9 +123,7 @@ def _mapping(assignments: list[str]) -> dict[str, Any]:
     return mapping
 
 
-def _renderer(model: str | None, chat_template: Path | None, params: "Params | None") -> "Renderer":
-    from rlhf_core.datasets.chat import Renderer, load_tokenizer
-
+def _renderer(model: str | None, chat_template: Path | None, params: Params | None) -> Renderer:
     if model:
         return Renderer(load_tokenizer(model, chat_template))
     if params is None:

@@ -4,13 +4,22 @@ import json
 from pathlib import Path
 from typing import Any
 
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
+from rlhf_core.rounds.history import last_run, name_of, standing
+from rlhf_core.stages.table import STAGES
+from rlhf_core.storage.journal import Journal
+from rlhf_core.workspace.graph import freshness
+from rlhf_core.workspace.scaffold import find_workspace
+
+from ..display import duration, plain
 from .options import AsJson
 
 
 def _stage_states(root: Path) -> dict[str, dict[str, Any]]:
-    from rlhf_core.storage.journal import Journal
-    from rlhf_core.workspace.graph import freshness
-
     stages: dict[str, dict[str, Any]] = {}
     for name, fresh in freshness(root).items():
         last = Journal(root, name).progress()
@@ -28,17 +37,9 @@ def _stage_states(root: Path) -> dict[str, dict[str, Any]]:
 
 def status(as_json: AsJson = False) -> None:
     """Show each stage's state and, for one that is running, its progress and workers."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    from rlhf_core.rounds.history import last_run, name_of, standing
-    from rlhf_core.workspace.scaffold import find_workspace
-
-    from ..display import duration
-
     root = find_workspace(Path.cwd())
-    stages, now = _stage_states(root), standing(root)
+    stages = _stage_states(root)
+    now = standing(root)
     rounds = {"finished": now.next_number - 1, "champion": now.champion, "stopped": last_run(root).stopped}
     if as_json:
         print(json.dumps({"stages": stages, "rounds": rounds}, indent=2))
@@ -62,13 +63,6 @@ def status(as_json: AsJson = False) -> None:
 
 def explain(as_json: AsJson = False) -> None:
     """Explain the last failure, even one that the run recovered from: cause, evidence and remedy."""
-    from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
-    from rlhf_core.stages.table import STAGES
-    from rlhf_core.storage.journal import Journal
-    from rlhf_core.workspace.scaffold import find_workspace
-
-    from ..display import plain
-
     root = find_workspace(Path.cwd())
     for name in STAGES:
         notice_lost_driver(Journal(root, name))
@@ -80,8 +74,5 @@ def explain(as_json: AsJson = False) -> None:
         print("No stage has failed in this workspace.")
     else:
         print(plain(f"{found.stage}: {found}").plain)
-        print(
-            "The stage started again and finished."
-            if found.recovered
-            else f"Log: {Journal(root, str(found.stage)).log}"
-        )
+        log = Journal(root, str(found.stage)).log
+        print("The stage started again and finished." if found.recovered else f"Log: {log}")

@@ -11,7 +11,12 @@ from typing import Annotated
 import typer
 
 from rlhf_core.errors import InputError
+from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE
+from rlhf_core.workspace.models import open_model
+from rlhf_core.workspace.scaffold import find_workspace
 
+from ..display import plain
+from ..provenance import lineage_lines, model_card, trace
 from .options import AsJson
 
 Model = Annotated[
@@ -24,12 +29,11 @@ def report(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default report.html.")] = None,
 ) -> None:
     """Write one self-contained HTML page: results, rounds, curves, answers and memory."""
-    from rlhf_core.workspace.scaffold import find_workspace
-
     from ..report.page import render
 
     root = find_workspace(Path.cwd())
-    path, page = output or root / "report.html", render(root)
+    path = output or root / "report.html"
+    page = render(root)
     try:
         path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
@@ -39,12 +43,6 @@ def report(
 
 def lineage(model: Model, as_json: AsJson = False) -> None:
     """Trace a model to its data hashes, settings, parents and versions."""
-    from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE
-    from rlhf_core.workspace.models import open_model
-
-    from ..display import plain
-    from ..provenance import lineage_lines, trace
-
     with open_model(Path.cwd(), model, only=(RECORD_FILE, ANCESTORS_FILE)) as found:
         records = trace(found.folder)
     if as_json:
@@ -56,7 +54,7 @@ def lineage(model: Model, as_json: AsJson = False) -> None:
 def _typed_lines() -> Iterator[str]:
     while True:
         try:
-            yield input("> " * sys.stdin.isatty())
+            yield input("> " if sys.stdin.isatty() else "")
         except EOFError:
             return
 
@@ -69,15 +67,12 @@ def chat(
     seed: Annotated[int | None, typer.Option(min=0, max=2**63, help="Makes the answers repeatable.")] = None,
 ) -> None:
     """Try a model. An empty line starts a new conversation, and Ctrl-D ends."""
-    from rlhf_core.workspace.models import open_model
-
-    from ..display import plain
-
     with open_model(Path.cwd(), model) as found:
         from rlhf_core.workers.conversation import Conversation
 
         conversation = Conversation(found.folder, max_new_tokens, temperature, seed)
-        for line in _typed_lines() if prompt is None else [prompt]:
+        lines = _typed_lines() if prompt is None else [prompt]
+        for line in lines:
             if line.strip():
                 conversation.answer(line, lambda piece: print(plain(piece).plain, end="", flush=True))
                 print()
@@ -87,10 +82,6 @@ def chat(
 
 def export(model: Model, folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
     """Write a model's merged weights, its tokenizer and a model card, to hand over."""
-    from rlhf_core.workspace.models import open_model
-
-    from ..provenance import model_card, trace
-
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Nothing is overwritten.")

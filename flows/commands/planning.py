@@ -5,8 +5,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
+from rlhf_core.config.files import PARAMS_FILE, load_settings, parse_assignments
 from rlhf_core.errors import DoesNotFitError
+from rlhf_core.models.remote_code import consent_to_code
+from rlhf_core.stages.sources import Sources
+from rlhf_core.stages.table import STAGES
+from rlhf_core.workspace.graph import require_known
 
 from .options import AsJson, Assignments
 
@@ -17,15 +23,8 @@ def plan(
     assignments: Assignments = None,
 ) -> None:
     """Say whether the job fits in memory, and what to change if not. Loads no weights and writes nothing."""
-    from rich.console import Console
-
-    from rlhf_core.config.files import PARAMS_FILE, load_settings, parse_assignments
-    from rlhf_core.models.remote_code import consent_to_code
     from rlhf_core.planner.plan import plan_stages
     from rlhf_core.planner.plan_tables import combined_json, plan_tables, tightest_plan
-    from rlhf_core.stages.sources import Sources
-    from rlhf_core.stages.table import STAGES
-    from rlhf_core.workspace.graph import require_known
 
     here = Path.cwd()
     root = next((folder for folder in (here, *here.parents) if (folder / PARAMS_FILE).is_file()), here)

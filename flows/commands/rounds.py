@@ -5,10 +5,16 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
+from rlhf_core.config.files import load_settings, parse_assignments
 from rlhf_core.errors import InputError
+from rlhf_core.rounds.history import name_of, parse_round
+from rlhf_core.workspace import cleaning
+from rlhf_core.workspace.scaffold import find_workspace
 
 from .. import api
+from ..results import print_rounds
 from .options import Assignments
 
 
@@ -18,13 +24,6 @@ def run_rounds(
     assignments: Assignments = None,
 ) -> None:
     """Run rounds of iterative DPO now. Each is committed and tagged, whether or not it is promoted."""
-    from rich.console import Console
-
-    from rlhf_core.config.files import parse_assignments
-    from rlhf_core.workspace.scaffold import find_workspace
-
-    from ..results import print_rounds
-
     root = find_workspace(Path.cwd())
     api.run_rounds(root, rounds, settings=parse_assignments(assignments or []), new_line=new_line)
     print_rounds(Console(highlight=False), root)
@@ -32,8 +31,6 @@ def run_rounds(
 
 def rollback(to: Annotated[str, typer.Argument(metavar="ROUND", help="A number, a tag, or sft.")]) -> None:
     """Make that round's model the champion. The next round starts from it."""
-    from rlhf_core.rounds.history import name_of, parse_round
-
     api.rollback(Path.cwd(), to)
     print(f"The champion, in models/champion, is now {name_of(parse_round(to))}.")
 
@@ -49,9 +46,6 @@ def serve(
     ] = None,
 ) -> None:
     """Serve the deployments rlhf-pipeline and dpo-round, on your Prefect server or on one that this starts."""
-    from rlhf_core.config.files import load_settings
-    from rlhf_core.workspace.scaffold import find_workspace
-
     root = find_workspace(Path.cwd())
     load_settings(root)
     if not re.fullmatch(r"[\w-]+", name):
@@ -67,9 +61,6 @@ def clean(
     remote: Annotated[bool, typer.Option("--remote", help="Clean the DVC remote too. Fetch all tags first.")] = False,
 ) -> None:
     """Delete abandoned checkpoints, and data that neither the workspace, a branch nor a tagged round needs."""
-    from rlhf_core.workspace import cleaning
-    from rlhf_core.workspace.scaffold import find_workspace
-
     folders, freed = cleaning.clean(find_workspace(Path.cwd()), remote)
     print(f"Removed {folders} folders from the store, and {freed / 2**20:,.1f} MiB from DVC's cache.")
     if remote:

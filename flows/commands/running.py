@@ -5,8 +5,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
+
+from rlhf_core.config.files import parse_assignments
+from rlhf_core.storage.journal import workspace_lock
+from rlhf_core.workspace import upgrade as upgrading
+from rlhf_core.workspace.scaffold import find_workspace
 
 from .. import api
+from ..results import print_results
 from .options import Assignments
 
 
@@ -16,8 +23,6 @@ def init(
     assignments: Assignments = None,
 ) -> None:
     """Make a workspace: git, DVC, the settings files and an example that runs as it is."""
-    from rlhf_core.config.files import parse_assignments
-
     root = api.init(folder, blank=blank, settings=parse_assignments(assignments or []))
     print(f"Made the workspace {root}.")
     if (root / "data/raw/README.md").exists():
@@ -32,13 +37,6 @@ def run(
     assignments: Assignments = None,
 ) -> None:
     """Run the pipeline up to these stages. What is up to date is skipped."""
-    from rich.console import Console
-
-    from rlhf_core.config.files import parse_assignments
-    from rlhf_core.workspace.scaffold import find_workspace
-
-    from ..results import print_results
-
     root = find_workspace(Path.cwd())
     metrics = api.run(root, stages or [], settings=parse_assignments(assignments or []))
     print_results(Console(highlight=False), root, metrics)
@@ -46,10 +44,6 @@ def run(
 
 def upgrade(check: Annotated[bool, typer.Option("--check", help="Only say what would change.")] = False) -> None:
     """Bring the workspace to this release, with nothing retrained. `run` and `round` do so by themselves."""
-    from rlhf_core.storage.journal import workspace_lock
-    from rlhf_core.workspace import upgrade as upgrading
-    from rlhf_core.workspace.scaffold import find_workspace
-
     root = find_workspace(Path.cwd())
     if check:
         changes = [step.description for step in upgrading.pending_steps(root)]

@@ -50,7 +50,7 @@ def _drawing(chart: Chart, size: tuple[float, float], x: str, y: str = "") -> It
 
 
 def _points(rows: Sequence[Mapping[str, float]], *names: str) -> np.ndarray:
-    """[names, points]"""
+    """Return these metrics as an array [names, points], averaged down to at most `MAX_POINTS` points."""
     values = np.array([[row[name] for name in names] for row in rows if all(name in row for name in names)])
     return np.array([part.mean(0) for part in np.array_split(values, min(len(values), MAX_POINTS))]).T
 
@@ -74,9 +74,10 @@ def reward_against_kl(
         for promoted, colour, marker, label in ((True, GREEN, "o", "promoted"), (False, RED, "X", "rejected")):
             if own := [outcome.metrics for outcome in outcomes if outcome.promoted == promoted]:
                 axes.plot(*_points(own, "kl", "reward"), marker, color=colour, label=f"{label} rounds")
-        for outcome in outcomes if len(outcomes) <= NUMBERED_ROUNDS else ():
-            place = outcome.metrics["kl"], outcome.metrics["reward"]
-            axes.annotate(str(outcome.number), place, (6, -9), textcoords="offset points")
+        if len(outcomes) <= NUMBERED_ROUNDS:
+            for outcome in outcomes:
+                place = outcome.metrics["kl"], outcome.metrics["reward"]
+                axes.annotate(str(outcome.number), place, (6, -9), textcoords="offset points")
         axes.legend()
     return chart
 
@@ -86,7 +87,8 @@ def gains(outcomes: Sequence[Outcome]) -> Chart:
     with _drawing(chart := Chart(title), WIDE, "round", "gain in reward") as axes:
         axes.axhline(0, color=GREY, linewidth=1)
         for outcome in outcomes:
-            gain, colour = outcome.checks[0], GREEN if outcome.promoted else RED
+            gain = outcome.checks[0]
+            colour = GREEN if outcome.promoted else RED
             axes.plot([outcome.number] * 2, [gain.low or 0, gain.high or 0], color=colour, linewidth=2)
             axes.plot(outcome.number, gain.value, "o" if outcome.promoted else "X", color=colour)
         axes.set_xlim(outcomes[0].number - 0.6, outcomes[-1].number + 0.6)

@@ -32,7 +32,7 @@ def _read(path: Path) -> Any:
 
 
 def _answers(root: Path, names: dict[str, str]) -> tuple[list[str], list[tuple[str, list[Any]]]]:
-    """Column titles, and each prompt with its answers. An evaluation that did not see a prompt leaves a gap."""
+    """Return the answer table: column titles, and each prompt with its answers (None where a model gave none)."""
     titles: dict[str, None] = {}
     by_prompt: dict[str, dict[str, Any]] = {}
     for stage, name in names.items():
@@ -45,7 +45,7 @@ def _answers(root: Path, names: dict[str, str]) -> tuple[list[str], list[tuple[s
 
 
 def _summary(models: dict[str, Any], outcomes: list[Outcome], champion: int) -> dict[str, Any]:
-    """With rounds, the champion counts for more than the latest candidate, which may have been rejected."""
+    """Return the results table's rows. The champion replaces the latest round's model, which may have been rejected."""
     rows = dict(models)
     if "DPO" in rows and any(rows["DPO"] == outcome.metrics for outcome in outcomes):
         del rows["DPO"]

@@ -23,7 +23,7 @@ U = TypeVar("U")
 
 @dataclass(frozen=True)
 class Pending(Generic[T]):
-    """Work that is under way. Roles in different pools compute at the same time until `result` is called."""
+    """A future for work under way, which `result` waits for. Until then, roles in different pools run in parallel."""
 
     result: Callable[[], T]
 

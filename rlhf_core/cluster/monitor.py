@@ -21,7 +21,7 @@ COMPILERS = {"cc1", "cc1plus", "as", "ld", "nvcc", "cicc", "ptxas", "ninja"}
 
 
 def _private_bytes(process: psutil.Process) -> int:
-    """Resident memory that is no file's, and so cannot be dropped."""
+    """Return a process's resident memory that no file backs, and that the kernel therefore cannot drop."""
     try:
         info = process.memory_info()
     except psutil.Error:
@@ -54,13 +54,13 @@ class Monitor:
             time.sleep(SAMPLE_SECONDS)
 
     def _find_relatives(self) -> None:
-        """One pass over the process table serves all workers. On a small machine, the monitor's own cost shows."""
+        """Find the descendants of the workers and the driver. It takes one pass, since a small machine feels each."""
         children_of = defaultdict(list)
         for process in psutil.process_iter(["ppid"]):
             children_of[process.info["ppid"]].append(process)
 
         def below(pid: int) -> list[psutil.Process]:
-            """Without other workers and what is below those."""
+            """List a process's descendants, leaving out workers and theirs."""
             own = [child for child in children_of[pid] if child.pid not in self.workers]
             return [*own, *(process for child in own for process in below(child.pid))]
 
@@ -78,7 +78,7 @@ class Monitor:
             now = time.time()
             self.limit, available = host_memory()
             used = self.limit - available
-            # One entry a second, which keeps that second's highest reading.
+            # One entry a second, which keeps that second's highest value.
             if self.history and now - self.history[-1][0] < 1:
                 self.history[-1] = (self.history[-1][0], max(self.history[-1][1], used))
             else:
@@ -122,9 +122,10 @@ class Monitor:
             return NodeView(self.address, time.time(), self.limit, list(self.history), self.peak, kills, processes)
 
     def end_workers(self) -> None:
-        """Ray asks a worker to end, which one that is stopped or stuck never hears."""
+        """Kill the workers and their children, and delete their traces. A stuck worker ignores Ray's request to end."""
         for process in self.workers.values():
-            for member in [*descendants(process.pid), process] if is_running(process) else []:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
+            if is_running(process):
+                for member in [*descendants(process.pid), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -90,11 +90,11 @@ def _check_store(nodes: list[Node], store: Store) -> None:
 
 
 def survey_nodes(store: Store, uses_vllm: bool) -> dict[str, NodeSpec]:
-    """What each node has now, by id. Nodes that can take no worker are left out."""
+    """Check that the nodes can run the job, and return their hardware by id. Those with no CPU or GPU are left out."""
     nodes = _working_nodes()
     if not nodes:
         raise InputError("The Ray cluster has no node with a CPU or a GPU to give.")
-    _check_versions(nodes, (*PACKAGES, *["vllm"] * uses_vllm))
+    _check_versions(nodes, (*PACKAGES, "vllm") if uses_vllm else PACKAGES)
     _check_store(nodes, store)
     return {
         node["NodeID"]: spec.model_copy(update={"gpus": int(node["Resources"].get("GPU", 0))})
@@ -107,7 +107,7 @@ def living_nodes() -> set[str]:
 
 
 def ping_nodes(node_ids: Iterable[str]) -> None:
-    """Until each node has started a task or is dead to Ray, which goes on listing a lost node for many seconds.
+    """Wait until each node has started a task or is dead to Ray, which goes on listing a lost node for many seconds.
 
     An answer from one of our actors would not do, because a process outlives its node's Ray for a moment.
     """

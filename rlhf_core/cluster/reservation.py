@@ -41,13 +41,13 @@ def _where() -> tuple[str, str | None]:
 
 
 def reserve(sizes: Mapping[str, int], node_ids: NodeIds | None) -> dict[str, list[Slot]]:
-    """On the nodes that the memory plan chose, or with no `node_ids` on this one. Refuses what cannot be had."""
+    """Reserve each pool's devices on the planned nodes, or with no `node_ids` on this one. Raises if it cannot."""
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     gpus, cores = (int(sum(node.get(kind, 0) for node in nodes.values())) for kind in ("GPU", "CPU"))
     require_room(sizes, gpus, cores)
     node_ids = node_ids or {pool: [ray.get_runtime_context().get_node_id()] * size for pool, size in sizes.items()}
-    crowd = Counter(node for pool in sizes for node in node_ids[pool])
-    share = {node: nodes.get(node, {}).get("CPU", 1) / count for node, count in crowd.items()}
+    slots_per_node = Counter(node for pool in sizes for node in node_ids[pool])
+    share = {node: nodes.get(node, {}).get("CPU", 1) / count for node, count in slots_per_node.items()}
     groups = {
         pool: placement_group(
             [{"GPU": 1} if gpus else {"CPU": int(100 * share[node]) / 100} for node in node_ids[pool]],

@@ -24,7 +24,7 @@ class Trace:
         os.pwrite(self._descriptor, json.dumps([self._beats, self._activity[:80]]).encode().ljust(160), 0)
 
     def heartbeat(self) -> tuple[int, str]:
-        """How many units of work have begun, and the latest one's name."""
+        """Read how many units of work the worker has begun, and the latest one's name."""
         try:
             beats, activity = json.loads(self.heartbeat_path.read_text())
         except (OSError, ValueError):

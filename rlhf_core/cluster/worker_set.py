@@ -46,12 +46,10 @@ class WorkerSet:
         addresses = {slot.node: slot.address for slots in self.slots.values() for slot in slots}
         driver_pid = os.getpid() if cluster.ray_address == "local" else None
         monitor = ray.remote(num_cpus=0)(Monitor)
-        self.monitors = {
-            node: monitor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
-                address, self._traces, driver_pid
-            )
-            for node, address in addresses.items()
-        }
+        self.monitors: dict[str, Any] = {}
+        for node, address in addresses.items():
+            pinned = monitor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+            self.monitors[node] = pinned.remote(address, self._traces, driver_pid)
 
     def spawn(self, slot: Slot, environment: Mapping[str, str]) -> Any:
         host = ray.remote(num_cpus=0, scheduling_strategy=slot.strategy)(WorkerActor)
@@ -63,7 +61,7 @@ class WorkerSet:
         self.monitors[worker.node].watch.remote(worker.pid)
 
     def wait(self, calls: Mapping[Any, Any]) -> None:
-        """Until each reference in `calls` is ready. The values are the actors that were called.
+        """Wait until all `calls` are done. It maps each Ray reference to the actor that was called.
 
         Raises as soon as any worker fails, dies or stalls, whether or not it is the one waited for.
         """
@@ -100,13 +98,13 @@ class WorkerSet:
         return set(self.monitors) - living_nodes()
 
     def _settle(self) -> None:
-        """The first sign of a fault comes before Ray or the monitors know of its cause."""
+        """Give Ray and the monitors time to learn a fault's cause, which comes later than its first sign."""
         time.sleep(0.5)
         if self.cluster.ray_address != "local":
             ping_nodes(self.monitors)
 
     def _loses_a_worker(self, seconds: float) -> bool:
-        """Whether one is gone now, or goes in that time."""
+        """Whether a worker or a node is gone now, or goes within `seconds`."""
         deadline = time.monotonic() + seconds
         while not self._lost_nodes() and all(view.state != "dead" for view in self.look().values()):
             if time.monotonic() >= deadline:
@@ -115,11 +113,11 @@ class WorkerSet:
         return True
 
     def _death(self, noticed: Any, ray_says: str) -> StageFailure:
-        """The rank that Ray reports is often only the first to miss the one that died."""
+        """Find the worker that died first, and diagnose it. The rank that Ray reports has often only lost its peer."""
         self._settle()
         views, lost = self.look(), self._lost_nodes()
-        dead = {actor: views[w].died_at or 0.0 for actor, w in self.workers.items() if w in views}
-        dead = {actor: at for actor, at in dead.items() if views[self.workers[actor]].state == "dead"}
+        died_at = {worker: view.died_at or 0.0 for worker, view in views.items() if view.state == "dead"}
+        dead = {actor: died_at[worker] for actor, worker in self.workers.items() if worker in died_at}
         dead.update({actor: 0.0 for actor, worker in self.workers.items() if worker.node in lost})
         first = min(dead, key=lambda actor: (dead[actor], actor is not noticed), default=noticed)
         if first not in self.workers:

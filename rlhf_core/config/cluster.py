@@ -44,7 +44,7 @@ class ModelRole(Role):
     gradient_checkpointing: bool | Auto = Field("auto", description="Compute activations again instead of keeping them")
 
     def layout(self) -> Layout:
-        """What is still on `auto` gets the fastest choice that the other settings allow."""
+        """Resolve the role's settings: what is still on `auto` gets the fastest choice that the others allow."""
         chosen = {f.name: getattr(self, f.name) for f in fields(Layout) if getattr(self, f.name) != "auto"}
         offload = chosen.get("offload", ())
         return Layout(**{"zero_stage": 3 if "parameters" in offload else 2 if offload else 0, **chosen})

@@ -11,7 +11,7 @@ Kind = Literal["sft", "preference", "prompts", "pretrain"]
 
 
 def _texts(value: Any) -> Any:
-    """One value or several, as text: YAML reads the label `1` as a number and `true` as a boolean."""
+    """Turn one value or several into a tuple of strings. YAML reads the label `1` as a number, `true` as a boolean."""
     values = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return tuple(str(item) if isinstance(item, int | float) else item for item in values)
 

@@ -1,4 +1,4 @@
-"""AnswerOutput, checking and writing the settings files."""
+"""Reading, checking and writing the settings files."""
 
 import copy
 import difflib
@@ -37,7 +37,7 @@ class Settings:
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    """`key=value` arguments, with YAML values, by dotted key."""
+    """Parse `key=value` arguments, whose values are YAML, into a mapping by dotted key."""
     changes = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
@@ -64,7 +64,8 @@ def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
     try:
         return schema.model_validate(document)
     except ValidationError as error:
-        problems, keys, reported = [], fields_by_key(schema), set()
+        keys = fields_by_key(schema)
+        problems, reported = [], set()
         for item in error.errors():
             key = ".".join(str(part) for part in item["loc"] if isinstance(part, str))
             reason = item["msg"].removeprefix("Value error, ")

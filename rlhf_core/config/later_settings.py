@@ -69,7 +69,7 @@ def without_unused(values: Any, block: str = "") -> Any:
 
 
 def spelled_like(values: Any, written: Any, block: str = "") -> Any:
-    """Copy settings with their meaning unchanged, but with the same later settings written out as `written` has."""
+    """Copy `values`, adding or dropping later settings at their defaults so as to match the keys of `written`."""
     if not (isinstance(values, Mapping) and isinstance(written, Mapping)):
         return values
     result = {}

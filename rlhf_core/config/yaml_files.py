@@ -12,7 +12,7 @@ from ..errors import InputError
 
 
 def _yaml() -> YAML:
-    """The parser that DVC uses, so that both read `5e-7` as a number. It keeps comments."""
+    """Make a parser that keeps comments. It is the one that DVC uses, so that both read `5e-7` as a number."""
     yaml = YAML()
     yaml.width = 4096
     yaml.preserve_quotes = True

@@ -31,7 +31,7 @@ class Episode:
 
 
 class BadRewards(Exception):
-    pass
+    """A function or a service gave no usable rewards. The message goes after its name."""
 
 
 def _checked(rewards: Any, count: int) -> list[float]:
@@ -60,7 +60,7 @@ def _columns(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
 
 
 def _within(seconds: float, work: Callable[[], Any]) -> Any:
-    """The work runs in a thread that cannot keep the process alive, because Python cannot interrupt it."""
+    """Return `work()`, or raise after `seconds`. It runs in a daemon thread, because Python cannot interrupt it."""
     outcome: Future[Any] = Future()
 
     def run() -> None:
@@ -78,7 +78,7 @@ def _within(seconds: float, work: Callable[[], Any]) -> Any:
 
 
 class RewardFunction:
-    """Called with the lists that it asks for by name: `prompts`, `completions`, `messages`, `fields`, or a field."""
+    """A user's reward function. It asks for lists by name: `prompts`, `completions`, `messages`, `fields`, a field."""
 
     def __init__(self, root: Path, source: str, timeout: float) -> None:
         self.function, self.timeout = find_function(root, "reward function", source), timeout
@@ -97,7 +97,7 @@ class RewardFunction:
 
 
 class RewardService:
-    """POSTs the four lists as JSON, and expects `{"rewards": [...]}`."""
+    """A user's reward service. It is POSTed the lists of `_columns` as JSON, and answers `{"rewards": [...]}`."""
 
     def __init__(self, url: str, timeout: float, retries: int, warn: Callable[[str], None]) -> None:
         if "@" in urlsplit(url).netloc:

@@ -30,7 +30,7 @@ def prepare_environment() -> None:
 
 
 def import_quickly(module: str) -> None:
-    """The libraries make millions of objects that never die, and the garbage collector would walk them many times."""
+    """Import a module with the garbage collector off, which would walk its millions of lasting objects many times."""
     gc.disable()
     try:
         importlib.import_module(module)

@@ -6,6 +6,6 @@ listeners: list[Callable[[str | None], None]] = []
 
 
 def beat(activity: str | None = None) -> None:
-    """One unit of work, such as a micro-batch or a sampled token, is about to begin. None keeps the last name."""
+    """Report that a unit of work, such as a micro-batch or a sampled token, begins. None keeps the last name."""
     for listener in listeners:
         listener(activity)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-#: Per version: the limit, the usage, the counter of page cache that can be dropped, and the file with `oom_kill`.
+#: Per version: the files of the limit and the usage, the page cache counters' prefix, and the file with `oom_kill`.
 _V2 = ("memory.max", "memory.current", "", "memory.events")
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_", "memory.oom_control")
 
@@ -27,13 +27,14 @@ def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str, str]]]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            mount, files = root / "sys/fs/cgroup" / ("memory" if controllers else ""), _V1 if controllers else _V2
+            mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+            files = _V1 if controllers else _V2
             own = Path(path.lstrip("/"))
             yield from ((mount / level, files) for level in (own, *own.parents) if (mount / level / files[0]).exists())
 
 
 def host_memory(root: Path = Path("/")) -> tuple[int, int]:
-    """The bytes that there are, and those that are available. Page cache counts as available."""
+    """Return the total and the available bytes of memory, within cgroup limits. Page cache counts as available."""
     machine = psutil.virtual_memory()
     limit, available = machine.total, machine.available
     for folder, (limit_file, usage_file, prefix, _) in _cgroups(root):

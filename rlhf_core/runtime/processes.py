@@ -22,7 +22,7 @@ def is_running(process: psutil.Process) -> bool:
 
 
 def end_processes(processes: Sequence[psutil.Process], grace: float) -> None:
-    """Give them `grace` seconds to end by themselves, then kill them."""
+    """Give processes `grace` seconds to end by themselves, then kill them."""
     psutil.wait_procs([process for process in processes if is_running(process)], timeout=grace)
     for process in processes:
         with suppress(psutil.NoSuchProcess):

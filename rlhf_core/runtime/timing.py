@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 from .events import Event
 
-#: Of this process's work, by name.
+#: The seconds that `timed` has counted in this process, by name.
 _spent: dict[str, float] = defaultdict(float)
 
 
 @contextmanager
 def timed(name: str, finish: Callable[[], None]) -> Iterator[None]:
-    """`finish` waits for work that the block has only started."""
+    """Add the block's time to the total for `name`. `finish` waits for work that the block has only started."""
     began = time.monotonic()
     yield
     finish()
@@ -21,7 +21,7 @@ def timed(name: str, finish: Callable[[], None]) -> Iterator[None]:
 
 
 def take_seconds() -> dict[str, float]:
-    """What `timed` has counted since the last call."""
+    """Return the totals of `timed`, and reset them."""
     seconds = dict(_spent)
     _spent.clear()
     return seconds

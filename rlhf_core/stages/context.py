@@ -9,7 +9,7 @@ from typing import Any
 from ..config.cluster import Cluster
 from ..config.params import Params
 from ..config.round import Round
-from ..datasets.prepared import PreparedSplit
+from ..datasets.prepared import PreparedSplit, Record
 from ..errors import InputError
 from ..models.files import find_model
 from ..planner.uses import ModelUse, role_of
@@ -24,7 +24,7 @@ from .table import STAGES
 
 
 def open_data(root: Path, kind: str, stage: str) -> PreparedSplit:
-    """A kind's training rows, which `stage` cannot do without."""
+    """Open the prepared training rows of this kind. If there are none, the error says that `stage` needs them."""
     data = PreparedSplit(root / "data/prepared" / kind, "train")
     if not len(data):
         instead = {"sft": ", or name a model in sft.from", "reward": ", or name a reward in reward.from"}
@@ -72,7 +72,7 @@ class Context:
         return (self.store / "models").share(folder)
 
     def spec_of(self, use: ModelUse, folder: Path | None = None) -> ModelSpec | SamplerSpec:
-        """What the workers need to load a model, from its source or from another `folder`."""
+        """Build the spec from which workers load a model, from its source or from another `folder`."""
         files = self.share(folder or find_model(self.root, use.source))
         role = getattr(self.cluster.roles, role_of(use.name))
         if use.head == "sampler":
@@ -84,8 +84,10 @@ class Context:
     def training_data(self, kind: str) -> PreparedSplit:
         return open_data(self.root, kind, self.stage)
 
-    def held_out(self, kind: str) -> PreparedSplit:
-        return PreparedSplit(self.root / "data/prepared" / kind, "held_out")
+    def held_out(self, kind: str, limit: int) -> list[Record]:
+        """Read the first held-out rows of this kind, `limit` at most."""
+        rows = PreparedSplit(self.root / "data/prepared" / kind, "held_out")
+        return rows.take(range(min(len(rows), limit)))
 
     def folder(self, output: str) -> Path:
         (self.staging / output).mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ def _mean(answers: list[Answer], name: str) -> float | None:
 
 
 def _metrics(answers: list[Answer], baseline: list[Answer]) -> dict[str, float | None]:
-    """The win rate is by reward or, where there is none, by the judge. A tie counts half."""
+    """Average the answers' metrics, and add the win rate over `baseline`: by reward, else by judge, ties as half."""
     metrics = {name: _mean(answers, name) for name in ("reward", "kl", "length", "judge", "finished", "repetition")}
     by = next((name for name in ("reward", "judge") if metrics[name] is not None), None)
     outcomes = [np.sign(a[by] - b[by]) for a, b in zip(answers, baseline, strict=True)] if by else []
@@ -46,8 +46,7 @@ def run(context: Context) -> None:
         context.write_results({"skipped": True})
         context.write_samples([])
         return
-    held_out = context.held_out("prompts")
-    records = held_out.take(range(min(len(held_out), settings.prompts)))
+    records = context.held_out("prompts", settings.prompts)
     if not records:
         raise InputError(f"{context.stage} needs held-out prompts. Put at least two prompts in data/raw/prompts.")
 
@@ -92,7 +91,8 @@ def run(context: Context) -> None:
         if name != "baseline":
             sampler.load_weights(remotes["policy"])
         while len(answers[name]) < len(records):
-            answers[name] += (new := answer("reference" if name == "baseline" else "policy", len(answers[name])))
+            new = answer("reference" if name == "baseline" else "policy", len(answers[name]))
+            answers[name] += new
             context.report.advance(len(new))
             batches += 1
             context.checkpoints.offer(batches, answers, {})

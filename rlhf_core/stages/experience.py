@@ -13,7 +13,7 @@ from ..workers.specs import AnswerOutput, Example
 
 
 def padded(rows: Sequence[Sequence[float] | np.ndarray]) -> Tensor:
-    """[answers, longest answer], with zeros after each end."""
+    """Stack rows into a tensor [answers, longest answer], with zeros after each end."""
     return pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], batch_first=True)
 
 
@@ -23,7 +23,7 @@ def per_token(outputs: Sequence[Sequence[AnswerOutput]]) -> Tensor:
 
 @dataclass(frozen=True)
 class Experience:
-    """Every group has the same number of answers. Tensors are [answers, longest answer], but for `rewards`."""
+    """One RL step's scored answers, in groups of equal size. Tensors but `rewards` are [answers, longest answer]."""
 
     groups: list[Group]
     mask: Tensor
@@ -41,7 +41,7 @@ class Experience:
         return sum(self.groups[index].trained_tokens for index in indices)
 
     def examples(self, indices: Sequence[int], **given: Tensor) -> list[Example]:
-        """These groups, each with its own tokens' part of the `given` tensors."""
+        """Make training examples of these groups, each with its own tokens' part of the `given` tensors."""
         size = len(self.groups[0].answers)
         rows = [slice(index * size, (index + 1) * size) for index in indices]
         return [

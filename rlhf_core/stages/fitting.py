@@ -24,7 +24,7 @@ def shuffled(count: int, *seed: int) -> np.ndarray:
 
 
 def endless_slice(count: int, start: int, length: int, *seed: int) -> list[int]:
-    """Part of a stream that goes through all rows again and again, in a new order each time."""
+    """Return `length` row numbers from `start` on, of an endless stream that reshuffles all rows for each pass."""
     return [int(shuffled(count, *seed, at // count)[at % count]) for at in range(start, start + length)]
 
 
@@ -41,7 +41,7 @@ def fit(
     data: PreparedSplit,
     task_of: Callable[[list[Group]], Task],
 ) -> list[dict[str, float]]:
-    """Returns one row of statistics per step."""
+    """Train `learner` on `data`, resuming from a checkpoint if there is one. Returns one row of statistics per step."""
     steps = settings.epochs * math.ceil(len(data) / settings.batch_size)
     steps = min(steps, settings.max_steps or steps)
     done, history = context.checkpoints.restore({"policy": learner})
@@ -65,7 +65,7 @@ def fit(
 
 
 def summary(history: Sequence[dict[str, float]]) -> dict[str, float]:
-    """The loss is the mean over the last tenth of the steps."""
+    """Sum up a training run: its steps, its skipped steps, and the mean loss over the last tenth of the steps."""
     last = history[-math.ceil(len(history) / 10) :]
     return {
         "steps": len(history),

@@ -16,13 +16,12 @@ INFERENCE_CHUNK = 32
 
 def _reward_models(sources: Sources, work: Work) -> list[ModelUse]:
     """The parts of the reward that are models. Functions and services need no workers."""
-    return [
-        ModelUse(
-            name, sources.reward_model if name == "reward" else ModelSource("scoring.extra", source), "scorer", work
-        )
-        for name, (source, _) in sources.rewards.items()
-        if kind_of(source) == "model"
-    ]
+    uses = []
+    for name, (source, _) in sources.rewards.items():
+        if kind_of(source) == "model":
+            model = sources.reward_model if name == "reward" else ModelSource("scoring.extra", source)
+            uses.append(ModelUse(name, model, "scorer", work))
+    return uses
 
 
 def sft(params: Params, sources: Sources) -> list[ModelUse]:
@@ -36,11 +35,8 @@ def sft(params: Params, sources: Sources) -> list[ModelUse]:
 def reward(params: Params, sources: Sources) -> list[ModelUse]:
     if given := params.reward.from_:
         # A given model is only measured, and only if there are held-out pairs.
-        if (
-            given == NO_REWARD
-            or kind_of(given) != "model"
-            or not sources.summary.get("preference", {}).get("held_out", 1)
-        ):
+        is_model = given != NO_REWARD and kind_of(given) == "model"
+        if not is_model or not sources.summary.get("preference", {}).get("held_out", 1):
             return []
         source = sources.reward_model if sources.ahead else ModelSource("reward.from", given)
         return [ModelUse("reward", source, "scorer", Work("preference", INFERENCE_CHUNK, 2))]
@@ -53,9 +49,8 @@ def ppo(params: Params, sources: Sources) -> list[ModelUse]:
     if not sources.has_reward:
         return []
     settings = params.ppo
-    samples = Work(
-        "prompts", settings.rollout_batch_size // settings.samples, settings.samples, settings.max_new_tokens
-    )
+    prompts = settings.rollout_batch_size // settings.samples
+    samples = Work("prompts", prompts, settings.samples, settings.max_new_tokens)
     step = replace(samples, groups=math.ceil(samples.groups / settings.minibatches))
     terms = (step, Work("pretrain", settings.ptx_batch_size)) if settings.ptx_coef else (step,)
     uses = [

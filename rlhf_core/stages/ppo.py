@@ -61,8 +61,9 @@ class Trainer:
         return scores - self.ppo.missing_eos_penalty * ~finished
 
     def collect(self, step: int) -> tuple[Experience, dict[str, float]]:
-        """Sample and score the step's answers. Also returns their statistics."""
-        ppo, count = self.ppo, self.ppo.rollout_batch_size // self.ppo.samples
+        """Sample and score the step's answers. Returns them, and their statistics."""
+        ppo = self.ppo
+        count = ppo.rollout_batch_size // ppo.samples
         records = self.prompts.take(endless_slice(len(self.prompts), step * count, count, self.seed, PROMPTS))
         requests = requests_for(records, step * count, ppo.samples, self.seed, PROMPTS)
         self.context.report.emit("activity", name="sampling")

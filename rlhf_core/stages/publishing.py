@@ -39,7 +39,7 @@ def copy_weights(source: Path, target: Path) -> None:
 
 
 def write_generation_files(folder: Path, renderer: Renderer, source: Path) -> None:
-    """The tokenizer, and a generation config that stops where training taught the model to."""
+    """Write the tokenizer, and a generation config that stops where training taught the model to."""
     renderer.tokenizer.save_pretrained(folder)
     own = GenerationConfig.from_pretrained(source) if (source / "generation_config.json").exists() else None
     stops = own.eos_token_id if own and own.eos_token_id is not None else []
@@ -64,7 +64,7 @@ def publish_policy(
 
 
 def _padding_token(renderer: Renderer) -> int | None:
-    """`transformers` reads the score at the last token that is not padding, so padding must not be the terminator."""
+    """Pick a padding token that is no stop token, since `transformers` scores the last token that is not padding."""
     tokenizer = renderer.tokenizer
     special = [token for token, added in sorted(tokenizer.added_tokens_decoder.items()) if added.special]
     return next((t for t in (tokenizer.pad_token_id, *special) if t is not None and t not in renderer.stop_ids), None)

@@ -7,7 +7,6 @@ import numpy as np
 from ..algorithms.objectives import Ranking
 from ..config.params import NO_REWARD
 from ..datasets.chat import Renderer, load_tokenizer
-from ..datasets.prepared import Record
 from ..diagnostics.training import chance_warning
 from ..errors import RunError
 from ..modeling.groups import Group
@@ -27,13 +26,8 @@ def ranking(groups: list[Group]) -> Task:
     return Task(Ranking(len(groups)), [Example(group) for group in groups])
 
 
-def _held_out_pairs(context: Context) -> list[Record]:
-    held_out = context.held_out("preference")
-    return held_out.take(range(min(len(held_out), context.params.reward.eval_pairs)))
-
-
 def _accuracy(context: Context, scores: np.ndarray) -> dict[str, float]:
-    """`scores` is [pairs, 2], chosen first. A tie counts half."""
+    """Measure pairwise accuracy, and warn if it is near chance. `scores` is [pairs, 2], chosen first; a tie is half."""
     accuracy = float((np.sign(scores[:, 0] - scores[:, 1]).mean() + 1) / 2)
     if warning := chance_warning(accuracy, len(scores)):
         context.report.warn(warning)
@@ -56,7 +50,7 @@ def _adopt(context: Context, source: str, renderer: Renderer) -> None:
     else:
         copy_weights(model.folder, folder)
     load_tokenizer(model.folder).save_pretrained(folder)
-    if context.uses and (records := _held_out_pairs(context)):
+    if context.uses and (records := context.held_out("preference", context.params.reward.eval_pairs)):
         scorers = Scorers(context, renderer)
         scorers.add("reward", source, folder=folder)
         remotes = context.start(**scorers.specs)
@@ -79,7 +73,7 @@ def run(context: Context) -> None:
     data = context.training_data("preference")
     model = context.start()["policy"]
     history = fit(context, model, settings, data, ranking)
-    held_out = _held_out_pairs(context)
+    held_out = context.held_out("preference", settings.eval_pairs)
     outputs = infer_all(context, model, [record.group for record in held_out or data.take([0])], "evaluating")
     scores = np.array([[output.score for output in pair] for pair in outputs])
     if not np.isfinite(scores).all():

@@ -15,7 +15,7 @@ SYNC_TOLERANCE = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.12}
 
 
 def requests_for(records: Sequence[Record], first: int, samples: int, *seed: int) -> list[Request]:
-    """Each sample's seed comes from `seed` and its prompt's number, and not from the worker that will draw it."""
+    """Make a sampling request for each prompt. Seeds come from `seed` and the prompt's number, not from the worker."""
     return [
         Request(record.group.prompt, np.random.SeedSequence([*seed, first + i]).generate_state(samples).tolist())
         for i, record in enumerate(records)
@@ -29,7 +29,7 @@ def as_groups(records: Sequence[Record], samples: Sequence[Sequence[Sample]]) ->
 def prove_sync(
     context: Context, samples: Sequence[Sequence[Sample]], outputs: Sequence[Sequence[AnswerOutput]]
 ) -> float:
-    """Compare the sampler's log-probs with the policy's for the same tokens. Returns the mean gap."""
+    """Check that the sampler's log-probs match the policy's for the same tokens. Returns the mean gap."""
     theirs = np.concatenate([sample.log_probs for drawn in samples for sample in drawn])
     ours = np.concatenate([output.tokens for group in outputs for output in group])
     return require_small_gap(context, float(np.abs(theirs - ours).mean()))

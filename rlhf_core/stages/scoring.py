@@ -48,7 +48,7 @@ def label_index(model: RewardModel, label: str | None, where: str) -> int | None
 
 
 class ModelScorer:
-    """A model on the `reward` role's devices."""
+    """Scores answers with a reward model or a classifier, on the `reward` role's devices."""
 
     def __init__(self, context: Context, name: str, folder: Path, policy: Renderer, label: str | None = None) -> None:
         model = inspect_reward_model(folder, name)
@@ -72,8 +72,9 @@ class ModelScorer:
     def _retokenised(self, record: Record, group: Group) -> Group:
         answers = [[{"role": "assistant", "content": self.policy.decode(ids)}] for ids in group.answers]
         if self.reads_terminator:
-            plain = self._transcript(record) if not self.renderer.is_chat and len(record.prompt) > 1 else None
-            prompt = record.prompt if plain is None else [{"role": "user", "content": plain}]
+            prompt = record.prompt
+            if not self.renderer.is_chat and len(prompt) > 1:
+                prompt = [{"role": "user", "content": self._transcript(record)}]
             return self.renderer.group(prompt, answers, record.tools if self.renderer.is_chat else None)
         rows = []
         for answer in answers:
@@ -113,7 +114,7 @@ class ModelScorer:
 
 
 class Scorers:
-    """A weighted sum. Add `specs` to the workers that the stage starts, then call `score`."""
+    """A weighted sum of rewards. Add `specs` to the workers that the stage starts, then call `score`."""
 
     def __init__(self, context: Context, renderer: Renderer) -> None:
         self.context, self.renderer = context, renderer
@@ -133,9 +134,8 @@ class Scorers:
         elif kind_of(source) == "function":
             self.external.append((RewardFunction(context.root, source, timeout), weight))
         else:
-            self.external.append(
-                (RewardService(source, timeout, context.cluster.reward_retries, context.report.warn), weight)
-            )
+            service = RewardService(source, timeout, context.cluster.reward_retries, context.report.warn)
+            self.external.append((service, weight))
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -144,7 +144,7 @@ class Scorers:
     def score(
         self, remotes: Mapping[str, Any], records: Sequence[Record], groups: Sequence[Group]
     ) -> Pending[np.ndarray]:
-        """One reward per answer. Functions and services are called while the models compute."""
+        """Start computing one reward per answer. Functions and services are called while the models compute."""
         started = {name: scorer.score(remotes, records, groups) for name, (scorer, _) in self.models.items()}
 
         def total() -> np.ndarray:
@@ -160,7 +160,7 @@ class Scorers:
 
 
 def training_rewards(context: Context, renderer: Renderer) -> Scorers:
-    """What the `reward` stage made or was given, and the extra rewards."""
+    """Build the reward that training optimises: what the `reward` stage made or was given, plus `scoring.extra`."""
     scorers = Scorers(context, renderer)
     for name, (source, weight) in context.sources.rewards.items():
         scorers.add(name, source, weight)

@@ -30,11 +30,11 @@ def run(context: Context) -> None:
         context.write_results({"steps": 0}, [])
         return
 
-    data, held_out = context.training_data("sft"), context.held_out("sft")
+    data, held_out = context.training_data("sft"), context.held_out("sft", EVALUATED_ROWS)
     policy = context.start()["policy"]
     history = fit(context, policy, settings, data, imitation)
     metrics = summary(history)
-    if groups := [record.group for record in held_out.take(range(min(len(held_out), EVALUATED_ROWS)))]:
+    if groups := [record.group for record in held_out]:
         total = sum(float(outputs[0].tokens.sum()) for outputs in infer_all(context, policy, groups, "evaluating"))
         metrics["held_out_loss"] = -total / sum(group.trained_tokens for group in groups)
     publish_policy(context, policy, SFT_MODEL, source, renderer)

@@ -24,7 +24,7 @@ def starting_model(params: Params) -> ModelSource:
 
 
 class Sources:
-    """The earlier stages' outputs, as a running stage finds them.
+    """Locates the models and rewards that earlier stages made, as a running stage finds them.
 
     `rlhf plan` looks `ahead`: there the outputs may be missing or stale, so the settings say what they will be.
     """
@@ -90,9 +90,8 @@ class Sources:
         try:
             folder = find_origin(self.root, self.reward_model, "tokenizer")
             theirs = load_tokenizer(folder)
-            ours = load_tokenizer(
-                find_origin(self.root, self.sft, "tokenizer"), local_path(self.root, template) if template else None
-            )
+            sft_folder = find_origin(self.root, self.sft, "tokenizer")
+            ours = load_tokenizer(sft_folder, local_path(self.root, template) if template else None)
         except InputError:
             # A job can be planned from configs alone, though not launched. Vocabularies may be padded.
             sizes = [read_shape(self.root, source, "").vocabulary for source in (self.reward_model, self.sft)]

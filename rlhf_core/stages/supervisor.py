@@ -67,9 +67,10 @@ class Attempt:
         self.models = self.stage.planned(self.sources)
         self.uses = {use.name: use for use in self.models.under(settings.params)}
         self.worker_set: WorkerSet | None = None
+        self.node_ids: dict[str, list[str]] | None = None
 
     def plan(self, awaited_nodes: int = 0) -> MemoryPlan:
-        """Before Ray starts here, or once an existing cluster has said what it has."""
+        """Plan memory and placement: for this machine before Ray starts, or for an existing cluster once joined."""
         cluster, nodes = self.settings.cluster, {}
         if cluster.ray_address != "local" and self.uses:
             self.cleanup.enter_context(connect(cluster, 0))
@@ -80,13 +81,11 @@ class Attempt:
         self.nodes = list(nodes.values()) or [detect_node()]
         self.memory = plan_stage(self.job.root, self.settings, self.models, self.nodes)
         placement, ids = self.memory.placement, list(nodes)
-        self.node_ids = (
-            {pool: [ids[index] for index in devices] for pool, devices in placement.items()} if nodes else None
-        )
-        if not nodes and placement:  # too many workers is the better explanation, where memory is short as well
-            require_room(
-                {pool: len(devices) for pool, devices in placement.items()}, device.gpu_count(), os.cpu_count() or 1
-            )
+        if nodes:
+            self.node_ids = {pool: [ids[index] for index in devices] for pool, devices in placement.items()}
+        elif placement:  # too many workers is the better explanation, where memory is short as well
+            sizes = {pool: len(devices) for pool, devices in placement.items()}
+            require_room(sizes, device.gpu_count(), os.cpu_count() or 1)
         if not self.memory.fits and cluster.memory_check == "refuse":
             raise DoesNotFitError(self.memory.explain())
         if not self.memory.fits or self.memory.marginal:
@@ -109,12 +108,13 @@ class Attempt:
         return self.remotes, precision
 
     def next_cluster(self, found: Diagnosis) -> Cluster | None:
-        """How to try again, or None if trying again cannot help."""
+        """Return the cluster settings for the next attempt, or None if trying again cannot help."""
         if found.cause == "error":
             return None
         if found.cause not in ("host_oom", "device_oom"):
             return self.settings.cluster
-        used, role = self.memory.cluster, role_of(found.role) if found.role else None
+        used = self.memory.cluster
+        role = role_of(found.role) if found.role else None
         limit: Literal["host", "device"] = "host" if found.cause == "host_oom" else "device"
         smaller = smaller_cluster(self.job.root, self.settings, self.models, used, limit, role, self.nodes)
         if smaller:
@@ -129,8 +129,9 @@ class Attempt:
         return smaller
 
     def report_seconds(self) -> None:
-        for name, seconds in learning_seconds(self.remotes).items() if self.worker_set else ():
-            self.report.note(f"Time in the {name}'s steps: {in_words(seconds)}.")
+        if self.worker_set:
+            for name, seconds in learning_seconds(self.remotes).items():
+                self.report.note(f"Time in the {name}'s steps: {in_words(seconds)}.")
 
     def record_memory(self, journal: Journal) -> None:
         if self.worker_set is None:
@@ -148,9 +149,8 @@ class Attempt:
         (journal.folder / "memory.json").write_text(json.dumps({"format": 1, **figures}, indent=2))
         for place in ("host", "device"):
             if measured := figures[f"measured_{place}_bytes"]:
-                self.report.note(
-                    f"Peak {place} memory: {gib(measured)}, of {gib(figures[f'planned_{place}_bytes'])} planned."
-                )
+                planned = figures[f"planned_{place}_bytes"]
+                self.report.note(f"Peak {place} memory: {gib(measured)}, of {gib(planned)} planned.")
 
 
 @contextmanager
@@ -191,13 +191,12 @@ def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
 
 
 def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> Diagnosis | None:
-    """Leaves the outputs in the staging folder. Returns the last failure that it recovered from."""
+    """Run the stage into the staging folder, restarting after failures. Returns the last failure it recovered from."""
     journal, staging = Journal(job.root, job.stage), job.root / STAGING
     run = importlib.import_module(f"{__package__}.{STAGES[job.stage].module}").run
     store = open_store(job.root, settings.cluster)
-    checkpoints = Checkpoints(
-        checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs)), settings.cluster, report
-    )
+    place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs))
+    checkpoints = Checkpoints(place, settings.cluster, report)
     found, restarts_left, awaited_nodes = None, settings.cluster.max_restarts, 0
     while True:
         shutil.rmtree(staging, ignore_errors=True)
@@ -232,7 +231,8 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
             raise StageFailure(found)
         report.warn(f"{found}\nStarting again from the last checkpoint.")
         awaited_nodes = len(attempt.nodes) if found.cause == "node_lost" else 0
-        settings, restarts_left = replace(settings, cluster=again), restarts_left - 1
+        settings = replace(settings, cluster=again)
+        restarts_left -= 1
 
 
 def supervise(job: Job, report: Reporter) -> None:
@@ -264,7 +264,7 @@ def supervise(job: Job, report: Reporter) -> None:
 
 
 def as_failure(error: Exception, journal: Journal, report: Reporter) -> RlhfError:
-    """Any exception as one of ours. A failure while running is also kept for `rlhf explain`."""
+    """Convert any exception to an `RlhfError`. A failure while running is also recorded for `rlhf explain`."""
     if isinstance(error, StageFailure) or (isinstance(error, RlhfError) and not isinstance(error, RunError)):
         return error
     ours = isinstance(error, RunError)

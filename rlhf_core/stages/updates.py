@@ -31,7 +31,7 @@ def updates_once(ppo: Ppo, step: int) -> bool:
 
 
 def minibatches(context: Context, step: int, groups: int) -> list[list[int]]:
-    """The groups of each optimiser step."""
+    """Split the step's groups into shuffled minibatches, for all epochs: a list of indices per optimiser step."""
     ppo = context.params.ppo
     orders = (shuffled(groups, context.params.seed, MINIBATCHES, step, epoch) for epoch in range(ppo.epochs))
     return [part.tolist() for order in orders for part in np.array_split(order, ppo.minibatches)]

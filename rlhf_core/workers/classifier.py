@@ -33,7 +33,7 @@ class ClassifierWorker:
 
     @torch.no_grad()
     def score(self, texts: Sequence[tuple[str, ...]]) -> list[float]:
-        """Each item is one text, or a prompt and an answer as a pair."""
+        """Return a score for each item, which is one text or a pair of a prompt and an answer."""
         self.model.to(self.device)
         encoded = [self.tokenizer(*text, truncation=True, max_length=self.limit) for text in texts]
         can_pad = self.tokenizer.pad_token_id is not None and self.model.config.pad_token_id is not None

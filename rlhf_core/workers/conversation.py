@@ -33,15 +33,18 @@ class Conversation:
             **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
         )
         text = config.get_text_config()
-        self.positions = (
-            None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
-        )
+        rotary = getattr(text, "rope_parameters", None)
+        self.positions = None if rotary else getattr(text, "max_position_embeddings", None)
         self.messages: list[Message] = []
-        torch.seed() if seed is None else torch.manual_seed(seed)
+        if seed is None:
+            torch.seed()
+        else:
+            torch.manual_seed(seed)
 
     def answer(self, text: str, write: Callable[[str], None]) -> None:
-        """`write` gets the answer piece by piece. A model with no chat template remembers nothing."""
-        messages = [*self.messages * self.renderer.is_chat, {"role": "user", "content": text}]
+        """Answer one turn, streaming the pieces to `write`. A model with no chat template sees no earlier turns."""
+        earlier = self.messages if self.renderer.is_chat else []
+        messages = [*earlier, {"role": "user", "content": text}]
         prompt = self.renderer.prompt_ids(messages)
         if self.positions and len(prompt) + self.model.generation_config.max_new_tokens > self.positions:
             raise InputError(

@@ -58,7 +58,7 @@ def finish_work() -> None:
 
 
 def peak_bytes() -> int:
-    """The fullest that the device has been in this process's turns, counting what all processes hold on it."""
+    """Return the device's peak memory use during this process's turns, counting what all processes hold on it."""
     global _fullest
     if torch.cuda.is_initialized():
         free, total = torch.cuda.mem_get_info()
@@ -97,7 +97,10 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def passing_through() -> Iterator[None]:
-    """For loading and saving. Tensors that pass through one by one would leave the heap as large as all together."""
+    """Have glibc give large blocks back at once, while a model is loaded or saved.
+
+    Otherwise tensors that pass through one by one would leave the heap as large as all of them together.
+    """
     _tune_allocator({_MMAP_MAX: 2**20, _MMAP_THRESHOLD: 2**17})
     try:
         yield
@@ -107,7 +110,7 @@ def passing_through() -> Iterator[None]:
 
 
 def listen(address: str) -> int:
-    """Open the port where a group's ranks meet. torch would open it on every interface."""
+    """Open the group's rendezvous port on `address` alone, and return it. torch would open it on every interface."""
     global _listener
     _listener = socket.create_server((address, 0))
     return _listener.getsockname()[1]

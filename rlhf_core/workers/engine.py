@@ -37,7 +37,7 @@ def deepspeed_config(spec: ModelSpec, precision: str, parameters: int = BUCKET_E
         zero["offload_optimizer"] = HOST
     if "parameters" in layout.offload:
         zero["offload_param"] = HOST
-    config = {
+    return {
         # Nominal. Our micro-batches vary in size and number, and each loss is normalised over the whole step.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -49,7 +49,6 @@ def deepspeed_config(spec: ModelSpec, precision: str, parameters: int = BUCKET_E
         # torch's fused AdamW serves on the host too. It needs no compiler, and keeps one state for every layout.
         "zero_force_ds_cpu_optimizer": False,
     }
-    return config
 
 
 def start_deepspeed() -> None:
@@ -87,20 +86,25 @@ def start_engine(network: nn.Module, spec: ModelSpec, precision: str) -> Any:
 
 
 def backward(engine: Any, loss: torch.Tensor) -> None:
-    """Without ZeRO, DeepSpeed divides fp16's gradients by the loss scale but never multiplies the loss by it."""
-    scale = (
-        engine.optimizer.loss_scale_config.cur_scale if engine.fp16_enabled() and not engine.zero_optimization() else 1
-    )
+    """Run the backward pass, making up for DeepSpeed's scaling.
+
+    Without ZeRO, DeepSpeed divides fp16's gradients by the loss scale but never multiplies the loss by it.
+    """
+    needs_scaling = engine.fp16_enabled() and not engine.zero_optimization()
+    scale = engine.optimizer.loss_scale_config.cur_scale if needs_scaling else 1
     # DeepSpeed averages gradients over ranks, and ours are shares that have to add up.
     engine.backward(loss * (scale * torch.distributed.get_world_size()))
 
 
 def move_training_state(engine: Any, layout: Layout, to_host: bool) -> None:
-    """Sleep and wake. ZeRO's shards move; without ZeRO, only Adam's moments do."""
+    """Move the training state to host memory, or back: ZeRO's shards or, without ZeRO, only Adam's moments."""
     if layout.zero_stage and "parameters" not in layout.offload:
         # ZeRO-3 moves the optimiser's own state only for DeepSpeed's FusedAdam.
         parts = ["lp_params", "lp_grads", "contiguous_grad_buffer"] if layout.zero_stage == 3 else None
-        engine.offload_states(parts, pin_memory=False) if to_host else engine.reload_states()
+        if to_host:
+            engine.offload_states(parts, pin_memory=False)
+        else:
+            engine.reload_states()
     if layout.zero_stage in (0, 3) and "optimizer" not in layout.offload:
         for state in engine.basic_optimizer.state.values():
             for name in state.keys() - {"step"}:

@@ -19,7 +19,7 @@ HEAD = "score.weight"
 
 
 def load_whole(auto_class: Any, folder: Path, dtype: torch.dtype, may_lack: tuple[str, ...] = (), **config: Any) -> Any:
-    """`from_pretrained`, except that a missing weight is an error and not a random one."""
+    """Load an unsharded model like `from_pretrained`, except that a missing weight is an error, not a random one."""
     own_code = runs_own_code(folder, str(folder))
     try:
         # Our models learn in evaluation mode, for which the hub's kernels need have no backward pass.
@@ -64,7 +64,7 @@ def new_head(like: Tensor, seed: int) -> Tensor:
 
 
 def _load_sharded(auto_class: Any, spec: ModelSpec, folder: Path, dtype: torch.dtype, zero: dict[str, Any]) -> Any:
-    """Each parameter is split over the ranks as soon as it is read, so no rank ever holds the model."""
+    """Load a model under ZeRO-3. Each parameter is split as soon as it is read, so no rank ever holds the model."""
     import deepspeed
     from accelerate import init_empty_weights
 

@@ -37,7 +37,8 @@ def _by_answer(groups: Sequence[Group], batch: Batch, output: Output) -> list[li
 class ModelWorker:
     @device.passing_through()
     def __init__(self, spec: ModelSpec, precision: str) -> None:
-        self.spec, self.device, self.asleep = spec, device.current(), False
+        self.spec, self.device = spec, device.current()
+        self.asleep = False
         self.sharded = spec.layout.zero_stage == 3
         uses_engine = self.sharded or spec.optimisation is not None
         if uses_engine:
@@ -63,7 +64,7 @@ class ModelWorker:
 
             self.state = TrainingState(self.engine, spec.ema_decay)
         self.has_stepped = False
-        self.read: list[list[AnswerOutput]] = []
+        self.kept_outputs: list[list[AnswerOutput]] = []
         self._settle()
         device.release_memory()
 
@@ -88,13 +89,13 @@ class ModelWorker:
             self.network.to("cpu" if to_host else self.device)
 
     def _settle(self) -> None:
-        """Before weights are gathered. ZeRO-3 may still be prefetching some for a pass that will not come."""
+        """Get ready to gather weights: wake up, and drop those that ZeRO-3 prefetches for a pass that will not come."""
         self._wake()
         if self.sharded:
             self.engine.empty_partition_cache()
 
     def _micro_batches(self, groups: Sequence[Group], in_step: bool) -> Iterator[range]:
-        """Where the ranks work `in_step`, empty ranges follow until every rank has had as many."""
+        """Yield each micro-batch's indices. With `in_step`, empty ones follow until every rank has had as many."""
         config = self.network.model.config.get_text_config()
         limit = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
         longest = max((len(g.prompt) + len(answer) for g in groups for answer in g.answers), default=0)
@@ -127,7 +128,7 @@ class ModelWorker:
         with timed("forward", device.finish_work):
             output = self.engine(batch, task.temperature)
         if task.keeps_outputs:
-            self.read += _by_answer(groups, batch, output)
+            self.kept_outputs += _by_answer(groups, batch, output)
         loss = 0 * output.tokens.sum()
         shares: dict[str, torch.Tensor] = {}
         if examples:
@@ -157,7 +158,7 @@ class ModelWorker:
         return dict(totals)
 
     def take_outputs(self) -> list[list[AnswerOutput]]:
-        outputs, self.read = self.read, []
+        outputs, self.kept_outputs = self.kept_outputs, []
         return outputs
 
     def _optimise(self, rate: float) -> None:
@@ -168,7 +169,7 @@ class ModelWorker:
         self.has_stepped = self.has_stepped or not getattr(self.engine.optimizer, "overflow", False)
 
     def _make_optimiser_state(self) -> None:
-        """Adam has no state before its first step. Take one that changes nothing."""
+        """Make sure that Adam has its state. It has none before its first step, so take one that changes nothing."""
         self._wake()
         if not self.has_stepped:
             self.engine.backward(0 * self.engine(self.network.batch([FILLER], self.device)).tokens.sum())

@@ -10,12 +10,12 @@ T = TypeVar("T")
 
 
 def element_count(parameter: Tensor) -> int:
-    """ZeRO-3 leaves a parameter empty between uses."""
+    """Return a parameter's full size, even while ZeRO-3 leaves it empty between uses."""
     return getattr(parameter, "ds_numel", parameter.numel())
 
 
 def gathered(parameters: Sequence[Tensor], changing: bool = False) -> AbstractContextManager[None]:
-    """Inside, ZeRO-3's parameters are whole. Every rank has to enter."""
+    """Gather ZeRO-3's shards, so that these parameters are whole inside the block. Every rank has to enter."""
     if not any(hasattr(parameter, "ds_id") for parameter in parameters):
         return nullcontext()
     import deepspeed

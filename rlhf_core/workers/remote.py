@@ -24,7 +24,7 @@ _DEVICE = f"{__package__}.device"
 
 
 def balance(costs: Sequence[int], ranks: int) -> list[list[int]]:
-    """Indices for each rank, so that their costs add up about equally."""
+    """Divide items among ranks so that their costs add up about equally. Returns each rank's indices."""
     loads = [(0, rank) for rank in range(ranks)]
     shards: list[list[int]] = [[] for _ in range(ranks)]
     for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
@@ -78,7 +78,7 @@ class RemoteModel:
         return self.ranks.each("step", [(share, rate, groups) for share in shares]).then(_added)
 
     def step_with_outputs(self, task: Task, rate: float) -> tuple[dict[str, float], list[list[AnswerOutput]]]:
-        """A step, and what `infer` would have given before it."""
+        """Take an optimiser step. Returns its statistics, and what `infer` would have given before it."""
         statistics = self.step([replace(task, keeps_outputs=True)], rate).result()
         return statistics, _in_order(self._shards(task), self.ranks.call("take_outputs").result())
 
@@ -93,9 +93,8 @@ class RemoteModel:
         self.ranks.call("restore", source, sorted(saved["files"]), saved["counters"]).result()
 
     def export(self, target: Store, averaged: bool = False) -> dict[str, str]:
-        return {
-            name: file for part in self.ranks.call("export", target, averaged).result() for name, file in part.items()
-        }
+        parts = self.ranks.call("export", target, averaged).result()
+        return {name: file for part in parts for name, file in part.items()}
 
 
 class RemoteClassifier:
@@ -113,14 +112,13 @@ class RemoteSampler:
 
     @property
     def capacity(self) -> int:
-        """Answers that the engines write at one time."""
+        """How many answers all engines together generate at a time."""
         return self.role.batch_size * len(self.ranks)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         samples = []
-        size = max(1, self.capacity // len(requests[0].seeds))
         # vLLM refills its own batch as answers finish.
-        size = len(requests) if self.engine == "vllm" else size
+        size = len(requests) if self.engine == "vllm" else max(1, self.capacity // len(requests[0].seeds))
         for start in range(0, len(requests), size):
             part = requests[start : start + size]
             samples += _map(self.ranks, "generate", part, lambda request: len(request.seeds), sampling).result()
@@ -152,23 +150,22 @@ def _worker_class(spec: Spec) -> str:
 def open_groups(
     worker_set: WorkerSet, specs: Mapping[str, Spec], report: Reporter
 ) -> tuple[dict[str, WorkerGroup], str]:
-    """Start the processes, with no model yet. Also returns the fastest precision that all of them have."""
+    """Start the processes, with no model yet. Returns their groups, and the fastest precision that all have."""
     report.phase("starting workers", len(specs), "roles")
     groups = {name: WorkerGroup(worker_set, name, role_of(name)) for name in specs}
     for name, group in groups.items():
         group.introduce(_worker_class(specs[name]).partition(":")[0])
-    report.emit(
-        "workers", workers=[{"role": w.role, "rank": w.rank, "pid": w.pid} for w in worker_set.workers.values()]
-    )
-    abilities = set()
+    workers = [{"role": w.role, "rank": w.rank, "pid": w.pid} for w in worker_set.workers.values()]
+    report.emit("workers", workers=workers)
+    precisions = set()
     for name, group in groups.items():
-        abilities.update(group.each(f"{_DEVICE}:set_up", [(s.threads,) for s in group.slots], turn=False).result())
+        precisions.update(group.each(f"{_DEVICE}:set_up", [(s.threads,) for s in group.slots], turn=False).result())
         if isinstance(specs[name], ModelSpec):
             address, world = group.slots[0].address, len(group)
             port = group.each(f"{_DEVICE}:listen", [(address,)], turn=False).result()[0]
             group.each(f"{_DEVICE}:join_group", [(address, port, rank, world) for rank in range(world)], turn=False)
         report.advance()
-    return groups, min(abilities, key=("fp32", "fp16", "bf16").index)
+    return groups, min(precisions, key=("fp32", "fp16", "bf16").index)
 
 
 def load_workers(
@@ -198,11 +195,11 @@ def load_workers(
 
 
 def learning_seconds(remotes: Mapping[str, Any]) -> dict[str, dict[str, float]]:
-    """Where the first rank of each model that has learnt spent its steps."""
+    """Return, for each trained model, its first rank's seconds in the forward, backward and optimiser passes."""
     asked = {name: r.ranks.call("rlhf_core.runtime.timing:take_seconds", turn=False) for name, r in remotes.items()}
     return {name: seconds for name, pending in asked.items() if (seconds := pending.result()[0])}
 
 
 def device_peak(remotes: Mapping[str, Any]) -> int:
-    """The most that was in use on any one device."""
+    """Return the peak memory use, in bytes, of the fullest device."""
     return max(max(remote.ranks.call(f"{_DEVICE}:peak_bytes", turn=False).result()) for remote in remotes.values())

@@ -19,7 +19,7 @@ from .weights import from_bucket, plain_weights
 
 
 class Sampler(Protocol):
-    """Token ids in, token ids out. A sampler wakes by itself when it is next called."""
+    """Generates answers, as token ids, and takes new weights. After `sleep` it wakes by itself when next called."""
 
     def why_padded(self) -> str | None:
         """Why it cannot use its fast path for this model, if it cannot."""

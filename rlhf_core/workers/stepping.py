@@ -33,9 +33,8 @@ def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
 def _norm(gradients: list[Tensor]) -> float:
     if all(map(serves, gradients)):
         return adam.norm(gradients)
-    norms = torch._foreach_norm(
-        [piece for gradient in gradients for piece in _pieces(gradient)], 2, dtype=torch.float32
-    )
+    pieces = [piece for gradient in gradients for piece in _pieces(gradient)]
+    norms = torch._foreach_norm(pieces, 2, dtype=torch.float32)
     return float(torch.stack(norms).double().norm())
 
 
@@ -47,7 +46,8 @@ def _update(rows: list[tuple[Tensor, ...]], settings: dict[str, Any], step: Tens
     weights, gradients, masters, first, second = map(list, zip(*rows, strict=True))
     options = {name: settings[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
     options["beta1"], options["beta2"] = settings["betas"]
-    widened, steps = [gradient.float() for gradient in gradients], list(step.repeat(len(rows)))
+    widened = [gradient.float() for gradient in gradients]
+    steps = list(step.repeat(len(rows)))
     adamw(masters, widened, first, second, [], steps, fused=True, grad_scale=divisor, **options)
     torch._foreach_copy_(weights, masters)
 

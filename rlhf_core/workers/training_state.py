@@ -84,7 +84,7 @@ class TrainingState:
             self._set(parameter, "weight", value)
 
     def save(self, target: Store) -> dict[str, Any]:
-        """Every rank gathers and the owner writes. Returns this rank's files with their checksums, and counters."""
+        """Write the state: all ranks gather, the owner writes. Returns this rank's file checksums, and the counters."""
         link_moments(self.engine)
         checksums = {}
         for index, names in enumerate(self.files):
@@ -107,7 +107,7 @@ class TrainingState:
         return {"files": checksums, "counters": {"steps": steps, **counters}}
 
     def load(self, source: Store, files: list[str], counters: dict[str, Any]) -> None:
-        """The optimiser must have taken a step, because it makes its state only then."""
+        """Restore a saved state. The optimiser must have taken a step, because it makes its state only then."""
         link_moments(self.engine)
         for file in files:
             beat("restoring")

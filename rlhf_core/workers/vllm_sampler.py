@@ -23,7 +23,7 @@ CPU_BATCH_TOKENS = 4096
 
 
 class WeightUpdates:
-    """Mixed into each of vLLM's own workers. It reloads layer by layer, so only a bucket is held at a time."""
+    """Adds weight updates to vLLM's own workers. They reload layer by layer, so only one bucket is held at a time."""
 
     vllm_config: Any
     get_model: Any
@@ -55,7 +55,7 @@ class WeightUpdates:
                 kernel.fused_experts.process_weights_after_loading(module)
 
     def rlhf_repack_head(self) -> None:
-        """A head that is tied to the embedding gets no weight of its own, so a reload leaves its packed copy stale."""
+        """Rebuild the output head's packed copy. A tied head gets no weight of its own, so a reload leaves it stale."""
         from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
         for module in self.get_model().modules():
@@ -64,7 +64,7 @@ class WeightUpdates:
 
 
 def _cpu_cache_bytes(spec: SamplerSpec, config: Any, element_bytes: int) -> int:
-    """Room for a full batch at full length. Left alone, vLLM would take most of the host's memory."""
+    """Size the KV cache for a full batch, up to 1 GiB but one answer at least. vLLM would take most of the memory."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     per_token = 2 * config.num_hidden_layers * heads * size * element_bytes
@@ -74,7 +74,8 @@ def _cpu_cache_bytes(spec: SamplerSpec, config: Any, element_bytes: int) -> int:
 
 class VllmSampler(Sampler):
     def __init__(self, spec: SamplerSpec, precision: str) -> None:
-        self.on_cpu, self.split = device.gpu_count() == 0, spec.role.tensor_parallel > 1
+        self.on_cpu = device.gpu_count() == 0
+        self.split = spec.role.tensor_parallel > 1
         # The engine stays in this process, where the monitor sees it and weights reach it without another copy.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         defaults = {
@@ -154,9 +155,8 @@ class VllmSampler(Sampler):
             beat("sampling")
             for result in engine.step():
                 tokens, scored = list(result.outputs[0].token_ids), result.outputs[0].logprobs
-                samples[result.request_id] = Sample(
-                    tokens, [at[t].logprob for t, at in zip(tokens, scored, strict=True)]
-                )
+                log_probs = [at[t].logprob for t, at in zip(tokens, scored, strict=True)]
+                samples[result.request_id] = Sample(tokens, log_probs)
         return [[samples[f"{i}.{j}"] for j in range(len(request.seeds))] for i, request in enumerate(requests)]
 
     def begin_update(self) -> None:

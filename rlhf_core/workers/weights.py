@@ -33,7 +33,7 @@ class Weight:
 
     @torch.no_grad()
     def whole(self, keep: bool) -> Tensor | None:
-        """A host copy, for the rank that says `keep`. The others only help to gather it."""
+        """Return the full weight on the host, with LoRA merged. A rank without `keep` only helps to gather it."""
         beat(f"gathering {self.name}")
         with gathered(list(self.adapted.parameters()) if self.adapted else [self.tensor]):
             if not keep:
@@ -45,7 +45,7 @@ class Weight:
 
 
 def plain_weights(model: Any) -> list[Weight]:
-    """Under the names that the model has without adapters. A tied weight appears once."""
+    """List a model's weights under the names that it has without adapters. A tied weight appears once."""
     adapted = {f"{name}.base_layer.weight": layer for name, layer in adapted_layers(model).items()}
     stored = model.state_dict()
     tensors = [*model.named_parameters(), *((name, b) for name, b in model.named_buffers() if name in stored)]
@@ -57,7 +57,7 @@ def plain_weights(model: Any) -> list[Weight]:
 
 
 def collect(model: Any, weights: Sequence[Weight], keep: bool, file_names: bool) -> dict[str, Tensor]:
-    """`file_names` gives names and shapes as checkpoints and vLLM have them, such as one tensor per expert."""
+    """Gather weights by name. `file_names` gives the names and shapes of checkpoints and vLLM (a tensor per expert)."""
     tensors = {weight.name: tensor for weight in weights if (tensor := weight.whole(keep)) is not None}
     return revert_weight_conversion(model, tensors) if file_names and tensors else tensors
 
@@ -70,14 +70,14 @@ def to_bucket(tensors: dict[str, Tensor]) -> Bucket:
 
 
 def from_bucket(bucket: Bucket) -> dict[str, Tensor]:
-    """Copies, because the bytes belong to Ray's object store and are read-only."""
+    """Rebuild a bucket's tensors. They are copied, since the bytes in Ray's object store are read-only."""
     return {
         name: torch.tensor(raw).view(getattr(torch, dtype)).view(shape) for name, (raw, shape, dtype) in bucket.items()
     }
 
 
 def export(model: Any, target: Store, rank: int, world: int, sharded: bool) -> dict[str, str]:
-    """The ranks take turns to write a shard. Returns the file of each tensor that this rank wrote."""
+    """Write the model as safetensors shards, the ranks taking turns. Returns the file of each tensor of this rank."""
     weights = plain_weights(model)
     total = sum(weight.size for weight in weights)
     shards = in_buckets(weights, lambda w: w.size, min(SHARD_BYTES, total // (4 * world)) if sharded else SHARD_BYTES)

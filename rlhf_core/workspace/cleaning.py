@@ -17,7 +17,7 @@ from .versioning import collect_garbage, has_remote, probe_remote
 
 
 def clean(root: Path, on_remote: bool) -> tuple[int, int]:
-    """Returns the number of folders removed from the store, and the bytes freed in DVC's cache."""
+    """Delete what nothing needs. Returns the number of folders removed from the store, and the cache bytes freed."""
     with workspace_lock(root, "run"), workspace_lock(root, "stage"):
         if untagged := sorted({tag_of(outcome.number) for outcome in read_outcomes(root)} - tags(root)):
             raise InputError(
@@ -33,12 +33,10 @@ def clean(root: Path, on_remote: bool) -> tuple[int, int]:
         unwanted = [place for name in ("models", "exports") for place in (store / name).children()]
         for stage in stage_names(root):
             places = (store / "checkpoints" / stage).children()
+            if not places:
+                continue
             with suppress(InputError):  # an input is missing, so nothing of this stage can be resumed now
-                resumable = (
-                    checkpoint_place(store, stage, essential_inputs(stage, input_hashes(root, stage)))
-                    if places
-                    else None
-                )
+                resumable = checkpoint_place(store, stage, essential_inputs(stage, input_hashes(root, stage)))
                 places = [place for place in places if place != resumable]
             unwanted += places
         for place in unwanted:

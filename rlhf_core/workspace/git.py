@@ -27,7 +27,7 @@ def git(root: Path, *arguments: str, check: bool = True, index: Path | None = No
 
 
 def identity(root: Path) -> list[str]:
-    """Options that name an author, where git knows of none."""
+    """Return git options that supply an author's name and email, where none is configured."""
     fallbacks = {"user.name": "rlhf", "user.email": "rlhf@localhost"}
     unset = [key for key in fallbacks if not git(root, "config", key, check=False)]
     return [part for key in unset for part in ("-c", f"{key}={fallbacks[key]}")]
@@ -48,7 +48,7 @@ def untrack(root: Path, paths: Sequence[str], index: Path | None = None) -> None
 
 
 def commit_only(root: Path, paths: Sequence[str], dropped: Sequence[str], message: str) -> None:
-    """Commit these paths as they are on disk, and take `dropped` out of git. It is built in an index of its own."""
+    """Commit these paths as they are on disk, and untrack `dropped`. A temporary index spares what the user staged."""
     with tempfile.TemporaryDirectory() as folder:
         index = Path(folder) / "index"
         if git(root, "rev-parse", "--quiet", "--verify", "HEAD", check=False):
@@ -60,5 +60,5 @@ def commit_only(root: Path, paths: Sequence[str], dropped: Sequence[str], messag
 
 
 def match_head(root: Path, paths: Sequence[str]) -> None:
-    """Tell the user's index of what `commit_only` committed."""
+    """Reset these paths in the user's index to HEAD, so that it shows what `commit_only` committed."""
     git(root, "reset", "--quiet", "HEAD", "--", *paths)

@@ -39,7 +39,7 @@ def require_known(name: str, known: Sequence[str]) -> None:
 
 
 def stages_up_to(root: Path, targets: Sequence[str]) -> dict[str, list[str]]:
-    """The targets and all that they need, in an order to run them in, each with the stages that it reads from."""
+    """Map the targets and all stages that they need, in running order, to the stages that each reads from."""
     from dvc.repo.graph import build_graph
 
     with open_repository(root) as repository:
@@ -76,7 +76,7 @@ def input_hashes(root: Path, name: str) -> dict[str, Any]:
 
 
 def freshness(root: Path) -> dict[str, str]:
-    """`done`, `stale` (its inputs or outputs changed since it ran) or `pending` (it has never finished)."""
+    """Return each stage's state: `done`, `stale` (inputs or outputs have changed) or `pending` (it never finished)."""
     states = {}
     with open_repository(root) as repository:
         for name, stage in _stages(repository).items():

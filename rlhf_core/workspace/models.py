@@ -61,7 +61,7 @@ def _of_round(root: Path, number: int, only: Sequence[str]) -> Iterator[FoundMod
 
 @contextmanager
 def open_model(here: Path, name: str, only: Sequence[str] = ()) -> Iterator[FoundModel]:
-    """A round's model is fetched for the time of the block: whole, or `only` these files."""
+    """Find the model that `name` means. A round's is fetched for the time of the block: whole, or `only` some files."""
     root = None
     with suppress(InputError):
         root = find_workspace(here)

@@ -30,7 +30,7 @@ def _dvc(*arguments: str) -> list[str]:
 
 
 def _is_unchanged(root: Path, stage: str) -> bool:
-    """The check that `dvc repro` begins with, without the second that a new process takes. Errors are left to it."""
+    """Whether the stage is up to date, without the second that starting `dvc repro` takes. Errors are left to that."""
     from dvc.repo import lock_repo
 
     with suppress(InputError), open_repository(root) as repository, lock_repo(repository):
@@ -54,7 +54,7 @@ def _follow(process: subprocess.Popen[bytes], journal: Journal, listener: Callab
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """DVC has a process group of its own, which holds the stage even if DVC itself is dead.
+    """Interrupt DVC's process group, which holds the stage even if DVC is dead, and kill what is left after a while.
 
     Ray's processes block SIGINT, so they are still there for the stage to end its workers through.
     """
@@ -66,7 +66,10 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable[[Event], None]) -> str:
-    """Returns `ran`, `restored` (from DVC's cache) or `unchanged`. A failure puts the earlier outputs back."""
+    """Run one stage through `dvc repro`, passing its events to `listener`. A failure puts the earlier outputs back.
+
+    Returns `ran`, `restored` (from DVC's cache) or `unchanged`.
+    """
     journal = Journal(root, stage)
     with journal.exclusive():
         begin_run(journal)
@@ -102,7 +105,7 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
         found = record_lost_driver(journal, dvc_signal=max(0, -process.returncode))
         listener({"kind": "diagnosis", "diagnosis": found.to_json()})
         raise StageFailure(found)
-    reason = (
-        " ".join(said[said.rfind("ERROR") :].split()) if "ERROR" in said else f"it exited with {process.returncode}"
-    )
+    reason = f"it exited with {process.returncode}"
+    if "ERROR" in said:
+        reason = " ".join(said[said.rfind("ERROR") :].split())
     raise error_for(2 if "does not exist" in reason else 1)(f"DVC could not run {stage}: {reason}")

@@ -47,7 +47,7 @@ def settings_digest(params: Params) -> str:
 
 
 def unfinished_round(root: Path) -> Outcome | None:
-    """The last round, if it is committed and has no tag. One that was judged but not committed is forgotten."""
+    """Return the last round if it is committed but not tagged. One that was judged but not committed is deleted."""
     outcomes = read_outcomes(root)
     if not outcomes or tag_of(outcomes[-1].number) in tags(root):
         return None
@@ -58,7 +58,7 @@ def unfinished_round(root: Path) -> Outcome | None:
 
 
 def check_round(root: Path, settings: Settings) -> list[str]:
-    """Refuses what would stop the round only after its training. Returns warnings."""
+    """Check now for what would otherwise stop the round only after its training. Returns warnings."""
     if settings.params.dpo.pairs != ROLLOUT_PAIRS:
         raise InputError(f"A round trains on answers that it samples, so dpo.pairs has to be {ROLLOUT_PAIRS}.")
     if (tag := tag_of(standing(root).next_number)) in tags(root):

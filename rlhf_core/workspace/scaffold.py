@@ -63,9 +63,9 @@ def _write_data(root: Path, example: bool) -> None:
 
 
 def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> bool:
-    """Settings and data that the folder already holds are kept, and take the example's place.
+    """Make a workspace in `root`, and return whether it got the example.
 
-    Returns whether the workspace got the example.
+    Settings and data that the folder already holds are kept, and take the example's place.
     """
     if shutil.which("git") is None:
         raise InputError("git is not installed. Install the system package `git`.")
@@ -92,7 +92,9 @@ def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> boo
         write_settings(root, settings)
     refresh_links(root, settings.params)
     with (root / ".gitignore").open("a", encoding="utf-8") as ignored:
-        ignored.write("\n" * bool(ignored.tell()) + (TEMPLATE / "gitignore").read_text(encoding="utf-8"))
+        if ignored.tell():
+            ignored.write("\n")
+        ignored.write((TEMPLATE / "gitignore").read_text(encoding="utf-8"))
     git(root, "init", "--quiet")
     if not (root / ".dvc").exists():
         _start_dvc(root)
@@ -111,8 +113,9 @@ def mixed_with_example(root: Path) -> list[str]:
     for original in sorted(EXAMPLE.glob("*.jsonl")):
         copy = root / "data/raw" / original.stem / original.name
         beside = [path for path in copy.parent.glob("[!.]*") if path != copy]
-        if beside and copy.is_file() and copy.stat().st_size == original.stat().st_size:
-            mixed += [str(copy.relative_to(root))] * (copy.read_bytes() == original.read_bytes())
+        may_be_mixed = beside and copy.is_file() and copy.stat().st_size == original.stat().st_size
+        if may_be_mixed and copy.read_bytes() == original.read_bytes():
+            mixed.append(str(copy.relative_to(root)))
     return mixed
 
 

@@ -20,7 +20,7 @@ _SECRET = re.compile(
 
 
 def raw_targets(root: Path, path: str = RAW) -> list[str]:
-    """`data/raw` as a whole or, around what the user has given pointers of its own, its parts."""
+    """List the paths to `dvc add`: `data/raw` as a whole, or its parts if the user has put `.dvc` files in it."""
     if not any((root / path).rglob("*.dvc")):
         return [path]
     names = {child.name.removesuffix(".dvc") for child in (root / path).iterdir()} - {".gitignore"}
@@ -49,7 +49,7 @@ def add_raw_data(root: Path) -> None:
 
 
 def pin(root: Path, path: str, pointer: Pointer | None) -> None:
-    """Make the folder `path` hold that content, from the cache or the remote. None removes it."""
+    """Point `path.dvc` at this content and check it out, from the cache or the remote. None removes the folder."""
     from dvc.exceptions import DvcException
 
     file = root / f"{path}.dvc"
@@ -96,7 +96,7 @@ def probe_remote(root: Path) -> None:
 
 
 def push(root: Path, commit: str) -> None:
-    """All that this commit points to. What the remote already has is not sent again."""
+    """Upload the data of this commit to the DVC remote. What the remote already has is not sent again."""
     with open_repository(root) as repository:
         try:
             repository.push(revs=[commit], workspace=False)
@@ -105,7 +105,7 @@ def push(root: Path, commit: str) -> None:
 
 
 def collect_garbage(root: Path, on_remote: bool) -> int:
-    """Keeps what the workspace, a branch or a tag points to. Returns the bytes freed in the cache."""
+    """Delete DVC's data that no workspace, branch, tag or experiment needs. Returns the bytes freed in the cache."""
     with open_repository(root) as repository:
         cache = Path(repository.cache.local_cache_dir)
 
