@@ -14,7 +14,7 @@ from ..config.data import Source
 from ..errors import InputError, first_line
 from .columns import count_known, mapped_names
 from .json_rows import json_rows
-from .limits import too_large, unpacked_limit
+from .limits import check_expansion
 from .rows import Notices, Row
 from .tables import csv_rows, xlsx_rows
 from .text_files import bounded_lines, open_text
@@ -51,8 +51,7 @@ def _unpack(opener: Callable[[Path], Any], packed: Path, plain: Path, name: str)
         with opener(packed) as source, plain.open("wb") as target:
             while chunk := source.read(2**22):
                 target.write(chunk)
-                if target.tell() > unpacked_limit(size):
-                    raise InputError(too_large(name, size))
+                check_expansion(name, size, target.tell())
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise InputError(f"{name} is damaged or cut short ({first_line(error)}).") from None
 
@@ -124,8 +123,7 @@ def _batches(path: Path, name: str, start: bytes) -> Iterator[Any]:
         if start.startswith(b"PAR1"):
             table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             groups = map(table.metadata.row_group, range(table.num_row_groups))
-            if sum(group.total_byte_size for group in groups) > unpacked_limit(size):
-                raise InputError(too_large(name, size))
+            check_expansion(name, size, sum(group.total_byte_size for group in groups))
             yield from table.iter_batches(_ARROW_BATCH, use_threads=False)
             return
         if start.startswith(b"ARROW1"):
@@ -136,6 +134,5 @@ def _batches(path: Path, name: str, start: bytes) -> Iterator[Any]:
         unpacked = 0
         for batch in batches:
             unpacked += batch.nbytes
-            if unpacked > unpacked_limit(size):
-                raise InputError(too_large(name, size))
+            check_expansion(name, size, unpacked)
             yield batch

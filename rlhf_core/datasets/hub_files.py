@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, errors
 
 from ..config.data import Source
 from ..errors import InputError, first_line
-from .listing import DataFile, Listing, Unreachable, unread_note
+from .listing import DataFile, Listing, Unreachable
 from .rows import as_list
 from .splits import DATASET_DICT, by_split, choose, is_data
 
@@ -63,8 +63,8 @@ def list_hub(source: Source) -> Listing:
         splits = _declared_splits(configs, names, source)
     else:
         splits = _splits_under(inner or source.subset, names)
-    files, unread = choose(splits, source)
-    listing = Listing(notes=unread_note(source, unread))
+    files, notes = choose(splits, source)
+    listing = Listing(notes=notes)
     for name, held_out in files:
         entry = entries[name]
         version = f"sha256:{entry.lfs.sha256}" if entry.lfs else f"blob:{entry.blob_id or info.sha}"

@@ -16,12 +16,6 @@ _NOT_PADDING = re.compile(f"[^{_PADDING}]")
 _WRAPPERS = ("train", "data", "rows", "records", "items", "examples")
 
 
-def _number(spelling: str) -> Number:
-    number = Number(spelling)
-    number.spelling = spelling
-    return number
-
-
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
@@ -32,7 +26,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # pandas writes NaN for a missing value.
-_DECODER = json.JSONDecoder(parse_float=_number, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False)
+_DECODER = json.JSONDecoder(parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False)
 
 
 def check_nesting(value: Any) -> None:

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..config.data import Source
 from ..errors import InputError
 
 
@@ -30,7 +29,3 @@ class DataFile:
 class Listing:
     files: list[DataFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-
-def unread_note(source: Source, splits: list[str]) -> list[str]:
-    return [f"{source.path}: not reading the split {split}; `held_out_split` would hold it out." for split in splits]

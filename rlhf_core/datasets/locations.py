@@ -12,7 +12,7 @@ from typing import Any
 
 from ..config.data import Source
 from ..errors import InputError, first_line
-from .listing import DataFile, Listing, Unreachable, unread_note
+from .listing import DataFile, Listing, Unreachable
 from .splits import by_split, choose, is_data
 
 
@@ -53,13 +53,13 @@ def _refuse_split_settings(source: Source) -> None:
 
 
 def _list_local(root: Path, source: Source) -> Listing:
-    path = root / os.path.expanduser(source.path)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    pattern = os.path.expanduser(source.path)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    path = root / pattern
     if path.is_dir():
-        files, unread = choose(by_split(names_under(path)), source)
-        return Listing([local_file(root, path / name, held) for name, held in files], unread_note(source, unread))
+        files, notes = choose(by_split(names_under(path)), source)
+        return Listing([local_file(root, path / name, held) for name, held in files], notes)
     matches = [path]
     if not path.exists():
-        pattern = os.path.expanduser(source.path)  # noqa: PTH111
         names = sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207 (it may be absolute)
         matches = [root / name for name in names if (root / name).is_file() and is_data(Path(name).name)]
     if not matches:
@@ -96,7 +96,7 @@ def _list_s3(source: Source) -> Listing:
     import fsspec
 
     key = source.path.removeprefix("s3://").rstrip("/")
-    unread: list[str] = []
+    listing = Listing()
     with _s3_errors(source.path):
         store = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
         found = store.glob(key, detail=True) if "*" in key else store.find(key, detail=True)
@@ -108,9 +108,8 @@ def _list_s3(source: Source) -> Listing:
         _refuse_split_settings(source)
         files = [(name, False) for name in sorted(found) if name == key or is_data(name.rpartition("/")[2])]
     else:
-        files, unread = choose(by_split([name.removeprefix(key + "/") for name in found]), source)
+        files, listing.notes = choose(by_split([name.removeprefix(key + "/") for name in found]), source)
         files = [(f"{key}/{name}", held_out) for name, held_out in files]
-    listing = Listing(notes=unread_note(source, unread))
     for name, held_out in files:
         size, version = found[name]["size"], "etag:" + found[name]["ETag"].strip('"')
         listing.files.append(DataFile(f"s3://{name}", size, partial(_download, store, name), held_out, None, version))

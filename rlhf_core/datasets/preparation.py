@@ -23,12 +23,10 @@ from .chat import Renderer
 from .listing import Listing
 from .prepared import BATCH_ROWS, Record, write_rows, write_splits
 from .reading import Account, flaw, read_examples, words
-from .rows import Example
+from .rows import Example, Notices
 from .selection import Hashes, Mask
 from .sources import KINDS, refresh_pins, sources_of
 from .tokenising import Numbered, Tokeniser
-
-__all__ = ["KINDS", "Progress", "prepare_data"]
 
 Sources = list[tuple[Source, Listing]]
 SplitPrompts = tuple[Hashes, Hashes]  # of the training rows, and of the held-out rows
@@ -38,14 +36,10 @@ _BATCH_BYTES = 2**21
 _STAND_INS: dict[Kind, tuple[Kind, ...]] = {"sft": ("preference",), "prompts": ("preference", "sft")}
 
 
-class Progress(Protocol):
+class Progress(Notices, Protocol):
     def phase(self, name: str, total: int, unit: str) -> None: ...
 
     def advance(self, count: int) -> None: ...
-
-    def note(self, text: str) -> None: ...
-
-    def warn(self, text: str) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ and `manifest.json`. The same rows always give the same bytes, because DVC hashe
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -70,12 +70,6 @@ class PreparedSplit:
         return records
 
 
-def _batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while batch := list(itertools.islice(iterator, size)):
-        yield batch
-
-
 def write_rows(folder: Path, records: Iterable[Record]) -> int:
     """Stream the records of both splits to disk, and count them. `write_splits` completes the folder."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -83,9 +77,10 @@ def write_rows(folder: Path, records: Iterable[Record]) -> int:
         (folder / name).unlink(missing_ok=True)  # each may be a link into DVC's cache
     # Dates, decimals and bytes of Parquet files reach reward functions as text.
     to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
+    remaining = iter(records)
     count = 0
     with pa.OSFile(str(folder / "rows.arrow"), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
-        for batch in _batched(records, BATCH_ROWS):
+        while batch := list(itertools.islice(remaining, BATCH_ROWS)):
             sources = [to_json([record.prompt, record.answers, record.tools, record.fields]) for record in batch]
             columns = [
                 [record.group.prompt for record in batch],
@@ -108,14 +103,6 @@ def write_splits(folder: Path, train: ArrayLike, held_out: ArrayLike) -> None:
 
 
 def write_prepared(folder: Path, train: Iterable[Record], held_out: Iterable[Record] = ()) -> None:
-    train_rows = 0
-
-    def both() -> Iterator[Record]:
-        nonlocal train_rows
-        for record in train:
-            train_rows += 1
-            yield record
-        yield from held_out
-
-    rows = write_rows(folder, both())
-    write_splits(folder, np.arange(train_rows), np.arange(train_rows, rows))
+    train = list(train)
+    rows = write_rows(folder, itertools.chain(train, held_out))
+    write_splits(folder, np.arange(len(train)), np.arange(len(train), rows))

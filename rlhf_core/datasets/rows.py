@@ -64,7 +64,8 @@ def as_list(value: Any) -> list[Any]:
 class Number(float):
     """A JSON number that remembers its spelling, so that the answer `1.50` does not become `1.5`."""
 
-    spelling: str
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
 
 
 class Unreadable(str):

@@ -43,7 +43,7 @@ def by_split(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def choose(splits: Mapping[str, list[str]], source: Source) -> tuple[list[tuple[str, bool]], list[str]]:
-    """The files to read, each with whether it is held out, and the splits that are not read."""
+    """The files to read, each with whether it is held out, and a note on each split that is not read."""
     only = next(iter(splits)) if len(splits) == 1 else "train"
     wanted = {source.split or only: False} | ({source.held_out_split: True} if source.held_out_split else {})
     if not splits:
@@ -57,4 +57,6 @@ def choose(splits: Mapping[str, list[str]], source: Source) -> tuple[list[tuple[
                 "data.sources, --split on the command line."
             )
     files = [(name, held_out) for split, held_out in wanted.items() for name in splits[split]]
-    return files, [split for split in splits if split not in wanted]
+    unread = [split for split in splits if split not in wanted]
+    notes = [f"{source.path}: not reading the split {split}; `held_out_split` would hold it out." for split in unread]
+    return files, notes

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from ..config.data import Source
 from ..errors import InputError, first_line
 from .columns import count_known, mapped_names
-from .limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG, too_large, unpacked_limit
+from .limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG, check_expansion
 from .rows import BadRow, Notices, Row, Unreadable, excerpt
 from .text_files import bounded_lines
 
@@ -148,8 +148,7 @@ def xlsx_rows(path: Path, name: str, source: Source, notices: Notices) -> Iterat
         with zipfile.ZipFile(path) as archive:
             if "xl/workbook.xml" not in archive.namelist():
                 raise InputError(f"{name} is an archive but not an xlsx workbook. Unpack it, or save it as xlsx.")
-            if sum(entry.file_size for entry in archive.infolist()) > unpacked_limit(path.stat().st_size):
-                raise InputError(too_large(name, path.stat().st_size))
+            check_expansion(name, path.stat().st_size, sum(entry.file_size for entry in archive.infolist()))
         with path.open("rb") as first, path.open("rb") as second:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions that play no part here
                 values = openpyxl.load_workbook(first, read_only=True, data_only=True)

@@ -130,6 +130,7 @@ def memory_by_phase(
     phases: Mapping[str, list[Part]], conditions: Conditions, uses_deepspeed: bool, trims: bool = False
 ) -> dict[str, PhaseMemory]:
     """Add process and allocator overhead to each phase. A worker that `trims` returns freed memory when idle."""
-    process = Part("process", overheads.worker_process(conditions.on_gpu, uses_deepspeed), "host")
+    size = overheads.WORKER + overheads.DEEPSPEED * uses_deepspeed + overheads.CUDA_PROCESS * conditions.on_gpu
+    process = Part("process", size, "host")
     phases = phases if conditions.on_gpu else _with_heap(phases, trims)
     return {phase: _phase_memory([process, *parts], conditions) for phase, parts in phases.items()}

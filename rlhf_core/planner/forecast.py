@@ -11,9 +11,9 @@ from ..config.cluster import Cluster, SamplerRole
 from ..config.files import Settings
 from ..config.hardware import NodeSpec
 from .choices import Option, model_options, sampler_options
-from .footprints import LOADING, Conditions, Footprint, Place
+from .footprints import LOADING, Conditions, Place
 from .hardware import cpu_has_bf16
-from .placement import Placement, each_node, placements
+from .placement import Placement, placements
 from .pools import pool_of, pool_sizes
 from .search import Choice, fastest_within, footprints_of, least_over
 from .usage import MARGIN, Load, MemoryUsage, Site
@@ -29,10 +29,6 @@ class Forecast:
     placement: Placement
     choice: Choice
     loads: Sequence[Load]
-
-    @property
-    def footprints(self) -> dict[str, Footprint]:
-        return footprints_of(self.choice)
 
     @functools.cached_property
     def tightest(self) -> Load | None:
@@ -87,7 +83,7 @@ class Scenario:
         conditions = Conditions(precision, gpu_memory, workload.syncs * sampler.sync_bucket_mib * 2**20)
         roles = dict.fromkeys(model.role for model in workload.models)
         block = {pool_of(cluster, "sampler"): sampler.tensor_parallel} if "sampler" in roles else {}
-        machines = each_node(nodes)
+        machines = [node for node in nodes for _ in range(node.count)]
         ways = placements(pool_sizes(cluster, roles), machines, block) if roles else [{}]
         self.usages = [MemoryUsage(workload, cluster, machines, placement, conditions) for placement in ways]
         self.options: dict[str, list[Option]] = {}

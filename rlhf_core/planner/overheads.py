@@ -24,7 +24,3 @@ DEVICE_FRAGMENTATION = 0.05
 
 #: Ray kills a worker once a node's memory is this full.
 RAY_KILLS_AT = 0.95
-
-
-def worker_process(on_gpu: bool, uses_deepspeed: bool) -> int:
-    return WORKER + DEEPSPEED * uses_deepspeed + CUDA_PROCESS * on_gpu

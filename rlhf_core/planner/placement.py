@@ -10,10 +10,6 @@ from .pools import refusal
 Placement = Mapping[str, tuple[int, ...]]
 
 
-def each_node(nodes: Sequence[NodeSpec]) -> list[NodeSpec]:
-    return [node for node in nodes for _ in range(node.count)]
-
-
 def _fill(sizes: Mapping[str, int], free: list[int], block: Mapping[str, int], how: str) -> Placement | None:
     """Assign each pool's devices to nodes, `block` at a time, or return None if they do not fit. `packed` fills the
     nodes in order, `apart` starts each pool on the emptiest one, and `spread` deals every pool out over all."""

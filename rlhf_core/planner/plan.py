@@ -14,6 +14,7 @@ from .forecast import Forecast, Scenario, forecast
 from .hardware import detect_node
 from .placement import Placement
 from .remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
+from .search import footprints_of
 from .usage import MARGIN, OBJECT_STORE, Item, Load, Site, itemise
 from .uses import StageModels
 
@@ -100,7 +101,7 @@ class MemoryPlan:
         return [f"The plan takes the layers of {name} to be like Llama's." for name in sorted(unknown)]
 
     def items_of(self, load: Load) -> list[Item]:
-        return itemise(load, self.forecast.footprints)
+        return itemise(load, footprints_of(self.forecast.choice))
 
     def to_json(self) -> dict[str, Any]:
         """The plan as JSON. Items with one `site` and `phase` add up to that node's or GPU's peak in the phase."""

@@ -58,9 +58,6 @@ class Load(NamedTuple):
 class Item:
     """The bytes that one role uses for one purpose, on a node or on one of its GPUs."""
 
-    place: Place
-    nodes: tuple[int, ...]
-    phase: str
     role: str
     what: str
     size: int
@@ -162,7 +159,7 @@ def itemise(load: Load, footprints: Mapping[str, Footprint]) -> list[Item]:
     """The parts that a load is the sum of, largest first."""
     site = load.site
     if site.is_vllm_share:
-        return [Item("device", site.nodes, load.phase, "sampler", "weights and one answer's cache", round(load.used))]
+        return [Item("sampler", "weights and one answer's cache", round(load.used))]
     sizes: dict[tuple[str, str], float] = {("node", part.what): part.size for part in site.fixed}
     once: dict[str, tuple[str, Part]] = {}
     for name, count in site.residents.items():
@@ -173,5 +170,5 @@ def itemise(load: Load, footprints: Mapping[str, Footprint]) -> list[Item]:
                 sizes[name, part.what] = sizes.get((name, part.what), 0) + count * part.size
     for name, part in once.values():
         sizes[name, part.what] = sizes.get((name, part.what), 0) + part.size
-    items = (Item(site.place, site.nodes, load.phase, role, what, round(size)) for (role, what), size in sizes.items())
+    items = (Item(role, what, round(size)) for (role, what), size in sizes.items())
     return sorted((item for item in items if item.size), key=lambda item: -item.size)

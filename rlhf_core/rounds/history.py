@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ..errors import InputError, first_line, require_format
 from ..storage.store import Store
@@ -110,7 +110,7 @@ def _read(schema: type[Stored], path: Path) -> Stored:
         stored = json.loads(path.read_bytes())
         require_format(path, stored["format"], 1)
         return schema.model_validate(stored)
-    except (ValidationError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}). `git restore` brings it back.") from None
 
 
