@@ -14,6 +14,8 @@ class Mirror(BaseHTTPRequestHandler):
         exists = wanted and (self.server.models / wanted[1]).is_dir()
         file = exists and self.server.models / wanted[1] / wanted[2]
         content = file.read_bytes() if file and file.is_file() else None
+        if content == b"forbidden":
+            return self.send_error(403)
         self.send_response(404 if content is None else 200)
         if exists:
             self.send_header("X-Repo-Commit", hashlib.sha1(wanted[1].encode()).hexdigest())

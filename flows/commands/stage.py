@@ -71,12 +71,13 @@ def _end_with(processes: list["psutil.Process"], orphaned: threading.Event) -> N
 
 def preload() -> None:
     """Import, in the fork server, what stages and workers need. CUDA does not survive a fork, so a GPU ends it."""
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     import_quickly("rlhf_core.workers.device")
     from rlhf_core.workers.device import gpu_count
 
     if gpu_count():
         sys.exit()
-    os.environ.update(DS_ACCELERATOR="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    os.environ["DS_ACCELERATOR"] = "cpu"
     for module in PRELOADED:
         import_quickly(module)
 

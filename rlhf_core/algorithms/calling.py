@@ -6,8 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError, RunError
+from ..errors import InputError, RunError, first_line
 from ..runtime.functions import Function
+
+
+def _gradient(function: Function, loss: Tensor, policy: Tensor) -> Tensor:
+    try:
+        return torch.autograd.grad(loss.sum(), policy, retain_graph=True)[0]
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise InputError(
+            f"The {function} has no gradient towards the policy's log-probs ({first_line(error)})."
+        ) from None
 
 
 def call_checked(
@@ -17,7 +28,10 @@ def call_checked(
 
     A loss must also have a finite gradient towards `policy`. Padding, which `offered["mask"]` marks, is not checked.
     """
-    result = function(**offered)
+    # It gets copies, which it may change in place, and the tensors that it makes land on the same device as those.
+    copies = {name: value.clone() for name, value in offered.items() if isinstance(value, Tensor)}
+    with torch.device("cpu" if policy is None else policy.device):
+        result = function(**{**offered, **copies})
     if not isinstance(result, Tensor) or result.shape not in shapes.values():
         found = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
         wanted = " or ".join(f"for each {unit}, here {tuple(shape)}" for unit, shape in shapes.items())
@@ -26,14 +40,9 @@ def call_checked(
         result = (result[:, None] if result.dim() == 1 else result).where(offered["mask"], 0)
     checked = {"a value": result}
     if policy is not None:
-        gradient = (
-            result.requires_grad and torch.autograd.grad(result.sum(), policy, retain_graph=True, allow_unused=True)[0]
-        )
-        if not isinstance(gradient, Tensor):
-            raise InputError(f"The {function} has no gradient: its result must follow from the policy's log-probs.")
-        checked["a gradient"] = gradient
+        checked["a gradient"] = _gradient(function, result, policy)
     for what, values in checked.items():
         # Where the inputs are broken already, the model is at fault, and the stage says so.
         if not values.isfinite().all() and all(x.isfinite().all() for x in offered.values() if isinstance(x, Tensor)):
-            raise RunError(f"The {function} gave {what} that is NaN or infinite, so nothing was published.")
+            raise RunError(f"The {function} gave {what} that is NaN or infinite, so the stage cannot go on.")
     return result

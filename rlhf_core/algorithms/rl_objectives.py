@@ -21,10 +21,12 @@ def estimate_advantages(
     offered = {"rewards": rewards, "token_rewards": token_rewards, "mask": mask}
     if values is not None:
         offered["values"] = values
-    copies = {name: tensor.clone() for name, tensor in offered.items()}  # it may change them in place
     settings = {"group_size": ppo.samples, "gamma": ppo.gamma, "lam": ppo.lam}
+    # Unless it names them, the KL penalty that they hold goes into the loss, so `**kwargs` must not get them.
+    if "token_rewards" in function.arguments(offered | settings) and not function.takes("token_rewards"):
+        del offered["token_rewards"]
     shapes = {"answer": rewards.shape, "token": mask.shape}
-    return call_checked(function, copies | settings, shapes).detach().float()
+    return call_checked(function, offered | settings, shapes).detach().float()
 
 
 @dataclass(frozen=True)

@@ -48,14 +48,15 @@ def _joined(block: str, name: str) -> str:
 _FIRST_KEYS = {_joined(block, name) for block, names in _FIRST_RELEASE.items() for name in names.split()}
 #: Each later setting's default, by dotted key.
 LATER_DEFAULTS = {
-    key: to_jsonable_python(field.default)
+    key: to_jsonable_python(field.get_default(call_default_factory=True))
     for key, field in fields_by_key(Params).items()
     if key not in _FIRST_KEYS and not field.is_required()
 }
 
 
 def _is_unused(key: str, value: Any) -> bool:
-    return key in LATER_DEFAULTS and (value == LATER_DEFAULTS[key] or without_unused(value, key) == {})
+    """Whether this is a later setting with its default. A block's default may be written out only in part."""
+    return key in LATER_DEFAULTS and without_unused(value, key) == without_unused(LATER_DEFAULTS[key], key)
 
 
 def without_unused(values: Any, block: str = "") -> Any:
@@ -70,6 +71,8 @@ def without_unused(values: Any, block: str = "") -> Any:
 
 def spelled_like(values: Any, written: Any, block: str = "") -> Any:
     """Copy `values`, adding or dropping later settings at their defaults so as to match the keys of `written`."""
+    if isinstance(values, list) and isinstance(written, list) and len(values) == len(written):
+        return [spelled_like(item, other, block) for item, other in zip(values, written, strict=True)]
     if not (isinstance(values, Mapping) and isinstance(written, Mapping)):
         return values
     result = {}

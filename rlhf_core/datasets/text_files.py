@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import chardet
 
@@ -18,24 +18,35 @@ _LEGACY = [*(f"cp{n}" for n in (*range(1250, 1258), 874, 932, 949)), "gb18030", 
 SAMPLE_BYTES = 2**24
 
 
-def detect_encoding(sample: bytes) -> str:
-    choices = [*_MARKED, *_UNMARKED, *_LEGACY]
-    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=choices, compat_names=False)["encoding"]
-    return "utf-8" if found in (None, "ascii") else str(found)
+def detect_encoding(sample: bytes) -> tuple[str, bool]:
+    """Return the likeliest encoding, and whether it is more than a guess. Windows-1252 wins unless it is far behind."""
+    options: dict[str, Any] = {"include_encodings": [*_MARKED, *_UNMARKED, *_LEGACY], "compat_names": False}
+    guesses = chardet.detect_all(sample, ignore_threshold=True, max_bytes=len(sample) + 1, **options)
+    best, confidence = guesses[0]["encoding"], guesses[0]["confidence"]
+    if best not in _LEGACY:
+        return best if best and best != "ascii" else "utf-8", True
+    if any(guess["encoding"] == "cp1252" and 10 * guess["confidence"] > confidence for guess in guesses):
+        return "cp1252", True
+    return str(best), confidence > 0.15 and len(sample) > 100
 
 
 def open_text(path: Path, name: str, encoding: str | None, notices: Notices) -> TextIO:
     """Open a file, with every line ending read as `\\n`. All of it is known to decode before any row is used."""
     with path.open("rb") as file:
         sample = file.read(SAMPLE_BYTES) + file.readline(SAMPLE_BYTES)  # so that no character is cut in two
-    codec = detect_encoding(sample)
+    codec, is_sure = detect_encoding(sample)
     if encoding and codec not in _MARKED:
         codec = encoding
     elif codec in _LEGACY:
         as_utf8 = sample.decode(errors="replace")
+        line = _first_undecodable_line(path, "utf-8")
         if 2 * as_utf8.count("\ufffd") <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):
-            line = _first_undecodable_line(path, "utf-8")
             raise InputError(f"{name}, line {line}: not valid UTF-8, though other lines are. Mend or remove that line.")
+        if not is_sure:
+            raise InputError(
+                f"{name}, line {line}: not UTF-8, and its encoding would be a guess ({codec}?). Save the file as "
+                "UTF-8, or name the encoding: `encoding` in data.sources, --encoding on the command line."
+            )
         notices.warn(f"{name} is not UTF-8 and is read as {codec}. If its text looks wrong, set `encoding`.")
     if "\0" in (start := sample[:4096].decode(codec, errors="replace")):
         line = start.partition("\0")[0].count("\n") + 1

@@ -19,7 +19,7 @@ Read = Callable[[str], str | None]
 def decode(raw: bytes, name: str) -> str:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{name} is larger than {MAX_BYTES >> 20} MiB, which no launch script is.")
-    text = raw.decode(detect_encoding(raw), errors="replace")
+    text = raw.decode(detect_encoding(raw)[0], errors="replace")
     if "\0" in text:
         raise InputError(f"{name} is not a text file.")
     return text

@@ -35,12 +35,8 @@ def local_path(root: Path, name: str) -> Path | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that `transformers` would read. Safetensors come first."""
-    for name in hub.WEIGHT_FILES:
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return [folder / shard for shard in hub.shards_of(index)]
-    return []
+    found = next((name for name in hub.weight_names(folder) if (folder / name).exists()), None)
+    return [folder / shard for shard in hub.shards_of(folder, found)] if found else []
 
 
 def _check_weights(folder: Path, where: str) -> None:

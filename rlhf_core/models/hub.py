@@ -11,14 +11,21 @@ from pathlib import Path
 
 from .remote_code import code_is_trusted, runs_own_code
 
-#: In the order in which `transformers` looks for them. Each may instead be shards, with an index.
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 #: Files that only some models have. LLaMA-Factory keeps a reward model's head in the last two.
 _OPTIONAL_FILES = ("generation_config.json", "value_head.safetensors", "value_head.bin")
 
 
-def shards_of(index: Path) -> list[str]:
-    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+def weight_names(folder: Path) -> list[str]:
+    """The files in which `transformers` looks for weights, in its order. An index stands for its shards."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # loading the config says what is wrong with it
+        return [json.loads((folder / "config.json").read_bytes())["transformers_weights"]]
+    return [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
+
+
+def shards_of(folder: Path, name: str) -> list[str]:
+    if not name.endswith(".index.json"):
+        return [name]
+    return sorted(set(json.loads((folder / name).read_bytes())["weight_map"].values()))
 
 
 @functools.cache
@@ -44,19 +51,22 @@ def _download_weights(name: str, revision: str, folder: Path) -> None:
     def fetch_if_there(file: str) -> bool:
         # The cache also remembers the files that a commit does not have.
         if try_to_load_from_cache(name, file, revision=folder.name) is None:
-            with suppress(errors.EntryNotFoundError):
+            try:
                 fetch(file)
+            except errors.LocalEntryNotFoundError as error:
+                # A failed request is no proof that there is no such file, but a cached model has to load offline.
+                if not was_cached and getattr(getattr(error.__cause__, "response", None), "status_code", 0) != 404:
+                    raise
+            except errors.RemoteEntryNotFoundError:
+                pass
         return (folder / file).exists()
 
+    was_cached = any((folder / file).exists() for file in weight_names(folder))
     for file in _OPTIONAL_FILES:
         fetch_if_there(file)
-    for file in WEIGHT_FILES:
-        if fetch_if_there(file):
-            return
-        if fetch_if_there(index := f"{file}.index.json"):
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(fetch, shards_of(folder / index)))
-            return
+    if found := next(filter(fetch_if_there, weight_names(folder)), None):
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(fetch, shards_of(folder, found)))
 
 
 def download(name: str, revision: str, needs: str) -> Path:

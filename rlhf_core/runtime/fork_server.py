@@ -14,8 +14,10 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
 import traceback
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,7 +36,10 @@ def _is_ours(connection: socket.socket) -> bool:
 
 
 def _address() -> str:
-    return f"\0rlhf-{os.environ[SERVER]}"
+    """The socket's name. A process that differs in what a fork cannot take over gets a server of its own."""
+    read_on_import = sorted(item for item in os.environ.items() if item[0].startswith(("HF_", "PYTHONPATH")))
+    inherited = (sys.prefix, os.nice(0), os.sched_getaffinity(0), read_on_import)
+    return f"\0rlhf-{os.environ[SERVER]}-{zlib.crc32(repr(inherited).encode())}"
 
 
 def is_enabled() -> bool:
@@ -69,9 +74,11 @@ def run_in_fork(function: str) -> None:
 
         def forward(number: int, _: object) -> None:
             with suppress(ProcessLookupError):
-                os.kill(pid, number)
+                os.kill(pid, signal.SIGSTOP if number == signal.SIGTSTP else number)
+            if number == signal.SIGTSTP:
+                os.kill(os.getpid(), signal.SIGSTOP)
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP, signal.SIGCONT):
             signal.signal(number, forward)
         status = replies.read()
     if not status:
@@ -95,6 +102,7 @@ def _take_over(connection: socket.socket) -> str:
     fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
+    os.register_at_fork(after_in_child=lambda: connection.fileno() < 0 or os.close(connection.detach()))
     connection.sendall(b"%d\n" % os.getpid())
     return request["function"]
 
@@ -110,6 +118,7 @@ def _live_as_fork(connection: socket.socket) -> NoReturn:
         traceback.print_exc()
     finally:
         with suppress(BaseException):
+            threading._shutdown()  # type: ignore[attr-defined]  # as the interpreter does at its end
             atexit._run_exitfuncs()
             sys.stdout.flush()
         with suppress(OSError):

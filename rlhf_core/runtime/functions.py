@@ -24,6 +24,11 @@ def _run_file(path: Path, code: bytes) -> ModuleType:
     return module
 
 
+def forget_files() -> None:
+    """Have each file run anew when it is next used, so that the state that its functions kept is gone."""
+    _run_file.cache_clear()
+
+
 @dataclass(frozen=True)
 class Function:
     """A function by name. It carries its file's content, so it also runs on a worker that lacks the file."""

@@ -77,8 +77,10 @@ def _graph(root: Path) -> Iterator[Step]:
                     f"This release has a stage {name} of its own. Rename yours in {DVC_FILE} and {LOCK_FILE}."
                 )
         for item in stage.added if "cmd" in entries.get(name, ()) else ():
-            listed = entries[name].setdefault("deps" if item in stage.deps else "params", [])
-            if item not in listed:
+            key = "deps" if item in stage.deps else "params"
+            if item not in (listed := entries[name].setdefault(key, [])):
+                if getattr(listed, "anchor", None) and listed.anchor.value:  # other stages share that list
+                    listed = entries[name][key] = list(listed)
                 listed.append(item)
                 additions.append(f"{item} to {name}")
     if additions:

@@ -147,10 +147,22 @@ def test_other_scripts_are_detected_with_a_warning(tmp_path, encoding, text):
         ("cp1251", "Привет"),
     ],
 )
-def test_a_few_words_in_a_legacy_encoding_are_read_with_a_warning(tmp_path, encoding, text):
-    heard = Heard()
-    assert show(write(tmp_path / "a.csv", f"text\n{text}\n".encode(encoding)), "pretrain", heard) == [{"text": text}]
-    assert f"read as {encoding}" in heard.warnings[0]
+def test_an_encoding_is_not_guessed_from_too_little(tmp_path, encoding, text):
+    path = write(tmp_path / "a.csv", f"text\n{text}\n".encode(encoding))
+    with pytest.raises(InputError, match=r"a\.csv, line 2: not UTF-8.*--encoding"):
+        show(path, "pretrain")
+    assert show(path, "pretrain", encoding=encoding) == [{"text": text}]
+
+
+@pytest.mark.parametrize(
+    "text", ["Il est à Paris. Voilà", "La città è Roma", "¿Cómo estás?", "É Lisboa", "5 µm ± 2 °C"]
+)
+@pytest.mark.parametrize("rows", [1, 200])
+def test_western_text_is_not_taken_for_another_script(tmp_path, text, rows):
+    assert (
+        show(write(tmp_path / "a.csv", b"text\n" + f"{text}\n".encode("cp1252") * rows), "pretrain")
+        == [{"text": text}] * rows
+    )
 
 
 def test_a_named_encoding_is_used_unless_the_file_has_a_byte_order_mark(tmp_path):

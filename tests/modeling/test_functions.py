@@ -4,13 +4,17 @@ import pickle
 
 import pytest
 import torch
+from model_kit import CPU, random_groups
 
 from rlhf_core.algorithms import orpo
+from rlhf_core.algorithms.objectives import Preference
 from rlhf_core.algorithms.selection import preference_loss
 from rlhf_core.algorithms.trial import try_preference_loss, try_rl_functions
 from rlhf_core.config.algorithms import PREFERENCE_LOSSES, RL_ALGORITHMS
 from rlhf_core.config.params import Dpo, Ppo
 from rlhf_core.errors import RlhfError
+from rlhf_core.modeling.networks import Output
+from rlhf_core.modeling.packing import pack
 from rlhf_core.runtime.functions import find_function
 
 
@@ -38,6 +42,8 @@ def test_each_algorithm_passes_the_checks_that_a_users_functions_get(name):
         ("dpo.loss", "lambda chosen: (0 * chosen).sqrt()", "a gradient that is NaN"),
         ("dpo.loss", "lambda chosen: chosen.detach()", "has no gradient"),
         ("dpo.loss", "lambda chosen: 1 / 0", r"raised ZeroDivisionError.*own\.py, line 1"),
+        ("dpo.loss", "lambda chosen: chosen.sigmoid().add_(1)", "has no gradient.*inplace"),
+        ("ppo.advantage", "lambda **given: given['token_rewards']", "raised KeyError"),
         ("dpo.loss", "(", r"\(SyntaxError"),
         ("dpo.loss", "3", "is not a callable"),
         ("ppo.loss", "lambda ratio: ratio.T", r"for each answer, here \(8,\) or for each token, here \(8, 16\)"),
@@ -74,3 +80,23 @@ def test_orpo_stays_finite_for_an_answer_that_is_certain_or_hopeless():
     log_probs = torch.tensor([0.0, -1e4], requires_grad=True)
     loss = orpo.loss(log_probs, log_probs.flip(0), torch.ones(2), torch.ones(2), 0.1).sum()
     assert loss.isfinite() and torch.autograd.grad(loss, log_probs)[0].isfinite().all()
+
+
+def test_a_loss_may_change_its_arguments_in_place(tmp_path):
+    def result(name):
+        dpo, log_probs = Dpo(loss=f"own.py:{name}", nll_coef=1), torch.linspace(-3, -1, 5, requires_grad=True)
+        objective = Preference(*preference_loss(tmp_path, dpo), dpo, pairs=1, chosen_tokens=2)
+        loss, shares = objective(Output(log_probs), pack(random_groups((2, 2, 3)), CPU), {})
+        return shares, torch.autograd.grad(loss, log_probs)
+
+    (tmp_path / "own.py").write_text(
+        "f = lambda chosen, rejected: rejected - chosen / 9\ng = lambda chosen, rejected: rejected - chosen.div_(9)"
+    )
+    torch.testing.assert_close(result("g"), result("f"))
+
+
+def test_the_trial_leaves_no_state_behind_and_gives_rewards_that_a_success_rate_could_be(tmp_path):
+    code = "seen = []\ndef f(rewards):\n    seen.append(1)\n    return len(seen) / (rewards * (1 - rewards)).sqrt()"
+    (tmp_path / "own.py").write_text(code)
+    try_rl_functions(tmp_path, Ppo(advantage="own.py:f"))
+    assert find_function(tmp_path, "function", "own.py:f")(rewards=torch.tensor(0.5)) == 2

@@ -11,7 +11,7 @@ from workspace_kit import command, finish, start
 from rlhf_core.runtime import fork_server
 
 JOBS = """
-import os, re, sys, time
+import concurrent.futures, os, re, sys, time
 
 def preload():
     os.preloaded = True
@@ -19,6 +19,10 @@ def preload():
 def report():
     print(hasattr(os, "preloaded"), os.environ["NOTE"], os.getcwd(), sys.argv[1:])
     sys.exit(3)
+
+def keep_a_pool():
+    os.pool = concurrent.futures.ProcessPoolExecutor(1)
+    print(os.pool.submit(os.getpid).result())
 
 def wait():
     try:
@@ -80,6 +84,16 @@ def test_a_client_and_its_fork_end_together(folder, job, target, sent, status):
     (client if target == "client" else fork).send_signal(sent)
     finish(client, expect=status)
     assert has_ended(fork)
+
+
+def test_a_client_that_a_fork_could_not_stand_in_for_does_its_own_work(folder):
+    for prefix in (["nice"], ["env", "HF_HOME=elsewhere"]):
+        output = command(folder, *prefix, sys.executable, "-c", CLIENT, "report", expect=3, environment={"NOTE": ""})
+        assert output.startswith("False")
+
+
+def test_a_fork_ends_the_pool_that_a_users_function_keeps(folder):
+    assert not psutil.pid_exists(int(command(folder, sys.executable, "-c", CLIENT, "keep_a_pool")))
 
 
 def signal_is_caught(pid, number):

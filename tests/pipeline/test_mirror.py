@@ -49,14 +49,21 @@ def test_a_model_arrives_with_all_that_it_needs_and_no_more_and_then_loads_offli
     )
     (org / "code/layers.py").write_text("from .parts import Model\n")
     (org / "code/parts.py").write_text("from transformers import LlamaForCausalLM as Model\n")
-    expected |= {f"org/{name}": names(org / name) for name in ("shards", "bin", "code")}
+    config = save_model(org / "named") / "config.json"
+    (org / "named/model.safetensors").rename(org / "named/mine.safetensors")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"transformers_weights": "mine.safetensors"}))
+    expected |= {f"org/{name}": names(org / name) for name in ("shards", "bin", "code", "named")}
     wanted = dict.fromkeys(expected, "weights")
     assert "model.safetensors.index.json" in expected["org/shards"] and "chat_template.jinja" in expected["org/chat"]
 
     save_model(org / "planned")
     (org / "adapter").mkdir()
     (org / "adapter/adapter_config.json").write_text("{}")
-    found = find(wanted | {"org/planned": "config", "org/adapter": "weights", "org/gone": "weights"})
+    (save_model(org / "partly") / "generation_config.json").write_text("forbidden")
+    found = find(
+        wanted | {"org/planned": "config"} | dict.fromkeys(["org/adapter", "org/gone", "org/partly"], "weights")
+    )
+    assert "the hub did not give it" in found.pop("org/partly")
     assert found.pop("org/planned") == ["config.json"]
     assert "only a LoRA adapter" in found.pop("org/adapter")
     assert "model.name: cannot load org/gone: it is no folder, and the hub did not give it" in found.pop("org/gone")

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from rlhf_core.config import later_settings
 from rlhf_core.config.files import build_settings, load_settings, parse_assignments, update_settings, write_settings
+from rlhf_core.config.later_settings import spelled_like, without_unused
 from rlhf_core.errors import InputError
 from rlhf_core.planner.pools import pool_sizes
 
@@ -74,3 +76,13 @@ def test_placements(placement, sizes):
 def test_the_settings_page_is_current():
     page = subprocess.check_output([sys.executable, REPOSITORY / "scripts/settings_page.py"], text=True)
     assert (REPOSITORY / "docs/settings.md").read_text() == page, "python scripts/settings_page.py > docs/settings.md"
+
+
+def test_a_later_setting_counts_only_once_it_is_used(monkeypatch):
+    later = {"ppo.extra": None, "ppo.extra.size": 1, "memo": {"size": 1}, "memo.size": 1, "data.sources.tag": None}
+    monkeypatch.setattr(later_settings, "LATER_DEFAULTS", later)
+    switched_on = {"ppo": {"extra": {"size": 1}}}
+    assert without_unused({"ppo": {"extra": None}, "memo": {}}) == {"ppo": {}} != without_unused(switched_on)
+    assert spelled_like(switched_on, {"ppo": {}}) == switched_on
+    plain, written = ({"data": {"sources": [{"path": "a", **more}]}} for more in ({}, {"tag": None}))
+    assert spelled_like(plain, written) == written and spelled_like(written, plain) == plain

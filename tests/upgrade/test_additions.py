@@ -74,3 +74,14 @@ def test_a_stage_that_the_user_removed_stays_out_and_one_of_theirs_is_never_repl
     next_release()
     with pytest.raises(InputError, match="a stage audit of its own"):
         upgrading.upgrade(root)
+
+
+def test_a_stage_that_shares_a_list_with_ours_gains_no_dependency(root):
+    graph = read_yaml(root / "dvc.yaml")
+    shared = graph["stages"]["ppo"]["deps"]
+    shared.yaml_set_anchor("inputs")
+    graph["stages"]["mine"] = {"cmd": "true", "deps": shared}
+    write_yaml(root / "dvc.yaml", graph)
+    upgrading.upgrade(root)
+    stages = read_yaml(root / "dvc.yaml")["stages"]
+    assert stages["mine"]["deps"] == shared and stages["ppo"]["deps"] == STAGES["ppo"].deps
