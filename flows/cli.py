@@ -6,9 +6,11 @@ import signal
 import sys
 from collections.abc import Sequence
 from types import FrameType
+from typing import Annotated
 
 import typer
 
+from rlhf_core import __version__
 from rlhf_core.errors import RlhfError
 from rlhf_core.runtime.environment import prepare_environment
 
@@ -34,10 +36,16 @@ COMMANDS = {
 }
 
 
+def _rlhf(version: Annotated[bool, typer.Option("--version", help="Print the release.")] = False) -> None:
+    """Train language models from human feedback: SFT, reward model, PPO and DPO."""
+    if version:
+        print(__version__)
+
+
 def build_app(wanted: Sequence[str] = ()) -> typer.Typer:
     """Build the command line. If `wanted` holds a command's name, the other commands are not imported."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="Train language models from human feedback: SFT, reward model, PPO and DPO.")(lambda: None)
+    app.callback(invoke_without_command=True)(_rlhf)
     for name in COMMANDS.keys() & wanted or COMMANDS:
         command = pkgutil.resolve_name(f"{__package__}.commands.{COMMANDS[name]}")
         if isinstance(command, typer.Typer):

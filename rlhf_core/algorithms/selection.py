@@ -7,12 +7,18 @@ from ..config.params import Dpo, Ppo
 from ..errors import InputError
 from ..runtime.functions import Function, find_function
 
+PREFERENCE_ARGUMENTS = [
+    *(name.format(side) for name in ("{}", "reference_{}", "{}_lengths") for side in ("chosen", "rejected")),
+    *("mean_chosen_length", "beta", "margin", "label_smoothing"),
+]
+
 
 def preference_loss(root: Path, dpo: Dpo) -> tuple[Function, PreferenceLoss]:
     """The function of `dpo.loss`, and what it needs. For the user's own, that follows from its arguments."""
     if row := PREFERENCE_LOSSES.get(dpo.loss):
         return Function("dpo.loss function", f"{__package__}.{row.file}:loss"), row
     function = find_function(root, "dpo.loss function", dpo.loss)
+    function.arguments(dict.fromkeys(PREFERENCE_ARGUMENTS))
     if dpo.label_smoothing and not function.takes("label_smoothing"):
         raise InputError(f"dpo.label_smoothing is set, but the {function} does not take `label_smoothing`.")
     return function, PreferenceLoss(dpo.loss, reference=function.takes("reference_chosen", "reference_rejected"))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from ..errors import InputError
 
@@ -38,10 +38,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return document
 
 
+def _column(document: Mapping[str, Any], kind: Any, usual: int) -> int:
+    """How far the file that `document` was read from indents its top-level blocks or lists."""
+    blocks = (value for value in document.values() if isinstance(value, kind) and not value.fa.flow_style())
+    blocks = (block for block in blocks if not block.anchor.value)  # such a block starts at its anchor
+    return next((block.lc.col for block in blocks if block.lc.col is not None), usual)
+
+
 def write_yaml(path: Path, document: Mapping[str, Any], indent_lists: bool = False) -> None:
     yaml, text = _yaml(), io.StringIO()
-    if indent_lists:
-        yaml.indent(sequence=4, offset=2)
+    step, offset = _column(document, CommentedMap, 2), _column(document, CommentedSeq, 2 if indent_lists else 0)
+    yaml.indent(mapping=step, sequence=offset + 2, offset=offset)
     yaml.dump(document, text)
     write_whole(path, text.getvalue())
 

@@ -93,7 +93,8 @@ def _take_over(connection: socket.socket) -> str:
     for number, descriptor in enumerate(socket.recv_fds(connection, 1, 3)[1]):
         os.dup2(descriptor, number)
         os.close(descriptor)
-    request = json.loads(connection.makefile().readline())
+    with connection.makefile() as lines:
+        request = json.loads(lines.readline())
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])
@@ -102,7 +103,7 @@ def _take_over(connection: socket.socket) -> str:
     fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
-    os.register_at_fork(after_in_child=lambda: connection.fileno() < 0 or os.close(connection.detach()))
+    os.register_at_fork(after_in_child=connection.close)  # a child that held it would keep the client waiting
     connection.sendall(b"%d\n" % os.getpid())
     return request["function"]
 

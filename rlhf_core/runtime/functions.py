@@ -45,10 +45,11 @@ class Function:
     def load(self) -> Callable[..., Any]:
         module, _, name = self.source.rpartition(":")
         try:
-            function = getattr(_run_file(self.path, self.code) if self.path else importlib.import_module(module), name)
-            inspect.signature(function)
+            loaded = _run_file(self.path, self.code) if self.path else importlib.import_module(module)
         except (Exception, SystemExit) as error:  # importing runs the user's code
             raise InputError(f"Cannot load the {self} ({first_line(error)}).") from None
+        if not callable(function := getattr(loaded, name, None)):
+            raise InputError(f"Cannot load the {self} (its file has no function {name}).")
         return function
 
     def takes(self, *names: str) -> bool:

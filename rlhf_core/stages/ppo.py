@@ -115,6 +115,11 @@ class Trainer:
         advantages = estimate_advantages(
             self.advantage, self.ppo, experience.rewards, experience.token_rewards, experience.mask, values
         )
+        if step == 0 and not advantages.any():
+            self.context.report.warn(
+                "Every advantage is 0, so the reward teaches nothing. Check that the rewards differ and, if the "
+                f"advantage compares a prompt's answers, ppo.samples_per_prompt ({self.ppo.samples})."
+            )
         # The KL penalty is in `token_rewards`. Where the advantage does not read those, it goes into the loss.
         kl_coef = 0.0 if self.advantage.takes("token_rewards") else self.state.kl_coef
         updates += self.policy_updates.start(step, experience, advantages, kl_coef)

@@ -8,7 +8,7 @@ from model_kit import CPU, random_groups
 
 from rlhf_core.algorithms import orpo
 from rlhf_core.algorithms.objectives import Preference
-from rlhf_core.algorithms.selection import preference_loss
+from rlhf_core.algorithms.selection import PREFERENCE_ARGUMENTS, preference_loss
 from rlhf_core.algorithms.trial import try_preference_loss, try_rl_functions
 from rlhf_core.config.algorithms import PREFERENCE_LOSSES, RL_ALGORITHMS
 from rlhf_core.config.params import Dpo, Ppo
@@ -35,7 +35,11 @@ def test_each_algorithm_passes_the_checks_that_a_users_functions_get(name):
 @pytest.mark.parametrize(
     ("key", "code", "message"),
     [
-        ("dpo.loss", "lambda chosen, temperature: chosen", "asks for `temperature`, but it can be given only: beta"),
+        (
+            "dpo.loss",
+            "lambda chosen, temperature: chosen",
+            "asks for `temperature`, but it can be given only: beta.*reference_chosen",
+        ),
         ("dpo.loss", "lambda chosen: chosen.mean()", r"the shape \(\), but .* for each pair, here \(3,\)"),
         ("dpo.loss", "lambda chosen: chosen.tolist()", "returned a list"),
         ("dpo.loss", "lambda chosen: chosen.log()", "a value that is NaN"),
@@ -44,8 +48,9 @@ def test_each_algorithm_passes_the_checks_that_a_users_functions_get(name):
         ("dpo.loss", "lambda chosen: 1 / 0", r"raised ZeroDivisionError.*own\.py, line 1"),
         ("dpo.loss", "lambda chosen: chosen.sigmoid().add_(1)", "has no gradient.*inplace"),
         ("ppo.advantage", "lambda **given: given['token_rewards']", "raised KeyError"),
+        ("dpo.loss", "0; del f", "has no function f"),
         ("dpo.loss", "(", r"\(SyntaxError"),
-        ("dpo.loss", "3", "is not a callable"),
+        ("dpo.loss", "3", "has no function f"),
         ("ppo.loss", "lambda ratio: ratio.T", r"for each answer, here \(8,\) or for each token, here \(8, 16\)"),
         ("ppo.loss", "lambda advantages: advantages", "has no gradient"),
         ("ppo.advantage", "lambda values: values", "asks for `values`"),
@@ -100,3 +105,8 @@ def test_the_trial_leaves_no_state_behind_and_gives_rewards_that_a_success_rate_
     (tmp_path / "own.py").write_text(code)
     try_rl_functions(tmp_path, Ppo(advantage="own.py:f"))
     assert find_function(tmp_path, "function", "own.py:f")(rewards=torch.tensor(0.5)) == 2
+
+
+def test_a_preference_loss_can_have_every_argument_that_is_listed(tmp_path):
+    (tmp_path / "own.py").write_text(f"f = lambda {', '.join(PREFERENCE_ARGUMENTS)}: chosen")
+    try_preference_loss(tmp_path, Dpo(loss="own.py:f"))

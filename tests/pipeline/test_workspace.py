@@ -116,6 +116,10 @@ def test_a_model_that_cannot_be_loaded_is_named_with_the_reason(tmp_path, files,
         find_model(tmp_path, ModelSource("model.name", "model"))
 
 
+def test_the_version(tmp_path):
+    assert command(tmp_path, "rlhf", "--version").strip() == rlhf_flows.__version__
+
+
 def test_help_imports_nothing_heavy():
     script = "import sys, rlhf_flows.cli; rlhf_flows.cli.build_app();"
     script += "print({'torch', 'prefect', 'ray', 'dvc', 'transformers'} & set(sys.modules))"

@@ -38,6 +38,10 @@ def backwards(advantages, ratio, mask):
     return (advantages * ratio).sum(1) / mask.sum(1)
 
 
+def centred(rewards, group_size):
+    return rewards - rewards.view(-1, group_size).mean(1).repeat_interleave(group_size)
+
+
 def typo(reward):
     return reward
 """
@@ -80,6 +84,11 @@ def test_grpo_as_the_users_own_functions_trains_the_same_weights(workers, root):
 def test_a_loss_for_each_answer_is_what_the_policy_follows(workers, root):
     workers.run(root, "ppo", settings={"ppo": {"algorithm": "grpo", "loss": "own.py:backwards", "kl_coef": 0}})
     assert curve(root, "ppo", "reward")[-1] < curve(root, "ppo", "reward")[0] - 0.3
+
+
+def test_an_advantage_that_compares_an_answer_with_itself_gets_a_warning(workers, root):
+    events = workers.run(root, "ppo", settings={"ppo": {"advantage": "own.py:centred", "steps": 1}})
+    assert any("Every advantage is 0" in event.get("text", "") for event in events)
 
 
 def test_a_mistake_is_found_before_any_worker_starts(workers, root):

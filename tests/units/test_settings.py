@@ -7,6 +7,7 @@ import pytest
 from rlhf_core.config import later_settings
 from rlhf_core.config.files import build_settings, load_settings, parse_assignments, update_settings, write_settings
 from rlhf_core.config.later_settings import spelled_like, without_unused
+from rlhf_core.config.yaml_files import read_yaml, write_yaml
 from rlhf_core.errors import InputError
 from rlhf_core.planner.pools import pool_sizes
 
@@ -86,3 +87,17 @@ def test_a_later_setting_counts_only_once_it_is_used(monkeypatch):
     assert spelled_like(switched_on, {"ppo": {}}) == switched_on
     plain, written = ({"data": {"sources": [{"path": "a", **more}]}} for more in ({}, {"tag": None}))
     assert spelled_like(plain, written) == written and spelled_like(written, plain) == plain
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a:\n- 1\nb:\n  c:\n  - 2\n",
+        "a:\n    - 1\nb:\n    # note\n    c:\n        - '2'\n",
+        "a: &x\n  b: 1\nc: *x\n",
+    ],
+)
+def test_a_file_is_written_back_with_its_own_indentation(tmp_path, text):
+    (path := tmp_path / "file.yaml").write_text(text)
+    write_yaml(path, read_yaml(path), indent_lists=True)
+    assert path.read_text() == text
