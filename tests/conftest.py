@@ -52,8 +52,9 @@ def s3(s3_server, monkeypatch):  # noqa: F811
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark what starts Ray, DVC or a server, which `make test-fast` leaves out."""
+    """Mark what `make test-fast` leaves out, and keep the tests that share Ray actors in a process of their own."""
     for item in items:
+        item.add_marker(pytest.mark.xdist_group("actors" if item.path.parent.name == "training" else "others"))
         if item.path.parent.name not in FAST_FOLDERS or SERVER_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 

@@ -9,8 +9,11 @@ import rlhf_flows
 
 
 @pytest.fixture(scope="package")
-def workers():
-    """On a CPU, the policy has two DeepSpeed ranks, and the sampler two engines."""
+def workers(prefect_url):
+    """On a CPU, the policy has two DeepSpeed ranks, and the sampler two engines.
+
+    Prefect's server starts first, because a private Ray ends the processes that started after it.
+    """
     count = 1 if ON_GPU else 2
     names = ["policy", "critic", "reference", "reward", "reward-2", "judge", "sampler"]
     sampler = {"workers": count, "engine": "builtin", "sync_bucket_mib": 1}
