@@ -162,7 +162,7 @@ def _commented(section: BaseModel) -> CommentedMap:
 
 def workspace_format(root: Path) -> int:
     """The format that `params.yaml` states. One that states none is from the first release."""
-    return read_yaml(root / PARAMS_FILE).get("format", 1)
+    return validate(Params, {"format": read_yaml(root / PARAMS_FILE).get("format", 1)}, PARAMS_FILE).format
 
 
 def write_settings(root: Path, settings: Settings) -> None:

@@ -167,7 +167,10 @@ def shape_of(document: Mapping[str, Any], where: str) -> Shape:
 
 def read_shape(root: Path, source: ModelSource, precision: str) -> Shape:
     """Read a model's shape from its config. One that a stage has yet to train will be stored in `precision`."""
-    where = f"{source.key}: cannot plan for {source.name}"
+    named = source
+    while named.origin:
+        named = named.origin
+    where = f"{named.key}: cannot plan for {named.name}"
     try:
         shape = shape_of(json.loads((find_origin(root, source, "config") / "config.json").read_bytes()), where)
     except (OSError, ValueError, TypeError, AttributeError) as error:

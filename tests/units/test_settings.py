@@ -5,7 +5,14 @@ from pathlib import Path
 import pytest
 
 from rlhf_core.config import later_settings
-from rlhf_core.config.files import build_settings, load_settings, parse_assignments, update_settings, write_settings
+from rlhf_core.config.files import (
+    build_settings,
+    load_settings,
+    parse_assignments,
+    update_settings,
+    workspace_format,
+    write_settings,
+)
 from rlhf_core.config.later_settings import spelled_like, without_unused
 from rlhf_core.config.yaml_files import read_yaml, write_yaml
 from rlhf_core.errors import InputError
@@ -101,3 +108,9 @@ def test_a_file_is_written_back_with_its_own_indentation(tmp_path, text):
     (path := tmp_path / "file.yaml").write_text(text)
     write_yaml(path, read_yaml(path), indent_lists=True)
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize(("text", "number"), [("seed: 0", 1), ('format: "2"', 2), ("format: 99\nlater: 1", 99)])
+def test_the_workspaces_format(tmp_path, text, number):
+    (tmp_path / "params.yaml").write_text(text)
+    assert workspace_format(tmp_path) == number
