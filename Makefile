@@ -2,7 +2,7 @@ SHELL := bash
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: install run test test-fast test-faults test-service test-vllm test-gpu bench lint prerequisites
+.PHONY: install run test test-fast test-release test-faults test-service test-vllm test-gpu bench lint prerequisites
 
 install: .venv/.installed
 
@@ -14,6 +14,9 @@ test: install
 
 test-fast: install
 	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-release: install
+	$(BIN)/pytest tests/release $(ARGS)
 
 test-faults: install
 	$(BIN)/pytest tests/faults $(ARGS)

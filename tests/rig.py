@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import ray
@@ -13,6 +13,7 @@ from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings, load_settings, update_settings
 from rlhf_core.config.params import Optimisation
 from rlhf_core.planner.uses import role_of
+from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.stages.supervisor import Attempt, Job, supervise
 from rlhf_core.storage.store import Store
@@ -95,12 +96,14 @@ def open_rig(names, **roles):
     cluster = build_settings({"roles": roles}).cluster
     model = ModelSpec(Store(""), "policy", Layout())
     specs = {name: SamplerSpec(Store(""), cluster.roles.sampler, 0) if name == "sampler" else model for name in names}
-    with connect(cluster, int(ON_GPU)):
-        worker_set = WorkerSet(cluster, map(role_of, names))
-        try:
-            yield Rig(cluster, open_groups(worker_set, specs, Reporter())[0])
-        finally:
-            worker_set.close()
+    with ExitStack() as stack:
+        with fork_server.shared():  # only while the actors start, so that the tests' commands get servers of their own
+            fork_server.start("rlhf_flows.commands.stage:preload")
+            stack.enter_context(connect(cluster, int(ON_GPU)))
+            worker_set = WorkerSet(cluster, map(role_of, names))
+            stack.callback(worker_set.close)
+            groups = open_groups(worker_set, specs, Reporter())[0]
+        yield Rig(cluster, groups)
 
 
 def copy_workspace(source, target):

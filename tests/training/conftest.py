@@ -1,11 +1,30 @@
+import copy
 from unittest import mock
 
 import pytest
+from dvc.utils import serialize
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from rig import ON_GPU, copy_workspace, open_rig
 from workspace_kit import ROUNDS, make_workspace
 
 import rlhf_flows
+
+
+@pytest.fixture(scope="package", autouse=True)
+def dvc_parses_each_text_once():
+    """DVC would parse the same few files thousands of times, which is a fifth of this process's work."""
+    parse, parsed = serialize.parse_yaml, {}
+
+    def parse_once(text, path, typ="safe"):
+        if (text, typ) not in parsed:
+            parsed[text, typ] = parse(text, path, typ)
+        return copy.deepcopy(parsed[text, typ])
+
+    with (
+        mock.patch.object(serialize, "parse_yaml", parse_once),
+        mock.patch.object(serialize._yaml, "parse_yaml", parse_once),
+    ):
+        yield
 
 
 @pytest.fixture(scope="package")
