@@ -98,7 +98,8 @@ def open_rig(names, **roles):
     specs = {name: SamplerSpec(Store(""), cluster.roles.sampler, 0) if name == "sampler" else model for name in names}
     with ExitStack() as stack:
         with fork_server.shared():  # only while the actors start, so that the tests' commands get servers of their own
-            fork_server.start("rlhf_flows.commands.stage:preload")
+            if cluster.roles.sampler.engine != "vllm":  # those tests cover workers that are no forks
+                fork_server.start("rlhf_flows.commands.stage:preload")
             stack.enter_context(connect(cluster, int(ON_GPU)))
             worker_set = WorkerSet(cluster, map(role_of, names))
             stack.callback(worker_set.close)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ from workspace_kit import command, finish, start
 from rlhf_core.runtime import fork_server
 
 JOBS = """
-import concurrent.futures, os, re, sys, time
+import concurrent.futures, os, re, signal, sys, time
 
 def preload():
     os.preloaded = True
@@ -25,9 +26,11 @@ def keep_a_pool():
     print(os.pool.submit(os.getpid).result())
 
 def wait():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         print(os.getpid(), flush=True)
-        time.sleep(600)
+        for _ in range(300):
+            time.sleep(0.1)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -71,7 +74,7 @@ def test_the_work_gets_the_clients_surroundings_with_or_without_a_server(folder,
 @pytest.mark.parametrize(
     ("job", "target", "sent", "status"),
     [
-        ("wait", "client", signal.SIGINT, 130),
+        ("wait", "client", signal.SIGTERM, 130),
         ("wait", "fork", signal.SIGKILL, -signal.SIGKILL),
         ("hold_the_interpreter", "client", signal.SIGKILL, -signal.SIGKILL),
     ],
@@ -80,7 +83,8 @@ def test_a_client_and_its_fork_end_together(folder, job, target, sent, status):
     client = start(folder, sys.executable, "-c", CLIENT, job)
     fork = psutil.Process(int(client.stdout.readline()))
     while not signal_is_caught(client.pid, signal.SIGTERM):
-        pass
+        time.sleep(0.05)
+    time.sleep(0.5)  # until both have come to rest in their waits
     (client if target == "client" else fork).send_signal(sent)
     finish(client, expect=status)
     assert has_ended(fork)
