@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from .algorithms import PREFERENCE_LOSSES, RL_ALGORITHMS, RLAlgorithm
 from .data import Data
@@ -35,12 +35,27 @@ class Model(Section):
     name: str = Field("Qwen/Qwen2.5-1.5B-Instruct", min_length=1, description="A hub name or a folder")
     revision: str = Field("main", min_length=1, description="Branch, tag or commit of a hub model")
     chat_template: str | None = Field(None, description="A Jinja file that replaces the model's own template")
+    template_args: dict[str, JsonValue] = Field({}, description="For the chat template: `{enable_thinking: true}`")
+
+    @field_validator("template_args")
+    @classmethod
+    def _not_the_conversation(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := sorted(arguments.keys() & {"messages", "tools", "add_generation_prompt"}):
+            raise ValueError(f"{taken[0]} comes from each row, and cannot be set here")
+        return arguments
 
 
 class Lora(Section):
     rank: int = Field(0, ge=0, description="0 trains every weight")
     alpha: float | None = Field(None, gt=0, description="null is twice the rank")
     targets: tuple[str, ...] = Field((), description="Module names; empty is every linear layer but the head")
+    quantize: Literal["nf4"] | None = Field(None, description="`nf4` holds the frozen weights in 4 bits: QLoRA")
+
+    @model_validator(mode="after")
+    def _only_frozen_weights_are_quantised(self) -> Self:
+        if self.quantize and not self.rank:
+            raise ValueError("4-bit weights cannot be trained, so quantize needs a rank above 0, such as 16")
+        return self
 
 
 class Optimisation(Section):
@@ -227,6 +242,13 @@ class Params(Section):
     @property
     def has_reward(self) -> bool:
         return self.reward.from_ != NO_REWARD or bool(self.scoring.extra)
+
+    @model_validator(mode="after")
+    def _some_reward_counts(self) -> Self:
+        own = [] if self.reward.from_ == NO_REWARD else [self.scoring.weight]
+        if self.has_reward and not any([*own, *(extra.weight for extra in self.scoring.extra)]):
+            raise ValueError("every weight under `scoring` is 0, so each answer would score 0; give one a weight")
+        return self
 
     @model_validator(mode="after")
     def _pairs_can_be_made(self) -> Self:
