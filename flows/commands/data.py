@@ -11,10 +11,13 @@ import typer
 from rlhf_core.config.data import Columns, Data, Source
 from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
 from rlhf_core.config.params import Params
+from rlhf_core.config.url_keys import HOLDS_A_KEY, holds_key
 from rlhf_core.datasets.chat import Renderer, load_tokenizer
 from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.errors import InputError
 from rlhf_core.models.remote_code import consent_to_code
+
+from ..terminal import escaped
 
 app = typer.Typer(help="Look at data files.", no_args_is_help=True)
 
@@ -62,6 +65,8 @@ def show(
     """
     from rlhf_core.datasets.showing import shown_lines
 
+    if holds_key(model):
+        raise InputError(f"--model: {HOLDS_A_KEY}.")
     root = Path.cwd()
     in_workspace = (root / PARAMS_FILE).is_file() and (root / CLUSTER_FILE).is_file()
     own = load_settings(root) if in_workspace else None
@@ -91,7 +96,7 @@ def show(
         renderer=_renderer(model, chat_template, params) if tokens or model or chat_template else None,
     )
     for line in lines:
-        sys.stdout.buffer.write(line.encode(errors="replace") + b"\n")
+        sys.stdout.buffer.write(escaped(line).encode(errors="replace") + b"\n")
 
 
 @app.command()

@@ -57,7 +57,7 @@ class Source(Section):
     weight: float | None = Field(None, gt=0, description="Share of the kind's rows, relative to its other sources")
     max_samples: int | None = Field(None, ge=1, description="Most rows taken from this source")
     split: str | None = Field(None, description="The split of a dataset that is read; null is `train`")
-    held_out_split: str | None = Field(None, description="A split whose rows are all held out")
+    held_out_split: str | None = Field(None, description="A split that is held out, in place of `data.held_out`")
     subset: str | None = Field(None, description="The configuration of a hub dataset that has several")
     revision: str | None = Field(None, description="Branch, tag or commit of a hub dataset; null is `main`")
     columns: Columns = Columns()
@@ -80,7 +80,7 @@ class Data(Section):
     max_prompt_length: int | None = Field(
         None, ge=1, description="Tokens in a prompt that is to be answered; null is half of `max_length`"
     )
-    held_out: float = Field(0.1, gt=0, lt=1, description="Share of the prompts that training never sees")
+    held_out: float = Field(0.1, ge=0, lt=1, description="Share of the prompts that training never sees")
     max_samples: int | None = Field(None, ge=1, description="Most rows of each kind, held-out ones included")
     deduplicate: bool = Field(True, description="Keep only the first of identical rows")
     bad_rows: Literal["error", "drop"] = Field("error", description="What a malformed row does; `drop` counts it")

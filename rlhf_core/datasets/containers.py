@@ -6,7 +6,7 @@ import json
 import lzma
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -25,7 +25,7 @@ _FORMATS = "JSON Lines, JSON, CSV, TSV, xlsx, Parquet, Arrow and plain text (.tx
 _ARROW_BATCH = 256
 
 
-def file_rows(path: Path, name: str, source: Source, notices: Notices) -> Iterator[Row]:
+def file_rows(path: Path, name: str, source: Source, notices: Notices) -> Generator[Row, None, None]:
     """Yield a file's rows, decompressing it if need be. `name` is used in messages and supplies the suffix."""
     try:
         unpack = next((opener for magic, opener in _PACKED.items() if _start(path).startswith(magic)), None)

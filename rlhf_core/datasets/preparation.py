@@ -107,7 +107,7 @@ def _prepare_kind(
         reasons = [*account.drops(), *(f"{count:,} {words(why)}" for why, count in account.left_out.items())]
         raise InputError(f"None of the {account.read:,} rows of {kind} data is left: {'; '.join(reasons)}.")
     numbers = np.asarray(kept)
-    held_out, prompts = _split(kind, index, numbers, settings, progress)
+    held_out, prompts = _split(kind, index, numbers, sources, settings, progress)
     write_splits(folder, np.flatnonzero(~held_out), np.flatnonzero(held_out))
     summary = {
         "read": account.read,
@@ -150,16 +150,23 @@ def _spool(
 
 
 def _select(index: _Index, sources: Sources, settings: Data, account: Account) -> Mask:
-    selected = selection.first_occurrences(index.whole) if settings.deduplicate else np.ones(len(index.whole), bool)
-    distinct = int(selected.sum())
-    available = [selected & (index.source == number) for number in range(len(sources))]
-    caps = [source.max_samples or distinct for source, _ in sources]
+    """Choose the rows to use. A held-out split that the user names is used whole, and the others give way to it."""
+    given = index.given_held_out
+    distinct = selection.first_occurrences(index.whole, given) if settings.deduplicate else np.ones_like(given)
+    leaked = distinct & selection.leaks(index.prompt, index.row, given)
+    candidates = distinct & ~given & ~leaked
+    available = [candidates & (index.source == number) for number in range(len(sources))]
+    caps = [source.max_samples or len(given) for source, _ in sources]
     sizes = [min(int(rows.sum()), cap) for rows, cap in zip(available, caps, strict=True)]
     counts = selection.quotas(sizes, [source.weight for source, _ in sources], settings.max_samples)
-    selected = np.zeros_like(selected)
+    selected = distinct & given
     for rows, count in zip(available, counts, strict=True):
         selected |= selection.sample(index.whole, rows, count)
-    account.left_out += Counter(duplicate=len(selected) - distinct, not_sampled=distinct - sum(counts))
+    account.left_out += Counter(
+        duplicate=int((~distinct).sum()),
+        in_held_out_split=int(leaked.sum()),
+        not_sampled=int(candidates.sum()) - sum(counts),
+    )
     return selected
 
 
@@ -200,20 +207,25 @@ def _check_drops(kind: Kind, share: float, account: Account, settings: Data) -> 
         )
 
 
-def _split(kind: Kind, index: _Index, numbers: Any, settings: Data, progress: Progress) -> tuple[Mask, SplitPrompts]:
+def _split(
+    kind: Kind, index: _Index, numbers: Any, sources: Sources, settings: Data, progress: Progress
+) -> tuple[Mask, SplitPrompts]:
     prompts, nothing = index.prompt[numbers], index.prompt[:0]
+    given = index.given_held_out[numbers]
     if kind == "pretrain":  # nothing is measured on it
-        return index.given_held_out[numbers], (nothing, nothing)
-    # A held-out row may have been removed as the duplicate of a training row, or by a cap.
-    given = index.given_held_out[numbers] | np.isin(index.whole[numbers], index.whole[index.given_held_out])
-    split = selection.split(prompts, index.row[numbers], given, settings.held_out)
+        return given, (nothing, nothing)
+    if any(file.held_out for _, listing in sources for file in listing.files):
+        if not given.any():
+            progress.warn(f"{kind}: no row of the `held_out_split` can be used, so nothing is held out.")
+        return given, (prompts[~given], prompts[given])
+    split = selection.split(prompts, index.row[numbers], settings.held_out)
     if split.by_row:
         progress.note(
             f"{kind}: only {split.distinct_prompts} distinct prompt(s), so the data is split by row, and held-out "
             "rows share their prompts with training."
         )
         return split.held_out, (nothing, nothing)
-    if len(numbers) >= 100 and split.held_out.mean() > settings.held_out + 0.25 and not given.any():
+    if len(numbers) >= 100 and split.held_out.mean() > settings.held_out + 0.25:
         progress.warn(f"{kind}: {split.held_out.mean():.0%} of the rows are held out, as many share a few prompts.")
     return split.held_out, (prompts[~split.held_out], prompts[split.held_out])
 

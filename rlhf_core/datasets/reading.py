@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from ..config.data import Source
@@ -40,11 +41,14 @@ def words(reason: str) -> str:
 def read_examples(
     file: DataFile, source: Source, drop_bad_rows: bool, account: Account, notices: Notices
 ) -> Iterator[tuple[str, Example]]:
-    """Yield a file's examples as (file and line, example), counting its rows in `account`."""
+    """Yield a file's examples as (file and line, example), counting its rows in `account`.
+
+    At the file's end, or when it is closed before that, `notices` hears how the rows so far were read.
+    """
     shapes = Shapes(source.kind, source.columns)
     rows = 0
-    with file.fetch() as path:
-        for row in file_rows(path, file.name, source, notices):
+    with file.fetch() as path, suppress(GeneratorExit), closing(file_rows(path, file.name, source, notices)) as found:
+        for row in found:
             where = f"{file.name}, {row.place}"
             rows += 1
             try:

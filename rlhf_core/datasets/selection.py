@@ -38,10 +38,20 @@ def hashes(example: Example) -> tuple[int, int, int]:
     )
 
 
-def first_occurrences(rows: Hashes) -> Mask:
+def first_occurrences(rows: Hashes, preferred: Mask) -> Mask:
+    """Mask one of each set of equal rows: the first that is `preferred`, or else the first."""
+    order = np.argsort(~preferred, kind="stable")
     mask = np.zeros(len(rows), dtype=bool)
-    mask[np.unique(rows, return_index=True)[1]] = True
+    mask[order[np.unique(rows[order], return_index=True)[1]]] = True
     return mask
+
+
+def leaks(prompts: Hashes, rows: Hashes, held_out: Mask) -> Mask:
+    """Mask the other rows that have a held-out prompt. If all have one, the answer must match too."""
+    shared = np.isin(prompts, prompts[held_out])
+    if shared.all():
+        shared = np.isin(rows, rows[held_out])
+    return shared & ~held_out
 
 
 def quotas(sizes: Sequence[int], weights: Sequence[float | None], cap: int | None) -> list[int]:
@@ -75,17 +85,19 @@ class Split:
     by_row: bool
 
 
-def split(prompts: Hashes, rows: Hashes, given: Mask, share: float) -> Split:
-    """Hold out the prompts whose hash is in the lowest `share`, and those of the rows in `given`."""
+def split(prompts: Hashes, rows: Hashes, share: float) -> Split:
+    """Hold out the prompts whose hash is in the lowest `share`."""
     distinct = len(np.unique(prompts))
-    by_row = len(prompts) > 1 and (distinct == 1 or (distinct < FEW_PROMPTS and len(prompts) > 2 * distinct))
+    if not share or len(prompts) < 2:
+        return Split(np.zeros(len(prompts), dtype=bool), distinct, by_row=False)
+    by_row = distinct == 1 or (distinct < FEW_PROMPTS and len(prompts) > 2 * distinct)
     keys = rows if by_row else prompts
-    if len(keys) > 1 and keys.min() == keys.max():
+    if keys.min() == keys.max():
         keys = np.arange(len(keys), dtype=np.uint64) * np.uint64(2**64 // len(keys))
-    held_out = (keys < np.uint64(min(int(share * 2**64), 2**64 - 1))) | np.isin(keys, keys[given])
+    held_out = keys < np.uint64(min(int(share * 2**64), 2**64 - 1))
     # Neither split of a tiny dataset stays empty: the key nearest to the border crosses it.
-    if len(keys) > 1 and not held_out.any():
+    if not held_out.any():
         held_out = keys == keys.min()
-    if len(keys) and held_out.all():
-        held_out = given | (keys != keys[~given].max(initial=0))
+    if held_out.all():
+        held_out = keys != keys.max()
     return Split(held_out, distinct, by_row)

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from ..config.data import Source
 from ..errors import InputError
 from ..modeling.groups import Group
 from .chat import Renderer, Unrenderable
+from .listing import Listing
 from .locations import list_files
 from .reading import Account, flaw, read_examples, words
 from .rows import Example, Notices
@@ -33,9 +34,7 @@ def shown_lines(
     account, unusable = Account(), Account()
     for note in listing.notes:
         notices.note(note)
-    examples = (
-        found for file in listing.files for found in read_examples(file, source, drop_bad_rows, account, notices)
-    )
+    examples = _examples(listing, source, drop_bad_rows, account, notices)
     shown = 0
     for where, example in itertools.islice(examples, limit):
         row = _understood(example, source.kind) | ({"fields": example.fields} if fields else {})
@@ -48,6 +47,7 @@ def shown_lines(
             unusable.drop(reason, where)
         shown += 1
         yield json.dumps(row, ensure_ascii=False, default=str).translate(_LINE_BREAKS)
+    examples.close()  # a file that the limit cut short says now how it was read
     for line in account.drops():
         notices.warn(f"not shown: {line}.")
     for reason, count in account.left_out.items():
@@ -57,6 +57,13 @@ def shown_lines(
     if not shown:
         raise InputError(f"{source.path} holds no rows of {source.kind} data.")
     notices.note(f"{account.read:,} rows read, {shown:,} shown.")
+
+
+def _examples(
+    listing: Listing, source: Source, drop_bad_rows: bool, account: Account, notices: Notices
+) -> Generator[tuple[str, Example], None, None]:
+    for file in listing.files:
+        yield from read_examples(file, source, drop_bad_rows, account, notices)
 
 
 def _understood(example: Example, kind: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -155,7 +156,8 @@ def xlsx_rows(path: Path, name: str, source: Source, notices: Notices) -> Iterat
                 formulas = openpyxl.load_workbook(second, read_only=True)
             title = _choose_sheet(values, formulas, name, source, notices)
             retyped: list[str] = []
-            yield from _rows(_sheet_lines(values[title], formulas[title], retyped), "row", name, source, notices)
+            with suppress(GeneratorExit):  # a reader that stops early is warned too
+                yield from _rows(_sheet_lines(values[title], formulas[title], retyped), "row", name, source, notices)
             if retyped:
                 notices.warn(f"{name}: cells such as {retyped[0]} hold dates or times, which are read as 2024-01-31.")
     except InputError:

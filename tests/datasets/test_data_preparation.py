@@ -70,13 +70,33 @@ def test_tiny_data_fills_both_splits(tmp_path, count, share):
     assert not prepared.heard.warnings
 
 
-def test_a_given_split_is_held_out_with_every_row_that_shares_its_prompts(tmp_path):
+@pytest.mark.parametrize(("of_source", "of_kind", "trained"), [(None, None, 45), (10, None, 10), (None, 7, 7)])
+def test_a_named_split_is_the_whole_held_out_set(tmp_path, of_source, of_kind, trained):
     write(tmp_path / "set/train.jsonl", [*demonstrations(50), {"prompt": "Question 60", "completion": " again"}])
     write(tmp_path / "set/test.jsonl", demonstrations(20, start=45))
-    prepared = prepare(tmp_path, sources=[{"kind": "sft", "path": "set", "held_out_split": "test"}])
+    source = {"kind": "sft", "path": "set", "held_out_split": "test", "max_samples": of_source}
+    prepared = prepare(tmp_path, sources=[source], max_samples=of_kind)
     for kind in ("sft", "prompts"):
-        assert {f"Question {n}" for n in range(45, 65)} <= prepared.prompts(kind, "held_out")
-        assert not prepared.prompts(kind, "train") & prepared.prompts(kind, "held_out")
+        assert prepared.prompts(kind, "held_out") == {f"Question {n}" for n in range(45, 65)}
+        assert prepared.prompts(kind, "train") <= {f"Question {n}" for n in range(45)}
+        assert (prepared.summary[kind]["train"], prepared.summary[kind]["held_out"]) == (trained, 20)
+    left_out = prepared.summary["sft"]["left_out"]
+    assert (left_out["duplicate"], left_out["in_held_out_split"]) == (5, 1)
+
+
+def test_a_named_split_that_shares_all_prompts_leaves_rows_to_train_on(tmp_path):
+    reviews = [row | {"prompt": "Review:"} for row in demonstrations(30)]
+    write(tmp_path / "set/train.jsonl", reviews[:25])
+    write(tmp_path / "set/test.jsonl", reviews[20:])
+    prepared = prepare(tmp_path, sources=[{"kind": "sft", "path": "set", "held_out_split": "test"}], deduplicate=False)
+    assert (prepared.summary["sft"]["train"], prepared.summary["sft"]["held_out"]) == (20, 10)
+    assert "1 held-out prompt(s) of the sft data are trained on in the sft data" in prepared.heard.text
+
+
+@pytest.mark.parametrize("count", [2, 200])
+def test_a_share_of_zero_holds_out_nothing(tmp_path, count):
+    summary = prepare(tmp_path, {"preference/a.jsonl": pairs(count)}, held_out=0).summary
+    assert [(summary[kind]["train"], summary[kind]["held_out"]) for kind in KINDS[:3]] == [(count, 0)] * 3
 
 
 def test_a_folder_changes_only_with_its_own_rows(tmp_path):

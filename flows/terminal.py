@@ -1,0 +1,68 @@
+"""Everything that a command prints passes through here, so that users' text cannot steer the terminal."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TextIO
+
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
+
+from rlhf_core.config.url_keys import without_keys
+
+#: C0 but for tab and newline, DEL, C1, and the marks that override the direction of text.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def escaped(text: str) -> str:
+    """Spell out control characters as JSON does, so that JSON keeps its meaning."""
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _printable(text: str) -> str:
+    text = _COLOUR.sub("", text)  # as libraries write them
+    text = re.sub(r"\r\n?", "\n", text)
+    text = text.encode(errors="backslashreplace").decode()  # the bytes of a file name that is not UTF-8
+    return escaped(text)
+
+
+class _Filtered:
+    """A text stream that filters what is written. It claims to be no terminal, so libraries write plain text."""
+
+    def __init__(self, raw: TextIO, clean: Callable[[str], str]) -> None:
+        self.raw, self._clean = raw, clean
+
+    def write(self, text: str) -> int:
+        self.raw.write(self._clean(text) if isinstance(text, str) else text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def isatty(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.raw, name)
+
+
+def _raw(stream: Any) -> Any:
+    return stream.raw if isinstance(stream, _Filtered) else stream
+
+
+def guard_terminal() -> None:
+    """Filter standard output and standard error from now on. Errors also lose the keys of the URLs that they quote."""
+    sys.stdout = _Filtered(_raw(sys.stdout), _printable)
+    sys.stderr = _Filtered(_raw(sys.stderr), lambda text: _printable(without_keys(text)))
+
+
+class Screen(Console):
+    """A console that has colours and moves the cursor, while the text that it shows can do neither."""
+
+    def __init__(self, file: TextIO | None = None) -> None:
+        super().__init__(file=file or _raw(sys.stdout), highlight=False)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=_printable(segment.text))
