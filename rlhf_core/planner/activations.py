@@ -1,11 +1,16 @@
-"""The bytes that a pass through a model takes beyond its weights. `width` is the bytes of one number."""
+"""The bytes that a pass through a model takes beyond its weights. `width` is the bytes of one number.
 
+A model's layers are measured by its `trace`. The formulas here are those of Llama's layer, and also stand in for a
+layer that cannot be traced.
+"""
+
+import math
 from dataclasses import dataclass
 
 from ..models.architectures import LLAMA_LIKE
 from .footprints import Conditions
-from .model_shape import Shape
-from .workload import Batch
+from .model_shape import Shape, Task
+from .workload import Batch, PlannedModel
 
 #: Logits that `modeling.vocabulary` makes at one time, on a CPU and on a GPU.
 CHUNK_ELEMENTS = {False: 2**25, True: 2**27}
@@ -19,56 +24,72 @@ class Pass:
 
     tokens: float
     answer_tokens: float
-    #: Tokens that one token attends to.
+    #: Tokens in a row.
     span: int
 
 
 def largest_passes(shape: Shape, batch: Batch, ranks: int, budget: int) -> list[Pass]:
-    """Return a call's first forward pass and, if it needs more than one, the largest of the rest.
+    """Return a call's first forward pass and, if it needs more than one, those of the rest that may be the largest.
 
     Groups are packed up to the budget, and a longer one runs alone.
     """
+
+    def one(tokens: float, span: int) -> Pass:
+        return Pass(tokens, min(tokens, max(batch.answers * batch.answer, tokens * batch.answer_share)), span)
+
     span = min(batch.sequence, shape.positions or batch.sequence)
-    longest, total = min(batch.longest, batch.answers * span), batch.tokens_per_rank(ranks)
-    if shape.eager_attention or shape.is_encoder:  # padded, with one row for each answer
-        longest, total = batch.answers * span, -(-batch.groups // ranks) * batch.answers * span
-    sizes = [max(longest, min(total, budget))]
-    if total > sizes[0]:  # the first is short of the budget by half a group, on average
-        sizes.append(max(longest, min(total - sizes[0] + batch.mean / 2, budget)))
-    return [Pass(n, min(n, max(batch.answers * batch.answer, n * batch.answer_share)), span) for n in sizes]
+    rows = math.ceil(batch.groups / ranks) * batch.answers
+    if shape.packs:
+        longest, total = min(batch.longest, batch.answers * span), batch.tokens_per_rank(ranks)
+    else:  # one row for each answer
+        longest, total = batch.answers * span, rows * span
+    passes = [one(max(longest, min(total, budget)), span)]
+    if total > passes[0].tokens:  # the first is short of the budget by half a group, on average
+        passes.append(one(max(longest, min(total - passes[0].tokens + batch.mean / 2, budget)), span))
+        if not shape.packs and batch.mean_sequence < span:  # a scan pads each row to whole chunks, so short ones cost
+            passes.append(one(min(rows * batch.mean_sequence, budget), batch.mean_sequence))
+    return passes
 
 
-def _scores(shape: Shape, span: int, width: int) -> int:
-    """Bytes per token of eager attention: the scores, their softmax in fp32, and that softmax converted back."""
-    return shape.heads * span * (4 + 2 * width) if shape.eager_attention else 0
-
-
-def saved_per_token(shape: Shape, span: int, conditions: Conditions, adapters: bool) -> float:
-    """Bytes per token that one layer keeps for the backward pass."""
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+def _llama_saves(shape: Shape, conditions: Conditions, adapters: bool) -> float:
+    """Bytes per token that Llama's layer keeps for the backward pass."""
     width, is_fused = conditions.width, conditions.has_kernels and shape.architecture in LLAMA_LIKE
-    # LayerNorm and our own RMSNorm keep their input, and the next matrix their output.
-    if not shape.gated or is_fused:
-        norm = 2 * width
-    else:  # RMSNorm keeps its input in fp32, and the normalised value if its weight learns
-        norm = 4 + width + (0 if adapters else 4 if shape.architecture.startswith("gemma") else width)
-    norms = (4 if shape.architecture in ("gemma2", "gemma3_text") else 2) * norm * shape.hidden
-    if shape.architecture.startswith(("qwen3", "gemma3", "olmo")):
-        norms += (norm - width) * (queries + keys)
-    # Queries, keys, values and the output. In fp32 a GPU repeats keys and values for every head.
-    attention = 5 * width * queries if conditions.on_gpu and width == 4 else 2 * width * (queries + keys)
-    if width == 2 and not (conditions.on_gpu or conditions.has_kernels):  # a copy of them in fp32
-        attention += 8 * (queries + keys)
-    # GPT-2's GELU is written out in Python, so each of its steps is kept.
-    copies = 3 if is_fused else 4 if shape.gated else 5 if shape.activation in ("gelu_new", "gelu_fast") else 2
-    mlp = width * (copies * shape.mlp + 2 * shape.experts_per_token * shape.hidden)
-    return norms + attention + mlp + _scores(shape, span, width)
+    queries_and_keys = (shape.heads + shape.kv_heads) * shape.head_size
+    # Our RMSNorm keeps its input. The stock one keeps that in fp32, and the normalised value if its weight learns.
+    norm = width if is_fused else 4 + width * (not adapters)
+    norms = 2 * (norm + width) * shape.hidden + norm * queries_and_keys * shape.has_query_norms
+    # Values are as large as keys, and attention's output as the queries.
+    return norms + 2 * width * queries_and_keys + (3 if is_fused else 4) * width * shape.mlp
+
+
+def _attention_copies(shape: Shape, conditions: Conditions) -> float:
+    """Bytes per token that our packed attention keeps beyond its inputs and its output, where it has no kernel."""
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    if conditions.on_gpu:  # in fp32, keys and values are repeated for every head
+        return 4 * (3 * queries - 2 * keys) * (conditions.width == 4)
+    return 8 * (queries + keys) * (conditions.width == 2 and not conditions.has_kernels)
 
 
 def working_per_token(shape: Shape, span: int, width: int) -> float:
-    """Bytes per token that exist only while one layer computes, forwards or backwards."""
-    routed = 2 * shape.experts_per_token * shape.hidden
-    return width * (3 * shape.mlp + 4 * shape.hidden + routed) + 8 * shape.hidden + _scores(shape, span, width)
+    """Bytes per token that exist only while one layer computes, without gradients."""
+    if layers := shape.trace(span, width, "score"):
+        return max(layer.peak for layer in layers) / span
+    return width * (3 * shape.mlp + 4 * shape.hidden) + 8 * shape.hidden
+
+
+def learning_per_token(shape: Shape, span: int, conditions: Conditions, adapters: bool, checkpoints: bool) -> float:
+    """Bytes per token at the peak of a forward and backward pass."""
+    width = conditions.width
+    working = working_per_token(shape, span, width)
+    if layers := shape.trace(span, width, "adapt" if adapters else "train"):
+        saved = [layer.kept / span for layer in layers]
+        working = max(working, *((layer.peak - layer.kept) / span for layer in layers))
+    else:
+        saved = [_llama_saves(shape, conditions, adapters)] * shape.layers
+    copies = _attention_copies(shape, conditions) * shape.packs
+    if checkpoints:  # each layer keeps its input, and one at a time is computed again
+        return len(saved) * width * shape.hidden + max(saved) + copies + working
+    return sum(saved) + len(saved) * copies + working
 
 
 def logit_bytes(shape: Shape, answer_tokens: float, conditions: Conditions) -> float:
@@ -79,5 +100,16 @@ def logit_bytes(shape: Shape, answer_tokens: float, conditions: Conditions) -> f
     return 8 * elements if elements <= CHUNK_ELEMENTS[on_gpu] else 12 * CHUNK_ELEMENTS[on_gpu]
 
 
-def cache_per_token(shape: Shape, width: int) -> int:
-    return 2 * shape.layers * shape.kv_heads * shape.head_size * width
+def cache_per_row(shape: Shape, tokens: int, width: int) -> float:
+    """Bytes that a sampler keeps for one row: the keys and values of attention layers, and the state of any others."""
+    if layers := shape.trace(tokens, width, "sample"):
+        return sum(layer.kept for layer in layers)
+    return tokens * 2 * shape.layers * shape.kv_heads * shape.head_size * width
+
+
+def is_guessed(model: PlannedModel) -> bool:
+    """Whether Llama's formulas stand in for the layers of another architecture."""
+    task: Task = "sample" if model.kind == "sampler" else "train" if model.learns else "score"
+    shape = model.shape
+    span = min(model.reads.sequence, shape.positions or model.reads.sequence)
+    return shape.architecture not in LLAMA_LIKE and shape.trace(span, 2, task) is None

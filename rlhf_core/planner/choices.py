@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from ..config.cluster import Layout, ModelRole, SamplerRole
+from ..errors import InputError
 from .footprints import Conditions, Footprint
 from .model_memory import model_footprint
 from .sampler_memory import sampler_footprint
@@ -55,15 +56,17 @@ def _slowdown(layout: Layout, on_gpu: bool) -> float:
     return _ZERO_COST[layout.zero_stage] + offload + _CHECKPOINTING_COST * layout.gradient_checkpointing + tokens
 
 
-def _layouts(role: ModelRole, learns: bool, on_gpu: bool, free: Collection[str]) -> Iterator[Layout]:
+def _layouts(role: ModelRole, models: Sequence[PlannedModel], on_gpu: bool, free: Collection[str]) -> Iterator[Layout]:
     """Yield every valid layout that keeps the user's values. A `free` key may also take ones that save memory."""
+    learns = any(model.learns for model in models)
+    can_checkpoint = learns and all(model.shape.can_checkpoint for model in models)
     # On a CPU, offloading moves nothing.
     offloads = [(), ("optimizer",), ("parameters",), ("optimizer", "parameters")] if learns else [(), ("parameters",)]
     alternatives: dict[str, Sequence[Any]] = {
         "zero_stage": [0, 1, 2, 3] if learns else [0, 3],
         "offload": offloads if on_gpu else [()],
         "micro_batch_tokens": list(_TOKENS_COST[on_gpu]),
-        "gradient_checkpointing": [False, True] if learns else [False],
+        "gradient_checkpointing": [False, True] if can_checkpoint else [False],
     }
     values: list[Sequence[Any]] = []
     for key in LAYOUT_KEYS:
@@ -98,10 +101,13 @@ def model_options(
     """List a role's options, fastest first. Cached, since the search for remedies asks for the same ones often."""
     learns = any(model.learns for model in models)
     on_gpu = conditions.on_gpu
+    for model in models:
+        if model.learns and role.gradient_checkpointing is True and not model.shape.can_checkpoint:
+            raise InputError(f"roles.{model.role}: {model.shape.architecture} does not support gradient_checkpointing.")
     # No credit is given for speed that comes from changing what the user wrote.
-    floor = min(_slowdown(layout, on_gpu) for layout in _layouts(role, learns, on_gpu, ()))
+    floor = min(_slowdown(layout, on_gpu) for layout in _layouts(role, models, on_gpu, ()))
     options = []
-    for layout in _layouts(role, learns, on_gpu, free):
+    for layout in _layouts(role, models, on_gpu, free):
         values = asdict(layout)
         changes = {key: value for key, value in values.items() if getattr(role, key) not in ("auto", value)}
         cost = max(floor, _slowdown(layout, on_gpu)) * (1 if learns else _FROZEN_WEIGHT) + _CHANGE_COST * len(changes)

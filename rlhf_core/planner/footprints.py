@@ -94,7 +94,7 @@ def on_host(parts: Iterable[Part]) -> list[Part]:
 
 def whole_weights(model: PlannedModel, conditions: Conditions, size: float) -> Part:
     """A model's unsharded weights. On a CPU they stay mapped from their files, unless converted or fused."""
-    is_mapped = model.shape.stored == conditions.precision and not model.shape.expert_elements
+    is_mapped = model.stored == conditions.precision and not model.shape.has_experts
     if is_mapped and not conditions.on_gpu:
         return Part(MAPPED, size, "host", f"{model.source} file")
     return Part("weights", size)
@@ -102,7 +102,7 @@ def whole_weights(model: PlannedModel, conditions: Conditions, size: float) -> P
 
 def host_copy(model: PlannedModel, conditions: Conditions, size: float) -> list[Part]:
     """The whole copy that each rank holds in host memory while it converts or fuses weights for a GPU."""
-    converted = model.shape.stored != conditions.precision or model.shape.expert_elements
+    converted = model.stored != conditions.precision or model.shape.has_experts
     return [Part("whole copy of the weights", size, "host")] if conditions.on_gpu and converted else []
 
 

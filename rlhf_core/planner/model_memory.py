@@ -5,6 +5,7 @@ import itertools
 from ..config.cluster import Layout, ModelRole
 from . import activations, footprints
 from .footprints import Conditions, Footprint, Part, Place, host_copy, memory_by_phase, on_host, whole_weights
+from .model_shape import adapter_sizes
 from .workload import PlannedModel
 
 #: Copies of limits in modules that import torch. A test keeps them equal.
@@ -14,6 +15,8 @@ PIECE_ELEMENTS = {False: 2**20, True: 2**26}
 SHARD_BYTES = 2**31
 #: Gradients that DeepSpeed flattens for one all-reduce, without ZeRO.
 ALL_REDUCE_ELEMENTS = 500_000_000
+#: Bytes of a weight in NF4: 4 bits, and its share of one fp32 scale for 64 weights.
+NF4_WIDTH = 1 / 2 + 4 / 64
 
 
 class _Rank:
@@ -24,21 +27,23 @@ class _Rank:
         self.model, self.shape, self.layout, self.ranks, self.conditions = model, shape, layout, ranks, conditions
         self.width = conditions.width
         self.stage = layout.zero_stage
-        self.total = shape.elements(with_head=model.kind == "policy")
-        self.trained = shape.adapter_elements(model.lora) if model.lora else self.total * bool(model.learns)
-        self.largest = shape.largest_tensor
-        self.largest_trained = model.lora.rank * max(shape.mlp, shape.hidden) if model.lora else self.largest
+        self.total, self.largest = shape.elements, shape.largest_tensor
+        self.trained, self.largest_trained = self.total * bool(model.learns), self.largest
+        if model.lora:
+            self.trained, self.largest_trained = adapter_sizes(shape, model.lora)
+        quantised = shape.linear_elements * model.is_quantised
+        self.weight_bytes = self.width * (self.total - quantised) + NF4_WIDTH * quantised
         self.sharded = self.stage == 3 and not shape.is_encoder
         self.shard = self.trained / ranks if self.stage else self.trained
         self.bucket = min(BUCKET_ELEMENTS, self.total // 16)
         self.offloads = "optimizer" in layout.offload
 
     def weights(self) -> list[Part]:
-        size = self.width * self.total
+        size = self.weight_bytes
         adapters = Part("adapters", self.width * self.trained / (self.ranks if self.sharded else 1))
         if self.sharded:
             whole = Part("weights", size / self.ranks, "host" if "parameters" in self.layout.offload else "device")
-        elif self.model.learns and not self.model.lora:
+        elif self.model.is_quantised or (self.model.learns and not self.model.lora):
             whole = Part("weights", size)
         else:
             whole = whole_weights(self.model, self.conditions, size)
@@ -69,9 +74,13 @@ class _Rank:
 
     def gathered(self) -> list[Part]:
         """The weights that ZeRO-3 has gathered: the module in use, and a few buckets prefetched or kept for reuse."""
-        elements = min(self.total, self.largest + 4 * self.bucket)
+        size = min(self.weight_bytes, self.width * (self.largest + 4 * self.bucket))
         needs_copies = self.sharded and (self.ranks > 1 or "parameters" in self.layout.offload)
-        return [Part("gathered weights", self.width * elements * needs_copies)]
+        return [Part("gathered weights", size * needs_copies)]
+
+    def dequantised(self) -> Part:
+        """The one 4-bit layer that is in use, in the working precision."""
+        return Part("dequantised layer", self.width * self.shape.largest_linear * self.model.is_quantised)
 
     def gradients(self, repeated: bool) -> list[Part]:
         """The gradients held during a backward pass. A matrix's gradient exists whole before it is added or reduced."""
@@ -118,21 +127,16 @@ class _Rank:
         return Part("logits", size * (self.model.kind == "policy"))
 
     def scoring(self) -> list[Part]:
-        first = activations.largest_passes(self.shape, self.model.reads, self.ranks, self.layout.micro_batch_tokens)[0]
-        size = first.tokens * activations.working_per_token(self.shape, first.span, self.width)
-        return [Part("activations", size), self._logits(first)]
+        passes = activations.largest_passes(self.shape, self.model.reads, self.ranks, self.layout.micro_batch_tokens)
+        size = max(one.tokens * activations.working_per_token(self.shape, one.span, self.width) for one in passes)
+        return [Part("activations", size), self._logits(passes[0]), self.dequantised()]
 
     def _learning(self, one: activations.Pass, repeated: bool) -> list[Part]:
-        shape, adapters = self.shape, self.model.lora is not None
-        layer = activations.saved_per_token(shape, one.span, self.conditions, adapters)
-        if self.layout.gradient_checkpointing:
-            saved = shape.layers * self.width * shape.hidden + layer
-        else:
-            saved = shape.layers * layer
-        size = one.tokens * (saved + activations.working_per_token(shape, one.span, self.width))
+        adapters, checkpoints = self.model.lora is not None, self.layout.gradient_checkpointing
+        size = one.tokens * activations.learning_per_token(self.shape, one.span, self.conditions, adapters, checkpoints)
         # On a CPU, new gradients do not fit the holes that the freed activations leave.
         gradients = self.gradients(repeated or (self.stage < 2 and not self.conditions.on_gpu))
-        return [Part("activations", size), self._logits(one), *gradients]
+        return [Part("activations", size), self._logits(one), self.dequantised(), *gradients]
 
     def training(self) -> list[Part]:
         """Memory of a step's costliest forward and backward pass. All but the first find gradients already there."""
@@ -146,7 +150,11 @@ class _Rank:
         is_copy = self.conditions.on_gpu or self.sharded or self.model.lora is not None
         whole = self.width * self.largest * self.sharded
         merging = 12 * self.shape.largest_linear * (self.model.lora is not None)
-        return [Part(what, size * is_copy, "host", key), Part("gathered weights", max(whole, merging))]
+        return [
+            Part(what, size * is_copy, "host", key),
+            Part("gathered weights", max(whole, merging)),
+            self.dequantised(),
+        ]
 
     def syncing(self) -> list[Part]:
         size = min(self.width * self.total, max(self.conditions.sync_bucket, self.width * self.largest))
@@ -170,7 +178,7 @@ class _Rank:
         ]
 
     def loading(self) -> list[Part]:
-        if self.sharded:  # a tensor at a time
+        if self.sharded or self.model.is_quantised:  # a tensor at a time
             return [Part("tensor being read", self.width * self.largest, place) for place in ("host", "device")]
         return host_copy(self.model, self.conditions, self.width * self.total)
 

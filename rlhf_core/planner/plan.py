@@ -9,6 +9,7 @@ from typing import Any
 from ..config.cluster import Cluster
 from ..config.files import Settings
 from ..config.hardware import NodeSpec
+from .activations import is_guessed
 from .footprints import MAPPED, Place
 from .forecast import Forecast, Scenario, forecast
 from .hardware import detect_node
@@ -97,8 +98,11 @@ class MemoryPlan:
 
     @property
     def notes(self) -> list[str]:
-        unknown = {m.shape.architecture for m in self.forecast.workload.models if not m.shape.recognised}
-        return [f"The plan takes the layers of {name} to be like Llama's." for name in sorted(unknown)]
+        unknown = {model.shape.architecture for model in self.forecast.workload.models if is_guessed(model)}
+        return [
+            f"The code of {name} does not run on the meta device, so the plan takes its activations to be like Llama's."
+            for name in sorted(unknown)
+        ]
 
     def items_of(self, load: Load) -> list[Item]:
         return itemise(load, footprints_of(self.forecast.choice))

@@ -71,14 +71,18 @@ def _layouts(plan: MemoryPlan) -> Table:
             if role.tensor_parallel > 1:
                 words.append(f"tensor parallel {role.tensor_parallel}")
         else:
-            words = ["LoRA" if model.lora else "trained" if model.learns else "frozen"]
+            words = ["trained" if model.learns else "frozen"]
+            if model.lora:
+                words = ["QLoRA" if model.lora.quantize else "LoRA"]
             if model.learns or role.zero_stage == 3:
                 words.append(f"ZeRO {role.zero_stage}")
             words += [f"{what} offloaded" for what in role.offload if model.learns or what == "parameters"]
             words.append(f"{role.micro_batch_tokens} tokens a pass")
             if model.learns and role.gradient_checkpointing:
                 words.append("checkpointing")
-        count = model.shape.elements(with_head=model.kind != "scorer")
+        if not model.shape.packs and "vllm" not in words:
+            words.append("padded")
+        count = model.shape.elements
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
         table.add_row(model.name, str(role.workers), size, ", ".join(words))
     return table

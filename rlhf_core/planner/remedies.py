@@ -25,6 +25,7 @@ ALL_KEYS = (*LAYOUT_KEYS, *SAMPLER_KEYS)
 #: The most times that the nodes are multiplied in search of enough.
 MOST_GROWTH = 64
 LORA_RANK = 16
+LORA, QLORA = "Train LoRA adapters", "Train LoRA adapters on 4-bit weights"
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class _Trials:
         shape = next((model.shape for model in self.models if model.kind == "sampler"), None)
         split = self.settings.cluster.roles.sampler.tensor_parallel
         if shape and gpus:
-            size = (4 if self.settings.params.precision == "fp32" else 2) * shape.elements(with_head=True)
+            size = (4 if self.settings.params.precision == "fp32" else 2) * shape.elements
             room, most = min(node.gpu_memory for node in gpus), min(node.gpus for node in gpus)
             while size / split > 0.3 * room and 2 * split <= most and not shape.heads % (2 * split):
                 split *= 2
@@ -172,8 +173,12 @@ class _Trials:
             yield "Compute in 16 bits", {"precision": "bf16"}
         over = [stage for stage, each in self.now.items() if each.share > 1]
         full = [s for s in over if any(m.learns and not m.lora for m in self.now[s].workload.models)]
-        if full:
-            yield "Train LoRA adapters", {f"{stage.name}.lora.rank": LORA_RANK for stage in full}
+        adapters = {f"{stage.name}.lora.rank": LORA_RANK for stage in full}
+        if adapters:
+            yield LORA, adapters
+        learners = [(stage, model) for stage in over for model in self.now[stage].workload.models if model.learns]
+        if four_bits := {f"{stage.name}.lora.quantize": "nf4" for stage, model in learners if not model.is_quantised}:
+            yield QLORA, adapters | four_bits
         if any(model.role == "critic" for stage in over for model in self.now[stage].workload.models):
             yield "Do without a critic", {"ppo.algorithm": "reinforce++"}
         if not params.data.max_prompt_length:
@@ -205,6 +210,8 @@ def find_remedies(
     if host_is_over or not any(found):
         found.append(trials.more_nodes())
     for summary, changes in trials.other_results():
+        if summary == QLORA and any(remedy and remedy.summary == LORA for remedy in found):
+            continue
         remedy = trials.attempt(summary, changes)
         if remedy is None and wider:
             remedy = trials.attempt(f"{summary}, over all GPUs", wider | changes)

@@ -26,8 +26,8 @@ def _builtin_phases(
     model: PlannedModel, role: SamplerRole, conditions: Conditions, sleeps: bool
 ) -> dict[str, list[Part]]:
     shape, reads, width = model.shape, model.reads, conditions.width
-    size = width * shape.elements(with_head=True)
-    rows = reads.answers if shape.eager_attention else _answers_at_once(model, role)
+    size = width * shape.elements
+    rows = _answers_at_once(model, role) if shape.packs else reads.answers
     weights = [Part("weights", size) if conditions.sync_bucket else footprints.whole_weights(model, conditions, size)]
     read = footprints.host_copy(model, conditions, size)
     if not conditions.on_gpu and conditions.precision == "bf16" and shape.architecture in LLAMA_LIKE:
@@ -36,8 +36,10 @@ def _builtin_phases(
         read = [part for part in [footprints.whole_weights(model, conditions, size)] if part.key]
     prompts = reads.prompt + (rows // reads.answers - 1) * reads.mean * (1 - reads.answer_share)
     prefill = max(reads.prompt, min(PREFILL_TOKENS[conditions.on_gpu], prompts))
+    if not shape.packs:  # each answer's row reads the prompt for itself
+        prefill = rows * reads.prompt
     work = [
-        Part("KV cache", rows * reads.sequence * activations.cache_per_token(shape, width)),
+        Part("KV cache", rows * activations.cache_per_row(shape, reads.sequence, width)),
         Part("activations", prefill * activations.working_per_token(shape, reads.prompt, width)),
         Part("logits", 12 * rows * shape.vocabulary),
     ]
@@ -53,8 +55,9 @@ def _vllm_phases(
 ) -> tuple[dict[str, list[Part]], float]:
     """Return vLLM's memory by phase on each of an engine's devices, and the least GPU memory that it can run in."""
     shape, width, split = model.shape, conditions.width, role.tensor_parallel
-    weights = Part("weights", width * shape.elements(with_head=True) / split)
-    per_token = activations.cache_per_token(shape, width) / min(split, shape.kv_heads)
+    weights = Part("weights", width * shape.elements / split)
+    length = model.max_length + (0 if conditions.on_gpu else 2 * CPU_BLOCK)
+    one = activations.cache_per_row(shape, length, width) / min(split, shape.kv_heads)
     tokens = min(VLLM_BATCH_TOKENS, _answers_at_once(model, role) * model.reads.prompt)
     work = [
         Part("activations", tokens * width * (3 * shape.mlp / split + 4 * shape.hidden)),
@@ -62,11 +65,9 @@ def _vllm_phases(
     ]
     engine = Part("vLLM", overheads.VLLM_PROCESS, "host")
     if not conditions.on_gpu:
-        one = per_token * (model.max_length + 2 * CPU_BLOCK)
         resting = [engine, weights, Part("KV cache", max(one, min(2**30, one * role.batch_size)))]
         return {IDLE: resting, LOADING: resting, SAMPLING: [*resting, *work]}, 0
     # The cache takes all of the engine's share that is left.
-    one = per_token * model.max_length
     fixed = weights.size + sum(part.size for part in work)
     fixed *= 1 + overheads.DEVICE_FRAGMENTATION
     cache = Part("KV cache", max(one, role.memory_share * conditions.gpu_memory - fixed))
@@ -85,11 +86,11 @@ def sampler_footprint(model: PlannedModel, role: SamplerRole, conditions: Condit
         phases = _builtin_phases(model, role, conditions, sleeps)
     if conditions.sync_bucket:
         shape, width = model.shape, conditions.width
-        size = width * shape.elements(with_head=True)
+        size = width * shape.elements
         bucket = min(size, max(conditions.sync_bucket, width * shape.largest_tensor))
         phases[SYNCING] = [*phases[IDLE], Part("sync buffer", bucket, "host")]
         if role.engine == "vllm" and conditions.on_gpu:  # it wakes its weights, and builds one layer anew at a time
-            layer = width * max(shape.layer_elements, shape.embedding) / role.tensor_parallel
+            layer = width * max(shape.largest_layer, shape.embedding) / role.tensor_parallel
             phases[SYNCING] += [Part("weights", sleeps * size / role.tensor_parallel), Part("sync buffer", layer)]
     by_phase = footprints.memory_by_phase(phases, conditions, uses_deepspeed=False)
     return Footprint(by_phase, needs, role.memory_share * conditions.gpu_memory)

@@ -69,7 +69,7 @@ def _services(workload: Workload, cluster: Cluster, conditions: Conditions) -> l
         # Only the pages that buckets have passed through take memory, and at most two buckets exist at a time.
         shape = workload.models[0].shape
         bucket = max(conditions.sync_bucket, conditions.width * shape.largest_tensor)
-        touched = min(conditions.width * shape.elements(with_head=True), 2 * bucket)
+        touched = min(conditions.width * shape.elements, 2 * bucket)
         if cluster.ray_address == "local":
             touched = min(touched, max(2**28, OBJECT_STORE_BUCKETS * conditions.sync_bucket))
         parts.append(Part(OBJECT_STORE, touched, "host"))

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config.data import Data
 from ..config.params import Lora, Params
-from .model_shape import Shape, read_shape
+from .model_shape import Shape
 from .uses import Head, ModelUse, Work, role_of
 
 
@@ -32,6 +32,11 @@ class Batch:
         """Tokens in the largest group that these lengths allow."""
         return self.sequence + (self.answers - 1) * self.answer
 
+    @property
+    def mean_sequence(self) -> int:
+        """Tokens in an average prompt and one answer."""
+        return math.ceil(self.mean * (1 - self.answer_share + self.answer_share / self.answers))
+
     def tokens_per_rank(self, ranks: int) -> float:
         """Tokens on the rank that gets the largest group, if its other groups are average."""
         return self.longest + (math.ceil(self.groups / ranks) - 1) * self.mean
@@ -48,6 +53,8 @@ class PlannedModel:
     shape: Shape
     #: Models with one source read the same files.
     source: str
+    #: The precision of those files.
+    stored: str
     #: What it reads without gradients or, for the sampler, writes.
     reads: Batch
     #: The terms of an optimiser step. Empty for a model that is not trained.
@@ -56,6 +63,10 @@ class PlannedModel:
     keeps_average: bool = False
     #: The longest prompt and answer that a sampler is started for.
     max_length: int = 0
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.lora and self.lora.quantize)
 
 
 @dataclass(frozen=True)
@@ -96,19 +107,24 @@ def _batch(work: Work, data: Data, summary: Mapping[str, Any]) -> Batch:
 
 def workload_of(root: Path, params: Params, uses: Sequence[ModelUse], precision: str) -> Workload:
     summary = prepared_summary(root)
-    models = tuple(
-        PlannedModel(
+
+    def planned(use: ModelUse) -> PlannedModel:
+        from .measuring import measure  # it imports torch
+
+        shape, stored = measure(root, use, precision)
+        return PlannedModel(
             name=use.name,
             role=role_of(use.name),
             kind=use.head,
-            shape=read_shape(root, use.source, precision),
+            shape=shape,
             source=use.source.name,
+            stored=stored,
             reads=_batch(use.reads, params.data, summary),
             learns=tuple(_batch(term, params.data, summary) for term in use.learns),
             lora=use.optimisation.lora if use.optimisation and use.optimisation.lora.rank else None,
             keeps_average=use.ema_decay is not None,
             max_length=use.max_length(params),
         )
-        for use in uses
-    )
-    return Workload(models, syncs={"policy", "sampler"} <= {use.name for use in uses}, is_measured=bool(summary))
+
+    syncs = {"policy", "sampler"} <= {use.name for use in uses}
+    return Workload(tuple(map(planned, uses)), syncs, is_measured=bool(summary))

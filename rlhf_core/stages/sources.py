@@ -8,7 +8,6 @@ from ..config.round import ROUND_FILE, load_round
 from ..datasets.chat import load_tokenizer, same_tokens
 from ..errors import InputError
 from ..models.files import ModelSource, find_origin, load_config, local_path
-from ..planner.model_shape import read_shape
 from ..planner.workload import prepared_summary
 from ..rewards.sources import kind_of
 from ..storage.lineage import read_record
@@ -83,6 +82,10 @@ class Sources:
             return self.reward_model
         return self.reward_model if self._reward_reads_policy_tokens() else self.sft
 
+    def _vocabulary(self, source: ModelSource) -> int:
+        folder = find_origin(self.root, source, "config")
+        return load_config(folder, f"{source.key}: {folder}").get_text_config().vocab_size
+
     def _reward_reads_policy_tokens(self) -> bool:
         from ..rewards.heads import has_score_head
 
@@ -94,6 +97,6 @@ class Sources:
             ours = load_tokenizer(sft_folder, local_path(self.root, template) if template else None)
         except InputError:
             # A job can be planned from configs alone, though not launched. Vocabularies may be padded.
-            sizes = [read_shape(self.root, source, "").vocabulary for source in (self.reward_model, self.sft)]
+            sizes = [self._vocabulary(source) for source in (self.reward_model, self.sft)]
             return abs(sizes[0] / sizes[1] - 1) < 0.01
         return same_tokens(ours, theirs) and has_score_head(load_config(folder, str(folder)))

@@ -2,6 +2,8 @@
 
 import json
 
+from transformers import AutoConfig
+
 from rlhf_core.config.files import build_settings
 from rlhf_core.planner.plan import plan_stage
 from rlhf_core.stages.sources import Sources
@@ -42,6 +44,11 @@ def write_model(root, name, folder=None):
     (root / (folder or name)).mkdir(parents=True, exist_ok=True)
     (root / (folder or name) / "config.json").write_text(json.dumps(MODELS[name]))
     return folder or name
+
+
+def write_config(root, architecture, **sizes):
+    AutoConfig.for_model(architecture, **sizes).save_pretrained(root / architecture)
+    return architecture
 
 
 def nodes(count=1, gpus=8, gpu_memory="80GiB", memory="2TiB", **more):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -44,7 +45,7 @@ def write_job(root, model):
     (root / "cluster.yaml").write_text("nodes: [{gpus: 8, gpu_memory: 80GiB, memory: 756GB}]\n")
 
 
-def test_a_refusal_exits_with_3_writes_nothing_and_imports_no_heavy_library(tmp_path):
+def test_a_refusal_exits_with_3_writes_nothing_and_starts_no_service(tmp_path):
     write_job(tmp_path, "70b")
     before = sorted(tmp_path.rglob("*"))
     command = [Path(sys.executable).with_name("rlhf"), "plan", "sft", "--json", "--set", "sft.batch_size=64"]
@@ -58,7 +59,7 @@ def test_a_refusal_exits_with_3_writes_nothing_and_imports_no_heavy_library(tmp_
     assert sorted(tmp_path.rglob("*")) == before
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "rlhf_core.planner.plan" in imported
-    assert imported.isdisjoint({"torch", "transformers", "ray", "prefect", "dvc"})
+    assert imported.isdisjoint({"deepspeed", "ray", "prefect", "dvc"})
 
 
 def test_with_no_stage_the_tightest_is_shown_and_the_remedies_cure_all(tmp_path, run):
@@ -74,6 +75,30 @@ def test_with_no_stage_the_tightest_is_shown_and_the_remedies_cure_all(tmp_path,
     assert status == 0
     for words in ("evaluate_dpo", "host memory on node 1", "critic", "weight sync", "Adam's moments", "ppo fits"):
         assert words in text
+
+
+WIDE = {"vocab_size": 8000, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12}
+WIDE |= {"num_attention_heads": 8, "num_key_value_heads": 4}
+NEMOTRON = {"hybrid_override_pattern": "MEM*EMEM*EME", "n_routed_experts": 16, "moe_intermediate_size": 512}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 1024, "mamba_num_heads": 32}
+GEMMA = {"vocab_size_per_layer_input": 8000, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0] * 12}
+HYBRIDS = {
+    "nemotron_h": (NEMOTRON, "159M"),
+    "llama4_text": ({"num_local_experts": 8, "interleave_moe_layer_step": 3, "intermediate_size_mlp": 2048}, "558M"),
+    "jamba": ({"num_experts": 4, "expert_layer_period": 3, "attn_layer_period": 6}, "391M"),
+    "mamba": ({"intermediate_size": 2048}, "88M"),
+    "gemma3n_text": (GEMMA, "277M"),
+}
+
+
+@pytest.mark.parametrize("architecture", HYBRIDS)
+def test_a_hybrid_has_the_parameters_that_transformers_builds(tmp_path, run, architecture):
+    write_job(tmp_path, "135m")
+    sizes, count = HYBRIDS[architecture]
+    (tmp_path / "135m/config.json").write_text(json.dumps({"model_type": architecture, **WIDE, **sizes}))
+    status, text = run("sft", as_json=False)
+    assert (status, re.findall(r"policy +1 +(\w+) +trained", text)) == (0, [count])
+    assert "like Llama's" not in text
 
 
 def test_an_unknown_stage_lists_the_stages(tmp_path, run):

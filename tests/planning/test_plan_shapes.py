@@ -1,53 +1,113 @@
-"""The plan imports no torch, so these tests hold what it assumes against the real thing."""
+"""The plan's sizes against those of real models, and its refusal of models that a stage could not load."""
 
 import json
 
 import pytest
-import torch
-import transformers
-from plan_kit import nodes, plan_for
+from model_kit import tiny_model
+from plan_kit import nodes, plan_for, write_config
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from rlhf_core.config.params import Lora
 from rlhf_core.errors import InputError
 from rlhf_core.modeling import generation, vocabulary
 from rlhf_core.modeling.cpu import logits
 from rlhf_core.modeling.lora import add_adapters
-from rlhf_core.models.files import ModelSource
-from rlhf_core.planner import activations, model_memory, sampler_memory
-from rlhf_core.planner.model_shape import read_shape, shape_of
+from rlhf_core.planner import activations, measuring, model_memory, sampler_memory
+from rlhf_core.planner.measuring import shape_of
+from rlhf_core.planner.model_shape import adapter_sizes
 from rlhf_core.workers import engine, stepping, training_state, vllm_sampler, weights
 
-DECODERS = "llama mistral mixtral qwen2 qwen3 qwen2_moe qwen3_moe gemma gemma2 gemma3_text gpt2 gpt_neox opt phi phi3"
-
-
-def build(architecture, auto_class=transformers.AutoModelForCausalLM):
-    """At the architecture's default size, but with two layers."""
-    config = transformers.AutoConfig.for_model(architecture, num_hidden_layers=2)
-    with torch.device("meta"):
-        return shape_of(json.loads(config.to_json_string()), architecture), auto_class.from_config(config)
+TINY = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
 
 
 def count(parameters):
     return sum(parameter.numel() for parameter in parameters)
 
 
-@pytest.mark.parametrize("architecture", DECODERS.split())
-def test_sizes_are_those_of_transformers_and_peft(architecture):
-    shape, model = build(architecture)
-    assert shape.recognised
-    assert shape.elements(with_head=True) == pytest.approx(count(model.parameters()), rel=0.001)
-    assert shape.elements(with_head=False) == pytest.approx(count(model.base_model.parameters()), rel=0.001)
-    assert shape.largest_tensor == pytest.approx(max(p.numel() for p in model.parameters()), rel=0.001)
-    add_adapters(model, Lora(rank=2))
-    trained = count(parameter for parameter in model.parameters() if parameter.requires_grad)
-    assert shape.adapter_elements(Lora(rank=2)) == pytest.approx(trained, rel=0.05)
+def plan_of(root, model, stage, *changes):
+    return plan_for(root, "135m", stage, {"nodes": nodes(), "model.name": model}, *changes)
 
 
-@pytest.mark.parametrize("architecture", ["bert", "distilbert", "roberta"])
-def test_encoders(architecture):
-    shape, model = build(architecture, transformers.AutoModelForSequenceClassification)
-    assert shape.is_encoder
-    assert shape.elements(with_head=False) == pytest.approx(count(model.parameters()), rel=0.02)
+def shape_in(plan, name):
+    return next(model.shape for model in plan.forecast.workload.models if model.name == name)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "targets"), [("llama", ()), ("llama", ("mlp.up_proj", "q_proj")), ("gpt2", ()), ("mixtral", ())]
+)
+def test_adapters_are_those_of_peft(architecture, targets):
+    lora, model = Lora(rank=2, targets=targets), tiny_model(architecture)
+    shape = shape_of(tiny_model(architecture).to("meta"), "policy")
+    add_adapters(model, lora)
+    sizes = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
+    assert adapter_sizes(shape, lora) == (sum(sizes), max(sizes))
+
+
+def test_a_reward_model_has_one_output_in_place_of_the_vocabulary(tmp_path):
+    policy, scorer = (shape_in(plan_for(tmp_path, "8b", s, {"nodes": nodes()}), "policy") for s in ("sft", "reward"))
+    assert (policy.elements, scorer.elements) == (8_030_261_248, 8_030_261_248 - 128255 * 4096)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5", "qwen3_vl"])
+def test_a_vision_tower_is_not_counted(tmp_path, architecture):
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 32}
+    plan = plan_of(tmp_path, write_config(tmp_path, architecture, text_config=TINY, vision_config=vision), "sft")
+    whole = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(tmp_path / architecture))
+    assert plan.fits
+    assert shape_in(plan, "policy").elements == count(whole.parameters()) - count(whole.model.visual.parameters())
+
+
+def test_an_encoder_serves_as_a_frozen_reward(tmp_path):
+    encoder = write_config(tmp_path, "bert", architectures=["BertForSequenceClassification"])
+    plan = plan_for(tmp_path, "135m", "ppo", {"nodes": nodes(), "reward.from": encoder})
+    shape = shape_in(plan, "reward")
+    assert (plan.fits, plan.notes) == (True, [])
+    assert (shape.elements, shape.positions, shape.packs) == (109_483_778, 512, False)
+
+
+REFUSED = {
+    "is not a causal language model": [("sft", "bert", {}), ("reward", "bert", {}), ("dpo", "t5", {})],
+    "no sequence classifier for the architecture mamba": [("reward", "mamba", {}), ("ppo", "mamba", {})],
+    "stored quantised": [("sft", "llama", {"quantization_config": {"quant_method": "awq"}})],
+    "its config.json cannot be used": [("sft", "novel", {}), ("sft", "llama", {"hidden_size": "wide"})],
+    "trust_remote_code": [("sft", "novel", {"auto_map": {"AutoConfig": "novel.Config"}})],
+    "transformers cannot build it": [("sft", "llama", {"hidden_act": "wobble"})],
+}
+
+
+@pytest.mark.parametrize(("reason", "stage", "kind", "more"), [(r, *x) for r, each in REFUSED.items() for x in each])
+def test_a_model_that_the_stage_could_not_load_is_refused(tmp_path, reason, stage, kind, more):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **TINY, **more}))
+    with pytest.raises(InputError, match=rf"model\.name: cannot plan for \.: .*{reason}"):
+        plan_of(tmp_path, ".", stage)
+
+
+@pytest.mark.parametrize("text", ["{", "[]", "{}"])
+def test_a_damaged_config_is_bad_input(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(InputError, match=r"model\.name: cannot plan for \.: its config\.json"):
+        plan_of(tmp_path, ".", "sft")
+
+
+def test_a_target_that_names_no_layer_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"lora\.targets names c_attn, but the model's linear layers are down_proj,"):
+        plan_of(tmp_path, "135m", "sft", {"sft.lora": {"rank": 2, "targets": ["q_proj", "c_attn"]}})
+
+
+def test_checkpointing_is_refused_where_the_layers_do_not_support_it(tmp_path):
+    with pytest.raises(InputError, match="ctrl does not support gradient_checkpointing"):
+        plan_of(
+            tmp_path, write_config(tmp_path, "ctrl", n_layer=1), "sft", {"roles.policy.gradient_checkpointing": True}
+        )
+
+
+def test_a_config_is_built_once_for_each_head_however_many_remedies_are_tried(tmp_path, monkeypatch):
+    heads, build = [], measuring.build_empty
+    monkeypatch.setattr(measuring, "build_empty", lambda *given: heads.append(given[1]) or build(*given))
+    model = write_config(tmp_path, "llama", **TINY | {"vocab_size": 2**24})
+    assert plan_of(tmp_path, model, "ppo", {"nodes": nodes(gpus=1, gpu_memory="8GiB")}).advice()
+    assert sorted(heads) == ["policy", "scorer"]
 
 
 def test_limits_are_those_of_the_workers():
@@ -62,17 +122,3 @@ def test_limits_are_those_of_the_workers():
     assert sampler_memory.CPU_BLOCK == vllm_sampler.CPU_BLOCK
     assert activations.CHUNK_ELEMENTS[False] == vocabulary.CHUNK_ELEMENTS_CPU
     assert activations.CHUNK_ELEMENTS[True] == vocabulary.CHUNK_ELEMENTS_DEVICE
-
-
-def test_an_unknown_architecture_is_planned_like_llama_and_the_plan_says_so(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "novel", "d_model": 1024, "n_layers": 8, "vocab_size": 1000}')
-    plan = plan_for(tmp_path, "135m", "sft", {"nodes": nodes(), "model.name": "."})
-    assert plan.forecast.workload.models[0].shape.elements(with_head=False) == pytest.approx(12 * 8 * 2**20, rel=0.02)
-    assert "takes the layers of novel to be like Llama's" in plan.explain()
-
-
-@pytest.mark.parametrize("text", ["{", "[]", '{"model_type": "llama"}', '{"hidden_size": "wide"}'])
-def test_a_config_that_gives_no_sizes_is_bad_input(tmp_path, text):
-    (tmp_path / "config.json").write_text(text)
-    with pytest.raises(InputError, match=r"model\.name: cannot plan for \.: its config\.json"):
-        read_shape(tmp_path, ModelSource("model.name", "."), "bf16")
