@@ -31,6 +31,12 @@ class Columns(Section):
     first: str | None = Field(None, description="The first of two answers that `label` compares")
     second: str | None = Field(None, description="The second of two answers that `label` compares")
     label: str | None = Field(None, description="The verdict on `first` and `second`")
+    responses: str | None = Field(None, description="A list of answers, of which the best and the worst are a pair")
+    scores: str | None = Field(None, description="A number for each of `responses`; the highest is best")
+    ranks: str | None = Field(None, description="A number for each of `responses`; the lowest is best")
+    reasoning: str | None = Field(None, description="The reasoning that leads to `answer`")
+    chosen_reasoning: str | None = Field(None, description="The reasoning that leads to `chosen`")
+    rejected_reasoning: str | None = Field(None, description="The reasoning that leads to `rejected`")
     first_wins: tuple[str, ...] = Field((), description="Values of `label` that prefer `first`")
     second_wins: tuple[str, ...] = Field((), description="Values of `label` that prefer `second`")
     tie: tuple[str, ...] = Field((), description="Values of `label` that prefer neither; such rows are left out")
@@ -43,6 +49,8 @@ class Columns(Section):
             raise ValueError("first_wins and second_wins go together")
         if bool(self.first) != bool(self.second):
             raise ValueError("first and second go together")
+        if self.scores and self.ranks:
+            raise ValueError("name scores or ranks, not both")
         values = [value.strip().casefold() for value in (*self.first_wins, *self.second_wins, *self.tie)]
         if len(set(values)) < len(values):
             raise ValueError("a value is named twice in first_wins, second_wins and tie")

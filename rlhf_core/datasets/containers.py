@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import json
 import lzma
 import tempfile
 import zlib
@@ -22,7 +21,6 @@ from .text_files import bounded_lines, open_text
 _PACKED: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
 _PACKED |= {b"BZh%d" % level: bz2.open for level in range(1, 10)}
 _FORMATS = "JSON Lines, JSON, CSV, TSV, xlsx, Parquet, Arrow and plain text (.txt), each also as .gz"
-_ARROW_BATCH = 256
 
 
 def file_rows(path: Path, name: str, source: Source, notices: Notices) -> Generator[Row, None, None]:
@@ -65,7 +63,9 @@ def _plain_rows(path: Path, name: str, source: Source, notices: Notices) -> Iter
     if start.startswith(b"PK\x03\x04"):
         yield from xlsx_rows(path, name, source, notices)
     elif start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        yield from _arrow_rows(path, name, start)
+        from .arrow_files import arrow_rows
+
+        yield from arrow_rows(path, name, start)
     elif start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{name} is an old (.xls) or password-protected workbook. Save it as xlsx or CSV.")
     elif start.startswith(b"\x28\xb5\x2f\xfd"):
@@ -95,44 +95,3 @@ def _is_table(opening: str, source: Source) -> bool:
     """Whether a .txt file starts with a tab-separated header, as when Excel saves a table as "Unicode text"."""
     mapped = mapped_names(source.columns)
     return any("\t" in line and count_known(line.split("\t"), mapped) for line in opening.split("\n")[:5])
-
-
-def _arrow_rows(path: Path, name: str, start: bytes) -> Iterator[Row]:
-    import pyarrow as pa
-
-    number = 0
-    try:
-        for batch in _batches(path, name, start):
-            as_json = [col.name for col in batch.schema if getattr(col.type, "extension_name", "") == "arrow.json"]
-            for offset in range(0, len(batch), _ARROW_BATCH):
-                for values in batch.slice(offset, _ARROW_BATCH).to_pylist():
-                    number += 1
-                    values.update({key: json.loads(values[key]) for key in as_json if values[key]})
-                    yield Row(f"row {number}", values)
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        place = f", after row {number}," if number else ""
-        raise InputError(f"{name}{place} is damaged or cut short ({first_line(error)}).") from None
-
-
-def _batches(path: Path, name: str, start: bytes) -> Iterator[Any]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    size = path.stat().st_size
-    with pa.OSFile(str(path)) as file:
-        if start.startswith(b"PAR1"):
-            table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            check_expansion(name, size, sum(group.total_byte_size for group in groups))
-            yield from table.iter_batches(_ARROW_BATCH, use_threads=False)
-            return
-        if start.startswith(b"ARROW1"):
-            reader = pa.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = pa.ipc.open_stream(file)
-        unpacked = 0
-        for batch in batches:
-            unpacked += batch.nbytes
-            check_expansion(name, size, unpacked)
-            yield batch

@@ -11,7 +11,7 @@ ROW_TOO_LONG = f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters for 
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 
-def check_expansion(name: str, packed_bytes: int, unpacked_bytes: int) -> None:
+def check_expansion(name: str, packed_bytes: int, unpacked_bytes: float) -> None:
     limit = max(MIN_UNPACKED_LIMIT, MAX_EXPANSION * packed_bytes)
     if unpacked_bytes > limit:
         raise InputError(

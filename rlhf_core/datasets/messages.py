@@ -8,6 +8,7 @@ import warnings
 from decimal import Decimal
 from typing import Any
 
+from . import reasoning
 from .chat import Message, Tools
 from .json_rows import check_nesting, parse_json
 from .limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
@@ -20,6 +21,15 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+#: The keys that say whether a turn is trained, each with the value that says no.
+_MARKS = {
+    **dict.fromkeys(("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), 0),
+    **dict.fromkeys(("train", "training", "trainable"), 0),
+    "masked": 1,
+}
+_FLAGS = {"0": 0, "0.0": 0, "-0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_CALL_PARTS = ("tool_call", "function_call", "tool_use")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _SPEAKER_ON_A_LINE = re.compile(r"(?:\A\s*|\n)(Human|Assistant): ?")
 _STRUCTURE = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
@@ -132,32 +142,70 @@ def _message(item: Any, field: str) -> Message:
         role, calls, content = "assistant", content, ""
     if role == "tool" and not isinstance(content, str | None) and not _has_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    text = "" if content is None and calls else _content(content, f"{field}.content")
+    calls = as_list(structure_of(calls, field)) if calls else []
+    parts = content if isinstance(content, list) else []
+    calls = calls + [call for part in parts if _is_call(part) for call in _calls_in(part, field)]
+    thought = reasoning.of_message(item, list(filter(reasoning.is_reasoning, parts)))
+    text = "" if content is None and (calls or thought) else _content(content, f"{field}.content")
     message: Message = {"role": role, "content": text}
     if calls:
-        message["tool_calls"] = [_call(call, field) for call in as_list(structure_of(calls, field))]
-    for key in ("name", "tool_call_id", "reasoning_content", "thinking"):
+        message["tool_calls"] = [_call(call, field) for call in calls]
+    for key in ("name", "tool_call_id"):
         if item.get(key):
             message[key] = text_of(item[key], f"{field}.{key}")
-    if role == "assistant" and item.get("weight", 1) != 1:
-        if item["weight"] != 0:
-            raise BadRow(f"must be 0 or 1, not {excerpt(item['weight'])}", f"{field}.weight")
+    message |= thought
+    if role == "assistant" and not _is_trained(item, parts, field):
         message["weight"] = 0
     return message
 
 
+def _is_marked_off(item: dict[str, Any], field: str) -> bool:
+    """Whether a message, or a part of one, has a mark that keeps it from being trained."""
+    marked_off = False
+    for key in (key for key in item if key in _MARKS and not is_blank(item[key])):
+        flag = _FLAGS.get(str(item[key]).strip().lower())
+        if flag is None:
+            raise BadRow(f"must be 0 or 1, not {excerpt(item[key])}", f"{field}.{key}")
+        marked_off |= flag == _MARKS[key]
+    return marked_off
+
+
+def _is_trained(item: dict[str, Any], parts: list[Any], field: str) -> bool:
+    if _is_marked_off(item, field):
+        return False
+    marks = {isinstance(part, dict) and _is_marked_off(part, f"{field}.content") for part in parts}
+    if len(marks) > 1 or item.get("train_detail") or item.get("training_detail"):
+        raise BadRow("marks only a part of the turn for training, and a turn is trained whole or not at all", field)
+    return marks != {True}
+
+
 def _has_parts(content: Any) -> bool:
-    return isinstance(content, list) and any(isinstance(part, dict) and "text" in part for part in content)
+    """Whether a tool's result is a list of text parts, and not data of the tool's own."""
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    return any("text" in part or (part.get("type") in _TEXT_PARTS and _payload(part) is not None) for part in parts)
+
+
+def _payload(part: dict[str, Any]) -> Any:
+    return next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
+
+
+def _is_call(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _CALL_PARTS
+
+
+def _calls_in(part: dict[str, Any], field: str) -> list[Any]:
+    return as_list(structure_of(_payload(part) or part.get(part["type"]) or part, field))
 
 
 def _content(content: Any, field: str) -> str:
+    """A message's text, without the parts that are reasoning or tool calls."""
     if not isinstance(content, list):
         return text_of(content, field)
     texts = []
-    for part in content:
-        if isinstance(part, dict) and part.get("type", "text") not in ("text", "input_text", "output_text"):
+    for part in (part for part in content if not (reasoning.is_reasoning(part) or _is_call(part))):
+        if isinstance(part, dict) and part.get("type", "text") not in _TEXT_PARTS:
             raise BadRow(f"has a part of type {excerpt(part['type'])}, and only text is supported", field)
-        texts.append(text_of(part.get("text") if isinstance(part, dict) else part, field))
+        texts.append(text_of(_payload(part) if isinstance(part, dict) else part, field))
     return "".join(texts)
 
 
@@ -166,7 +214,8 @@ def _call(call: Any, field: str) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call needs a `name`: {excerpt(call)}", field)
-    arguments = structure_of(function.get("arguments") or function.get("parameters") or {}, f"{field}.arguments")
+    written = next(filter(None, map(function.get, ("arguments", "parameters", "input", "args"))), {})
+    arguments = structure_of(written, f"{field}.arguments")
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

@@ -9,9 +9,10 @@ from ..config.data import Source
 from ..errors import InputError
 from .columns import HOW_TO_MAP
 from .containers import file_rows
+from .labels import UnclearLabel
 from .listing import DataFile
 from .rows import BadRow, Example, LeftOut, Notices, WrongColumns
-from .shapes import Shapes, UnclearLabel
+from .shapes import Shapes
 
 
 @dataclass
@@ -85,6 +86,11 @@ def _report_file(name: str, rows: int, shapes: Shapes, notices: Notices) -> None
         notices.note(f"{name}: {described}")
     for taken, other in dict.fromkeys(rival for plan in plans for rival in plan.rivals):
         notices.warn(f"{name}: using `{taken}` and not `{other}`. Choose otherwise {HOW_TO_MAP}.")
+    for column in dict.fromkeys(column for plan in plans for column in plan.unused_reasoning):
+        notices.warn(
+            f"{name}: `{column}` may hold reasoning, and is not trained on. To train on it, map `reasoning`, or "
+            f"`chosen_reasoning` and `rejected_reasoning`, {HOW_TO_MAP}."
+        )
     for remark, count in shapes.remarks.items():
         notices.warn(f"{name}: {count:,} rows {remark}.")
     if shapes.labels == {"1"}:

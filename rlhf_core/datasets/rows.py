@@ -19,6 +19,8 @@ class Row(NamedTuple):
     values: Any
     #: From a table, where a conversation can only be written as JSON inside a cell.
     cells: bool = False
+    #: From Parquet or Arrow, where every row has every column, and every object every key.
+    padded: bool = False
 
 
 @dataclass(slots=True)
@@ -66,6 +68,20 @@ class Number(float):
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
+
+
+class Struct(dict[str, Any]):
+    """An object of a Parquet or Arrow file. It has the keys of all objects in its column, the others' as nulls."""
+
+
+def without_padding(value: Any) -> Any:
+    """Copy a value, without the nulls of each `Struct` in it."""
+    if isinstance(value, list):
+        return [without_padding(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    keeps_nulls = not isinstance(value, Struct)
+    return {key: without_padding(item) for key, item in value.items() if keeps_nulls or item is not None}
 
 
 class Unreadable(str):

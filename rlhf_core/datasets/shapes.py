@@ -1,23 +1,21 @@
 """Turns the values of a row into a prompt and its answers."""
 
 import os
-import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from ..config.data import Columns
+from . import labels, scored
 from .chat import Message
-from .columns import HOW_TO_MAP, Column, Plan, candidate_suffix, normalised, plan_columns
-from .messages import conversation_in_cell, is_blank, messages_of, structure_of, text_of, tools_of, transcript, turns_of
-from .rows import BadRow, Example, LeftOut, Row, WrongColumns, excerpt
+from .columns import HOW_TO_MAP, Plan
+from .messages import structure_of, text_of
+from .reasoning import with_reasoning
+from .roles import plan_columns
+from .row_values import Answer, RowValues
+from .rows import BadRow, Example, Row, WrongColumns, excerpt, without_padding
 
 PromptAndAnswers = tuple[list[Message], list[list[Message]]]
-_TIES = ("tie", "tie_(bothbad)", "equal", "draw", "same", "both", "neither")
-_NAMED_WINNER = re.compile(r"(?:(?:model|output|response|answer|completion)_?)?\(?([012ab])\)?")
-
-
-class UnclearLabel(WrongColumns):
-    """A preference label names neither answer. Never dropped as a bad row, as it casts doubt on the other labels."""
 
 
 class Shapes:
@@ -40,6 +38,18 @@ class Shapes:
             values = {"text" if isinstance(values, str) else "messages": values}
         if not isinstance(values, dict):
             raise BadRow(f"a row must be an object with named fields, not {excerpt(values)}")
+        try:
+            return self._examples(values, row)
+        except BadRow:
+            # In a Parquet file that mixes shapes, each row has the other shapes' columns as nulls.
+            if row.padded and None in values.values():
+                with suppress(BadRow):
+                    examples = self._examples({key: value for key, value in values.items() if value is not None}, row)
+                    self.remarks["have nulls in the usual columns, and were read from their other columns"] += 1
+                    return examples
+            raise
+
+    def _examples(self, values: dict[str, Any], row: Row) -> list[Example]:
         keys = tuple(values)
         if keys not in self.plans:
             if len(self.plans) > 1000:
@@ -51,7 +61,10 @@ class Shapes:
                 raise BadRow("only text is supported, and the row would lose its meaning without this", key)
         if "instances" in plan.roles:
             return self._instances(plan, values)
-        return [self._example(plan, _Values(plan, values, row.cells))]
+        fields = {key: values[key] for key in plan.others}
+        fields |= {name: column.of(values) for name, column in plan.renamed.items()}
+        values = without_padding(values) if row.padded else values
+        return [self._example(RowValues(plan, values, row.cells), fields)]
 
     def _instances(self, plan: Plan, values: dict[str, Any]) -> list[Example]:
         """Expand a Self-Instruct row, one instruction with a list of inputs and outputs, into an example for each."""
@@ -62,15 +75,14 @@ class Shapes:
         shared = {key: value for key, value in values.items() if key != column.key}
         return [example for item in instances for example in self.understand(Row("", shared | item))]
 
-    def _example(self, plan: Plan, row: "_Values") -> Example:
-        roles = plan.roles
-        fields = {key: row.values[key] for key in plan.others}
+    def _example(self, row: RowValues, fields: dict[str, Any]) -> Example:
+        roles = row.plan.roles
         if self.kind == "pretrain":
             return Example(text=text_of(row.raw("text"), str(roles["text"])), fields=fields)
         system = row.system()
         prompt, tools = row.opening(), row.tools()
-        if "chosen" in roles or "first" in roles:
-            prompt, answers = self._pair(row, prompt)
+        if roles.keys() & {"chosen", "rejected", "first", "responses"}:
+            prompt, answers = self._pair(row, *self._compared(row, prompt))
             answers = answers[: {"preference": 2, "sft": 1, "prompts": 0}[self.kind]]
         elif self.kind == "prompts":
             prompt, reference = _before_last_answer(prompt, row.main_field)
@@ -85,18 +97,15 @@ class Shapes:
             raise BadRow("nothing comes before the assistant's first turn", row.main_field)
         return Example(prompt, answers, tools, fields)
 
-    def _demonstration(self, row: "_Values", turns: list[Message], has_system: bool) -> PromptAndAnswers:
+    def _demonstration(self, row: RowValues, turns: list[Message], has_system: bool) -> PromptAndAnswers:
         roles = row.plan.roles
-        if "label" in roles:
-            self._check_thumb(_label(str(row.raw("label"))))
+        if "label" in roles and (remark := labels.check_thumb(row, self.mapping)):
+            self.remarks[remark] += 1
         if "text" in roles and len(turns) == 1:
             raise WrongColumns("plain text has no prompt and answer; it is data of the kind pretrain", row.main_field)
-        start = 0
-        if "answer" in roles and not ("messages" in roles and turns and turns[-1]["role"] == "assistant"):
-            if row.plan.prompt and "history" not in roles:
-                start = len(turns)  # the turns of a prompt are given, not to be learnt
-            answer = row.answer("answer")
-            turns = turns + (answer[len(turns) :] if answer[: len(turns)] == turns else answer)
+        # The turns of a prompt are given, not to be learnt.
+        start = len(turns) if row.plan.prompt and "history" not in roles else 0
+        turns = with_reasoning(row.completed(turns), row.raw("reasoning"))
         trained = [i for i in range(start, len(turns)) if turns[i]["role"] == "assistant" and "weight" not in turns[i]]
         if trained[:1] == [0] and not has_system and len(trained) > 1:
             del trained[0]  # the assistant speaks first, and nothing predicts that turn
@@ -106,20 +115,31 @@ class Shapes:
             self.remarks["end with turns that are not trained on, which were removed"] += 1
         return turns[: trained[0]], [turns[trained[0] : trained[-1] + 1]]
 
-    def _check_thumb(self, label: str) -> None:
-        if label in map(_label, self.mapping.second_wins or ["false"]):
-            raise LeftOut("thumbs_down")
-        if label in ("0", "-1") and not self.mapping.second_wins:
-            self.remarks[f"have the label {label} and are trained on; `second_wins` names the labels to leave out"] += 1
+    def _compared(self, row: RowValues, turns: list[Message]) -> tuple[list[Message], list[Answer]]:
+        """The turns before the answers that the row compares, and those answers, the better one first."""
+        roles, needs_order = row.plan.roles, self.kind != "prompts"
+        if "responses" in roles and needs_order:
+            return turns, scored.best_and_worst(row)
+        if "responses" in roles:
+            return turns, [scored.answer_at(row, scored.responses_of(row), index) for index in (0, 1)]
+        if "first" in roles:
+            order = labels.better_first(row, self.mapping, self.labels) if needs_order else ["first", "second"]
+            return turns, [row.answer(role) for role in order]
+        if "chosen" in roles:
+            return turns, [row.answer(role) for role in ("chosen", "rejected") if role in roles]
+        # Only the rejected answer is named. The chosen one is all that follows the user's last turn.
+        turns = row.completed(turns)
+        end = max((index + 1 for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+        chosen = Answer(with_reasoning(turns[end:], row.raw("chosen_reasoning")), row.main_field)
+        return turns[:end], [chosen, row.answer("rejected")]
 
-    def _pair(self, row: "_Values", prompt: list[Message]) -> PromptAndAnswers:
-        names = [role for role in ("chosen", "rejected") if role in row.plan.roles] or self._ranked(row)
-        field = str(row.plan.roles[names[0]])
-        answers = [row.answer(name) for name in names]
-        for name, answer in zip(names, answers, strict=True):
-            if not answer or answer[-1]["role"] != "assistant":
-                raise BadRow("must end with a turn of the assistant", str(row.plan.roles[name]))
-        if all(isinstance(row.get(name), str) and len(a) == 1 for name, a in zip(names, answers, strict=True)):
+    def _pair(self, row: RowValues, prompt: list[Message], compared: list[Answer]) -> PromptAndAnswers:
+        """Split two answers, each of which may repeat the prompt, into the turns that they share and their own."""
+        for turns, field, _ in compared:
+            if not turns or turns[-1]["role"] != "assistant":
+                raise BadRow("must end with a turn of the assistant", field)
+        answers = [answer.turns for answer in compared]
+        if all(answer.is_text for answer in compared):
             prompt, answers = self._without_repeated_text(row, prompt, answers)
         whole = []
         for answer in answers:
@@ -129,11 +149,12 @@ class Shapes:
         shared = min(map(len, whole)) - 1
         shared = next((i for i in range(shared) if whole[0][i] != whole[-1][i]), shared)
         if any(turns[shared]["role"] != "assistant" for turns in whole):
-            raise BadRow("the two conversations differ before the assistant answers, so they are not a pair", field)
+            problem = "the two conversations differ before the assistant answers, so they are not a pair"
+            raise BadRow(problem, compared[0].field)
         return whole[0][:shared], [turns[shared:] for turns in whole]
 
     def _without_repeated_text(
-        self, row: "_Values", prompt: list[Message], answers: list[list[Message]]
+        self, row: RowValues, prompt: list[Message], answers: list[list[Message]]
     ) -> PromptAndAnswers:
         texts = [answer[0]["content"] for answer in answers]
         if prompt:
@@ -153,48 +174,7 @@ class Shapes:
                 raise WrongColumns(f"{problem}. Name the prompt's {HOW_TO_MAP} prompt=NAME")
             prompt = [{"role": "user", "content": start}]
             self.remarks["have no prompt column, so the words that start both answers are the prompt"] += 1
-        return prompt, [[{"role": "assistant", "content": text[len(start) :]}] for text in texts]
-
-    def _ranked(self, row: "_Values") -> list[str]:
-        """The roles `first` and `second`, the better one first."""
-        mapping, roles = self.mapping, row.plan.roles
-        if self.kind == "prompts":
-            return ["first", "second"]
-        if is_blank(row.raw("label")):
-            raise BadRow("has no value", str(roles["label"]))
-        written = text_of(row.raw("label"), str(roles["label"]))
-        label = _label(written)
-        if label in map(_label, mapping.tie):
-            raise LeftOut("tie")
-        if mapping.first_wins:
-            wins = [label in map(_label, values) for values in (mapping.first_wins, mapping.second_wins)]
-        else:
-            wins = [self._label_names(label, roles[role], roles) for role in ("first", "second")]
-            self.labels.add(label)
-        if any(wins):
-            return ["first", "second"] if wins[0] else ["second", "first"]
-        if label in _TIES:
-            raise LeftOut("tie")
-        raise UnclearLabel(
-            f"which of `{roles['first']}` and `{roles['second']}` the label {excerpt(written)} prefers would be a "
-            f"guess. List the values of first_wins, second_wins and tie {HOW_TO_MAP} first_wins=VALUE",
-            str(roles["label"]),
-        )
-
-    @staticmethod
-    def _label_names(label: str, column: Column, roles: dict[str, Column]) -> bool:
-        """Whether the label names this column. With 0 and 1, a plain `label` could as well mean "the first won"."""
-        if label == normalised(str(column)):
-            return True
-        counts_from_zero = candidate_suffix(roles["first"]) == "0"
-        if counts_from_zero and normalised(roles["label"].key) in ("label", "preference"):
-            return False
-        named = _NAMED_WINNER.fullmatch(label)
-        return bool(named and named[1] == candidate_suffix(column))
-
-
-def _label(text: str) -> str:
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", "_".join(text.casefold().split()))
+        return prompt, [[turn | {"content": turn["content"][len(start) :]}] for (turn,) in answers]
 
 
 def _continues(prompt: list[Message], answer: list[Message]) -> bool:
@@ -210,75 +190,3 @@ def _before_last_answer(turns: list[Message], field: str) -> tuple[list[Message]
     if not turns:
         raise BadRow("has no messages", field)
     return turns[:end], turns[-1]["content"] if end < len(turns) else None
-
-
-class _Values:
-    """One row's values, by role."""
-
-    def __init__(self, plan: Plan, values: dict[str, Any], cells: bool) -> None:
-        self.plan, self.values, self.cells = plan, values, cells
-        self._after_cue = False
-
-    @property
-    def main_field(self) -> str:
-        roles = self.plan.roles
-        return str(next(iter([*self.plan.prompt, *(roles[r] for r in roles if r not in ("system", "tools"))])))
-
-    def raw(self, role: str) -> Any:
-        return self.plan.roles[role].of(self.values) if role in self.plan.roles else None
-
-    def get(self, role: str) -> Any:
-        return self._parsed(self.plan.roles[role])
-
-    def _parsed(self, column: Column) -> Any:
-        value = column.of(self.values)
-        return conversation_in_cell(value, column.key) if self.cells and isinstance(value, str) else value
-
-    def system(self) -> list[Message]:
-        if is_blank(value := self.raw("system")):
-            return []
-        return [{"role": "system", "content": text_of(value, str(self.plan.roles["system"]))}]
-
-    def tools(self) -> Any:
-        if "tools" in self.plan.roles:
-            return tools_of(self.raw("tools"), str(self.plan.roles["tools"]))
-        request = self.plan.prompt[0].of(self.values) if self.plan.prompt else None  # OpenAI's preference format
-        return tools_of(request.get("tools"), f"{self.plan.prompt[0]}.tools") if isinstance(request, dict) else None
-
-    def answer(self, role: str) -> list[Message]:
-        value = self.get(role)
-        if self._after_cue and isinstance(value, str):
-            value = value.removeprefix(" ")
-        return messages_of(value, str(self.plan.roles[role]), "assistant")
-
-    def opening(self) -> list[Message]:
-        """The row's messages, without those of its system and answer columns."""
-        roles, history = self.plan.roles, self.raw("history")
-        turns = [] if is_blank(history) else turns_of(history, str(roles["history"]))
-        if self.plan.prompt:
-            return turns + self._prompt()
-        if "messages" in roles:
-            return turns + turns_of(self.raw("messages"), str(roles["messages"]))
-        if "text" in roles:
-            return messages_of(self.raw("text"), str(roles["text"]), "user")
-        return turns
-
-    def _prompt(self) -> list[Message]:
-        first, *more = self.plan.prompt
-        value, context = self._parsed(first), self.raw("context")
-        if isinstance(value, list | dict) and not more:
-            return messages_of(value, str(first), "user")
-        parts = [text_of(value, str(first))]
-        for column in more:
-            if not is_blank(extra := column.of(self.values)):
-                parts.append(text_of(extra, str(column)))
-        if not is_blank(context):
-            text = text_of(context, str(self.plan.roles["context"]))
-            if not (normalised(first.key) == "prompt" and text in parts[0]):  # a `prompt` may be the finished text
-                parts.append(text)
-        text = "\n\n".join(filter(None, parts))
-        turns = transcript(text) or [{"role": "user", "content": text}]
-        if len(turns) > 1 and turns[-1]["role"] == "assistant" and not turns[-1]["content"].strip():
-            self._after_cue = True
-            turns.pop()
-        return turns

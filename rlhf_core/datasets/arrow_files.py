@@ -1,0 +1,77 @@
+"""Reads the rows of Parquet and Arrow files."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..errors import InputError, first_line
+from .arrow_sizes import parquet_sizes, value_sizes
+from .json_rows import parse_json
+from .limits import check_expansion
+from .rows import BadRow, Row, Struct
+
+_BATCH = 256
+
+
+def arrow_rows(path: Path, name: str, start: bytes) -> Iterator[Row]:
+    """Yield the rows of a file that begins with the bytes `start`, unless they decode to more than the limit."""
+    number = 0
+    try:
+        _check_size(path, name, start)
+        for batch in _batches(path, start):
+            types = dict(zip(batch.schema.names, batch.schema.types, strict=True))
+            for offset in range(0, len(batch), _BATCH):
+                for values in batch.slice(offset, _BATCH).to_pylist():
+                    number += 1
+                    yield Row(f"row {number}", _row(values, types), padded=True)
+    except (pa.ArrowException, OSError, ValueError, OverflowError, IndexError) as error:
+        place = f", after row {number}," if number else ""
+        raise InputError(f"{name}{place} is damaged or cut short ({first_line(error)}).") from None
+
+
+def _check_size(path: Path, name: str, start: bytes) -> None:
+    check = partial(check_expansion, name, path.stat().st_size)
+    if start.startswith(b"PAR1"):
+        sizes = parquet_sizes(path, check)
+    else:
+        sizes = (value_sizes(batch.to_struct_array(), check).sum() for batch in _batches(path, start))
+    for total in itertools.accumulate(sizes):
+        check(total)
+
+
+def _batches(path: Path, start: bytes) -> Iterator[Any]:
+    with pa.OSFile(str(path)) as file:
+        if start.startswith(b"PAR1"):
+            table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            for group in range(table.num_row_groups):
+                yield from table.iter_batches(_BATCH, [group], use_threads=False)
+        elif start.startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield from pa.ipc.open_stream(file)
+
+
+def _row(values: dict[str, Any], types: dict[str, Any]) -> dict[str, Any] | BadRow:
+    try:
+        return {key: _as_json(value, types[key]) for key, value in values.items()}
+    except BadRow as problem:
+        return problem
+
+
+def _as_json(value: Any, kind: Any) -> Any:
+    """Give a value of the Arrow type `kind` the form that it has in JSON, with its structs marked."""
+    if isinstance(value, str):
+        return parse_json(value) if value and isinstance(kind, pa.JsonType) else value
+    if isinstance(value, dict) and isinstance(kind, pa.StructType):
+        return Struct({field.name: _as_json(value[field.name], field.type) for field in kind})
+    if isinstance(value, list) and isinstance(kind, pa.MapType):
+        return {str(key): _as_json(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_json(item, kind.value_type) for item in value]
+    return value
