@@ -14,6 +14,8 @@ from rlhf_core import __version__
 from rlhf_core.errors import RlhfError
 from rlhf_core.runtime.environment import prepare_environment
 
+from .terminal import guard_terminal
+
 #: Each command's function, or its group of commands, in `commands/`.
 COMMANDS = {
     "init": "running:init",
@@ -63,6 +65,7 @@ def _interrupt_once(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    guard_terminal()
     prepare_environment()
     # Prefect's logs go to its server. The terminal gets the progress, and one message for a failure.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")

@@ -1,6 +1,5 @@
 """Showing a stage's events: a progress bar on a terminal, and plain lines elsewhere."""
 
-import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Self
@@ -12,15 +11,15 @@ from rich.text import Text
 
 from rlhf_core.runtime.events import Event
 
+from .terminal import escaped
+
 #: Time between two plain lines of one phase.
 LINE_SECONDS = 10.0
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
 
 def plain(text: str, style: str = "") -> Text:
-    """Make text from a user or a model safe to print: it is not read as markup, and control codes are replaced."""
-    return Text(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", text), style)
+    """Make text from a user or a model safe to print: it is not read as markup, and control codes are spelled out."""
+    return Text(escaped(text), style)
 
 
 def as_text(text: str) -> str:

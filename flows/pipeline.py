@@ -2,16 +2,17 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, get_run_logger, task
+from prefect import flow, get_client, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run
 from prefect.states import Completed
-from rich.console import Console
 
 from rlhf_core.config.files import Settings, update_settings
+from rlhf_core.config.url_keys import holds_key
 from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.environment import prepare_environment
@@ -24,8 +25,10 @@ from rlhf_core.workspace.scaffold import find_workspace
 from rlhf_core.workspace.upgrade import upgrade
 
 from .artifacts import Artifacts
+from .changes import changed_settings
 from .display import Display, Lines, duration
 from .results import read_metrics, read_samples
+from .terminal import Screen
 
 OUTCOMES = {"ran": "done in {}", "restored": "restored from the cache", "unchanged": "up to date"}
 SHOWN_SAMPLES = 12
@@ -33,7 +36,7 @@ SHOWN_SAMPLES = 12
 
 @task(cache_policy=NO_CACHE, persist_result=False)
 def stage_task(root: Path, stage: str, planned: list[str]) -> Any:
-    logger, console = get_run_logger(), Console(highlight=False)
+    logger, console = get_run_logger(), Screen()
     began = time.monotonic()
     log = Lines(stage, lambda line, warns: logger.log(logging.WARNING if warns else logging.INFO, "%s", line))
     with Artifacts(stage) as artifacts:
@@ -69,15 +72,22 @@ class StageTasks:
             self.states[stage].result()
 
 
-def apply_settings(root: Path, changes: Mapping[str, Any] | None) -> Settings:
-    """Write the changes, upgrade the workspace, and bring what follows from the settings up to date."""
-    settings = update_settings(root, changes or {})
+def apply_settings(root: Path) -> Settings:
+    """Upgrade the workspace, and bring what follows from the settings up to date."""
+    settings = update_settings(root, {})
     for change in upgrade(root):
         print(f"upgrade: {change}", flush=True)
         get_run_logger().info("upgrade: %s", change)
     refresh_links(root, settings.params)
     refresh_pins(root, settings.params.data)
     return settings
+
+
+def forget_keys() -> None:
+    """Take settings that hold a key off Prefect's record of this run. A deployment's are recorded before any check."""
+    if holds_key(flow_run.parameters):
+        with get_client(sync_client=True) as client:
+            client.update_flow_run(flow_run.id, parameters=flow_run.parameters | {"settings": None})
 
 
 @flow(name="rlhf-pipeline", persist_result=False)
@@ -92,9 +102,10 @@ def pipeline(
         settings: Values by dotted key, such as `ppo.steps`. They are written to the settings files first.
     """
     prepare_environment()
+    forget_keys()
     root = find_workspace(Path(workspace))
-    with workspace_lock(root, "run"), fork_server.shared():
-        apply_settings(root, settings)
+    with workspace_lock(root, "run"), fork_server.shared(), changed_settings(root, settings or {}):
+        apply_settings(root)
         tasks = StageTasks(root, stages or [])
         tasks.run()
         return read_metrics(root, tasks.order)

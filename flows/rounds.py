@@ -26,7 +26,8 @@ from rlhf_core.workspace import versioning
 from rlhf_core.workspace.scaffold import find_workspace
 
 from .artifacts import Artifacts
-from .pipeline import StageTasks, apply_settings
+from .changes import changed_settings
+from .pipeline import StageTasks, apply_settings, forget_keys
 
 #: The pauses before an upload is tried again.
 UPLOAD_PAUSES = [2.0, 10.0, 30.0, 120.0]
@@ -66,7 +67,7 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
 
     Returns None if inputs were edited meanwhile, since the commit would then not hold what the stages read.
     """
-    settings = apply_settings(root, None)
+    settings = apply_settings(root)
     params = settings.params
     for warning in _step("check", steps.check_round, root, settings):
         _say(warning, logging.WARNING)
@@ -147,6 +148,7 @@ def dpo_round(
         new_line: Start again from the SFT model, as is needed after it has changed.
     """
     prepare_environment()
+    forget_keys()
     root = find_workspace(Path(workspace))
     context = FlowRunContext.get()
     assert context and context.flow_run
@@ -165,7 +167,8 @@ def dpo_round(
             raise
         stack.callback(lambda: note_end_of_run(root, stop and str(stop)))
         stack.enter_context(fork_server.shared())
-        apply_settings(root, settings)
+        stack.enter_context(changed_settings(root, settings or {}))
+        apply_settings(root)
         try:
             if new_line and steps.unfinished_round(root):
                 _round(root, new_line=False)

@@ -22,7 +22,6 @@ from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace.repro import GRACE_SECONDS
 
 from .deployments import Schedules, describe, make_deployments
-from .display import plain
 from .rounds import SKIPPED
 from .server import configured_server, without_credentials, workspace_server
 
@@ -60,7 +59,7 @@ class Dispatcher:
                     if not state.is_final():
                         state = Cancelled() if state.is_cancelling() else Crashed(message=UNREPORTED)
                         await self.client.set_flow_run_state(identifier, state, force=True)
-                    print(plain(f"Run {run.name}: {state.name}. {state.message or ''}").plain, flush=True)
+                    print(f"Run {run.name}: {state.name}. {state.message or ''}", flush=True)
             self.open.discard(identifier)
 
     async def poll(self) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
@@ -15,7 +14,8 @@ from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.graph import freshness
 from rlhf_core.workspace.scaffold import find_workspace
 
-from ..display import duration, plain
+from ..display import duration
+from ..terminal import Screen
 from .options import AsJson
 
 
@@ -54,7 +54,7 @@ def status(as_json: AsJson = False) -> None:
             "" if stage.get("eta_seconds") is None else duration(stage["eta_seconds"]),
             "\n".join(f"{worker['role']} {worker['rank']}, pid {worker['pid']}" for worker in stage["workers"]),
         )
-    Console().print(table)
+    Screen().print(table)
     if rounds["finished"]:
         print(f"Rounds so far: {rounds['finished']}. The champion is {name_of(now.champion)}.")
     if rounds["stopped"]:
@@ -73,6 +73,6 @@ def explain(as_json: AsJson = False) -> None:
     elif found is None:
         print("No stage has failed in this workspace.")
     else:
-        print(plain(f"{found.stage}: {found}").plain)
+        print(f"{found.stage}: {found}")
         log = Journal(root, str(found.stage)).log
         print("The stage started again and finished." if found.recovered else f"Log: {log}")

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from rlhf_core.config.files import load_settings, parse_assignments
 from rlhf_core.errors import InputError
@@ -15,6 +14,7 @@ from rlhf_core.workspace.scaffold import find_workspace
 
 from .. import api
 from ..results import print_rounds
+from ..terminal import Screen
 from .options import Assignments
 
 
@@ -26,7 +26,7 @@ def run_rounds(
     """Run rounds of iterative DPO now. Each is committed and tagged, whether or not it is promoted."""
     root = find_workspace(Path.cwd())
     api.run_rounds(root, rounds, settings=parse_assignments(assignments or []), new_line=new_line)
-    print_rounds(Console(highlight=False), root)
+    print_rounds(Screen(), root)
 
 
 def rollback(to: Annotated[str, typer.Argument(metavar="ROUND", help="A number, a tag, or sft.")]) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from rlhf_core.config.files import parse_assignments
 from rlhf_core.storage.journal import workspace_lock
@@ -14,6 +13,7 @@ from rlhf_core.workspace.scaffold import find_workspace
 
 from .. import api
 from ..results import print_results
+from ..terminal import Screen
 from .options import Assignments
 
 
@@ -39,7 +39,7 @@ def run(
     """Run the pipeline up to these stages. What is up to date is skipped."""
     root = find_workspace(Path.cwd())
     metrics = api.run(root, stages or [], settings=parse_assignments(assignments or []))
-    print_results(Console(highlight=False), root, metrics)
+    print_results(Screen(), root, metrics)
 
 
 def upgrade(check: Annotated[bool, typer.Option("--check", help="Only say what would change.")] = False) -> None:

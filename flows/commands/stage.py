@@ -128,8 +128,6 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
         os.environ.setdefault(fork_server.SERVER, f"{dvc[-1].pid}-{dvc[-1].create_time():.0f}")
         fork_server.run_in_fork("rlhf_flows.cli:main")
 
-    from rich.console import Console
-
     from rlhf_core.diagnostics.failures import begin_run, record_lost_driver
     from rlhf_core.runtime.events import Reporter
     from rlhf_core.stages.table import STAGES
@@ -139,6 +137,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
     from rlhf_core.workspace.scaffold import find_workspace
 
     from ..display import Display
+    from ..terminal import Screen
 
     require_known(name, list(STAGES))
     journal = Journal(find_workspace(Path.cwd()), name)
@@ -151,7 +150,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
             begin_run(journal)
         terminal = stack.enter_context(_noise_to(journal.log))
         if planned is None:
-            report.listeners.append(stack.enter_context(Display(name, Console(file=terminal, highlight=False))))
+            report.listeners.append(stack.enter_context(Display(name, Screen(terminal))))
         stack.enter_context(fork_server.shared())
         if dvc:
             threading.Thread(target=_end_with, args=(dvc, orphaned), daemon=True).start()

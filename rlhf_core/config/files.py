@@ -2,14 +2,12 @@
 
 import copy
 import difflib
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedMap
 
 from ..errors import InputError, require_format
@@ -17,7 +15,9 @@ from .cluster import Cluster
 from .later_settings import without_unused
 from .params import FORMAT, Params
 from .section import Section, fields_by_key
-from .yaml_files import read_yaml, write_yaml
+from .url_keys import holds_key, without_keys
+from .yaml_files import PARSE_ERRORS, read_yaml, write_yaml
+from .yaml_limits import TOO_DEEP, LimitError, is_too_deep, limited_yaml
 
 PARAMS_FILE = "params.yaml"
 CLUSTER_FILE = "cluster.yaml"
@@ -42,11 +42,14 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
-            raise InputError(f"--set takes key=value, not {assignment!r}.")
+            raise InputError(f"--set takes key=value, not {without_keys(assignment)!r}.")
         try:
-            changes[key.strip()] = YAML(typ="safe").load(value)
-        except YAMLError:
-            raise InputError(f"--set {key}: {value!r} is not a YAML value. Quote it if it is text.") from None
+            changes[key.strip()] = limited_yaml("safe").load(value)
+        except LimitError as error:
+            raise InputError(f"--set {without_keys(key)}: {error.problem}.") from None
+        except PARSE_ERRORS:
+            problem = f"--set {key}: {value!r} is not a YAML value. Quote it if it is text."
+            raise InputError(without_keys(problem)) from None
     return changes
 
 
@@ -57,7 +60,7 @@ def _unknown(key: str, file: str | None) -> str:
     near = [f"{block}.{name}".lstrip(".") for name in difflib.get_close_matches(leaf, siblings, n=1)]
     nearest = (near or difflib.get_close_matches(key, owners, n=1, cutoff=0))[0]
     elsewhere = f" in {owners[nearest]}" if file and owners[nearest] != file else ""
-    return f"unknown key {key}. Did you mean {nearest}{elsewhere}?"
+    return f"unknown key {without_keys(key)}. Did you mean {nearest}{elsewhere}?"
 
 
 def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
@@ -80,12 +83,11 @@ def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
                 problems.append(_unknown(key, file))
             elif item["type"] == "model_type":
                 problems.append(f"{key} is {item['input']!r}, but must be a block of `key: value` lines.")
-            elif isinstance(item["input"], Mapping):
+            elif isinstance(item["input"], Mapping) or holds_key(item["input"]):
                 problems.append(f"{key}: {reason}." if key else f"{reason}.")
             else:
-                shown = re.sub(r"://[^/]*@", "://...@", repr(item["input"]))
-                problems.append(f"{key} is {shown}: {reason[0].lower()}{reason[1:]}.")
-        raise InputError("\n".join(f"{file}: {problem}" for problem in problems)) from None
+                problems.append(f"{key} is {item['input']!r}: {reason[0].lower()}{reason[1:]}.")
+        raise InputError("\n".join(f"{file}: {without_keys(problem)}" for problem in problems)) from None
 
 
 def _assign(document: dict[str, Any], key: str, value: Any) -> None:
@@ -107,6 +109,8 @@ def _apply(documents: dict[str, dict[str, Any]], *changes: Mapping[str, Any]) ->
         owner = next((name for name, schema in SCHEMAS.items() if key.split(".")[0] in schema.model_fields), None)
         if owner is None:
             raise InputError(_unknown(key, None))
+        if is_too_deep(value, above=key.count(".") + 1):
+            raise InputError(f"A value under {key.partition('.')[0]} is {TOO_DEEP}.")
         _assign(documents[owner], key, copy.deepcopy(value))
     # Before all else, since a later release's keys would only be unknown.
     require_format(PARAMS_FILE, documents[PARAMS_FILE].get("format"), FORMAT)

@@ -9,11 +9,16 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from ..errors import InputError
+from .url_keys import without_keys
+from .yaml_limits import LimitError, limited_yaml
+
+#: What the parser raises. The last four come from values such as the date `2024-13-01`, or `!!int x`.
+PARSE_ERRORS = (YAMLError, ValueError, TypeError, LookupError, AssertionError)
 
 
 def _yaml() -> YAML:
     """Make a parser that keeps comments. It is the one that DVC uses, so that both read `5e-7` as a number."""
-    yaml = YAML()
+    yaml = limited_yaml("rt")
     yaml.width = 4096
     yaml.preserve_quotes = True
     yaml.representer.add_representer(type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null"))
@@ -27,10 +32,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is missing. `rlhf init DIR` makes a workspace.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path.name} is not UTF-8, the only encoding that DVC reads. Save it as UTF-8.") from None
-    except YAMLError as error:
+    except PARSE_ERRORS as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"{path.name}{place}: not valid YAML: {getattr(error, 'problem', error)}") from None
+        problem = (
+            error.problem if isinstance(error, LimitError) else f"not valid YAML: {getattr(error, 'problem', error)}"
+        )
+        raise InputError(without_keys(f"{path.name}{place}: {problem}")) from None
     if document is None:
         return CommentedMap()
     if not isinstance(document, dict):
