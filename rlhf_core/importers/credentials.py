@@ -7,6 +7,8 @@ cleans the values that are stored: names, paths and URLs.
 import re
 from collections.abc import Iterable
 
+from ..config.url_keys import without_keys
+
 REMOVED = "<SECRET>"
 SHORTEST_SECRET = 8  # So that `--use_wandb true` does not blank a word of a path.
 SECRET_NAME = re.compile(
@@ -15,8 +17,6 @@ SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 KNOWN_TOKEN = re.compile(r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|sk-[\w-]{32,})")
-URL_USER = re.compile(r"(?<=://)(?:[^/\s:]*:\S{0,4096}|[^/\s]*)@")
-URL_QUERY = re.compile(r"(https?://[^\s?#]*)[?#].*", re.DOTALL)
 
 
 def names_a_secret(name: str) -> bool:
@@ -24,8 +24,8 @@ def names_a_secret(name: str) -> bool:
 
 
 def scrub(text: str, secrets: Iterable[str]) -> str:
-    """Remove from `text` a URL's user, password and query, the given `secrets`, and anything shaped like a token."""
-    text = URL_QUERY.sub(r"\1", URL_USER.sub("", text))
+    """Remove from `text` the keys of URLs, the given `secrets`, and anything shaped like a token."""
+    text = without_keys(text)
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:
             text = text.replace(secret, REMOVED)

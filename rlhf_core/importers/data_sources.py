@@ -69,7 +69,7 @@ def put_openrlhf_data(draft: Draft, stage: Stage) -> None:
     flags = draft.flags
     if stage == "ppo":
         sources = _openrlhf_sources(draft, "prompts", "prompt_data", "prompt_split")
-        keys = {"prompt": "input_key"}
+        keys = {"prompt": "input_key", "answer": "label_key"}
     else:
         sources = _openrlhf_sources(draft, KINDS[stage], "dataset", "dataset_split", "train_split")
         if not flags.has("eval_dataset", "eval.dataset"):
@@ -145,7 +145,28 @@ def put_llama_factory_data(draft: Draft, stage: Stage) -> None:
         _put_cap(draft, cap.gives(cap.value * max(1, len(names.value))))
     _put(draft, stage, sources)
     held_out = flags.number("val_size", "dev_ratio", default=0)
-    if 0 < held_out.value < 1:
+    if held_out.sources and 0 <= held_out.value < 1 and not open_names(flags.text("val_size", "dev_ratio").value):
         draft.put("data.held_out", held_out)
     else:
-        draft.drop(held_out, "data.held_out is a share of the rows, above 0")
+        draft.drop(held_out, "data.held_out is a share of the rows")
+
+
+def put_llama_factory_v1_data(draft: Draft, stage: Stage) -> bool:
+    """Set the sources from `train_dataset`: a dataset, or a YAML list of them. Returns whether any has pairs."""
+    name = draft.flags.text("train_dataset")
+    if not name.value.endswith((".yaml", ".yml")):
+        _put(draft, stage, name.gives([{"kind": KINDS[stage], "path": _path(draft, name.value)}] if name else []))
+        return False
+    text = draft.read(name.value)
+    listed = load_mapping(text, name.value).values() if text else ()
+    entries = [entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("path"), str)]
+    sources = []
+    for entry in entries:
+        path = entry["path"] if entry.get("source") == "local" else _path(draft, entry["path"])
+        options = {"split": entry.get("split"), "max_samples": entry.get("size")}
+        sources.append({"kind": KINDS[stage], "path": path} | {key: value for key, value in options.items() if value})
+    if any("weight" in entry for entry in entries):
+        draft.note("The datasets' weights, which repeat rows there, were left out. Here `weight` is a source's share.")
+    draft.drop(name, "the file was not found, or lists no dataset")
+    _put(draft, stage, name.gives(sources))
+    return any(entry.get("converter") == "pair" for entry in entries)

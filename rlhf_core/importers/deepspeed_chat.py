@@ -1,11 +1,22 @@
-"""Translates the commands of DeepSpeed-Chat's three steps: SFT, reward model and PPO."""
+"""Translates the commands of DeepSpeed-Chat's steps: SFT, reward model, DPO and PPO."""
 
+import re
+from typing import cast
+
+from ..errors import InputError
 from .data_sources import put_deepspeed_chat_data
 from .draft import PRECISIONS, SCHEDULES, Draft, Stage, micro_batch_tokens
 from .flags import Value
-from .launch import CHAT_STEP
+from .other_jobs import JOB_WORDS, job_words, require_plain_sft
 
-STEPS: dict[str, Stage] = {"1": "sft", "2": "reward", "3": "ppo"}
+STEP_FOLDER = re.compile(r"(?:^|/)(step_?\d+[_-][\w-]+)(?=/|$)")
+#: The flags that show a step. The first that matches wins.
+STEP_FLAGS: dict[Stage, tuple[str, ...]] = {
+    "ppo": ("actor_model_name_or_path",),
+    "dpo": ("beta", "label_smoothing", "offload_reference_model"),
+    "reward": ("num_padding_at_beginning",),
+}
+STEPS = "step1_supervised_finetuning, step2_reward_model_finetuning, step2_dpo_finetuning and step3_rlhf_finetuning"
 # Constants of its PPO trainer, which no flag changes.
 FIXED_PPO = {"kl_coef": 0.1, "reward_clip": 5.0, "clip": 0.2, "value_clip": 0.2, "gamma": 1.0, "lam": 0.95}
 EMA_DECAY = 0.992
@@ -27,16 +38,35 @@ def translate(draft: Draft) -> Stage:
 
 
 def _stage(draft: Draft) -> Stage:
-    """Find which step the script runs, from its flags and its folder, since every step's program is `main.py`."""
-    if draft.flags.has("actor_model_name_or_path"):
-        return "ppo"
-    for place in (draft.launch.entry, draft.launch.folder, draft.origin):
-        if steps := CHAT_STEP.findall(place):
-            return STEPS[steps[-1]]
-    if draft.flags.has("num_padding_at_beginning"):
-        return "reward"
+    """Find which step the script runs, from its folder and its flags, since every step's program is `main.py`."""
+    flags, launch = draft.flags, draft.launch
+    by_flags = next((stage for stage, names in STEP_FLAGS.items() if flags.has(*names)), None)
+    folders = next(filter(None, map(STEP_FOLDER.findall, (launch.entry, launch.folder, draft.origin))), [])
+    name = launch.entry if job_words(launch.entry) else "".join(folders[-1:])
+    if by_flags == "ppo" and flags.has("reward_model_name_or_path") and not flags.has("critic_model_name_or_path"):
+        raise InputError("it has a reward model and no critic, so it is not DeepSpeed-Chat's PPO.")
+    if name:
+        return _named_stage(name, by_flags)
+    if by_flags in (None, "dpo") and any(JOB_WORDS[word] is None for word in job_words(draft.origin)):
+        by_flags = None  # other preference losses have a beta too
+    if by_flags:
+        return by_flags
+    require_plain_sft(flags, [draft.origin], f"Write the step's folder before main.py. These are read: {STEPS}.")
     draft.note("Taken for step 1, SFT. If it is step 2, write step2_reward_model_finetuning/main.py in the script.")
     return "sft"
+
+
+def _named_stage(name: str, by_flags: Stage | None) -> Stage:
+    """The step that a folder or program is named after, if the flags agree."""
+    stages = {JOB_WORDS[word] for word in job_words(name)}
+    if len(stages) != 1 or None in stages:
+        raise InputError(f"DeepSpeed-Chat's {name} has no counterpart here. These are read: {STEPS}.")
+    stage = cast(Stage, stages.pop())
+    if by_flags == "ppo":  # a script may run step 3 from the folder of an earlier one
+        return "ppo"
+    if by_flags == "dpo" != stage:
+        raise InputError(f"it runs {name}, but has the flags of DPO, so its kind of job is unclear.")
+    return stage
 
 
 def _lora_and_rate(draft: Draft, stage: Stage, prefix: str, default_rate: float) -> None:
@@ -67,11 +97,16 @@ def _offline(draft: Draft, stage: Stage) -> None:
     draft.put("data.max_length", length)
     draft.put(f"{stage}.batch_size", rows * flags.count("gradient_accumulation_steps", default=1) * devices)
     draft.put_epochs(stage, flags.number("num_train_epochs", default=1))
-    _lora_and_rate(draft, stage, "", default_rate=1e-3 if stage == "sft" else 5e-5)
+    _lora_and_rate(draft, stage, "", default_rate=5e-5 if stage == "reward" else 1e-3)
     offload = flags.switch("offload")
     tokens = micro_batch_tokens(stage, rows, length)
     draft.put_trained("policy", devices, tokens, flags.switch("gradient_checkpointing"))
-    draft.put_sharding("policy", flags.integer("zero_stage", default=0), offload, offload)
+    zero = flags.integer("zero_stage", default=0)
+    draft.put_sharding("policy", zero, offload, offload)
+    if stage == "dpo":
+        draft.put_frozen("reference", devices, zero, tokens, flags.switch("offload_reference_model"))
+        draft.put("dpo.beta", flags.number("beta", default=0.1))
+        draft.put("dpo.label_smoothing", flags.number("label_smoothing", default=0))
 
 
 def _ppo(draft: Draft) -> None:

@@ -103,6 +103,15 @@ class Draft:
         else:
             self.drop(alpha.gives(None, targets), "the script does not turn LoRA on")
 
+    def put_four_bits(self, stage: Stage, wanted: Value[bool]) -> None:
+        """Turn QLoRA on. Call it after `put_lora`."""
+        if not wanted:
+            self.accept(wanted)
+        elif self.settings[f"{stage}.lora.rank"]:
+            self.put(f"{stage}.lora.quantize", wanted.gives("nf4"))
+        else:
+            self.drop(wanted, "4-bit weights need LoRA, which the script does not turn on")
+
     def put_sharding(
         self, role: str, zero: Value[int], optimizer: Value[bool] = OFF, parameters: Value[bool] = OFF
     ) -> None:

@@ -28,7 +28,7 @@ def _load(draft: Draft, name: Value[str]) -> dict[Any, Any] | None:
     return None if text is None else load_mapping(text, name.value)
 
 
-def _deepspeed(draft: Draft, name: Value[str], engine: Engine) -> Engine:
+def read_deepspeed(draft: Draft, name: Value[str], engine: Engine) -> Engine:
     config = _load(draft, name)
     if config is None:
         file = name.value.rpartition("/")[2].lower()
@@ -79,5 +79,5 @@ def read_engine(draft: Draft) -> Engine:
         offload = flags.switch("fsdp_offload_params")
         engine = Engine(draft.flags.items("fsdp").gives(3), offload, offload, engine.precision)
     if file := draft.flags.text("deepspeed") or flags.text("deepspeed_config_file"):
-        return _deepspeed(draft, file, engine)
+        return read_deepspeed(draft, file, engine)
     return engine

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
+from ..config.yaml_files import PARSE_ERRORS
+from ..config.yaml_limits import LimitError, limited_yaml
 from ..datasets.text_files import detect_encoding
 from ..errors import InputError
 
@@ -49,12 +49,14 @@ def reader_near(script: Path) -> Read:
 
 def load_mapping(text: str, name: str) -> dict[Any, Any]:
     """Parse a YAML or JSON mapping. The parser's messages are withheld, as the text they quote may hold a token."""
-    yaml = YAML(typ="safe", pure=True)
+    yaml = limited_yaml("safe")
     yaml.allow_duplicate_keys = True
     try:
         with warnings.catch_warnings(action="ignore"):
             document = yaml.load(text.replace("\t", "  "))
-    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
+    except LimitError as error:
+        raise InputError(f"{name} is refused: {error.problem}.") from None
+    except PARSE_ERRORS as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
         raise InputError(f"{name} is not valid YAML or JSON{place}.") from None

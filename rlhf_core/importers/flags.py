@@ -68,10 +68,15 @@ def split_flags(words: Iterable[str]) -> tuple[list[str], list[Flag]]:
 
 
 def flags_of_document(document: Mapping[Any, Any]) -> list[Flag]:
-    """Turn the top-level keys of a YAML or JSON document into flags. Keys that are null are left out."""
+    """Turn the top-level keys of a YAML or JSON document into flags. Keys that are null are left out.
+
+    A block that names a plug-in, such as `peft_config: {name: lora}`, gives dotted flags.
+    """
     flags = []
     for key, value in document.items():
-        if value is not None:
+        if isinstance(value, dict) and str(key).endswith("_config") and "name" in value:
+            flags += flags_of_document({f"{key}.{name}": item for name, item in value.items()})
+        elif value is not None:
             items = value if isinstance(value, list) else [value]
             texts = [str(item) for item in items if not isinstance(item, dict | list)]
             flags.append(Flag(str(key), [TEMPLATE_VARIABLE.sub(open_variable(r"\1\2"), text) for text in texts]))

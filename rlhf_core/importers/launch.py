@@ -13,11 +13,13 @@ Tool = Literal["OpenRLHF", "LLaMA-Factory", "DeepSpeed-Chat"]
 
 MODULE = re.compile(r"(?:openrlhf|llamafactory)\.[\w.]+")
 FACTORY_COMMANDS = ("llamafactory-cli", "lmf", "llamafactory.cli")
+FACTORY_TRAININGS = ("train", "sft", "dpo", "rm", "pt", "ppo", "kto")
+FACTORY_TRAINER = re.compile(r"llamafactory[./]v1[./]trainers[./](\w+)_trainer")
 FACTORY_SCRIPTS = re.compile(r"(?:^|/)(?:train_(?:bash|pt|sft|rm|ppo)|src/train|llamafactory/launcher)\.py$")
 FACTORY_FLAGS = ("finetuning_type", "stage", "cutoff_len", "lora_target")
 OPENRLHF_FLAGS = ("pretrain", "actor.model_name_or_path", "model.model_name_or_path")
 CHAT_FLAGS = ("zero_stage", "data_split", "lora_dim", "num_padding_at_beginning")
-CHAT_STEP = re.compile(r"step([123])_(?:supervised|reward|rlhf)")
+CHAT_STEP = re.compile(r"step[123]_(?:supervised|reward|rlhf|dpo)")
 DOCUMENT = re.compile(r".*\.(?:ya?ml|json)")
 SLURM_GPUS = re.compile(r"^#SBATCH\s+--(?:gres[= ]gpu|gpus-per-node)[=: ](?:[\w-]+:)?([1-9]\d{0,3})\b", re.MULTILINE)
 SLURM_NODES = re.compile(r"^#SBATCH\s+(?:--nodes[= ]|-N ?)([1-9]\d{0,4})\b", re.MULTILINE)
@@ -34,15 +36,24 @@ class Launch:
     """The flags of `deepspeed`, `torchrun`, `ray job submit` and the like."""
     environment: dict[str, str] = field(default_factory=dict)
     folder: str = ""
+    subcommand: str = ""
+    """The word after `llamafactory-cli`, or the name of the trainer that is started in its place."""
+
+    @property
+    def names_its_tool(self) -> bool:
+        """Whether the program is certainly the tool's own, and not recognised by its flags."""
+        return bool(self.subcommand) or "openrlhf" in self.entry or "llamafactory" in self.entry
 
 
 def _tool(entry: str, arguments: list[str], place: str) -> Tool | None:
     leading, found = split_flags(arguments)
     flags = Flags(found)
     if entry.rpartition("/")[2] in FACTORY_COMMANDS:
-        return "LLaMA-Factory" if leading[:1] == ["train"] else None
+        return "LLaMA-Factory" if leading and leading[0] in FACTORY_TRAININGS else None
     if not (entry.endswith(".py") or MODULE.fullmatch(entry)):
         return None
+    if FACTORY_TRAINER.search(entry):
+        return "LLaMA-Factory"
     if re.search(r"openrlhf[./]cli[./]train_", entry):
         return "OpenRLHF"
     if flags.has(*OPENRLHF_FLAGS):
@@ -68,9 +79,12 @@ def find_launch(command: Command, origin: str) -> Launch | None:
             launcher = [flag for flag in split_flags(before)[1] if flag.spelling not in ("-m", "-u", "--module")]
             for flag in launcher:
                 flag.values = flag.values[:1]  # What follows is the next launcher.
-            arguments = command.words[at + 1 + entry.endswith(FACTORY_COMMANDS) :]
+            arguments, trainer = command.words[at + 1 :], FACTORY_TRAINER.search(entry)
+            subcommand = arguments.pop(0) if entry.endswith(FACTORY_COMMANDS) else trainer[1] if trainer else ""
             environment = command.environment | assigned
-            return Launch(tool, entry, command.line, arguments, Flags(launcher), environment, command.folder)
+            return Launch(
+                tool, entry, command.line, arguments, Flags(launcher), environment, command.folder, subcommand
+            )
     return None
 
 

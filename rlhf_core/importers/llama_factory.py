@@ -10,11 +10,12 @@ from .engine_files import Engine, read_engine
 from .files import Read, load_mapping
 from .flags import Flag, Value, flags_of_document, split_flags
 from .launch import DOCUMENT
-from .shell_syntax import ASSIGNMENT
+from .other_jobs import require_plain_sft
 from .shell_words import open_names
 
 STAGES: dict[str, Stage] = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}
 LOSSES = {"sigmoid": "dpo", "ipo": "ipo", "simpo": "simpo", "orpo": "orpo"}
+OVERRIDE = re.compile(r"([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
 FIRST_SCRIPTS = re.compile(r"train_(pt|sft|rm|ppo)\.py$")
 # TRL's defaults, which LLaMA-Factory has no flags for.
 FIXED_PPO = {"kl_coef": 0.2, "kl_horizon": 10000, "clip": 0.2, "value_clip": 0.2, "lam": 0.95, "reward_clip": None}
@@ -22,16 +23,24 @@ FIXED_PPO = {"kl_coef": 0.2, "kl_horizon": 10000, "clip": 0.2, "value_clip": 0.2
 
 def gather_flags(arguments: list[str], read: Read) -> tuple[list[str], list[Flag]]:
     """As `split_flags`, with a leading YAML file and its `key=value` overrides turned into flags."""
-    leading, flags = split_flags(arguments)
+    leading, given = split_flags(arguments)
+    flags = [flag for each in given for flag in _unpacked(each)]
     if not leading or not (DOCUMENT.fullmatch(leading[0]) or (open_names(leading[0]) and not flags)):
         return leading, flags
     name, *overrides = leading
     text = read(name)
     if text is None:
         raise InputError(f"the settings are in {name}, which was not found. Import that file itself.")
-    assigned = [Flag(found[1], [found[3]]) for word in overrides if (found := ASSIGNMENT.fullmatch(word))]
-    others = [word for word in overrides if not ASSIGNMENT.fullmatch(word)]
+    assigned = [Flag(found[1], [found[2]]) for word in overrides if (found := OVERRIDE.fullmatch(word))]
+    others = [word for word in overrides if not OVERRIDE.fullmatch(word)]
     return others, [*flags_of_document(load_mapping(text, name)), *assigned, *flags]
+
+
+def _unpacked(flag: Flag) -> list[Flag]:
+    """A flag, or the flags in a plug-in's block that is its value, as in `--peft_config '{"name": "lora"}'`."""
+    if flag.spelling.endswith("_config") and "".join(flag.values).startswith("{"):
+        return flags_of_document({flag.spelling: load_mapping(flag.values[0], flag.spelling)})
+    return [flag]
 
 
 def translate(draft: Draft) -> Stage:
@@ -41,19 +50,23 @@ def translate(draft: Draft) -> Stage:
     if theirs.value not in STAGES:
         known = ", ".join(STAGES)
         raise InputError(f"LLaMA-Factory's stage {theirs.value} has no counterpart here. These do: {known}.")
-    if not trains or (not trains.sources and flags.has("do_predict", "do_eval", "export_dir", "infer_backend")):
+    only_loads = flags.has("template") and not (draft.launch.entry or flags.has("stage", "dataset", "learning_rate"))
+    does_other_work = only_loads or flags.has("do_predict", "do_eval", "export_dir", "infer_backend")
+    if not trains or (does_other_work and not trains.sources):
         raise InputError("this LLaMA-Factory job does not train: do_train is not set.")
+    if names := open_names(flags.text("stage").value):
+        raise InputError(f"the stage depends on ${names[0]}, which has no value. Assign it at the top of the script.")
+    if theirs.value == "sft" and not theirs.sources and not draft.launch.names_its_tool:
+        require_plain_sft(flags, [draft.launch.entry or draft.origin], "If it is LLaMA-Factory's, give its `stage`.")
     stage = STAGES[theirs.value]
     engine = read_engine(draft)
-    draft.accept(trains)
+    draft.accept(trains, theirs)
     draft.put_model(stage, "model_name_or_path")
-    if open_names(flags.text("stage").value):
-        draft.drop(theirs, "its value is not in the script, so the job was taken for SFT")
-    else:
-        draft.accept(theirs)
     draft.put("model.revision", flags.word("model_revision", default="main"))
     draft.put("seed", flags.integer("seed", default=42))
     has_lora = _lora(draft, stage, is_first=bool(first))
+    put_quantisation(draft, stage, "quantization_bit", "quantization_method")
+    put_thinking(draft)
     _precision(draft, engine, has_lora)
     draft.put(f"{stage}.learning_rate", flags.number("learning_rate", default=5e-5))
     draft.put_choice(f"{stage}.schedule", flags.word("lr_scheduler_type", default="linear"), SCHEDULES)
@@ -88,11 +101,27 @@ def _lora(draft: Draft, stage: Stage, is_first: bool) -> bool:
         draft.drop(rank, "the script does not turn LoRA on")
         rank = method.gives(0)
     else:
-        draft.drop(method, "training is either LoRA or of every weight, and became the second")
-        rank = Value(0)
+        raise InputError(f"the finetuning_type {method.value} has no counterpart here. These do: lora, full.")
     scale: Value[Any] = alpha.gives(alpha.value or (32.0 if is_old else None))
     draft.put_lora(stage, rank, scale, targets.gives([name for name in names if name != "all"]))
     return bool(rank)
+
+
+def put_quantisation(draft: Draft, stage: Stage, bits_flag: str, method_flag: str) -> None:
+    flags = draft.flags
+    bits, method = flags.integer(bits_flag, default=0), flags.word(method_flag, default="bnb")
+    code = flags.word("quantization_type", default="nf4")
+    if bits.value != 4:
+        return
+    draft.put_four_bits(stage, bits.gives(True, method, code))
+    if method.value not in ("bnb", "bitsandbytes", "auto") or code.value != "nf4":
+        draft.note("The script's 4-bit weights are of another format. Here they are bitsandbytes' NF4.")
+
+
+def put_thinking(draft: Draft) -> None:
+    thinking = draft.flags.switch("enable_thinking")
+    if thinking.sources and draft.flags.by_name["enable_thinking"].values[:1] not in (["None"], ["null"]):
+        draft.put("model.template_args", thinking.gives({"enable_thinking": thinking.value}))
 
 
 def _precision(draft: Draft, engine: Engine, has_lora: bool) -> None:
@@ -141,10 +170,16 @@ def _offline(draft: Draft, stage: Stage, engine: Engine, max_steps: Value[int], 
         )
     tokens = micro_batch_tokens(stage, rows, length)
     _trained(draft, "policy", engine, tokens)
-    if stage != "dpo":
-        return
-    draft.put_frozen("reference", draft.devices(), engine.zero, tokens, engine.offload_parameters)
+    if stage == "dpo":
+        draft.put_frozen("reference", draft.devices(), engine.zero, tokens, engine.offload_parameters)
+        put_preference_loss(draft)
+
+
+def put_preference_loss(draft: Draft) -> None:
+    flags = draft.flags
     loss = flags.word("pref_loss", "dpo_loss", default="sigmoid")
+    if loss.value not in LOSSES:
+        raise InputError(f"LLaMA-Factory's loss {loss.value} has no counterpart here. These do: {', '.join(LOSSES)}.")
     draft.put_choice("dpo.loss", loss, LOSSES)
     draft.put("dpo.beta", flags.number("pref_beta", "dpo_beta", default=0.1))
     draft.put("dpo.nll_coef", flags.number("pref_ftx", "dpo_ftx", default=0))

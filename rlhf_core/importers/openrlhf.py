@@ -49,6 +49,7 @@ def translate(draft: Draft) -> Stage:
     rank = flags.integer("lora_rank", default=0)
     alpha = flags.number("lora_alpha", default=16)
     draft.put_lora(stage, rank, alpha, targets.gives([name for name in targets.value if name != "all-linear"]))
+    draft.put_four_bits(stage, flags.switch("load_in_4bit", "ds.load_in_4bit"))
     if stage == "ppo":
         _ppo(draft, on_ray=trainer == "train_ppo_ray")
     else:
@@ -158,7 +159,8 @@ def _ppo_rewards(draft: Draft) -> bool:
     sources = remote.gives([f"{url}:reward_func" if url.endswith(".py") else url for url in remote.value]) or models
     if remote:
         draft.drop(models, "the remote reward replaces it")
-        draft.note("Reward functions and services are not called as OpenRLHF calls them. Adapt yours before a run.")
+    if not all(url.endswith(".py") for url in remote.value):
+        draft.note("Reward services are not called as OpenRLHF calls them. Adapt yours before a run.")
     if sources:
         first, *others = sources.value
         draft.put("reward.from", sources.gives(first))

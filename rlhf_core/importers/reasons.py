@@ -18,7 +18,7 @@ REASONS = {
         "evaluation uses the held-out share of the data, data.held_out"
     ),
     r"flash_attn|attn_implementation|packing_samples|(neat_)?packing": "packing and kernel are chosen for you",
-    r"load_in_[48]bit|.*quantization.*|double_quant.*": "weights are not quantised, and take more memory",
+    r"load_in_8bit|.*quantization.*|double_quant.*|quant_config\..*": "lora.quantize has one format, 4-bit NF4",
     r"checkpoint_dir|adapter_name_or_path": "merge this adapter into its base model, and name the result in sft.from",
     r"critic_pretrain": "the critic has no setting for a starting model",
     r"ref_pretrain|ref_model.*": "the reference is the model in sft.from",
@@ -40,7 +40,6 @@ REASONS = {
     ),
     r"adam[._](betas?\d?|eps(ilon)?)|optim|muon\..*": "the optimiser is AdamW, with no setting for its constants",
     r"critic\.(adam\..*|lr_.*|max_norm)|critic_(weight_decay|lora_.*)": "the critic shares the policy's setting",
-    r"label_key": "a reward function is given every field of the row",
     r"num_padding_at_beginning": "batches have no padding",
     r"data_split": "each stage has data of its own, and none is shared out between them",
     r"overwrite_cache|(preprocessing|dataloader)_.*|data_output_path|tokenized_path": "the prepare stage does this",

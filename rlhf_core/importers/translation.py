@@ -7,26 +7,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config.files import build_settings
+from ..config.url_keys import HOLDS_A_KEY, holds_key
 from ..errors import InputError
-from . import deepspeed_chat, llama_factory, openrlhf
+from . import deepspeed_chat, llama_factory, llama_factory_v1, openrlhf, other_jobs
 from .credentials import names_a_secret, scrub
+from .documents import document_flags
 from .draft import Draft, Stage
-from .files import Read, load_mapping
-from .flags import FLAG, Flag, Flags, Value, flags_of_document, spell, split_flags
+from .files import Read
+from .flags import FLAG, Flag, Flags, Value, spell, split_flags
 from .launch import Launch, Tool, count_devices, find_launch
 from .openrlhf_flags import FLAT_NAMES
 from .reasons import reason_for
 from .shell import Script, read_script
 from .shell_words import open_names, open_variable, with_placeholders, without_open
 
+
+def _llama_factory(draft: Draft) -> Stage:
+    is_v1 = draft.launch.subcommand not in ("", "train") or llama_factory_v1.is_v1(draft.flags)
+    return (llama_factory_v1 if is_v1 else llama_factory).translate(draft)
+
+
 TRANSLATORS: dict[Tool, Callable[[Draft], Stage]] = {
     "OpenRLHF": openrlhf.translate,
-    "LLaMA-Factory": llama_factory.translate,
+    "LLaMA-Factory": _llama_factory,
     "DeepSpeed-Chat": deepspeed_chat.translate,
 }
 FENCE = re.compile(r"^\s*```[\w-]*\s*$")
-FACTORY_KEY = re.compile(r"""^[ \t{]*["']?(?:model_name_or_path|finetuning_type)["']?\s*:""", re.MULTILINE)
-HEREDOC = re.compile(r"""<<-?\s*["']?\w""")
 # What documentation writes for a value of the reader's own: `<your model>`, `{wandb_token}`.
 BLANK_TO_FILL = re.compile(r"""(?<=[ =])(?:<[A-Za-z][\w./ -]{0,80}(?<! )>|\{\w{1,80}\})(?=[\s"]|$)""")
 
@@ -92,9 +98,10 @@ def _without_paste_damage(text: str) -> str:
 def _choose(script: Script, origin: str, wanted: int | None) -> tuple[Launch, list[str]]:
     found = [(launch, each.reached) for each in script.commands if (launch := find_launch(each, origin))]
     if not found:
+        for each in script.commands:
+            other_jobs.refuse_command_of_other_tools(each.words, each.line)
         raise InputError(
-            "found no training command of OpenRLHF, LLaMA-Factory or DeepSpeed-Chat. "
-            "If this script starts another one, import that."
+            f"found no training command of {other_jobs.READ_TOOLS}. If this script starts another one, import that."
         )
     number = wanted or next((number for number, (_, reached) in enumerate(found, 1) if reached), 1)
     if not 1 <= number <= len(found):
@@ -117,9 +124,8 @@ def _translate(
     if not text.strip():
         raise InputError("it is empty.")
     leading: list[str] = []
-    if FACTORY_KEY.search(text) and not HEREDOC.search(text):
+    if flags := document_flags(text):
         script, launch, notes = Script(), Launch("LLaMA-Factory", ""), list[str]()
-        flags = flags_of_document(load_mapping(text, "it"))
     else:
         script = read_script(BLANK_TO_FILL.sub(open_variable("placeholder"), text))
         secrets.update(script.secrets)
@@ -129,6 +135,8 @@ def _translate(
             leading, flags = llama_factory.gather_flags(launch.arguments, read)
         else:
             leading, flags = split_flags(launch.arguments)
+        if not launch.names_its_tool and not Flags(flags).has("finetuning_type"):
+            other_jobs.refuse_keys_of_other_tools(Flags(flags))
     secrets.update(value for flag in flags if names_a_secret(flag.spelling) for value in flag.values)
     secrets.difference_update([secret for secret in secrets if open_names(secret)])
     draft = Draft(
@@ -140,6 +148,7 @@ def _translate(
         origin=origin,
         notes=notes,
     )
+    other_jobs.refuse_other_objectives(draft.flags)
     stage = TRANSLATORS[launch.tool](draft)
     if gpus and draft.settings["roles.policy.workers"].value != gpus:
         draft.note("--gpus was not used: this command gives each role its own number of GPUs.")
@@ -162,9 +171,11 @@ def _changes(draft: Draft, secrets: set[str]) -> dict[str, Any]:
     changes = {}
     for key, setting in draft.settings.items():
         value = _map_strings(setting.value, with_placeholders)
+        if holds_key(value):
+            raise InputError(f"{spell(setting.sources) or key}: {HOLDS_A_KEY}.")
         changes[key] = _map_strings(value, lambda text: scrub(text, secrets))
         if changes[key] != value:
-            draft.note(f"{key} held a token, a password or a URL's query, which was left out.")
+            draft.note(f"{key} held a token or a password, which was left out.")
     try:
         build_settings(changes)
     except InputError as error:

@@ -109,9 +109,6 @@ def test_open_variables_are_valid_settings_that_dvc_leaves_alone(run, script):
         PPO + f"--logger.wandb.key={SECRET} --use_wandb <{SECRET}>",
         f"export HF_TOKEN={SECRET}\nwandb login {SECRET}\nOTHER={SECRET} " + PPO,
         f"""ray job submit --runtime-env-json='{{"env_vars": {{"X": "{SECRET}"}}}}' -- """ + PPO,
-        PPO + f"--remote_rm_url https://user:{SECRET}@scorer/score?key={SECRET}",
-        PPO + f"--remote_rm_url https://user:a,{SECRET}@scorer/score?a=1,{SECRET}",
-        PPO + f"--prompt_data s3://id:with/{SECRET}@bucket/rows.jsonl",
         f"API_KEY={SECRET}\n" + PPO + "--remote_rm_url https://scorer/$API_KEY/score",
         PPO + f"--remote_rm_url https://scorer/hf_{SECRET}/score",
         f"model_name_or_path: org/base\nhf_hub_token: {SECRET}\nswanlab_api_key: {SECRET}\n",
@@ -121,10 +118,9 @@ def test_no_token_is_stored_or_printed(run, script):
     assert SECRET not in run(script) + written()
 
 
-def test_a_url_keeps_all_but_its_credentials():
-    translation = translate(PPO + f"--remote_rm_url https://user:{SECRET}@scorer:5000/score?key={SECRET}")
-    assert translation.changes["reward.from"] == "https://scorer:5000/score"
-    assert any(note.startswith("reward.from held") for note in translation.notes)
+def test_a_url_keeps_a_harmless_query():
+    url = "https://scorer:5000/score?model=small"
+    assert translate(f"{PPO} --remote_rm_url '{url}'").changes["reward.from"] == url
 
 
 @pytest.mark.parametrize(
@@ -138,12 +134,18 @@ def test_a_url_keeps_all_but_its_credentials():
         ("python -m openrlhf.cli.train_kto --pretrain m", "train_kto has no counterpart"),
         ("python -m openrlhf.cli.train_sft --max_len 9", "no --pretrain"),
         (PPO + f"--zero_stage {SECRET}", "--zero_stage takes a number"),
+        (PPO + f"--remote_rm_url https://scorer/score?key={SECRET}", "--remote_rm_url: a URL may hold no credentials"),
+        (PPO + f"--remote_rm_url https://user:a,{SECRET}@scorer/score?a=1,{SECRET}", "no credentials"),
+        (PPO + f"--prompt_data s3://id:with/{SECRET}@bucket/rows.jsonl", "--prompt_data: a URL may hold no"),
+        ("model_name_or_path: m\nx: " + "[" * 100, "limit of 64 levels"),
+        ("model_name_or_path: m\nx: &x " + "x" * 5000 + "\ny: [" + "*x," * 50 + "]", "aliases repeat more than"),
         (PPO + "--zero_stage 7", "Check --zero_stage"),
         (PPO + "--train_batch_size 0", "--train_batch_size must be 1 or more"),
         (PPO + "--seed --bf16", "--seed has no value"),
         (PPO + "--advantage_estimator rloo --n_samples_per_prompt 1", "--n_samples_per_prompt"),
         ("llamafactory-cli train absent.yaml", "absent.yaml, which was not found"),
         ("model_name_or_path: m\nstage: pt", "stage pt has no counterpart"),
+        ("model_name_or_path: m\ntemplate: qwen\nfinetuning_type: lora", "does not train"),
         ("model_name_or_path: m\ndo_predict: true", "does not train"),
         (f"model_name_or_path: m\nhf_hub_token: [{SECRET}\n", "not valid YAML or JSON at line"),
         ("a " + "$(" * 5000, "nested too deeply"),
