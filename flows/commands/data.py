@@ -12,10 +12,12 @@ from rlhf_core.config.data import Columns, Data, Source
 from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
 from rlhf_core.config.params import Params
 from rlhf_core.config.url_keys import HOLDS_A_KEY, holds_key
-from rlhf_core.datasets.chat import Renderer, load_tokenizer
+from rlhf_core.datasets.chat import Renderer, load_tokenizer, unread_arguments
 from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.errors import InputError
+from rlhf_core.models.files import ModelSource, find_model, local_path
 from rlhf_core.models.remote_code import consent_to_code
+from rlhf_core.stages.sources import starting_model
 
 from ..terminal import escaped
 
@@ -129,11 +131,17 @@ def _mapping(assignments: list[str]) -> dict[str, Any]:
 
 
 def _renderer(model: str | None, chat_template: Path | None, params: Params | None) -> Renderer:
+    """Load the tokenizer that is asked for. A workspace's template goes with its model, and its arguments with any."""
     if model:
-        return Renderer(load_tokenizer(model, chat_template))
-    if params is None:
+        source = ModelSource("--model", model)
+    elif params:
+        source = starting_model(params)
+        chat_template = chat_template or (Path(params.model.chat_template) if params.model.chat_template else None)
+    else:
         raise InputError("Outside a workspace, --tokens needs --model NAME.")
-    if chat_template is None and params.model.chat_template:
-        chat_template = Path(params.model.chat_template)
-    name, revision = (params.sft.from_, "main") if params.sft.from_ else (params.model.name, params.model.revision)
-    return Renderer(load_tokenizer(name, chat_template, revision=revision))
+    arguments = params.model.template_args if params else {}
+    folder = local_path(Path.cwd(), source.name) or find_model(Path.cwd(), source, "tokenizer")
+    tokenizer = load_tokenizer(folder, chat_template, arguments)
+    for warning in unread_arguments(tokenizer, arguments):
+        _StandardError().warn(warning)
+    return Renderer(tokenizer)

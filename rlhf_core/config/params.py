@@ -42,6 +42,8 @@ class Model(Section):
     def _not_the_conversation(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if taken := sorted(arguments.keys() & {"messages", "tools", "add_generation_prompt"}):
             raise ValueError(f"{taken[0]} comes from each row, and cannot be set here")
+        if odd := [name for name in arguments if not name.isidentifier()]:
+            raise ValueError(f"{odd[0]!r} cannot be the name of a template's variable")
         return arguments
 
 

@@ -1,7 +1,7 @@
 """Tokenises text piece by piece, so that a prompt's ids never depend on what follows it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 #: A Unicode noncharacter. Inside a control token's spelling it keeps the tokenizer from recognising the token.
@@ -11,9 +11,9 @@ CONTEXT = 48
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, stops: Iterable[str] = ()) -> None:
         self.tokenizer = tokenizer
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special} | set(stops)
         spellings = sorted((text for text in special | set(tokenizer.all_special_tokens) if len(text) > 1), key=len)
         self.control = re.compile("|".join(map(re.escape, reversed(spellings))) or "(?!)")
         self._anchors = ["", "\n", tokenizer.eos_token or "\n"]
@@ -27,6 +27,15 @@ class Encoder:
         if isinstance(value, list):
             return [self.escape(item) for item in value]
         return value
+
+    def spelling(self, token: int | None) -> str:
+        return "" if token is None else self.tokenizer.convert_ids_to_tokens(token) or ""
+
+    def merges_across(self, before: str, text: str) -> bool:
+        """Whether a token of the two texts, once joined, would span their boundary."""
+        before = before[-CONTEXT:].rpartition(BREAK)[2]
+        start, joined = self.plain([before, before + text[:CONTEXT].partition(BREAK)[0]])
+        return joined[: len(start)] != start
 
     def plain(self, texts: list[str]) -> list[list[int]]:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)

@@ -121,6 +121,7 @@ def _prepare_kind(
         counts = np.bincount(index.source[numbers].astype(np.int64), minlength=len(sources))
         summary["sources"] = {str(number): int(count) for number, count in enumerate(counts, 1)}
     _report(kind, summary, account, progress)
+    tokeniser.remarks.tell(progress, f"{kind}: ")
     return summary, prompts
 
 

@@ -14,6 +14,7 @@ from .listing import Listing
 from .locations import list_files
 from .reading import Account, flaw, read_examples, words
 from .rows import Example, Notices
+from .tokenising import Remarks
 
 #: Valid inside a JSON string, but many programs would take them for the end of the line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -32,6 +33,7 @@ def shown_lines(
     """Yield a line of JSON for each row of a source. With `renderer`, each has its tokens too."""
     listing = list_files(root, source)
     account, unusable = Account(), Account()
+    remarks = Remarks()
     for note in listing.notes:
         notices.note(note)
     examples = _examples(listing, source, drop_bad_rows, account, notices)
@@ -40,7 +42,7 @@ def shown_lines(
         row = _understood(example, source.kind) | ({"fields": example.fields} if fields else {})
         reason = flaw(example)
         try:
-            row |= {"tokens": _tokens(example, renderer)} if renderer else {}
+            row |= {"tokens": _tokens(example, renderer, remarks, where)} if renderer else {}
         except Unrenderable as error:
             reason, where, row["tokens"] = "not_renderable", f"{where}: {error}", None
         if reason:
@@ -54,6 +56,7 @@ def shown_lines(
         notices.warn(f"not shown, and left out of training: {count:,} {words(reason)}.")
     for line in unusable.drops():
         notices.warn(f"shown, but dropped before training: {line}.")
+    remarks.tell(notices)
     if not shown:
         raise InputError(f"{source.path} holds no rows of {source.kind} data.")
     notices.note(f"{account.read:,} rows read, {shown:,} shown.")
@@ -75,19 +78,23 @@ def _understood(example: Example, kind: str) -> dict[str, Any]:
     return {"prompt": example.prompt, **dict(zip(("chosen", "rejected"), example.answers, strict=False)), **tools}
 
 
-def _tokens(example: Example, renderer: Renderer) -> list[list[dict[str, Any]]]:
+def _tokens(example: Example, renderer: Renderer, remarks: Remarks, where: str) -> list[list[dict[str, Any]]]:
     """For each sequence that the model sees, its runs of trained and of untrained tokens."""
     if example.text is None:
-        group = renderer.group(example.prompt, example.answers, example.tools)
+        row = renderer.layout(example.prompt, example.answers, example.tools)
+        remarks.add(row, where)
+        groups = renderer.encode(row.groups)
     else:
         (ids,) = renderer.documents([example.text])
-        group = Group(ids[:1], [ids[1:]])
-    sequences = []
-    for number, answer in enumerate(group.answers or [[]]):
-        mask = [False] * len(group.prompt) + (group.trained[number] if group.trained else [True] * len(answer))
-        runs = []
-        for trained, run in itertools.groupby(zip(group.prompt + answer, mask, strict=True), lambda pair: pair[1]):
-            ids = [token for token, _ in run]
-            runs.append({"trained": trained, "text": renderer.spell(ids), "ids": ids})
-        sequences.append(runs)
-    return sequences
+        groups = [Group(ids[:1], [ids[1:]])]
+    return [_runs(group, number, renderer) for group in groups for number in range(len(group.answers) or 1)]
+
+
+def _runs(group: Group, number: int, renderer: Renderer) -> list[dict[str, Any]]:
+    answer = group.answers[number] if group.answers else []
+    mask = [False] * len(group.prompt) + (group.trained[number] if group.trained else [True] * len(answer))
+    runs = []
+    for trained, run in itertools.groupby(zip(group.prompt + answer, mask, strict=True), lambda pair: pair[1]):
+        ids = [token for token, _ in run]
+        runs.append({"trained": trained, "text": renderer.spell(ids), "ids": ids})
+    return runs

@@ -1,21 +1,52 @@
 """Tokenises batches of examples into records that fit `data.max_length`, and keeps length statistics."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..config.data import Data
-from .chat import Renderer, Unrenderable
+from ..modeling.groups import Group
+from .chat import RenderedRow, Renderer, Unrenderable
 from .encoding import BREAK
 from .prepared import Record
 from .reading import Account
-from .rows import Example
+from .rows import Example, Notices
+from .sequences import Sequence as TextSequence
 from .truncation import document_pieces, fit
 
 #: An example with its number, and the file and line that it came from.
 Numbered = tuple[int, str, Example]
+
+
+class Remarks:
+    """Counts what rendering did to rows that the user should know of."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, str] = {}
+        #: The number of sequences of each conversation that became several, summed, and the number of those.
+        self.sequences = self.split = 0
+
+    def add(self, row: RenderedRow, where: str) -> None:
+        for remark in sorted(row.remarks):
+            self.counts[remark] += 1
+            self.first.setdefault(remark, where)
+        if len(row.groups) > 1:
+            self.split += 1
+            self.sequences += len(row.groups)
+
+    def tell(self, notices: Notices, prefix: str = "") -> None:
+        for remark, count in self.counts.items():
+            notices.warn(f"{prefix}{count:,} rows {remark} (first: {self.first[remark]}).")
+        if self.split:
+            notices.note(
+                f"{prefix}{self.split:,} conversations became {self.sequences:,} sequences, so that each answer "
+                "follows the prompt that sampling would give it."
+            )
 
 
 class Tokeniser:
@@ -25,6 +56,7 @@ class Tokeniser:
         self.cut = {"prompt": 0, "answer": 0}
         self.tokens = 0
         self.spell_control_tokens = 0
+        self.remarks = Remarks()
 
     def records(self, batch: Sequence[Numbered]) -> Iterator[tuple[int, Record]]:
         _, _, first = batch[0]
@@ -52,28 +84,49 @@ class Tokeniser:
                 yield number, Record(group, [], [], None, example.fields)
 
     def _conversations(self, batch: Sequence[Numbered]) -> Iterator[tuple[int, Record]]:
-        rendered, layouts = [], []
+        parts = []
         for number, where, example in batch:
             try:
-                layout = self.renderer.layout(example.prompt, example.answers, example.tools)
+                row = self.renderer.layout(example.prompt, example.answers, example.tools)
             except Unrenderable as error:
                 self.account.drop("not_renderable", f"{where}: {error}")
                 continue
-            pieces = (text for answer in layout.answers for text, _ in answer)
-            self.spell_control_tokens += BREAK in layout.prompt or any(BREAK in text for text in pieces)
-            rendered.append((number, where, example))
-            layouts.append(layout)
-        for (number, where, example), whole in zip(rendered, self.renderer.encode(layouts), strict=True):
-            self.lengths["prompt"].append(len(whole.prompt))
-            self.lengths["answer"].extend(map(len, whole.answers))
-            group = fit(whole, example, self.renderer, self.settings.max_length, self.settings.prompt_limit)
-            if len(group.answers) == 2 and group.answers[0] == group.answers[1]:
-                if whole.answers[0] == whole.answers[1]:
-                    self.account.drop("identical_answers", where)
-                else:
-                    self.account.drop("identical_once_cut", f"{where}: the answers differ only beyond data.max_length")
-                continue
-            if group is not whole:
-                self.cut["prompt"] += group.prompt != whole.prompt
-                self.cut["answer"] += group.answers != whole.answers
-            yield number, Record(group, example.prompt, example.answers, example.tools, example.fields)
+            self._count(row, where)
+            parts += [(number, where, example, sequences) for sequences in row.groups]
+        groups = self.renderer.encode([sequences for *_, sequences in parts])
+        for (number, where, example, sequences), whole in zip(parts, groups, strict=True):
+            if record := self._record(whole, _part_of(example, sequences), sequences, where):
+                yield number, record
+
+    def _count(self, row: RenderedRow, where: str) -> None:
+        sequences = [sequence for group in row.groups for sequence in group]
+        texts = (text for each in sequences for text in (each.prompt, *(piece.text for piece in each.pieces)))
+        self.spell_control_tokens += any(BREAK in text for text in texts)
+        self.remarks.add(row, where)
+
+    def _record(self, whole: Group, example: Example, sequences: list[TextSequence], where: str) -> Record | None:
+        """Cut a group to length. A pair whose answers are then the same is dropped."""
+        self.lengths["prompt"].append(len(whole.prompt))
+        self.lengths["answer"].extend(map(len, whole.answers))
+        # A prompt can lose its oldest turns only if it is the rendering of just those messages.
+        is_rendered_prompt = all(sequence.start == len(example.prompt) for sequence in sequences)
+        turns = example if is_rendered_prompt else Example()
+        group = fit(whole, turns, self.renderer, self.settings.max_length, self.settings.prompt_limit)
+        if len(group.answers) == 2 and group.answers[0] == group.answers[1]:
+            if whole.answers[0] == whole.answers[1]:
+                self.account.drop("identical_answers", where)
+            else:
+                self.account.drop("identical_once_cut", f"{where}: the answers differ only beyond data.max_length")
+            return None
+        if group is not whole:
+            self.cut["prompt"] += group.prompt != whole.prompt
+            self.cut["answer"] += group.answers != whole.answers
+        return Record(group, example.prompt, example.answers, example.tools, example.fields)
+
+
+def _part_of(example: Example, sequences: list[TextSequence]) -> Example:
+    """The messages that one of a conversation's sequences holds. A pair or a prompt stays whole."""
+    if len(example.answers) != 1:
+        return example
+    messages, (sequence,) = example.prompt + example.answers[0], sequences
+    return replace(example, prompt=messages[: sequence.start], answers=[messages[sequence.start : sequence.end]])

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from .remote_code import code_is_trusted, runs_own_code
 
-#: Files that only some models have. LLaMA-Factory keeps a reward model's head in the last two.
-_OPTIONAL_FILES = ("generation_config.json", "value_head.safetensors", "value_head.bin")
+#: LLaMA-Factory keeps a reward model's head in one of these.
+_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
+#: They say how a model with towers reads images and sound.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def weight_names(folder: Path) -> list[str]:
@@ -38,35 +40,43 @@ def _download_tokenizer_and_code(name: str, revision: str, folder: Path) -> None
         classes = json.loads((folder / "config.json").read_bytes())["auto_map"].values()
         for module in {each.partition(".")[0] for each in classes if isinstance(each, str) and "--" not in each}:
             get_cached_module_file(name, f"{module}.py", revision=revision)
+    was_cached = any(folder.glob("tokenizer*"))
     AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=code_is_trusted())
+    _fetch_if_there(name, revision, folder, was_cached, "generation_config.json")  # it names stop tokens
+
+
+def _fetch(name: str, revision: str, folder: Path, file: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    if not (folder / file).exists():
+        hf_hub_download(name, file, revision=revision)
+
+
+def _fetch_if_there(name: str, revision: str, folder: Path, was_cached: bool, file: str) -> bool:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    # The cache also remembers the files that a commit does not have.
+    if try_to_load_from_cache(name, file, revision=folder.name) is None:
+        try:
+            _fetch(name, revision, folder, file)
+        except errors.LocalEntryNotFoundError as error:
+            # A failed request is no proof that there is no such file, but a cached model has to load offline.
+            if not was_cached and getattr(getattr(error.__cause__, "response", None), "status_code", 0) != 404:
+                raise
+        except errors.RemoteEntryNotFoundError:
+            pass
+    return (folder / file).exists()
 
 
 def _download_weights(name: str, revision: str, folder: Path) -> None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    def fetch(file: str) -> None:
-        if not (folder / file).exists():
-            hf_hub_download(name, file, revision=revision)
-
-    def fetch_if_there(file: str) -> bool:
-        # The cache also remembers the files that a commit does not have.
-        if try_to_load_from_cache(name, file, revision=folder.name) is None:
-            try:
-                fetch(file)
-            except errors.LocalEntryNotFoundError as error:
-                # A failed request is no proof that there is no such file, but a cached model has to load offline.
-                if not was_cached and getattr(getattr(error.__cause__, "response", None), "status_code", 0) != 404:
-                    raise
-            except errors.RemoteEntryNotFoundError:
-                pass
-        return (folder / file).exists()
-
     was_cached = any((folder / file).exists() for file in weight_names(folder))
-    for file in _OPTIONAL_FILES:
+    fetch_if_there = functools.partial(_fetch_if_there, name, revision, folder, was_cached)
+    has_towers = b'"text_config"' in (folder / "config.json").read_bytes()
+    for file in (*_HEAD_FILES, *(PROCESSOR_FILES if has_towers else ())):
         fetch_if_there(file)
     if found := next(filter(fetch_if_there, weight_names(folder)), None):
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(fetch, shards_of(folder, found)))
+            list(pool.map(functools.partial(_fetch, name, revision, folder), shards_of(folder, found)))
 
 
 def download(name: str, revision: str, needs: str) -> Path:

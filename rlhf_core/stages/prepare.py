@@ -4,7 +4,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..config.params import Params
-from ..datasets.chat import Renderer, load_tokenizer
+from ..datasets.chat import Renderer, load_tokenizer, unread_arguments
 from ..datasets.preparation import prepare_data
 from ..errors import InputError
 from ..models.files import find_model, local_path
@@ -17,11 +17,14 @@ def starting_renderer(root: Path, params: Params) -> Renderer:
     template = local_path(root, name) if name else None
     if name and template is None:
         raise InputError(f"model.chat_template: there is no file {name}.")
-    return Renderer(load_tokenizer(find_model(root, starting_model(params), "tokenizer"), template))
+    folder = find_model(root, starting_model(params), "tokenizer")
+    return Renderer(load_tokenizer(folder, template, params.model.template_args))
 
 
 def run(context: Context) -> None:
     renderer = starting_renderer(context.root, context.params)
+    for warning in unread_arguments(renderer.tokenizer, context.params.model.template_args):
+        context.report.warn(warning)
     summary = prepare_data(context.root, context.folder("data/prepared"), context.params.data, renderer, context.report)
     # The version is kept out of the data's own folders, where a new one would retrain everything.
     context.write_results({**summary, "version": __version__})

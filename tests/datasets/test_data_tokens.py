@@ -71,22 +71,6 @@ def test_a_turn_of_weight_zero_is_not_trained():
     assert trained_text(chat, chat.group([user("q")], [answer])) == f"A{TURN_END}E{TURN_END}"
 
 
-def test_a_template_that_strips_earlier_reasoning_gives_its_own_ids():
-    stripped = "(m.content if loop.last else m.content.split('</think>')[-1])"
-    using = renderer(template=TEXT_ONLY.replace("m.content", stripped))
-    answer = [assistant("<think>hm</think>Four."), user("3+3?"), assistant("<think>so</think>Six.")]
-    group = using.group([user("2+2?")], [answer])
-    assert group.prompt + group.answers[0] == template_ids(using, [user("2+2?"), *answer])[:-1]
-    assert trained_text(using, group) == f"Four.{TURN_END}<think>so</think>Six.{TURN_END}"
-
-
-def test_a_template_that_rewrites_the_prompt_is_refused():
-    using = renderer(template=TEXT_ONLY.replace("assistant\n{% endif", "assistant\n<think>{% endif"))
-    with pytest.raises(Unrenderable, match="rewrites earlier text"):
-        using.group([user("2+2?")], [[assistant("Four.")]])
-    assert using.group([user("2+2?")], [[assistant("<think>hm</think>Four.")]]).answers[0][-1] == using.terminator
-
-
 @pytest.mark.parametrize(
     ("template", "prompt", "answer", "tools", "message"),
     [
@@ -95,17 +79,17 @@ def test_a_template_that_rewrites_the_prompt_is_refused():
         (TEXT_ONLY, [user("q")], [assistant("a")], TOOLS, "does not write out the tools"),
         (
             TEXT_ONLY.replace("in messages", "in messages if m.role != 'system'"),
-            [system("Rhyme."), user("q")],
+            [user("q"), system("Rhyme."), user("q")],
             [assistant("a")],
             None,
             "does not write out the system prompt",
         ),
         (
-            "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + TEXT_ONLY,
-            [system("Rhyme."), user("q")],
-            [assistant("a")],
+            "{% if messages | length > 2 %}{{ raise_exception('One exchange only') }}{% endif %}" + TEXT_ONLY,
+            [user("q")],
+            TWO_TURNS,
             None,
-            "No system role",
+            "One exchange only",
         ),
         (None, [user("q")], TWO_TURNS, None, "Set model.chat_template"),
         (None, [user("q")], [assistant("a")], TOOLS, "Set model.chat_template"),
@@ -128,7 +112,8 @@ def test_a_template_with_no_end_of_turn_token_ends_with_eos():
         template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
-    assert trained_text(using, using.group([user("2+2?")], [TWO_TURNS])) == f" Four. Six.{EOS}"
+    groups = using.encode(using.layout([user("2+2?")], [TWO_TURNS]).groups)
+    assert [trained_text(using, group) for group in groups] == [f" Four.{EOS}", f" Six.{EOS}"]
 
 
 @pytest.mark.parametrize(
