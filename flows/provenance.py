@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from graphlib import TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf_core.errors import InputError
 from rlhf_core.rounds.history import tag_of
@@ -73,20 +73,26 @@ def _results(metrics: Mapping[str, Any]) -> Iterator[str]:
         yield as_text("\n".join(_flat(metrics))) if metrics else "No evaluation of this very model is on record."
 
 
-def model_card(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> str:
+class Usage(NamedTuple):
+    """How exported files are loaded."""
+
+    library: str
+    text: str
+
+
+def model_card(records: Mapping[str, Record], metrics: Mapping[str, Any], usage: Usage) -> str:
     own = next(iter(records.values()))
     sft = next(record for record in records.values() if record["stage"] == "sft")
     base = sft.get("given") or sft["settings"]["model"]["name"]
     is_scorer = own["stage"] == "reward"
     header = {
-        "library_name": "transformers",
+        "library_name": usage.library,
         "pipeline_tag": "text-classification" if is_scorer else "text-generation",
         "tags": ["rlhf", own["stage"]],
     }
     # A folder is no name that the hub could follow.
     if not sft["inputs"]["data/links/model"].endswith(".dir"):
         header["base_model"] = base
-    loader = "AutoModelForSequenceClassification" if is_scorer else "AutoModelForCausalLM"
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items()),
@@ -94,7 +100,7 @@ def model_card(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> str
         f"# {'Reward model' if is_scorer else 'Language model'}: {_title(own)}\n",
         f"Trained with rlhf-flows {own['version']}, starting from:\n",
         as_text(base) + "\n",
-        f"The weights are whole, with any LoRA adapters merged in. `transformers.{loader}` loads this folder.",
+        usage.text,
         "The terms of the starting model and of the training data still apply.\n",
         "## Results\n",
         *_results(metrics),

@@ -7,6 +7,7 @@ from tokenizer_kit import tiny_tokenizer
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     BertConfig,
     BertForSequenceClassification,
@@ -52,6 +53,21 @@ def tiny_model(architecture="llama", scorer=False, seed=0, **changes):
 def save_model(folder, architecture="llama", tokenizer=None, **changes):
     tiny_model(architecture, **changes).save_pretrained(folder)
     (tokenizer or tiny_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def save_with_towers(folder, architecture="qwen3_5", **text):
+    """A model that also reads images."""
+    text = {**_GATED, "vocab_size": VOCABULARY, "head_dim": 8, "num_hidden_layers": 4, "initializer_range": 0.1, **text}
+    vision = {"depth": 1, "num_heads": 2, "out_hidden_size": 32} if architecture.startswith("qwen") else _SIZE
+    vision = {**vision, "hidden_size": 32, "intermediate_size": 32}
+    config = AutoConfig.for_model(architecture, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    model.generation_config.eos_token_id = tiny_tokenizer().eos_token_id
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
     return folder
 
 

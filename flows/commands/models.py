@@ -1,7 +1,6 @@
 """`rlhf report`, `lineage`, `chat` and `export`."""
 
 import json
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from rlhf_core.workspace.models import open_model
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import plain
+from ..exporting import write_adapter, write_merged
 from ..provenance import lineage_lines, model_card, trace
 from .options import AsJson
 
@@ -80,18 +80,25 @@ def chat(
                 conversation.messages = []
 
 
-def export(model: Model, folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
+def export(
+    model: Model,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write the LoRA adapter alone, for peft and vLLM.")
+    ] = False,
+) -> None:
     """Write a model's merged weights, its tokenizer and a model card, to hand over."""
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Nothing is overwritten.")
     with open_model(Path.cwd(), model) as found:
-        card = model_card(trace(found.folder), found.metrics)
+        records = trace(found.folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as temporary:
             (staged := Path(temporary) / "model").mkdir()
-            for file in filter(Path.is_file, found.folder.iterdir()):
-                shutil.copyfile(file, staged / file.name)
-            (staged / "README.md").write_text(card, encoding="utf-8")
+            usage = write_adapter(found, staged) if adapter else write_merged(found, staged)
+            (staged / "README.md").write_text(model_card(records, found.metrics, usage), encoding="utf-8")
             staged.replace(folder)
     print(f"Wrote {folder}, with its model card in README.md.")
+    if adapter:
+        print(usage.text)

@@ -53,6 +53,10 @@ class Lora(Section):
     targets: tuple[str, ...] = Field((), description="Module names; empty is every linear layer but the head")
     quantize: Literal["nf4"] | None = Field(None, description="`nf4` holds the frozen weights in 4 bits: QLoRA")
 
+    @property
+    def effective_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
+
     @model_validator(mode="after")
     def _only_frozen_weights_are_quantised(self) -> Self:
         if self.quantize and not self.rank:

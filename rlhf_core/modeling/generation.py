@@ -64,7 +64,7 @@ class _PackedDecoder:
 
     def step(self, tokens: Tensor) -> Tensor:
         positions = self.cache.open_slot()
-        return self.policy.model.base_model(
+        return self.policy.backbone(
             input_ids=tokens[:, None], position_ids=positions, use_cache=False, rlhf_attention=self.cache
         ).last_hidden_state[:, 0]
 
@@ -73,7 +73,7 @@ class _PlainDecoder:
     """Decodes one prompt's samples with the model's own cache. The rows have one length, so nothing is padded."""
 
     def __init__(self, policy: Policy, request: Request, device: torch.device) -> None:
-        self.model = policy.model.base_model
+        self.model = policy.backbone
         self.ids = torch.tensor([request.prompt] * len(request.seeds), device=device)
         self.rows = torch.arange(len(request.seeds), device=device)
         self.cache: dict[str, object] = {}

@@ -9,17 +9,14 @@ from transformers.pytorch_utils import Conv1D
 
 from ..config.params import Lora
 from ..errors import InputError
+from ..models.building import linear_layers
 
 
 def add_adapters(model: Any, lora: Lora) -> None:
     """Freeze the model and add adapters. A scorer's head keeps learning."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    linear = {
-        f"{model.base_model_prefix}.{name}": module
-        for name, module in model.base_model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D)
-    }
+    linear = linear_layers(model)
     for target in lora.targets:
         if not any(name.endswith(f".{target}") for name in linear):
             found = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
@@ -27,7 +24,7 @@ def add_adapters(model: Any, lora: Lora) -> None:
     names = [name for name in linear if not lora.targets or name.endswith(tuple(f".{t}" for t in lora.targets))]
     config = LoraConfig(
         r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
+        lora_alpha=lora.effective_alpha,
         target_modules=names,
         fan_in_fan_out=isinstance(linear[names[0]], Conv1D),
     )

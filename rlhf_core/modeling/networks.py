@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..errors import InputError
+from ..models.building import backbone
 from ..runtime.heartbeat import beat
 from .attention import IMPLEMENTATION
 from .experts import balance_loss
@@ -49,6 +50,11 @@ class Network(nn.Module):
         for layer in self._layers:
             layer.register_forward_hook(_beat_both_ways)
 
+    @functools.cached_property
+    def backbone(self) -> Any:
+        """The model without its head. As an attribute it would be a second child module, which ZeRO-3 would hook."""
+        return backbone(self.model)
+
     def use_packing(self, packed: bool) -> None:
         self.packed = packed
         self.model.config._attn_implementation = IMPLEMENTATION if packed else self._own_attention
@@ -68,7 +74,7 @@ class Network(nn.Module):
         """The last layer's output as [tokens, hidden], and the balance loss if the model has one and is learning."""
         routed = self._experts_per_token and torch.is_grad_enabled()
         extra = {"output_router_logits": True} if routed else {}
-        output = self.model.base_model(**batch.inputs, use_cache=False, **extra)
+        output = self.backbone(**batch.inputs, use_cache=False, **extra)
         balance = None
         if routed and (router_logits := getattr(output, "router_logits", None)):
             routes = [layer.flatten(0, -2)[batch.distinct] for layer in router_logits]

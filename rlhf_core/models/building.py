@@ -91,9 +91,16 @@ def remove_towers(model: Any) -> dict[str, torch.Tensor]:
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    """Return the backbone's linear layers by name: those that LoRA adapts by default, and that QLoRA quantises."""
+    """Return the backbone's linear layers by name: those that LoRA adapts by default."""
     inside = set(backbone(model).modules())
-    return {name: x for name, x in model.named_modules() if x in inside and isinstance(x, nn.Linear | Conv1D)}
+    layers = {name: x for name, x in model.named_modules() if x in inside and isinstance(x, nn.Linear | Conv1D)}
+    # Some routers of experts derive from a linear layer, but return their choices too.
+    return {name: layer for name, layer in layers.items() if not hasattr(layer, "top_k")}
+
+
+def quantised_layers(model: Any) -> dict[str, Any]:
+    """Return the layers that QLoRA holds in 4 bits. As in `transformers`, one with code of its own stays as it is."""
+    return {name: layer for name, layer in linear_layers(model).items() if type(layer) in (nn.Linear, Conv1D)}
 
 
 def build_whole(config: Any, head: Head, where: str) -> Any:

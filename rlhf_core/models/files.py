@@ -11,6 +11,8 @@ from . import hub
 from .remote_code import runs_own_code
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+#: A LoRA adapter beside its merged weights. It is in the safetensors format, under a name that no loader picks up.
+ADAPTER_FILE = "adapter.lora"
 
 
 @dataclass(frozen=True)

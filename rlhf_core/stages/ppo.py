@@ -137,7 +137,8 @@ class Trainer:
         context.report.phase("training", ppo.steps, "steps", done)
         for step in range(done, ppo.steps):
             began = time.monotonic()
-            if step > ppo.critic_warmup_steps:
+            # The sampler starts with the SFT model's own weights, which 4-bit ones are not.
+            if step > ppo.critic_warmup_steps or (ppo.lora.quantize and step == done):
                 context.report.emit("activity", name="syncing weights")
                 self.sampler.load_weights(self.policy)
             experience, row = self.collect(step)

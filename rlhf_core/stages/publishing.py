@@ -2,30 +2,57 @@
 
 import shutil
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
 from ..datasets.chat import Renderer
-from ..models.files import load_config, weight_files, write_weight_index
+from ..models.adapters import Base
+from ..models.files import ADAPTER_FILE, load_config, weight_files, write_weight_index
 from ..models.remote_code import copy_code
+from ..models.towers import copy_processor_files, copy_towers
 from ..rewards.heads import classifier_class
+from ..storage.lineage import read_record, record_id
 from ..workers.device import DTYPES
 from ..workers.remote import RemoteModel
 from .context import Context
 
 
-def _export_weights(context: Context, model: RemoteModel, output: str, averaged: bool = False) -> Path:
+def _base_of(context: Context) -> Base:
+    """Name the model that the stage's adapter was trained on."""
+    use = context.uses["policy"]
+    assert use.optimisation
+    name, record = use.source.name, read_record(context.root / use.source.name)
+    if "given" in record:
+        base = Base(record["given"])
+    elif record:
+        base = Base(name, record=record_id(context.root / name))
+    else:
+        base = Base(name, None if use.source.revision == "main" else use.source.revision)
+    return replace(base, quantize=use.optimisation.lora.quantize)
+
+
+def _export_weights(context: Context, model: RemoteModel, output: str, source: Path, averaged: bool = False) -> Path:
+    """Write the whole model's weights, with LoRA merged, and also any adapter alone."""
     context.report.phase("exporting", 1, "models")
     folder, place = context.folder(output), context.store / "exports" / uuid.uuid4().hex
+    optimisation = context.uses["policy"].optimisation
     try:
         file_of = model.export(place, averaged)
         for file in set(file_of.values()):
             (place / file).move_to(folder / file)
+        if optimisation and optimisation.lora.rank:
+            model.export_adapter(place / ADAPTER_FILE, _base_of(context))
+            (place / ADAPTER_FILE).move_to(folder / ADAPTER_FILE)
     finally:
         place.remove()
-    write_weight_index(folder, file_of)
+    towers = copy_towers(source, folder)
+    if towers and (folder / "model.safetensors").exists():  # with that name, it would be read without the towers
+        (folder / "model.safetensors").rename(folder / "model-text.safetensors")
+        file_of = dict.fromkeys(file_of, "model-text.safetensors")
+    write_weight_index(folder, towers | file_of)
     context.report.advance()
     return folder
 
@@ -33,20 +60,19 @@ def _export_weights(context: Context, model: RemoteModel, output: str, averaged:
 def copy_weights(source: Path, target: Path) -> None:
     files = weight_files(source)
     index = [file for file in source.glob("*.index.json") if files[0].suffix in file.suffixes]
-    for file in [*files, *index, source / "config.json"]:
+    for file in [*files, *index, source / "config.json", *source.glob(ADAPTER_FILE)]:
         shutil.copyfile(file, target / file.name)
+    copy_processor_files(source, target)
     copy_code(source, target)
 
 
-def write_generation_files(folder: Path, renderer: Renderer, source: Path) -> None:
+def write_generation_files(folder: Path, renderer: Renderer) -> None:
     """Write the tokenizer, and a generation config that stops where training taught the model to."""
     renderer.tokenizer.save_pretrained(folder)
-    own = GenerationConfig.from_pretrained(source) if (source / "generation_config.json").exists() else None
-    stops = own.eos_token_id if own and own.eos_token_id is not None else []
     padding = renderer.tokenizer.pad_token_id
     GenerationConfig(
         bos_token_id=renderer.tokenizer.bos_token_id,
-        eos_token_id=list(dict.fromkeys([*renderer.stop_ids, *(stops if isinstance(stops, list) else [stops])])),
+        eos_token_id=renderer.stop_ids,
         pad_token_id=renderer.terminator if padding is None else padding,
     ).save_pretrained(folder)
 
@@ -54,12 +80,12 @@ def write_generation_files(folder: Path, renderer: Renderer, source: Path) -> No
 def publish_policy(
     context: Context, policy: RemoteModel, output: str, source: Path, renderer: Renderer, averaged: bool = False
 ) -> None:
-    folder = _export_weights(context, policy, output, averaged)
+    folder = _export_weights(context, policy, output, source, averaged)
     config = load_config(source, str(source))
     config.dtype = DTYPES[context.precision]
     config.save_pretrained(folder)
     copy_code(source, folder)
-    write_generation_files(folder, renderer, source)
+    write_generation_files(folder, renderer)
     context.write_record(output)
 
 
@@ -73,10 +99,11 @@ def _padding_token(renderer: Renderer) -> int | None:
 def publish_scorer(
     context: Context, scorer: RemoteModel, output: str, source: Path, renderer: Renderer, **stored: Any
 ) -> None:
-    folder = _export_weights(context, scorer, output)
+    folder = _export_weights(context, scorer, output, source)
     config = load_config(source, str(source))
     config.update({"dtype": DTYPES[context.precision], "pad_token_id": _padding_token(renderer), **stored})
     config.num_labels, config.architectures = 1, [classifier_class(config, str(source)).__name__]
+    config.get_text_config().pad_token_id = config.pad_token_id
     config.save_pretrained(folder)
     copy_code(source, folder)
     renderer.tokenizer.pad_token_id = config.pad_token_id

@@ -25,7 +25,7 @@ def run(context: Context) -> None:
     if settings.from_:
         context.report.note(f"Using {settings.from_} as it is.")
         copy_weights(source, context.folder(SFT_MODEL))
-        write_generation_files(context.folder(SFT_MODEL), renderer, source)
+        write_generation_files(context.folder(SFT_MODEL), renderer)
         context.write_record(SFT_MODEL, given=settings.from_)
         context.write_results({"steps": 0}, [])
         return

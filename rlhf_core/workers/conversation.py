@@ -5,14 +5,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, TextStreamer
+from transformers import GenerationConfig, TextStreamer
 from transformers.utils import logging
 
 from ..datasets.chat import Message, Renderer, load_tokenizer
 from ..errors import InputError
 from ..models.files import load_config
 from . import device
-from .loading import load_whole
+from .loading import class_for, load_whole
+
+
+class _AnswerStreamer(TextStreamer):
+    """Decodes an answer as it is written. Its stop token is left out, and the marks around a thought stay."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        super().__init__(renderer.tokenizer, skip_prompt=True)
+        self.stop_ids = renderer.stop_ids
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.next_tokens_are_prompt or int(value) not in self.stop_ids:
+            super().put(value)
 
 
 class Conversation:
@@ -25,7 +37,7 @@ class Conversation:
         self.renderer = Renderer(load_tokenizer(folder))
         dtype = device.DTYPES[device.set_up(torch.get_num_threads())]
         spread: dict[str, Any] = {"device_map": "auto"} if device.gpu_count() else {}
-        self.model = load_whole(AutoModelForCausalLM, folder, dtype, **spread)
+        self.model = load_whole(class_for(folder, "policy"), folder, dtype, **spread)
         self.model.generation_config = GenerationConfig(
             max_new_tokens=max_new_tokens,
             eos_token_id=list(self.renderer.stop_ids),
@@ -50,7 +62,7 @@ class Conversation:
             raise InputError(
                 f"The conversation and its answer would not fit in the model's {self.positions} positions."
             )
-        streamer = TextStreamer(self.renderer.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer = _AnswerStreamer(self.renderer)
         streamer.on_finalized_text = lambda piece, stream_end=False: write(piece)
         ids = torch.tensor([prompt], device=self.model.device)
         output = self.model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer)

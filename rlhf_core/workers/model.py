@@ -16,6 +16,7 @@ from ..modeling.layout_check import choose_layout
 from ..modeling.lora import adapters_off, add_adapters
 from ..modeling.networks import Network, Output, Policy, Scorer
 from ..modeling.packing import Batch, split_by_budget
+from ..models.adapters import Base, read_adapter
 from ..runtime.heartbeat import beat
 from ..runtime.timing import timed
 from ..storage.store import Store
@@ -200,6 +201,15 @@ class ModelWorker:
         if averaged:
             self.state.adopt_average()
         return weights.export(self.network.model, target, dist.get_rank(), dist.get_world_size(), self.sharded)
+
+    def export_adapter(self, target: Store, base: Base) -> None:
+        """Write the adapter. If the model that this one started from has an adapter too, the two are joined."""
+        assert self.spec.optimisation
+        self._settle()
+        alpha = self.spec.optimisation.lora.effective_alpha
+        if adapter := weights.trained_adapter(self.network.model, base, alpha, keep=dist.get_rank() == 0):
+            earlier = read_adapter(self.spec.files.fetch())
+            target.write((earlier.followed_by(adapter) if earlier else adapter).save)
 
     def plan_buckets(self, limit: int) -> int:
         self._settle()

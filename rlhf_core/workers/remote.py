@@ -12,6 +12,7 @@ from ..cluster.worker_set import WorkerSet
 from ..config.cluster import SamplerRole
 from ..errors import InputError
 from ..modeling.groups import Group, Request, Sample, Sampling
+from ..models.adapters import Base
 from ..planner.uses import role_of
 from ..runtime.events import Reporter
 from ..storage.store import Store
@@ -95,6 +96,9 @@ class RemoteModel:
     def export(self, target: Store, averaged: bool = False) -> dict[str, str]:
         parts = self.ranks.call("export", target, averaged).result()
         return {name: file for part in parts for name, file in part.items()}
+
+    def export_adapter(self, target: Store, base: Base) -> None:
+        self.ranks.call("export_adapter", target, base).result()
 
 
 class RemoteClassifier:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from ..errors import RunError
 from ..modeling.cpu import fused_layers, small_batch
@@ -13,7 +12,7 @@ from ..modeling.groups import Request, Sample, Sampling
 from ..modeling.layout_check import choose_layout
 from ..modeling.networks import Policy
 from . import device
-from .loading import load_whole
+from .loading import class_for, load_whole
 from .specs import Bucket, SamplerSpec
 from .weights import from_bucket, plain_weights
 
@@ -38,7 +37,8 @@ class Sampler(Protocol):
 class BuiltinSampler(Sampler):
     def __init__(self, spec: SamplerSpec, precision: str) -> None:
         self.device, dtype = device.current(), device.DTYPES[precision]
-        self.policy = Policy(load_whole(AutoModelForCausalLM, spec.files.fetch(), dtype)).to(self.device)
+        folder = spec.files.fetch()
+        self.policy = Policy(load_whole(class_for(folder, "policy"), folder, dtype)).to(self.device)
         if self.device.type == "cpu":
             small_batch.use_in(self.policy)
             fused_layers.use_in(self.policy)

@@ -26,6 +26,10 @@ class ModelSpec:
     seed: int = 0
     ema_decay: float | None = None
 
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.optimisation and self.optimisation.lora.quantize)
+
 
 @dataclass(frozen=True)
 class ClassifierSpec:

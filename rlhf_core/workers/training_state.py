@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..models.building import has_towers
 from ..runtime.heartbeat import beat
 from ..runtime.patches import link_moments
 from ..storage.store import Store
@@ -109,11 +110,16 @@ class TrainingState:
     def load(self, source: Store, files: list[str], counters: dict[str, Any]) -> None:
         """Restore a saved state. The optimiser must have taken a step, because it makes its state only then."""
         link_moments(self.engine)
+        # The first release built a model with towers either as its text part alone, or whole and with their state.
+        current_names = {name.replace(".language_model.", "."): name for name in self.parameters}
         for file in files:
             beat("restoring")
             with (source / file).local_file() as path, safe_open(path, framework="pt") as tensors:
                 for key in sorted(tensors.keys()):
                     name, _, part = key.rpartition(":")
+                    name = current_names.get(name, name)
+                    if name not in self.parameters and has_towers(self.engine.module.model.config):
+                        continue
                     if part != "average":
                         self._set(self.parameters[name], part, tensors.get_tensor(key))
                     elif name in self.average:

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from ..modeling.groups import Request, Sample, Sampling
+from ..models.building import has_towers
 from ..models.files import load_config
 from ..models.remote_code import runs_own_code
 from ..runtime.heartbeat import beat
@@ -85,7 +86,8 @@ class VllmSampler(Sampler):
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         }
         folder, dtype = spec.files.fetch(), device.DTYPES[precision]
-        config = load_config(folder, str(folder)).get_text_config()
+        whole = load_config(folder, str(folder))
+        config = whole.get_text_config()
         # Rotary models run past their trained length, as they do in the trainer.
         rotary = bool(getattr(config, "rope_parameters", None))
         length = spec.max_length if rotary else min(spec.max_length, config.max_position_embeddings)
@@ -104,6 +106,7 @@ class VllmSampler(Sampler):
             dtype=dtype,
             trust_remote_code=runs_own_code(folder, str(folder)),
             skip_tokenizer_init=True,
+            language_model_only=has_towers(whole),
             generation_config="vllm",
             logprobs_mode="processed_logprobs",
             max_model_len=length,

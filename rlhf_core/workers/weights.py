@@ -1,9 +1,10 @@
 """A model's weights as a plain checkpoint has them: gathered from ZeRO-3, with LoRA merged, a bucket at a time."""
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -12,48 +13,74 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from ..errors import RunError
 from ..modeling.lora import adapted_layers
+from ..modeling.nf4 import Nf4Linear
+from ..models.adapters import Adapter, Base
 from ..runtime.heartbeat import beat
 from ..storage.store import Store
 from .parameters import element_count, gathered, in_buckets
 from .specs import Bucket
 
 SHARD_BYTES = 2**31
+#: The factors of the adapter in training, and of those that earlier stages trained.
+_LOW_RANK = re.compile(r"\.lora_|\.earlier_(down|up)$")
+
+
+def _merged(layer: Any) -> Tensor:
+    """Compute the plain weight of a layer that has an adapter, or is in 4 bits, or both."""
+    base = getattr(layer, "base_layer", layer)
+    is_quantised = isinstance(base, Nf4Linear)
+    value = base.whole() if is_quantised else base.weight.float()
+    if base is not layer:
+        value = value + layer.get_delta_weight("default").float()
+    return value.T.contiguous() if is_quantised and base.is_transposed else value
 
 
 @dataclass(frozen=True)
 class Weight:
     name: str
     tensor: Tensor
-    #: The LoRA layer whose update belongs to this weight.
-    adapted: Any = None
+    #: The adapted or 4-bit layer that the weight is computed from.
+    layer: Any = None
 
     @property
     def size(self) -> int:
-        return element_count(self.tensor) * self.tensor.element_size()
+        elements = self.layer.in_features * self.layer.out_features if self.layer else element_count(self.tensor)
+        return elements * self.tensor.element_size()
 
     @torch.no_grad()
     def whole(self, keep: bool) -> Tensor | None:
         """Return the full weight on the host, with LoRA merged. A rank without `keep` only helps to gather it."""
         beat(f"gathering {self.name}")
-        with gathered(list(self.adapted.parameters()) if self.adapted else [self.tensor]):
+        with gathered(list(self.layer.parameters()) if self.layer else [self.tensor]):
             if not keep:
                 return None
-            value = self.tensor.detach()
-            if self.adapted:
-                value = (value.float() + self.adapted.get_delta_weight("default").float()).to(value.dtype)
+            value = _merged(self.layer).to(self.tensor.dtype) if self.layer else self.tensor.detach()
             return value.to("cpu", copy=hasattr(self.tensor, "ds_id"))
 
 
 def plain_weights(model: Any) -> list[Weight]:
     """List a model's weights under the names that it has without adapters. A tied weight appears once."""
-    adapted = {f"{name}.base_layer.weight": layer for name, layer in adapted_layers(model).items()}
+    quantised = {name: module for name, module in model.named_modules() if isinstance(module, Nf4Linear)}
+    layers = {f"{name}.weight": layer for name, layer in (quantised | adapted_layers(model)).items()}
     stored = model.state_dict()
-    tensors = [*model.named_parameters(), *((name, b) for name, b in model.named_buffers() if name in stored)]
-    return [
-        Weight(name.replace(".base_layer.", "."), tensor, adapted.get(name))
-        for name, tensor in tensors
-        if ".lora_" not in name
-    ]
+    weights = []
+    for name, tensor in [
+        *model.named_parameters(),
+        *((name, b) for name, b in model.named_buffers() if name in stored),
+    ]:
+        if not _LOW_RANK.search(name):
+            plain = re.sub(r"\.packed$", ".weight", name.replace(".base_layer.", "."))
+            weights.append(Weight(plain, tensor, layers.get(plain)))
+    return weights
+
+
+def trained_adapter(model: Any, base: Base, alpha: float, keep: bool) -> Adapter | None:
+    """Gather the adapter that a model trains. A rank without `keep` only helps."""
+    factors = {}
+    for name, layer in adapted_layers(model).items():
+        factors[name] = tuple(Weight(name, part["default"].weight).whole(keep) for part in (layer.lora_A, layer.lora_B))
+    score = Weight("score", model.score.weight).whole(keep) if hasattr(model, "score") else None
+    return Adapter(base, alpha, cast(Any, factors), score) if keep else None
 
 
 def collect(model: Any, weights: Sequence[Weight], keep: bool, file_names: bool) -> dict[str, Tensor]:

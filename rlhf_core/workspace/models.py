@@ -27,6 +27,8 @@ class FoundModel:
     folder: Path
     #: Empty unless they are known to be those of this very model.
     metrics: dict[str, Any]
+    #: The workspace that the command runs in, if any.
+    root: Path | None
 
 
 def _round_metrics(root: Path, number: int) -> dict[str, Any]:
@@ -56,7 +58,7 @@ def _of_round(root: Path, number: int, only: Sequence[str]) -> Iterator[FoundMod
                 files.get_file(f"/{CANDIDATE}/{name}", f"{temporary}/{name}")
         except Exception as error:  # git's, DVC's and the remote's
             raise InputError(f"Cannot fetch the model of {tag_of(number)} ({first_line(error)}).") from None
-        yield FoundModel(Path(temporary), metrics)
+        yield FoundModel(Path(temporary), metrics, root)
 
 
 @contextmanager
@@ -68,7 +70,7 @@ def open_model(here: Path, name: str, only: Sequence[str] = ()) -> Iterator[Foun
     consent_to_code(bool(root and load_settings(root).cluster.trust_remote_code))
     places = [here / Path(name).expanduser(), *([root / name, root / "models" / name] if root else [])]
     if folder := next((place.resolve() for place in places if (place / "config.json").is_file()), None):
-        yield FoundModel(folder, _metrics(root, folder) if root else {})
+        yield FoundModel(folder, _metrics(root, folder) if root else {}, root)
     elif root and re.fullmatch(r"(round-)?[0-9]{1,9}", name):
         with _of_round(root, parse_round(name), only) as found:
             yield found
