@@ -9,7 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..config.params import Lora
 from ..errors import InputError
 from ..models.architectures import LLAMA_LIKE
-from ..models.building import Head, backbone, build_empty, linear_layers, model_class
+from ..models.building import Head, backbone, build_empty, linear_layers, model_class, quantised_layers
 from ..models.files import find_origin, load_config
 from ..models.remote_code import runs_own_code
 from .model_shape import Linear, Shape
@@ -65,6 +65,7 @@ def shape_of(model: Any, head: Head) -> Shape:
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
         largest_layer=max(map(_count, layers), default=0),
         linears=linears,
+        quantisable=sum(layer.weight.numel() for layer in quantised_layers(model).values()),
         hidden=hidden,
         layers=_size(config, "num_hidden_layers", max(1, len(layers))),
         heads=heads,
@@ -88,7 +89,7 @@ def _config_in(folder: Path, where: str) -> Any:
     if key not in _configs:
         config = _configs[key] = load_config(folder, where)
         if not any(name.endswith("Classification") for name in config.architectures or ()):
-            config.num_labels = 1  # as a scorer, it gets a head with one output
+            config.num_labels = config.get_text_config().num_labels = 1  # as a scorer, it gets one output
     return _configs[key]
 
 

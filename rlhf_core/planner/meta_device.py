@@ -1,21 +1,37 @@
 """Running a model's code on the meta device, where tensors have sizes and no values, and counting their bytes."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+#: The sizes, strides and type of what an operation made from arguments like these. Working them out is slow.
+_results: dict[Hashable, tuple[Any, ...]] = {}
 
 
-def tensors_in(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+def tensors_in(values: Any) -> list[Tensor]:
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return [values] if isinstance(values, Tensor) else []
 
 
-def _run(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _new_storages(result: Any, args: Any) -> set[torch.UntypedStorage]:
+    made, given = ({tensor.untyped_storage() for tensor in tensors_in(each)} for each in (result, args))
+    return made - given
+
+
+def _outline(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_outline, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _run(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run one operation. Two of them need help on the meta device."""
     if operation is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
         # Code that asks for a value, such as whether nothing is padded, gets 0 and takes its general path.
@@ -25,23 +41,37 @@ def _run(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return operation(*args, **kwargs)
 
 
-class Meter(TorchDispatchMode):
-    """Counts operations, and the bytes of the tensors that they make, for as long as those live."""
+class Operations(TorchDispatchMode):
+    """Runs operations on the meta device, and counts them."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.operations = self.live = self.peak = 0
+    count = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        given = args, list((kwargs or {}).items())
+        key = operation, _outline(given)
+        if key in _results:
+            sizes, strides, dtype = _results[key]
+            return torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+        result = _run(operation, args, kwargs or {})
+        if isinstance(result, Tensor) and result.is_meta and _new_storages(result, given):
+            _results[key] = result.shape, result.stride(), result.dtype
+        return result
+
+
+class Meter(TorchDispatchMode):
+    """Counts the bytes of the tensors that are made under it, for as long as they live."""
+
+    live = peak = 0
 
     def _free(self, size: int) -> None:
         self.live -= size
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = _run(operation, args, kwargs or {})
-        given = {tensor.untyped_storage() for tensor in tensors_in(args, kwargs)}
-        for storage in {tensor.untyped_storage() for tensor in tensors_in(result)} - given:
+        result = operation(*args, **kwargs or {})
+        for storage in _new_storages(result, (args, list((kwargs or {}).values()))):
             self.live += storage.nbytes()
             weakref.finalize(storage, self._free, storage.nbytes())
-        self.operations += 1
         self.peak = max(self.peak, self.live)
         return result
 

@@ -17,6 +17,8 @@ SHARD_BYTES = 2**31
 ALL_REDUCE_ELEMENTS = 500_000_000
 #: Bytes of a weight in NF4: 4 bits, and its share of one fp32 scale for 64 weights.
 NF4_WIDTH = 1 / 2 + 4 / 64
+#: Bytes for each weight of a layer while it is being quantised, as measured on a CPU.
+QUANTISING_WIDTH = 16
 
 
 class _Rank:
@@ -31,7 +33,7 @@ class _Rank:
         self.trained, self.largest_trained = self.total * bool(model.learns), self.largest
         if model.lora:
             self.trained, self.largest_trained = adapter_sizes(shape, model.lora)
-        quantised = shape.linear_elements * model.is_quantised
+        quantised = shape.quantisable * model.is_quantised
         self.weight_bytes = self.width * (self.total - quantised) + NF4_WIDTH * quantised
         self.sharded = self.stage == 3 and not shape.is_encoder
         self.shard = self.trained / ranks if self.stage else self.trained
@@ -150,11 +152,7 @@ class _Rank:
         is_copy = self.conditions.on_gpu or self.sharded or self.model.lora is not None
         whole = self.width * self.largest * self.sharded
         merging = 12 * self.shape.largest_linear * (self.model.lora is not None)
-        return [
-            Part(what, size * is_copy, "host", key),
-            Part("gathered weights", max(whole, merging)),
-            self.dequantised(),
-        ]
+        return [Part(what, size * is_copy, "host", key), Part("gathered weights", max(whole, merging))]
 
     def syncing(self) -> list[Part]:
         size = min(self.width * self.total, max(self.conditions.sync_bucket, self.width * self.largest))
@@ -179,7 +177,9 @@ class _Rank:
 
     def loading(self) -> list[Part]:
         if self.sharded or self.model.is_quantised:  # a tensor at a time
-            return [Part("tensor being read", self.width * self.largest, place) for place in ("host", "device")]
+            read = [Part("tensor being read", self.width * self.largest, place) for place in ("host", "device")]
+            quantising = QUANTISING_WIDTH * self.shape.largest_linear * self.model.is_quantised
+            return [*read, Part("layer being quantised", quantising)]
         return host_copy(self.model, self.conditions, self.width * self.total)
 
     def asleep(self) -> list[Part]:

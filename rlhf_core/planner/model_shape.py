@@ -35,8 +35,10 @@ class Shape:
     elements: int
     largest_tensor: int
     largest_layer: int
-    #: The layers that LoRA adapts by default, and that QLoRA quantises. Fused experts are not among them.
+    #: The layers that LoRA adapts by default. Fused experts are not among them.
     linears: tuple[Linear, ...]
+    #: The parameters that QLoRA holds in 4 bits.
+    quantisable: int
     hidden: int
     layers: int
     heads: int
@@ -61,10 +63,6 @@ class Shape:
     @property
     def embedding(self) -> int:
         return self.vocabulary * self.hidden
-
-    @functools.cached_property
-    def linear_elements(self) -> int:
-        return sum(each.inputs * each.outputs for each in self.linears)
 
     @functools.cached_property
     def largest_linear(self) -> int:

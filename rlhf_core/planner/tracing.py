@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..modeling.attention import IMPLEMENTATION
 from ..models.building import backbone, linear_layers
-from .meta_device import FusedAttention, Meter, attend, copied, tensors_in
+from .meta_device import FusedAttention, Meter, Operations, attend, copied, tensors_in
 from .model_shape import LayerBytes, Task
 
 Call = Callable[[Tensor], Any]
@@ -116,11 +116,11 @@ class Tracer:
         for layer in self.kinds:
             layer.forward = functools.partial(forward, layer)
         self.backbone.config._attn_implementation = IMPLEMENTATION if "rlhf_attention" in inputs else self.own_attention
-        with _quiet(), torch.no_grad(), torch.device("meta"), Meter() as meter, FusedAttention():
+        with _quiet(), torch.no_grad(), torch.device("meta"), Operations() as operations, FusedAttention():
             self.backbone(input_ids=torch.zeros(1, tokens, dtype=torch.long), **inputs)
         if not measured:
             raise LookupError("no layers were found")
-        return measured, meter.operations
+        return measured, operations.count
 
     def _packed_inputs(self, tokens: int, attention: _PackedAttention) -> dict[str, Any]:
         positions = torch.arange(tokens, device="meta")[None]

@@ -96,7 +96,7 @@ def test_a_hybrid_has_the_parameters_that_transformers_builds(tmp_path, run, arc
     write_job(tmp_path, "135m")
     sizes, count = HYBRIDS[architecture]
     (tmp_path / "135m/config.json").write_text(json.dumps({"model_type": architecture, **WIDE, **sizes}))
-    status, text = run("sft", as_json=False)
+    status, text = run("sft", {"data.max_length": 8}, as_json=False)
     assert (status, re.findall(r"policy +1 +(\w+) +trained", text)) == (0, [count])
     assert "like Llama's" not in text
 

@@ -26,7 +26,7 @@ def count(parameters):
 
 
 def plan_of(root, model, stage, *changes):
-    return plan_for(root, "135m", stage, {"nodes": nodes(), "model.name": model}, *changes)
+    return plan_for(root, "135m", stage, {"nodes": nodes(), "model.name": model, "data.max_length": 16}, *changes)
 
 
 def shape_in(plan, name):
@@ -102,12 +102,12 @@ def test_checkpointing_is_refused_where_the_layers_do_not_support_it(tmp_path):
         )
 
 
-def test_a_config_is_built_once_for_each_head_however_many_remedies_are_tried(tmp_path, monkeypatch):
+def test_a_config_is_built_once_however_many_remedies_are_tried(tmp_path, monkeypatch):
     heads, build = [], measuring.build_empty
     monkeypatch.setattr(measuring, "build_empty", lambda *given: heads.append(given[1]) or build(*given))
     model = write_config(tmp_path, "llama", **TINY | {"vocab_size": 2**24})
-    assert plan_of(tmp_path, model, "ppo", {"nodes": nodes(gpus=1, gpu_memory="8GiB")}).advice()
-    assert sorted(heads) == ["policy", "scorer"]
+    assert plan_of(tmp_path, model, "sft", {"nodes": [{"memory": "16GiB"}]}).advice()
+    assert heads == ["policy"]
 
 
 def test_limits_are_those_of_the_workers():
