@@ -34,7 +34,11 @@ stages:
 
   reward:
     cmd: rlhf stage reward
-    deps: [data/prepared/preference, models/sft, data/links/reward]
+    deps:
+      - data/prepared/preference
+      - models/sft
+      - data/links/reward
+      - data/links/reward_imports
     params: [seed, precision, reward]
     outs: [models/reward]
     metrics: [metrics/reward.json]
@@ -53,6 +57,8 @@ stages:
       - data/links/scoring
       - data/links/ppo_loss
       - data/links/ppo_advantage
+      - data/links/ppo_imports
+      - data/links/scoring_imports
     params: [seed, precision, scoring, ppo]
     outs: [models/ppo]
     metrics: [metrics/ppo.json]
@@ -70,6 +76,8 @@ stages:
       - models/ppo
       - data/links/scoring
       - data/links/judge
+      - data/links/scoring_imports
+      - data/links/judge_imports
     params: [seed, precision, scoring, evaluate, ppo.max_new_tokens]
     outs: [samples/evaluate_ppo.jsonl]
     metrics: [metrics/evaluate_ppo.json]
@@ -81,6 +89,7 @@ stages:
       - ${round.parent}
       - models/reward
       - data/links/scoring
+      - data/links/scoring_imports
     params:
       - seed
       - precision
@@ -99,6 +108,7 @@ stages:
       - ${round.parent}
       - models/sft/rlhf.json
       - data/links/dpo_loss
+      - data/links/dpo_imports
     params: [seed, precision, dpo, rounds.reference]
     outs: [models/dpo]
     metrics: [metrics/dpo.json]
@@ -117,6 +127,8 @@ stages:
       - ${round.parent}/rlhf.json
       - data/links/scoring
       - data/links/judge
+      - data/links/scoring_imports
+      - data/links/judge_imports
     params: [seed, precision, scoring, evaluate, rollout.max_new_tokens]
     outs: [samples/evaluate_dpo.jsonl]
     metrics: [metrics/evaluate_dpo.json]

@@ -107,8 +107,13 @@ class Cluster(Section):
     stall_seconds: float | None = Field(None, gt=0, description="null follows the phase and the pace so far")
     max_restarts: int = Field(3, ge=0, description="Times that a stage starts again after a worker's death or a stall")
     node_wait_seconds: float = Field(600.0, ge=0, description="How long a stage waits for a lost node's replacement")
-    reward_timeout_seconds: float = Field(120.0, gt=0, description="Time for one call of a reward function or service")
-    reward_retries: int = Field(3, ge=0, description="Further tries after a reward service fails")
+    reward_timeout_seconds: float = Field(
+        120.0, gt=0, description="For one call of a reward function, service or judge"
+    )
+    reward_retries: int = Field(3, ge=0, description="Further tries after a reward service or a judge fails")
+    reward_processes: int = Field(4, ge=1, description="For each reward function that scores answers one by one")
+    reward_trial: bool = Field(True, description="Try each reward on a few rows before any model loads")
+    judge_requests: int = Field(8, ge=1, description="Requests that a language-model judge is sent at a time")
     nodes: tuple[NodeSpec, ...] = Field(
         (), description="null is detected; or `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`"
     )

@@ -39,6 +39,26 @@ def _within(name: str, value: float, low: float | None, high: float | None, text
     return Check(name=name, passed=passed, value=value, low=low, high=high, finding=f"{text} (must be {limits})")
 
 
+def _reward_check(gains: np.ndarray, gate: Gate) -> Check:
+    if not len(gains):
+        return Check(name="reward", passed=False, value=0, finding="no held-out prompt has a reward for both answers")
+    gain = float(gains.mean())
+    low, high = confidence_interval(gains, gate.confidence)
+    finding = f"reward {gain:+.3f}, {100 * gate.confidence:g}% interval {low:+.3f} to {high:+.3f}"
+    passed = low > gate.min_gain
+    finding += "" if passed else f" (must lie above {gate.min_gain:g})"
+    if 0.5 ** len(gains) > (1 - gate.confidence) / 2:  # even a win on every prompt could be chance
+        passed, finding = False, f"{len(gains)} held-out prompts are too few to show a gain"
+    return Check(name="reward", passed=passed, value=gain, low=low, high=high, finding=finding)
+
+
+def _judge_check(changes: np.ndarray, most_loss: float) -> Check:
+    if not len(changes):
+        return Check(name="judge", passed=False, value=0, finding="no held-out prompt has a verdict on both answers")
+    change = float(changes.mean())
+    return _within("judge", change, -most_loss, None, f"judge {change:+.3f} over the champion")
+
+
 def judge_candidate(rows: Sequence[Mapping[str, Any]], gate: Gate) -> list[Check]:
     """Run the gate's checks on the rows of `samples/evaluate_dpo.jsonl`. The candidate is promoted if all pass."""
 
@@ -47,17 +67,11 @@ def judge_candidate(rows: Sequence[Mapping[str, Any]], gate: Gate) -> list[Check
         return np.array([row.get(model, row["baseline"])[name] for row in rows], dtype=float)
 
     def rise(name: str, over: str) -> np.ndarray:
-        return column("policy", name) - column(over, name)
+        """The difference on each prompt where both answers are scored."""
+        differences = column("policy", name) - column(over, name)
+        return differences[~np.isnan(differences)]
 
-    gains = rise("reward", "champion")
-    gain = float(gains.mean())
-    low, high = confidence_interval(gains, gate.confidence)
-    finding = f"reward {gain:+.3f}, {100 * gate.confidence:g}% interval {low:+.3f} to {high:+.3f}"
-    passed = low > gate.min_gain
-    finding += "" if passed else f" (must lie above {gate.min_gain:g})"
-    if 0.5 ** len(rows) > (1 - gate.confidence) / 2:  # even a win on every prompt could be chance
-        passed, finding = False, f"{len(rows)} held-out prompts are too few to show a gain"
-    checks = [Check(name="reward", passed=passed, value=gain, low=low, high=high, finding=finding)]
+    checks = [_reward_check(rise("reward", "champion"), gate)]
     if gate.max_kl is not None:
         kl = float(column("policy", "kl").mean())
         checks.append(_within("kl", kl, None, gate.max_kl, f"KL to the SFT model {kl:.3g}"))
@@ -68,7 +82,7 @@ def judge_candidate(rows: Sequence[Mapping[str, Any]], gate: Gate) -> list[Check
         more = float(rise("repetition", "baseline").mean())
         text = f"repetition {more:+.3f} over the SFT model"
         checks.append(_within("repetition", more, None, gate.max_repetition_rise, text))
-    if gate.max_judge_loss is not None and rows[0]["policy"]["judge"] is not None:
-        change = float(rise("judge", "champion").mean())
-        checks.append(_within("judge", change, -gate.max_judge_loss, None, f"judge {change:+.3f} over the champion"))
+    has_judge = rows[0]["policy"]["judge"] is not None or "judge" in rows[0]["policy"].get("unscored", ())
+    if gate.max_judge_loss is not None and has_judge:
+        checks.append(_judge_check(rise("judge", "champion"), gate.max_judge_loss))
     return checks

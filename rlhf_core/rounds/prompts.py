@@ -23,6 +23,15 @@ def identity(record: Record) -> str:
     return digest(json.dumps([record.prompt, record.tools], sort_keys=True))
 
 
+def require_held_out(root: Path) -> None:
+    """Refuse a round whose gate would have no prompts to go by."""
+    if not len(PreparedSplit(root / "data/prepared/prompts", "held_out")):
+        raise InputError(
+            "A round's gate compares the models on held-out prompts, and there are none. Put prompts in "
+            "data/raw/prompts, and set data.held_out above 0 or name a held-out split."
+        )
+
+
 def used_prompts(root: Path, first: int, number: int) -> set[str]:
     """Read the identities of the prompts that rounds `first` to `number - 1` used."""
     used: set[str] = set()

@@ -74,11 +74,13 @@ class Function:
         except (Exception, SystemExit) as error:
             if "out of memory" in str(error):  # the stage diagnoses that, and tries a smaller layout
                 raise
-            frames = traceback.extract_tb(error.__traceback__)
-            place = next((frame for frame in reversed(frames) if frame.filename == str(self.path)), frames[-1])
-            raise RunError(
-                f"The {self} raised {first_line(error)} ({Path(place.filename).name}, line {place.lineno})."
-            ) from None
+            raise RunError(self.blame(error)) from None
+
+    def blame(self, error: BaseException) -> str:
+        """Say what the function raised, and on which line of its file."""
+        frames = traceback.extract_tb(error.__traceback__)
+        place = next((frame for frame in reversed(frames) if frame.filename == str(self.path)), frames[-1])
+        return f"The {self} raised {first_line(error)} ({Path(place.filename).name}, line {place.lineno})."
 
 
 def find_function(root: Path, kind: str, source: str) -> Function:
@@ -90,7 +92,8 @@ def find_function(root: Path, kind: str, source: str) -> Function:
             raise InputError(f"Cannot load the {kind} {source} (there is no file {file}).")
         function = Function(kind, source, path, path.read_bytes())
     else:
-        sys.path.append(str(root))
         function = Function(kind, source)
+    folders = [function.path.parent, root] if function.path else [root]
+    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
     function.load()
     return function

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,8 @@ class Context:
     launch: Callable[[Mapping[str, Spec]], tuple[dict[str, Any], str]]
     #: What DVC knows of the stage's dependencies.
     inputs: Mapping[str, Any]
+    #: Ends what the stage has started, when this attempt at it is over.
+    cleanup: ExitStack
     #: How the result was computed, for the record in its folder.
     made_with: dict[str, Any] = field(default_factory=dict)
 

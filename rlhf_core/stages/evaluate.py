@@ -1,15 +1,17 @@
 """A trained policy against the SFT model and, in a later round, the champion, on prompts that training never saw."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ..datasets.chat import Renderer, load_tokenizer
-from ..errors import InputError
 from ..modeling.groups import Sampling
+from ..rewards.totals import as_json
 from .context import Context
+from .episodes import prompt_text
 from .sampling import as_groups, prove_sync, requests_for
-from .scoring import Scorers, prompt_text, training_rewards
+from .scoring import Scorers, training_rewards
 from .sources import SFT_MODEL
 from .table import STAGES
 
@@ -25,16 +27,28 @@ def repetition(tokens: list[int]) -> float:
     return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
-def _mean(answers: list[Answer], name: str) -> float | None:
-    return None if answers[0][name] is None else float(np.mean([answer[name] for answer in answers]))
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
 
 
-def _metrics(answers: list[Answer], baseline: list[Answer]) -> dict[str, float | None]:
-    """Average the answers' metrics, and add the win rate over `baseline`: by reward, else by judge, ties as half."""
-    metrics = {name: _mean(answers, name) for name in ("reward", "kl", "length", "judge", "finished", "repetition")}
-    by = next((name for name in ("reward", "judge") if metrics[name] is not None), None)
-    outcomes = [np.sign(a[by] - b[by]) for a, b in zip(answers, baseline, strict=True)] if by else []
-    return {**metrics, "win_rate": float((np.mean(outcomes) + 1) / 2) if by else None}
+def _metrics(answers: list[Answer], baseline: list[Answer], scores: list[str]) -> dict[str, float | None]:
+    """Average the answers' metrics, and add the win rate over `baseline`: by the first of `scores`, ties as half.
+
+    An answer that lacks a score is counted, and left out of that score's mean and of the win rate.
+    """
+    names = ("reward", "kl", "length", "judge", "finished", "repetition")
+    metrics = {name: _mean(answer[name] for answer in answers) for name in names}
+    pairs = [(a[by], b[by]) for by in scores[:1] for a, b in zip(answers, baseline, strict=True)]
+    win_rate = _mean((np.sign(a - b) + 1) / 2 for a, b in pairs if None not in (a, b))
+    unscored = sum(bool(answer.get("unscored")) for answer in answers)
+    return {**metrics, "win_rate": win_rate, "unscored": unscored}
+
+
+def _skip(context: Context, reason: str) -> None:
+    context.report.note(f"Skipped, because {reason}.")
+    context.write_results({"skipped": True})
+    context.write_samples([])
 
 
 def run(context: Context) -> None:
@@ -42,18 +56,18 @@ def run(context: Context) -> None:
     branch = context.stage.removeprefix("evaluate_")
     trained, sft = context.root / "models" / branch, context.root / SFT_MODEL
     if not context.uses:
-        context.report.note(f"Skipped, because {branch} was.")
-        context.write_results({"skipped": True})
-        context.write_samples([])
+        _skip(context, f"{branch} was")
         return
     records = context.held_out("prompts", settings.prompts)
     if not records:
-        raise InputError(f"{context.stage} needs held-out prompts. Put at least two prompts in data/raw/prompts.")
+        _skip(context, "no prompts are held out. That takes data.held_out above 0, and at least two prompts")
+        return
 
     renderer = Renderer(load_tokenizer(sft))
     scorers = {"reward": training_rewards(context, renderer), "judge": Scorers(context, renderer)}
     if settings.judge:
         scorers["judge"].add("judge", settings.judge.model, label=settings.judge.label)
+    scored_by = [name for name, each in scorers.items() if each]
     sampling = Sampling(context.uses["sampler"].reads.new_tokens or 0, settings.temperature, renderer.stop_ids)
     # Each model that answers, with its name in the progress bar. All but the first take turns in the policy's workers.
     models = {"baseline": (sft, "the SFT model"), "policy": (trained, "the new model")}
@@ -67,7 +81,7 @@ def run(context: Context) -> None:
         samples = sampler.generate(requests_for(part, start, 1, params.seed, STREAM), sampling)
         groups = as_groups(part, samples)
         pending = {name: remotes[name].infer(groups, temperature) for name in dict.fromkeys((role, "reference"))}
-        scores = {name: each.score(remotes, part, groups).result() for name, each in scorers.items() if each}
+        scores = {name: as_json(scorers[name].score(remotes, part, groups).result()) for name in scored_by}
         own, reference = pending[role].result(), pending["reference"].result()
         prove_sync(context, samples, own)
         return [
@@ -77,7 +91,8 @@ def run(context: Context) -> None:
                 "length": len(group.answers[0]),
                 "finished": group.answers[0][-1] in renderer.stop_ids,
                 "repetition": repetition(group.answers[0]),
-                **{name: float(scores[name][i]) if name in scores else None for name in scorers},
+                **{name: scores[name][i] if name in scores else None for name in scorers},
+                "unscored": [name for name in scores if scores[name][i] is None],
             }
             for i, group in enumerate(groups)
         ]
@@ -97,7 +112,7 @@ def run(context: Context) -> None:
             batches += 1
             context.checkpoints.offer(batches, answers, {})
 
-    metrics = {name: _metrics(own, answers["baseline"]) for name, own in answers.items()}
+    metrics = {name: _metrics(own, answers["baseline"], scored_by) for name, own in answers.items()}
     context.write_results({**metrics.pop("policy"), "prompts": len(records), **metrics})
     context.write_samples(
         [{"prompt": prompt_text(row), **{name: answers[name][i] for name in models}} for i, row in enumerate(records)]

@@ -1,29 +1,30 @@
 """Checks of what later stages will need, so that bad input is found before any training."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import closing
 from pathlib import Path
-
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from ..config.algorithms import PREFERENCE_LOSSES
 from ..config.files import Settings
-from ..config.params import NO_REWARD, Params
+from ..config.params import NO_REWARD, OWN_PAIRS, Params
 from ..config.round import load_round
 from ..datasets.chat import load_tokenizer
-from ..datasets.prepared import PreparedSplit
-from ..errors import InputError
+from ..errors import InputError, RunError
+from ..models.building import model_class
 from ..models.files import ModelSource, find_model, load_config
-from ..models.remote_code import own_class
-from ..rewards.external import Episode, RewardFunction, RewardService
-from ..rewards.heads import classifier_class, inspect_reward_model
+from ..rewards.external import Episode, open_reward
+from ..rewards.heads import inspect_reward_model
 from ..rewards.sources import kind_of
 from ..rounds.history import NEW_LINE
 from ..storage.lineage import record_id
 from ..workers.remote import sampler_engine
 from .context import open_data
+from .episodes import TrialAnswers
 from .scoring import label_index
 from .sources import SFT_MODEL, starting_model
 from .table import StageDef
+
+TRIAL_NOTE = "This was a trial on stand-in answers to your prompts, which `reward_trial: false` in cluster.yaml skips."
 
 
 def settings_read_by(stages: Collection[StageDef]) -> set[str]:
@@ -43,17 +44,15 @@ def _named_rewards(params: Params, blocks: Collection[str]) -> list[tuple[str, s
 
 
 def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -> None:
-    """Check the models and functions that the settings of these stages name."""
+    """Check the models and losses that the settings of these stages name."""
     params, blocks = settings.params, settings_read_by(stages)
     if "sft" in blocks:
         start = starting_model(params)
         where = f"{start.key}: {start.name}"
         config = load_config(find_model(root, start), where)
-        is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-        if is_encoder or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or own_class(config, "AutoModelForCausalLM")):
-            raise InputError(f"{where}: its architecture, {config.model_type}, is not a causal language model.")
+        model_class(config, "policy", where)
         if "reward" in blocks and not params.reward.from_:
-            classifier_class(config, where)
+            model_class(config, "scorer", where)
     if "dpo" in blocks and params.dpo.loss not in PREFERENCE_LOSSES:
         from ..algorithms.trial import try_preference_loss
 
@@ -71,24 +70,56 @@ def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -
             load_tokenizer(folder)
         elif label is not None:
             raise InputError(f"evaluate.judge.label goes with a classifier, and {source} is not one.")
-        elif kind_of(source) == "function":
-            RewardFunction(root, source, 0)
-        else:
-            RewardService(source, 0, 0, print)
 
 
 def check_data(root: Path, params: Params, stage: StageDef, stages: Collection[StageDef]) -> None:
     """Check, before `stage` runs, that the prepared data serves all of `stages`."""
-    this_round, blocks = load_round(root), settings_read_by(stages)
+    this_round = load_round(root)
     if this_round.sft and stage.in_round and record_id(root / SFT_MODEL) != this_round.sft:
         raise InputError(f"{this_round.parent} descends from another SFT model. {NEW_LINE}")
     for later in stages:
         for kind, is_needed in later.data(params).items():
             if is_needed:
                 open_data(root, kind, later.name)
-    if "scoring" in blocks:
-        prompts = PreparedSplit(root / "data/prepared/prompts", "train")
-        episodes = [Episode("", "", [], record.fields) for record in prompts.take(range(min(len(prompts), 100)))]
-        for _, source, _ in _named_rewards(params, {*blocks, "reward"}):
-            if kind_of(source) == "function" and episodes:
-                RewardFunction(root, source, 0).arguments(episodes)
+
+
+def _called_rewards(params: Params, stages: Collection[StageDef]) -> list[str]:
+    """The sources of the rewards that these stages will call."""
+    scoring = [stage for stage in stages if "scoring" in stage.settings]
+    if not params.has_reward:
+        scoring = [stage for stage in scoring if stage.name == "evaluate_dpo"]
+    if params.dpo.pairs == OWN_PAIRS:
+        scoring = [stage for stage in scoring if stage.name != "rollout"]
+    blocks = settings_read_by(scoring) | ({"reward"} if scoring and params.scoring.weight else set())
+    return [source for _, source, _ in _named_rewards(params, blocks)]
+
+
+def _trial_batches(root: Path, params: Params, stages: Collection[StageDef]) -> list[list[Episode]]:
+    folder = find_model(root, starting_model(params)) if "sft" in settings_read_by(stages) else root / SFT_MODEL
+    answers = TrialAnswers(root, load_tokenizer(folder))
+    return answers.batches(params) if answers.records else []
+
+
+def check_rewards(
+    root: Path,
+    settings: Settings,
+    ahead: Collection[StageDef],
+    certain: Collection[StageDef],
+    warn: Callable[[str], None],
+) -> None:
+    """Load the functions, services and judges of the stages `ahead`, and try those of the `certain` ones on real rows.
+
+    The processes of a trial are not used again, so it leaves no state behind.
+    """
+    params = settings.params
+    called = _called_rewards(params, certain) if settings.cluster.reward_trial else []
+    named = [source for _, source, _ in _named_rewards(params, settings_read_by(ahead))]
+    sources = [source for source in dict.fromkeys([*named, *called]) if kind_of(source) != "model"]
+    batches = _trial_batches(root, params, certain) if set(sources) & set(called) else []
+    for source in sources:
+        with closing(open_reward(root, source, settings.cluster, warn)) as reward:
+            try:
+                if batches and source in called:
+                    reward.try_out(batches)
+            except RunError as error:
+                raise RunError(f"{error} {TRIAL_NOTE}") from None

@@ -46,26 +46,28 @@ def run(context: Context) -> None:
             part, len(ranked), settings.samples_per_prompt, params.seed, STREAM, context.round.number
         )
         groups = as_groups(part, remotes["sampler"].generate(requests, sampling))
-        scores = rewards.score(remotes, part, groups).result().reshape(len(part), -1)
+        # Unscored answers are masked, so that they are neither the best nor the worst.
+        scores = np.ma.masked_invalid(rewards.score(remotes, part, groups).result().reshape(len(part), -1))
         for group, row in zip(groups, scores, strict=True):
-            ranked.append({"pair": [group.answers[row.argmax()], group.answers[row.argmin()]], "scores": row.tolist()})
-        context.report.advance(len(part), {"reward": float(scores.mean())})
+            pair = [group.answers[row.argmax()], group.answers[row.argmin()]]
+            ranked.append({"pair": pair, "scores": row.tolist()})
+        context.report.advance(len(part), {"reward": float(scores.mean())} if scores.count() else {})
         batches += 1
         context.checkpoints.offer(batches, ranked, {})
 
-    scores = np.array([entry["scores"] for entry in ranked])
+    scores = np.ma.masked_invalid(np.array([entry["scores"] for entry in ranked], dtype=float))
     pairs = [
         replace(
             record,
             group=Group(record.group.prompt, entry["pair"]),
             answers=[[{"role": "assistant", "content": renderer.decode(ids)}] for ids in entry["pair"]],
         )
-        for record, entry, spread in zip(records, ranked, np.ptp(scores, axis=1), strict=True)
+        for record, entry, spread in zip(records, ranked, scores.ptp(axis=1).filled(0), strict=True)
         if spread > 0 and entry["pair"][0] != entry["pair"][1]
     ]
     if not pairs:
         raise RunError(
-            f"For each of {count} prompts all answers got the same reward, so there is no pair to learn from. "
+            f"For each of {count} prompts all answers got the same reward or none, so there is no pair to learn from. "
             "Raise rollout.samples_per_prompt or rollout.temperature, or check the reward."
         )
     write_prepared(context.folder(ROLLOUT_PAIRS), pairs)
@@ -76,6 +78,7 @@ def run(context: Context) -> None:
             "prompts": count,
             "pairs": len(pairs),
             "ties": count - len(pairs),
+            "unscored": int(np.ma.count_masked(scores)),
             "reward": float(scores.mean()),
             "best": float(scores.max(1).mean()),
             "worst": float(scores.min(1).mean()),

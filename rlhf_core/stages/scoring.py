@@ -1,6 +1,7 @@
-"""Scoring sampled answers: by reward models with any tokenizer, functions and services, and their weighted sum."""
+"""Scoring sampled answers: by reward models with any tokenizer, by external rewards, and their weighted sum."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +13,17 @@ from ..datasets.prepared import Record
 from ..errors import InputError, RunError
 from ..modeling.groups import Group
 from ..models.files import find_model
-from ..rewards.external import Episode, RewardFunction, RewardService
+from ..rewards.external import ExternalReward, open_reward
 from ..rewards.heads import RewardModel, convert, inspect_reward_model
 from ..rewards.sources import kind_of
+from ..rewards.totals import Part, weighted_sum
+from ..runtime.threads import side_by_side
 from ..workers.remote import Spec
 from ..workers.specs import ClassifierSpec
 from .context import Context
+from .episodes import TrialAnswers, episodes_of
 
 Scores = Pending[list[float]]
-
-
-def prompt_text(record: Record) -> str:
-    """The last thing that the user said."""
-    return next((message["content"] for message in reversed(record.prompt) if message["role"] == "user"), "")
-
-
-def episodes_of(records: Sequence[Record], groups: Sequence[Group], renderer: Renderer) -> list[Episode]:
-    episodes = []
-    for record, group in zip(records, groups, strict=True):
-        for text in map(renderer.decode, group.answers):
-            messages = [*record.prompt, {"role": "assistant", "content": text}]
-            episodes.append(Episode(prompt_text(record), text, messages, record.fields))
-    return episodes
 
 
 def label_index(model: RewardModel, label: str | None, where: str) -> int | None:
@@ -93,8 +83,9 @@ class ModelScorer:
             group = Group(group.prompt, [ids + end for ids, end in zip(group.answers, ends, strict=True)])
         else:
             group = self._retokenised(record, group)
-        limit = getattr(self.config, "max_position_embeddings", None)
-        if limit is None or getattr(self.config, "rope_parameters", None):
+        text_config = self.config.get_text_config()
+        limit = getattr(text_config, "max_position_embeddings", None)
+        if limit is None or getattr(text_config, "rope_parameters", None):
             return group
         answers = [ids[1 - limit :] for ids in group.answers]
         return Group(group.prompt[max(map(len, answers)) - limit :], answers)
@@ -119,7 +110,8 @@ class Scorers:
     def __init__(self, context: Context, renderer: Renderer) -> None:
         self.context, self.renderer = context, renderer
         self.models: dict[str, tuple[ModelScorer, float]] = {}
-        self.external: list[tuple[Callable[[Sequence[Episode]], list[float]], float]] = []
+        self.external: list[tuple[ExternalReward, float]] = []
+        self._has_warned = False
 
     def __bool__(self) -> bool:
         return bool(self.models or self.external)
@@ -127,34 +119,50 @@ class Scorers:
     def add(
         self, name: str, source: str, weight: float = 1.0, label: str | None = None, folder: Path | None = None
     ) -> None:
-        context, timeout = self.context, self.context.cluster.reward_timeout_seconds
+        context = self.context
         if kind_of(source) == "model":
             folder = folder or find_model(context.root, context.uses[name].source)
             self.models[name] = ModelScorer(context, name, folder, self.renderer, label), weight
-        elif kind_of(source) == "function":
-            self.external.append((RewardFunction(context.root, source, timeout), weight))
         else:
-            service = RewardService(source, timeout, context.cluster.reward_retries, context.report.warn)
-            self.external.append((service, weight))
+            reward = open_reward(context.root, source, context.cluster, context.report.warn)
+            context.cleanup.callback(reward.close)
+            reward.adapt_to(TrialAnswers(context.root, self.renderer.tokenizer).made_up())
+            self.external.append((reward, weight))
 
     @property
     def specs(self) -> dict[str, Spec]:
         return {name: scorer.spec for name, (scorer, _) in self.models.items()}
 
+    def _external_parts(self, records: Sequence[Record], groups: Sequence[Group], step: int | None) -> list[Part]:
+        steps = self.context.params.ppo.steps
+        episodes = episodes_of(records, groups, self.renderer, (steps if step is None else step, steps))
+        results = side_by_side([functools.partial(reward, episodes) for reward, _ in self.external])
+        pairs = zip(self.external, results, strict=True)
+        return [Part(weight, rewards, reward.may_not_apply) for (reward, weight), rewards in pairs]
+
     def score(
-        self, remotes: Mapping[str, Any], records: Sequence[Record], groups: Sequence[Group]
+        self, remotes: Mapping[str, Any], records: Sequence[Record], groups: Sequence[Group], step: int | None = None
     ) -> Pending[np.ndarray]:
-        """Start computing one reward per answer. Functions and services are called while the models compute."""
+        """Start computing one reward per answer, or NaN for an unscored one. `step` is that of the RL loop.
+
+        Functions, services and judges are called side by side, while the models compute.
+        """
         started = {name: scorer.score(remotes, records, groups) for name, (scorer, _) in self.models.items()}
 
         def total() -> np.ndarray:
-            episodes = episodes_of(records, groups, self.renderer) if self.external else []
-            parts = [weight * np.array(reward(episodes)) for reward, weight in self.external]
+            parts = self._external_parts(records, groups, step) if self.external else []
             for name, pending in started.items():
-                parts.append(self.models[name][1] * np.array(pending.result()))
-                if not np.isfinite(parts[-1]).all():
+                if not np.isfinite(scores := pending.result()).all():
                     raise RunError(f"The {name} model gave a NaN or infinite score, so nothing was published.")
-            return np.sum(parts, axis=0)
+                parts.append(Part(self.models[name][1], scores))
+            totals = weighted_sum(parts)
+            if (unscored := np.isnan(totals).sum()) and not self._has_warned:
+                self._has_warned = True
+                self.context.report.warn(
+                    f"{unscored} of {len(totals)} answers are unscored: no reward applies to them, or a verdict "
+                    "could not be read. They are not taken as 0. The metrics count all such answers as `unscored`."
+                )
+            return totals
 
         return Pending(total)
 

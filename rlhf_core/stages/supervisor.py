@@ -184,9 +184,12 @@ def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
     stage, table = STAGES[job.stage], list(STAGES.values())
     planned = [each for each in table if each.name in (job.planned or ())]
     probe_store(open_store(job.root, settings.cluster))
-    preflight.check_models(job.root, settings, planned or table[table.index(stage) :])
-    if job.stage != "prepare":
-        preflight.check_data(job.root, settings.params, stage, planned or [stage])
+    ahead = planned or table[table.index(stage) :]
+    preflight.check_models(job.root, settings, ahead)
+    certain = [] if job.stage == "prepare" else planned or [stage]
+    if certain:
+        preflight.check_data(job.root, settings.params, stage, certain)
+    preflight.check_rewards(job.root, settings, ahead, certain, report.warn)
     report.advance()
 
 
@@ -195,7 +198,7 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
     journal, staging = Journal(job.root, job.stage), job.root / STAGING
     run = importlib.import_module(f"{__package__}.{STAGES[job.stage].module}").run
     store = open_store(job.root, settings.cluster)
-    place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs))
+    place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root))
     checkpoints = Checkpoints(place, settings.cluster, report)
     found, restarts_left, awaited_nodes = None, settings.cluster.max_restarts, 0
     while True:
@@ -217,6 +220,7 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
                 staging=staging,
                 launch=attempt.launch,
                 inputs=inputs,
+                cleanup=cleanup,
             )
             try:
                 run(context)
@@ -240,7 +244,7 @@ def supervise(job: Job, report: Reporter) -> None:
     inputs = job.input_hashes()
     settings = load_settings(job.root)
     consent_to_code(settings.cluster.trust_remote_code)
-    require_tracked_links(job.root, job.stage, inputs)
+    require_tracked_links(job.root, job.stage, inputs, report.warn)
     _preflight(job, settings, report)
     try:
         with _telling_of_outages(report):
@@ -255,7 +259,7 @@ def supervise(job: Job, report: Reporter) -> None:
         shutil.rmtree(job.root / STAGING, ignore_errors=True)
     store = replace(open_store(job.root, settings.cluster), patience=0)
     try:
-        checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs)).remove()
+        checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root)).remove()
         prune_abandoned(store, job.stage)
     except (RunError, OSError) as error:  # the result is published, and must not be lost over this
         report.warn(f"The stage's checkpoints were not removed: {error} `rlhf clean` does that.")

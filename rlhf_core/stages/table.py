@@ -46,8 +46,11 @@ class StageDef:
 
 
 _PREPARED = [f"data/prepared/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
-_PPO_FUNCTIONS = ["data/links/ppo_loss", "data/links/ppo_advantage"]
+_PPO_FUNCTIONS = ["data/links/ppo_loss", "data/links/ppo_advantage", "data/links/ppo_imports"]
 _SCORERS = ["data/links/scoring", "data/links/judge"]
+_SCORING_IMPORTS = ["data/links/scoring_imports"]
+_SCORER_IMPORTS = [*_SCORING_IMPORTS, "data/links/judge_imports"]
+_DPO_FUNCTIONS = ["data/links/dpo_loss", "data/links/dpo_imports"]
 
 _TABLE = [
     StageDef(
@@ -70,12 +73,13 @@ _TABLE = [
     StageDef(
         "reward",
         module="reward",
-        deps=["data/prepared/preference", "models/sft", "data/links/reward"],
+        deps=["data/prepared/preference", "models/sft", "data/links/reward", "data/links/reward_imports"],
         params=["seed", "precision", "reward"],
         outs=["models/reward"],
         plot="loss",
         models=models.reward,
         data=lambda params: {"preference": not params.reward.from_},
+        added=["data/links/reward_imports"],
     ),
     StageDef(
         "ppo",
@@ -87,50 +91,64 @@ _TABLE = [
             "models/reward",
             "data/links/scoring",
             *_PPO_FUNCTIONS,
+            *_SCORING_IMPORTS,
         ],
         params=["seed", "precision", "scoring", "ppo"],
         outs=["models/ppo"],
         plot="reward",
         models=models.ppo,
         data=lambda params: {"prompts": params.has_reward, "pretrain": params.has_reward and params.ppo.ptx_coef},
-        added=_PPO_FUNCTIONS,
+        added=[*_PPO_FUNCTIONS, *_SCORING_IMPORTS],
     ),
     StageDef(
         "evaluate_ppo",
         module="evaluate",
-        deps=["data/prepared/prompts", "models/sft", "models/reward", "models/ppo", *_SCORERS],
+        deps=["data/prepared/prompts", "models/sft", "models/reward", "models/ppo", *_SCORERS, *_SCORER_IMPORTS],
         params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens"],
         outs=["samples/evaluate_ppo.jsonl"],
         models=models.evaluate_ppo,
+        added=_SCORER_IMPORTS,
     ),
     StageDef(
         "rollout",
         module="rollout",
-        deps=["data/prepared/prompts", PARENT, "models/reward", "data/links/scoring"],
+        deps=["data/prepared/prompts", PARENT, "models/reward", "data/links/scoring", *_SCORING_IMPORTS],
         params=["seed", "precision", "scoring", "rollout", "dpo.pairs", {ROUND_FILE: ["round"]}],
         outs=["data/rollout/pairs"],
         models=models.rollout,
         data=lambda params: {"prompts": params.dpo.pairs != OWN_PAIRS},
+        added=_SCORING_IMPORTS,
     ),
     StageDef(
         "dpo",
         module="dpo",
         # A model's record stands for it where it may also be the parent, since DVC refuses a path that is named twice.
-        deps=["${dpo.pairs}", PARENT, "models/sft/rlhf.json", "data/links/dpo_loss"],
+        deps=["${dpo.pairs}", PARENT, "models/sft/rlhf.json", *_DPO_FUNCTIONS],
         params=["seed", "precision", "dpo", "rounds.reference"],
         outs=["models/dpo"],
         plot="loss",
         models=models.dpo,
         data=lambda params: {"preference": params.dpo.pairs == OWN_PAIRS},
-        added=["data/links/dpo_loss"],
+        added=_DPO_FUNCTIONS,
     ),
     StageDef(
         "evaluate_dpo",
         module="evaluate",
-        deps=["data/prepared/prompts", "models/sft", "models/reward", "models/dpo", f"{PARENT}/rlhf.json", *_SCORERS],
+        deps=[
+            "data/prepared/prompts",
+            "models/sft",
+            "models/reward",
+            "models/dpo",
+            f"{PARENT}/rlhf.json",
+            *_SCORERS,
+            *_SCORER_IMPORTS,
+        ],
         params=["seed", "precision", "scoring", "evaluate", "rollout.max_new_tokens"],
         outs=["samples/evaluate_dpo.jsonl"],
         models=models.evaluate_dpo,
+        added=_SCORER_IMPORTS,
     ),
 ]
 STAGES = {stage.name: stage for stage in _TABLE}
+#: Where stages and rounds write.
+OUTPUTS = ["models/parent", "models/champion", *(path for stage in _TABLE for path in stage.outs)]

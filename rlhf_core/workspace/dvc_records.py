@@ -9,9 +9,9 @@ from typing import Any
 from ..config.files import PARAMS_FILE
 from ..config.later_settings import LATER_DEFAULTS, spelled_like
 from ..config.yaml_files import read_yaml, write_yaml
-from ..stages.inputs import PLACEHOLDER, PLACEHOLDER_MD5
 from ..stages.table import StageDef
 from .graph import open_repository
+from .imported import lock_entry
 
 LOCK_FILE = "dvc.lock"
 
@@ -23,17 +23,20 @@ def written_value(params: Mapping[str, Any], key: str) -> Any:
     )
 
 
-def upgraded_record(record: Mapping[str, Any], stage: StageDef, params: Mapping[str, Any]) -> dict[str, Any]:
+def upgraded_record(
+    root: Path, record: Mapping[str, Any], stage: StageDef, params: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return a stage's entry of `dvc.lock` as this release would have written it for the same run.
 
     That run used none of the links and settings that came later, so they get their placeholders and defaults.
+    The modules that its functions imported are taken to have been as they are now.
     """
     record = copy.deepcopy(dict(record))
     known = {dependency["path"] for dependency in record.get("deps", ())}
     for path in stage.added:
         if path in stage.deps and path not in known:
-            unused = {"path": path, "hash": "md5", "md5": PLACEHOLDER_MD5, "size": len(PLACEHOLDER)}
-            record["deps"] = sorted([*record.get("deps", ()), unused], key=lambda dependency: dependency["path"])
+            entry = lock_entry(root, path, record.get("params", {}).get(PARAMS_FILE, {}))
+            record["deps"] = sorted([*record.get("deps", ()), entry], key=lambda dependency: dependency["path"])
     if locked := record.get("params", {}).get(PARAMS_FILE):
         written = {key: written_value(params, key) for key in {*locked, *stage.settings}}
         # One that `dvc.yaml` names is always written, though the upgrade may not have got that far.
@@ -52,7 +55,7 @@ def upgrade_run_cache(root: Path, stage: StageDef, command: str, params: Mapping
     for path in sorted(folder.glob("*/*/[!.]*"), key=lambda path: path.stat().st_mtime):
         if path.suffix or (old := read_yaml(path)).get("cmd") != command:
             continue
-        record = upgraded_record(old, stage, params)
+        record = upgraded_record(root, old, stage, params)
         inputs = _get_cache_hash(dict(record), key=True)
         target = folder / inputs[:2] / inputs / _get_cache_hash(record)
         if not target.exists():

@@ -16,10 +16,10 @@ from ..errors import InputError
 from ..models.files import local_path
 from ..rewards.sources import local_files
 from ..stages.inputs import PLACEHOLDER
-from ..stages.table import STAGES
+from ..stages.table import OUTPUTS
+from .imported import IMPORT_LINKS, imported_files
 
 LINKS = "data/links"
-_OUTPUTS = ["models/parent", "models/champion", *(path for stage in STAGES.values() for path in stage.outs)]
 
 
 def _targets(root: Path, params: Params) -> dict[str, Path | None]:
@@ -39,13 +39,16 @@ def _targets(root: Path, params: Params) -> dict[str, Path | None]:
         if found := local_files(root, extra.source):
             files = [path for path in found.iterdir() if path.is_file()] if found.is_dir() else [found]
             targets.update({f"scoring/{number}-{path.name}": path for path in files})
+    for link in IMPORT_LINKS:
+        name, imported = Path(link).name, imported_files(root, link, params.model_dump())
+        targets.update({f"{name}/{file}": path for file, path in imported.items()} or {name: None})
     return targets
 
 
 def _link_text(root: Path, link: Path, target: Path) -> str:
     """Relative inside the workspace, so that it holds in a clone."""
     target = Path(os.path.normpath(target))
-    if root.is_relative_to(target) or any(target.is_relative_to(root / output) for output in _OUTPUTS):
+    if root.is_relative_to(target) or any(target.is_relative_to(root / output) for output in OUTPUTS):
         raise InputError(f"The settings name {target} as an input, but stages write there. Copy it elsewhere first.")
     return os.path.relpath(target, link.parent) if target.is_relative_to(root) else str(target)
 
@@ -54,11 +57,14 @@ def refresh_links(root: Path, params: Params) -> list[str]:
     """Make the links agree with the settings. Returns those that now point elsewhere."""
     root = root.resolve()
     folder, targets, changed = root / LINKS, _targets(root, params), []
-    (folder / "scoring").mkdir(parents=True, exist_ok=True)
-    for path in (folder / "scoring").iterdir():
-        if f"scoring/{path.name}" not in targets:
-            path.unlink()
-            changed.append(f"{LINKS}/scoring/{path.name}")
+    for inner in {(folder / name).parent for name in targets} - {folder}:
+        if inner.is_file():
+            inner.unlink()
+        inner.mkdir(parents=True, exist_ok=True)
+        for path in inner.iterdir():
+            if f"{inner.name}/{path.name}" not in targets:
+                path.unlink()
+                changed.append(f"{LINKS}/{inner.name}/{path.name}")
     for name, target in targets.items():
         link = folder / name
         wanted = _link_text(root, link, target) if target else None

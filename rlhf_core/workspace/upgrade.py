@@ -5,6 +5,7 @@ is read from the files themselves, so an upgrade that was killed is simply run a
 """
 
 import functools
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,14 @@ from typing import Any
 from ..config.files import PARAMS_FILE, load_settings, update_settings, workspace_format
 from ..config.later_settings import LATER_DEFAULTS
 from ..config.params import FORMAT
-from ..config.yaml_files import read_yaml, write_yaml
+from ..config.yaml_files import read_yaml, write_whole, write_yaml
 from ..errors import InputError
+from ..stages.inputs import ADOPTED_FILE, adopted_hashes
 from ..stages.table import STAGES, StageDef
 from ..storage.journal import workspace_lock
 from .dvc_file import DVC_FILE, stage_entry
 from .dvc_records import LOCK_FILE, upgrade_run_cache, upgraded_record, written_value
+from .imported import IMPORT_LINKS, imported_files, lock_entry
 from .links import LINKS, refresh_links
 
 
@@ -43,11 +46,31 @@ def _new_inputs(root: Path) -> Iterator[Step]:
                 yield Step(f"{PARAMS_FILE}: add {key}, with its default", write)
 
 
+def _imports(root: Path) -> Iterator[Step]:
+    """Note the imported modules that `dvc.yaml` is about to track, so that a half-done stage finds its checkpoints."""
+    params, entries = read_yaml(root / PARAMS_FILE), read_yaml(root / DVC_FILE).get("stages", {})
+    lacking = {
+        link
+        for name, stage in STAGES.items()
+        for link in stage.added
+        if "cmd" in entries.get(name, ()) and link not in entries[name].get("deps", ())
+    }
+    used = [link for link in IMPORT_LINKS if link in lacking and imported_files(root, link, params)]
+    hashes = adopted_hashes(root) | {link: lock_entry(root, link, params)["md5"] for link in used}
+
+    def write() -> None:
+        refresh_links(root, load_settings(root).params)
+        write_whole(root / ADOPTED_FILE, json.dumps(hashes, indent=2) + "\n")
+
+    if hashes != adopted_hashes(root):
+        yield Step(f"{ADOPTED_FILE}: take the modules that your functions import as they are now", write)
+
+
 def _upgrade_records(root: Path, stage: StageDef) -> None:
     params, lock = read_yaml(root / PARAMS_FILE), read_yaml(root / LOCK_FILE)
     record = lock["stages"][stage.name]
     upgrade_run_cache(root, stage, record["cmd"], params)
-    lock["stages"][stage.name] = upgraded_record(record, stage, params)
+    lock["stages"][stage.name] = upgraded_record(root, record, stage, params)
     write_yaml(root / LOCK_FILE, lock)
 
 
@@ -57,8 +80,8 @@ def _records(root: Path) -> Iterator[Step]:
     records = read_yaml(root / LOCK_FILE).get("stages", {}) if (root / LOCK_FILE).exists() else {}
     for name, record in records.items():
         stage = STAGES.get(name) or StageDef(name, "", (), (), ())  # the user's own may track our settings too
-        if upgraded_record(record, stage, params) != record:
-            description = f"{LOCK_FILE}: note that the last run of {name} used nothing that has been added since"
+        if upgraded_record(root, record, stage, params) != record:
+            description = f"{LOCK_FILE}: keep the last run of {name} valid under its new dependencies"
             yield Step(description, functools.partial(_upgrade_records, root, stage))
 
 
@@ -101,7 +124,7 @@ def _format(root: Path) -> Iterator[Step]:
 def pending_steps(root: Path) -> list[Step]:
     """List what an upgrade would change. Writes nothing."""
     load_settings(root)
-    return [*_new_inputs(root), *_records(root), *_graph(root), *_format(root)]
+    return [*_new_inputs(root), *_imports(root), *_records(root), *_graph(root), *_format(root)]
 
 
 def upgrade(root: Path) -> list[str]:

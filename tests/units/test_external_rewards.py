@@ -1,119 +1,93 @@
-import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
+from email.utils import formatdate
 
+import numpy as np
 import pytest
+from reward_kit import episodes, serving
 
-from rlhf_core.errors import InputError, RunError
-from rlhf_core.rewards import external
-from rlhf_core.rewards.answers import exact_answer
-from rlhf_core.rewards.external import Episode, RewardFunction, RewardService
+from rlhf_core.errors import RunError
+from rlhf_core.rewards import endpoint
+from rlhf_core.rewards.external import RewardService
 from rlhf_core.rewards.sources import kind_of
+from rlhf_core.rewards.totals import Part, weighted_sum, with_neutral_scores
 
-EPISODES = [Episode("2+2?", " 4", [], {"answer": "#### 4"}), Episode("3+3?", " 7", [], {"answer": "#### 6"})]
-
-
-def function(tmp_path, source, timeout=30):
-    (tmp_path / "mine.py").write_text(source)
-    return RewardFunction(tmp_path, "mine.py:reward", timeout)
+EPISODES = episodes(" 4", " 7", answer="#### 4")
+GOOD = (200, '{"rewards": [0.5, -1]}')
 
 
 @pytest.mark.parametrize(
     ("source", "kind"),
-    [("org/model", "model"), ("a/b.py:f", "function"), ("a.b:f", "function"), ("http://127.0.0.1:80", "service")],
+    [
+        ("org/model", "model"),
+        ("a/b.py:f", "function"),
+        ("a.b:f", "function"),
+        ("judges/helpful.yaml", "judge"),
+        ("http://127.0.0.1:80/a.yaml", "service"),
+    ],
 )
 def test_kinds_of_source(source, kind):
     assert kind_of(source) == kind
 
 
-def test_a_function_gets_what_it_asks_for(tmp_path):
-    assert function(tmp_path, "def reward(answer, prompts): return [len(a + p) for a, p in zip(answer, prompts)]")(
-        EPISODES
-    ) == [10, 10]
-    assert function(tmp_path, "def reward(**columns): return [len(columns)] * 2")(EPISODES) == [5, 5]
-    assert RewardFunction(tmp_path, "rlhf_core.rewards.answers:exact_answer", 30)(EPISODES) == [1, 0]
-    with pytest.raises(InputError, match=r"asks for `label`.*answer"):
-        function(tmp_path, "def reward(label): pass")(EPISODES)
-    with pytest.raises(InputError, match="SyntaxError"):
-        function(tmp_path, "def reward(:")
+def test_a_reward_that_does_not_apply_adds_nothing_and_an_unknown_one_leaves_the_answer_unscored():
+    functions = [Part(2, [1, None, None], True), Part(1, [5, 5, None], True), Part(0, [None, 1, 1])]
+    np.testing.assert_equal(weighted_sum(functions), [7, 5, np.nan])
+    np.testing.assert_equal(weighted_sum([*functions, Part(1, [None, 3, 3])]), [np.nan, 8, 3])
 
 
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ("return [1, float('nan')]", "NaN for answer 1"),
-        ("return [None, 1]", "None for answer 0"),
-        ("return [1]", "1 rewards for 2 answers"),
-        ("return 1.0", "a float, not a list"),
-        ("return 1 / 0", r"ZeroDivisionError.*mine.py, line 2"),
-        ("__import__('time').sleep(5)", "did not answer within"),
-    ],
-)
-def test_a_bad_function_stops_the_run(tmp_path, body, message):
-    with pytest.raises(RunError, match=message):
-        function(tmp_path, f"def reward():\n    {body}", timeout=0.2 if "sleep" in body else 30)(EPISODES)
+def test_an_unscored_answer_learns_from_the_mean_of_its_group_or_batch():
+    scores = np.array([2, np.nan, 4, np.nan, np.nan, np.nan, 6, 6, 7])
+    assert with_neutral_scores(scores, 3).tolist() == [2, 3, 4, 5, 5, 5, 6, 6, 7]
+    with pytest.raises(RunError, match="None of a step's 3 answers"):
+        with_neutral_scores(scores[3:6], 1)
 
 
 @pytest.fixture
 def service(monkeypatch):
     """Give it its replies, each a status and a body, or None for silence."""
-    monkeypatch.setattr(external, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE_SECONDS", 0)
     replies, requests, over = [], [], threading.Event()
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append(
-                (self.headers["Authorization"], json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            )
-            if (reply := replies.pop(0)) is None:
-                over.wait(30)
-                return
-            self.send_response(reply[0])
-            self.end_headers()
-            self.wfile.write(reply[1].encode())
+    def respond(request, body):
+        requests.append((request.headers["Authorization"], body, time.monotonic()))
+        return replies.pop(0) or (over.wait(30) and GOOD)
 
     def make(*given, retries):
         replies.extend(given)
-        return RewardService(f"http://127.0.0.1:{server.server_port}/?key=hidden", 2, retries, print), requests
+        return RewardService(f"{url}/?key=hidden", 2, retries, print), requests
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with serving(respond) as url:
         yield make
         over.set()
-        server.shutdown()
 
 
 def test_a_service_is_retried_until_it_answers_well(service, monkeypatch):
     monkeypatch.setenv("RLHF_REWARD_TOKEN", "secret")
     bad = [(503, ""), None, (200, '{"rewards": [NaN, 1]}'), (200, '{"rewards": [1]}'), (200, "<html>")]
-    reward, requests = service(*bad, (200, '{"rewards": [0.5, -1]}'), retries=5)
+    reward, requests = service(*bad, GOOD, retries=5)
     assert reward(EPISODES) == [0.5, -1]
     assert len(requests) == 6 and requests[0][0] == "Bearer secret"
     assert requests[0][1]["completions"] == [" 4", " 7"] and requests[0][1]["fields"][0] == {"answer": "#### 4"}
 
 
+def test_a_service_is_left_alone_for_as_long_as_it_asks(service):
+    reward, requests = service((429, "", {"Retry-After": "0.3"}), GOOD, retries=1)
+    assert reward(EPISODES) == [0.5, -1] and requests[1][2] - requests[0][2] >= 0.3
+    assert endpoint.retry_after(formatdate(time.time() + 900, usegmt=True)) == pytest.approx(900, abs=60)
+    assert endpoint.retry_after("soon") == 0
+
+
 @pytest.mark.parametrize(
-    ("reply", "tries", "message"), [((200, '{"rewards": [NaN, 1]}'), 3, "NaN.*last of 3"), ((401, ""), 1, "status 401")]
+    ("reply", "tries", "message"),
+    [
+        ((200, '{"rewards": [null, 1]}'), 3, "None for answer 0.*last of 3"),
+        ((401, ""), 1, "status 401. Check RLHF_REWARD_TOKEN"),
+        ((503, "", {"Retry-After": "86400"}), 1, "a wait of 86400 seconds"),
+    ],
 )
 def test_a_service_that_stays_bad_stops_the_run(service, reply, tries, message):
     reward, requests = service(*[reply] * 3, retries=2)
     with pytest.raises(RunError, match=message) as raised:
         reward(EPISODES)
     assert len(requests) == tries and "hidden" not in str(raised.value)
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "expected"),
-    [
-        ("3 + 4 = 7\n#### 1,250\nNext: 9", "so 5 in all\n#### 1250", 1),
-        ("She has 12, then pays $18.00.", "#### 18", 1),
-        ("It is 18, or maybe 19", "#### 18", 0),
-        ("10-3", "#### -3", 0),
-        ("The change is -$3", "#### -3", 1),
-        (r"\boxed{1/2} of 8", 0.5, 1),
-        ("no idea", "#### 0", 0),
-        ("#### Paris.", "paris", 1),
-    ],
-)
-def test_exact_answer(completion, answer, expected):
-    assert exact_answer([completion], [answer]) == [expected]

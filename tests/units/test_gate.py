@@ -22,6 +22,10 @@ def rows(count=100, champion=None, noise=0.1, **candidate):
     [
         (rows(), {}, []),
         (rows(judge=None), {}, []),
+        (rows(judge=None, unscored=["judge"]), {}, ["judge"]),
+        (rows(2, judge=None, unscored=["judge"]) + rows(judge=0.4), {}, ["judge"]),
+        (rows(90, champion={"reward": None}) + rows(10), {}, []),
+        (rows(96, champion={"reward": None}) + rows(4), {}, ["reward"]),
         (rows(reward=-1.0), {}, ["reward"]),
         (rows(reward=0.0, noise=0), {}, ["reward"]),
         (rows(reward=0.1, noise=1.0), {}, ["reward"]),

@@ -1,0 +1,48 @@
+"""A judge's YAML file: the language model that grades answers, and what it grades them by."""
+
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, JsonValue, model_validator
+
+from ..errors import InputError
+from .files import validate
+from .section import Section
+from .yaml_files import read_yaml
+
+
+class JudgeFile(Section):
+    endpoint: str = Field(description="An OpenAI-compatible server, such as `http://127.0.0.1:8000/v1`")
+    model: str = Field(min_length=1, description="The model's name on that server")
+    rubric: str = Field(min_length=1, description="What the judge should look for")
+    scale: tuple[float, float] = Field((1.0, 10.0), description="The worst and the best score")
+    temperature: float | None = Field(0.0, ge=0, description="null leaves it to the server")
+    max_tokens: int | None = Field(None, ge=1, description="Longest reply, reasoning included; null is the server's")
+    max_unreadable: float = Field(0.25, ge=0, le=1, description="Share of unreadable verdicts that stops a stage")
+    request: dict[str, JsonValue] = Field({}, description="More keys for the body of each request")
+
+    @property
+    def url(self) -> str:
+        parts = urlsplit(self.endpoint)
+        base = parts.path.rstrip("/").removesuffix("/chat/completions")
+        return parts._replace(path=f"{base}/chat/completions").geturl()
+
+    @model_validator(mode="after")
+    def _can_be_asked(self) -> Self:
+        parts = urlsplit(self.endpoint)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("endpoint must be a URL that starts with http:// or https://")
+        if self.scale[0] >= self.scale[1]:
+            raise ValueError("scale must be the worst score and then a higher best one, such as [1, 10]")
+        return self
+
+
+def load_judge(root: Path, source: str) -> JudgeFile:
+    path = root / Path(source).expanduser()
+    if not path.is_file():
+        raise InputError(f"Cannot load the judge {source} (there is no such file).")
+    document, keys = read_yaml(path), JudgeFile.model_fields
+    if unknown := [key for key in document if key not in keys]:
+        raise InputError(f"{source}: unknown key {unknown[0]}. A judge's file takes {', '.join(keys)}.")
+    return validate(JudgeFile, document, source)

@@ -1,0 +1,89 @@
+"""The arguments that reward functions expect, for each tool that people write them for."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from .episodes import Episode, columns_of
+
+Arguments = dict[str, Any]
+
+
+def _fields(episodes: Sequence[Episode]) -> Arguments:
+    names = dict.fromkeys(name for episode in episodes for name in episode.fields)
+    return {name: [episode.fields.get(name) for episode in episodes] for name in names}
+
+
+def _lists(episodes: Sequence[Episode]) -> list[Arguments]:
+    return [_fields(episodes) | columns_of(episodes)]
+
+
+def _verl_row(episode: Episode) -> Arguments:
+    return {
+        "data_source": None,
+        **episode.fields,
+        **({"ground_truth": episode.references[0]} if episode.references else {}),
+        "solution_str": episode.completion,
+        "extra_info": episode.fields.get("extra_info") or {},
+    }
+
+
+def _verl(episodes: Sequence[Episode]) -> list[Arguments]:
+    return [_verl_row(episode) for episode in episodes]
+
+
+def _verl_batch(episodes: Sequence[Episode]) -> list[Arguments]:
+    rows = _verl(episodes)
+    names = [name for name in ("data_source", "solution_str", "ground_truth", "extra_info") if name in rows[0]]
+    return [{f"{name}s": [row.get(name) for row in rows] for name in names}]
+
+
+def _openrlhf(episodes: Sequence[Episode]) -> list[Arguments]:
+    prompts = [episode.rendered_prompt or episode.prompt for episode in episodes]
+    queries = [prompt + episode.completion + episode.ending for prompt, episode in zip(prompts, episodes, strict=True)]
+    labels = [next(iter(episode.references), None) for episode in episodes]
+    return [_fields(episodes) | {"queries": queries, "prompts": prompts, "labels": labels}]
+
+
+@dataclass(frozen=True)
+class Convention:
+    #: Builds what each call is offered. A function gets the part that it names.
+    calls: Callable[[Sequence[Episode]], list[Arguments]]
+    #: Whether there is a call for each answer, and not one for the batch.
+    per_answer: bool = False
+
+
+#: Ours and TRL's, which differ only in what `prompts` and `completions` hold.
+LISTS = Convention(_lists)
+#: Each convention, by an argument that gives it away. The first match counts.
+CONVENTIONS = {
+    "completions": LISTS,
+    "messages": LISTS,
+    "solution_str": Convention(_verl, per_answer=True),
+    "solution_strs": Convention(_verl_batch),
+    "queries": Convention(_openrlhf),
+}
+
+
+def convention_of(parameters: Collection[str]) -> Convention:
+    return next((convention for name, convention in CONVENTIONS.items() if name in parameters), LISTS)
+
+
+def as_messages(episodes: Sequence[Episode]) -> Arguments:
+    """Build `prompts` and `completions` as TRL does for chat data: each item is a list of messages."""
+    return {
+        "prompts": [episode.messages[:-1] or [{"role": "user", "content": episode.prompt}] for episode in episodes],
+        "completions": [[{"role": "assistant", "content": episode.completion}] for episode in episodes],
+    }
+
+
+def trl_extras(episodes: Sequence[Episode]) -> Arguments:
+    """Build what TRL passes besides the data. What a function logs through the two callbacks is not kept."""
+    done, steps = episodes[0].progress
+    return {
+        "completion_ids": [episode.completion_ids for episode in episodes],
+        "trainer_state": SimpleNamespace(global_step=done, max_steps=steps, epoch=done / steps, num_train_epochs=1),
+        "log_metric": lambda name, value: None,
+        "log_extra": lambda column, values: None,
+    }

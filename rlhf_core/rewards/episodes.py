@@ -1,0 +1,93 @@
+"""What a function, a service or a judge is given, and what it has to give back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import RunError
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One answer to one prompt."""
+
+    #: The last thing that the user said.
+    prompt: str
+    completion: str
+    #: The whole conversation, which ends with the answer.
+    messages: list[dict[str, Any]]
+    fields: dict[str, Any]
+    completion_ids: list[int] = field(default_factory=list)
+    #: The prompt as the model read it, template and all, and the text of the stop token if the answer has one.
+    rendered_prompt: str | None = None
+    ending: str = ""
+    #: The steps of training that are done, and all of them.
+    progress: tuple[int, int] = (0, 1)
+
+    @property
+    def references(self) -> list[Any]:
+        """The right answer, from each place where the row keeps one."""
+        verl = self.fields.get("reward_model")
+        nested = verl.get("ground_truth") if isinstance(verl, Mapping) else None
+        flat = [self.fields.get(name) for name in ("answer", "ground_truth", "label", "labels", "solution")]
+        return [value for value in (nested, *flat) if value is not None]
+
+
+class ExternalReward:
+    """A reward that needs no workers. Called with episodes, it gives each one a number, or None."""
+
+    #: Whether None means "does not apply". Otherwise it means "unknown", and then so is any sum with it.
+    may_not_apply = False
+
+    def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
+        raise NotImplementedError
+
+    def adapt_to(self, episodes: Sequence[Episode]) -> None:
+        """Settle, from a fixed sample of the data, whatever must not depend on the first batch."""
+
+    def try_out(self, batches: Sequence[Sequence[Episode]]) -> None:
+        """Raise if the reward does not work. The first batch is a small one, and the others are second chances."""
+        self(batches[0])
+
+    def close(self) -> None:
+        """End its processes, if it has any."""
+
+
+class BadRewards(RunError):
+    """A call gave no usable rewards."""
+
+
+def columns_of(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
+    return {
+        "prompts": [episode.prompt for episode in episodes],
+        "completions": [episode.completion for episode in episodes],
+        "messages": [episode.messages for episode in episodes],
+        "fields": [episode.fields for episode in episodes],
+    }
+
+
+def _number(reward: Any, index: int) -> float:
+    if isinstance(reward, Mapping) and "score" in reward:
+        reward = reward["score"]
+    try:
+        value = float(reward)
+    except (TypeError, ValueError, OverflowError):
+        raise BadRewards(f"gave {reward!r:.60} for answer {index}, which is not a number") from None
+    if not math.isfinite(value):
+        raise BadRewards(f"gave {'NaN' if math.isnan(value) else 'infinity'} for answer {index}")
+    return value
+
+
+def checked(rewards: Any, count: int, first: int = 0, allow_none: bool = False) -> list[float | None]:
+    """Read `count` finite numbers, for the answers from number `first` on. An error's message lacks its subject."""
+    if isinstance(rewards, Mapping) and "rewards" in rewards:
+        rewards = rewards["rewards"]
+    if hasattr(rewards, "tolist") and getattr(rewards, "ndim", 0) < 2:
+        rewards = rewards.tolist()
+    if isinstance(rewards, str | Mapping) or not hasattr(rewards, "__iter__"):
+        raise BadRewards(f"gave a {type(rewards).__name__}, not a list of numbers")
+    values = [None if x is None and allow_none else _number(x, index) for index, x in enumerate(rewards, first)]
+    if len(values) != count:
+        raise BadRewards(f"gave {len(values)} rewards for {count} answers")
+    return values

@@ -1,0 +1,29 @@
+"""A reward from the user's HTTP service."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .endpoint import Endpoint
+from .episodes import BadRewards, Episode, ExternalReward, checked, columns_of
+
+TOKEN_VARIABLE = "RLHF_REWARD_TOKEN"
+
+
+class RewardService(ExternalReward):
+    """It is POSTed the lists of `columns_of` as JSON, and answers `{"rewards": [...]}`."""
+
+    def __init__(self, url: str, timeout: float, retries: int, warn: Callable[[str], None]) -> None:
+        self.endpoint = Endpoint("reward service", url, TOKEN_VARIABLE, timeout, retries, warn)
+
+    async def _ask(self, episodes: Sequence[Episode]) -> list[float | None]:
+        def read(reply: Any) -> list[float | None]:
+            if not isinstance(reply, dict) or "rewards" not in reply:
+                raise BadRewards('did not answer with JSON of the form {"rewards": [...]}')
+            return checked(reply["rewards"], len(episodes))
+
+        async with self.endpoint.client() as client:
+            return await self.endpoint.post(client, columns_of(episodes), read)
+
+    def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
+        return asyncio.run(self._ask(episodes))

@@ -1,0 +1,100 @@
+"""Turning prepared rows into what functions, services and judges score: sampled answers, or those of a trial."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..config.params import Params
+from ..datasets.chat import Renderer
+from ..datasets.prepared import PreparedSplit, Record
+from ..modeling.groups import Group
+from ..rewards.episodes import Episode
+
+#: A trial chooses its rows among this many, which are spread evenly over the prompts.
+SCANNED_ROWS = 1000
+MOST_TRIAL_ROWS = 16
+#: A field with no more values than this sorts the rows into kinds, as `data_source` does.
+MOST_KINDS = 8
+#: The ways in which reward functions look for the right answer.
+STYLES = ("{}", "<think>\nLet me see.\n</think>\n<answer>{}</answer>", "So it is \\boxed{{{0}}}.\n#### {0}", "No idea.")
+
+
+def prompt_text(record: Record) -> str:
+    """The last thing that the user said."""
+    return next((message["content"] for message in reversed(record.prompt) if message["role"] == "user"), "")
+
+
+def _episode(record: Record, text: str, **details: Any) -> Episode:
+    messages = [*record.prompt, {"role": "assistant", "content": text}]
+    return Episode(prompt_text(record), text, messages, record.fields, **details)
+
+
+def episodes_of(
+    records: Sequence[Record], groups: Sequence[Group], renderer: Renderer, progress: tuple[int, int]
+) -> list[Episode]:
+    episodes = []
+    for record, group in zip(records, groups, strict=True):
+        shared = {"rendered_prompt": renderer.spell(group.prompt), "progress": progress}
+        for ids in group.answers:
+            ending = renderer.spell(ids[-1:]) if ids[-1] in renderer.stop_ids else ""
+            episodes.append(_episode(record, renderer.decode(ids), completion_ids=ids, ending=ending, **shared))
+    return episodes
+
+
+def _spread(root: Path, kind: str, count: int) -> list[Record]:
+    rows = PreparedSplit(root / "data/prepared" / kind, "train")
+    return rows.take(range(0, len(rows), max(1, len(rows) // count))[:count])
+
+
+def _varied_prompts(root: Path) -> list[Record]:
+    """Choose a few training prompts, with one of each kind. They depend on nothing but the data."""
+    records = _spread(root, "prompts", SCANNED_ROWS)
+    chosen = list(range(min(2, len(records))))
+    for name in dict.fromkeys(name for record in records for name in record.fields):
+        values = [json.dumps(record.fields.get(name)) for record in records]
+        kinds = list(dict.fromkeys(values))
+        chosen += map(values.index, kinds if len(kinds) <= MOST_KINDS else {"null"}.intersection(kinds))
+    return [records[index] for index in list(dict.fromkeys(chosen))[:MOST_TRIAL_ROWS]]
+
+
+class TrialAnswers:
+    """Answers to real prompts, from before there is a model to write any."""
+
+    def __init__(self, root: Path, tokenizer: Any) -> None:
+        self.root, self.tokenizer, self.records = root, tokenizer, _varied_prompts(root)
+
+    def _answered(self, record: Record, texts: Sequence[str]) -> list[Episode]:
+        prompt = self.tokenizer.decode(record.group.prompt)
+        encoded = self.tokenizer(list(texts), add_special_tokens=False)["input_ids"]
+        pairs = zip(texts, encoded, strict=True)
+        return [_episode(record, text, completion_ids=ids, rendered_prompt=prompt) for text, ids in pairs]
+
+    @staticmethod
+    def _styled(record: Record) -> list[str]:
+        reference = str(next(iter(_episode(record, "").references), 1))
+        return [style.format(reference) for style in STYLES]
+
+    def made_up(self) -> list[Episode]:
+        """Answer each prompt rightly in several styles, and once wrongly."""
+        return [episode for record in self.records for episode in self._answered(record, self._styled(record))]
+
+    def batches(self, params: Params) -> list[list[Episode]]:
+        """Make batches for a trial. A function that works in training should cope with at least one of them."""
+        # The SFT data is the best guess at what the policy will write.
+        taught = [row.answers[0][-1]["content"] for row in _spread(self.root, "sft", 16) if row.answers]
+        likely = itertools.cycle([text for text in taught if text] or self._styled(self.records[0]))
+        digits = itertools.cycle("123456789")
+        size = params.ppo.samples
+        step = list(itertools.islice(itertools.cycle(self.records), params.ppo.rollout_batch_size // size))
+        return [
+            self._batch(self.records, likely, max(2, size)),
+            self.made_up(),
+            self._batch(self.records, digits, params.rollout.samples_per_prompt),
+            self._batch(self.records, likely, params.rollout.samples_per_prompt),
+            self._batch(step, likely, size),
+        ]
+
+    def _batch(self, records: Sequence[Record], texts: Iterator[str], each: int) -> list[Episode]:
+        return [answer for record in records for answer in self._answered(record, list(itertools.islice(texts, each)))]
