@@ -31,10 +31,10 @@ class _Filtered:
     """A text stream that filters what is written. It claims to be no terminal, so libraries write plain text."""
 
     def __init__(self, raw: TextIO, clean: Callable[[str], str]) -> None:
-        self.raw, self._clean = raw, clean
+        self.unfiltered, self._clean = raw, clean
 
     def write(self, text: str) -> int:
-        self.raw.write(self._clean(text) if isinstance(text, str) else text)
+        self.unfiltered.write(self._clean(text) if isinstance(text, str) else text)
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -44,11 +44,12 @@ class _Filtered:
         return False
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.raw, name)
+        return getattr(self.unfiltered, name)
 
 
 def _raw(stream: Any) -> Any:
-    return stream.raw if isinstance(stream, _Filtered) else stream
+    """The stream under the filter. Asked for by name, since DVC's colorama puts a wrapper of its own on top."""
+    return getattr(stream, "unfiltered", stream)
 
 
 def guard_terminal() -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from rlhf_core.config.files import PARAMS_FILE
+from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
 from rlhf_core.rounds.history import last_run, name_of, standing
 from rlhf_core.stages.table import STAGES
@@ -20,6 +22,8 @@ from .options import AsJson
 
 
 def _stage_states(root: Path) -> dict[str, dict[str, Any]]:
+    for file in filter(Path.exists, (root / PARAMS_FILE, root / "dvc.yaml", root / "dvc.lock")):
+        read_yaml(file)  # DVC reads them next, and has no limits
     stages: dict[str, dict[str, Any]] = {}
     for name, fresh in freshness(root).items():
         last = Journal(root, name).progress()

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 
+import colorama
 import pytest
 
 from rlhf_core.config.files import build_settings, load_settings, parse_assignments, update_settings, write_settings
@@ -12,7 +13,7 @@ from rlhf_core.errors import DoesNotFitError, InputError, RunError
 from rlhf_core.storage.journal import Journal
 from rlhf_flows import api, cli
 from rlhf_flows.changes import changed_settings
-from rlhf_flows.terminal import Screen
+from rlhf_flows.terminal import Screen, guard_terminal
 
 KEY = "made0up0value"
 URL = f"http://127.0.0.1:9/score?model=x&api_key={KEY}"
@@ -133,6 +134,13 @@ def test_yaml_beyond_the_limits_is_refused(tmp_path, value, cause):
         parse_assignments([f"seed={value}"])
 
 
+def test_status_refuses_such_yaml_before_dvc_reads_it(rlhf, root):
+    (root / "data").mkdir()
+    (root / "data/round.yaml").touch()
+    (root / "dvc.yaml").write_text(f"vars: {LAUGHS}")
+    assert "dvc.yaml, line 1: its aliases repeat" in rlhf("status").err
+
+
 def test_a_key_too_deep_to_read_back_is_not_written(root):
     with pytest.raises(InputError, match="64 levels"):
         update_settings(root, {"model.template_args" + ".a" * 63: 1})
@@ -193,7 +201,11 @@ def test_control_characters_do_not_reach_the_terminal(rlhf, root):
 def test_a_screen_has_colours_while_its_text_has_none(tmp_path, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    with (tmp_path / "screen").open("w+") as file:
-        Screen(file).print(CONTROL, style="bold")
+    with (tmp_path / "screen").open("w+") as file, monkeypatch.context() as patch:
+        for stream in ("stdout", "stderr"):
+            patch.setattr(sys, stream, file)
+        guard_terminal()
+        sys.stdout = colorama.AnsiToWin32(sys.stdout).stream  # as DVC wraps it
+        Screen().print(CONTROL, style="bold")
     shown = (tmp_path / "screen").read_text()
     assert "\x1b[1m" in shown and "\\u001b]0;title" in shown and not set(shown) & set("\x07\x9b\x7f\u202e")
