@@ -1,7 +1,7 @@
 """Reads the rows of Parquet and Arrow files."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from .json_rows import parse_json
 from .limits import check_expansion
 from .rows import BadRow, Row, Struct
 
+Convert = Callable[[Any], Any]
+
 _BATCH = 256
 
 
@@ -24,11 +26,11 @@ def arrow_rows(path: Path, name: str, start: bytes) -> Iterator[Row]:
     try:
         _check_size(path, name, start)
         for batch in _batches(path, start):
-            types = dict(zip(batch.schema.names, batch.schema.types, strict=True))
+            converters = {column.name: _converter(column.type) for column in batch.schema}
             for offset in range(0, len(batch), _BATCH):
                 for values in batch.slice(offset, _BATCH).to_pylist():
                     number += 1
-                    yield Row(f"row {number}", _row(values, types), padded=True)
+                    yield Row(f"row {number}", _row(values, converters), padded=True)
     except (pa.ArrowException, OSError, ValueError, OverflowError, IndexError) as error:
         place = f", after row {number}," if number else ""
         raise InputError(f"{name}{place} is damaged or cut short ({first_line(error)}).") from None
@@ -57,21 +59,26 @@ def _batches(path: Path, start: bytes) -> Iterator[Any]:
             yield from pa.ipc.open_stream(file)
 
 
-def _row(values: dict[str, Any], types: dict[str, Any]) -> dict[str, Any] | BadRow:
+def _row(values: dict[str, Any], converters: dict[str, Convert]) -> dict[str, Any] | BadRow:
     try:
-        return {key: _as_json(value, types[key]) for key, value in values.items()}
+        return {key: converters[key](value) for key, value in values.items()}
     except BadRow as problem:
         return problem
 
 
-def _as_json(value: Any, kind: Any) -> Any:
-    """Give a value of the Arrow type `kind` the form that it has in JSON, with its structs marked."""
-    if isinstance(value, str):
-        return parse_json(value) if value and isinstance(kind, pa.JsonType) else value
-    if isinstance(value, dict) and isinstance(kind, pa.StructType):
-        return Struct({field.name: _as_json(value[field.name], field.type) for field in kind})
-    if isinstance(value, list) and isinstance(kind, pa.MapType):
-        return {str(key): _as_json(item, kind.item_type) for key, item in value}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_as_json(item, kind.value_type) for item in value]
-    return value
+def _converter(kind: Any) -> Convert:
+    """Make a function that gives a value of the Arrow type `kind` its form in JSON, with its structs marked."""
+    if isinstance(kind, pa.JsonType):
+        return lambda text: text and parse_json(text)
+    if pa.types.is_struct(kind):
+        fields = {field.name: _converter(field.type) for field in kind}
+        return lambda value: value and Struct({name: convert(value[name]) for name, convert in fields.items()})
+    if pa.types.is_map(kind):
+        convert = _converter(kind.item_type)
+        return lambda pairs: None if pairs is None else {str(key): convert(item) for key, item in pairs}
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return _converter(kind.value_type)
+    if pa.types.is_nested(kind) and not pa.types.is_union(kind):
+        convert = _converter(kind.value_type)
+        return lambda items: items and list(map(convert, items))
+    return lambda value: value

@@ -214,7 +214,7 @@ def _call(call: Any, field: str) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call needs a `name`: {excerpt(call)}", field)
-    written = next(filter(None, map(function.get, ("arguments", "parameters", "input", "args"))), {})
+    written: Any = next(filter(None, map(function.get, ("arguments", "parameters", "input", "args"))), {})
     arguments = structure_of(written, f"{field}.arguments")
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -40,7 +40,7 @@ def of_message(item: dict[str, Any], parts: list[Any]) -> dict[str, str]:
     texts = dict.fromkeys(filter(None, [*found.values(), text_in(parts)]))
     if not texts:
         return {}
-    kept = {name: found[name] for name in ("reasoning_content", "thinking") if name in found}
+    kept: dict[str, str] = {name: found[name] for name in ("reasoning_content", "thinking") if name in found}
     return kept if kept and len(texts) == 1 else {"reasoning_content": "\n\n".join(texts)}
 
 

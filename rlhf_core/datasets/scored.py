@@ -1,6 +1,7 @@
 """Picks the best and the worst from a list of responses that have scores or ranks."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from .columns import HOW_TO_MAP, NAMES, normalised
@@ -33,7 +34,7 @@ def answer_at(row: RowValues, responses: list[Any], index: int) -> Answer:
     return row.as_answer(response, field)
 
 
-def best_and_worst(row: RowValues) -> list[Answer]:
+def best_and_worst(row: RowValues, remarks: Counter[str]) -> list[Answer]:
     """The best response and the worst, each the first of its equals. Raises `LeftOut` if all are equal."""
     responses = responses_of(row)
     role, marks, field = _marks(row, responses)
@@ -42,6 +43,8 @@ def best_and_worst(row: RowValues) -> list[Answer]:
     merits = {index: _SIGNS[role] * _number(mark, field) for index, mark in enumerate(marks) if not is_blank(mark)}
     if len(merits) < 2:
         raise BadRow(f"has {role} for fewer than two responses", field)
+    if len(merits) < len(responses):
+        remarks[f"lack {role} for some of their responses, which were passed over"] += 1
     best, worst = max(merits, key=merits.__getitem__), min(merits, key=merits.__getitem__)
     if merits[best] == merits[worst]:
         raise LeftOut("tie")

@@ -119,7 +119,7 @@ class Shapes:
         """The turns before the answers that the row compares, and those answers, the better one first."""
         roles, needs_order = row.plan.roles, self.kind != "prompts"
         if "responses" in roles and needs_order:
-            return turns, scored.best_and_worst(row)
+            return turns, scored.best_and_worst(row, self.remarks)
         if "responses" in roles:
             return turns, [scored.answer_at(row, scored.responses_of(row), index) for index in (0, 1)]
         if "first" in roles:

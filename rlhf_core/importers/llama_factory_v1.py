@@ -72,7 +72,7 @@ def _stage(draft: Draft) -> Stage:
     if flags.has(*_DPO_KEYS):
         return "dpo"
     require_plain_sft(flags, (draft.origin, flags.text("train_dataset").value), _NAME_THE_COMMAND)
-    draft.note(f"The file does not name its kind of job, and was taken for SFT. Is it another? {_NAME_THE_COMMAND}")
+    draft.note("The file names no kind of job, and was taken for SFT. For DPO, import `llamafactory-cli dpo FILE`.")
     return "sft"
 
 

@@ -40,6 +40,14 @@ def test_tools_do_not_gain_each_others_keys(tmp_path, container):
     assert show(write(tmp_path / f"a.{container}", rows)) == rows
 
 
+def test_arguments_that_are_stored_as_a_map(tmp_path):
+    call = pa.struct({"name": pa.string(), "arguments": pa.map_(pa.string(), pa.string())})
+    turn = pa.struct({"role": pa.string(), "content": pa.string(), "function_call": call})
+    turns = [user("Go."), assistant("") | {"function_call": {"name": "paint", "arguments": [("colour", "green")]}}]
+    path = save(tmp_path / "a.parquet", {"messages": pa.array([turns], pa.list_(turn))})
+    assert show(path) == [{"messages": tool_row("paint", {"colour": "green"})["messages"]}]
+
+
 def test_a_null_that_was_written_as_json_stays(tmp_path):
     row = tool_row("paint", {"colour": None})
     texts = pa.array([json.dumps(message) for message in row["messages"]], pa.json_())

@@ -170,6 +170,12 @@ def test_the_best_response_is_chosen_over_the_worst(read, lists, columns, contai
     assert read(rows, "prompts", container, columns=columns) == [{"prompt": [user("Name a metal.")]}]
 
 
+def test_a_response_without_a_score_is_passed_over_and_counted(read):
+    rows = read([{"prompt": "Q", "responses": METALS, "scores": [None, 9, 4]}], "preference")
+    assert compared(rows) == [("Tin.", "Tin, or wood.")]
+    assert "1 rows lack scores for some of their responses" in read.heard.text
+
+
 def test_responses_that_all_tie_are_left_out_and_counted(tmp_path):
     rows = [{"prompt": f"Q{n}", "responses": ["a", "b"], "scores": [n % 3, 0]} for n in range(9)]
     assert prepare(tmp_path, {"preference/a.jsonl": rows}).summary["preference"]["left_out"] == {"tie": 3}
