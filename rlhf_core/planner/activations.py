@@ -80,12 +80,12 @@ def working_per_token(shape: Shape, span: int, width: int) -> float:
 def learning_per_token(shape: Shape, span: int, conditions: Conditions, adapters: bool, checkpoints: bool) -> float:
     """Bytes per token at the peak of a forward and backward pass."""
     width = conditions.width
+    working = working_per_token(shape, span, width)
     if layers := shape.trace(span, width, "adapt" if adapters else "train"):
         saved = [layer.kept / span for layer in layers]
-        working = max(layer.peak - layer.kept for layer in layers) / span
+        working = max(working, *((layer.peak - layer.kept) / span for layer in layers))
     else:
         saved = [_llama_saves(shape, conditions, adapters)] * shape.layers
-        working = working_per_token(shape, span, width)
     copies = _attention_copies(shape, conditions) * shape.packs
     if checkpoints:  # each layer keeps its input, and one at a time is computed again
         return len(saved) * width * shape.hidden + max(saved) + copies + working
