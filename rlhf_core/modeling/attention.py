@@ -30,8 +30,8 @@ class Attention(Protocol):
 class PackedAttention:
     spans: Sequence[Span]
     positions: Tensor  # [tokens]
-    #: The sliding window of each attention call so far, for the start-up check.
-    windows: list[int | None] = field(default_factory=list)
+    #: The layer and the sliding window of each attention call so far, for the start-up check.
+    calls: list[tuple[int, int | None]] = field(default_factory=list)
 
     @cached_property
     def _blocks(self) -> Blocks:
@@ -46,7 +46,7 @@ class PackedAttention:
         return cpu_attention.Sequences(self.spans)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        self.windows.append(window)
+        self.calls.append((layer, window))
         if cpu_attention.serves(q, k, v):
             return self._on_cpu.attend(q, k, v, scale, window)
         if flash.serves(q, k, v):

@@ -1,5 +1,8 @@
 """The start-up check that decides whether a model may use the packed layout."""
 
+import re
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -29,7 +32,10 @@ def _why_not_packed(network: Network, groups: list[Group], expected: Tensor, dty
         return str(reason)
     except (TypeError, KeyError, ValueError, AttributeError, RuntimeError) as error:
         return f"its code does not take a custom attention ({first_line(error)})"
-    windows = batch.inputs["rlhf_attention"].windows
+    calls = batch.inputs["rlhf_attention"].calls
+    windows = dict(calls).values()
+    if len(windows) < len(calls):
+        return "it runs a layer several times"
     if len(windows) != config.num_hidden_layers:
         return "not every layer is an attention layer that can be replaced"
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
@@ -38,6 +44,22 @@ def _why_not_packed(network: Network, groups: list[Group], expected: Tensor, dty
     if not _error(hidden, expected) <= TOLERANCE[dtype]:
         return "its packed outputs differ from its plain ones"
     return None
+
+
+def _match_logits(policy: Any, hidden: Tensor, own: Tensor, tolerance: float) -> bool:
+    """Make the policy's head give the model's `own` logits, if need be by another factor that the config names."""
+    head, settings = policy.head, policy.model.config.get_text_config().to_dict()
+    named = [x for key, x in settings.items() if re.search("scal|multiplier", key) and isinstance(x, int | float) and x]
+
+    def error_with(scale: float) -> float:
+        head.scale = scale
+        return _error(head.logits(hidden), own)
+
+    if own.shape[-1] != head.out_features:
+        return False
+    if error_with(head.scale) <= tolerance:
+        return True
+    return error_with(min([1.0, *named, *(1 / x for x in named)], key=error_with)) <= tolerance
 
 
 @torch.no_grad()
@@ -55,7 +77,7 @@ def choose_layout(network: Network, device: torch.device, dtype: torch.dtype) ->
     name = type(network.model).__name__
     if not hidden.isfinite().all():
         raise InputError(f"{name} gives NaN or infinite outputs in {dtype}: check its weights, or raise `precision`.")
-    if logits and _error(*logits) > TOLERANCE[dtype]:
+    if logits and not _match_logits(network, hidden, logits[0], TOLERANCE[dtype]):
         raise InputError(f"{name} transforms its logits in a way that is not supported.")
     network.use_packing(True)
     reason = _why_not_packed(network, groups, hidden, dtype)

@@ -12,15 +12,29 @@ from ..errors import InputError
 from ..models.building import linear_layers
 
 
+def _peft_allows(model: Any, layer: str) -> bool:
+    """peft refuses the layers that a state-space model's fused kernel reads without calling them."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, layer.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
+
+
 def add_adapters(model: Any, lora: Lora) -> None:
     """Freeze the model and add adapters. A scorer's head keeps learning."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    linear = linear_layers(model)
+    linear = {name: layer for name, layer in linear_layers(model).items() if _peft_allows(model, name)}
     for target in lora.targets:
         if not any(name.endswith(f".{target}") for name in linear):
             found = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise InputError(f"lora.targets names {target}, but the model's linear layers are {found}.")
+            raise InputError(
+                f"lora.targets names {target}, but the model's linear layers that take an adapter are {found}."
+            )
     names = [name for name in linear if not lora.targets or name.endswith(tuple(f".{t}" for t in lora.targets))]
     config = LoraConfig(
         r=lora.rank,

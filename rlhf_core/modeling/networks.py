@@ -109,12 +109,12 @@ class Policy(Network):
         return self.head(hidden[batch.predictors], batch.targets, temperature), None
 
     def probe(self, batch: Batch) -> tuple[Tensor, ...]:
-        """Return the hidden states and, on the plain layout, also our logits and the model's own."""
+        """Return the hidden states and, on the plain layout, also the model's own logits."""
         (hidden,) = super().probe(batch)
         if self.packed:
             return (hidden,)
         own = self.model(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.distinct].float()
-        return hidden, self.head.logits(hidden), own
+        return hidden, own
 
 
 class Scorer(Network):

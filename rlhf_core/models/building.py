@@ -91,11 +91,11 @@ def remove_towers(model: Any) -> dict[str, torch.Tensor]:
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    """Return the backbone's linear layers by name: those that LoRA adapts by default."""
+    """Return the backbone's linear layers by name: those that LoRA can adapt."""
     inside = set(backbone(model).modules())
     layers = {name: x for name, x in model.named_modules() if x in inside and isinstance(x, nn.Linear | Conv1D)}
-    # Some routers of experts derive from a linear layer, but return their choices too.
-    return {name: layer for name, layer in layers.items() if not hasattr(layer, "top_k")}
+    # Some routers of experts, and some products by groups, derive from a linear layer and compute something else.
+    return {name: layer for name, layer in layers.items() if not {"top_k", "n_groups"} & vars(layer).keys()}
 
 
 def quantised_layers(model: Any) -> dict[str, Any]:

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from ..errors import InputError, first_line
 from ..modeling.nf4 import Nf4Linear
 from ..models.adapters import read_adapter
 from ..models.building import Head, auto_class, quantised_layers, remove_towers
-from ..models.files import load_config, weight_files
+from ..models.files import load_config
 from ..models.remote_code import runs_own_code
-from ..models.tensor_files import TensorFiles
+from ..models.stored_weights import StoredWeights
 from ..runtime.heartbeat import beat
 from . import device
 from .specs import ModelSpec
@@ -40,29 +39,6 @@ def load_whole(auto: Any, folder: Path, dtype: torch.dtype, may_lack: tuple[str,
     if missing := sorted(set(info["missing_keys"]) - {*may_lack, *remove_towers(model)}):
         raise InputError(f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}.")
     return model.eval()
-
-
-def _read_parameter(model: Any, checkpoint: TensorFiles, names: list[str], like: Tensor) -> Tensor | None:
-    """Read the parameter that goes by `names` in memory. Files may name it otherwise, or hold it in parts."""
-    prefix = f"{model.base_model_prefix}."
-
-    def stored(name: str) -> str | None:
-        return next((n for n in (name, name.removeprefix(prefix)) if n in checkpoint.file_of), None)
-
-    for name in names:
-        parts = revert_weight_conversion(model, {name: torch.empty_like(like, device="meta")})
-        if found := stored(name) or (len(parts) == 1 and stored(next(iter(parts)))):
-            tensor = checkpoint.read(found)
-            if tensor.shape == like.shape:
-                return tensor.to(like.dtype, copy=True)
-        elif all(map(stored, parts)):
-            # Experts are stored apart and held fused. Saving the elements' indices shows where each part belongs.
-            indices = torch.arange(like.numel(), dtype=torch.int32 if like.numel() < 2**31 else torch.int64)
-            whole = torch.empty(like.numel(), dtype=like.dtype)
-            for part, places in revert_weight_conversion(model, {name: indices.view(like.shape)}).items():
-                whole[places] = checkpoint.read(str(stored(part))).to(like.dtype)
-            return whole.view(like.shape)
-    return None
 
 
 def new_head(like: Tensor, seed: int) -> Tensor:
@@ -103,7 +79,8 @@ def _empty_model(spec: ModelSpec, folder: Path, dtype: torch.dtype) -> Any:
 
 def _load_by_tensor(spec: ModelSpec, folder: Path, dtype: torch.dtype, shards: _Shards | None) -> Any:
     """Load a model so that no rank ever holds it whole: each weight is quantised or split as soon as it is read."""
-    model, checkpoint = _empty_model(spec, folder, dtype), TensorFiles(weight_files(folder))
+    model = _empty_model(spec, folder, dtype)
+    stored = StoredWeights(model, folder)
     in_4_bits = quantised_layers(model) if spec.is_quantised else {}
     earlier = read_adapter(folder) if spec.is_quantised else None
     tied: dict[Tensor, list[str]] = {}
@@ -112,7 +89,7 @@ def _load_by_tensor(spec: ModelSpec, folder: Path, dtype: torch.dtype, shards: _
     for empty, names in tied.items():
         beat(f"loading {names[0]}")
         new = spec.new_head and names == [HEAD]
-        tensor = new_head(empty, spec.seed) if new else _read_parameter(model, checkpoint, names, empty)
+        tensor = new_head(empty, spec.seed) if new else stored.read(names)
         if tensor is None:
             raise InputError(f"The model in {folder} lacks the weight {names[0]} of shape {tuple(empty.shape)}.")
         layer = names[0].removesuffix(".weight")
@@ -128,7 +105,7 @@ def _load_by_tensor(spec: ModelSpec, folder: Path, dtype: torch.dtype, shards: _
             shards.add(parameters)
     persistent = model.state_dict()
     for name, buffer in model.named_buffers():
-        if name in persistent and (tensor := _read_parameter(model, checkpoint, [name], buffer)) is not None:
+        if name in persistent and (tensor := stored.read([name])) is not None:
             buffer.copy_(tensor)
     return model.eval()
 

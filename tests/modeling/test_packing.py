@@ -66,7 +66,7 @@ def test_a_model_whose_residual_stream_stays_in_fp32_runs_in_bf16():
 
 def test_the_start_up_check_notices_a_leak(monkeypatch):
     def leaking(self, layer, q, k, v, scale, window):
-        self.windows.append(window)
+        self.calls.append((layer, window))
         return blocks.attend_block(q, k, v, scale, None).transpose(1, 2)
 
     monkeypatch.setattr(attention.PackedAttention, "attend", leaking)
