@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from rlhf_core.config.files import PARAMS_FILE, load_settings, parse_assignments
 from rlhf_core.errors import DoesNotFitError
@@ -15,6 +14,7 @@ from rlhf_core.stages.sources import Sources
 from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.graph import require_known
 
+from ..terminal import Screen
 from .options import AsJson, Assignments
 
 
@@ -40,7 +40,7 @@ def plan(
     if as_json:
         print(json.dumps(combined_json(plans), indent=2))
     else:
-        console = Console(highlight=False)
+        console = Screen()
         for table in plan_tables(plans):
             console.print(table)
         if settings.cluster.ray_address != "local" and not settings.cluster.nodes:

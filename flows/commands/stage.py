@@ -87,6 +87,7 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
     from rlhf_core.datasets.sources import refresh_pins
     from rlhf_core.planner.hardware import visible_gpus
     from rlhf_core.runtime.timing import PhaseClock
+    from rlhf_core.workspace.earlier_tokens import keep_earlier_tokens
     from rlhf_core.workspace.graph import input_hashes, outputs_of
     from rlhf_core.workspace.links import refresh_links
     from rlhf_core.workspace.scaffold import mixed_with_example
@@ -100,7 +101,8 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
     for link in refresh_links(root, params):
         report.note(f"{link} did not match the settings, and now does.")
     if name == "prepare":
-        refresh_pins(root, params.data)
+        for change in refresh_pins(root, params.data):
+            report.note(change)
         for file in mixed_with_example(root):
             report.warn(f"{file} is the example's data, and is mixed with yours. Delete it if that is not meant.")
     report.phase("loading libraries", 1, "steps")
@@ -114,6 +116,8 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
     try:
         with tracking(root, name, settings, report):
             supervise(Job(root, name, outputs_of(root, name), lambda: input_hashes(root, name), planned), report)
+        for warning in keep_earlier_tokens(root) if name == "prepare" else ():
+            report.warn(warning)
     except Exception as error:
         with suppress(OSError):
             traceback.print_exc()

@@ -1,6 +1,5 @@
 """`cluster.yaml`: how the result is computed. DVC does not track it, so a change here reruns nothing."""
 
-import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
@@ -121,13 +120,6 @@ class Cluster(Section):
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a model")
     tracking: Tracking = Tracking()
     roles: Roles = Roles()
-
-    @field_validator("store", "git_remote", "ray_address")
-    @classmethod
-    def _no_credentials(cls, value: str | None) -> str | None:
-        if value and re.search(r"://[^/]*@", value):
-            raise ValueError("it must hold no credentials, because this file goes into git")
-        return value
 
     @field_validator("nodes", mode="before")
     @classmethod

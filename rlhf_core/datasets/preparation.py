@@ -25,7 +25,7 @@ from .prepared import BATCH_ROWS, Record, write_rows, write_splits
 from .reading import Account, flaw, read_examples, words
 from .rows import Example, Notices
 from .selection import Hashes, Mask
-from .sources import KINDS, refresh_pins, sources_of
+from .sources import KINDS, sources_of
 from .tokenising import Numbered, Tokeniser
 
 Sources = list[tuple[Source, Listing]]
@@ -66,8 +66,6 @@ def _old_objects_not_collected() -> Iterator[None]:
 @_old_objects_not_collected()
 def prepare_data(root: Path, out: Path, settings: Data, renderer: Renderer, progress: Progress) -> dict[str, Any]:
     """Write `out/KIND` for every kind, and return the counts and lengths of each."""
-    for change in refresh_pins(root, settings):
-        progress.note(change)
     own = {kind: sources_of(root, kind, settings) for kind in KINDS}
     out.mkdir(parents=True, exist_ok=True)
     summary: dict[str, Any] = {}
@@ -82,6 +80,7 @@ def prepare_data(root: Path, out: Path, settings: Data, renderer: Renderer, prog
                 (source.model_copy(update={"kind": kind}), Listing(found.files)) for source, found in own[stand_in]
             ]
             summary[kind], splits[kind] = _prepare_kind(kind, sources, out / kind, settings, renderer, progress)
+            summary[kind]["taken_from"] = stand_in
     _warn_of_leaks(splits, progress)
     return {kind: summary[kind] for kind in KINDS}
 

@@ -53,6 +53,14 @@ def _link_text(root: Path, link: Path, target: Path) -> str:
     return os.path.relpath(target, link.parent) if target.is_relative_to(root) else str(target)
 
 
+def check_links(root: Path, params: Params) -> None:
+    """Refuse settings whose links could not be made. Writes nothing."""
+    root = root.resolve()
+    for name, target in _targets(root, params).items():
+        if target:
+            _link_text(root, root / LINKS / name, target)
+
+
 def refresh_links(root: Path, params: Params) -> list[str]:
     """Make the links agree with the settings. Returns those that now point elsewhere."""
     root = root.resolve()

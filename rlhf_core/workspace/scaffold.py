@@ -23,7 +23,7 @@ from ..config.yaml_files import read_yaml
 from ..errors import InputError, require_format
 from .dvc_file import write_dvc_file
 from .git import git, identity
-from .links import refresh_links
+from .links import check_links, refresh_links
 
 TEMPLATE = Path(__file__).parent / "template"
 EXAMPLE = Path(__file__).parent / "example"
@@ -77,9 +77,10 @@ def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> boo
     has_settings = (root / PARAMS_FILE).exists() or (root / CLUSTER_FILE).exists()
     example = not blank and not has_settings and not (root / "data/raw").exists()
     if has_settings:
-        load_settings(root, changes)
+        settings = load_settings(root, changes)
     else:
         settings = build_settings({} if blank else read_yaml(EXAMPLE / "settings.yaml"), changes)
+    check_links(root, settings.params)
     was_empty = not root.exists() or not any(root.iterdir())
     try:
         root.mkdir(parents=True, exist_ok=True)

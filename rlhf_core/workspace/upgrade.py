@@ -21,6 +21,7 @@ from ..stages.table import STAGES, StageDef
 from ..storage.journal import workspace_lock
 from .dvc_file import DVC_FILE, stage_entry
 from .dvc_records import LOCK_FILE, upgrade_run_cache, upgraded_record, written_value
+from .earlier_tokens import corrections
 from .imported import IMPORT_LINKS, imported_files, lock_entry
 from .links import LINKS, refresh_links
 
@@ -128,11 +129,12 @@ def pending_steps(root: Path) -> list[Step]:
 
 
 def upgrade(root: Path) -> list[str]:
-    """Upgrade the workspace, whose `run` lock the caller holds, and say what was changed."""
+    """Upgrade the workspace, whose `run` lock the caller holds, and say what was changed and what was kept."""
     if not pending_steps(root):
         return []
     with workspace_lock(root, "stage", wait=10):  # plain `dvc repro` holds only this one
         steps = pending_steps(root)
+        kept = corrections(root) if workspace_format(root) < FORMAT else []
         for step in steps:
             step.apply()
-    return [step.description for step in steps]
+    return [*(step.description for step in steps), *kept]

@@ -81,6 +81,7 @@ def test_s3_is_read_and_a_change_is_noticed(tmp_path, s3):
     upload("train-1.jsonl.gz", demonstrations(5, 5))
     upload("test.jsonl", demonstrations(5, 10))
     settings = sft_from(folder)
+    refresh_pins(tmp_path, settings)
     assert prepare(tmp_path, sources=settings.sources).summary["sft"]["read"] == 10
     assert len(show(f"{folder}/test.jsonl")) == len(show(f"{folder}/*.parquet")) == 5
     upload("train-0.parquet", demonstrations(5))
@@ -163,6 +164,7 @@ def test_a_hub_dataset_is_read_and_a_change_is_noticed(tmp_path, hub):
     hub.put("data/train-00000-of-00001.parquet", demonstrations(6))
     hub.put("data/test-00000-of-00001.parquet", demonstrations(3, 6))
     settings = sft_from("hf://datasets/org/chats")
+    refresh_pins(tmp_path, settings)
     assert prepare(tmp_path, sources=settings.sources).summary["sft"]["read"] == 6
     assert len(show("hf://datasets/org/chats@v1", split="test")) == 3
     assert len(show("hf://datasets/org/chats/data/*.parquet")) == 9

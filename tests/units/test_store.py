@@ -44,7 +44,7 @@ def test_wrong_credentials_are_refused_at_once_and_not_shown(s3, monkeypatch):
     with pytest.raises(InputError, match="PermissionError") as caught:
         probe_store(Store(f"s3://{s3.bucket}/store", patience=600))
     assert SECRET not in str(caught.value)
-    with pytest.raises(InputError, match="must hold no credentials") as caught:
+    with pytest.raises(InputError, match="may hold no credentials") as caught:
         build_settings({"store": f"s3://key:{SECRET}@bucket/store"})
     assert SECRET not in str(caught.value)
 
