@@ -14,9 +14,9 @@ INTRODUCTION = """# Settings
 `rlhf init` and `rlhf run`, which write it to the file that owns the key. `rlhf plan --set` writes nothing.
 An unknown key or an impossible value is refused before anything starts.
 
-- If a run refuses its input or does not fit, its `--set` changes are taken back, except those that training has already used.
-- A URL that holds a key, before its host or in its query, is refused, because these files go into git. Put keys in the environment.
-- YAML may nest 64 levels deep, and its aliases may repeat 100,000 values and characters. Plain `dvc` applies no such limit.
+- If a run refuses its input or does not fit, its `--set` changes are taken back, unless training has used them.
+- A URL that holds a key, before its host or in its query, is refused, because these files go into git.
+- YAML may nest 64 levels deep, and its aliases may repeat 100,000 values and characters. Plain `dvc` has no limit.
 
 The defaults below are for real models. The example sets its own, in this repository's `params.yaml`.
 `python scripts/settings_page.py` prints this page."""

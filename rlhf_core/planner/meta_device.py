@@ -25,7 +25,7 @@ def _new_storages(result: Any, args: Any) -> set[torch.UntypedStorage]:
     return made - given
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     return tuple(map(_outline, value)) if isinstance(value, list | tuple) else (type(value), value)

@@ -33,7 +33,7 @@ def layers_of(model: Any) -> list[nn.Module]:
     return [layer for layer in marked if layer not in inner] or largest
 
 
-def _kind(layer: nn.Module) -> Hashable:
+def _kind(layer: nn.Module) -> tuple[Any, ...]:
     """Layers are of one kind if their modules have the same classes, switches and sizes."""
     switches = [(type(x), *(v for v in vars(x).values() if isinstance(v, bool | str))) for x in layer.modules()]
     return *switches, *(parameter.shape for parameter in layer.parameters())

@@ -59,7 +59,7 @@ class Caller:
         names = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
         files = {Path(name).resolve() for name in names if isinstance(name, str) and Path(name).is_file()}
         files -= {file.resolve() for file in self.files}
-        installed = (sys.prefix, sys.base_prefix, Path(__file__).parents[1])
+        installed = (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[1])
         own = [
             file for file in files if file.is_relative_to(self.root) and not any(map(file.is_relative_to, installed))
         ]

@@ -47,7 +47,7 @@ class Judge(ExternalReward):
 
     async def _verdict(self, client: httpx.AsyncClient, turns: asyncio.Semaphore, episode: Episode) -> float | None:
         settings = self.settings
-        body = {"model": settings.model, "temperature": settings.temperature, "max_tokens": settings.max_tokens}
+        body: dict[str, Any] = settings.model_dump(include={"model", "temperature", "max_tokens"})
         body |= {**settings.request, "messages": [{"role": "user", "content": question(settings, episode)}]}
         body = {key: value for key, value in body.items() if value is not None}
         try:

@@ -111,6 +111,7 @@ def _serve(connection: Connection) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             function, arguments = connection.recv()
+            reply: tuple[Any, RlhfError | None]
             try:
                 reply = function(*arguments), None
             except RlhfError as error:

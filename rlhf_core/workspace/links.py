@@ -41,7 +41,7 @@ def _targets(root: Path, params: Params) -> dict[str, Path | None]:
             targets.update({f"scoring/{number}-{path.name}": path for path in files})
     for link in IMPORT_LINKS:
         name, imported = Path(link).name, imported_files(root, link, params.model_dump())
-        targets.update({f"{name}/{file}": path for file, path in imported.items()} or {name: None})
+        targets.update({f"{name}/{file}": path for file, path in imported.items()} or dict.fromkeys([name]))
     return targets
 
 
