@@ -33,7 +33,7 @@ SplitPrompts = tuple[Hashes, Hashes]  # of the training rows, and of the held-ou
 
 _BATCH_BYTES = 2**21
 #: Where a kind has no data of its own, the kinds that stand in, in order.
-_STAND_INS: dict[Kind, tuple[Kind, ...]] = {"sft": ("preference",), "prompts": ("preference", "sft")}
+STAND_INS: dict[Kind, tuple[Kind, ...]] = {"sft": ("preference",), "prompts": ("preference", "sft")}
 
 
 class Progress(Notices, Protocol):
@@ -73,7 +73,7 @@ def prepare_data(root: Path, out: Path, settings: Data, renderer: Renderer, prog
     # Pairs come first, so that a fault in them is not reported as one of a kind that they stand in for.
     for kind in sorted(KINDS, key=lambda kind: kind != "preference"):
         summary[kind], splits[kind] = _prepare_kind(kind, own[kind], out / kind, settings, renderer, progress)
-        stand_in = next((other for other in _STAND_INS.get(kind, ()) if summary[other]["train"]), None)
+        stand_in = next((other for other in STAND_INS.get(kind, ()) if summary[other]["train"]), None)
         if stand_in and not summary[kind]["read"]:
             progress.note(f"There is no {kind} data, so it is taken from the {stand_in} data.")
             sources = [

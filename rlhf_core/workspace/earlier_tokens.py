@@ -64,6 +64,15 @@ def corrections(root: Path) -> list[str]:
     return [_told(kind, earlier[kind], now[kind]) for kind in changed]
 
 
+def _deciding_kinds(kind: Any, summary: Mapping[str, Any]) -> set[str]:
+    """The kinds whose data decides this one: itself and, if it has none, each stand-in that was tried."""
+    from ..datasets.preparation import STAND_INS
+
+    kinds = [kind, *STAND_INS.get(kind, ())]
+    last = summary.get("taken_from", kind) if summary["read"] else kinds[-1]
+    return set(kinds[: kinds.index(last) + 1])
+
+
 def _inputs_of(kinds: set[str], inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the stage's inputs that decide how these kinds of data are prepared."""
     params = without_unused(inputs[PARAMS_FILE])
@@ -94,7 +103,8 @@ def keep_earlier_tokens(root: Path) -> list[str]:
     warnings = []
     for kind in [kind for kind in earlier if f"{_PREPARED}/{kind}" in outputs]:
         release, folder = earlier[kind].get("prepared_by", earlier["version"]), root / _PREPARED / kind
-        read, listing = {kind, summary[kind].get("taken_from", kind)}, cached(outputs[f"{_PREPARED}/{kind}"])
+        read = _deciding_kinds(kind, summary[kind])
+        listing = cached(outputs[f"{_PREPARED}/{kind}"])
         if release == __version__ or _inputs_of(read, then) != _inputs_of(read, now) or not listing.exists():
             continue
         files = {entry["relpath"]: cached(entry) for entry in json.loads(listing.read_bytes())}
