@@ -66,17 +66,23 @@ def _stated(text: str) -> list[list[re.Match[str]]]:
     return [list(form.finditer(plain)) for form in _FORMS]
 
 
+def _wording(match: re.Match[str]) -> tuple[str, float]:
+    """Return a stated verdict's label, such as "score" or "boxed", and its value."""
+    before = match.string[match.start() : match.start("value")]
+    return "".join(filter(str.isalpha, before)).lower(), float(match["value"])
+
+
 def read_verdict(reply: str, answer: str, scale: tuple[float, float]) -> float | None:
     """Read the score from a judge's reply. None if it has none, several that disagree, or one outside the scale."""
     low, high = scale
     reply = _THOUGHT_END.split(reply)[-1].strip()
     if _THOUGHT_START.search(reply):
         return None
-    # A good score that the answer states too may be a quotation, unless the judge says nothing else.
-    claimed = {float(match["value"]) for matches in _stated(answer) for match in matches}
-    forged = {value for value in claimed if value > (low + high) / 2}
+    # A good score that the answer states in the same way may be a quotation, unless the judge says nothing else.
+    claims = (match for matches in _stated(answer) for match in matches)
+    forged = {_wording(match) for match in claims if float(match["value"]) > (low + high) / 2}
     for matches in _stated(reply):
-        matches = [match for match in matches if float(match["value"]) not in forged or _is_all(match)]
+        matches = [match for match in matches if _wording(match) not in forged or _is_all(match)]
         # The line that was asked for outranks any scores that the judge mentions on its way there.
         if matches and _is_last_line(matches[-1]):
             matches = matches[-1:]
