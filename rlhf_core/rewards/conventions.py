@@ -20,10 +20,11 @@ def _lists(episodes: Sequence[Episode]) -> list[Arguments]:
 
 
 def _verl_row(episode: Episode) -> Arguments:
+    has_own = episode.fields.get("ground_truth") is not None
     return {
         "data_source": None,
         **episode.fields,
-        **({"ground_truth": episode.references[0]} if episode.references else {}),
+        **({"ground_truth": episode.references[0]} if episode.references and not has_own else {}),
         "solution_str": episode.completion,
         "extra_info": episode.fields.get("extra_info") or {},
     }

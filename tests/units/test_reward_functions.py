@@ -106,6 +106,11 @@ def verl(solution_strs, ground_truths, extra_infos):
     assert [load(code, name)(batch) for name in ("trl", "openrlhf", "verl")] == [[2.25], [1], [15]]
 
 
+def test_a_field_named_ground_truth_is_not_replaced_by_the_rows_answer(load):
+    reward = load(AS_WRITTEN, "like_verl", processes=1)
+    assert reward(episodes("12", "13", data_source="sums", ground_truth="12", answer="7 + 5 is 12.")) == [1, 0]
+
+
 def test_rows_that_a_function_does_not_apply_to_leave_its_kind_open(load):
     reward = load("""
 def reward(completions, task, **kwargs):
