@@ -15,6 +15,9 @@ _UNIT = re.compile(
     r"(?<=[\w})])[\\ ~]{0,4}\\(?:text|textrm|mathrm|mbox)\{(?![eij]\})[^{}\d]+\}(?:\^\{?[23]\}?)?$"
     r"|(?<=\d)(?: ?\\?%| m| ?(?:[cmk]m|[km]g|ml|mph|ft|in|oz|lbs?|[ap]m|st|nd|rd|th))(?:\^?[23²³])?$"
 )
+#: Units that are never two spellings of one. Any others may be, as "feet" and "ft" are.
+_DISTINCT_UNITS = {"mm", "cm", "m", "km", "in", "ft", "mg", "g", "kg", "oz", "lb", "ml", "am", "pm"}
+_MIXED_NUMBER = re.compile(r"(?<=\d) (\d+)/(\d+)\b")
 _PERCENT = re.compile(r"(?<=\d) ?\\?%$")
 #: The letter of a choice before its value, as in "(C) 12".
 _CHOICE = re.compile(r"^(?:\\\w+\{)?\([A-E]\) ?\}?\\? *(?=[-\d\\])")
@@ -29,7 +32,8 @@ LONGEST_ANSWER = 1000
 
 
 def _bare(text: str) -> str:
-    return _DECORATION.sub("", text.strip()).strip().rstrip(".")
+    text = _MIXED_NUMBER.sub(r"\\frac{\1}{\2}", text.strip())
+    return _DECORATION.sub("", text).strip().rstrip(".")
 
 
 def _plain(text: str) -> str:
@@ -43,7 +47,14 @@ def _value(number: str) -> Fraction:
     return Fraction(top) / int(bottom or 1)
 
 
+def _unit(text: str) -> str:
+    found = _UNIT.search(text)
+    return "".join(filter(str.isalpha, _plain(found[0]))) if found else ""
+
+
 def _has_the_value(wanted: str, given: str) -> bool:
+    if len({_unit(wanted), _unit(given)} & _DISTINCT_UNITS) > 1:
+        return False
     wanted, given = _UNIT.sub("", wanted), _UNIT.sub("", _CHOICE.sub("", given))
     notations = [_NOTATION.findall(text) for text in (wanted, given)]
     if all(notations) and notations[0] != notations[1]:
@@ -55,6 +66,7 @@ def _has_the_value(wanted: str, given: str) -> bool:
 
 
 def _is_right(completion: str, answer: str) -> bool:
+    completion, answer = (text.replace("\N{MINUS SIGN}", "-") for text in (completion, answer))
     wanted = _bare(marked(answer, skip_headings=False) or answer)
     is_number, is_words = bool(NUMBER.fullmatch(wanted)), bool(_WORDS.fullmatch(_plain(wanted)))
     text = completion.rpartition("</think>")[2].strip() or completion

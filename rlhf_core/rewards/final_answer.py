@@ -5,7 +5,8 @@ import re
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,3}\b|/[1-9]\d*)?")
 #: What makes a number a part of a larger expression.
 EXPRESSION = re.compile(
-    r"[\\^{√π²³]|\b(?:pi|sin|cos|tan|log|ln)\b|sqrt|\d[a-fh-ln-z]\b|\d [a-fh-ln-z]$|[(\[] ?-?[\d.]+, ?-?[\d.]+ ?[)\]]"
+    r"[\\^{√π²³]|\b(?:pi|sin|cos|tan|log|ln)\b|sqrt|\d[a-fh-ln-z]\b|\d [a-fh-ln-z]$"
+    r"|\d \d+/\d|[(\[] ?-?[\d.]+, ?-?[\d.]+ ?[)\]]"
 )
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| ([^\s${}]+))")

@@ -47,6 +47,13 @@ from rlhf_core.rewards.external import RewardFunction
         (r"\boxed{50\%}", "0.5", 1),
         (r"\boxed{52_8}", "52_9", 0),
         (r"\boxed{\frac{1}{2^{99}}}", r"\frac{1}{2^{98}}", 0),
+        ("The change is \N{MINUS SIGN}5", "5", 0),
+        ("The change is \N{MINUS SIGN}5", "-5", 1),
+        ("It is 3 1/2", "1/2", 0),
+        ("It is 3 1/2", "3.5", 1),
+        (r"\boxed{5 cm}", r"5\text{ km}", 0),
+        (r"\boxed{5 ft}", r"5\text{ feet}", 1),
+        (r"\boxed{3:00 \text{ p.m.}}", r"3:00 \text{ a.m.}", 0),
         (r"<think>\boxed{3}?</think>It is 4.", "3", 0),
     ],
 )
