@@ -46,13 +46,9 @@ class Endpoint:
         if has_credentials:
             raise InputError(f"A {kind}'s URL must hold no credentials. Put a token in {token_variable}.")
         self.name = f"The {kind} {url.partition('?')[0]}"
-        self.url, self.token_variable, self.timeout, self.retries, self.warn = (
-            url,
-            token_variable,
-            timeout,
-            retries,
-            warn,
-        )
+        self.url, self.token_variable = url, token_variable
+        self.timeout, self.retries = timeout, retries
+        self.warn = warn
         #: The time before which no request goes out. One request's pause holds back the others too.
         self._quiet_until = 0.0
 
