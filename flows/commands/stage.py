@@ -59,6 +59,12 @@ def _dvc_processes() -> list["psutil.Process"]:
     return parents if "-c" in parents[0].cmdline()[:4] else parents[:1]
 
 
+def _is_forced() -> bool:
+    """Whether the user asked for this stage to run although it may be up to date."""
+    dvc = _dvc_processes()
+    return not dvc or not {"--force", "-f", "-sf", "-fs"}.isdisjoint(dvc[-1].cmdline())
+
+
 def _end_with(processes: list["psutil.Process"], orphaned: threading.Event) -> None:
     """Interrupt the stage once DVC is killed: nothing would record its result, or stop a second one."""
     from rlhf_core.runtime.processes import is_running
@@ -116,7 +122,7 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
     try:
         with tracking(root, name, settings, report):
             supervise(Job(root, name, outputs_of(root, name), lambda: input_hashes(root, name), planned), report)
-        for warning in keep_earlier_tokens(root) if name == "prepare" else ():
+        for warning in keep_earlier_tokens(root) if name == "prepare" and not _is_forced() else ():
             report.warn(warning)
     except Exception as error:
         with suppress(OSError):

@@ -24,7 +24,7 @@ ROLES = {
 #: The keys that say whether a turn is trained, each with the value that says no.
 _MARKS = {
     **dict.fromkeys(("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), 0),
-    **dict.fromkeys(("train", "training", "trainable"), 0),
+    **dict.fromkeys(("train", "training", "trainable", "train_on_turn"), 0),
     "masked": 1,
 }
 _FLAGS = {"0": 0, "0.0": 0, "-0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
@@ -161,6 +161,10 @@ def _message(item: Any, field: str) -> Message:
 
 def _is_marked_off(item: dict[str, Any], field: str) -> bool:
     """Whether a message, or a part of one, has a mark that keeps it from being trained."""
+    if _FLAGS.get(str(item.get("mask")).lower()) is not None:
+        raise BadRow(
+            "may mean that the turn is trained or that it is not. Name it `train` or `masked`", f"{field}.mask"
+        )
     marked_off = False
     for key in (key for key in item if key in _MARKS and not is_blank(item[key])):
         flag = _FLAGS.get(str(item[key]).strip().lower())

@@ -14,7 +14,8 @@ from .template import ANSWER, CALL, THOUGHT, ChatTemplate, Message, Tools, Unren
 
 _MARK = "ProbeMark"
 #: A thought at the start of a message's text. Its opening tag is missing where the prompt held that.
-_INLINE_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
+#: A closing tag in quotes is only being talked about.
+_INLINE_THOUGHT = re.compile(r"""\s*(?:<think>)?(.*?)(?:(?<!['"`])</think>|</think>(?!['"`]))\s*""", re.DOTALL)
 _EMPTY_THOUGHT = re.compile(r"\s*(?:<think>)?\s*</think>\s*")
 _LAST_TAG = re.compile(r"([<\[])([\w:-]+[>\]])\s*\Z")
 _PARTS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|\W")
@@ -23,8 +24,11 @@ _PARTS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|\W")
 def split_reasoning(message: Message) -> tuple[str, Message]:
     """Return a message's reasoning, from its own field or the start of its text, and the message without it."""
     reasoning, plain = reasoning_of(message), without_reasoning(message)
-    if not reasoning and "</think>" in plain["content"] and (inline := _INLINE_THOUGHT.match(plain["content"])):
-        return inline[1].strip(), {**plain, "content": plain["content"][inline.end() :]}
+    content = plain["content"]
+    may_hold_one = "</think>" in content and (not reasoning or content.lstrip().startswith("<think>"))
+    if may_hold_one and (inline := _INLINE_THOUGHT.match(content)):
+        thoughts = dict.fromkeys(filter(None, [reasoning.strip(), inline[1].strip()]))
+        return "\n\n".join(thoughts), {**plain, "content": content[inline.end() :]}
     return reasoning.strip(), plain
 
 
@@ -63,7 +67,9 @@ class Opening:
             return [message]
         if reasoning:
             return [{**plain, "reasoning_content": reasoning}]
-        return [plain, {**plain, "reasoning_content": THOUGHT}]  # the second gives the template's own empty thought
+        with_empty_thought = {**plain, "reasoning_content": THOUGHT}
+        # Given no reasoning, a template may cut the text at a tag that it only mentions.
+        return [with_empty_thought] if "</think>" in plain["content"] else [plain, with_empty_thought]
 
     def _continuation(self, message: Message) -> str | None:
         """What the template writes for the turn beyond the prompt, or None if it does not go on from the prompt."""

@@ -51,7 +51,10 @@ def model_class(config: Any, head: Head, where: str) -> Any:
         return auto._model_mapping[type(config)]
     if head == "policy":
         raise InputError(f"{where}: its architecture, {config.model_type}, is not a causal language model.")
-    raise InputError(f"{where}: transformers has no sequence classifier for the architecture {config.model_type}.")
+    raise InputError(
+        f"{where}: transformers has no sequence classifier for the architecture {config.model_type}, which a reward "
+        "model and a critic need. Name another reward in reward.from, and use an algorithm with no critic."
+    )
 
 
 def _head(model: Any) -> nn.Module | None:

@@ -1,14 +1,25 @@
 """Reads one of a model's weights as it is held in memory. Files may name it otherwise, split it, or fuse it."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 from .files import weight_files
 from .tensor_files import TensorFiles
+
+
+def loaded_names(model: Any, stored: Iterable[str]) -> dict[str, str]:
+    """Map each name in a model's files to the one that `from_pretrained` gives it. Older files have other prefixes."""
+    conversions, weights = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    renamed = {x: rename_source_key(x, renamings, converters, model.base_model_prefix, weights)[0] for x in stored}
+    return {name: name if name in weights and new not in weights else new for name, new in renamed.items()}
 
 
 class StoredWeights:
@@ -16,11 +27,12 @@ class StoredWeights:
         self.model, self.files = model, TensorFiles(weight_files(folder))
         #: Each weight's shape and type, from before any is sharded or quantised.
         self.blanks = {name: torch.empty_like(tensor, device="meta") for name, tensor in model.state_dict().items()}
+        self.stored_as = {loaded: stored for stored, loaded in loaded_names(model, self.files.file_of).items()}
 
     def read(self, names: list[str]) -> Tensor | None:
         """Read the weight that goes by any of `names`, or return None if the files lack it."""
         for name in names:
-            for way in (self._renamed, self._assembled, self._as_named):
+            for way in (self._renamed, self._assembled, self._as_named, self._as_loaded):
                 if (tensor := way(name)) is not None and tensor.shape == self.blanks[name].shape:
                     return tensor
         return None
@@ -34,6 +46,9 @@ class StoredWeights:
 
     def _as_named(self, name: str) -> Tensor | None:
         return self._copy(self._stored(name), name)
+
+    def _as_loaded(self, name: str) -> Tensor | None:
+        return self._copy(self.stored_as.get(name), name)
 
     def _renamed(self, name: str) -> Tensor | None:
         saved = revert_weight_conversion(self.model, {name: self.blanks[name]})

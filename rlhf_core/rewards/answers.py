@@ -27,6 +27,11 @@ _TEXT = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{
 _WORDS = re.compile(r"[^\W\d_]+(?:[ ',.-]+[^\W\d_]{2,})*")
 #: A number among words, perhaps with a remark in brackets: "The answer is 18 dollars (9 * 2)".
 _AMONG_WORDS = re.compile(rf"(?:[^\W\d]|[ :=€£¥'])*?({NUMBER.pattern})(?![a-z])(?:[^\W\d]|[ %.,'/°])*(?: \([^()]*\))?")
+#: Words that make a bound or a denial of a value.
+_HEDGE = re.compile(r"\b(?:or (?:more|less|fewer)|at (?:least|most)|(?:more|less|fewer|greater) than|not)\b")
+#: An answer that is announced, and then fills the rest of its line: "Answer: 42", "The answer is B."
+_ANNOUNCED = re.compile(r"(?im)\banswer(?:\*\*)?(?::| is:?)(?:\*\*)? *(\S+) *$")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 #: No answer is longer, and the patterns would be slow on one that is.
 LONGEST_ANSWER = 1000
 
@@ -53,6 +58,8 @@ def _unit(text: str) -> str:
 
 
 def _has_the_value(wanted: str, given: str) -> bool:
+    if _HEDGE.findall(_plain(wanted)) != _HEDGE.findall(_plain(given)):
+        return False
     if len({_unit(wanted), _unit(given)} & _DISTINCT_UNITS) > 1:
         return False
     wanted, given = _UNIT.sub("", wanted), _UNIT.sub("", _CHOICE.sub("", given))
@@ -69,11 +76,15 @@ def _is_right(completion: str, answer: str) -> bool:
     completion, answer = (text.replace("\N{MINUS SIGN}", "-") for text in (completion, answer))
     wanted = _bare(marked(answer, skip_headings=False) or answer)
     is_number, is_words = bool(NUMBER.fullmatch(wanted)), bool(_WORDS.fullmatch(_plain(wanted)))
-    text = completion.rpartition("</think>")[2].strip() or completion
+    text = completion.rpartition("</think>")[2].partition("<think>")[0].strip()
+    text = (_TAGGED.findall(text) or [text])[-1]
     if _plain(_bare(text)) == _plain(wanted):
         return True
     given = marked(text, skip_headings=not is_words)
-    given = _bare(unmarked(text, is_number) if given is None else given)
+    if given is None:
+        text = (_ANNOUNCED.findall(text) or [text])[-1]
+        given = text if is_words else unmarked(text, is_number)
+    given = _bare(given)
     if len(given) > LONGEST_ANSWER:
         return False
     if _plain(given) == _plain(wanted):

@@ -16,7 +16,9 @@ def _fields(episodes: Sequence[Episode]) -> Arguments:
 
 
 def _lists(episodes: Sequence[Episode]) -> list[Arguments]:
-    return [_fields(episodes) | columns_of(episodes)]
+    right = [episode.references[0] for episode in episodes if episode.references]
+    answer = {"answer": right} if len(right) == len(episodes) else {}
+    return [answer | _fields(episodes) | columns_of(episodes)]
 
 
 def _verl_row(episode: Episode) -> Arguments:

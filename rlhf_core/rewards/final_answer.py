@@ -5,7 +5,7 @@ import re
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,3}\b|/[1-9]\d*)?")
 #: What makes a number a part of a larger expression.
 EXPRESSION = re.compile(
-    r"[\\^{√π²³]|\b(?:pi|sin|cos|tan|log|ln)\b|sqrt|\d[a-fh-ln-z]\b|\d [a-fh-ln-z]$"
+    r"[\\^{√π²³≤≥≠]| [<>] |\b(?:pi|sin|cos|tan|log|ln)\b|sqrt|\d[a-fh-ln-z]\b|\d [a-fh-ln-z]$"
     r"|\d \d+/\d|[(\[] ?-?[\d.]+, ?-?[\d.]+ ?[)\]]"
 )
 

@@ -57,6 +57,12 @@ class Trainer:
             self.state.moments = [moments.count, moments.mean, moments.variance]
             scores = moments.standardise(scores)
         if self.ppo.reward_clip:
+            share = float((scores.abs() > self.ppo.reward_clip).float().mean())
+            if share > 0.5 and not self.state.history:
+                self.context.report.warn(
+                    f"{share:.0%} of the rewards lie beyond ppo.reward_clip ({self.ppo.reward_clip:g}), and so count "
+                    "as equal. Raise it, lower the reward's weight, or set ppo.normalise_reward."
+                )
             scores = scores.clamp(-self.ppo.reward_clip, self.ppo.reward_clip)
         return scores - self.ppo.missing_eos_penalty * ~finished
 

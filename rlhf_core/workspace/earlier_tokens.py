@@ -89,8 +89,9 @@ def _locked_inputs(root: Path) -> dict[str, Any]:
 def keep_earlier_tokens(root: Path) -> list[str]:
     """After `prepare` has run, put back from DVC's cache what it changed unasked. Returns a warning for each kind."""
     outputs = locked_outputs(root, "prepare")
-    if SUMMARY not in outputs or (then := _locked_inputs(root)) == (now := input_hashes(root, "prepare")):
+    if SUMMARY not in outputs:
         return []
+    then, now = _locked_inputs(root), input_hashes(root, "prepare")
     with open_repository(root) as repository:
         cache = repository.cache.local
 

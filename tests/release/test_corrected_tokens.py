@@ -30,5 +30,8 @@ def test_old_tokens_stay_until_their_own_inputs_change_or_the_user_asks(release,
     assert input_hashes(root, "sft") == before and metrics(root, "prepare")["prompts"]["read"] == 21
     assert metrics(root, "prepare")["sft"]["prepared_by"] == "0.1.0"
 
+    (root / "metrics/prepare.json").unlink()
+    assert "data/prepared/sft stays" in command(root, "dvc", "repro", "--no-run-cache", "prepare")
+
     assert "stays" not in command(root, "dvc", "repro", "--force", "--single-item", "prepare")
     assert input_hashes(root, "sft") != before
