@@ -24,6 +24,7 @@ from rlhf_core.config.files import build_settings
 from rlhf_core.datasets.chat import EARLIER_TURNS, Renderer, Unrenderable, load_tokenizer, unread_arguments
 from rlhf_core.datasets.sequences import REASONING_LOST
 from rlhf_core.datasets.showing import shown_lines
+from rlhf_core.datasets.turns import split_reasoning
 from rlhf_core.errors import InputError
 
 CHATS = [
@@ -228,3 +229,16 @@ def test_the_generation_config_adds_stop_tokens(tmp_path):
     using = Renderer(load_tokenizer(tmp_path))
     assert using.stop_ids == [tokenizer.convert_tokens_to_ids(TURN_END), *stops]
     assert using.documents(["a"])[0][-1] == tokenizer.eos_token_id
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        ({"content": "Use a.split('</think>') here."}, ("", "Use a.split('</think>') here.")),
+        ({"content": "<think>A</think>Yes.", "reasoning_content": "B"}, ("B\n\nA", "Yes.")),
+        ({"content": 'It says "hi"</think>Yes.'}, ('It says "hi"', "Yes.")),
+    ],
+)
+def test_a_thought_in_the_text_is_told_from_a_mention_of_its_tag(turn, expected):
+    reasoning, plain = split_reasoning({"role": "assistant", **turn})
+    assert (reasoning, plain["content"]) == expected
