@@ -2,16 +2,15 @@
 
 import os
 import pkgutil
-import signal
 import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import Annotated
 
 import typer
 
 from rlhf_core import __version__
 from rlhf_core.errors import RlhfError
+from rlhf_core.runtime import stops
 from rlhf_core.runtime.environment import prepare_environment
 
 from .terminal import guard_terminal
@@ -21,6 +20,7 @@ COMMANDS = {
     "init": "running:init",
     "import": "importing:import_script",
     "plan": "planning:plan",
+    "check": "checking:check",
     "run": "running:run",
     "upgrade": "running:upgrade",
     "status": "inspecting:status",
@@ -57,20 +57,12 @@ def build_app(wanted: Sequence[str] = ()) -> typer.Typer:
     return app
 
 
-def _interrupt_once(number: int, frame: FrameType | None) -> None:
-    """A second signal must not cut short the clean-up that the first one began."""
-    for name in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(name, lambda number, frame: None)
-    raise KeyboardInterrupt
-
-
 def main() -> None:
     guard_terminal()
     prepare_environment()
     # Prefect's logs go to its server. The terminal gets the progress, and one message for a failure.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    for name in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(name, _interrupt_once)
+    stops.listen()
     try:
         build_app(sys.argv[1:2])()
     except RlhfError as error:

@@ -1,8 +1,12 @@
 """Everything that a command prints passes through here, so that users' text cannot steer the terminal."""
 
+import faulthandler
+import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TextIO
 
 from rich.console import Console, ConsoleOptions, RenderableType
@@ -64,6 +68,37 @@ class Screen(Console):
     def __init__(self, file: TextIO | None = None) -> None:
         super().__init__(file=file or _raw(sys.stdout), highlight=False)
 
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+    def _check_buffer(self) -> None:
+        """Fall silent once the terminal is gone. A stage that it has hung up on still has its state to save."""
+        try:
+            super()._check_buffer()
+        except OSError:
+            self.quiet = True
+
     def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
         for segment in super().render(renderable, options):
             yield segment if segment.control else segment._replace(text=_printable(segment.text))
+
+
+@contextmanager
+def noise_to(log: Path) -> Iterator[TextIO]:
+    """Send all that libraries and child processes print to the log. Yields the real standard output."""
+    kept = {number: os.dup(number) for number in (1, 2)}
+    terminal = os.fdopen(os.dup(1), "w", errors="replace")
+    with log.open("w") as file:
+        for number in kept:
+            os.dup2(file.fileno(), number)
+        faulthandler.enable(file)
+        try:
+            yield terminal
+        finally:
+            faulthandler.disable()
+            with suppress(OSError):
+                sys.stdout.flush()
+            with suppress(OSError):  # it may have hung up
+                terminal.close()
+            for number, original in kept.items():
+                os.dup2(original, number)

@@ -18,7 +18,7 @@ class InputError(RlhfError):
 
 
 class DoesNotFitError(RlhfError):
-    """The memory plan says that the job would run out of memory."""
+    """The plan says that the job would run out of memory or disk."""
 
     exit_code = 3
 

@@ -15,7 +15,8 @@ from rlhf_core.config.params import Optimisation
 from rlhf_core.planner.uses import role_of
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.events import Reporter
-from rlhf_core.stages.supervisor import Attempt, Job, supervise
+from rlhf_core.stages.attempt import Attempt
+from rlhf_core.stages.supervisor import Job, supervise
 from rlhf_core.storage.store import Store
 from rlhf_core.workers.remote import load_workers, open_groups
 from rlhf_core.workers.specs import ModelSpec, SamplerSpec
@@ -41,8 +42,9 @@ class Rig:
         model = ModelSpec(Store(str(folder)), kind, Layout(**layout), settings, **(spec or {}))
         return self._load("policy" if ranks == 2 else "critic", model, precision)
 
-    def sampler(self, folder, precision="fp32"):
-        return self._load("sampler", SamplerSpec(Store(str(folder)), self.cluster.roles.sampler, 256), precision)
+    def sampler(self, folder, precision="fp32", transport="store"):
+        spec = SamplerSpec(Store(str(folder)), self.cluster.roles.sampler, 256, transport)
+        return self._load("sampler", spec, precision)
 
     def replace_sampler_process(self):
         """For vLLM, where an old engine's clean-up would break a new one in the same process."""

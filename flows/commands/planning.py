@@ -23,7 +23,7 @@ def plan(
     as_json: AsJson = False,
     assignments: Assignments = None,
 ) -> None:
-    """Say whether the job fits in memory, and what to change if not. Loads no weights and writes nothing."""
+    """Say whether the job fits in memory and on disk, and what to change if not. Loads no weights, writes nothing."""
     from rlhf_core.planner.plan import plan_stages
     from rlhf_core.planner.plan_tables import combined_json, plan_tables, tightest_plan
 

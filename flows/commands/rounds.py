@@ -59,9 +59,16 @@ def serve(
 
 def clean(
     remote: Annotated[bool, typer.Option("--remote", help="Clean the DVC remote too. Fetch all tags first.")] = False,
+    keep_rounds: Annotated[bool, typer.Option("--keep-rounds", help="Keep old rounds that the remote holds.")] = False,
 ) -> None:
     """Delete abandoned checkpoints, and data that neither the workspace, a branch nor a tagged round needs."""
-    folders, freed = cleaning.clean(find_workspace(Path.cwd()), remote)
+    root = find_workspace(Path.cwd())
+    folders, freed = cleaning.clean(root, remote)
     print(f"Removed {folders} folders from the store, and {freed / 2**20:,.1f} MiB from DVC's cache.")
+    try:
+        if not keep_rounds and (freed := cleaning.free_old_rounds(root)):
+            print(f"Removed {freed / 2**20:,.1f} MiB of earlier rounds. `rlhf rollback` fetches them from the remote.")
+    except InputError as error:
+        print(f"Earlier rounds stay in the cache: {error}")
     if remote:
         print("The remote now holds only what this workspace, its branches and its tags need.")

@@ -1,21 +1,19 @@
 """`rlhf stage`, which is what `dvc.yaml` calls."""
 
-import faulthandler
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rlhf_core.errors import RlhfError
-from rlhf_core.runtime import fork_server
+from rlhf_core.runtime import fork_server, stops
 from rlhf_core.runtime.environment import import_quickly
 
 if TYPE_CHECKING:
@@ -29,24 +27,6 @@ PRELOADED = [
     *("rlhf_core.stages.supervisor", "rlhf_core.workspace.repro", "rlhf_flows.cli", "rlhf_flows.tracking"),
     *("dvc.repo", "aiohttp", "tensorboard.summary"),
 ]
-
-
-@contextmanager
-def _noise_to(log: Path) -> Iterator[TextIO]:
-    """Send all that libraries and child processes print to the log. Yields the real standard output."""
-    kept = {number: os.dup(number) for number in (1, 2)}
-    with log.open("w") as file, os.fdopen(os.dup(1), "w", errors="replace") as terminal:
-        for number in kept:
-            os.dup2(file.fileno(), number)
-        faulthandler.enable(file)
-        try:
-            yield terminal
-        finally:
-            faulthandler.disable()
-            with suppress(OSError):
-                sys.stdout.flush()
-            for number, original in kept.items():
-                os.dup2(original, number)
 
 
 def _dvc_processes() -> list["psutil.Process"]:
@@ -66,13 +46,14 @@ def _is_forced() -> bool:
 
 
 def _end_with(processes: list["psutil.Process"], orphaned: threading.Event) -> None:
-    """Interrupt the stage once DVC is killed: nothing would record its result, or stop a second one."""
+    """Stop the stage once DVC is killed: nothing would record its result, or stop a second one."""
     from rlhf_core.runtime.processes import is_running
 
     while all(map(is_running, processes)):
         time.sleep(0.3)
-    orphaned.set()
-    os.kill(os.getpid(), signal.SIGINT)
+    if not stops.state.received:  # otherwise the same signal has ended DVC
+        orphaned.set()
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def preload() -> None:
@@ -88,15 +69,24 @@ def preload() -> None:
         import_quickly(module)
 
 
+def load_libraries() -> None:
+    """Import what the driver needs, while the fork server imports what the workers do."""
+    from rlhf_core.planner.hardware import visible_gpus
+
+    if fork_server.is_enabled() and not visible_gpus():
+        fork_server.start(f"{__name__}:preload")
+    import_quickly("rlhf_core.stages.supervisor")
+
+
 def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> None:
     from rlhf_core.config.files import load_settings
     from rlhf_core.datasets.sources import refresh_pins
-    from rlhf_core.planner.hardware import visible_gpus
     from rlhf_core.runtime.timing import PhaseClock
     from rlhf_core.workspace.earlier_tokens import keep_earlier_tokens
     from rlhf_core.workspace.graph import input_hashes, outputs_of
     from rlhf_core.workspace.links import refresh_links
     from rlhf_core.workspace.scaffold import mixed_with_example
+    from rlhf_core.workspace.weight_links import share_weights
 
     from ..tracking import tracking
 
@@ -111,17 +101,17 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
             report.note(change)
         for file in mixed_with_example(root):
             report.warn(f"{file} is the example's data, and is mixed with yours. Delete it if that is not meant.")
+    share_weights(root)
     report.phase("loading libraries", 1, "steps")
-    if fork_server.is_enabled() and not visible_gpus():
-        fork_server.start(f"{__name__}:preload")
-    import_quickly("rlhf_core.stages.supervisor")
+    load_libraries()
 
     from rlhf_core.stages.supervisor import Job, as_failure, supervise
 
     report.advance()
     try:
         with tracking(root, name, settings, report):
-            supervise(Job(root, name, outputs_of(root, name), lambda: input_hashes(root, name), planned), report)
+            outputs, is_under_dvc = outputs_of(root, name), "DVC_STAGE" in os.environ
+            supervise(Job(root, name, outputs, lambda: input_hashes(root, name), planned, is_under_dvc), report)
         for warning in keep_earlier_tokens(root) if name == "prepare" and not _is_forced() else ():
             report.warn(warning)
     except Exception as error:
@@ -147,7 +137,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
     from rlhf_core.workspace.scaffold import find_workspace
 
     from ..display import Display
-    from ..terminal import Screen
+    from ..terminal import Screen, noise_to
 
     require_known(name, list(STAGES))
     journal = Journal(find_workspace(Path.cwd()), name)
@@ -158,7 +148,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
         report = Reporter(journal.append)
         if planned is None:  # otherwise the flow has begun the journal, and shows it
             begin_run(journal)
-        terminal = stack.enter_context(_noise_to(journal.log))
+        terminal = stack.enter_context(noise_to(journal.log))
         if planned is None:
             report.listeners.append(stack.enter_context(Display(name, Screen(terminal))))
         stack.enter_context(fork_server.shared())

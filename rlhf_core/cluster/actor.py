@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RlhfError, first_line
-from ..runtime import heartbeat
+from ..runtime import heartbeat, stops
 from ..runtime.environment import import_quickly
 from .traces import Trace
 
@@ -36,6 +36,9 @@ class WorkerActor:
         # These write to a file that outlives the process, and work while the interpreter is stuck in native code.
         faulthandler.enable(self.stacks)
         faulthandler.register(signal.SIGUSR2, self.stacks)
+        # On notice a worker lives on. The driver hears of it, has the state saved, and then ends the worker.
+        stops.handle(stops.NOTICES, lambda number, _: self.trace.leave(notice=signal.Signals(number).name))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stops.NOTICES)
 
     def pid(self) -> int:
         return os.getpid()
@@ -60,3 +63,10 @@ class WorkerActor:
             return Failure(error)
         finally:
             self.trace.beat(Trace.IDLE)
+
+    def run_for_peer(self, target: str, *args: Any) -> Any:
+        """Run a call from another worker. That one may be stuck in a collective, so a failure goes to the monitor."""
+        result = self.run(target, *args)
+        if isinstance(result, Failure):
+            self.trace.leave(failure=(result.summary, result.traceback))
+        return result

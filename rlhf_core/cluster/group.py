@@ -1,7 +1,5 @@
 """The ranks of one model, called together."""
 
-import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -11,10 +9,9 @@ import ray
 from ..config.cluster import Role
 from ..diagnostics.observations import WorkerId
 from ..errors import InputError
-from ..models.remote_code import CONSENT
 from ..planner.pools import pool_of
-from ..runtime.environment import QUIET
-from .reservation import Slot
+from ..runtime import stops
+from .variables import worker_variables
 from .worker_set import WorkerSet
 
 T = TypeVar("T")
@@ -31,23 +28,6 @@ class Pending(Generic[T]):
         return Pending(lambda: function(self.result()))
 
 
-def _environment(slots: Sequence[Slot]) -> dict[str, str]:
-    environment = {name: os.environ.get(name, value) for name, value in QUIET.items()}
-    environment |= {
-        "CUDA_VISIBLE_DEVICES": ",".join(slot.gpu for slot in slots if slot.gpu is not None),
-        "OMP_NUM_THREADS": str(slots[0].threads),
-        # A CPU keeps a kernel for each shape of matrix product. Ours last for one pass, and would only fill memory.
-        "LRU_CACHE_CAPACITY": "128",
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        CONSENT: os.environ.get(CONSENT, ""),
-    }
-    if slots[0].address.startswith("127."):
-        interface = "lo0" if sys.platform == "darwin" else "lo"
-        environment |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-    return environment
-
-
 class WorkerGroup:
     def __init__(self, worker_set: WorkerSet, name: str, role: str) -> None:
         self.worker_set, self.name = worker_set, name
@@ -58,7 +38,7 @@ class WorkerGroup:
         if any(slot.node != share[0].node for share in shares for slot in share):
             raise InputError(f"roles.{role}.tensor_parallel wants {each} devices on one node for each engine.")
         self.slots = [share[0] for share in shares]
-        self.actors = [worker_set.spawn(share[0], _environment(share)) for share in shares]
+        self.actors = [worker_set.spawn(share[0], worker_variables(share)) for share in shares]
         self._outstanding: dict[Any, Any] = {}
 
     def __len__(self) -> int:
@@ -100,17 +80,9 @@ class WorkerGroup:
         """Call the first ranks, each with its own arguments."""
         if turn:
             self.take_turn()
-        return self._pending([a.run.remote(target, *args) for a, args in zip(self.actors, arguments, strict=False)])
+        with stops.deferred():  # ranks that got the call would wait for ever for those that did not
+            references = [actor.run.remote(target, *args) for actor, args in zip(self.actors, arguments, strict=False)]
+        return self._pending(references)
 
     def call(self, target: str, *args: Any, turn: bool = True) -> Pending[list[Any]]:
         return self.each(target, [args] * len(self), turn)
-
-    def relay(self, target: str, args: tuple[Any, ...], receiver: "WorkerGroup", method: str) -> None:
-        """Call every rank, and hand rank 0's result to each of the receiver's ranks through the object store."""
-        self.take_turn()
-        references = [actor.run.remote(target, *args) for actor in self.actors]
-        self._pending(references)
-        # The receiver may still be taking the previous result, so at most two exist at a time.
-        self.finish()
-        receiver.finish()
-        receiver.call(method, references[0], turn=False)

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from ..diagnostics.observations import NodeView, ProcessView
+from ..runtime import stops
 from ..runtime.host_memory import host_memory, oom_kills
 from ..runtime.processes import descendants, is_running
 from .traces import Trace
@@ -32,6 +33,7 @@ def _private_bytes(process: psutil.Process) -> int:
 class Monitor:
     def __init__(self, address: str, trace_folder: str, driver_pid: int | None) -> None:
         self.address, self.folder, self.driver_pid = address, Path(trace_folder), driver_pid
+        stops.handle(stops.NOTICES, lambda *_: None)  # a stage that saves on notice is watched to its end
         self.kills_before = oom_kills()
         self.workers: dict[int, psutil.Process] = {}
         self.children: dict[int, list[psutil.Process]] = {}
@@ -117,6 +119,7 @@ class Monitor:
                     self.died_at.get(pid),
                     sum(self.compiling.get(pid, {}).values()),
                     trace.stacks() if dump_stacks or state == "dead" else "",
+                    **trace.news(),
                 )
             kills = {source: count - self.kills_before.get(source, 0) for source, count in oom_kills().items()}
             return NodeView(self.address, time.time(), self.limit, list(self.history), self.peak, kills, processes)

@@ -13,6 +13,7 @@ from ..config.hardware import NodeSpec
 from ..errors import InputError, first_line
 from ..planner.hardware import detect_node
 from ..runtime.events import Reporter
+from ..runtime.patches import node_records
 from ..storage.store import Store
 
 #: What has to be the same on the driver and the nodes. Ray checks itself and Python.
@@ -127,6 +128,24 @@ def ping_nodes(node_ids: Iterable[str]) -> None:
                 time.sleep(0.5)
                 continue
             unheard.discard(node_id)
+
+
+def lost_nodes() -> list[str]:
+    """Describe each node that died in the last hour, and that no new node has replaced."""
+    ping_nodes(living_nodes())
+    records = sorted(node_records(), key=lambda record: record.end_time_ms)
+    joined = sorted(record.start_time_ms for record in records if not record.end_time_ms)
+    lost = []
+    for record in records:
+        was_idle = record.death_info.reason == record.death_info.AUTOSCALER_DRAIN_IDLE
+        if was_idle or record.end_time_ms / 1000 < time.time() - 3600:
+            continue
+        if replacement := next((at for at in joined if at > record.end_time_ms), None):
+            joined.remove(replacement)
+        else:
+            reason = record.death_info.reason_message
+            lost.append(f"{record.node_manager_hostname} ({record.node_manager_address}), of which Ray says: {reason}")
+    return lost
 
 
 def await_nodes(count: int, seconds: float, report: Reporter) -> None:

@@ -9,17 +9,23 @@ from contextlib import ExitStack, contextmanager
 
 import ray
 
-from ..config.cluster import OBJECT_STORE_BUCKETS, Cluster
+from ..config.cluster import Cluster
 from ..errors import InputError, first_line
-from ..runtime import fork_server
-from ..runtime.patches import loopback_node, private_node, without_uv_upload
+from ..runtime import fork_server, stops
+from ..runtime.patches import killing_at_shutdown, loopback_node, private_node, without_uv_upload
 from ..runtime.processes import descendants, end_processes, ending_with_us
 from . import forked_worker
 
+#: The size of a private Ray's object store, besides the room for weights.
+OBJECT_STORE_BYTES = 2**29
+
 
 @contextmanager
-def connect(cluster: Cluster, local_gpus: int) -> Iterator[None]:
-    """Join the configured cluster, or start a private Ray that ends with the block."""
+def connect(cluster: Cluster, local_gpus: int, weight_bytes: int = 0) -> Iterator[None]:
+    """Join the configured cluster, or start a private Ray that ends with the block.
+
+    Its object store gets room for `weight_bytes` of weights on their way to the sampler.
+    """
     hook, on_sigterm = sys.excepthook, signal.getsignal(signal.SIGTERM)
     with ExitStack() as cleanup:
         cleanup.callback(setattr, sys, "excepthook", hook)
@@ -32,12 +38,14 @@ def connect(cluster: Cluster, local_gpus: int) -> Iterator[None]:
 
             def stop() -> None:
                 started = [process for process in descendants() if process not in earlier]
-                ray.shutdown()
+                with killing_at_shutdown():
+                    ray.shutdown()
                 end_processes(started, grace=0)
 
             cleanup.callback(stop)
-            store_bytes = max(2**28, OBJECT_STORE_BUCKETS * cluster.roles.sampler.sync_bucket_mib * 2**20)
-            with loopback_node(), private_node(forked_worker.__file__ if fork_server.is_enabled() else None):
+            store_bytes = OBJECT_STORE_BYTES + weight_bytes
+            script = forked_worker.__file__ if fork_server.is_enabled() else None
+            with loopback_node(), private_node(script), stops.shielding_children():
                 ray.init(
                     "local",
                     num_gpus=local_gpus,
@@ -45,6 +53,7 @@ def connect(cluster: Cluster, local_gpus: int) -> Iterator[None]:
                     object_store_memory=store_bytes,
                     _temp_dir=folder,
                 )
+                signal.signal(signal.SIGTERM, on_sigterm)
             # Most of Ray dies with its driver, but its agents would stay.
             started = [process.pid for process in descendants() if process not in earlier]
             cleanup.enter_context(ending_with_us(started, "KILL", folder))

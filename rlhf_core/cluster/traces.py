@@ -1,9 +1,9 @@
-"""The files that a worker leaves on its node for the monitor: its heartbeat, and its stacks. They outlive it."""
+"""The files that a worker leaves on its node for the monitor: its heartbeat, stacks and news. They outlive it."""
 
 import json
 import os
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 
 class Trace:
@@ -11,6 +11,7 @@ class Trace:
 
     def __init__(self, folder: Path, pid: int) -> None:
         self.heartbeat_path, self.stacks_path = folder / f"{pid}.heartbeat", folder / f"{pid}.stacks"
+        self.news_path = folder / f"{pid}.news"
         self._beats, self._activity = 0, "starting"
 
     def open_for_writing(self) -> TextIO:
@@ -33,3 +34,11 @@ class Trace:
 
     def stacks(self) -> str:
         return self.stacks_path.read_text(errors="replace") if self.stacks_path.exists() else ""
+
+    def leave(self, **news: Any) -> None:
+        """Leave word for the driver. The names are fields of `ProcessView`."""
+        (partial := self.news_path.with_suffix(".partial")).write_text(json.dumps(self.news() | news))
+        partial.replace(self.news_path)
+
+    def news(self) -> dict[str, Any]:
+        return json.loads(self.news_path.read_text()) if self.news_path.exists() else {}

@@ -13,10 +13,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..config.cluster import Cluster
 from ..diagnostics import diagnosis
-from ..diagnostics.diagnosis import StageFailure
+from ..diagnostics.diagnosis import Diagnosis, StageFailure
 from ..diagnostics.observations import NodeView, ProcessView, WorkerId
 from ..diagnostics.watchdog import Watchdog
 from ..planner.pools import pool_sizes
+from ..runtime import stops
 from ..runtime.heartbeat import beat
 from ..storage.store import OUTAGE
 from .actor import Failure, WorkerActor
@@ -41,6 +42,8 @@ class WorkerSet:
         self.nodes: dict[str, NodeView] = {}
         #: For each pool, the group whose turn it is.
         self.turns: dict[str, Any] = {}
+        #: Set once a worker has been told to end.
+        self.told: Diagnosis | None = None
         self._polled = 0.0
         self._traces = f"/tmp/rlhf-traces-{uuid.uuid4().hex[:12]}"
         addresses = {slot.node: slot.address for slots in self.slots.values() for slot in slots}
@@ -80,10 +83,15 @@ class WorkerSet:
                 views = self.look()
                 if any(view.state == "dead" for view in views.values()):
                     raise self._death(None, "")
+                if failure := self._failure_for_peer(views):
+                    raise failure
                 if any(view.activity == OUTAGE for view in views.values()):
                     beat(OUTAGE)  # the driver tells the user
                 if pending and (seconds := self.watchdog.stalled_for(time.monotonic(), views)):
                     raise StageFailure(diagnosis.diagnose_stall(seconds, self.look(dump_stacks=True)))
+                self.told = self.told or diagnosis.diagnose_notice(views)
+                if self.told:
+                    stops.request()
 
     def look(self, dump_stacks: bool = False) -> dict[WorkerId, ProcessView]:
         asked = {node: monitor.view.remote(dump_stacks) for node, monitor in self.monitors.items()}
@@ -133,6 +141,15 @@ class WorkerSet:
         alive = worker.node not in self._lost_nodes() and "node was terminated" not in ray_says
         return StageFailure(diagnosis.diagnose_death(worker, views, self.nodes.get(worker.node), ray_says, alive))
 
+    def _failure_for_peer(self, views: Mapping[WorkerId, ProcessView]) -> StageFailure | None:
+        """Diagnose a worker that failed in another worker's call. The caller's own error says only that it did."""
+        for worker, view in views.items():
+            if view.failure:
+                print(view.failure[1])
+                found = diagnosis.diagnose_exception(worker, *view.failure, views, self.nodes.get(worker.node))
+                return self._death(None, "") if self._loses_a_worker(0) else StageFailure(found)
+        return None
+
     def _failure(self, actor: Any, failure: Failure) -> Exception:
         if failure.ours:
             return failure.ours
@@ -142,7 +159,8 @@ class WorkerSet:
             return self._death(None, "")
         worker, views = self.workers[actor], self.look()
         node = self.nodes.get(worker.node)
-        return StageFailure(diagnosis.diagnose_exception(worker, failure.summary, failure.traceback, views, node))
+        found = diagnosis.diagnose_exception(worker, failure.summary, failure.traceback, views, node)
+        return self._failure_for_peer(views) or StageFailure(found)
 
     def close(self) -> None:
         with suppress(RayError):

@@ -8,9 +8,6 @@ from pydantic import Field, PositiveInt, field_serializer, field_validator, mode
 from .hardware import NodeSpec
 from .section import Section
 
-#: A private Ray's object store holds this many buckets of weights on their way to the sampler.
-OBJECT_STORE_BUCKETS = 4
-
 
 class Role(Section):
     workers: int = Field(1, ge=1, description="Processes, one to a device; for the sampler, engines")
@@ -64,6 +61,9 @@ class SamplerRole(Role):
     tensor_parallel: int = Field(1, ge=1, description="Devices for each vLLM engine")
     batch_size: int = Field(128, ge=1, description="Answers that one engine writes at a time")
     memory_share: float = Field(0.5, gt=0, lt=1, description="Share of each GPU that vLLM takes while awake")
+    sync: Literal["auto", "direct", "store"] = Field(
+        "auto", description="How weights reach it; `auto` is direct for vLLM, and else Ray's object store"
+    )
     sync_bucket_mib: int = Field(128, ge=1, description="Weights sent to the sampler at a time")
     sync_tolerance: float | None = Field(
         None, gt=0, description="Largest mean log-prob gap between sampler and trainer; null follows the precision"
@@ -103,6 +103,10 @@ class Cluster(Section):
     git_remote: str | None = Field(None, min_length=1, description="A git remote's name, that rounds are pushed to")
     checkpoint_every_steps: int | None = Field(None, ge=1, description="null is by time: `checkpoint_every_seconds`")
     checkpoint_every_seconds: float = Field(900.0, gt=0, description="Time between checkpoints")
+    checkpoint_in_background: bool = Field(
+        True, description="Train on while a checkpoint is written, where host memory has room for a copy of it"
+    )
+    stop_grace_seconds: float = Field(300.0, gt=0, description="After SIGTERM or SIGHUP, the time to save the step")
     stall_seconds: float | None = Field(None, gt=0, description="null follows the phase and the pace so far")
     max_restarts: int = Field(3, ge=0, description="Times that a stage starts again after a worker's death or a stall")
     node_wait_seconds: float = Field(600.0, ge=0, description="How long a stage waits for a lost node's replacement")
@@ -116,7 +120,9 @@ class Cluster(Section):
     nodes: tuple[NodeSpec, ...] = Field(
         (), description="null is detected; or `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`"
     )
-    memory_check: Literal["refuse", "warn"] = Field("refuse", description="`warn` starts a stage that does not fit")
+    memory_check: Literal["refuse", "warn"] = Field(
+        "refuse", description="`warn` starts a stage that does not fit in memory or on disk"
+    )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a model")
     tracking: Tracking = Tracking()
     roles: Roles = Roles()

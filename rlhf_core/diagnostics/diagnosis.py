@@ -9,7 +9,10 @@ from typing import Any, Literal
 from ..errors import RunError
 from .observations import NodeView, ProcessView, WorkerId
 
-Cause = Literal["host_oom", "device_oom", "killed", "crashed", "node_lost", "stalled", "error", "unknown"]
+Cause = Literal[
+    "host_oom", "device_oom", "killed", "crashed", "node_lost", "stalled", "error", "unknown",
+    "device_fault", "network_fault", "engine_fault",
+]  # fmt: skip
 
 #: A node this full when a worker is killed makes memory the likely cause.
 FULL_SHARE = 0.92
@@ -22,6 +25,9 @@ REMEDIES: dict[Cause, str] = {
     "crashed": "The fault is in native code: see the stack, and check the drivers and library versions.",
     "node_lost": "Bring the node back or replace it. A new run resumes from the last checkpoint.",
     "stalled": "Look at that rank's stack, its node and its network. If the work is only slow, raise stall_seconds.",
+    "device_fault": "Look for Xid errors in that node's `dmesg`, and take the GPU out of service if they recur.",
+    "network_fault": "Run `rlhf check` with NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, the links and /dev/shm.",
+    "engine_fault": "The stage's log has the engine's own error. If it recurs, lower roles.sampler.memory_share.",
     "error": "Mend what the message names, then run again.",
     "unknown": "Read the stage's log and the node's system log. A new run resumes from the last checkpoint.",
 }
@@ -37,6 +43,28 @@ _BROKEN_LINK = re.compile(
     r"gloo/transport.*(Read error|Connection closed|Socket (unexpectedly )?closed|writev)"
     r"|NCCL.*remote process exited|^DistNetworkError"
 )
+#: Faults of the hardware or of vLLM's processes, which a restart can cure. A device-side assert is a bug, and is none.
+_PASSING_FAULTS: list[tuple[Cause, str, str]] = [
+    (
+        "device_fault",
+        "met a fault of its GPU",
+        r"ECC error|launch failure|launch timed out|illegal (memory access|instruction)|NVLink error|fallen off the bus"
+        r"|CUDA error: unknown error|busy or unavailable|CUBLAS_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)"
+        r"|unhandled cuda error|ncclUnhandledCudaError",
+    ),
+    (
+        "network_fault",
+        "met a fault of NCCL",
+        r"unhandled system error|nccl(System|Remote|Internal)Error|NCCL error.*internal (error|check)"
+        r"|NCCL communicator was aborted|[Ww]atchdog caught collective operation timeout",
+    ),
+    (
+        "engine_fault",
+        "lost its vLLM engine",
+        r"Executor failed|EngineDeadError|^(RuntimeError: cancelled|CancelledError)|RPC call to \w+ timed out"
+        r"|Worker proc\w* .*died unexpectedly",
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -121,8 +149,8 @@ def diagnose_death(
         name = next((signal for text, signal in _SIGNALS.items() if fatal[1].startswith(text)), None)
         evidence.insert(0, f"{fatal[0]}\n{_main_stack(view.stacks)}")
         return make("crashed", f"{worker} crashed with {name or fatal[1]}.", evidence, worker, signal=name)
-    if "received a SIGTERM" in ray_says:
-        return make("killed", f"{worker} was told to end, by SIGTERM.", evidence, worker, signal="SIGTERM")
+    if notice := view.notice or ("SIGTERM" if "received a SIGTERM" in ray_says else None):
+        return make("killed", f"{worker} was told to end, by {notice}.", evidence, worker, signal=notice)
     if "connection error code" not in ray_says and ray_says:
         evidence.append(f"Ray says: {' '.join(ray_says.split())[-300:]}")
         return make("unknown", f"{worker} ended, and left no sign of why.", evidence, worker, confidence="none")
@@ -135,6 +163,14 @@ def diagnose_death(
         return make("host_oom", summary, evidence, worker, signal="SIGKILL", confidence=sure)
     summary = f"{worker} was killed, and nothing points to a lack of memory."
     return make("killed", summary, evidence, worker, signal="SIGKILL", confidence="likely")
+
+
+def diagnose_notice(views: Mapping[WorkerId, ProcessView]) -> Diagnosis | None:
+    """Name a worker that has been told to end, and still runs."""
+    for worker, view in views.items():
+        if view.notice:
+            return make("killed", f"{worker} was told to end, by {view.notice}.", [], worker, signal=view.notice)
+    return None
 
 
 def is_broken_link(summary: str) -> bool:
@@ -156,6 +192,10 @@ def diagnose_exception(
         evidence += _memory_evidence(node, views, worker.node) if node else []
     elif re.search(r"OutOfMemoryError|out of memory|ALLOC_FAILED", summary):
         cause = "device_oom"
+    else:
+        for fault, what, pattern in _PASSING_FAULTS:
+            if re.search(pattern, summary):
+                return make(fault, f"{worker} {what}: {summary}", evidence, worker)
     return with_disk_remedy(make(cause, f"{worker} failed: {summary}", evidence, worker))
 
 

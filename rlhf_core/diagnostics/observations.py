@@ -28,6 +28,10 @@ class ProcessView:
     #: Processor time of the compilers that are building an extension or a kernel for it.
     compiler_seconds: float = 0.0
     stacks: str = ""
+    #: The name of the signal by which it was told to end.
+    notice: str | None = None
+    #: The summary and the traceback of an exception in a call that another worker made.
+    failure: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from typing import Literal
 
 from ..runtime.compiler import has_compiler
 from . import overheads
+from .model_shape import Shape
+from .pools import Transport
 from .workload import PlannedModel
 
 Place = Literal["host", "device"]
@@ -57,6 +59,7 @@ class Conditions:
     gpu_memory: int
     #: Bytes of weights in one message to the sampler. 0 if none are sent.
     sync_bucket: int
+    transport: Transport = "store"
 
     @property
     def width(self) -> int:
@@ -65,6 +68,10 @@ class Conditions:
     @property
     def on_gpu(self) -> bool:
         return self.gpu_memory > 0
+
+    def largest_bucket(self, shape: Shape) -> int:
+        """The most bytes of weights that travel at once. A tensor that is larger than a bucket goes alone."""
+        return min(self.width * shape.elements, max(self.sync_bucket, self.width * shape.largest_tensor))
 
     @property
     def has_kernels(self) -> bool:

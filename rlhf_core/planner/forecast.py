@@ -14,7 +14,7 @@ from .choices import Option, model_options, sampler_options
 from .footprints import LOADING, Conditions, Place
 from .hardware import cpu_has_bf16
 from .placement import Placement, placements
-from .pools import pool_of, pool_sizes
+from .pools import pool_of, pool_sizes, transport_of
 from .search import Choice, fastest_within, footprints_of, least_over
 from .usage import MARGIN, Load, MemoryUsage, Site
 from .uses import StageModels
@@ -29,6 +29,7 @@ class Forecast:
     placement: Placement
     choice: Choice
     loads: Sequence[Load]
+    conditions: Conditions
 
     @functools.cached_property
     def tightest(self) -> Load | None:
@@ -47,6 +48,21 @@ class Forecast:
             for role, option in self.choice.items()
             for key, value in option.changes.items()
         }
+
+    def checkpoint_copy(self, site: Site) -> float:
+        """The host memory in which a node's ranks hold their shares of a checkpoint while they write it."""
+        roles = self.cluster.roles
+        shares = {
+            model.name: model.checkpoint_bytes / getattr(roles, model.role).workers for model in self.workload.models
+        }
+        return sum(count * shares[name] for name, count in site.residents.items())
+
+    @property
+    def saves_in_background(self) -> bool:
+        """Whether that is wanted, and leaves every node clear of its limit. No layout is made slower for it."""
+        hosts = (load for load in self.loads if load.site.place == "host")
+        has_room = all(x.used + self.checkpoint_copy(x.site) <= (1 - MARGIN) * x.site.room for x in hosts)
+        return self.cluster.checkpoint_in_background and has_room
 
     def peak(self, place: Place) -> Load | None:
         loads = (load for load in self.loads if load.site.place == place and not load.site.is_vllm_share)
@@ -80,7 +96,9 @@ class Scenario:
         self.workload = workload = workload_of(root, settings.params, stage.under(settings.params), precision)
         sampler = _with_engine(settings.cluster.roles.sampler)
         self.cluster = cluster = _with_roles(settings.cluster, {"sampler": sampler})
-        conditions = Conditions(precision, gpu_memory, workload.syncs * sampler.sync_bucket_mib * 2**20)
+        transport = transport_of(cluster, gpu_memory > 0) if workload.syncs else "store"
+        conditions = Conditions(precision, gpu_memory, workload.syncs * sampler.sync_bucket_mib * 2**20, transport)
+        self.conditions = conditions
         roles = dict.fromkeys(model.role for model in workload.models)
         block = {pool_of(cluster, "sampler"): sampler.tensor_parallel} if "sampler" in roles else {}
         machines = [node for node in nodes for _ in range(node.count)]
@@ -98,7 +116,8 @@ class Scenario:
     def _outcome(self, usage: MemoryUsage, choice: Choice) -> Forecast:
         choice = {role: choice[role] for role in self.options}
         cluster = _with_roles(self.cluster, {role: option.settings for role, option in choice.items()})
-        return Forecast(self.workload, cluster, usage.placement, choice, list(usage.loads(footprints_of(choice))))
+        loads = list(usage.loads(footprints_of(choice)))
+        return Forecast(self.workload, cluster, usage.placement, choice, loads, self.conditions)
 
     def within(self, ceiling: Callable[[Site], float]) -> Forecast | None:
         """The fastest choice that keeps every site under its ceiling. Pools change nodes only if they have to."""

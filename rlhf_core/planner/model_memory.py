@@ -3,6 +3,7 @@
 import itertools
 
 from ..config.cluster import Layout, ModelRole
+from ..storage.store import TRANSFERS
 from . import activations, footprints
 from .footprints import Conditions, Footprint, Part, Place, host_copy, memory_by_phase, on_host, whole_weights
 from .model_shape import adapter_sizes
@@ -11,6 +12,7 @@ from .workload import PlannedModel
 #: Copies of limits in modules that import torch. A test keeps them equal.
 BUCKET_ELEMENTS = 50_000_000
 FILE_ELEMENTS = 2**24
+MOST_PREFETCHED = 1_000_000_000
 PIECE_ELEMENTS = {False: 2**20, True: 2**26}
 SHARD_BYTES = 2**31
 #: Gradients that DeepSpeed flattens for one all-reduce, without ZeRO.
@@ -66,17 +68,19 @@ class _Rank:
             Part("moving average", 4 * self.trained / self.ranks * self.model.keeps_average, "host"),
         ]
         if self.sharded:
-            parts += [Part("gradients", self.width * self.shard, place), Part("buckets", self.width * self.bucket)]
+            parts += [Part("gradients", 4 * self.shard, place), Part("buckets", 4 * self.bucket)]
         if self.offloads:
             parts.append(Part("gradients", 4 * self.shard, "host"))
         if self.offloads and not self.sharded:  # a sum over micro-batches, and the new weights on their way back
-            parts.append(Part("offload buffers", self.width * (2 * self.shard + self.largest_trained), "host"))
+            summed = (4 if self.stage == 2 else self.width) * self.shard
+            parts.append(Part("offload buffers", summed + self.width * (self.shard + self.largest_trained), "host"))
             parts.append(Part("offload buffers", self.width * self.largest_trained))
         return parts
 
     def gathered(self) -> list[Part]:
-        """The weights that ZeRO-3 has gathered: the module in use, and a few buckets prefetched or kept for reuse."""
-        size = min(self.weight_bytes, self.width * (self.largest + 4 * self.bucket))
+        """The weights that ZeRO-3 has gathered: the module in use, and those prefetched or kept for reuse."""
+        ahead = min(self.shape.largest_layer, MOST_PREFETCHED) * self.conditions.on_gpu
+        size = min(self.weight_bytes, self.width * (self.largest + max(4 * self.bucket, 2 * ahead)))
         needs_copies = self.sharded and (self.ranks > 1 or "parameters" in self.layout.offload)
         return [Part("gathered weights", size * needs_copies)]
 
@@ -84,21 +88,30 @@ class _Rank:
         """The one 4-bit layer that is in use, in the working precision."""
         return Part("dequantised layer", self.width * self.shape.largest_linear * self.model.is_quantised)
 
-    def gradients(self, repeated: bool) -> list[Part]:
-        """The gradients held during a backward pass. A matrix's gradient exists whole before it is added or reduced."""
-        newest = self.largest_trained * (2 if self.shape.tied and self.model.kind == "policy" else 1)
+    def gradients(self, repeated: bool, summed: bool) -> list[Part]:
+        """The gradients held during a backward pass. A matrix's gradient exists whole before it is added or reduced.
+
+        Those of several passes are `summed` in fp32.
+        """
+        newest = self.width * self.largest_trained * (2 if self.shape.tied and self.model.kind == "policy" else 1)
+        widened = 4 * self.largest_trained * (self.width == 2)
         if self.stage < 2:
-            return [Part("gradients", self.width * (self.trained * repeated + newest))]
-        if self.stage == 2 and not self.offloads:  # this pass's partition, and the sum of the earlier ones
-            held = min(self.trained, self.shard + self.largest_trained) * (1 + repeated) + self.bucket
-        else:
-            held = self.bucket if self.stage == 2 else 0
-        return [Part("gradients", self.width * (held + newest))]
+            earlier = 4 * self.trained + widened if summed else self.width * self.trained * repeated
+            return [Part("gradients", earlier + newest)]
+        # With overlap, one bucket is reduced while the next fills.
+        buckets = 4 * self.bucket * (1 + self.conditions.on_gpu) * (self.stage == 2)
+        if self.stage == 3 or self.offloads:
+            held = 0.0
+        elif self.width == 2:
+            held = 4 * self.shard
+        else:  # this pass's partition, and the sum of the earlier ones
+            held = 4 * min(self.trained, self.shard + self.largest_trained) * (1 + repeated)
+        return [Part("gradients", held + buckets + newest + widened)]
 
     def stepping(self) -> list[Part]:
         widened = 4 if self.width == 2 else 0
         if self.stage == 0:
-            flattened = self.width * min(self.trained, ALL_REDUCE_ELEMENTS) * (self.ranks > 1)
+            flattened = (self.width + widened) * min(self.trained, ALL_REDUCE_ELEMENTS) * (self.ranks > 1)
             widest = 0 if self.conditions.has_kernels else min(self.trained, PIECE_ELEMENTS[self.conditions.on_gpu])
             return [Part("gradients", self.width * self.trained + max(flattened, widened * widest))]
         # The gradients' norm is taken in fp64, a tensor at a time. Then they are flattened and widened.
@@ -133,18 +146,19 @@ class _Rank:
         size = max(one.tokens * activations.working_per_token(self.shape, one.span, self.width) for one in passes)
         return [Part("activations", size), self._logits(passes[0]), self.dequantised()]
 
-    def _learning(self, one: activations.Pass, repeated: bool) -> list[Part]:
+    def _learning(self, one: activations.Pass, repeated: bool, summed: bool) -> list[Part]:
         adapters, checkpoints = self.model.lora is not None, self.layout.gradient_checkpointing
         size = one.tokens * activations.learning_per_token(self.shape, one.span, self.conditions, adapters, checkpoints)
         # On a CPU, new gradients do not fit the holes that the freed activations leave.
-        gradients = self.gradients(repeated or (self.stage < 2 and not self.conditions.on_gpu))
+        gradients = self.gradients(repeated or (self.stage < 2 and not self.conditions.on_gpu), summed)
         return [Part("activations", size), self._logits(one), self.dequantised(), *gradients]
 
     def training(self) -> list[Part]:
         """Memory of a step's costliest forward and backward pass. All but the first find gradients already there."""
         budget = self.layout.micro_batch_tokens
         terms = (activations.largest_passes(self.shape, term, self.ranks, budget) for term in self.model.learns)
-        passes = [self._learning(one, index > 0) for index, one in enumerate(itertools.chain.from_iterable(terms))]
+        largest = list(itertools.chain.from_iterable(terms))
+        passes = [self._learning(one, index > 0, len(largest) > 1) for index, one in enumerate(largest)]
         return max(passes, key=lambda parts: sum(part.size for part in parts))
 
     def _outgoing(self, what: str, size: float, key: str | None) -> list[Part]:
@@ -155,8 +169,12 @@ class _Rank:
         return [Part(what, size * is_copy, "host", key), Part("gathered weights", max(whole, merging))]
 
     def syncing(self) -> list[Part]:
-        size = min(self.width * self.total, max(self.conditions.sync_bucket, self.width * self.largest))
-        return self._outgoing("sync buffer", size, "sync source")
+        size = self.conditions.largest_bucket(self.shape)
+        on_device = {"nccl": 1, "ipc": 2}.get(self.conditions.transport, 0)  # the bucket, and IPC's buffer for it
+        return [
+            *self._outgoing("sync buffer", size * (not on_device), "sync source"),
+            Part("sync buffer", size * on_device),
+        ]
 
     def exporting(self) -> list[Part]:
         size = self.width * self.total / self.ranks
@@ -165,15 +183,9 @@ class _Rank:
         return [*self._outgoing("export buffer", min(SHARD_BYTES, size), None), checking]
 
     def saving(self) -> list[Part]:
-        """Buffers for a checkpoint of whole fp32 tensors, a file at a time. Only one rank writes the largest tensor."""
-        if not self.stage and not self.conditions.on_gpu:
-            return []
-        elements = min(self.trained, max(FILE_ELEMENTS, min(self.shape.largest_linear, self.largest_trained)))
-        return [
-            Part("checkpoint buffer", 12 * elements, "host"),
-            Part("checkpoint buffer", 12 * (self.largest_trained - elements), "host", f"{self.model.name} save"),
-            Part("gathered weights", 8 * self.largest_trained * bool(self.stage)),
-        ]
+        """Buffers for the few files of a checkpoint that are being written. A save in the background holds them all."""
+        size = min(self.model.checkpoint_bytes / self.ranks, 4 * FILE_ELEMENTS * TRANSFERS)
+        return [Part("checkpoint buffer", size, "host")]
 
     def loading(self) -> list[Part]:
         if self.sharded or self.model.is_quantised:  # a tensor at a time

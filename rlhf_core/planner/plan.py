@@ -1,4 +1,4 @@
-"""The memory plan: whether a stage fits, with which layouts, and what to change if it does not."""
+"""The plan: whether a stage fits in memory and on disk, with which layouts, and what to change if it does not."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from ..config.cluster import Cluster
 from ..config.files import Settings
 from ..config.hardware import NodeSpec
 from .activations import is_guessed
+from .disk import DiskPlan, plan_disk
 from .footprints import MAPPED, Place
 from .forecast import Forecast, Scenario, forecast
 from .hardware import detect_node
@@ -39,21 +40,28 @@ def site_text(site: Site) -> str:
 class MemoryPlan:
     stage: str
     forecast: Forecast
+    disk: DiskPlan
     #: Searching takes longer than planning, so it waits until someone asks.
     search_remedies: Callable[[], list[Remedy]] = field(repr=False, compare=False)
 
     @property
-    def fits(self) -> bool:
+    def fits_in_memory(self) -> bool:
         return self.forecast.share <= 1
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_in_memory and not self.disk.short
 
     @property
     def marginal(self) -> bool:
         return abs(self.forecast.share - 1) < MARGIN
 
     @property
-    def limit(self) -> Place | None:
-        """The kind of memory that is exceeded most, or None if the stage fits."""
-        return self.forecast.tightest.site.place if self.forecast.tightest and not self.fits else None
+    def limit(self) -> str | None:
+        """The kind of memory that is exceeded most, else `disk` if that is, else None."""
+        if self.forecast.tightest and not self.fits_in_memory:
+            return self.forecast.tightest.site.place
+        return "disk" if self.disk.short else None
 
     @property
     def phase(self) -> str:
@@ -62,7 +70,21 @@ class MemoryPlan:
     @property
     def cluster(self) -> Cluster:
         """The cluster to launch with: no role in use has anything left on `auto`."""
-        return self.forecast.cluster
+        return self.forecast.cluster.model_copy(update={"checkpoint_in_background": self.forecast.saves_in_background})
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.disk.checkpoint_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.disk.disk_bytes
+
+    @property
+    def checkpoint_copy_bytes(self) -> int:
+        """The host memory that a save in the background takes on the fullest node, on top of the peak."""
+        peak = self.forecast.peak("host")
+        return round(self.forecast.checkpoint_copy(peak.site)) if peak and self.forecast.saves_in_background else 0
 
     @property
     def placement(self) -> Placement:
@@ -85,7 +107,7 @@ class MemoryPlan:
 
     @functools.cached_property
     def remedies(self) -> list[Remedy]:
-        return [] if self.fits else self.search_remedies()
+        return [] if self.fits_in_memory else self.search_remedies()
 
     @property
     def peaks(self) -> list[Load]:
@@ -121,6 +143,10 @@ class MemoryPlan:
             "role": self._largest_role(tightest) if tightest else None,
             "peak_host_bytes": self.peak_host_bytes,
             "peak_device_bytes": self.peak_device_bytes,
+            "checkpoint_bytes": self.checkpoint_bytes,
+            "checkpoint_copy_bytes": self.checkpoint_copy_bytes,
+            "disk_bytes": self.disk_bytes,
+            "sync": self.forecast.conditions.transport if self.forecast.workload.syncs else None,
             "roles": {role: roles[role] for role in self.forecast.choice},
             "sites": [
                 {"memory": s.place, "nodes": list(s.nodes), "workers": dict(s.residents), "room_bytes": round(s.room)}
@@ -154,12 +180,14 @@ class MemoryPlan:
             return f"{self.stage} starts no workers."
         site = load.site
         gap = size_text(abs(load.used - site.room))
-        outcome = "does not fit in memory" if not self.fits else "barely fits" if self.marginal else "fits"
+        outcome = "does not fit in memory" if not self.fits_in_memory else "barely fits" if self.marginal else "fits"
+        if self.limit == "disk":
+            outcome = "does not fit on disk, though it does in memory"
         room = size_text(site.room) + (f" of its {size_text(site.size)}" if site.room != site.size else "")
         largest = ", ".join(f"{item.what} ({item.role}) {size_text(item.size)}" for item in self.items_of(load)[:4])
         lines = [
             f"{self.stage} {outcome}. In the phase '{load.phase}' it needs {size_text(load.used)} of "
-            f"{site_text(site)}, where it can have {room}: {gap} {'to spare' if self.fits else 'too much'}.",
+            f"{site_text(site)}, where it can have {room}: {gap} {'to spare' if self.fits_in_memory else 'too much'}.",
             f"Largest there: {largest}.",
         ]
         over = [each for each in self.peaks if each.share > 1]
@@ -172,17 +200,33 @@ class MemoryPlan:
             )
         return "\n".join(lines)
 
+    def writing(self) -> str:
+        """Say what the stage writes, and where that does not fit."""
+        lines = []
+        if self.checkpoint_bytes:
+            how = f"in the background, from {size_text(self.checkpoint_copy_bytes)} more of a node's host memory"
+            how = how if self.checkpoint_copy_bytes else "while training waits"
+            lines.append(f"A checkpoint has {size_text(self.checkpoint_bytes)}, and is written {how}.")
+            lines.append(f"At its peak the stage takes {size_text(self.disk_bytes)} of disk.")
+        if short := self.disk.short:
+            lines.append(
+                f"The disk of {short.folder} would fill: it needs {size_text(short.needed)}, and has "
+                f"{size_text(short.room or 0)}. Free some with `rlhf clean`, move `store` to another disk or to S3, "
+                "or train LoRA adapters, whose checkpoints are small."
+            )
+        return "\n".join(lines)
+
     def advice(self) -> str:
-        if self.fits:
-            return ""
-        lines = ["Each of these fits:" if self.remedies else "No change that was tried fits. Take a smaller model."]
+        lines = []
+        if not self.fits_in_memory:
+            lines = ["Each of these fits:" if self.remedies else "No change that was tried fits. Take a smaller model."]
         for remedy in self.remedies:
             remarks = " (changes the result)" * remedy.changes_result + " (marginal)" * remedy.marginal
             lines.append(f"  {remedy.summary}{remarks}: {remedy.arguments}")
-        return "\n".join([*lines, "To start it anyway: --set memory_check=warn"])
+        return "" if self.fits else "\n".join([*lines, "To start it anyway: --set memory_check=warn"])
 
     def explain(self) -> str:
-        return "\n".join(filter(None, [self.verdict(), *self.notes, self.advice()]))
+        return "\n".join(filter(None, [self.verdict(), self.writing(), *self.notes, self.advice()]))
 
 
 def _nodes(settings: Settings, nodes: Sequence[NodeSpec] | None) -> Sequence[NodeSpec]:
@@ -196,7 +240,12 @@ def plan_stages(
     machines = _nodes(settings, nodes)
     forecasts = {stage: forecast(root, settings, stage, machines) for stage in stages}
     remedies = functools.cache(functools.partial(find_remedies, root, settings, machines, forecasts))
-    return [MemoryPlan(stage.name, each, remedies) for stage, each in forecasts.items()]
+    plans, earlier_bytes = [], 0
+    for stage, each in forecasts.items():
+        disk = plan_disk(root, stage.name, each, earlier_bytes, is_here=bool(nodes) or not settings.cluster.nodes)
+        earlier_bytes += disk.model_bytes * (not (root / "models" / stage.name).exists())
+        plans.append(MemoryPlan(stage.name, each, disk, remedies))
+    return plans
 
 
 def plan_stage(

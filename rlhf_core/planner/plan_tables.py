@@ -14,11 +14,11 @@ from ..config.cluster import SamplerRole
 from .plan import MemoryPlan, site_text, size_text
 from .usage import MARGIN, Load, Site
 
-_PEAKS = ("peak_host_bytes", "peak_device_bytes")
+_PEAKS = ("peak_host_bytes", "peak_device_bytes", "checkpoint_bytes", "disk_bytes")
 
 
 def tightest_plan(plans: Sequence[MemoryPlan]) -> MemoryPlan:
-    return max(plans, key=lambda plan: plan.forecast.share)
+    return max(plans, key=lambda plan: (not plan.fits, plan.forecast.share))
 
 
 def combined_json(plans: Sequence[MemoryPlan]) -> dict[str, Any]:
@@ -49,7 +49,8 @@ def _fullness(load: Load) -> Text:
 
 
 def _overview(plans: Sequence[MemoryPlan]) -> Table:
-    table = _table("Peaks of the fullest node and GPU, in GiB", ["stage", "tightest"], ["host", "GPU", "full"])
+    figures = ["host", "GPU", "checkpoint", "disk", "full"]
+    table = _table("Peaks of the fullest node and GPU, in GiB", ["stage", "tightest"], figures)
     for plan in plans:
         if load := plan.forecast.tightest:
             peaks = (_gib(getattr(plan, key)) for key in _PEAKS)

@@ -1,12 +1,16 @@
 """Which roles share devices. The launcher and the memory plan both use this."""
 
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from ..config.cluster import Cluster
 from ..errors import InputError
 
 #: Without GPUs, the most worker slots that share one core.
 SLOTS_PER_CORE = 4
+
+#: How weights reach the sampler. All but Ray's object store are direct.
+Transport = Literal["nccl", "ipc", "gloo", "store"]
 
 _PAIRED = {"policy": "policy", "reference": "policy", "critic": "critic", "reward": "critic", "sampler": "sampler"}
 
@@ -23,6 +27,27 @@ def pool_sizes(cluster: Cluster, roles: Iterable[str]) -> dict[str, int]:
         pool = pool_of(cluster, role)
         sizes[pool] = max(sizes.get(pool, 0), getattr(cluster.roles, role).devices)
     return sizes
+
+
+def transport_of(cluster: Cluster, on_gpu: bool) -> Transport:
+    """Choose how the policy's weights reach the sampler, whose engine has been decided."""
+    sampler = cluster.roles.sampler
+    if sampler.sync == "store" or (sampler.sync == "auto" and sampler.engine != "vllm"):
+        return "store"
+    if not on_gpu:
+        return "gloo"
+    if sampler.engine != "vllm":
+        raise InputError("roles.sampler.sync: on GPUs, `direct` needs vLLM.")
+    if pool_of(cluster, "sampler") != pool_of(cluster, "policy"):
+        return "nccl"
+    if sampler.devices <= cluster.roles.policy.workers:
+        return "ipc"
+    if sampler.sync == "direct":
+        raise InputError(
+            "roles.sampler.sync: `direct` needs a rank of the policy on each of the sampler's GPUs, or on none. "
+            "Raise roles.policy.workers, or give the sampler a pool of its own."
+        )
+    return "store"
 
 
 def refusal(sizes: Mapping[str, int], gpus: int, available: str) -> str:

@@ -5,7 +5,7 @@ import math
 from ..config.cluster import SamplerRole
 from ..models.architectures import LLAMA_LIKE
 from . import activations, footprints, overheads
-from .footprints import IDLE, LOADING, SAMPLING, SYNCING, Conditions, Footprint, Part
+from .footprints import IDLE, LOADING, SAMPLING, SYNCING, Conditions, Footprint, Part, Place
 from .workload import PlannedModel
 
 #: Copies of limits in modules that import torch. A test keeps them equal.
@@ -71,8 +71,9 @@ def _vllm_phases(
     fixed = weights.size + sum(part.size for part in work)
     fixed *= 1 + overheads.DEVICE_FRAGMENTATION
     cache = Part("KV cache", max(one, role.memory_share * conditions.gpu_memory - fixed))
-    # Once vLLM has slept, the pinned host copy of its weights stays allocated.
-    resting = [engine, *footprints.on_host([weights])] if sleeps else [engine, weights, cache]
+    # Weights that the next sync replaces are dropped. Of others, the pinned host copy stays allocated.
+    asleep = [] if model.is_always_synced else footprints.on_host([weights])
+    resting = [engine, *asleep] if sleeps else [engine, weights, cache]
     awake = [*resting, weights, cache, *work] if sleeps else [*resting, *work]
     return {IDLE: resting, LOADING: awake, SAMPLING: awake}, fixed + one
 
@@ -87,8 +88,8 @@ def sampler_footprint(model: PlannedModel, role: SamplerRole, conditions: Condit
     if conditions.sync_bucket:
         shape, width = model.shape, conditions.width
         size = width * shape.elements
-        bucket = min(size, max(conditions.sync_bucket, width * shape.largest_tensor))
-        phases[SYNCING] = [*phases[IDLE], Part("sync buffer", bucket, "host")]
+        place: Place = "host" if conditions.transport == "store" else "device"
+        phases[SYNCING] = [*phases[IDLE], Part("sync buffer", conditions.largest_bucket(shape), place)]
         if role.engine == "vllm" and conditions.on_gpu:  # it wakes its weights, and builds one layer anew at a time
             layer = width * max(shape.largest_layer, shape.embedding) / role.tensor_parallel
             phases[SYNCING] += [Part("weights", sleeps * size / role.tensor_parallel), Part("sync buffer", layer)]

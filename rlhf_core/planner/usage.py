@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..config.cluster import OBJECT_STORE_BUCKETS, Cluster
+from ..config.cluster import Cluster
 from ..config.hardware import NodeSpec
 from . import overheads
 from .footprints import BUILDING, IDLE, LOADING, PHASES, STARTED, SYNCING, Conditions, Footprint, Part, Place
@@ -63,17 +63,17 @@ class Item:
     size: int
 
 
-def _services(workload: Workload, cluster: Cluster, conditions: Conditions) -> list[Part]:
-    parts = [Part("Ray and the monitor", overheads.RAY_NODE, "host")]
-    if conditions.sync_bucket:
-        # Only the pages that buckets have passed through take memory, and at most two buckets exist at a time.
-        shape = workload.models[0].shape
-        bucket = max(conditions.sync_bucket, conditions.width * shape.largest_tensor)
-        touched = min(conditions.width * shape.elements, 2 * bucket)
-        if cluster.ray_address == "local":
-            touched = min(touched, max(2**28, OBJECT_STORE_BUCKETS * conditions.sync_bucket))
-        parts.append(Part(OBJECT_STORE, touched, "host"))
-    return parts
+def object_store_bytes(workload: Workload, conditions: Conditions) -> int:
+    """The pages of Ray's object store that weights pass through: a bucket, and the one before until Ray frees it."""
+    if not conditions.sync_bucket or conditions.transport != "store":
+        return 0
+    shape = workload.models[0].shape
+    return min(conditions.width * shape.elements, 2 * conditions.largest_bucket(shape))
+
+
+def _services(workload: Workload, conditions: Conditions) -> list[Part]:
+    weights = Part(OBJECT_STORE, object_store_bytes(workload, conditions), "host")
+    return [Part("Ray and the monitor", overheads.RAY_NODE, "host"), weights]
 
 
 class MemoryUsage:
@@ -103,7 +103,7 @@ class MemoryUsage:
         alike: dict[tuple[NodeSpec, frozenset[tuple[str, int]]], list[int]] = {}
         for node, counts in sorted(on_node.items()):
             alike.setdefault((nodes[node], frozenset(counts.items())), []).append(node)
-        services = _services(workload, cluster, conditions)
+        services = _services(workload, conditions)
         self.sites: list[Site] = []
         for (spec, _), same in alike.items():
             free = spec.memory if spec.available_memory is None else spec.available_memory

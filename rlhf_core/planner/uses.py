@@ -37,6 +37,8 @@ class ModelUse:
     #: The files hold a language model, which gets a new scoring head.
     new_head: bool = False
     ema_decay: float | None = None
+    #: Of a sampler: it gets the policy's weights before each of its turns.
+    is_always_synced: bool = False
 
     def max_length(self, params: Params) -> int:
         """The longest prompt and answer that a sampler is started for."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config.data import Data
 from ..config.params import Lora, Params
-from .model_shape import Shape
+from .model_shape import Shape, adapter_sizes
 from .uses import Head, ModelUse, Work, role_of
 
 
@@ -63,10 +63,17 @@ class PlannedModel:
     keeps_average: bool = False
     #: The longest prompt and answer that a sampler is started for.
     max_length: int = 0
+    is_always_synced: bool = False
 
     @property
     def is_quantised(self) -> bool:
         return bool(self.lora and self.lora.quantize)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """fp32 weights, two moments and any moving average, for each parameter that is trained."""
+        trained = adapter_sizes(self.shape, self.lora)[0] if self.lora else self.shape.elements
+        return 4 * (3 + self.keeps_average) * trained * bool(self.learns)
 
 
 @dataclass(frozen=True)
@@ -124,6 +131,7 @@ def workload_of(root: Path, params: Params, uses: Sequence[ModelUse], precision:
             lora=use.optimisation.lora if use.optimisation and use.optimisation.lora.rank else None,
             keeps_average=use.ema_decay is not None,
             max_length=use.max_length(params),
+            is_always_synced=use.is_always_synced,
         )
 
     syncs = {"policy", "sampler"} <= {use.name for use in uses}

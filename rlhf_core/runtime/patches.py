@@ -1,11 +1,16 @@
 """Every place where we reach past the public interfaces of Ray and DeepSpeed. Check them when either is upgraded."""
 
+import fcntl
 import functools
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 from unittest import mock
+
+from ..errors import first_line
 
 RAY_WORKER_MODULE = "ray._private.workers.default_worker"
 
@@ -33,15 +38,28 @@ def private_node(worker_script: str | None) -> AbstractContextManager[Any]:
     return mock.patch("ray._private.parameter.RayParams", functools.partial(RayParams, **options))
 
 
+def killing_at_shutdown() -> AbstractContextManager[Any]:
+    """Make a private Ray that is shut down inside kill its processes, and not wait for each to heed SIGTERM."""
+    from ray._private.node import Node
+
+    kill = Node.kill_all_processes
+    return mock.patch.object(
+        Node, "kill_all_processes", lambda node, **how: kill(node, **how | {"allow_graceful": False})
+    )
+
+
 def without_uv_upload() -> AbstractContextManager[Any]:
     """Keep Ray from shipping the workspace, models and all, to each worker, as it does under `uv run`."""
     return mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
 
 
-def adapt_deepspeed() -> None:
-    """Skip an extension that training does not use, and allow fp16 on every CPU."""
+def adapt_deepspeed(timeout: timedelta) -> None:
+    """Skip an extension that training does not use, allow fp16 on every CPU, and give new groups this timeout."""
     import deepspeed
+    import torch.distributed as dist
 
+    # DeepSpeed's collectives run in groups of its own, in which NCCL would give up after 10 minutes.
+    dist.new_group = functools.partial(dist.new_group, timeout=timeout)
     # Only an extension for inference looks here. Filling this in takes a second, and building that most of a minute.
     deepspeed.ops.__compatible_ops__ = {}
     accelerator = deepspeed.accelerator.get_accelerator()
@@ -60,7 +78,52 @@ def set_loss_scale(engine: Any, scale: float) -> None:
         engine.optimizer.loss_scale_config.cur_scale = scale
 
 
-def link_moments(engine: Any) -> None:
-    """Link parameters to Adam's moments. ZeRO 1 and 2 do so after the first group's step, and miss the other group."""
-    if engine.zero_optimization_stage() in (1, 2):
-        engine.optimizer._relink_hp_params_optimizer_state()
+def owned_part(engine: Any, parameter: Any) -> tuple[Any, int, range]:
+    """Find this rank's part of a parameter under ZeRO.
+
+    Returns the flat fp32 tensor that the optimiser holds it in, its offset there, and its elements in the parameter.
+    """
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() == 3:
+        group, offset, count = zero.grad_position[zero.get_param_id(parameter)]
+        start = engine.global_rank * count
+        return zero.fp32_partitioned_groups_flat[group], offset, range(parameter.ds_numel)[start : start + count]
+    if (mapping := parameter._hp_mapping) is None:
+        return None, 0, range(0)
+    part = mapping.lp_fragment_address
+    flat = zero.single_partition_of_fp32_groups[mapping.param_group_index]
+    return flat, mapping.hp_fragment_address.start, range(part.start, part.start + part.numel)
+
+
+@functools.cache
+def cpu_adam_error() -> str | None:
+    """Build DeepSpeed's Adam for the host, and return why that failed if it did."""
+    import cpuinfo
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+    from torch.utils.cpp_extension import _get_build_directory
+
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # each optimiser asks, and it takes a second
+    try:
+        folder = Path(_get_build_directory(CPUAdamBuilder().name, verbose=False))
+        with (folder / "rlhf.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (folder / "lock").unlink(missing_ok=True)  # torch's own outlives a killed build, and is then waited for
+            CPUAdamBuilder().load(verbose=False)
+    except Exception as error:  # a missing compiler or CUDA toolkit, each with its own error
+        return first_line(error)
+    return None
+
+
+def forget_powers(optimizer: Any, *_: Any) -> None:
+    """Have CPU Adam compute the betas' powers anew. It carries them over, so a resumed run would round otherwise."""
+    settings = optimizer.defaults
+    kernels = optimizer.ds_opt_adam
+    kernels.destroy_adam(optimizer.opt_id)
+    kernels.create_adam(optimizer.opt_id, 0.0, *settings["betas"], settings["eps"], 0.0, True, False)
+
+
+def node_records() -> list[Any]:
+    """Ray's records of its nodes, living and dead. Unlike `ray.nodes`, they say when each joined and left."""
+    from ray._private.worker import global_worker
+
+    return list(global_worker.gcs_client.get_all_node_info().values())

@@ -31,12 +31,13 @@ def end_processes(processes: Sequence[psutil.Process], grace: float) -> None:
 
 
 @contextmanager
-def ending_with_us(targets: Iterable[int], signal_name: str = "INT", folder: str = "") -> Iterator[None]:
+def ending_with_us(targets: Iterable[int], signal_name: str = "TERM", folder: str = "") -> Iterator[None]:
     """If this process is killed inside the block, the targets get the signal, and the folder is removed.
 
     A negative target is a process group. A shell waits on a pipe from us, which closes however we end.
     """
-    script = 'read done && exit; signal=$1 folder=$2; shift 2; kill -s "$signal" -- "$@"; sleep 1; rm -rf -- "$folder"'
+    script = "trap '' TERM HUP; read done && exit; signal=$1 folder=$2; shift 2"
+    script += '; kill -s "$signal" -- "$@"; sleep 1; rm -rf -- "$folder"'
     with subprocess.Popen(
         ["sh", "-c", script, "sh", signal_name, folder, *map(str, targets)],
         stdin=subprocess.PIPE,

@@ -1,28 +1,53 @@
 """Waiting for several slow calls at once."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def side_by_side(calls: Sequence[Callable[[], T]]) -> list[T]:
-    """Run each call in a thread, and return their results. The first error is raised as soon as it happens.
+def _settle(call: Callable[[], T], outcome: Future[T]) -> None:
+    try:
+        outcome.set_result(call())
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
+def start_all(calls: Sequence[Callable[[], T]], at_most: int | None = None) -> list[Future[T]]:
+    """Start the calls in order, on `at_most` threads. One that is cancelled before its turn does not run.
 
     The threads are daemons, because an executor's would hold up the end of a stage that was interrupted.
     """
-
-    def run(call: Callable[[], T], outcome: Future[T]) -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
     outcomes: list[Future[T]] = [Future() for _ in calls]
-    for call, outcome in zip(calls, outcomes, strict=True):
-        threading.Thread(target=run, args=(call, outcome), daemon=True).start()
-    for outcome in as_completed(outcomes):
-        outcome.result()
+    waiting = deque(zip(calls, outcomes, strict=True))
+
+    def work() -> None:
+        with suppress(IndexError):
+            while True:
+                call, outcome = waiting.popleft()
+                if outcome.set_running_or_notify_cancel():
+                    _settle(call, outcome)
+
+    for _ in range(min(len(calls), at_most or len(calls))):
+        threading.Thread(target=work, daemon=True).start()
+    return outcomes
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    return start_all([call])[0]
+
+
+def side_by_side(calls: Sequence[Callable[[], T]], at_most: int | None = None) -> list[T]:
+    """Run the calls in threads, and return their results. The first error is raised as soon as it happens."""
+    outcomes = start_all(calls, at_most)
+    try:
+        for outcome in as_completed(outcomes):
+            outcome.result()
+    finally:
+        for outcome in outcomes:
+            outcome.cancel()
     return [outcome.result() for outcome in outcomes]

@@ -13,6 +13,7 @@ from ..config.round import Round
 from ..datasets.prepared import PreparedSplit, Record
 from ..errors import InputError
 from ..models.files import find_model
+from ..planner.pools import Transport
 from ..planner.uses import ModelUse, role_of
 from ..runtime.events import Reporter
 from ..storage.checkpoints import Checkpoints
@@ -43,6 +44,7 @@ class Context:
     sources: Sources
     #: The models that the table of stages gives this one, by name. The memory plan was made for these.
     uses: Mapping[str, ModelUse]
+    transport: Transport
     report: Reporter
     store: Store
     checkpoints: Checkpoints
@@ -79,7 +81,7 @@ class Context:
         files = self.share(folder or find_model(self.root, use.source))
         role = getattr(self.cluster.roles, role_of(use.name))
         if use.head == "sampler":
-            return SamplerSpec(files, role, use.max_length(self.params))
+            return SamplerSpec(files, role, use.max_length(self.params), self.transport, use.is_always_synced)
         return ModelSpec(
             files, use.head, role.layout(), use.optimisation, use.new_head, self.params.seed, use.ema_decay
         )

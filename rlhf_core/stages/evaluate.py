@@ -102,12 +102,12 @@ def run(context: Context) -> None:
     for name, (folder, title) in models.items():
         context.report.phase(f"answering with {title}", len(records), "prompts", len(answers[name]))
         if name == "champion":
-            remotes["policy"].replace(context.spec_of(context.uses["policy"], folder), context.precision)
+            remotes["policy"].replace(context.spec_of(context.uses["policy"], folder))
         if name != "baseline":
             sampler.load_weights(remotes["policy"])
         while len(answers[name]) < len(records):
             new = answer("reference" if name == "baseline" else "policy", len(answers[name]))
-            answers[name] += new
+            answers = answers | {name: answers[name] + new}
             context.report.advance(len(new))
             batches += 1
             context.checkpoints.offer(batches, answers, {})

@@ -12,6 +12,7 @@ from ..config.params import Training
 from ..datasets.prepared import PreparedSplit
 from ..diagnostics.training import require_finite
 from ..modeling.groups import Group
+from ..runtime import stops
 from ..workers.remote import RemoteModel
 from ..workers.specs import AnswerOutput, Task
 from .context import Context
@@ -52,15 +53,16 @@ def fit(
         rows = batch_rows(len(data), settings.batch_size, step, context.params.seed)
         groups = [record.group for record in data.take(rows)]
         rate = settings.learning_rate * rate_factor(settings, step, steps)
-        statistics = learner.step([task_of(groups)], rate).result()
-        require_finite(step + 1, statistics, context.precision)
-        history.append({"step": step + 1, "learning_rate": rate, **statistics})
-        context.report.emit("step", values=history[-1])
-        tokens = sum(len(group.prompt) + len(answer) for group in groups for answer in group.answers)
-        shown: dict[str, float] = {name: statistics[name] for name in ("loss", "accuracy") if name in statistics}
-        context.report.advance(1, {**shown, "tokens/s": tokens / (time.monotonic() - began)})
-        if step + 1 < steps:
-            context.checkpoints.offer(step + 1, history, {"policy": learner})
+        task = task_of(groups)
+        with stops.deferred():
+            statistics = learner.step([task], rate).result()
+            require_finite(step + 1, statistics, context.precision)
+            history.append({"step": step + 1, "learning_rate": rate, **statistics})
+            context.report.emit("step", values=history[-1])
+            tokens = sum(len(group.prompt) + len(answer) for group in groups for answer in group.answers)
+            shown: dict[str, float] = {name: statistics[name] for name in ("loss", "accuracy") if name in statistics}
+            context.report.advance(1, {**shown, "tokens/s": tokens / (time.monotonic() - began)})
+            context.checkpoints.offer(step + 1, history, {"policy": learner}, is_last=step + 1 == steps)
     return history
 
 

@@ -54,7 +54,7 @@ def ppo(params: Params, sources: Sources) -> list[ModelUse]:
     step = replace(samples, groups=math.ceil(samples.groups / settings.minibatches))
     terms = (step, Work("pretrain", settings.ptx_batch_size)) if settings.ptx_coef else (step,)
     uses = [
-        ModelUse("sampler", sources.sft, "sampler", samples),
+        ModelUse("sampler", sources.sft, "sampler", samples, is_always_synced=True),
         ModelUse("policy", sources.sft, "policy", samples, terms, settings, ema_decay=settings.ema_decay),
         *_reward_models(sources, samples),
     ]

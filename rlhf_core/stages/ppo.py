@@ -14,6 +14,7 @@ from ..algorithms.selection import rl_function
 from ..datasets.chat import Renderer, load_tokenizer
 from ..diagnostics.training import policy_warnings, require_finite
 from ..modeling.groups import Sampling
+from ..runtime import stops
 from .context import Context
 from .experience import Experience, padded, per_token
 from .fitting import endless_slice
@@ -50,6 +51,7 @@ class Trainer:
         critic = self.remotes.get("critic")
         self.critic_updates = CriticUpdates(context, critic, self.policy) if critic else None
         self.state = State(self.ppo.kl_coef)
+        self.warned: set[str] = set()
 
     def shaped(self, scores: Tensor, finished: Tensor) -> Tensor:
         if self.ppo.normalise_reward:
@@ -134,39 +136,40 @@ class Trainer:
         means = {name: float(np.mean([result[name] for result in results if name in result])) for name in names}
         return {**means, "skipped": sum(result["skipped"] for result in results)}
 
+    def end_step(self, row: dict[str, float], began: float) -> None:
+        """Check a step's statistics, update what follows from them, and report them."""
+        context, ppo = self.context, self.ppo
+        require_finite(int(row["step"]), row, context.precision)
+        require_small_gap(context, row["sampler_gap"])
+        if ppo.ema_decay:
+            self.policy.update_average()
+        if ppo.kl_target:
+            self.state.kl_coef = adapted_kl_coef(
+                self.state.kl_coef, row["kl"], ppo.kl_target, ppo.rollout_batch_size, ppo.kl_horizon
+            )
+        self.state.history.append(row)
+        context.report.emit("step", values=row)
+        pace = ppo.rollout_batch_size / (time.monotonic() - began)
+        context.report.advance(1, {**{name: row[name] for name in ("reward", "kl", "length")}, "answers/s": pace})
+        for kind, warning in policy_warnings(self.state.history).items():
+            if kind not in self.warned:
+                self.warned.add(kind)
+                context.report.warn(warning)
+
     def train(self) -> None:
         context, ppo = self.context, self.ppo
         learners = {name: remote for name, remote in self.remotes.items() if name in ("policy", "critic")}
         done, saved = context.checkpoints.restore(learners)
         self.state = State(**saved) if saved else self.state
-        warned: set[str] = set()
         context.report.phase("training", ppo.steps, "steps", done)
         for step in range(done, ppo.steps):
             began = time.monotonic()
-            # The sampler starts with the SFT model's own weights, which 4-bit ones are not.
-            if step > ppo.critic_warmup_steps or (ppo.lora.quantize and step == done):
-                context.report.emit("activity", name="syncing weights")
-                self.sampler.load_weights(self.policy)
+            context.report.emit("activity", name="syncing weights")
+            self.sampler.load_weights(self.policy)
             experience, row = self.collect(step)
-            row = {"step": step + 1, **row, **self.learn(step, experience)}
-            require_finite(step + 1, row, context.precision)
-            require_small_gap(context, row["sampler_gap"])
-            if ppo.ema_decay:
-                self.policy.update_average()
-            if ppo.kl_target:
-                self.state.kl_coef = adapted_kl_coef(
-                    self.state.kl_coef, row["kl"], ppo.kl_target, ppo.rollout_batch_size, ppo.kl_horizon
-                )
-            self.state.history.append(row)
-            context.report.emit("step", values=row)
-            pace = ppo.rollout_batch_size / (time.monotonic() - began)
-            context.report.advance(1, {**{name: row[name] for name in ("reward", "kl", "length")}, "answers/s": pace})
-            for kind, warning in policy_warnings(self.state.history).items():
-                if kind not in warned:
-                    warned.add(kind)
-                    context.report.warn(warning)
-            if step + 1 < ppo.steps:
-                context.checkpoints.offer(step + 1, asdict(self.state), learners)
+            with stops.deferred():
+                self.end_step({"step": step + 1, **row, **self.learn(step, experience)}, began)
+                context.checkpoints.offer(step + 1, asdict(self.state), learners, is_last=step + 1 == ppo.steps)
 
 
 def run(context: Context) -> None:
@@ -179,6 +182,7 @@ def run(context: Context) -> None:
     trainer.train()
     publish_policy(context, trainer.policy, OUTPUT, sft, trainer.renderer)
     if context.params.ppo.ema_decay:
+        context.checkpoints.start_saving()  # the average takes the weights' place, so a stop could not save them later
         publish_policy(context, trainer.policy, f"{OUTPUT}/ema", sft, trainer.renderer, averaged=True)
     history = trainer.state.history
     last = {name: history[-1][name] for name in ("reward", "kl", "length")}

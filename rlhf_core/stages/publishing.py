@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from ..models.files import ADAPTER_FILE, load_config, weight_files, write_weight
 from ..models.remote_code import copy_code
 from ..models.towers import copy_processor_files, copy_towers
 from ..rewards.heads import classifier_class
+from ..runtime.threads import side_by_side
 from ..storage.lineage import read_record, record_id
+from ..storage.store import TRANSFERS
 from ..workers.device import DTYPES
 from ..workers.remote import RemoteModel
 from .context import Context
@@ -41,8 +44,7 @@ def _export_weights(context: Context, model: RemoteModel, output: str, source: P
     optimisation = context.uses["policy"].optimisation
     try:
         file_of = model.export(place, averaged)
-        for file in set(file_of.values()):
-            (place / file).move_to(folder / file)
+        side_by_side([partial((place / file).move_to, folder / file) for file in set(file_of.values())], TRANSFERS)
         if optimisation and optimisation.lora.rank:
             model.export_adapter(place / ADAPTER_FILE, _base_of(context))
             (place / ADAPTER_FILE).move_to(folder / ADAPTER_FILE)
@@ -60,8 +62,8 @@ def _export_weights(context: Context, model: RemoteModel, output: str, source: P
 def copy_weights(source: Path, target: Path) -> None:
     files = weight_files(source)
     index = [file for file in source.glob("*.index.json") if files[0].suffix in file.suffixes]
-    for file in [*files, *index, source / "config.json", *source.glob(ADAPTER_FILE)]:
-        shutil.copyfile(file, target / file.name)
+    files = [*files, *index, source / "config.json", *source.glob(ADAPTER_FILE)]
+    side_by_side([partial(shutil.copyfile, file, target / file.name) for file in files], TRANSFERS)
     copy_processor_files(source, target)
     copy_code(source, target)
 

@@ -48,9 +48,11 @@ def run(context: Context) -> None:
         groups = as_groups(part, remotes["sampler"].generate(requests, sampling))
         # Unscored answers are masked, so that they are neither the best nor the worst.
         scores = np.ma.masked_invalid(rewards.score(remotes, part, groups).result().reshape(len(part), -1))
-        for group, row in zip(groups, scores, strict=True):
-            pair = [group.answers[row.argmax()], group.answers[row.argmin()]]
-            ranked.append({"pair": pair, "scores": row.tolist()})
+        new = [
+            {"pair": [group.answers[row.argmax()], group.answers[row.argmin()]], "scores": row.tolist()}
+            for group, row in zip(groups, scores, strict=True)
+        ]
+        ranked = ranked + new
         context.report.advance(len(part), {"reward": float(scores.mean())} if scores.count() else {})
         batches += 1
         context.checkpoints.offer(batches, ranked, {})

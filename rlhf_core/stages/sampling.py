@@ -26,13 +26,18 @@ def as_groups(records: Sequence[Record], samples: Sequence[Sequence[Sample]]) ->
     return [Group(r.group.prompt, [s.tokens for s in drawn]) for r, drawn in zip(records, samples, strict=True)]
 
 
+def log_prob_gap(samples: Sequence[Sequence[Sample]], outputs: Sequence[Sequence[AnswerOutput]]) -> float:
+    """The mean gap between the sampler's log-probs and the policy's for the same tokens."""
+    theirs = np.concatenate([sample.log_probs for drawn in samples for sample in drawn])
+    ours = np.concatenate([output.tokens for group in outputs for output in group])
+    return float(np.abs(theirs - ours).mean())
+
+
 def prove_sync(
     context: Context, samples: Sequence[Sequence[Sample]], outputs: Sequence[Sequence[AnswerOutput]]
 ) -> float:
-    """Check that the sampler's log-probs match the policy's for the same tokens. Returns the mean gap."""
-    theirs = np.concatenate([sample.log_probs for drawn in samples for sample in drawn])
-    ours = np.concatenate([output.tokens for group in outputs for output in group])
-    return require_small_gap(context, float(np.abs(theirs - ours).mean()))
+    """Check that the sampler's log-probs match the policy's. Returns the mean gap."""
+    return require_small_gap(context, log_prob_gap(samples, outputs))
 
 
 def require_small_gap(context: Context, gap: float) -> float:
@@ -42,7 +47,7 @@ def require_small_gap(context: Context, gap: float) -> float:
     if gap > limit:
         raise RunError(
             f"The sampler is stale: its log-probs differ from the policy's by {gap:.4f} a token, and rounding explains "
-            f"at most {limit:g}. Try roles.sampler.engine: builtin. If this model is known to round badly, raise "
-            "roles.sampler.sync_tolerance."
+            f"at most {limit:g}. Try roles.sampler.sync: store, or roles.sampler.engine: builtin. If this model is "
+            "known to round badly, raise roles.sampler.sync_tolerance."
         )
     return gap

@@ -1,50 +1,39 @@
 """The body of every stage command: check, plan, attempt, diagnose, resume, publish."""
 
 import importlib
-import json
 import math
-import os
 import shutil
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from ..cluster.nodes import await_nodes, survey_nodes
-from ..cluster.session import connect
-from ..cluster.worker_set import WorkerSet
-from ..config.cluster import Cluster
 from ..config.files import Settings, load_settings
 from ..config.round import load_round
 from ..diagnostics import diagnosis
-from ..diagnostics.diagnosis import Diagnosis, StageFailure, gib
+from ..diagnostics.diagnosis import Diagnosis, StageFailure
 from ..diagnostics.failures import record_failure, write_failure
-from ..errors import DoesNotFitError, RlhfError, RunError, first_line
+from ..errors import RlhfError, RunError, first_line
 from ..models.remote_code import consent_to_code
-from ..planner.hardware import detect_node
-from ..planner.plan import MemoryPlan, plan_stage, smaller_cluster
-from ..planner.plan_tables import plan_text
-from ..planner.pools import require_room
-from ..planner.uses import role_of
-from ..runtime import heartbeat
+from ..runtime import heartbeat, stops
 from ..runtime.events import Reporter
-from ..runtime.timing import in_words
 from ..storage.access import probe_store
 from ..storage.checkpoints import Checkpoints, checkpoint_place, open_store, prune_abandoned
 from ..storage.journal import FOLDER, Journal
 from ..storage.store import OUTAGE
-from ..workers import device
-from ..workers.remote import Spec, device_peak, learning_seconds, load_workers, open_groups, sampler_engine
-from . import preflight
+from . import handover, preflight
+from .attempt import Attempt
 from .context import Context
 from .inputs import essential_inputs, require_tracked_links
 from .sources import Sources
 from .table import STAGES
 
 STAGING = f"{FOLDER}/staging"
+#: After Ctrl-C, the time that a checkpoint which is being written gets.
+INTERRUPT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -56,101 +45,8 @@ class Job:
     input_hashes: Callable[[], dict[str, Any]]
     #: The stages that are known to follow. None under plain DVC, which does not say.
     planned: Collection[str] | None
-
-
-class Attempt:
-    """One run of the stage's function, with the Ray session and the workers that it asks for."""
-
-    def __init__(self, job: Job, settings: Settings, report: Reporter, cleanup: ExitStack) -> None:
-        self.job, self.settings, self.report, self.cleanup = job, settings, report, cleanup
-        self.stage, self.sources = STAGES[job.stage], Sources(job.root, settings.params)
-        self.models = self.stage.planned(self.sources)
-        self.uses = {use.name: use for use in self.models.under(settings.params)}
-        self.worker_set: WorkerSet | None = None
-        self.node_ids: dict[str, list[str]] | None = None
-
-    def plan(self, awaited_nodes: int = 0) -> MemoryPlan:
-        """Plan memory and placement: for this machine before Ray starts, or for an existing cluster once joined."""
-        cluster, nodes = self.settings.cluster, {}
-        if cluster.ray_address != "local" and self.uses:
-            self.cleanup.enter_context(connect(cluster, 0))
-            await_nodes(awaited_nodes, cluster.node_wait_seconds, self.report)
-            uses_vllm = "sampler" in self.uses and sampler_engine(cluster.roles.sampler) == "vllm"
-            nodes = survey_nodes(open_store(self.job.root, cluster), uses_vllm)
-        # `nodes` in cluster.yaml describes other hardware, for `rlhf plan`. A launch goes by what is there.
-        self.nodes = list(nodes.values()) or [detect_node()]
-        self.memory = plan_stage(self.job.root, self.settings, self.models, self.nodes)
-        placement, ids = self.memory.placement, list(nodes)
-        if nodes:
-            self.node_ids = {pool: [ids[index] for index in devices] for pool, devices in placement.items()}
-        elif placement:  # too many workers is the better explanation, where memory is short as well
-            sizes = {pool: len(devices) for pool, devices in placement.items()}
-            require_room(sizes, device.gpu_count(), os.cpu_count() or 1)
-        if not self.memory.fits and cluster.memory_check == "refuse":
-            raise DoesNotFitError(self.memory.explain())
-        if not self.memory.fits or self.memory.marginal:
-            self.report.warn(self.memory.explain())
-        return self.memory
-
-    def launch(self, specs: Mapping[str, Spec]) -> tuple[dict[str, Any], str]:
-        cluster = self.memory.cluster
-        self.report.emit("plan", text=plan_text(self.memory))
-        if cluster.ray_address == "local":
-            self.report.phase("starting Ray", 1, "steps")
-            self.cleanup.enter_context(connect(cluster, device.gpu_count()))
-            self.report.advance()
-        self.worker_set = WorkerSet(cluster, map(role_of, specs), self.node_ids)
-        self.cleanup.callback(self.worker_set.close)
-        groups, fastest = open_groups(self.worker_set, specs, self.report)
-        precision = fastest if self.settings.params.precision == "auto" else self.settings.params.precision
-        self.remotes = load_workers(groups, specs, precision, self.report)
-        self.worker_set.watchdog.starting = False
-        return self.remotes, precision
-
-    def next_cluster(self, found: Diagnosis) -> Cluster | None:
-        """Return the cluster settings for the next attempt, or None if trying again cannot help."""
-        if found.cause == "error":
-            return None
-        if found.cause not in ("host_oom", "device_oom"):
-            return self.settings.cluster
-        used = self.memory.cluster
-        role = role_of(found.role) if found.role else None
-        limit: Literal["host", "device"] = "host" if found.cause == "host_oom" else "device"
-        smaller = smaller_cluster(self.job.root, self.settings, self.models, used, limit, role, self.nodes)
-        if smaller:
-            before, after = (cluster.roles.model_dump(mode="json") for cluster in (used, smaller))
-            changes = ", ".join(
-                f"roles.{name}.{key}={value}"
-                for name, keys in after.items()
-                for key, value in keys.items()
-                if value != before[name][key]
-            )
-            self.report.note(f"The next attempt needs less memory: {changes}. Put that in cluster.yaml to keep it.")
-        return smaller
-
-    def report_seconds(self) -> None:
-        if self.worker_set:
-            for name, seconds in learning_seconds(self.remotes).items():
-                self.report.note(f"Time in the {name}'s steps: {in_words(seconds)}.")
-
-    def record_memory(self, journal: Journal) -> None:
-        if self.worker_set is None:
-            return
-        self.worker_set.look()
-        others_hold = min(
-            (n.gpu_memory - (n.available_gpu_memory or n.gpu_memory) for n in self.nodes if n.gpus), default=0
-        )
-        figures = {
-            "planned_host_bytes": self.memory.private_host_bytes,
-            "measured_host_bytes": max(node.peak_bytes for node in self.worker_set.nodes.values()),
-            "planned_device_bytes": self.memory.peak_device_bytes,
-            "measured_device_bytes": max(0, device_peak(self.remotes) - others_hold),
-        }
-        (journal.folder / "memory.json").write_text(json.dumps({"format": 1, **figures}, indent=2))
-        for place in ("host", "device"):
-            if measured := figures[f"measured_{place}_bytes"]:
-                planned = figures[f"planned_{place}_bytes"]
-                self.report.note(f"Peak {place} memory: {gib(measured)}, of {gib(planned)} planned.")
+    #: Whether DVC has started the stage, and will record its outputs.
+    is_under_dvc: bool = False
 
 
 @contextmanager
@@ -170,15 +66,6 @@ def _telling_of_outages(report: Reporter) -> Iterator[None]:
         heartbeat.listeners.remove(listen)
 
 
-def _publish(job: Job) -> None:
-    for output in job.outputs:
-        target = job.root / output
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.is_dir():
-            shutil.rmtree(target)
-        shutil.move(job.root / STAGING / output, target)
-
-
 def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
     report.phase("checking inputs", 1, "steps")
     stage, table = STAGES[job.stage], list(STAGES.values())
@@ -193,27 +80,69 @@ def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
     report.advance()
 
 
+def _save_on_notice(checkpoints: Checkpoints, report: Reporter) -> None:
+    try:
+        if stops.state.is_overdue:
+            raise KeyboardInterrupt
+        if step := checkpoints.save_now():
+            report.note(f"Told to stop, so the state after step {step} was saved.")
+    except KeyboardInterrupt:
+        report.warn("Told to stop, and stop_grace_seconds passed before a save. The last checkpoint stays.")
+
+
+def _run_to_the_end(run: Callable[[Context], None], context: Context, attempt: Attempt) -> None:
+    """Run the stage's function. However that ends, keep as much of its progress as can be kept."""
+    checkpoints, patience = context.checkpoints, 0.0
+    try:
+        with stops.grace(context.cluster.stop_grace_seconds):
+            try:
+                run(context)
+                checkpoints.finish()
+            except KeyboardInterrupt:
+                patience = 0 if stops.state.is_requested else INTERRUPT_SECONDS
+                if stops.state.is_requested:
+                    _save_on_notice(checkpoints, context.report)
+                if attempt.worker_set and attempt.worker_set.told:
+                    raise StageFailure(attempt.worker_set.told) from None
+                raise
+    except Exception as error:
+        if stops.state.received:  # a scheduler's signal may have reached the workers too
+            raise KeyboardInterrupt from error
+        writers_are_well = not isinstance(error, StageFailure) or _spares_learners(error.diagnosis, context)
+        patience = context.cluster.stop_grace_seconds * writers_are_well
+        raise
+    finally:
+        checkpoints.close(patience)
+
+
+def _spares_learners(found: Diagnosis, context: Context) -> bool:
+    use = context.uses.get(found.role or "")
+    return use is not None and not use.learns and found.cause not in ("node_lost", "host_oom")
+
+
 def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> Diagnosis | None:
     """Run the stage into the staging folder, restarting after failures. Returns the last failure it recovered from."""
-    journal, staging = Journal(job.root, job.stage), job.root / STAGING
-    run = importlib.import_module(f"{__package__}.{STAGES[job.stage].module}").run
+    stage, journal, staging = STAGES[job.stage], Journal(job.root, job.stage), job.root / STAGING
+    run = importlib.import_module(f"{__package__}.{stage.module}").run
     store = open_store(job.root, settings.cluster)
     place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root))
-    checkpoints = Checkpoints(place, settings.cluster, report)
     found, restarts_left, awaited_nodes = None, settings.cluster.max_restarts, 0
     while True:
         shutil.rmtree(staging, ignore_errors=True)
         with ExitStack() as cleanup:
-            attempt = Attempt(job, settings, report, cleanup)
-            cluster = attempt.plan(awaited_nodes).cluster
+            sources = Sources(job.root, settings.params)
+            attempt = Attempt(job.root, stage.planned(sources), settings, report, cleanup)
+            plan = attempt.plan(awaited_nodes)
+            checkpoints = Checkpoints(place, plan.cluster, report)
             context = Context(
                 stage=job.stage,
                 root=job.root,
                 params=settings.params,
-                cluster=cluster,
+                cluster=plan.cluster,
                 round=load_round(job.root),
-                sources=attempt.sources,
+                sources=sources,
                 uses=attempt.uses,
+                transport=plan.forecast.conditions.transport,
                 report=report,
                 store=store,
                 checkpoints=checkpoints,
@@ -223,14 +152,14 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
                 cleanup=cleanup,
             )
             try:
-                run(context)
-                attempt.record_memory(journal)
+                _run_to_the_end(run, context, attempt)
+                attempt.record_memory(journal, checkpoints.has_saved)
                 attempt.report_seconds()
                 return found
             except StageFailure as failure:
                 found = record_failure(journal, failure.diagnosis)
         report.emit("diagnosis", diagnosis=found.to_json())
-        again = attempt.next_cluster(found) if restarts_left else None
+        again = attempt.next_cluster(found, checkpoints.has_saved) if restarts_left else None
         if again is None:
             raise StageFailure(found)
         report.warn(f"{found}\nStarting again from the last checkpoint.")
@@ -239,32 +168,45 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
         restarts_left -= 1
 
 
+def _make_outputs(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> None:
+    handover.forget(job.root, job.stage)
+    _preflight(job, settings, report)
+    try:
+        with _telling_of_outages(report):
+            found = _run_with_restarts(job, settings, report, inputs)
+        with stops.deferred():
+            if changed := [path for path, value in job.input_hashes().items() if inputs.get(path) != value]:
+                raise RunError(
+                    f"{', '.join(changed)} changed while {job.stage} ran, so its result was not published: DVC would "
+                    "have labelled it with inputs that did not make it. Run again."
+                )
+            handover.keep(job.root, job.stage, job.root / STAGING, inputs)
+    finally:
+        shutil.rmtree(job.root / STAGING, ignore_errors=True)
+    if found:
+        write_failure(job.root, replace(found, recovered=True))
+
+
 def supervise(job: Job, report: Reporter) -> None:
     # The hashes come first: an edit after them is then noticed at the end, whenever the settings were read.
     inputs = job.input_hashes()
     settings = load_settings(job.root)
     consent_to_code(settings.cluster.trust_remote_code)
     require_tracked_links(job.root, job.stage, inputs, report.warn)
-    _preflight(job, settings, report)
-    try:
-        with _telling_of_outages(report):
-            found = _run_with_restarts(job, settings, report, inputs)
-        if changed := [path for path, value in job.input_hashes().items() if inputs.get(path) != value]:
-            raise RunError(
-                f"{', '.join(changed)} changed while {job.stage} ran, so its result was not published: DVC would "
-                "have labelled it with inputs that did not make it. Run again."
-            )
-        _publish(job)
-    finally:
-        shutil.rmtree(job.root / STAGING, ignore_errors=True)
+    handover.forget_recorded(job.root)
+    if job.is_under_dvc and handover.is_finished(job.root, job.stage, inputs):
+        report.note("It had finished when it was cut short, so its result is published again.")
+    else:
+        _make_outputs(job, settings, report, inputs)
+    handover.publish(job.root, job.stage, job.outputs)
+    if not job.is_under_dvc:
+        handover.forget(job.root, job.stage)
     store = replace(open_store(job.root, settings.cluster), patience=0)
     try:
         checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root)).remove()
         prune_abandoned(store, job.stage)
     except (RunError, OSError) as error:  # the result is published, and must not be lost over this
         report.warn(f"The stage's checkpoints were not removed: {error} `rlhf clean` does that.")
-    if found:
-        write_failure(job.root, replace(found, recovered=True))
 
 
 def as_failure(error: Exception, journal: Journal, report: Reporter) -> RlhfError:

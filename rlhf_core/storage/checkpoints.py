@@ -1,18 +1,25 @@
 """A stage's checkpoints in the store. One exists only once its manifest is written."""
 
+import functools
 import hashlib
 import json
+import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..config.cluster import Cluster
 from ..errors import require_format
+from ..runtime import stops
 from ..runtime.events import Reporter
-from .store import Store, checksum
+from ..runtime.threads import in_background
+from .chunks import DamagedError
+from .store import Store
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 #: Checkpoints to keep. If the newest is damaged, the one before it is used.
 KEEP = 2
@@ -21,25 +28,32 @@ ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 class Saveable(Protocol):
-    def save(self, target: Store) -> dict[str, Any]:
-        """Write the state to `target`. Returns what `restore` needs, with each file's checksum under `files`."""
+    def start_save(self, target: Store, in_background: bool) -> dict[str, Any]:
+        """Start writing the state. Returns what `restore` needs, with the files that come last under `indexes`."""
+
+    def finish_save(self, block: bool = True) -> None:
+        """Wait for the writing to end, and raise its error if it had one."""
 
     def restore(self, source: Store, saved: Mapping[str, Any]) -> None: ...
 
+    def reset(self) -> None:
+        """Go back to the model that training started from."""
 
-def _manifest(place: Store) -> dict[str, Any] | None:
-    """Read a checkpoint's manifest and verify its files. None if any part is missing or damaged."""
+
+@dataclass(frozen=True)
+class _Step:
+    number: int
+    state: Any
+    learners: Mapping[str, Saveable]
+
+
+def _manifest(place: Store) -> dict[str, Any]:
     try:
         manifest = json.loads((place / MANIFEST).read_text())
         require_format(f"The checkpoint {place.url}", manifest["format"], FORMAT)
-        for name, saved in manifest["learners"].items():
-            for file, expected in saved["files"].items():
-                with (place / name / file).local_file() as path:
-                    if checksum(path) != expected:
-                        return None
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
-    return manifest
+        return {key: manifest[key] for key in ("step", "state", "learners")}
+    except (ValueError, KeyError, TypeError):
+        raise DamagedError("its manifest cannot be read") from None
 
 
 def open_store(root: Path, cluster: Cluster) -> Store:
@@ -65,41 +79,109 @@ def prune_abandoned(store: Store, stage: str) -> None:
 
 
 class Checkpoints:
+    """The checkpoints of one attempt at a stage. Training goes on while the ranks write one."""
+
     def __init__(self, place: Store, cluster: Cluster, report: Reporter) -> None:
         """Keep checkpoints in `place`. It is named by a hash of the stage's inputs, so other inputs never use it."""
         self.place, self.cluster, self.report = place, cluster, report
         self._saved_at = time.monotonic()
+        #: The last step that was offered, unless it is saved or being saved.
+        self._unsaved: _Step | None = None
+        self._writing: tuple[_Step, Future[None]] | None = None
+        self._abandoned = threading.Event()
+        self.has_saved = False
+
+    def _load(self, place: Store, learners: Mapping[str, Saveable]) -> tuple[int, Any]:
+        self.report.phase("restoring", len(learners), "models")
+        manifest = _manifest(place)
+        for name, learner in learners.items():
+            learner.restore(place / name, manifest["learners"][name])
+            self.report.advance()
+        self.report.note(f"Resuming after step {manifest['step']}.")
+        self._saved_at = time.monotonic()
+        return manifest["step"], manifest["state"]
 
     def restore(self, learners: Mapping[str, Saveable]) -> tuple[int, Any]:
         """Load the newest whole checkpoint. Returns its step and the driver's state, or 0 and None."""
+        is_half_loaded = False
         for place in reversed(self.place.children()):
-            if (place / MANIFEST).exists():
-                self.report.phase("restoring", len(learners), "models")
-                if manifest := _manifest(place):
-                    for name, learner in learners.items():
-                        learner.restore(place / name, manifest["learners"][name])
-                        self.report.advance()
-                    self.report.note(f"Resuming after step {manifest['step']}.")
-                    self._saved_at = time.monotonic()
-                    return manifest["step"], manifest["state"]
-                self.report.warn(f"The checkpoint {place.name} is damaged, so an earlier one is used if there is one.")
+            try:
+                if (place / MANIFEST).exists():
+                    return self._load(place, learners)
+            except DamagedError as error:
+                is_half_loaded = True
+                self.report.warn(
+                    f"The checkpoint {place.name} is damaged ({error}), so an earlier one is used if there is one."
+                )
             place.remove()
+        for learner in learners.values() if is_half_loaded else ():
+            learner.reset()
         return 0, None
 
-    def offer(self, step: int, state: Any, learners: Mapping[str, Saveable]) -> None:
-        """Save a checkpoint if one is due, and delete the older ones. `state` must be JSON."""
+    def offer(self, step: int, state: Any, learners: Mapping[str, Saveable], is_last: bool = False) -> None:
+        """Note a finished step, and start to save it if a checkpoint is due. `state` must be JSON.
+
+        A stop saves the last step that was offered. So until the next one is, `state` and the learners may change
+        only inside `stops.deferred`.
+        """
+        self._unsaved = _Step(step, state, learners)
+        self.finish(block=False)
         every = self.cluster.checkpoint_every_steps
         elapsed = time.monotonic() - self._saved_at
-        too_early = step % every != 0 if every else elapsed < self.cluster.checkpoint_every_seconds
-        if too_early:
+        is_due = step % every == 0 if every else elapsed >= self.cluster.checkpoint_every_seconds
+        if is_due and not is_last:
+            self.report.emit("activity", name="saving")
+            self.start_saving()
+            self.report.emit("activity", name=None)
+
+    def start_saving(self) -> None:
+        """Start to save the last step that was offered, once the save before it has ended."""
+        if (step := self._unsaved) is None:
             return
-        place = self.place / f"step-{step:08d}"
-        self.report.emit("activity", name="saving")
-        saved = {name: learner.save(place / name) for name, learner in learners.items()}
-        manifest = {"format": FORMAT, "time": time.time(), "step": step, "state": state, "learners": saved}
-        (place / MANIFEST).write_text(json.dumps(manifest))
+        with stops.deferred():
+            self.finish()
+            self._unsaved, self.has_saved = None, True
+            place, background = self.place / f"step-{step.number:08d}", self.cluster.checkpoint_in_background
+            saved = {name: each.start_save(place / name, background) for name, each in step.learners.items()}
+            manifest = {"format": FORMAT, "time": time.time(), "step": step.number, "state": step.state}
+            text = json.dumps({**manifest, "learners": saved})
+            self._writing = step, in_background(functools.partial(self._commit, place, saved, text))
+            self._saved_at = time.monotonic()
+
+    def _commit(self, place: Store, saved: Mapping[str, Any], manifest: str) -> None:
+        """Write the manifest once every rank has written its index, and delete the older checkpoints."""
+        pause = 0.01
+        for name, each in saved.items():
+            while not set(each["indexes"]) <= {file.name for file in (place / name).children()}:
+                if self._abandoned.wait(pause):
+                    return
+                pause = min(2.0, 1.3 * pause)
+        (place / MANIFEST).write_text(manifest)
         for old in self.place.children()[:-KEEP]:
             (old / MANIFEST).remove()
             old.remove()
-        self.report.emit("activity", name=None)
-        self._saved_at = time.monotonic()
+
+    def finish(self, block: bool = True) -> None:
+        """Wait until the checkpoint that is being written is whole. Without `block`, only raise its error."""
+        if self._writing is None:
+            return
+        step, committed = self._writing
+        for learner in step.learners.values():
+            learner.finish_save(block)
+        if block or committed.done():
+            committed.result()
+            self._writing = None
+
+    def save_now(self) -> int | None:
+        """Save the last step that was offered, and wait until it is whole. Returns it, if it was not saved already."""
+        self.start_saving()
+        number = self._writing[0].number if self._writing else None
+        self.finish()
+        return number
+
+    def close(self, seconds: float = 0.0) -> None:
+        """Give a checkpoint that is being written this long to become whole. No worker is asked, as one may be dead."""
+        if self._writing:
+            wait([self._writing[1]], seconds)
+            self._abandoned.set()
+            wait([self._writing[1]], 5)

@@ -2,7 +2,9 @@
 
 import errno
 import fcntl
+import functools
 import hashlib
+import os
 import shutil
 import tempfile
 import time
@@ -19,9 +21,12 @@ from fsspec.core import url_to_fs
 from ..errors import RunError, first_line
 from ..runtime.environment import scratch_folder
 from ..runtime.heartbeat import beat
+from ..runtime.threads import side_by_side
 
 #: The activity of a process that is waiting out an outage.
 OUTAGE = "waiting for the store"
+#: Files that one process sends or fetches at a time. One connection to S3 is far slower than the network.
+TRANSFERS = 4
 
 
 def checksum(path: Path) -> int:
@@ -30,6 +35,14 @@ def checksum(path: Path) -> int:
         while block := file.read(2**24):
             value = zlib.crc32(block, value)
     return value
+
+
+def _write_to_disk(data: bytes | memoryview, path: Path) -> None:
+    """Write a file so that it survives a loss of power."""
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _is_outage(error: Exception) -> bool:
@@ -107,28 +120,38 @@ class Store:
     def remove(self) -> None:
         self._do(lambda files, path: files.exists(path) and files.rm(path, recursive=True))
 
+    def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
+        return self._do(lambda files, path: files.cat_file(path, start=start, end=end))
+
     def read_text(self) -> str:
-        return self._do(lambda files, path: files.cat_file(path)).decode()
+        return self.read_bytes().decode()
 
     def _upload(self, source: Path) -> None:
         self._do(lambda files, path: files.put_file(str(source), path, callback=_beating()))
 
     def write_text(self, text: str) -> None:
-        self.write(lambda path: path.write_text(text, encoding="utf-8"))
+        self.write_bytes(text.encode())
 
-    def write(self, writer: Callable[[Path], Any]) -> int:
-        """Have `writer` make this file, which appears whole or not at all. Returns its checksum."""
+    def write_bytes(self, data: bytes | memoryview) -> None:
+        """Write this file straight from memory, and verify that the store has all of it."""
+        if self.is_local:
+            self.write(functools.partial(_write_to_disk, data))
+        else:
+            self._do(lambda files, path: files.pipe_file(path, bytes(data)))
+        if (size := self._do(lambda files, path: files.size(path))) != len(data):
+            raise RunError(f"The store kept {size} of the {len(data)} bytes of {self.url}.")
+
+    def write(self, writer: Callable[[Path], Any]) -> None:
+        """Have `writer` make this file, which appears whole or not at all."""
         folder = Path(self.url).parent if self.is_local else scratch_folder()
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
             path = Path(temporary) / self.name
             writer(path)
-            value = checksum(path)
             if self.is_local:
                 path.replace(self.url)
             else:
                 self._upload(path)
-        return value
 
     @contextmanager
     def local_file(self) -> Iterator[Path]:
@@ -163,9 +186,9 @@ class Store:
         for earlier in self.children():
             if earlier.name.startswith(origin) and earlier != shared:
                 earlier.remove()
-        for path in paths:
-            if not (shared / path.name).exists():
-                (shared / path.name)._upload(path)
+        present = {file.name for file in shared.children()}
+        missing = [path for path in paths if path.name not in present]
+        side_by_side([functools.partial((shared / path.name)._upload, path) for path in missing], TRANSFERS)
         return shared
 
     def fetch(self) -> Path:
@@ -178,8 +201,10 @@ class Store:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for earlier in set(folder.parent.glob(f"{self.name.partition('-')[0]}-*")) - {folder}:
                 shutil.rmtree(earlier, ignore_errors=True)
-            for file in self.children():
-                if not (folder / file.name).exists():
-                    file.copy_to(folder / ".partial")
-                    (folder / ".partial").replace(folder / file.name)
+            missing = [file for file in self.children() if not (folder / file.name).exists()]
+            side_by_side([functools.partial(file._download_into, folder) for file in missing], TRANSFERS)
         return folder
+
+    def _download_into(self, folder: Path) -> None:
+        self.copy_to(partial := folder / f".partial-{self.name}")
+        partial.replace(folder / self.name)

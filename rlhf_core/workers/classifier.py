@@ -24,6 +24,9 @@ class ClassifierWorker:
         self.model = load_whole(AutoModelForSequenceClassification, folder, device.DTYPES[precision])
         self.limit = min(self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 2**20))
 
+    def warnings(self) -> list[str]:
+        return []
+
     def why_padded(self) -> str | None:
         return None
 

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,9 @@ import torch.distributed as dist
 from ..modeling.cpu import library
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+#: The watchdog decides when a wait has lasted too long, and can say whose fault it is.
+COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 #: Options of glibc's `mallopt`.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -29,6 +33,10 @@ def gpu_count() -> int:
 
 def current() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def is_gpu() -> bool:
+    return current().type == "cuda"
 
 
 def set_up(threads: int) -> str:
@@ -116,16 +124,14 @@ def listen(address: str) -> int:
     return _listener.getsockname()[1]
 
 
+def rendezvous(address: str, port: int, rank: int, world: int) -> Any:
+    """Meet the others of a group at the port that its rank 0 has opened with `listen`."""
+    listener = _listener.detach() if _listener and rank == 0 else None
+    return dist.TCPStore(address, port, world, rank == 0, timedelta(minutes=10), master_listen_fd=listener)
+
+
 def join_group(address: str, port: int, rank: int, world: int) -> None:
-    store = dist.TCPStore(
-        address,
-        port,
-        world,
-        is_master=rank == 0,
-        timeout=timedelta(minutes=10),
-        master_listen_fd=_listener.detach() if _listener else None,
-    )
+    store = rendezvous(address, port, rank, world)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), LOCAL_RANK="0", MASTER_ADDR=address, MASTER_PORT=str(port))
-    backend = "nccl" if current().type == "cuda" else "gloo"
-    # The watchdog decides when a wait has lasted too long, and can say whose fault it is.
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timedelta(days=1))
+    backend = "nccl" if is_gpu() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)

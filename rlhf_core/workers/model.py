@@ -1,9 +1,9 @@
 """One rank of a policy, critic, reference or reward model. With optimiser settings it learns, under DeepSpeed."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,12 +18,17 @@ from ..modeling.networks import Network, Output, Policy, Scorer
 from ..modeling.packing import Batch, split_by_budget
 from ..models.adapters import Base, read_adapter
 from ..runtime.heartbeat import beat
+from ..runtime.patches import cpu_adam_error
 from ..runtime.timing import timed
 from ..storage.store import Store
 from . import device, weights
-from .engine import backward, deepspeed_config, move_training_state, start_deepspeed, start_engine
+from .engine import backward, deepspeed_config, move_training_state, start_deepspeed, start_engine, summing_in_fp32
 from .loading import load_model
-from .specs import AnswerOutput, Bucket, ModelSpec, Task
+from .specs import AnswerOutput, ModelSpec, Task
+from .sync import senders
+from .sync.link import Link
+
+T = TypeVar("T")
 
 #: What a rank runs when it has no work left but the others still need it for their collectives.
 FILLER = Group([0], [[0]])
@@ -35,6 +40,12 @@ def _by_answer(groups: Sequence[Group], batch: Batch, output: Output) -> list[li
     return [[next(answers) for _ in group.answers] for group in groups]
 
 
+def _with_beats(micro_batches: Sequence[T]) -> Iterator[T]:
+    for number, micro_batch in enumerate(micro_batches, start=1):
+        beat(f"micro-batch {number} of {len(micro_batches)}")
+        yield micro_batch
+
+
 class ModelWorker:
     @device.passing_through()
     def __init__(self, spec: ModelSpec, precision: str) -> None:
@@ -44,7 +55,7 @@ class ModelWorker:
         uses_engine = self.sharded or spec.optimisation is not None
         if uses_engine:
             start_deepspeed()
-        model = load_model(spec, device.DTYPES[precision], deepspeed_config(spec, precision))
+        model = load_model(spec, device.DTYPES[precision], deepspeed_config(spec, precision, device.is_gpu()))
         self.network: Network = Policy(model) if spec.kind == "policy" else Scorer(model)
         if spec.optimisation is None:
             model.requires_grad_(False)
@@ -65,12 +76,19 @@ class ModelWorker:
 
             self.state = TrainingState(self.engine, spec.ema_decay)
         self.has_stepped = False
+        self.sender: senders.Sender | None = None
         self.kept_outputs: list[list[AnswerOutput]] = []
         self._settle()
         device.release_memory()
 
     def why_padded(self) -> str | None:
         return self.padding_reason
+
+    def warnings(self) -> list[str]:
+        offloads = self.spec.optimisation and "optimizer" in self.spec.layout.offload
+        if offloads and (error := cpu_adam_error()):
+            return [f"DeepSpeed's CPU Adam could not be built, so torch's slower one runs ({error}). Install g++."]
+        return []
 
     def sleep(self) -> None:
         """Move what can be moved to host memory until the next call."""
@@ -95,8 +113,8 @@ class ModelWorker:
         if self.sharded:
             self.engine.empty_partition_cache()
 
-    def _micro_batches(self, groups: Sequence[Group], in_step: bool) -> Iterator[range]:
-        """Yield each micro-batch's indices. With `in_step`, empty ones follow until every rank has had as many."""
+    def _micro_batches(self, groups: Sequence[Group], in_step: bool) -> list[range]:
+        """List each micro-batch's indices. With `in_step`, empty ones follow until every rank has had as many."""
         config = self.network.model.config.get_text_config()
         limit = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
         longest = max((len(g.prompt) + len(answer) for g in groups for answer in g.answers), default=0)
@@ -106,16 +124,14 @@ class ModelWorker:
         count = torch.tensor(len(runs), device=self.device)
         if in_step:
             dist.all_reduce(count, dist.ReduceOp.MAX)
-        for index in range(int(count)):
-            beat(f"micro-batch {index + 1} of {int(count)}")
-            yield runs[index] if index < len(runs) else range(0)
+        return [*runs, *[range(0)] * (int(count) - len(runs))]
 
     @torch.no_grad()
     def infer(self, groups: Sequence[Group], temperature: float, without_adapters: bool) -> list[list[AnswerOutput]]:
         self._wake()
         outputs = []
         with adapters_off(self.network) if without_adapters else nullcontext():
-            for run in self._micro_batches(groups, in_step=self.sharded):
+            for run in _with_beats(self._micro_batches(groups, in_step=self.sharded)):
                 part = [groups[i] for i in run]
                 batch = self.network.batch(part or [FILLER], self.device)
                 outputs += _by_answer(part, batch, self.engine(batch, temperature))
@@ -149,8 +165,10 @@ class ModelWorker:
         """One optimiser step. Returns this rank's share of each statistic."""
         self._wake()
         totals: Counter[str] = Counter()
-        for task in tasks:
-            for run in self._micro_batches([example.group for example in task.examples], in_step=True):
+        runs = [self._micro_batches([example.group for example in task.examples], in_step=True) for task in tasks]
+        passes = [(task, run) for task, own in zip(tasks, runs, strict=True) for run in own]
+        with summing_in_fp32(self.engine, len(passes)):
+            for task, run in _with_beats(passes):
                 totals.update({name: x.item() for name, x in self._backward(task, run, groups_in_step).items()})
         with timed("optimiser", device.finish_work):
             self._optimise(rate)
@@ -175,25 +193,25 @@ class ModelWorker:
         if not self.has_stepped:
             self.engine.backward(0 * self.engine(self.network.batch([FILLER], self.device)).tokens.sum())
             self._optimise(0.0)
-            for state in self.engine.basic_optimizer.state.values():
-                if state:
-                    state["step"].zero_()
 
     def update_average(self) -> None:
-        self._settle()
         self.state.update_average()
 
-    def save(self, target: Store) -> dict[str, Any]:
-        self._make_optimiser_state()
-        self._settle()
-        with device.passing_through():
-            return self.state.save(target)
+    @device.passing_through()
+    def start_save(self, target: Store, token: str, in_background: bool) -> dict[str, Any]:
+        return self.state.start_save(target, token, in_background)
 
-    def restore(self, source: Store, files: list[str], counters: dict[str, Any]) -> None:
+    def finish_save(self, block: bool) -> None:
+        self.state.writer.wait(block)
+
+    @device.passing_through()
+    def load_state(self, source: Store, indexes: list[bytes], saved: Mapping[str, Any]) -> None:
         self._make_optimiser_state()
         self._settle()
-        with device.passing_through():
-            self.state.load(source, files, counters)
+        self.state.load(source, indexes, saved)
+
+    def spread_state(self) -> None:
+        self.state.spread()
 
     @device.passing_through()
     def export(self, target: Store, averaged: bool) -> dict[str, str]:
@@ -211,12 +229,15 @@ class ModelWorker:
             earlier = read_adapter(self.spec.files.fetch())
             target.write((earlier.followed_by(adapter) if earlier else adapter).save)
 
-    def plan_buckets(self, limit: int) -> int:
+    def connect(self, link: Link) -> None:
         self._settle()
-        self.buckets = weights.in_buckets(weights.plain_weights(self.network.model), lambda w: w.size, limit)
-        return len(self.buckets)
+        self.sender = senders.open_sender(self.network.model, link)
 
-    def bucket(self, index: int, file_names: bool) -> Bucket:
-        self._wake()
-        keep = dist.get_rank() == 0
-        return weights.to_bucket(weights.collect(self.network.model, self.buckets[index], keep, file_names))
+    def send_weights(self) -> None:
+        assert self.sender
+        self._settle()
+        if device.is_gpu():  # a sampler on the same GPUs wakes only once every rank has let go of its cached memory
+            device.release_memory()
+            dist.all_reduce(torch.zeros(1, device=self.device))
+            device.finish_work()
+        self.sender.send_weights()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 T = TypeVar("T")
 
@@ -14,13 +14,13 @@ def element_count(parameter: Tensor) -> int:
     return getattr(parameter, "ds_numel", parameter.numel())
 
 
-def gathered(parameters: Sequence[Tensor], changing: bool = False) -> AbstractContextManager[None]:
+def gathered(parameters: Sequence[Tensor]) -> AbstractContextManager[None]:
     """Gather ZeRO-3's shards, so that these parameters are whole inside the block. Every rank has to enter."""
     if not any(hasattr(parameter, "ds_id") for parameter in parameters):
         return nullcontext()
     import deepspeed
 
-    return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0 if changing else None)
+    return deepspeed.zero.GatheredParameters(list(parameters))
 
 
 def in_buckets(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
@@ -33,3 +33,9 @@ def in_buckets(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> l
         buckets[-1].append(item)
         room -= size_of(item)
     return buckets
+
+
+def largest_layer(network: nn.Module) -> int:
+    """Count the elements of the largest of a model's repeated layers."""
+    layers = (layer for module in network.modules() if isinstance(module, nn.ModuleList) for layer in module)
+    return max((sum(map(element_count, layer.parameters())) for layer in layers), default=0)

@@ -1,6 +1,7 @@
 """The driver's side of the workers: it starts them, divides work among ranks and puts the results together."""
 
 import heapq
+import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from ..cluster.group import Pending, WorkerGroup
+from ..cluster.peers import Peers
 from ..cluster.worker_set import WorkerSet
 from ..config.cluster import SamplerRole
 from ..errors import InputError
@@ -15,8 +17,11 @@ from ..modeling.groups import Group, Request, Sample, Sampling
 from ..models.adapters import Base
 from ..planner.uses import role_of
 from ..runtime.events import Reporter
-from ..storage.store import Store
+from ..runtime.threads import side_by_side
+from ..storage.chunks import DamagedError, index_format_1
+from ..storage.store import TRANSFERS, Store
 from .specs import AnswerOutput, ClassifierSpec, ModelSpec, SamplerSpec, Task
+from .sync.link import Link
 
 T = TypeVar("T")
 Spec = ModelSpec | ClassifierSpec | SamplerSpec
@@ -55,12 +60,18 @@ def _added(shares: list[dict[str, float]]) -> dict[str, float]:
 
 
 class RemoteModel:
-    def __init__(self, ranks: WorkerGroup) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: WorkerGroup, spec: ModelSpec, precision: str) -> None:
+        self.ranks, self.spec, self.precision = ranks, spec, precision
+        #: The sampler that its ranks have a way to.
+        self.connected: RemoteSampler | None = None
 
-    def replace(self, spec: ModelSpec, precision: str) -> None:
+    def replace(self, spec: ModelSpec) -> None:
         """Load another model into the same processes."""
-        self.ranks.call(_worker_class(spec), spec, precision).result()
+        self.spec, self.connected = spec, None
+        self.ranks.call(_worker_class(spec), spec, self.precision).result()
+
+    def reset(self) -> None:
+        self.replace(self.spec)
 
     def infer(
         self, groups: Sequence[Group], temperature: float = 1.0, without_adapters: bool = False
@@ -84,14 +95,29 @@ class RemoteModel:
         return statistics, _in_order(self._shards(task), self.ranks.call("take_outputs").result())
 
     def update_average(self) -> None:
-        self.ranks.call("update_average").result()
+        self.ranks.call("update_average", turn=False).result()
 
-    def save(self, target: Store) -> dict[str, Any]:
-        parts = self.ranks.call("save", target).result()
-        return {**parts[0], "files": {name: value for part in parts for name, value in part["files"].items()}}
+    def start_save(self, target: Store, in_background: bool) -> dict[str, Any]:
+        # The token keeps a worker that an earlier attempt left behind from writing over these files.
+        parts = self.ranks.call("start_save", target, uuid.uuid4().hex[:8], in_background, turn=False).result()
+        return {**parts[0], "indexes": [index for part in parts for index in part["indexes"]]}
+
+    def finish_save(self, block: bool = True) -> None:
+        self.ranks.call("finish_save", block, turn=False).result()
+
+    def _indexes(self, source: Store, saved: Mapping[str, Any]) -> list[bytes]:
+        if "files" in saved:  # format 1, whose files the ranks verify between them
+            files, ranks = sorted(saved["files"].items()), len(self.ranks)
+            shares = [(source, dict(files[rank::ranks])) for rank in range(ranks)]
+            return self.ranks.each(f"{index_format_1.__module__}:{index_format_1.__name__}", shares).result()
+        try:
+            return side_by_side([(source / name).read_bytes for name in saved["indexes"]], TRANSFERS)
+        except FileNotFoundError:
+            raise DamagedError("an index is missing") from None
 
     def restore(self, source: Store, saved: Mapping[str, Any]) -> None:
-        self.ranks.call("restore", source, sorted(saved["files"]), saved["counters"]).result()
+        self.ranks.call("load_state", source, self._indexes(source, saved), saved).result()
+        self.ranks.call("spread_state").result()
 
     def export(self, target: Store, averaged: bool = False) -> dict[str, str]:
         parts = self.ranks.call("export", target, averaged).result()
@@ -110,9 +136,9 @@ class RemoteClassifier:
 
 
 class RemoteSampler:
-    def __init__(self, ranks: WorkerGroup, role: SamplerRole) -> None:
-        self.ranks, self.role = ranks, role
-        self.engine = sampler_engine(role)
+    def __init__(self, ranks: WorkerGroup, spec: SamplerSpec) -> None:
+        self.ranks, self.role, self.transport = ranks, spec.role, spec.transport
+        self.engine = sampler_engine(spec.role)
 
     @property
     def capacity(self) -> int:
@@ -129,11 +155,17 @@ class RemoteSampler:
         return samples
 
     def load_weights(self, source: RemoteModel) -> None:
-        count = source.ranks.call("plan_buckets", self.role.sync_bucket_mib * 2**20).result()[0]
-        self.ranks.call("begin_update", turn=False)
-        for index in range(count):
-            source.ranks.relay("bucket", (index, self.engine == "vllm"), self.ranks, "load_bucket")
-        self.ranks.call("finish_update", turn=False).result()
+        """Have the policy's ranks send their weights to the engines. None of them passes through the driver."""
+        self.ranks.finish()
+        if source.connected is not self:
+            role, address = self.role, source.ranks.slots[0].address
+            bucket_bytes, file_names = role.sync_bucket_mib * 2**20, self.engine == "vllm"
+            link = Link(
+                Peers(self.ranks.actors), self.transport, address, role.tensor_parallel, bucket_bytes, file_names
+            )
+            source.ranks.call("connect", link).result()
+            source.connected = self
+        source.ranks.call("send_weights").result()
 
 
 def sampler_engine(role: SamplerRole) -> str:
@@ -183,13 +215,17 @@ def load_workers(
         group, spec = groups[name], specs[name]
         group.call(_worker_class(spec), spec, precision)
         if isinstance(spec, SamplerSpec):
-            remotes[name] = RemoteSampler(group, spec.role)
+            remotes[name] = RemoteSampler(group, spec)
+        elif isinstance(spec, ModelSpec):
+            remotes[name] = RemoteModel(group, spec, precision)
         else:
-            remotes[name] = RemoteModel(group) if isinstance(spec, ModelSpec) else RemoteClassifier(group)
+            remotes[name] = RemoteClassifier(group)
     for name in remotes:
         groups[name].finish()
         if reason := groups[name].call("why_padded", turn=False).result()[0]:
             report.note(f"The {name} runs on padded batches, which is slower, because {reason}.")
+        for warning in sorted({text for own in groups[name].call("warnings", turn=False).result() for text in own}):
+            report.warn(warning)
         groups[name].call(f"{_DEVICE}:keep_freed_memory", turn=False)
         report.advance()
     asked = [groups[name].call(f"{_DEVICE}:missing_kernels_reason", precision, turn=False) for name in remotes]

@@ -1,7 +1,7 @@
 """The interface of a sampler, and the built-in one."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -13,8 +13,9 @@ from ..modeling.layout_check import choose_layout
 from ..modeling.networks import Policy
 from . import device
 from .loading import class_for, load_whole
-from .specs import Bucket, SamplerSpec
-from .weights import from_bucket, plain_weights
+from .specs import SamplerSpec
+from .sync.channels import join_channel
+from .weights import plain_weights
 
 
 class Sampler(Protocol):
@@ -25,11 +26,17 @@ class Sampler(Protocol):
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]: ...
 
-    def begin_update(self) -> None: ...
+    def warnings(self) -> list[str]:
+        return []
 
-    def load_bucket(self, bucket: Bucket) -> None: ...
+    def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
+        """Connect to the policy. Each sync is then the three calls below, which are named as vLLM's are."""
 
-    def finish_update(self) -> None: ...
+    def start_weight_update(self) -> None: ...
+
+    def update_weights(self, info: dict[str, Any]) -> None: ...
+
+    def finish_weight_update(self) -> None: ...
 
     def sleep(self) -> None: ...
 
@@ -51,19 +58,22 @@ class BuiltinSampler(Sampler):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         return generate(self.policy.to(self.device), requests, sampling, self.device)
 
-    def begin_update(self) -> None:
+    def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
+        self.channel = join_channel(info)
+
+    def start_weight_update(self) -> None:
         self.awaited = {weight.name: weight.tensor for weight in plain_weights(self.policy.model)}
 
     @torch.no_grad()
-    def load_bucket(self, bucket: Bucket) -> None:
-        for name, tensor in from_bucket(bucket).items():
+    def update_weights(self, info: dict[str, Any]) -> None:
+        for name, tensor in self.channel.receive(info):
             weight = self.awaited.pop(name)
             if weight.numel():
                 weight.copy_(tensor)
             if weight in self.arranged:
                 self.arranged[weight].load(tensor)
 
-    def finish_update(self) -> None:
+    def finish_weight_update(self) -> None:
         if self.awaited:
             raise RunError(
                 f"The sampler got no new value for {len(self.awaited)} weights, such as {min(self.awaited)}."

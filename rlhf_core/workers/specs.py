@@ -8,6 +8,7 @@ import numpy as np
 from ..config.cluster import Layout, SamplerRole
 from ..config.params import Optimisation
 from ..modeling.groups import Group
+from ..planner.pools import Transport
 from ..storage.store import Store
 
 if TYPE_CHECKING:
@@ -45,6 +46,9 @@ class SamplerSpec:
     role: SamplerRole
     #: The longest prompt and answer together.
     max_length: int
+    transport: Transport = "store"
+    #: A sync comes before each of its turns, so it need not keep its weights while it sleeps.
+    is_always_synced: bool = False
 
 
 @dataclass(frozen=True)

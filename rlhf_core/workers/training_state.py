@@ -1,131 +1,144 @@
 """All that a learner needs to go on: fp32 weights, Adam's moments and the moving average.
 
-It is stored as whole tensors by name, so that it loads on any number of ranks and under any ZeRO stage.
+Each rank owns one run of elements of each flattened parameter, and saves and loads only that. Those runs are ZeRO's
+own partitions. Without ZeRO every rank has everything, and they divide it evenly.
 """
 
-import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed import utils as zero
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..models.building import has_towers
+from ..runtime import patches
 from ..runtime.heartbeat import beat
-from ..runtime.patches import link_moments
+from ..storage.chunks import DamagedError, decode_indexes
 from ..storage.store import Store
-from .parameters import element_count, gathered, in_buckets
+from .parameters import element_count
+from .sharded_files import Slice, SliceWriter, load_slices
 from .stepping import MOMENTS
 
-#: Parameters in one file. Each takes 12 bytes, or 16 with a moving average.
-FILE_ELEMENTS = 2**24
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+@dataclass(frozen=True)
+class _Part:
+    """This rank's `elements` of a parameter. They lie at `offset` in `master`, which the optimiser updates."""
+
+    master: Tensor
+    offset: int
+    elements: range
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """Cut the part out of the master, or out of one of its moments."""
+        return tensor.data.view(-1).narrow(0, self.offset, len(self.elements))
+
+
+def _even_parts(engine: Any, parameters: Mapping[str, Tensor]) -> dict[str, _Part]:
+    masters = {parameter: parameter for parameter in parameters.values()}  # in fp32, each is its own
+    groups = (getattr(engine.optimizer, name, []) for name in ("fp16_groups", "fp32_groups"))
+    for halves, fulls in zip(*groups, strict=True):
+        masters.update(zip(halves, fulls, strict=True))
+    total = sum(parameter.numel() for parameter in parameters.values())
+    first, last = (total * rank // dist.get_world_size() for rank in (dist.get_rank(), dist.get_rank() + 1))
+    parts, position = {}, 0
+    for name, parameter in parameters.items():
+        elements = range(parameter.numel())[max(0, first - position) : max(0, last - position)]
+        parts[name] = _Part(masters[parameter], elements.start, elements)
+        position += parameter.numel()
+    return parts
 
 
 class TrainingState:
     def __init__(self, engine: Any, ema_decay: float | None) -> None:
         self.engine, self.ema_decay = engine, ema_decay
+        self.stage = engine.zero_optimization_stage()
         self.parameters = {name: p for name, p in engine.module.named_parameters() if p.requires_grad}
-        self.files = in_buckets(self.parameters, lambda name: element_count(self.parameters[name]), FILE_ELEMENTS)
-        #: The rank that writes each parameter's state, and keeps its moving average in host memory.
-        self.owner = {name: i % dist.get_world_size() for i, names in enumerate(self.files) for name in names}
+        self.shapes = {name: list(getattr(p, "ds_shape", p.shape)) for name, p in self.parameters.items()}
+        self.totals = {name: element_count(parameter) for name, parameter in self.parameters.items()}
+        if self.stage:
+            self.parts = {name: _Part(*patches.owned_part(engine, p)) for name, p in self.parameters.items()}
+        else:
+            self.parts = _even_parts(engine, self.parameters)
+        self.owned = {name: part for name, part in self.parts.items() if part.elements}
+        #: Of this rank's parts, in host memory.
         self.average: dict[str, Tensor] = {}
-        #: Without ZeRO, each parameter's fp32 twin, or itself in fp32.
-        self.masters: dict[Tensor, Tensor] = {}
-        if not engine.zero_optimization():
-            self.masters = {parameter: parameter for parameter in self.parameters.values()}
-            groups = (getattr(engine.optimizer, name, []) for name in ("fp16_groups", "fp32_groups"))
-            for halves, fulls in zip(*groups, strict=True):
-                self.masters.update(zip(halves, fulls, strict=True))
+        self.writer = SliceWriter()
         self.update_average()
 
-    def _get(self, parameter: Tensor, part: str) -> Tensor:
-        if self.masters:
-            master = self.masters[parameter]
-            return master.data if part == "weight" else self.engine.basic_optimizer.state[master][part]
-        if part == "weight":
-            return zero.safe_get_full_fp32_param(parameter)
-        return zero.safe_get_full_optimizer_state(parameter, part)
+    def _moments(self, part: _Part) -> dict[str, Tensor]:
+        """Adam's moments of a part's master. It has none before its first step."""
+        state = self.engine.basic_optimizer.state.get(part.master, {})
+        return {name: state[name] for name in MOMENTS if name in state}
 
-    @torch.no_grad()
-    def _set(self, parameter: Tensor, part: str, value: Tensor) -> None:
-        if self.masters:
-            self._get(parameter, part).copy_(value)
-        elif part == "weight":
-            zero.safe_set_full_fp32_param(parameter, value)
-        else:
-            zero.safe_set_full_optimizer_state(parameter, value, part)
-        if part == "weight":
-            with gathered([parameter], changing=True):
-                parameter.data.copy_(value)
+    def _slices(self, with_zeros: bool) -> Iterator[tuple[str, Slice]]:
+        for name, part in self.owned.items():
+            values = dict.fromkeys(MOMENTS, torch.zeros(1).expand(len(part.elements))) if with_zeros else {}
+            values |= {kind: part.of(x) for kind, x in {"weight": part.master, **self._moments(part)}.items()}
+            values |= {"average": self.average[name]} if self.average else {}
+            for kind, tensor in values.items():
+                yield f"{name}:{kind}", Slice(tensor, part.elements.start, self.totals[name])
 
     def _loss_scaler(self) -> Any:
         optimizer = self.engine.optimizer
         return getattr(optimizer, "loss_scale_config", None) or getattr(optimizer, "loss_scaler", None)
 
     def update_average(self) -> None:
-        if self.ema_decay is None:
-            return
-        for name, parameter in self.parameters.items():
-            weight = self._get(parameter, "weight")
-            if self.owner[name] == dist.get_rank():
-                weight = weight.to("cpu", copy=True)
-                self.average.setdefault(name, weight).lerp_(weight, 1 - self.ema_decay)
+        for name, part in self.owned.items() if self.ema_decay is not None else ():
+            weight = part.of(part.master).to("cpu", copy=True)
+            self.average.setdefault(name, weight).lerp_(weight, 1 - (self.ema_decay or 0))
 
     def adopt_average(self) -> None:
         """Replace the weights by their moving average, for a last export."""
-        for name, parameter in self.parameters.items():
-            value = self._get(parameter, "weight").to(self.engine.device, copy=True)
-            if name in self.average:
-                value.copy_(self.average[name])
-            dist.broadcast(value, self.owner[name])
-            self._set(parameter, "weight", value)
+        for name, part in self.owned.items():
+            part.of(part.master).copy_(self.average[name])
+        self.spread()
 
-    def save(self, target: Store) -> dict[str, Any]:
-        """Write the state: all ranks gather, the owner writes. Returns this rank's file checksums, and the counters."""
-        link_moments(self.engine)
-        checksums = {}
-        for index, names in enumerate(self.files):
-            beat("saving")
-            mine = self.owner[names[0]] == dist.get_rank()
-            tensors = {}
-            for name in names:
-                for part in ("weight", *MOMENTS):
-                    value = self._get(self.parameters[name], part)
-                    if mine:
-                        tensors[f"{name}:{part}"] = value.cpu().contiguous()
-                if name in self.average:
-                    tensors[f"{name}:average"] = self.average[name]
-            if mine:
-                file = f"{index:05d}.safetensors"
-                checksums[file] = (target / file).write(functools.partial(save_file, tensors))
+    def spread(self) -> None:
+        """Bring the model in line with the ranks' parts, after those have been changed. Every rank has to call it."""
+        if self.stage == 3:
+            for name, part in self.owned.items():
+                self.parameters[name].ds_tensor.data[: len(part.elements)].copy_(part.of(part.master))
+            return
+        owners: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(owners, {name: part.elements for name, part in self.owned.items()})
+        for name, part in self.parts.items():
+            beat("restoring")
+            weight = self.parameters[name].data
+            if part.elements:
+                weight.view(-1)[part.elements.start : part.elements.stop].copy_(part.of(part.master))
+            replicated = [weight] if self.stage else [weight, part.master.data, *self._moments(part).values()]
+            for rank, elements in ((rank, owned[name]) for rank, owned in enumerate(owners) if name in owned):
+                for tensor in replicated:
+                    dist.broadcast(tensor.view(-1)[elements.start : elements.stop], rank)
+
+    def start_save(self, target: Store, token: str, in_background: bool) -> dict[str, Any]:
+        """Start to write this rank's parts. They are read where they lie, so a sleeping learner need not wake."""
+        name = f"{token}-rank-{dist.get_rank():05d}"
+        index = self.writer.start(dict(self._slices(with_zeros=True)), target, name, in_background)
         scaler = self._loss_scaler() if self.engine.fp16_enabled() else None
         steps = max((int(state["step"]) for state in self.engine.basic_optimizer.state.values() if state), default=0)
         counters = {name: getattr(scaler, name) for name in _LOSS_SCALE if hasattr(scaler, name)}
-        return {"files": checksums, "counters": {"steps": steps, **counters}}
+        return {"indexes": [index], "counters": {"steps": steps, **counters}, "shapes": self.shapes}
 
-    def load(self, source: Store, files: list[str], counters: dict[str, Any]) -> None:
-        """Restore a saved state. The optimiser must have taken a step, because it makes its state only then."""
-        link_moments(self.engine)
+    def set_steps(self, steps: int) -> None:
+        for state in filter(None, self.engine.basic_optimizer.state.values()):
+            state["step"] = state["step"].fill_(steps) if isinstance(state["step"], Tensor) else steps
+
+    def load(self, source: Store, indexes: list[bytes], saved: Mapping[str, Any]) -> None:
+        """Read this rank's parts, which `spread` then passes on. The optimiser must have made its state."""
+        if saved.get("shapes", self.shapes) != self.shapes:
+            raise DamagedError("it is of a model with other shapes")
         # The first release built a model with towers either as its text part alone, or whole and with their state.
         current_names = {name.replace(".language_model.", "."): name for name in self.parameters}
-        for file in files:
-            beat("restoring")
-            with (source / file).local_file() as path, safe_open(path, framework="pt") as tensors:
-                for key in sorted(tensors.keys()):
-                    name, _, part = key.rpartition(":")
-                    name = current_names.get(name, name)
-                    if name not in self.parameters and has_towers(self.engine.module.model.config):
-                        continue
-                    if part != "average":
-                        self._set(self.parameters[name], part, tensors.get_tensor(key))
-                    elif name in self.average:
-                        self.average[name].copy_(tensors.get_tensor(key))
-        for state in self.engine.basic_optimizer.state.values():
-            if state:
-                state["step"].fill_(counters["steps"])
+        chunks = []
+        for chunk in decode_indexes(indexes):
+            name, _, kind = chunk.key.rpartition(":")
+            chunks.append(chunk._replace(key=f"{current_names.get(name, name)}:{kind}"))
+        load_slices(dict(self._slices(with_zeros=False)), source, chunks)
+        counters = saved["counters"]
+        self.set_steps(counters["steps"])
         for name in set(_LOSS_SCALE) & set(counters):
             setattr(self._loss_scaler(), name, counters[name])

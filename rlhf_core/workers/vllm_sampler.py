@@ -1,11 +1,8 @@
 """Sampling with vLLM."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from typing import Any
-
-from safetensors.torch import load_file, save_file
 
 from ..modeling.groups import Request, Sample, Sampling
 from ..models.building import has_towers
@@ -14,54 +11,13 @@ from ..models.remote_code import runs_own_code
 from ..runtime.heartbeat import beat
 from . import device
 from .sampler import Sampler
-from .specs import Bucket, SamplerSpec
-from .weights import from_bucket
+from .specs import SamplerSpec
+from .sync.channels import CHANNELS
 
 #: Tokens in a block of the KV cache, at most, on a CPU.
 CPU_BLOCK = 128
 #: Tokens in one forward pass, unless a single prompt needs more.
 CPU_BATCH_TOKENS = 4096
-
-
-class WeightUpdates:
-    """Adds weight updates to vLLM's own workers. They reload layer by layer, so only one bucket is held at a time."""
-
-    vllm_config: Any
-    get_model: Any
-
-    def rlhf_begin_update(self) -> None:
-        from vllm.config import set_current_vllm_config
-        from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
-
-        with set_current_vllm_config(self.vllm_config):
-            initialize_layerwise_reload(self.get_model())
-
-    def rlhf_load_bucket(self, bucket: Bucket | str) -> None:
-        from vllm.config import set_current_vllm_config
-
-        tensors = load_file(bucket) if isinstance(bucket, str) else from_bucket(bucket)
-        with set_current_vllm_config(self.vllm_config):
-            self.get_model().load_weights(tensors.items())
-
-    def rlhf_finish_update(self) -> None:
-        from vllm.config import set_current_vllm_config
-        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
-
-        with set_current_vllm_config(self.vllm_config):
-            finalize_layerwise_reload(self.get_model(), self.vllm_config.model_config)
-        # A CPU's kernel reads the experts in a packed order, which vLLM makes only when it first loads them.
-        for module in self.get_model().modules():
-            kernel = getattr(getattr(module, "quant_method", None), "moe_kernel", None)
-            if kernel and "w13_weight" in module._parameters and module.w13_weight.is_cpu:
-                kernel.fused_experts.process_weights_after_loading(module)
-
-    def rlhf_repack_head(self) -> None:
-        """Rebuild the output head's packed copy. A tied head gets no weight of its own, so a reload leaves it stale."""
-        from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-
-        for module in self.get_model().modules():
-            if isinstance(module, VocabParallelEmbedding):
-                module.quant_method.process_weights_after_loading(module)
 
 
 def _cpu_cache_bytes(spec: SamplerSpec, config: Any, element_bytes: int) -> int:
@@ -76,7 +32,8 @@ def _cpu_cache_bytes(spec: SamplerSpec, config: Any, element_bytes: int) -> int:
 class VllmSampler(Sampler):
     def __init__(self, spec: SamplerSpec, precision: str) -> None:
         self.on_cpu = device.gpu_count() == 0
-        self.split = spec.role.tensor_parallel > 1
+        # Level 1 copies the weights to the host, and level 2 drops them.
+        self.sleep_level = 2 if spec.is_always_synced else 1
         # The engine stays in this process, where the monitor sees it and weights reach it without another copy.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         defaults = {
@@ -93,7 +50,11 @@ class VllmSampler(Sampler):
         length = spec.max_length if rotary else min(spec.max_length, config.max_position_embeddings)
         os.environ.update({**defaults, "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1", **os.environ})
         from vllm import LLM
+        from vllm.config import WeightTransferConfig
 
+        from .sync import vllm_backend
+
+        backend = vllm_backend.NAME if spec.transport in CHANNELS else spec.transport
         memory: dict[str, float]
         if self.on_cpu:
             memory = {"enforce_eager": True, "kv_cache_memory_bytes": _cpu_cache_bytes(spec, config, dtype.itemsize)}
@@ -113,8 +74,9 @@ class VllmSampler(Sampler):
             max_num_seqs=spec.role.batch_size,
             enable_prefix_caching=True,
             tensor_parallel_size=spec.role.tensor_parallel,
-            distributed_executor_backend="mp" if self.split else "uni",
-            worker_extension_cls=f"{__name__}.{WeightUpdates.__name__}",
+            distributed_executor_backend="mp" if spec.role.tensor_parallel > 1 else "uni",
+            weight_transfer_config=WeightTransferConfig(backend=backend),
+            worker_extension_cls=f"{vllm_backend.__name__}.{vllm_backend.Registration.__name__}",
             **memory,
         )
         self.sleeping: set[str] = set()
@@ -125,7 +87,7 @@ class VllmSampler(Sampler):
     def sleep(self) -> None:
         if not self.sleeping:
             device.peak_bytes()
-            self.llm.sleep(level=1)
+            self.llm.sleep(level=self.sleep_level)
             self.sleeping = {"weights", "kv_cache"}
 
     def _wake(self, *parts: str) -> None:
@@ -135,6 +97,7 @@ class VllmSampler(Sampler):
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         from vllm import SamplingParams
+        from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
 
         self._wake("weights", "kv_cache")
@@ -152,7 +115,7 @@ class VllmSampler(Sampler):
                     detokenize=False,
                     output_kind=RequestOutputKind.FINAL_ONLY,
                 )
-                engine.add_request(f"{i}.{j}", {"prompt_token_ids": request.prompt}, settings)
+                engine.add_request(f"{i}.{j}", tokens_input(request.prompt), settings)
         samples = {}
         while engine.has_unfinished_requests():
             beat("sampling")
@@ -162,20 +125,16 @@ class VllmSampler(Sampler):
                 samples[result.request_id] = Sample(tokens, log_probs)
         return [[samples[f"{i}.{j}"] for j in range(len(request.seeds))] for i, request in enumerate(requests)]
 
-    def begin_update(self) -> None:
+    def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
+        self.llm.init_weight_transfer_engine({"init_info": info})
+
+    def start_weight_update(self) -> None:
         self._wake("weights")
-        self.llm.collective_rpc("rlhf_begin_update")
+        self.llm.start_weight_update()
 
-    def load_bucket(self, bucket: Bucket) -> None:
-        if not self.split:
-            self.llm.collective_rpc("rlhf_load_bucket", args=(bucket,))
-            return
-        # vLLM's message queue is made for small messages, so its other processes read the bucket from a file.
-        with tempfile.TemporaryDirectory() as folder:
-            save_file(from_bucket(bucket), path := f"{folder}/bucket.safetensors")
-            self.llm.collective_rpc("rlhf_load_bucket", args=(path,))
+    def update_weights(self, info: dict[str, Any]) -> None:
+        self.llm.update_weights({"update_info": info})
 
-    def finish_update(self) -> None:
-        self.llm.collective_rpc("rlhf_finish_update")
-        self.llm.collective_rpc("rlhf_repack_head")
+    def finish_weight_update(self) -> None:
+        self.llm.finish_weight_update()
         self.llm.reset_prefix_cache()

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -16,11 +17,13 @@ from ..modeling.lora import adapted_layers
 from ..modeling.nf4 import Nf4Linear
 from ..models.adapters import Adapter, Base
 from ..runtime.heartbeat import beat
+from ..runtime.threads import in_background
 from ..storage.store import Store
 from .parameters import element_count, gathered, in_buckets
 from .specs import Bucket
 
 SHARD_BYTES = 2**31
+HOST = torch.device("cpu")
 #: The factors of the adapter in training, and of those that earlier stages trained.
 _LOW_RANK = re.compile(r"\.lora_|\.earlier_(down|up)$")
 
@@ -48,14 +51,14 @@ class Weight:
         return elements * self.tensor.element_size()
 
     @torch.no_grad()
-    def whole(self, keep: bool) -> Tensor | None:
-        """Return the full weight on the host, with LoRA merged. A rank without `keep` only helps to gather it."""
+    def whole(self, keep: bool, place: torch.device = HOST) -> Tensor | None:
+        """Return the full weight, with LoRA merged. A rank without `keep` only helps to gather it."""
         beat(f"gathering {self.name}")
         with gathered(list(self.layer.parameters()) if self.layer else [self.tensor]):
             if not keep:
                 return None
             value = _merged(self.layer).to(self.tensor.dtype) if self.layer else self.tensor.detach()
-            return value.to("cpu", copy=hasattr(self.tensor, "ds_id"))
+            return value.to(place, copy=hasattr(self.tensor, "ds_id"))
 
 
 def plain_weights(model: Any) -> list[Weight]:
@@ -83,9 +86,11 @@ def trained_adapter(model: Any, base: Base, alpha: float, keep: bool) -> Adapter
     return Adapter(base, alpha, cast(Any, factors), score) if keep else None
 
 
-def collect(model: Any, weights: Sequence[Weight], keep: bool, file_names: bool) -> dict[str, Tensor]:
+def collect(
+    model: Any, weights: Sequence[Weight], keep: bool, file_names: bool, place: torch.device = HOST
+) -> dict[str, Tensor]:
     """Gather weights by name. `file_names` gives the names and shapes of checkpoints and vLLM (a tensor per expert)."""
-    tensors = {weight.name: tensor for weight in weights if (tensor := weight.whole(keep)) is not None}
+    tensors = {weight.name: tensor for weight in weights if (tensor := weight.whole(keep, place)) is not None}
     return revert_weight_conversion(model, tensors) if file_names and tensors else tensors
 
 
@@ -103,25 +108,36 @@ def from_bucket(bucket: Bucket) -> dict[str, Tensor]:
     }
 
 
+def _write_shard(tensors: dict[str, Tensor], target: Store) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.numel():
+            raise RunError(f"The weight {name} came out empty, so the model was not published.")
+        if tensor.is_floating_point() and not all(map(torch.isfinite, tensor.aminmax())):  # with no copy
+            raise RunError(f"The weight {name} is NaN or infinite, so the model was not published.")
+    # Experts can be views of one fused tensor, which safetensors refuses.
+    own = {n: t if t._base is None else t.clone(memory_format=torch.contiguous_format) for n, t in tensors.items()}
+    target.write(functools.partial(save_file, own, metadata={"format": "pt"}))
+
+
 def export(model: Any, target: Store, rank: int, world: int, sharded: bool) -> dict[str, str]:
-    """Write the model as safetensors shards, the ranks taking turns. Returns the file of each tensor of this rank."""
+    """Write the model as safetensors shards, and return the file of each tensor of this rank.
+
+    The shards are dealt out to the ranks. Each writes its own while it helps to gather the others'.
+    """
     weights = plain_weights(model)
     total = sum(weight.size for weight in weights)
     shards = in_buckets(weights, lambda w: w.size, min(SHARD_BYTES, total // (4 * world)) if sharded else SHARD_BYTES)
-    written = {}
+    written: dict[str, str] = {}
+    writing: Future[None] | None = None
     for index, shard in enumerate(shards):
-        tensors = collect(model, shard, keep=index % world == rank, file_names=True)
-        for name, tensor in tensors.items():
-            if not tensor.numel():
-                raise RunError(f"The weight {name} came out empty, so the model was not published.")
-            if tensor.is_floating_point() and not all(map(torch.isfinite, tensor.aminmax())):  # with no copy
-                raise RunError(f"The weight {name} is NaN or infinite, so the model was not published.")
-        if tensors:
+        is_own = index % world == rank
+        if is_own and writing:  # so that a rank holds one shard at a time
+            writing.result()
+        if tensors := collect(model, shard, keep=is_own, file_names=True):
             file = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else "model.safetensors"
-            # Experts can be views of one fused tensor, which safetensors refuses.
-            own = {
-                n: t if t._base is None else t.clone(memory_format=torch.contiguous_format) for n, t in tensors.items()
-            }
-            (target / file).write(functools.partial(save_file, own, metadata={"format": "pt"}))
+            writing = in_background(functools.partial(_write_shard, tensors, target / file))
             written.update(dict.fromkeys(tensors, file))
+        del tensors
+    if writing:
+        writing.result()
     return written

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..config.files import load_settings
 from ..errors import InputError
 from ..rounds.history import read_outcomes, tag_of
+from ..stages.handover import forget_recorded
 from ..stages.inputs import essential_inputs
 from ..storage.access import probe_store
 from ..storage.checkpoints import checkpoint_place, open_store
@@ -13,7 +14,8 @@ from ..storage.journal import workspace_lock
 from .git import tags
 from .graph import input_hashes
 from .scaffold import stage_names
-from .versioning import collect_garbage, has_remote, probe_remote
+from .versioning import collect_garbage, free_uploaded, has_remote, probe_remote
+from .weight_links import share_weights
 
 
 def clean(root: Path, on_remote: bool) -> tuple[int, int]:
@@ -30,15 +32,26 @@ def clean(root: Path, on_remote: bool) -> tuple[int, int]:
             probe_remote(root)
         store = open_store(root, load_settings(root).cluster)
         probe_store(store)
-        unwanted = [place for name in ("models", "exports") for place in (store / name).children()]
+        unwanted = [place for name in ("models", "exports", "checks") for place in (store / name).children()]
         for stage in stage_names(root):
             places = (store / "checkpoints" / stage).children()
             if not places:
                 continue
             with suppress(InputError):  # an input is missing, so nothing of this stage can be resumed now
-                resumable = checkpoint_place(store, stage, essential_inputs(stage, input_hashes(root, stage)))
+                resumable = checkpoint_place(store, stage, essential_inputs(stage, input_hashes(root, stage), root))
                 places = [place for place in places if place != resumable]
             unwanted += places
         for place in unwanted:
             place.remove()
+        forget_recorded(root)
+        share_weights(root)
         return len(unwanted), collect_garbage(root, on_remote)
+
+
+def free_old_rounds(root: Path) -> int:
+    """Delete the local copies of earlier rounds that DVC's remote holds. Returns the bytes freed."""
+    with workspace_lock(root, "run"), workspace_lock(root, "stage"):
+        if not has_remote(root):
+            return 0
+        probe_remote(root)
+        return free_uploaded(root)

@@ -15,11 +15,11 @@ from typing import Any
 from .. import __version__
 from ..config.files import PARAMS_FILE, load_settings
 from ..config.later_settings import without_unused
-from ..config.yaml_files import read_yaml
 from ..errors import InputError
 from ..models.remote_code import consent_to_code
 from ..runtime.environment import scratch_folder
 from ..runtime.events import Reporter
+from ..stages.handover import locked_inputs
 from .graph import freshness, input_hashes, locked_outputs, open_repository
 
 SUMMARY = "metrics/prepare.json"
@@ -81,17 +81,12 @@ def _inputs_of(kinds: set[str], inputs: Mapping[str, Any]) -> dict[str, Any]:
     return own | {PARAMS_FILE: params}
 
 
-def _locked_inputs(root: Path) -> dict[str, Any]:
-    record = read_yaml(root / "dvc.lock")["stages"]["prepare"]
-    return json.loads(json.dumps({each["path"]: each["md5"] for each in record["deps"]} | dict(record["params"])))
-
-
 def keep_earlier_tokens(root: Path) -> list[str]:
     """After `prepare` has run, put back from DVC's cache what it changed unasked. Returns a warning for each kind."""
     outputs = locked_outputs(root, "prepare")
     if SUMMARY not in outputs:
         return []
-    then, now = _locked_inputs(root), input_hashes(root, "prepare")
+    then, now = locked_inputs(root, "prepare"), input_hashes(root, "prepare")
     with open_repository(root) as repository:
         cache = repository.cache.local
 

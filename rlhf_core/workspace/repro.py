@@ -1,23 +1,29 @@
 """Running one stage through DVC, which decides whether it has to run."""
 
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from ..config.files import load_settings
 from ..diagnostics.diagnosis import StageFailure
 from ..diagnostics.failures import begin_run, record_lost_driver
 from ..errors import InputError, error_for
+from ..runtime import stops
 from ..runtime.events import Event
 from ..runtime.processes import descendants, end_processes, ending_with_us
+from ..stages.handover import forget_recorded
 from ..storage.journal import Journal
 from .graph import locked_outputs, open_repository
+from .weight_links import share_weights
 
 #: Tells a stage that a flow shows its progress, and which stages that flow will run after it.
 PLANNED_STAGES = "RLHF_PLANNED_STAGES"
@@ -38,19 +44,36 @@ def _is_unchanged(root: Path, stage: str) -> bool:
     return False
 
 
-def _follow(process: subprocess.Popen[bytes], journal: Journal, listener: Callable[[Event], None]) -> list[Event]:
-    events = []
-    with journal.events.open("rb") as file:
-        while True:
+class _Follower:
+    """Reads a stage's events as it writes them."""
+
+    def __init__(self, journal: Journal, listener: Callable[[Event], None]) -> None:
+        self.journal, self.listener = journal, listener
+        self.events: list[Event] = []
+        self._position = 0
+
+    def until_end_of(self, process: subprocess.Popen[bytes], seconds: float = math.inf) -> None:
+        deadline, has_ended = time.monotonic() + seconds, False
+        while not has_ended and time.monotonic() < deadline:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.1)
             has_ended = process.returncode is not None
-            while (line := file.readline()).endswith(b"\n"):
-                events.append(json.loads(line))
-                listener(events[-1])
-            file.seek(-len(line), os.SEEK_CUR)
-            if has_ended:
-                return events
+            with self.journal.events.open("rb") as file:
+                file.seek(self._position)
+                while (line := file.readline()).endswith(b"\n"):
+                    self._position += len(line)
+                    self.events.append(json.loads(line))
+                    self.listener(self.events[-1])
+
+
+def _give_notice(process: subprocess.Popen[bytes], follower: _Follower, seconds: float) -> None:
+    """Pass a SIGTERM on to the stage alone, and wait while it saves. DVC then ends by itself."""
+    progress = follower.journal.progress()
+    if progress.get("state") == "running":
+        with suppress(ProcessLookupError):
+            os.kill(progress["start"]["pid"], signal.SIGTERM)
+        follower.until_end_of(process, seconds)
+        follower.journal.wait_until_idle(seconds)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -75,6 +98,7 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
         begin_run(journal)
     if _is_unchanged(root, stage):
         return "unchanged"
+    grace = load_settings(root).cluster.stop_grace_seconds
     with journal.dvc_log.open("wb") as log:
         process = subprocess.Popen(
             _dvc("repro", "--single-item", stage),
@@ -85,9 +109,16 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+    follower = _Follower(journal, listener)
+    events = follower.events
     try:
         with ending_with_us([-process.pid]):
-            events = _follow(process, journal, listener)
+            follower.until_end_of(process)
+    except BaseException as error:
+        # Inside a flow, Prefect raises an exception of its own for SIGTERM.
+        if not isinstance(error, KeyboardInterrupt) or stops.state.received in stops.NOTICES:
+            _give_notice(process, follower, grace + GRACE_SECONDS)
+        raise
     finally:
         if process.returncode != 0:
             _stop(process)
@@ -98,6 +129,8 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
                 subprocess.run(_dvc("checkout", "--allow-missing", *missing), cwd=root, capture_output=True)
     said = journal.dvc_log.read_text(errors="replace")
     if process.returncode == 0:
+        forget_recorded(root)
+        share_weights(root)
         return "ran" if events else "restored" if "is cached" in said else "unchanged"
     if events and events[-1]["kind"] == "end" and process.returncode > 0 and events[-1]["exit_code"]:
         raise error_for(events[-1]["exit_code"])(events[-1]["message"])

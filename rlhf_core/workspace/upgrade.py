@@ -134,7 +134,8 @@ def upgrade(root: Path) -> list[str]:
         return []
     with workspace_lock(root, "stage", wait=10):  # plain `dvc repro` holds only this one
         steps = pending_steps(root)
-        kept = corrections(root) if workspace_format(root) < FORMAT else []
+        was_older = workspace_format(root) < FORMAT
         for step in steps:
             step.apply()
+        kept = corrections(root) if was_older else []
     return [*(step.description for step in steps), *kept]

@@ -11,6 +11,7 @@ from ..rounds.history import Pointer
 from ..storage.access import probing
 from .git import untrack
 from .graph import open_repository
+from .weight_links import link_before_checkout
 
 RAW = "data/raw"
 _SECRET = re.compile(
@@ -63,6 +64,7 @@ def pin(root: Path, path: str, pointer: Pointer | None) -> None:
         file.parent.mkdir(exist_ok=True)
         write_yaml(file, document)
     with open_repository(root) as repository:
+        link_before_checkout(repository, root / path, pointer)
         with suppress(DvcException):
             repository.checkout([str(file)], force=True)
             return
@@ -115,3 +117,21 @@ def collect_garbage(root: Path, on_remote: bool) -> int:
         before = size()
         repository.gc(workspace=True, all_tags=True, all_branches=True, all_experiments=True, cloud=on_remote)
         return before - size()
+
+
+def _used_hashes(repository: Any, **scope: bool) -> set[str]:
+    used = repository.used_objs(force=True, **scope)
+    return {each.value for hashes in used.values() for each in hashes if each.name == "md5" and not each.isdir}
+
+
+def free_uploaded(root: Path) -> int:
+    """Delete from the cache the files of earlier commits that the remote holds whole. Returns the bytes freed."""
+    with open_repository(root) as repository:
+        cache, remote = repository.cache.local, repository.cloud.get_remote_odb()
+        freed = 0
+        for md5 in _used_hashes(repository, all_tags=True, all_branches=True) - _used_hashes(repository):
+            file, uploaded = Path(cache.oid_to_path(md5)), remote.oid_to_path(md5)
+            if file.exists() and remote.fs.exists(uploaded) and remote.fs.size(uploaded) == file.stat().st_size:
+                freed += file.stat().st_size
+                file.unlink()
+        return freed

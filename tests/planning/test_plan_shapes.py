@@ -15,7 +15,7 @@ from rlhf_core.modeling.lora import add_adapters
 from rlhf_core.planner import activations, measuring, model_memory, sampler_memory
 from rlhf_core.planner.measuring import shape_of
 from rlhf_core.planner.model_shape import adapter_sizes
-from rlhf_core.workers import engine, stepping, training_state, vllm_sampler, weights
+from rlhf_core.workers import engine, sharded_files, stepping, vllm_sampler, weights
 
 TINY = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
@@ -112,7 +112,8 @@ def test_a_config_is_built_once_however_many_remedies_are_tried(tmp_path, monkey
 
 def test_limits_are_those_of_the_workers():
     assert model_memory.BUCKET_ELEMENTS == engine.BUCKET_ELEMENTS
-    assert model_memory.FILE_ELEMENTS == training_state.FILE_ELEMENTS
+    assert model_memory.FILE_ELEMENTS == sharded_files.FILE_ELEMENTS
+    assert model_memory.MOST_PREFETCHED == engine.MOST_PREFETCHED
     assert model_memory.PIECE_ELEMENTS[False] == stepping.PIECE_ELEMENTS_CPU
     assert model_memory.PIECE_ELEMENTS[True] == stepping.PIECE_ELEMENTS_DEVICE
     assert model_memory.SHARD_BYTES == weights.SHARD_BYTES

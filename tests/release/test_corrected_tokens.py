@@ -1,5 +1,7 @@
 """Where this release tokenises an old workspace's data otherwise, it says so, and retrains nothing unasked."""
 
+import shutil
+
 from model_kit import save_model
 from tokenizer_kit import tiny_tokenizer
 from workspace_kit import command, metrics, write_rows
@@ -31,7 +33,8 @@ def test_old_tokens_stay_until_their_own_inputs_change_or_the_user_asks(release,
     assert metrics(root, "prepare")["sft"]["prepared_by"] == "0.1.0"
 
     (root / "metrics/prepare.json").unlink()
-    assert "data/prepared/sft stays" in command(root, "dvc", "repro", "--no-run-cache", "prepare")
+    shutil.rmtree(root / ".dvc/cache/runs")
+    assert "data/prepared/sft stays" in command(root, "dvc", "repro", "prepare")
 
     assert "stays" not in command(root, "dvc", "repro", "--force", "--single-item", "prepare")
     assert input_hashes(root, "sft") != before

@@ -11,12 +11,12 @@ from rlhf_core.stages.fitting import batch_rows
 from rlhf_core.workers.remote import RemoteModel
 
 
-class Stop(BaseException):
+class Stop(KeyboardInterrupt):
     pass
 
 
 def stop_after(workers, root, stage, saves, settings=None):
-    """Run until that many more checkpoints are whole."""
+    """Run until that many more checkpoints have been begun. Ctrl-C lets the last become whole."""
     count = 0
 
     def listener(event):
@@ -75,15 +75,15 @@ def test_four_ppo_steps_equal_two_and_two_even_when_a_save_fails_between_policy_
     ppo = {"steps": 4, "kl_target": 0.01, "kl_horizon": 32, "normalise_reward": True, "ptx_coef": 0.1, "ema_decay": 0.5}
     workers.run(root, "ppo", settings={"ppo": ppo})
     expected, average = result(root, "ppo"), weights(root / "models/ppo/ema")
-    save = RemoteModel.save
+    save = RemoteModel.start_save
 
-    def failing(self, target):
+    def failing(self, target, in_background):
         if target.url.endswith("step-00000003/critic"):
             raise Stop
-        return save(self, target)
+        return save(self, target, in_background)
 
     with monkeypatch.context() as patch:
-        patch.setattr(RemoteModel, "save", failing)
+        patch.setattr(RemoteModel, "start_save", failing)
         stop_after(workers, root, "ppo", 3)
     assert resumed_after(workers.run(root, "ppo")) == 2
     assert_identical(result(root, "ppo"), expected)
@@ -123,16 +123,26 @@ def test_a_changed_cluster_file_resumes_and_an_edited_row_starts_afresh(workers,
     assert resumed_after(workers.run(root, "prepare", "sft")) is None
 
 
-@pytest.mark.parametrize("damaged", ["manifest.json", "policy/00000.safetensors"])
+@pytest.mark.parametrize("damaged", ["manifest.json", "policy/*1-0.bin", "policy/*0.index.json.gz"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(workers, root, damaged):
     workers.run(root, "sft", settings={"sft.max_steps": 5})
     expected = result(root, "sft")
     stop_after(workers, root, "sft", 3)
     kept = sorted(root.glob(".rlhf/store/checkpoints/sft/*/step-*"))
     assert [path.name for path in kept] == ["step-00000002", "step-00000003"]
-    (kept[1] / damaged).write_bytes((kept[1] / damaged).read_bytes()[:-4] + b"oops")
+    (file,) = kept[1].glob(damaged)
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
     events = workers.run(root, "sft")
     assert resumed_after(events) == 2 and any("damaged" in event.get("text", "") for event in events)
+    assert_identical(result(root, "sft"), expected)
+
+
+def test_nothing_of_a_damaged_checkpoint_stays_when_there_is_no_other(workers, root):
+    workers.run(root, "sft", settings={"sft.max_steps": 3})
+    expected = result(root, "sft")
+    stop_after(workers, root, "sft", 1)
+    next(root.glob(".rlhf/store/checkpoints/sft/*/*/policy/*1-0.bin")).unlink()
+    assert resumed_after(workers.run(root, "sft")) is None
     assert_identical(result(root, "sft"), expected)
 
 

@@ -13,7 +13,7 @@ from rlhf_core.models.files import write_weight_index
 from rlhf_core.storage.store import Store
 from rlhf_core.workers import weights
 
-from .state_kit import LAYOUTS, imitate, layout_name, state_of
+from .state_kit import LAYOUTS, imitate, layout_name, save, state_of
 
 GROUPS = random_groups((3, 4), (2, 9), (6, 2))
 
@@ -35,6 +35,14 @@ def alone(model):
     return torch.cat([plain_log_probs(model, group.prompt, group.answers[0]) for group in GROUPS])
 
 
+def sync_gap(policy, sampler):
+    requests = [Request(group.prompt, [1, 2]) for group in GROUPS]
+    samples = sampler.generate(requests, Sampling(6, 0.5, []))
+    groups = [Group(r.prompt, [s.tokens for s in drawn]) for r, drawn in zip(requests, samples, strict=True)]
+    claimed = torch.tensor([x for drawn in samples for sample in drawn for x in sample.log_probs])
+    return (log_probs(policy, groups, temperature=0.5) - claimed).abs().max()
+
+
 @pytest.mark.parametrize(("zero_stage", "rank"), [(0, 0), (3, 0), (0, 4), (3, 4)])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_architecture_trains_samples_and_exports(workers, tmp_path, architecture, zero_stage, rank):
@@ -49,29 +57,23 @@ def test_each_architecture_trains_samples_and_exports(workers, tmp_path, archite
         torch.testing.assert_close(log_probs(policy, without_adapters=True), start, atol=1e-4, rtol=0)
         assert policy.step(imitate(GROUPS), 0.01).result()["loss"] > policy.step(imitate(GROUPS), 0.01).result()["loss"]
 
-    sampler, requests = workers.sampler(folder), [Request(group.prompt, [1, 2]) for group in GROUPS]
-
-    def gap():
-        samples = sampler.generate(requests, Sampling(6, 0.5, []))
-        groups = [Group(r.prompt, [s.tokens for s in drawn]) for r, drawn in zip(requests, samples, strict=True)]
-        claimed = torch.tensor([x for drawn in samples for sample in drawn for x in sample.log_probs])
-        return (log_probs(policy, groups, temperature=0.5) - claimed).abs().max()
-
-    assert gap() > 0.01
+    sampler = workers.sampler(folder)
+    assert sync_gap(policy, sampler) > 0.01
     sampler.load_weights(policy)
-    assert gap() < 1e-4
+    assert sync_gap(policy, sampler) < 1e-4
 
 
-def test_weights_travel_in_bounded_buckets(workers, tmp_path):
+@pytest.mark.parametrize("transport", ["store", "gloo"])
+def test_weights_travel_in_buckets_and_none_may_be_left_out(workers, tmp_path, transport):
     folder = save_model(tmp_path, hidden_size=256, intermediate_size=512)
-    policy, sampler = workers.load(folder, zero_stage=3), workers.sampler(folder)
-    count = policy.ranks.call("plan_buckets", 2**20).result()[0]
-    buckets = [policy.ranks.call("bucket", index, False).result()[0] for index in range(count)]
-    assert count >= 5 and all(sum(raw.nbytes for raw, _, _ in bucket.values()) <= 2**20 for bucket in buckets)
-    sampler.ranks.call("begin_update").result()
-    sampler.ranks.call("load_bucket", buckets[0]).result()
+    policy, sampler = workers.load(folder, zero_stage=3), workers.sampler(folder, transport=transport)
+    policy.step(imitate(GROUPS), 0.01).result()
+    assert sync_gap(policy, sampler) > 0.01
+    sampler.load_weights(policy)
+    assert sync_gap(policy, sampler) < 1e-3
+    sampler.ranks.call("start_weight_update").result()
     with pytest.raises(RunError, match="no new value"):
-        sampler.ranks.call("finish_update").result()
+        sampler.ranks.call("finish_weight_update").result()
 
 
 def test_an_overfitted_model_stops_although_padding_is_eos(workers, tmp_path):
@@ -145,7 +147,7 @@ def test_a_checkpoint_resumes_bit_for_bit_and_sleep_changes_nothing(workers, tmp
 
     policy = workers.load(folder, **options)
     advance(policy)
-    saved = policy.save(place)
+    saved = save(policy, place)
     advance(policy)
     expected = state_of(policy)
     policy = workers.load(folder, **options)
@@ -162,7 +164,7 @@ def test_a_checkpoint_resumes_on_other_ranks_and_another_zero_stage(workers, tmp
     optimisation = {"lora": {"rank": rank}}
     policy = workers.load(folder, ranks=first[0], zero_stage=first[1], optimisation=optimisation)
     policy.step(imitate(GROUPS), 0.01).result()
-    saved = policy.save(place)
+    saved = save(policy, place)
     policy.step(imitate(GROUPS), 0.01).result()
     expected = state_of(policy)
     policy = workers.load(folder, ranks=second[0], zero_stage=second[1], optimisation=optimisation)

@@ -1,0 +1,43 @@
+"""The workspace's real job, whose layout the check copies and whose sizes give its measurements a meaning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..config.cluster import Cluster
+from ..config.files import Settings
+from ..config.hardware import NodeSpec
+from ..planner.plan import plan_stages, size_text
+from ..stages.sources import Sources
+from ..stages.table import STAGES
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    #: The stage with the largest checkpoint, and the cluster with that stage's layouts.
+    stage: str
+    cluster: Cluster
+    roles: tuple[str, ...]
+    checkpoint_bytes: int
+    model_bytes: int
+
+
+def planned_job(root: Path, settings: Settings, nodes: Sequence[NodeSpec]) -> PlannedJob | None:
+    """Plan the stages for these nodes. None if no stage trains."""
+    sources = Sources(root, settings.params, ahead=True)
+    plans = plan_stages(root, settings, [stage.planned(sources) for stage in STAGES.values()], nodes)
+    largest = max(plans, key=lambda plan: (plan.checkpoint_bytes, len(plan.forecast.workload.models)))
+    if not largest.checkpoint_bytes:
+        return None
+    roles = tuple(dict.fromkeys(model.role for plan in plans for model in plan.forecast.workload.models))
+    return PlannedJob(largest.stage, largest.cluster, roles, largest.checkpoint_bytes, largest.disk.model_bytes)
+
+
+def rate_text(rate: float) -> str:
+    return f"{size_text(rate)}/s"
+
+
+def time_text(what: str, size: float, rate: float) -> str:
+    seconds = size / rate
+    duration = f"{seconds / 60:,.0f} min" if seconds >= 120 else f"{seconds:.1f} s"
+    return f" At that rate, {what} ({size_text(size)}) takes {duration}."

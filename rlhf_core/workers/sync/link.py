@@ -1,0 +1,43 @@
+"""The policy's way to the sampler's engines."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...cluster.peers import Peers
+from ...planner.pools import Transport
+
+
+@dataclass(frozen=True)
+class Link:
+    """A client for vLLM's weight-transfer calls, which makes each of them on every engine."""
+
+    engines: Peers
+    transport: Transport
+    #: The address of the policy's rank 0.
+    address: str
+    #: Processes in each engine.
+    engine_size: int
+    bucket_bytes: int
+    #: Whether the engines take weights under the names and shapes that checkpoints have.
+    file_names: bool
+
+    @property
+    def world_size(self) -> int:
+        """The size of a group of the policy's rank 0 and all of the engines' processes."""
+        return 1 + len(self.engines) * self.engine_size
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        infos = [dict(init_info) for _ in range(len(self.engines))]
+        for number, info in enumerate(infos):
+            if "rank_offset" in info:  # each engine counts its processes from 0
+                info["rank_offset"] += number * self.engine_size
+        self.engines.each("init_weight_transfer_engine", infos)
+
+    def start_weight_update(self) -> None:
+        self.engines.call("start_weight_update")
+
+    def update_weights(self, update_info: Any) -> None:
+        self.engines.call("update_weights", update_info)
+
+    def finish_weight_update(self, weight_version: str | None = None) -> None:
+        self.engines.call("finish_weight_update")
