@@ -41,7 +41,7 @@ def measure(worker_set: WorkerSet, spec: ModelSpec, target: Store) -> tuple[int,
     loading = max(resident(pid, "VmHWM") - before[pid] for pid in pids)
     for pid in pids:
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-    RemoteModel(ranks).export(target)
+    RemoteModel(ranks, spec, "bf16").export(target)
     return loading, max(resident(pid, "VmHWM") - before[pid] for pid in pids)
 
 

@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 from hub_kit import mirror  # noqa: F401
-from s3_kit import s3_server  # noqa: F401
+from s3_kit import s3_server, seaweed  # noqa: F401
 
 from rlhf_core.runtime.environment import prepare_environment
 

@@ -40,7 +40,10 @@ class Rig:
         """`optimisation` is settings, or False for a frozen model."""
         settings = None if optimisation is False else Optimisation(**{"max_grad_norm": 0, **(optimisation or {})})
         model = ModelSpec(Store(str(folder)), kind, Layout(**layout), settings, **(spec or {}))
-        return self._load("policy" if ranks == 2 else "critic", model, precision)
+        return self._load(self._group_with(ranks), model, precision)
+
+    def _group_with(self, ranks):
+        return "policy" if ranks > 1 and ranks == max(2, self.cluster.roles.policy.workers) else "critic"
 
     def sampler(self, folder, precision="fp32", transport="store"):
         spec = SamplerSpec(Store(str(folder)), self.cluster.roles.sampler, 256, transport)

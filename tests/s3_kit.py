@@ -10,6 +10,7 @@ import socketserver
 import subprocess
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,12 +67,17 @@ def _wait_until_listening(port, process, log):
 
 
 class Outage(socketserver.ThreadingTCPServer):
-    """A way to the server that a test can cut. While it is `down`, connections are dropped."""
+    """A way to the server that a test can cut. While it is `down`, connections are dropped.
+
+    `passed` counts the bytes that the server got and sent, with all of HTTP's own.
+    """
 
     daemon_threads = True
+    request_queue_size = 128
 
     def __init__(self, server):
         self.target, self.down = ("127.0.0.1", int(server.endpoint.rpartition(":")[2])), False
+        self.passed, self.lock = Counter(), threading.Lock()
         super().__init__(("127.0.0.1", 0), None)
         self.environment = S3Server(f"http://127.0.0.1:{self.server_address[1]}").environment
         self.environment["AWS_MAX_ATTEMPTS"] = "1"
@@ -84,6 +90,8 @@ class Outage(socketserver.ThreadingTCPServer):
                 for ready in select.select(list(other), [], [], 0.1)[0]:
                     if not (data := ready.recv(2**16)):
                         return
+                    with self.lock:
+                        self.passed["got" if ready is client else "sent"] += len(data)
                     other[ready].sendall(data)
 
     def __exit__(self, *_):
@@ -92,40 +100,57 @@ class Outage(socketserver.ThreadingTCPServer):
         self.server_close()
 
 
-@pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    """A running server with one empty bucket. Apply its `environment` to use it. The first upload takes 15 s."""
-    weed = shutil.which("weed") or shutil.which("weed", path=Path(__file__).parents[1] / ".venv-s3" / "bin")
-    if weed is None:
-        pytest.skip("needs SeaweedFS: micromamba create -p ./.venv-s3 -c conda-forge seaweedfs")
-    folder = tmp_path_factory.mktemp("s3")
-    identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    ports = dict(zip(PORTS, free_ports(len(PORTS)), strict=True))
-    options = {
-        **ports,
-        "dir": folder,
-        "ip": "127.0.0.1",
-        "ip.bind": "127.0.0.1",
-        "s3.ip.bind": "127.0.0.1",
-        "s3.config": folder / "s3.json",
-        "s3.port.iceberg": 0,
-        "master.telemetry": "false",
-        "master.raftHashicorp": "true",  # elects itself within seconds
-        "master.volumeSizeLimitMB": 256,
-        "volume.max": 100,
-    }
-    command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
-    try:
-        _wait_until_listening(ports["s3.port"], process, folder / "log")
-        server = S3Server(f"http://127.0.0.1:{ports['s3.port']}")
-        server.filesystem().mkdir(server.bucket)
-        yield server
-    finally:
-        process.kill()
-        process.wait()
-        for port in ports.values():
+class Seaweed:
+    """The server's process. It can be killed, and started again on the same data and ports."""
+
+    def __init__(self, folder):
+        weed = shutil.which("weed") or shutil.which("weed", path=Path(__file__).parents[1] / ".venv-s3" / "bin")
+        if weed is None:
+            pytest.skip("needs SeaweedFS: micromamba create -p ./.venv-s3 -c conda-forge seaweedfs")
+        identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        ports = dict(zip(PORTS, free_ports(len(PORTS)), strict=True))
+        options = {
+            **ports,
+            "dir": folder,
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "s3.ip.bind": "127.0.0.1",
+            "s3.config": folder / "s3.json",
+            "s3.port.iceberg": 0,
+            "master.telemetry": "false",
+            "master.raftHashicorp": "true",  # elects itself within seconds
+            "master.volumeSizeLimitMB": 256,
+            "volume.max": 100,
+        }
+        self.command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
+        self.folder, self.ports, self.server = folder, ports, S3Server(f"http://127.0.0.1:{ports['s3.port']}")
+
+    def start(self):
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(self.command, cwd=self.folder, stdout=log, stderr=subprocess.STDOUT)
+        _wait_until_listening(self.ports["s3.port"], self.process, self.folder / "log")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        for port in self.ports.values():
             for left_behind in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                 left_behind.unlink()
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    seaweed = Seaweed(tmp_path_factory.mktemp("s3"))
+    try:
+        seaweed.start()
+        seaweed.server.filesystem().mkdir(seaweed.server.bucket)
+        yield seaweed
+    finally:
+        seaweed.kill()
+
+
+@pytest.fixture(scope="session")
+def s3_server(seaweed):
+    """A running server with one empty bucket. Apply its `environment` to use it. The first upload takes 15 s."""
+    return seaweed.server

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rlhf_core.runtime.environment import prepare_environment
 
-from . import agreement, growth, throughput
+from . import agreement, gpu, growth, throughput
 from .workload import Bench, write_pairs
 
 PARTS = {
@@ -15,6 +15,7 @@ PARTS = {
     "idle": growth.idle,
     "losses": agreement.losses,
     "growth": growth.growth,
+    "gpu": gpu.gpu,
 }
 
 
@@ -22,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("pairs", nargs="?", type=Path, help="a file or folder of pairs; by default, generated ones")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=[name for name in PARTS if name != "gpu"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--attempts", type=int, default=3, help="for a measurement that the machine's host disturbs")
     parser.add_argument("--keep", type=Path, help="a folder that keeps each measurement, so that a run can continue")

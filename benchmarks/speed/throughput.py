@@ -19,7 +19,7 @@ VLLM = HERE.parents[1] / ".venv-vllm/bin/python"
 FINALISTS = 3
 
 
-def _seconds(result: dict[str, Any]) -> float:
+def step_seconds(result: dict[str, Any]) -> float:
     return result["steps"][-1]["time"] - result["steps"][0]["time"]
 
 
@@ -38,7 +38,7 @@ def _fastest_choice(bench: Bench, job: str) -> dict[str, Any]:
     tried = bench.once(f"search-{job}", partial(theirs, root, job, None))["tried"]
     choices = [each["choice"] for each in sorted(tried, key=lambda each: each["seconds"])[:FINALISTS]]
     seconds = [
-        _seconds(bench.once(f"final-{job}-{place}", partial(theirs, root, job, choice)))
+        step_seconds(bench.once(f"final-{job}-{place}", partial(theirs, root, job, choice)))
         for place, choice in enumerate(choices)
     ]
     return choices[seconds.index(min(seconds))]
@@ -51,7 +51,7 @@ def _speed(bench: Bench, job: str, runs: list[tuple[Any, Any]], rate: float) -> 
         unit, count = "episodes/s", episodes * len(timed)
     else:
         unit, count = "tokens/s", sum(len(g.prompt) + len(a) for batch in timed for g in batch for a in g.answers)
-    mine, peer = ([count / _seconds(result) for result in side] for side in zip(*runs, strict=True))
+    mine, peer = ([count / step_seconds(result) for result in side] for side in zip(*runs, strict=True))
     sampled = (episodes * step.get("length", 0) for step in steps)
     bound = count * rate / sum(map(partial(needed_flops, root / "models/sft", job), timed, sampled))
     ratios = f"{median(mine) / median(peer):.2f}x", f"{median(mine) / bound:.0%}", f"{bound / median(peer):.2f}x"
@@ -69,7 +69,7 @@ def _memory(bench: Bench, job: str, runs: list[tuple[Any, Any]], choice: dict[st
     tokens = round(choice["micro_batch"] * mean(lengths))
     root = bench.workspace("speed", {"roles.policy.micro_batch_tokens": tokens})
     alike = bench.once(f"ours-{job}-alike", partial(ours, root, job))
-    ratio = median(_seconds(peer) for _, peer in runs) / _seconds(alike)
+    ratio = median(step_seconds(peer) for _, peer in runs) / step_seconds(alike)
     return [job, *(f"{peak / 2**20:,.0f}" for peak in (*peaks, alike["peak"])), str(tokens), f"{ratio:.2f}x"]
 
 

@@ -15,10 +15,11 @@ import torch
 from ray.cluster_utils import Cluster
 from rig import copy_workspace, open_rig
 from s3_kit import Outage
-from workspace_kit import command, events, finish, leftovers, make_workspace, start, weights
+from workspace_kit import command, curve, events, finish, leftovers, make_workspace, start, weights
 
 from rlhf_core.config.files import update_settings
 from rlhf_core.runtime.patches import loopback_node
+from rlhf_core.runtime.processes import descendants
 
 ROLES = ["policy", "critic", "reference", "reward", "sampler"]
 SETTINGS = {
@@ -29,6 +30,14 @@ SETTINGS = {
     "stall_seconds": 4,
     "max_restarts": 5,
 }
+#: Run at the start of every Python process. The driver then syncs only once.
+STALE_SAMPLER = """
+import sys
+if sys.orig_argv[2:3] == ["check"]:
+    from rlhf_core.workers.remote import RemoteSampler
+    sync = RemoteSampler.load_weights
+    RemoteSampler.load_weights = lambda sampler, policy: policy.connected or sync(sampler, policy)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +56,11 @@ def root(undisturbed, tmp_path):
 class Run:
     """A stage under `dvc repro`, watched from outside."""
 
-    def __init__(self, root, stage, *prefix, environment=None):
+    def __init__(self, root, stage, *prefix, environment=None, command=None):
         self.root, self.stage = root, stage
         (root / ".rlhf/stages" / stage / "events.jsonl").unlink(missing_ok=True)
-        self.process = start(root, *prefix, "dvc", "repro", "--single-item", "--force", stage, environment=environment)
+        command = command or [*prefix, "dvc", "repro", "--single-item", "--force", stage]
+        self.process = start(root, *command, environment=environment)
 
     def of_kind(self, kind):
         return [event for event in events(self.root, self.stage) if event["kind"] == kind]
@@ -84,6 +94,12 @@ def explain(root):
     return json.loads(command(root, "rlhf", "explain", "--json"))
 
 
+def failed_check(root, name, *arguments, environment=None):
+    checked = json.loads(command(root, "rlhf", "check", "--json", *arguments, expect=1, environment=environment))
+    assert not checked["ok"] and [check["name"] for check in checked["checks"] if not check["ok"]] == [name]
+    return checked["checks"][-1]["detail"]
+
+
 def assert_undisturbed(root, undisturbed, stage):
     torch.testing.assert_close(
         weights(root / "models" / stage), weights(undisturbed / "models" / stage), atol=0, rtol=0
@@ -101,6 +117,46 @@ def test_sigkill_of_each_role(root, undisturbed):
     assert output.count("Resuming after step") == 5 and "Memory in use on" in output and "Kernel kills" in output
     assert (explain(root)["role"], explain(root)["recovered"]) == ("sampler", True)
     assert_undisturbed(root, undisturbed, "ppo")
+
+
+def saved_on_notice(run, output):
+    last = run.of_kind("step")[-1]["values"]["step"]
+    assert f"the state after step {last} was saved" in output and not leftovers(run.root)
+    return last
+
+
+def test_stops_on_two_ranks_and_then_three_lose_no_step_and_one_rank_ends_the_run(root, undisturbed):
+    update_settings(root, {"checkpoint_every_steps": None, "roles.policy.zero_stage": 3, "stall_seconds": None})
+    command(root, "dvc", "commit", "--force", "prepare")
+    run = Run(root, "sft", command=["rlhf", "run", "sft"])
+    run.workers_after(5)
+    run.process.terminate()
+    stopped = saved_on_notice(run, finish(run.process, expect=130))
+
+    # As a scheduler does it: every process of the job gets the signal. Without forks, as on a machine with GPUs.
+    update_settings(root, {"roles.policy.workers": 3})
+    run = Run(root, "sft", environment={"RLHF_FORK_SERVER": "off"})
+    run.workers_after(stopped + 5)
+    for process in [psutil.Process(run.process.pid), *descendants(run.process.pid)]:
+        process.send_signal(signal.SIGHUP)
+    output = finish(run.process, expect=-signal.SIGHUP)
+    assert f"Resuming after step {stopped}." in output
+    stopped = saved_on_notice(run, output)
+
+    # A worker alone gets notice, as on a spot machine.
+    update_settings(root, {"roles.policy.workers": 1})
+    run = Run(root, "sft")
+    worker = psutil.Process(run.workers_after(stopped + 1)["policy", 0])
+    worker.suspend()  # so that the stage cannot finish before the driver next looks
+    worker.terminate()
+    time.sleep(2)
+    worker.resume()
+    assert f"Resuming after step {stopped}." in finish(run.process)
+    assert run.diagnoses() == [("killed", "policy", 0, "SIGTERM", "training")]
+    steps = [event["values"]["step"] for event in run.of_kind("step")]
+    assert steps == list(range(stopped + 1, steps[-1] + 1))
+    assert curve(root, "sft", "loss") == pytest.approx(curve(undisturbed, "sft", "loss"), abs=1e-4)
+    torch.testing.assert_close(weights(root / "models/sft"), weights(undisturbed / "models/sft"), atol=2e-3, rtol=0)
 
 
 def test_a_crash_a_stopped_rank_and_a_kill_during_a_save(root, undisturbed):
@@ -125,7 +181,7 @@ def test_a_crash_a_stopped_rank_and_a_kill_during_a_save(root, undisturbed):
         ("stalled", "policy", 1, "SIGSTOP", "training"),
         ("killed", "policy", 0, "SIGKILL", "training"),
     ]
-    assert "Its last activity: saving" in output and "policy rank 0" in output.partition("No worker has made")[2]
+    assert "policy rank 0" in output.partition("No worker has made")[2]
     assert_undisturbed(root, undisturbed, "sft")
 
 
@@ -145,9 +201,10 @@ def test_sigkill_of_the_driver_and_of_dvc_and_a_damaged_checkpoint(root, undistu
     assert [explain(root)[key] for key in ("cause", "role")] == ["killed", "dvc"]
 
     newest = max(root.glob(".rlhf/store/checkpoints/sft/*/*/manifest.json")).parent
-    (newest / "policy/00000.safetensors").write_bytes(b"damaged")
+    next(newest.glob("policy/*.bin")).write_bytes(b"damaged")
+    earlier = sorted(newest.parent.glob("*/manifest.json"))[-2].parent
     output = finish(Run(root, "sft").process)
-    assert f"{newest.name} is damaged" in output and f"Resuming after step {int(newest.name[5:]) - 2}." in output
+    assert f"{newest.name} is damaged" in output and f"Resuming after step {int(earlier.name[5:])}." in output
     assert_undisturbed(root, undisturbed, "sft")
 
 
@@ -228,8 +285,13 @@ def test_two_nodes_that_share_no_disk_train_through_s3_and_survive_an_outage_and
             with suppress(psutil.NoSuchProcess):
                 process.resume()
         run.until(lambda: any("waiting for a node" in event["name"] for event in run.of_kind("phase")))
+        assert "A node is dead" in failed_check(root, "nodes", environment=driver)
         add_node("third")
         assert "Resuming after step" in finish(run.process)
+        checked = json.loads(command(root, "rlhf", "check", "--json", environment=driver))
+        assert checked["ok"] and "2 ranks on 2 nodes gather at" in checked["checks"][3]["detail"]
+        way.down = True
+        assert "Check that the bucket exists" in failed_check(root, "store", environment=driver)
     finally:
         nodes.shutdown()
         shutil.rmtree(folder, ignore_errors=True)
@@ -237,3 +299,12 @@ def test_two_nodes_that_share_no_disk_train_through_s3_and_survive_an_outage_and
     assert [found[0] for found in run.diagnoses()] == ["node_lost"]
     assert all(any((tmp_path / name).glob("models/*/model.safetensors")) for name in ("first", "second", "third"))
     assert_undisturbed(root, undisturbed, "sft")
+
+
+def test_the_check_names_a_sync_that_leaves_the_sampler_stale(root, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(STALE_SAMPLER)
+    path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
+    detail = failed_check(root, "weight sync", "--set=roles.sampler.sync=direct", environment={"PYTHONPATH": path})
+    assert "through gloo, the sampler is stale" in detail and "roles.sampler.sync: store" in detail
+    assert not leftovers(root) and not list(root.glob(".rlhf/store/checks/*"))

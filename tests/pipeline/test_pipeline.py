@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from workspace_kit import command, events, finish, leftovers, make_workspace, me
 from rlhf_core.config.files import update_settings
 from rlhf_core.errors import RlhfError
 from rlhf_core.stages.table import STAGES
-from rlhf_core.workspace.graph import freshness
+from rlhf_core.workspace import versioning
+from rlhf_core.workspace.graph import freshness, locked_outputs
 from rlhf_core.workspace.repro import reproduce
 
 
@@ -151,6 +153,29 @@ def test_a_judge_that_cannot_be_loaded_is_found_before_any_training(root, server
     )
     assert "evaluate.judge.model: cannot load ./gone" in output and "training" not in output
     assert (root / "models/ppo/model.safetensors").exists()
+
+
+KILL_DVC = """
+import os, sys, dvc.cli, dvc.dvcfile, dvc.output
+owner, method = {"commit": (dvc.output.Output, "commit"), "dump": (dvc.dvcfile.ProjectFile, "dump")}[sys.argv[1]]
+setattr(owner, method, lambda *args, **kwargs: os.kill(os.getpid(), 9))
+dvc.cli.main(["repro", "sft"])
+"""
+
+
+def test_a_finished_stage_survives_kills_while_dvc_records_it_and_its_weights_are_kept_once(root, server, tmp_path):
+    model = save_model(tmp_path / "wide", vocab_size=10_000)
+    update_settings(root, {"model.name": str(model), "sft.max_steps": 2})
+    command(root, "dvc", "repro", "prepare")
+    assert "sft: training" in command(root, sys.executable, "-c", KILL_DVC, "commit", expect=-signal.SIGKILL)
+    trained = (file := root / "models/sft/model.safetensors").read_bytes()
+    assert "sft: training" not in command(root, sys.executable, "-c", KILL_DVC, "dump", expect=-signal.SIGKILL)
+    assert "sft: training" not in command(root, "rlhf", "run", "sft", environment=server)
+    assert file.read_bytes() == trained and "sft" not in stale(root) and not list(root.glob(".rlhf/finished/*"))
+    assert any(map(file.samefile, root.glob(".dvc/cache/files/md5/*/*")))
+    versioning.pin(root, "models/champion", locked_outputs(root, "sft")["models/sft"])
+    assert file.samefile(root / "models/champion/model.safetensors")
+    assert (root / "models/champion/config.json").stat().st_nlink == 1
 
 
 def start_endless_sft(root, environment=None):

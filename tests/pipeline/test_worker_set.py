@@ -12,6 +12,7 @@ import pytest
 
 from rlhf_core.cluster import reservation
 from rlhf_core.cluster.group import WorkerGroup
+from rlhf_core.cluster.peers import Peers
 from rlhf_core.cluster.session import connect
 from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.files import build_settings
@@ -115,3 +116,21 @@ def test_a_broken_connection_is_not_taken_for_an_error_of_the_rank_that_reports_
     found = raised.value.diagnosis
     assert (found.cause, found.rank) == (cause, rank)
     assert ("lost its connection to another rank" in found.summary) is not dies
+
+
+def test_a_failure_in_a_call_between_workers_is_blamed_on_the_callee_though_the_caller_is_stuck():
+    def call_and_hang(engines):
+        threading.Thread(target=engines.call, args=("builtins:exec", "raise RuntimeError('Executor failed.')")).start()
+        time.sleep(60)
+
+    with groups("policy", "sampler") as (policy, sampler), pytest.raises(StageFailure) as caught:
+        policy.call(CALL, call_and_hang, Peers(sampler.actors)).result()
+    assert (caught.value.diagnosis.cause, caught.value.diagnosis.role) == ("engine_fault", "sampler")
+
+
+def test_the_users_network_variables_reach_workers_that_did_not_inherit_them(monkeypatch):
+    given = {"NCCL_IB_HCA": "mlx5", "FI_PROVIDER": "efa", "VLLM_HOST_IP": "127.0.0.9", "VLLM_API_KEY": "secret"}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    with groups("policy") as (policy,):
+        assert [policy.call("os:getenv", name).result()[0] for name in given] == ["mlx5", "efa", None, None]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from model_kit import plain_log_probs, save_model
 from peft import PeftModel
+from state_kit import imitate
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 from workspace_kit import curve, metrics
 
@@ -15,7 +16,6 @@ from rlhf_core.models.files import ADAPTER_FILE
 from rlhf_core.storage.store import Store
 from rlhf_flows.commands.models import export
 
-from .state_kit import imitate
 from .test_weights import GROUPS, alone, exported, log_probs
 
 QLORA = {"rank": 4, "quantize": "nf4"}

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import torch
 from model_kit import gradients, plain_log_probs, plain_values, random_groups, save_model, tiny_model
+from rig import ON_GPU
+from state_kit import LAYOUTS, imitate, layout_name, state_of
 from torch.nn.functional import logsigmoid
 
 from rlhf_core.algorithms import objectives, rl_objectives
 from rlhf_core.algorithms.selection import preference_loss, rl_function
 from rlhf_core.config.params import Dpo, Ppo
+from rlhf_core.workers.device import COLLECTIVE_TIMEOUT
 from rlhf_core.workers.specs import Example, Task
-
-from .state_kit import LAYOUTS, imitate, layout_name, state_of
 
 # Two steps: in the first the ranks have unequal numbers of micro-batches, and in the second one rank has none.
 STEPS = [random_groups((3, 1, 2), (2, 20, 9), (4, 2, 2), (1, 3, 1), (5, 4, 2)), random_groups((2, 3, 5), seed=1)]
@@ -201,3 +202,30 @@ def test_a_step_that_loss_scaling_skips_is_counted_and_changes_nothing(workers, 
     overflowing = Task(objectives.LanguageModelling(tokens=1, weight=1e4), [Example(group) for group in STEPS[0]])
     assert remote.step([overflowing], 0.1).result()["skipped"] == 1
     torch.testing.assert_close(state_of(remote, "weight"), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("layout", [each for each in LAYOUTS if "parameters" not in each["offload"]], ids=layout_name)
+def test_many_micro_batches_add_up_without_loss_in_bf16(workers, tmp_path, layout):
+    """The same row 96 times has the gradient that it has once. Sums in bf16 are off by several percent."""
+    moments = []
+    for count in (2, 96):
+        remote = workers.load(save_model(tmp_path), precision="bf16", micro_batch_tokens=1, **layout)
+        task = Task(objectives.LanguageModelling(tokens=64), [Example(STEPS[1][0])] * count)
+        remote.step([task], 0.0).result()
+        moments.append(torch.cat([x.flatten() for _, x in sorted(state_of(remote, "exp_avg").items())]) / count)
+    assert (moments[0] - moments[1]).norm() < 0.004 * moments[0].norm()
+
+
+def test_offload_runs_deepspeeds_adam_and_its_groups_wait_as_long_as_ours(workers, tmp_path):
+    remote = workers.load(save_model(tmp_path), zero_stage=2, offload=("optimizer",))
+
+    def seen():
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+        from deepspeed.utils.groups import _clone_world_group
+
+        return DeepSpeedCPUAdam.optimizer_id, _clone_world_group()._get_backend(torch.device("cpu")).options._timeout
+
+    if not ON_GPU:
+        made, timeout = remote.ranks.call("operator:call", seen).result()[0]
+        assert made > 0 and timeout == COLLECTIVE_TIMEOUT
+    assert remote.ranks.call("warnings").result()[0] == []

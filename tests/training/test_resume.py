@@ -1,4 +1,6 @@
 import json
+import signal
+import time
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from workspace_kit import weights, write_rows
 
 from rlhf_core.diagnostics.diagnosis import StageFailure, make
 from rlhf_core.errors import DoesNotFitError, InputError
+from rlhf_core.runtime import stops
 from rlhf_core.stages.fitting import batch_rows
 from rlhf_core.workers.remote import RemoteModel
 
@@ -174,3 +177,45 @@ def test_a_stage_that_cannot_be_placed_or_would_not_fit_starts_nothing(workers, 
     with pytest.raises(DoesNotFitError):
         workers.run(root, "sft", settings={"roles.policy.workers": 1, "model.name": str(config.parent)})
     assert not workers.started
+
+
+@pytest.fixture
+def notices(monkeypatch):
+    """This process takes SIGTERM as a stage's does."""
+    monkeypatch.setattr(stops, "state", stops._State())
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM, *stops.NOTICES)}
+    stops.listen()
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize(("moment", "saved"), [("scoring", 1), ("learning", 2), ("exporting", 3)])
+def test_sigterm_at_any_moment_of_ppo_saves_the_last_whole_step(workers, root, notices, moment, saved):
+    workers.run(root, "ppo", settings={"ppo": {"steps": 3, "normalise_reward": True}})
+    expected, seen = result(root, "ppo"), []
+
+    def listener(event):
+        seen.append(event.get("name"))
+        if seen[-1] == moment and seen.count(moment) == (1 if moment == "exporting" else 2):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        workers.run(root, "ppo", listener=listener)
+    stops.state.received = None
+    assert resumed_after(workers.run(root, "ppo")) == saved
+    assert_identical(result(root, "ppo"), expected)
+
+
+def test_a_step_that_outlasts_the_grace_time_is_not_saved(workers, root, notices):
+    texts = []
+
+    def listener(event):
+        texts.append(event.get("text", ""))
+        if event["kind"] == "step" and event["values"]["step"] == 2:
+            signal.raise_signal(signal.SIGHUP)
+            time.sleep(60)
+
+    with pytest.raises(KeyboardInterrupt):
+        workers.run(root, "sft", settings={"stop_grace_seconds": 0.1}, listener=listener)
+    assert "stop_grace_seconds passed" in texts[-1] and not list(root.glob(".rlhf/store/checkpoints/sft/*/*"))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -196,8 +197,17 @@ def test_a_failed_upload_is_all_that_is_redone_and_a_clone_pulls_an_old_round_fr
     versioning.add_raw_data(line)
     (line / ".rlhf/store/checkpoints/sft/other/step-1").mkdir(parents=True)
     stored = len(s3.filesystem().find(f"{s3.bucket}/dvc"))
-    assert "Removed 1 folders" in command(line, "rlhf", "clean", "--remote")
+    said = command(line, "rlhf", "clean", "--remote")
+    assert "Removed 1 folders" in said and "of earlier rounds" in said
     assert len(s3.filesystem().find(f"{s3.bucket}/dvc")) == stored - 2
+    # Only the third round was uploaded before the last, so the first two have to stay.
+    cached = {path.read_bytes() for path in line.glob(".dvc/cache/files/md5/*/*")}
+    with open_repository(line) as repository:
+        listing = repository.cache.local.oid_to_path(read_outcomes(line)[0].model["md5"])
+        first = [repository.cache.local.oid_to_path(entry["md5"]) for entry in json.loads(Path(listing).read_bytes())]
+    assert all(Path(file).exists() for file in first) and (line / "models/dpo/model.safetensors").read_bytes() in cached
+    rlhf_flows.rollback(line, 2)
+    assert weights(line / "models/champion")
 
     git(tmp_path, "clone", "--branch", "round-0003", "origin.git", "clone")
     command(clone := tmp_path / "clone", "dvc", "pull", "--allow-missing")

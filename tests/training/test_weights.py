@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from model_kit import ARCHITECTURES, plain_log_probs, random_groups, save_model, tiny_model
+from state_kit import LAYOUTS, imitate, layout_name, save, state_of
 from transformers import AutoModelForCausalLM
 
 from rlhf_core.errors import InputError, RunError
@@ -12,8 +13,6 @@ from rlhf_core.modeling.groups import Group, Request, Sampling
 from rlhf_core.models.files import write_weight_index
 from rlhf_core.storage.store import Store
 from rlhf_core.workers import weights
-
-from .state_kit import LAYOUTS, imitate, layout_name, save, state_of
 
 GROUPS = random_groups((3, 4), (2, 9), (6, 2))
 

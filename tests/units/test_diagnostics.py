@@ -141,3 +141,23 @@ def test_cgroup_limits_and_kill_counters(tmp_path, version):
         (tmp_path / name).write_text(text)
     assert host_memory(tmp_path) == (1_000_000, 500_000)
     assert oom_kills(tmp_path) == {"host": 7, "cgroup": 2}
+
+
+@pytest.mark.parametrize(
+    ("summary", "cause"),
+    [
+        ("DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled system error (run with", "network_fault"),
+        ("RuntimeError: NCCL error: unhandled cuda error (run with NCCL_DEBUG=INFO for details)", "device_fault"),
+        ("DistBackendError: NCCL communicator was aborted on rank 3.", "network_fault"),
+        ("AcceleratorError: CUDA error: uncorrectable ECC error encountered", "device_fault"),
+        ("AcceleratorError: CUDA error: unspecified launch failure", "device_fault"),
+        ("RuntimeError: Executor failed.", "engine_fault"),
+        ("RuntimeError: cancelled", "engine_fault"),
+        ("TimeoutError: RPC call to execute_model timed out.", "engine_fault"),
+        ("AcceleratorError: CUDA error: out of memory", "device_oom"),
+        ("AcceleratorError: CUDA error: device-side assert triggered", "error"),
+        ("DistBackendError: NCCL error in: NCCLUtils.cpp:77, invalid usage", "error"),
+    ],
+)
+def test_faults_that_a_restart_can_cure_are_told_from_bugs(summary, cause):
+    assert diagnose_exception(POLICY, summary, "", {}, None).cause == cause

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from model_kit import random_groups, save_model
+from model_kit import random_groups, save_model, save_with_towers
 from rig import copy_workspace, open_rig
 from workspace_kit import command, curve, leftovers, make_workspace, metrics
 
@@ -13,7 +13,6 @@ from rlhf_core.errors import RunError
 from rlhf_core.modeling.groups import Group, Request, Sampling
 from rlhf_core.workers.remote import RemoteSampler
 from rlhf_core.workers.specs import Example, Task
-from rlhf_core.workers.vllm_sampler import WeightUpdates
 
 # vLLM's CPU kernels have no heads smaller than 32.
 SIZE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.05}
@@ -53,9 +52,9 @@ def gap(policy, sampler, temperature=0.5):
     return (ours - torch.tensor([x for drawn in samples for sample in drawn for x in sample.log_probs])).abs().mean()
 
 
-def assert_sync_works(rig, folder, precision="fp32", tolerance=1e-4, **policy_options):
+def assert_sync_works(rig, folder, precision="fp32", tolerance=1e-4, transport="gloo", **policy_options):
     """The long prompt is in the prefix cache by the time that the weights change."""
-    policy, sampler = rig.load(folder, precision=precision, **policy_options), rig.sampler(folder, precision)
+    policy, sampler = rig.load(folder, precision=precision, **policy_options), rig.sampler(folder, precision, transport)
     assert gap(policy, sampler) < tolerance
     for _ in range(2):
         policy.step([Task(LanguageModelling(15), [Example(group) for group in GROUPS])], 0.01).result()
@@ -63,6 +62,7 @@ def assert_sync_works(rig, folder, precision="fp32", tolerance=1e-4, **policy_op
         sampler.ranks.call("sleep").result()
         sampler.load_weights(policy)
         assert gap(policy, sampler) < tolerance
+    return policy, sampler
 
 
 class TestOnSharedActors:
@@ -91,6 +91,9 @@ class TestOnSharedActors:
     def test_weights_reach_vllm_from_lora(self, rig, tmp_path):
         assert_sync_works(rig, save_model(tmp_path, **SIZE), optimisation={"lora": {"rank": 4}}, zero_stage=3)
 
+    def test_weights_reach_the_text_part_of_a_model_with_towers_through_the_store(self, rig, tmp_path):
+        assert_sync_works(rig, save_with_towers(tmp_path, "gemma3", **SIZE), transport="store")
+
     def test_seeds_repeat_and_the_checkpoints_generation_settings_are_not_inherited(self, rig, tmp_path):
         folder = save_model(tmp_path, **SIZE)
         (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "max_new_tokens": 2}')
@@ -118,7 +121,8 @@ class TestOnSharedActors:
             rig.run(copy_workspace(finished, tmp_path / "workspace"), "ppo", settings={"roles.sampler.engine": "vllm"})
 
     def test_the_run_stops_if_the_tied_head_is_left_stale(self, rig, finished, tmp_path):
-        rig.groups["sampler"].call("builtins:setattr", WeightUpdates, "rlhf_repack_head", lambda self: None).result()
+        code = "from rlhf_core.workers.sync import vllm_backend; vllm_backend.repack_for_cpu = lambda model: None"
+        rig.groups["sampler"].call("builtins:exec", code, {}).result()
         with pytest.raises(RunError, match="sampler is stale"):
             rig.run(copy_workspace(finished, tmp_path / "workspace"), "ppo")
 
@@ -126,4 +130,8 @@ class TestOnSharedActors:
 @pytest.mark.parametrize("layout", [{"workers": 2}, {"tensor_parallel": 2}], ids=["two engines", "tensor parallel"])
 def test_several_engines_and_tensor_parallelism(tmp_path, layout):
     with open_rig(["critic", "sampler"], sampler={"engine": "vllm", "batch_size": 32, **layout}) as rig:
-        assert_sync_works(rig, save_model(tmp_path, **SIZE), ranks=1)
+        policy, sampler = assert_sync_works(rig, save_model(tmp_path, **SIZE), ranks=1)
+        sampler.transport, policy.connected = "store", None
+        policy.step([Task(LanguageModelling(15), [Example(group) for group in GROUPS])], 0.01).result()
+        sampler.load_weights(policy)
+        assert gap(policy, sampler) < 1e-4
