@@ -18,6 +18,7 @@ from pydantic import Field
 from rlhf_core.config.files import load_settings
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_of_run, standing, tag_of
+from rlhf_core.rounds.prompts import require_held_out
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.storage.journal import BusyError, workspace_lock
@@ -78,6 +79,7 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
     stages.run("prepare")
     if not versioning.raw_data_is_added(root):
         return None
+    require_held_out(root)
     stages.run("sft")
     now = standing(root)
     if new_line and now.first < now.next_number:

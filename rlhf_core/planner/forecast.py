@@ -100,6 +100,8 @@ class Scenario:
         conditions = Conditions(precision, gpu_memory, workload.syncs * sampler.sync_bucket_mib * 2**20, transport)
         self.conditions = conditions
         roles = dict.fromkeys(model.role for model in workload.models)
+        if "sampler" in roles:
+            sampler = sampler.model_copy(update={"sync": "store" if transport == "store" else "direct"})
         block = {pool_of(cluster, "sampler"): sampler.tensor_parallel} if "sampler" in roles else {}
         machines = [node for node in nodes for _ in range(node.count)]
         ways = placements(pool_sizes(cluster, roles), machines, block) if roles else [{}]

@@ -72,7 +72,7 @@ class _Rank:
         if self.offloads:
             parts.append(Part("gradients", 4 * self.shard, "host"))
         if self.offloads and not self.sharded:  # a sum over micro-batches, and the new weights on their way back
-            summed = (4 if self.stage == 2 else self.width) * self.shard
+            summed = self.width * self.shard * (self.stage == 1)
             parts.append(Part("offload buffers", summed + self.width * (self.shard + self.largest_trained), "host"))
             parts.append(Part("offload buffers", self.width * self.largest_trained))
         return parts

@@ -78,6 +78,28 @@ def set_loss_scale(engine: Any, scale: float) -> None:
         engine.optimizer.loss_scale_config.cur_scale = scale
 
 
+def sum_offloaded_in_fp32(zero: Any) -> None:
+    """Have ZeRO-2 with an offloaded optimiser add up the micro-batches' gradients in the host's fp32 ones.
+
+    It would add them in 16 bits or, if asked for fp32, keep a whole partition of them on the GPU.
+    """
+
+    def total_of(parameter: Any) -> Any:
+        group, _, offset, count = zero.grad_position[zero.get_param_id(parameter)]
+        return zero.single_partition_of_fp32_groups[group].grad.view(-1).narrow(0, offset, count)
+
+    def add(parameter: Any) -> None:
+        zero._wait_for_offload_copies()
+        number, total = zero.get_param_id(parameter), total_of(parameter)
+        new = parameter.grad.view(-1).narrow(0, zero.grad_position[number][1], len(total))
+        if number in zero._offload_accumulated_param_ids:
+            new = total.to(new.device, non_blocking=True).add_(new)
+        total.copy_(new.float(), non_blocking=True)
+        zero._record_offload_copy()
+
+    zero._get_cpu_offload_accumulator_slice, zero.async_accumulate_grad_in_cpu_via_gpu = total_of, add
+
+
 def owned_part(engine: Any, parameter: Any) -> tuple[Any, int, range]:
     """Find this rank's part of a parameter under ZeRO.
 

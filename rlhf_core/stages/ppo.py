@@ -14,6 +14,7 @@ from ..algorithms.selection import rl_function
 from ..datasets.chat import Renderer, load_tokenizer
 from ..diagnostics.training import policy_warnings, require_finite
 from ..modeling.groups import Sampling
+from ..rewards.totals import with_neutral_scores
 from ..runtime import stops
 from .context import Context
 from .experience import Experience, padded, per_token
@@ -86,7 +87,8 @@ class Trainer:
         by_critic = self.critic_updates.values(step, groups) if self.critic_updates else None
         reference = self.remotes.get("reference", self.policy)
         by_reference = reference.infer(groups, ppo.temperature, without_adapters=reference is self.policy)
-        scores = torch.tensor(self.rewards.score(self.remotes, records, groups).result(), dtype=torch.float32)
+        given = self.rewards.score(self.remotes, records, groups, step).result()
+        scores = torch.tensor(with_neutral_scores(given, ppo.samples), dtype=torch.float32)
 
         # Without the policy's pass, the sampler's log-probs stand in, and the update reports the true figures.
         gap = prove_sync(self.context, samples, by_policy.result()) if by_policy else 0.0
@@ -114,6 +116,7 @@ class Trainer:
             "finished": float(finished.float().mean()),
             "entropy": float(-old_log_probs.sum() / lengths.sum()),
             "sampler_gap": gap,
+            **({"unscored": unscored} if (unscored := int(np.isnan(given).sum())) else {}),
         }
 
     def learn(self, step: int, experience: Experience) -> dict[str, float]:
@@ -186,4 +189,5 @@ def run(context: Context) -> None:
         publish_policy(context, trainer.policy, f"{OUTPUT}/ema", sft, trainer.renderer, averaged=True)
     history = trainer.state.history
     last = {name: history[-1][name] for name in ("reward", "kl", "length")}
-    context.write_results({"steps": len(history), "skipped_steps": sum(r["skipped"] for r in history), **last}, history)
+    skipped, unscored = (sum(row.get(name, 0) for row in history) for name in ("skipped", "unscored"))
+    context.write_results({"steps": len(history), "skipped_steps": skipped, "unscored": unscored, **last}, history)

@@ -48,7 +48,8 @@ def deepspeed_config(
     if "parameters" in layout.offload:
         zero["offload_param"] = host
     # ZeRO 2 and 3 add up the micro-batches' gradients themselves. Below those, `summing_in_fp32` does.
-    sums = {"data_types": {"grad_accum_dtype": "fp32"}} if layout.zero_stage >= 2 and spec.optimisation else {}
+    takes_fp32 = layout.zero_stage == 3 or (layout.zero_stage == 2 and not layout.offload)
+    sums = {"data_types": {"grad_accum_dtype": "fp32"}} if takes_fp32 and spec.optimisation else {}
     return {
         # Nominal. Our micro-batches vary in size and number, and each loss is normalised over the whole step.
         "train_micro_batch_size_per_gpu": 1,
@@ -103,6 +104,8 @@ def start_engine(network: nn.Module, spec: ModelSpec, precision: str) -> Any:
         engine = deepspeed.initialize(model=network, optimizer=optimizer, config=config)[0]
     if torch.distributed.get_world_size() == 1 and spec.layout.zero_stage == 0:
         engine.enable_backward_allreduce = False
+    if spec.layout.zero_stage == 2 and spec.layout.offload:
+        patches.sum_offloaded_in_fp32(engine.optimizer)
     if precision == "fp16":
         patches.set_loss_scale(engine, 2.0**LOSS_SCALE_POWER)
     return engine

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from workspace_kit import command, metrics, weights, write_rows
+from workspace_kit import command, make_workspace, metrics, weights, write_rows
 
 import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
@@ -214,3 +214,10 @@ def test_a_failed_upload_is_all_that_is_redone_and_a_clone_pulls_an_old_round_fr
     assert files_of(clone, *folders) == third
     assert "Running stage" not in command(clone, "dvc", "repro", "evaluate_dpo")
     assert git(clone, "status", "--porcelain") == ""
+
+
+def test_a_round_with_nothing_held_out_is_refused_before_any_training(flows, tmp_path):
+    root = make_workspace(tmp_path / "workspace", {"data.held_out": 0})
+    with pytest.raises(InputError, match="held-out prompts, and there are none"):
+        rlhf_flows.run_rounds(root)
+    assert not (root / "models/sft").exists()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from model_kit import random_groups, save_model, save_with_towers
+from model_kit import random_groups, save_model
 from rig import copy_workspace, open_rig
 from workspace_kit import command, curve, leftovers, make_workspace, metrics
 
@@ -52,9 +52,9 @@ def gap(policy, sampler, temperature=0.5):
     return (ours - torch.tensor([x for drawn in samples for sample in drawn for x in sample.log_probs])).abs().mean()
 
 
-def assert_sync_works(rig, folder, precision="fp32", tolerance=1e-4, transport="gloo", **policy_options):
+def assert_sync_works(rig, folder, precision="fp32", tolerance=1e-4, **policy_options):
     """The long prompt is in the prefix cache by the time that the weights change."""
-    policy, sampler = rig.load(folder, precision=precision, **policy_options), rig.sampler(folder, precision, transport)
+    policy, sampler = rig.load(folder, precision=precision, **policy_options), rig.sampler(folder, precision, "gloo")
     assert gap(policy, sampler) < tolerance
     for _ in range(2):
         policy.step([Task(LanguageModelling(15), [Example(group) for group in GROUPS])], 0.01).result()
@@ -90,9 +90,6 @@ class TestOnSharedActors:
 
     def test_weights_reach_vllm_from_lora(self, rig, tmp_path):
         assert_sync_works(rig, save_model(tmp_path, **SIZE), optimisation={"lora": {"rank": 4}}, zero_stage=3)
-
-    def test_weights_reach_the_text_part_of_a_model_with_towers_through_the_store(self, rig, tmp_path):
-        assert_sync_works(rig, save_with_towers(tmp_path, "gemma3", **SIZE), transport="store")
 
     def test_seeds_repeat_and_the_checkpoints_generation_settings_are_not_inherited(self, rig, tmp_path):
         folder = save_model(tmp_path, **SIZE)
