@@ -25,6 +25,8 @@ CLEARLY_LOWER = (0.85, 0.95)
 
 
 def size_text(size: float) -> str:
+    if 0 < size < 2**20:
+        return f"{size / 2**10:,.0f} KiB"
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
 
 

@@ -233,6 +233,8 @@ def test_a_memory_kill_by_ray_and_a_full_disk(root, undisturbed, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*own_mounts, tmp_path / "small", "true"]).returncode:
         pytest.skip("the full disk needs `unshare` and a mount namespace")
     update_settings(root, {"store": str(tmp_path / "small")})
+    assert "would fill" in finish(Run(root, "sft", *own_mounts, tmp_path / "small").process, expect=255)
+    update_settings(root, {"memory_check": "warn"})
     assert "The disk is full" in finish(Run(root, "sft", *own_mounts, tmp_path / "small").process, expect=255)
     assert not leftovers(root) and not (root / "models/sft").exists()
 
