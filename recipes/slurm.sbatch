@@ -18,7 +18,7 @@ nodes=$SLURM_JOB_NUM_NODES
 
 # Slurm's SIGTERM must not end Ray, which the save needs. Slurm kills Ray when this script ends.
 ray=(env --block-signal=TERM,HUP ray start --block --disable-usage-stats)
-srun --nodes=1 --ntasks=1 --nodelist="$head" "${ray[@]}" --head --port="${address##*:}" --include-dashboard=false &
+"${ray[@]}" --head --port="${address##*:}" --include-dashboard=false &
 if ((nodes > 1)); then
   srun --nodes=$((nodes - 1)) --ntasks=$((nodes - 1)) --exclude="$head" "${ray[@]}" --address="$address" &
 fi

@@ -123,8 +123,8 @@ class _Checks:
         found = f"The policy's ranks together write {rate_text(writing)} and read {rate_text(reading)}."
         found += self._meaning("writing a checkpoint", "checkpoint_bytes", writing)
         grace = self.settings.cluster.stop_grace_seconds
-        if self.job and self.job.checkpoint_bytes / writing > grace:
-            found += f" That is over stop_grace_seconds ({grace:g}), so a stop could not save its step."
+        if self.job and 2 * self.job.checkpoint_bytes / writing > grace:
+            found += f" A stop may need two of those and a step, and stop_grace_seconds is only {grace:g}."
         return found
 
     def step(self) -> str:

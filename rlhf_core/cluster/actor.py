@@ -14,6 +14,7 @@ from ..errors import RlhfError, first_line
 from ..runtime import heartbeat, stops
 from ..runtime.environment import import_quickly
 from .traces import Trace
+from .variables import apply_variables
 
 
 class Failure:
@@ -28,7 +29,7 @@ class Failure:
 class WorkerActor:
     def __init__(self, environment: Mapping[str, str], trace_folder: str) -> None:
         # Set before torch is imported, which reads several of them once.
-        os.environ.update(environment)
+        apply_variables(environment)
         self.worker: Any = None
         self.trace = Trace(Path(trace_folder), os.getpid())
         self.stacks = self.trace.open_for_writing()

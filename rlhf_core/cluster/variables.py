@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..models.remote_code import CONSENT
 from ..runtime.environment import QUIET
@@ -27,9 +27,6 @@ def worker_variables(slots: Sequence[Slot]) -> dict[str, str]:
         for name, value in os.environ.items()
         if _FORWARDED.fullmatch(name) and not _KEPT_BACK.fullmatch(name)
     }
-    if slots[0].gpu is not None:
-        name = "PYTORCH_CUDA_ALLOC_CONF" if "PYTORCH_CUDA_ALLOC_CONF" in variables else "PYTORCH_ALLOC_CONF"
-        variables[name] = ",".join(filter(None, [_EXACT_PINNING, variables.get(name)]))
     return variables | {
         "CUDA_VISIBLE_DEVICES": ",".join(slot.gpu for slot in slots if slot.gpu is not None),
         "OMP_NUM_THREADS": str(slots[0].threads),
@@ -39,3 +36,11 @@ def worker_variables(slots: Sequence[Slot]) -> dict[str, str]:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         CONSENT: os.environ.get(CONSENT, ""),
     }
+
+
+def apply_variables(variables: Mapping[str, str]) -> None:
+    """Set a worker's variables in its process. The node's own settings of the allocator are added to."""
+    os.environ.update(variables)
+    if variables.get("CUDA_VISIBLE_DEVICES"):
+        name = "PYTORCH_CUDA_ALLOC_CONF" if "PYTORCH_CUDA_ALLOC_CONF" in os.environ else "PYTORCH_ALLOC_CONF"
+        os.environ[name] = ",".join(filter(None, [_EXACT_PINNING, os.environ.get(name)]))

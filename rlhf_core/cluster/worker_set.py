@@ -80,18 +80,27 @@ class WorkerSet:
                 if isinstance(result, Failure):
                     raise self._failure(calls[reference], result)
             if time.monotonic() - self._polled >= POLL_SECONDS:
-                views = self.look()
-                if any(view.state == "dead" for view in views.values()):
-                    raise self._death(None, "")
-                if failure := self._failure_for_peer(views):
-                    raise failure
-                if any(view.activity == OUTAGE for view in views.values()):
-                    beat(OUTAGE)  # the driver tells the user
-                if pending and (seconds := self.watchdog.stalled_for(time.monotonic(), views)):
-                    raise StageFailure(diagnosis.diagnose_stall(seconds, self.look(dump_stacks=True)))
-                self.told = self.told or diagnosis.diagnose_notice(views)
-                if self.told:
-                    stops.request()
+                self._watch(calls.values(), is_waiting=bool(pending))
+
+    def _heed_notice(self, views: Mapping[WorkerId, ProcessView]) -> None:
+        self.told = self.told or diagnosis.diagnose_notice(views)
+        if self.told:
+            stops.request()
+
+    def _watch(self, called: Iterable[Any], is_waiting: bool) -> None:
+        views = self.look()
+        self._heed_notice(views)
+        if stops.state.is_requested:  # the save needs only the learners, and the signal may have ended others
+            needed = {self.workers.get(actor) for actor in called}
+            views = {worker: view for worker, view in views.items() if worker in needed}
+        if any(view.state == "dead" for view in views.values()):
+            raise self._death(None, "")
+        if failure := self._failure_for_peer(views):
+            raise failure
+        if any(view.activity == OUTAGE for view in views.values()):
+            beat(OUTAGE)  # the driver tells the user
+        if is_waiting and (seconds := self.watchdog.stalled_for(time.monotonic(), views)):
+            raise StageFailure(diagnosis.diagnose_stall(seconds, self.look(dump_stacks=True)))
 
     def look(self, dump_stacks: bool = False) -> dict[WorkerId, ProcessView]:
         asked = {node: monitor.view.remote(dump_stacks) for node, monitor in self.monitors.items()}
@@ -155,6 +164,7 @@ class WorkerSet:
             return failure.ours
         print(failure.traceback)
         self._settle()
+        self._heed_notice(self.look())
         if self._loses_a_worker(EXIT_SECONDS if diagnosis.is_broken_link(failure.summary) else 0):
             return self._death(None, "")
         worker, views = self.workers[actor], self.look()

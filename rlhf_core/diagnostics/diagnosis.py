@@ -39,6 +39,8 @@ _SIGNALS = {
     "Floating": "SIGFPE",
 }
 _COLLECTIVE = re.compile(r"distributed_c10d|deepspeed/comm/")
+#: NCCL says this some lines below its "unhandled cuda error".
+_NCCL_OUT_OF_MEMORY = "Cuda failure 2 'out of memory'"
 _BROKEN_LINK = re.compile(
     r"gloo/transport.*(Read error|Connection closed|Socket (unexpectedly )?closed|writev)"
     r"|NCCL.*remote process exited|^DistNetworkError"
@@ -168,7 +170,7 @@ def diagnose_death(
 def diagnose_notice(views: Mapping[WorkerId, ProcessView]) -> Diagnosis | None:
     """Name a worker that has been told to end, and still runs."""
     for worker, view in views.items():
-        if view.notice:
+        if view.notice and view.state != "dead":
             return make("killed", f"{worker} was told to end, by {view.notice}.", [], worker, signal=view.notice)
     return None
 
@@ -190,7 +192,7 @@ def diagnose_exception(
     if re.search(r"DefaultCPUAllocator|Cannot allocate memory|std::bad_alloc|^MemoryError", summary):
         cause = "host_oom"
         evidence += _memory_evidence(node, views, worker.node) if node else []
-    elif re.search(r"OutOfMemoryError|out of memory|ALLOC_FAILED", summary):
+    elif re.search(r"OutOfMemoryError|out of memory|ALLOC_FAILED", summary) or _NCCL_OUT_OF_MEMORY in traceback:
         cause = "device_oom"
     else:
         for fault, what, pattern in _PASSING_FAULTS:

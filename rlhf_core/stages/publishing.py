@@ -15,6 +15,7 @@ from ..models.files import ADAPTER_FILE, load_config, weight_files, write_weight
 from ..models.remote_code import copy_code
 from ..models.towers import copy_processor_files, copy_towers
 from ..rewards.heads import classifier_class
+from ..runtime import stops
 from ..runtime.threads import side_by_side
 from ..storage.lineage import read_record, record_id
 from ..storage.store import TRANSFERS
@@ -43,11 +44,13 @@ def _export_weights(context: Context, model: RemoteModel, output: str, source: P
     folder, place = context.folder(output), context.store / "exports" / uuid.uuid4().hex
     optimisation = context.uses["policy"].optimisation
     try:
-        file_of = model.export(place, averaged)
-        side_by_side([partial((place / file).move_to, folder / file) for file in set(file_of.values())], TRANSFERS)
-        if optimisation and optimisation.lora.rank:
-            model.export_adapter(place / ADAPTER_FILE, _base_of(context))
-            (place / ADAPTER_FILE).move_to(folder / ADAPTER_FILE)
+        with stops.deferred():  # ranks that lost their folder half way would fall out of step, and could not save
+            file_of = model.export(place, averaged)
+            files = set(file_of.values())
+            if optimisation and optimisation.lora.rank:
+                model.export_adapter(place / ADAPTER_FILE, _base_of(context))
+                files.add(ADAPTER_FILE)
+        side_by_side([partial((place / file).move_to, folder / file) for file in files], TRANSFERS)
     finally:
         place.remove()
     towers = copy_towers(source, folder)

@@ -6,7 +6,7 @@ import shutil
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -97,7 +97,6 @@ def _run_to_the_end(run: Callable[[Context], None], context: Context, attempt: A
         with stops.grace(context.cluster.stop_grace_seconds):
             try:
                 run(context)
-                checkpoints.finish()
             except KeyboardInterrupt:
                 patience = 0 if stops.state.is_requested else INTERRUPT_SECONDS
                 if stops.state.is_requested:
@@ -111,6 +110,12 @@ def _run_to_the_end(run: Callable[[Context], None], context: Context, attempt: A
         writers_are_well = not isinstance(error, StageFailure) or _spares_learners(error.diagnosis, context)
         patience = context.cluster.stop_grace_seconds * writers_are_well
         raise
+    else:
+        # The result is kept by now, so a worker that fails here costs only these figures.
+        with suppress(RunError):
+            checkpoints.finish()
+            attempt.record_memory(Journal(context.root, context.stage), checkpoints.has_saved)
+            attempt.report_seconds()
     finally:
         checkpoints.close(patience)
 
@@ -120,13 +125,28 @@ def _spares_learners(found: Diagnosis, context: Context) -> bool:
     return use is not None and not use.learns and found.cause not in ("node_lost", "host_oom")
 
 
+def _require_unchanged(job: Job, inputs: dict[str, Any]) -> None:
+    if changed := [path for path, value in job.input_hashes().items() if inputs.get(path) != value]:
+        raise RunError(
+            f"{', '.join(changed)} changed while {job.stage} ran, so its result was not published: DVC would "
+            "have labelled it with inputs that did not make it. Run again."
+        )
+
+
 def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> Diagnosis | None:
     """Run the stage into the staging folder, restarting after failures. Returns the last failure it recovered from."""
     stage, journal, staging = STAGES[job.stage], Journal(job.root, job.stage), job.root / STAGING
-    run = importlib.import_module(f"{__package__}.{stage.module}").run
+    module = importlib.import_module(f"{__package__}.{stage.module}")
     store = open_store(job.root, settings.cluster)
     place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root))
     found, restarts_left, awaited_nodes = None, settings.cluster.max_restarts, 0
+
+    def run(context: Context) -> None:
+        module.run(context)
+        _require_unchanged(job, inputs)
+        with stops.deferred():
+            handover.keep(job.root, job.stage, staging, inputs)
+
     while True:
         shutil.rmtree(staging, ignore_errors=True)
         with ExitStack() as cleanup:
@@ -153,19 +173,18 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
             )
             try:
                 _run_to_the_end(run, context, attempt)
-                attempt.record_memory(journal, checkpoints.has_saved)
-                attempt.report_seconds()
                 return found
             except StageFailure as failure:
                 found = record_failure(journal, failure.diagnosis)
         report.emit("diagnosis", diagnosis=found.to_json())
-        again = attempt.next_cluster(found, checkpoints.has_saved) if restarts_left else None
+        # A worker that was given notice has cost no work, and the loss of its node is yet to be paid for.
+        restarts_left -= not (attempt.worker_set and attempt.worker_set.told)
+        again = attempt.next_cluster(found, checkpoints.has_saved) if restarts_left >= 0 else None
         if again is None:
             raise StageFailure(found)
         report.warn(f"{found}\nStarting again from the last checkpoint.")
         awaited_nodes = len(attempt.nodes) if found.cause == "node_lost" else 0
         settings = replace(settings, cluster=again)
-        restarts_left -= 1
 
 
 def _make_outputs(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> None:
@@ -174,13 +193,6 @@ def _make_outputs(job: Job, settings: Settings, report: Reporter, inputs: dict[s
     try:
         with _telling_of_outages(report):
             found = _run_with_restarts(job, settings, report, inputs)
-        with stops.deferred():
-            if changed := [path for path, value in job.input_hashes().items() if inputs.get(path) != value]:
-                raise RunError(
-                    f"{', '.join(changed)} changed while {job.stage} ran, so its result was not published: DVC would "
-                    "have labelled it with inputs that did not make it. Run again."
-                )
-            handover.keep(job.root, job.stage, job.root / STAGING, inputs)
     finally:
         shutil.rmtree(job.root / STAGING, ignore_errors=True)
     if found:
@@ -198,6 +210,7 @@ def supervise(job: Job, report: Reporter) -> None:
         report.note("It had finished when it was cut short, so its result is published again.")
     else:
         _make_outputs(job, settings, report, inputs)
+    _require_unchanged(job, inputs)  # again, since ending the workers takes time
     handover.publish(job.root, job.stage, job.outputs)
     if not job.is_under_dvc:
         handover.forget(job.root, job.stage)

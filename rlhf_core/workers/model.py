@@ -80,6 +80,8 @@ class ModelWorker:
         self.kept_outputs: list[list[AnswerOutput]] = []
         self._settle()
         device.release_memory()
+        if device.is_gpu() and spec.layout.offload:  # DeepSpeed has moved what it first pinned into flat buffers
+            torch.accelerator.empty_host_cache()
 
     def why_padded(self) -> str | None:
         return self.padding_reason

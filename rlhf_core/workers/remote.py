@@ -156,6 +156,8 @@ class RemoteSampler:
 
     def load_weights(self, source: RemoteModel) -> None:
         """Have the policy's ranks send their weights to the engines. None of them passes through the driver."""
+        if self.ranks.pool != source.ranks.pool:  # whoever has its devices makes room before it wakes
+            self.ranks.take_turn()
         self.ranks.finish()
         if source.connected is not self:
             role, address = self.role, source.ranks.slots[0].address

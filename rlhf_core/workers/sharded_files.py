@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
@@ -56,6 +57,13 @@ def _own_errors() -> Iterator[None]:
         yield
     except dcp.CheckpointException as wrapped:
         raise next(iter(wrapped.failures.values()))[0] from None
+
+
+def open_connections() -> None:
+    """Make a save's exchanges once now. NCCL takes GPU memory for them at their first use, and later may find none."""
+    ranks = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    dist.gather_object(None, ranks)
+    dist.scatter_object_list([None], ranks)
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):

@@ -17,7 +17,7 @@ from ..runtime.heartbeat import beat
 from ..storage.chunks import DamagedError, decode_indexes
 from ..storage.store import Store
 from .parameters import element_count
-from .sharded_files import Slice, SliceWriter, load_slices
+from .sharded_files import Slice, SliceWriter, load_slices, open_connections
 from .stepping import MOMENTS
 
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -66,6 +66,7 @@ class TrainingState:
         #: Of this rank's parts, in host memory.
         self.average: dict[str, Tensor] = {}
         self.writer = SliceWriter()
+        open_connections()
         self.update_average()
 
     def _moments(self, part: _Part) -> dict[str, Tensor]:

@@ -76,9 +76,11 @@ class VllmSampler(Sampler):
             tensor_parallel_size=spec.role.tensor_parallel,
             distributed_executor_backend="mp" if spec.role.tensor_parallel > 1 else "uni",
             weight_transfer_config=WeightTransferConfig(backend=backend),
-            worker_extension_cls=f"{vllm_backend.__name__}.{vllm_backend.Registration.__name__}",
+            worker_extension_cls=f"{vllm_backend.__name__}.{vllm_backend.Extension.__name__}",
             **memory,
         )
+        if spec.role.tensor_parallel > 1:
+            self.llm.collective_rpc("outlive_notices")
         self.sleeping: set[str] = set()
 
     def why_padded(self) -> str | None:

@@ -1,6 +1,7 @@
 import json
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -190,14 +191,14 @@ def notices(monkeypatch):
         signal.signal(number, handler)
 
 
-@pytest.mark.parametrize(("moment", "saved"), [("scoring", 1), ("learning", 2), ("exporting", 3)])
+@pytest.mark.parametrize(("moment", "saved"), [("scoring", 1), ("learning", 2)])
 def test_sigterm_at_any_moment_of_ppo_saves_the_last_whole_step(workers, root, notices, moment, saved):
     workers.run(root, "ppo", settings={"ppo": {"steps": 3, "normalise_reward": True}})
     expected, seen = result(root, "ppo"), []
 
     def listener(event):
         seen.append(event.get("name"))
-        if seen[-1] == moment and seen.count(moment) == (1 if moment == "exporting" else 2):
+        if seen[-1] == moment and seen.count(moment) == 2:
             signal.raise_signal(signal.SIGTERM)
 
     with pytest.raises(KeyboardInterrupt):
@@ -205,6 +206,25 @@ def test_sigterm_at_any_moment_of_ppo_saves_the_last_whole_step(workers, root, n
     stops.state.received = None
     assert resumed_after(workers.run(root, "ppo")) == saved
     assert_identical(result(root, "ppo"), expected)
+
+
+def test_sigterm_while_sharded_ranks_export_saves_the_last_step(workers, root, notices, monkeypatch):
+    workers.run(root, "sft", settings={"sft.max_steps": 2, "roles.policy.zero_stage": 3})
+    expected = result(root, "sft")
+
+    def export(self, target, averaged):
+        exporting = self.ranks.call("export", target, averaged)
+        while not Path(target.url).exists():
+            time.sleep(0.001)
+        signal.raise_signal(signal.SIGTERM)
+        return exporting.result()[0]
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RemoteModel, "export", export)
+        workers.run(root, "sft")
+    stops.state.received = None
+    assert resumed_after(workers.run(root, "sft")) == 2
+    assert_identical(result(root, "sft"), expected)
 
 
 def test_a_step_that_outlasts_the_grace_time_is_not_saved(workers, root, notices):

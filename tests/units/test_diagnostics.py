@@ -161,3 +161,9 @@ def test_cgroup_limits_and_kill_counters(tmp_path, version):
 )
 def test_faults_that_a_restart_can_cure_are_told_from_bugs(summary, cause):
     assert diagnose_exception(POLICY, summary, "", {}, None).cause == cause
+
+
+def test_nccl_out_of_memory_is_not_blamed_on_the_gpu():
+    summary = "DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled cuda error"
+    traceback = f"{summary}\nLast error:\nCuda failure 2 'out of memory'"
+    assert diagnose_exception(POLICY, summary, traceback, {}, None).cause == "device_oom"

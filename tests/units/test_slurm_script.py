@@ -12,6 +12,7 @@ SCRIPT = Path(__file__).parents[2] / "recipes/slurm.sbatch"
 PROGRAMS = {
     "srun": 'echo "srun $*" >> calls',
     "python": "true",
+    "ray": "true",
     "scontrol": 'echo "scontrol $*" >> calls; printf "a\\nb\\n PreemptTime=$PREEMPTED\\n"',
     "rlhf": 'trap "sleep .2;echo saved >> calls; exit 130" TERM; echo "rlhf $*" >> calls; while :; do sleep 0.05; done',
 }

@@ -6,6 +6,7 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from ...runtime import stops
 from .channels import join_channel
 
 NAME = "rlhf"
@@ -39,8 +40,12 @@ class ChannelEngine(NCCLWeightTransferEngine):
             repack_for_cpu(self.model)
 
 
-class Registration:
-    """Named as vLLM's worker extension, so that each of an engine's processes imports this module."""
+class Extension:
+    """Added to vLLM's workers, so that each of an engine's processes imports this module."""
+
+    def outlive_notices(self) -> None:
+        """Live on after a scheduler's signal. A sync that broke off would leave the policy's ranks unable to save."""
+        stops.handle(stops.NOTICES, lambda *_: None)
 
 
 WeightTransferEngineFactory.register_engine(NAME, ChannelEngine)
