@@ -67,7 +67,7 @@ def clean(
     print(f"Removed {folders} folders from the store, and {freed / 2**20:,.1f} MiB from DVC's cache.")
     try:
         if not keep_rounds and (freed := cleaning.free_old_rounds(root)):
-            print(f"Removed {freed / 2**20:,.1f} MiB of earlier rounds. `rlhf rollback` fetches them from the remote.")
+            print(f"Removed {freed:,} bytes of earlier rounds. `rlhf rollback` fetches them from the remote.")
     except InputError as error:
         print(f"Earlier rounds stay in the cache: {error}")
     if remote:

@@ -162,7 +162,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
             raise
         except KeyboardInterrupt:
             if orphaned.is_set() and planned is None:
-                record_lost_driver(journal, dvc_signal=signal.SIGKILL)
+                record_lost_driver(journal, dvc_signal=None)
             report.emit("end", outcome="interrupted", exit_code=1, message=f"{name} was interrupted.")
             raise
         report.emit("end", outcome="finished", exit_code=0, message="")

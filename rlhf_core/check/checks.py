@@ -82,7 +82,7 @@ class _Checks:
             self.job = planned_job(self.root, self.settings, self.machines) if self.plans_job else None
         except RlhfError as error:
             return f" The job cannot be planned, so there are no estimates for it: {error}"
-        return f" The layouts are those of {self.job.stage}." if self.job else ""
+        return f" The layouts are those of {self.job.stage}." if self.job else " There is no job to copy layouts from."
 
     def _start(self) -> None:
         self.trial = Trial(self.root, self.settings, self.folder, self.job.roles if self.job else (), self.running)
@@ -185,8 +185,8 @@ class _Checks:
 
 #: Each check's name, its method, and what to do when it fails.
 CHECKS = [
-    ("store", _Checks.store_from_driver, "Mend `store` in cluster.yaml, or the way to it."),
-    ("nodes", _Checks.nodes, "Mend that node, and have it join with `ray start --address`."),
+    ("store", _Checks.store_from_driver, "Mend the setting `store`, or the way to it."),
+    ("nodes", _Checks.nodes, "Check `ray_address`, and that every node is up and has joined with `ray start`."),
     ("workers", _Checks.workers, "Fit `roles` in cluster.yaml to the cluster, or end the job that holds it."),
     ("collectives", _Checks.collectives, "Open the ports between the nodes, and set NCCL_SOCKET_IFNAME."),
     ("store from each node", _Checks.store_from_nodes, "Give every node the store's credentials, or its mount."),

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -12,12 +13,19 @@ import ray
 from ..config.cluster import Cluster
 from ..errors import InputError, first_line
 from ..runtime import fork_server, stops
-from ..runtime.patches import killing_at_shutdown, loopback_node, private_node, without_uv_upload
+from ..runtime.patches import killing_at_shutdown, loopback_node, private_node, ray_host, without_uv_upload
 from ..runtime.processes import descendants, end_processes, ending_with_us
 from . import forked_worker
 
 #: The size of a private Ray's object store, besides the room for weights.
 OBJECT_STORE_BYTES = 2**29
+
+
+def _knock(address: str) -> None:
+    """Raise if nothing listens there. Ray would try for many minutes, and heed no signal meanwhile."""
+    host, _, port = address.rpartition(":")
+    if port.isdigit():
+        socket.create_connection((ray_host(host.strip("[]")), int(port)), timeout=20).close()
 
 
 @contextmanager
@@ -61,8 +69,9 @@ def connect(cluster: Cluster, local_gpus: int, weight_bytes: int = 0) -> Iterato
             raise InputError("ray_address: Ray Client is not supported. Run on a node of the cluster, with host:port.")
         else:
             try:
+                _knock(cluster.ray_address)
                 ray.init(cluster.ray_address)
-            except (ConnectionError, ValueError, RuntimeError) as error:
+            except (OSError, ValueError, RuntimeError) as error:
                 raise InputError(f"ray_address: cannot join {cluster.ray_address} ({first_line(error)}).") from None
             cleanup.callback(ray.shutdown)
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit past our record of the run

@@ -55,14 +55,16 @@ def notice_lost_driver(journal: Journal) -> None:
         record_lost_driver(journal)
 
 
-def record_lost_driver(journal: Journal, dvc_signal: int = 0) -> Diagnosis:
-    """Diagnose and record the silent end of the stage's own process, or of DVC above it."""
+def record_lost_driver(journal: Journal, dvc_signal: int | None = 0) -> Diagnosis:
+    """Diagnose and record the silent end of the stage's own process, or of DVC above it. None is an unknown signal."""
     start = journal.progress()["start"]
     log = journal.log.read_text(errors="replace") if journal.log.exists() else ""
     crash = log.partition("Fatal Python error: ")[2]
     kills = {name: count - start["oom_kills"].get(name, 0) for name, count in oom_kills().items()}
     evidence = [f"Kernel kills for memory since the stage began: {kills or 'this machine has no counter'}"]
-    if dvc_signal:
+    if dvc_signal is None:
+        found = make("killed", "DVC was ended by a signal, and the stage stopped with it.", [], role="dvc")
+    elif dvc_signal:
         name = signal.Signals(dvc_signal).name
         found = make("killed", f"DVC was ended by {name}.", evidence, role="dvc", signal=name)
     elif crash:

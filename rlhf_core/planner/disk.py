@@ -27,6 +27,8 @@ class DiskPlan:
     model_bytes: int
     #: The workspace's disk, and the store's if that is another.
     disks: tuple[Disk, ...]
+    #: What it takes in a store on S3.
+    remote_bytes: int = 0
 
     @property
     def disk_bytes(self) -> int:
@@ -57,11 +59,12 @@ def plan_disk(root: Path, stage: str, forecast: Forecast, earlier_bytes: int, is
 
     # DVC copies the model into its cache once the checkpoints are gone. The two then become one file.
     in_workspace = earlier_bytes + 2 * model
+    # The kept checkpoints, the one being written, and the exported model.
+    in_store = (KEEP + 1) * checkpoint + model
     store = open_store(root, forecast.cluster)
     if not store.is_local:
-        return DiskPlan(checkpoint, model, (disk(root, in_workspace),))
-    # The kept checkpoints, the one being written, and the exported model.
-    folder, in_store = Path(store.url), (KEEP + 1) * checkpoint + model
+        return DiskPlan(checkpoint, model, (disk(root, in_workspace),), in_store)
+    folder = Path(store.url)
     resumable = _size(folder / "checkpoints" / stage)
     if _existing(folder).stat().st_dev == root.stat().st_dev:
         return DiskPlan(checkpoint, model, (disk(root, max(in_workspace, earlier_bytes + in_store), resumable),))

@@ -209,7 +209,8 @@ class MemoryPlan:
             how = f"in the background, from {size_text(self.checkpoint_copy_bytes)} more of a node's host memory"
             how = how if self.checkpoint_copy_bytes else "while training waits"
             lines.append(f"A checkpoint has {size_text(self.checkpoint_bytes)}, and is written {how}.")
-            lines.append(f"At its peak the stage takes {size_text(self.disk_bytes)} of disk.")
+            remote = f", and {size_text(self.disk.remote_bytes)} on S3" * bool(self.disk.remote_bytes)
+            lines.append(f"At its peak the stage takes {size_text(self.disk_bytes)} of disk{remote}.")
         if short := self.disk.short:
             lines.append(
                 f"The disk of {short.folder} would fill: it needs {size_text(short.needed)}, and has "

@@ -48,6 +48,13 @@ def killing_at_shutdown() -> AbstractContextManager[Any]:
     )
 
 
+def ray_host(host: str) -> str:
+    """The host that Ray connects to for this one. It may take this machine's own address in place of loopback."""
+    from ray._private.services import resolve_ip_for_localhost
+
+    return resolve_ip_for_localhost(host)
+
+
 def without_uv_upload() -> AbstractContextManager[Any]:
     """Keep Ray from shipping the workspace, models and all, to each worker, as it does under `uv run`."""
     return mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)

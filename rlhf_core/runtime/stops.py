@@ -4,6 +4,7 @@ Each of them arrives in the main thread as `KeyboardInterrupt`, the one exceptio
 """
 
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class _State:
     is_requested: bool = False
     is_overdue: bool = False
     grace_seconds: float = 0.0
+    announce: Callable[[], None] | None = None
     #: The depth of `deferred` blocks, and whether the interruption waits for their end.
     depth: int = 0
     is_waiting: bool = False
@@ -60,6 +62,7 @@ def request() -> None:
     if state.grace_seconds:
         signal.signal(signal.SIGALRM, _give_up)
         signal.setitimer(signal.ITIMER_REAL, state.grace_seconds)
+        threading.Thread(target=state.announce, daemon=True).start()  # this thread may be in the middle of a write
     state.is_waiting = state.depth > 0
     if not state.is_waiting:
         raise KeyboardInterrupt
@@ -79,9 +82,9 @@ def deferred() -> Iterator[None]:
 
 
 @contextmanager
-def grace(seconds: float) -> Iterator[None]:
-    """Give a stop that is requested inside the block this long."""
-    state.grace_seconds = seconds
+def grace(seconds: float, announce: Callable[[], None]) -> Iterator[None]:
+    """Give a stop that is requested inside the block this long, and call `announce` when one is."""
+    state.grace_seconds, state.announce = seconds, announce
     try:
         yield
     finally:
@@ -89,6 +92,18 @@ def grace(seconds: float) -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, 0)
         state.grace_seconds = 0.0
         state.is_requested = state.is_overdue = state.is_waiting = False
+
+
+@contextmanager
+def ignoring_signals() -> Iterator[None]:
+    """Let no further signal cut the block short, whoever has installed a handler for it."""
+    numbers = (signal.SIGINT, *NOTICES) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

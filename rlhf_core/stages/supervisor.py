@@ -85,16 +85,17 @@ def _save_on_notice(checkpoints: Checkpoints, report: Reporter) -> None:
         if stops.state.is_overdue:
             raise KeyboardInterrupt
         if step := checkpoints.save_now():
-            report.note(f"Told to stop, so the state after step {step} was saved.")
+            report.note(f"The state after step {step} was saved.")
     except KeyboardInterrupt:
-        report.warn("Told to stop, and stop_grace_seconds passed before a save. The last checkpoint stays.")
+        report.warn("stop_grace_seconds passed before a save. The last checkpoint stays.")
 
 
 def _run_to_the_end(run: Callable[[Context], None], context: Context, attempt: Attempt) -> None:
     """Run the stage's function. However that ends, keep as much of its progress as can be kept."""
     checkpoints, patience = context.checkpoints, 0.0
+    grace = context.cluster.stop_grace_seconds
     try:
-        with stops.grace(context.cluster.stop_grace_seconds):
+        with stops.grace(grace, lambda: context.report.note(f"Told to stop. Saving may take up to {grace:g} s.")):
             try:
                 run(context)
             except KeyboardInterrupt:
@@ -108,7 +109,7 @@ def _run_to_the_end(run: Callable[[Context], None], context: Context, attempt: A
         if stops.state.received:  # a scheduler's signal may have reached the workers too
             raise KeyboardInterrupt from error
         writers_are_well = not isinstance(error, StageFailure) or _spares_learners(error.diagnosis, context)
-        patience = context.cluster.stop_grace_seconds * writers_are_well
+        patience = grace * writers_are_well
         raise
     else:
         # The result is kept by now, so a worker that fails here costs only these figures.

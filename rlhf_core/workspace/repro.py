@@ -72,7 +72,8 @@ def _give_notice(process: subprocess.Popen[bytes], follower: _Follower, seconds:
     if progress.get("state") == "running":
         with suppress(ProcessLookupError):
             os.kill(progress["start"]["pid"], signal.SIGTERM)
-        follower.until_end_of(process, seconds)
+        with suppress(Exception):  # the terminal or the Prefect server that shows the events may be gone
+            follower.until_end_of(process, seconds)
         follower.journal.wait_until_idle(seconds)
 
 
@@ -116,8 +117,9 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
             follower.until_end_of(process)
     except BaseException as error:
         # Inside a flow, Prefect raises an exception of its own for SIGTERM.
-        if not isinstance(error, KeyboardInterrupt) or stops.state.received in stops.NOTICES:
-            _give_notice(process, follower, grace + GRACE_SECONDS)
+        with stops.ignoring_signals():
+            if not isinstance(error, KeyboardInterrupt) or stops.state.received in stops.NOTICES:
+                _give_notice(process, follower, grace + GRACE_SECONDS)
         raise
     finally:
         if process.returncode != 0:

@@ -121,7 +121,7 @@ def test_sigkill_of_each_role(root, undisturbed):
 
 def saved_on_notice(run, output):
     last = run.of_kind("step")[-1]["values"]["step"]
-    assert f"the state after step {last} was saved" in output and not leftovers(run.root)
+    assert f"The state after step {last} was saved" in output and not leftovers(run.root)
     return last
 
 

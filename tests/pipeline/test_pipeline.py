@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -13,6 +14,7 @@ import psutil
 import pytest
 from model_kit import save_model
 from rig import copy_workspace
+from s3_kit import free_ports
 from workspace_kit import command, events, finish, leftovers, make_workspace, metrics, start, write_rows
 
 from rlhf_core.config.files import update_settings
@@ -210,3 +212,27 @@ def test_ctrl_c_leaves_no_process_and_the_earlier_model(root):
     assert not leftovers(root, seconds=3) and not Path(f"/proc/{state['workers'][0]['pid']}").exists()
     assert (root / "models/sft/model.safetensors").read_bytes() == before
     assert json.loads(command(root, "rlhf", "status", "--json"))["stages"]["sft"]["state"] == "interrupted"
+
+
+def test_closing_the_terminal_saves_the_step(root, server):
+    (root / ".rlhf/stages/sft/events.jsonl").unlink()
+    window, terminal = os.openpty()
+    line = f"exec setsid --ctty --wait rlhf run --set sft.epochs=100000 <>{os.ttyname(terminal)} >&0 2>&0"
+    process = start(root, "sh", "-c", line, environment=server)
+    os.set_blocking(window, False)
+    while process.poll() is None and not any(event.get("metrics") for event in events(root, "sft")):
+        with suppress(BlockingIOError):
+            os.read(window, 2**20)
+        time.sleep(0.2)
+    os.close(terminal)
+    os.close(window)
+    process.wait(120)
+    last = [event["values"]["step"] for event in events(root, "sft") if event["kind"] == "step"][-1]
+    assert list(root.glob(f".rlhf/store/checkpoints/sft/*/step-{last:08d}/manifest.json")) and not leftovers(root)
+
+
+def test_a_ray_address_with_nothing_behind_it_is_named_at_once(root):
+    (port,) = free_ports(1)
+    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    said = command(root, "rlhf", "check", f"--set=ray_address=127.0.0.1:{port}", expect=1, environment=loopback)
+    assert "FAILED nodes" in said and f"cannot join 127.0.0.1:{port}" in said

@@ -27,8 +27,8 @@ SETTINGS = {
     "checkpoint_every_steps": 2,
     "max_restarts": 1000,
 }
-#: Kills come at most this long after the workers have started, or else after the kill before.
-WINDOW_SECONDS = 6
+#: A kill comes at most this long after training has gone on again or, for a share of them, after the kill before.
+WINDOW_SECONDS, EARLY_SHARE = 3, 0.25
 
 
 class Soak:
@@ -79,6 +79,10 @@ class Soak:
         started = [event for event in events(self.root, "ppo") if event["kind"] == "workers"]
         return started and started[-1]["time"] > self.killed_at and started[-1]["workers"]
 
+    def trains_again(self):
+        newest = [event for event in events(self.root, "ppo") if event["kind"] in ("workers", "step")][-1:]
+        return self.new_workers() and newest[0]["kind"] == "step"
+
     def pid_of(self, victim):
         progress = Journal(self.root, "ppo").progress()
         if victim == "flow":
@@ -92,9 +96,9 @@ class Soak:
 
     def kill_one(self):
         (victim,) = self.chance.choices(list(VICTIMS), list(VICTIMS.values()))
-        if victim not in ("driver", "flow", "store") or self.chance.random() < 0.75:
-            self.wait(self.new_workers)
-        moment = time.monotonic() + self.chance.uniform(0, WINDOW_SECONDS)
+        is_early = self.chance.random() < EARLY_SHARE
+        self.wait(lambda: is_early or self.trains_again())
+        moment = time.monotonic() + self.chance.uniform(0, WINDOW_SECONDS) * (3 if is_early else 1)
         self.wait(lambda: time.monotonic() > moment)
         pid = None if victim == "store" else self.wait(lambda: self.pid_of(victim))
         progress = Journal(self.root, "ppo").progress()

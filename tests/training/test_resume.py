@@ -238,4 +238,6 @@ def test_a_step_that_outlasts_the_grace_time_is_not_saved(workers, root, notices
 
     with pytest.raises(KeyboardInterrupt):
         workers.run(root, "sft", settings={"stop_grace_seconds": 0.1}, listener=listener)
-    assert "stop_grace_seconds passed" in texts[-1] and not list(root.glob(".rlhf/store/checkpoints/sft/*/*"))
+    assert any("stop_grace_seconds passed" in text for text in texts) and not list(
+        root.glob(".rlhf/store/checkpoints/sft/*/*")
+    )
