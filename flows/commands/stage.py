@@ -39,12 +39,6 @@ def _dvc_processes() -> list["psutil.Process"]:
     return parents if "-c" in parents[0].cmdline()[:4] else parents[:1]
 
 
-def _is_forced() -> bool:
-    """Whether the user asked for this stage to run although it may be up to date."""
-    dvc = _dvc_processes()
-    return not dvc or not {"--force", "-f", "-sf", "-fs"}.isdisjoint(dvc[-1].cmdline())
-
-
 def _end_with(processes: list["psutil.Process"], orphaned: threading.Event) -> None:
     """Stop the stage once DVC is killed: nothing would record its result, or stop a second one."""
     from rlhf_core.runtime.processes import is_running
@@ -112,7 +106,7 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
         with tracking(root, name, settings, report):
             outputs, is_under_dvc = outputs_of(root, name), "DVC_STAGE" in os.environ
             supervise(Job(root, name, outputs, lambda: input_hashes(root, name), planned, is_under_dvc), report)
-        for warning in keep_earlier_tokens(root) if name == "prepare" and not _is_forced() else ():
+        for warning in keep_earlier_tokens(root) if name == "prepare" else ():
             report.warn(warning)
     except Exception as error:
         with suppress(OSError):

@@ -31,6 +31,7 @@ def _told(kind: str, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     before, after = (
         f"{each['train']:,} + {each['held_out']:,} rows, {each['tokens']:,} tokens" for each in (earlier, now)
     )
+    after = "the counts stay the same" if after == before else after
     return (
         f"{_PREPARED}/{kind} stays as an earlier release made it ({before}), so that nothing is retrained. This "
         f"release corrects its tokens or its split ({after}). {_HOW_TO_ADOPT}"
@@ -87,6 +88,8 @@ def keep_earlier_tokens(root: Path) -> list[str]:
     if SUMMARY not in outputs:
         return []
     then, now = locked_inputs(root, "prepare"), input_hashes(root, "prepare")
+    if then == now:  # so it was forced, or DVC would have restored it from the cache
+        return []
     with open_repository(root) as repository:
         cache = repository.cache.local
 

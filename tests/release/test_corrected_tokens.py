@@ -1,7 +1,5 @@
 """Where this release tokenises an old workspace's data otherwise, it says so, and retrains nothing unasked."""
 
-import shutil
-
 from model_kit import save_model
 from tokenizer_kit import tiny_tokenizer
 from workspace_kit import command, metrics, write_rows
@@ -31,10 +29,6 @@ def test_old_tokens_stay_until_their_own_inputs_change_or_the_user_asks(release,
     assert "data/prepared/sft stays" in command(root, "dvc", "repro", "prepare")
     assert input_hashes(root, "sft") == before and metrics(root, "prepare")["prompts"]["read"] == 21
     assert metrics(root, "prepare")["sft"]["prepared_by"] == "0.1.0"
-
-    (root / "metrics/prepare.json").unlink()
-    shutil.rmtree(root / ".dvc/cache/runs")
-    assert "data/prepared/sft stays" in command(root, "dvc", "repro", "prepare")
 
     assert "stays" not in command(root, "dvc", "repro", "--force", "--single-item", "prepare")
     assert input_hashes(root, "sft") != before

@@ -27,13 +27,17 @@ from rlhf_core.workspace.rounds import settings_digest
 from rlhf_core.workspace.upgrade import pending_steps, upgrade
 from rlhf_flows.cli import build_app
 
-#: Runs `rlhf upgrade`, and is killed just before its Nth file would take its place.
+#: Runs `rlhf upgrade`, and is killed just before its Nth file would take its place. The new links count as one.
 KILLED = """
 import os, signal, sys
 from rlhf_flows import cli
 
-left = [int(sys.argv.pop())]
+left, links = [int(sys.argv.pop())], []
 def watch(event, arguments):
+    if event == "os.rename" and "data/links" in str(arguments[1]):
+        links.append(arguments[1])
+        if len(links) != 2:
+            return
     if event == "os.rename":
         left[0] -= 1
         if left[0] < 0:
