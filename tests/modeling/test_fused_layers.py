@@ -65,9 +65,10 @@ def test_the_sampler_follows_the_model_before_and_after_new_weights(architecture
     sampler = sampler_of(old, tmp_path, precision)
     assert bool(sampler.arranged) == small_batch.can_arrange(sampler.policy.head.weight)
     assert gap(sampler, old) < tolerance < gap(sampler, new)
-    sampler.begin_update()
-    sampler.load_bucket(bucket)
-    sampler.finish_update()
+    sampler.init_weight_transfer_engine({"channel": "store", "rank_offset": 1})
+    sampler.start_weight_update()
+    sampler.update_weights({"bucket": bucket})
+    sampler.finish_weight_update()
     assert gap(sampler, new) < tolerance
 
 

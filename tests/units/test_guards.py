@@ -35,7 +35,7 @@ def rlhf(root, monkeypatch, capsys):
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
             patch.chdir(root)
             patch.setattr(sys, "argv", ["rlhf", *arguments])
-            patch.setattr(cli.signal, "signal", lambda *_: None)
+            patch.setattr(cli.stops, "listen", lambda: None)
             patch.setattr(cli, "prepare_environment", lambda: None)
             for stream in ("stdout", "stderr"):
                 patch.setattr(sys, stream, getattr(sys, stream))
