@@ -57,3 +57,9 @@ class Moments:
 
     def standardise(self, values: Tensor) -> Tensor:
         return (values - self.mean) / (self.variance**0.5 + 1e-6)
+
+
+def overlong(lengths: Tensor, limit: int, share: float) -> Tensor:
+    """How far each answer reaches into the last `share` of the length limit: 0 before it, and 1 at the limit."""
+    window = share * limit
+    return ((lengths - (limit - window)) / window).clamp(min=0) if window else torch.zeros(len(lengths))

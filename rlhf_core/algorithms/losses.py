@@ -22,9 +22,9 @@ def importance_weights(log_probs: Tensor, sampler_log_probs: Tensor, cap: float)
     return probability_ratio(log_probs, sampler_log_probs).clamp(max=cap)
 
 
-def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
+def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> Tensor:
     """PPO's clipped surrogate objective."""
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

@@ -1,6 +1,7 @@
 """The objectives of RL's policy and critic, and the advantages that the policy learns from."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -38,24 +39,36 @@ class PolicyGradient:
     tokens: int
     #: The weight of a KL term in the loss. 0 where the KL penalty is in the rewards.
     kl_coef: float = 0.0
+    #: The answers that those `tokens` are in. Only a mean over the tokens can do without it.
+    answers: int = 0
+
+    def _mean(self, each: Tensor, batch: Batch) -> Tensor:
+        """This batch's share of the optimiser step's loss, from a loss for each token."""
+        match self.settings.part("averaging"):
+            case "answer":
+                return (batch.per_answer(each) / batch.mask().sum(1)).sum() / self.answers
+            case "constant":
+                return each.sum() / (self.answers * self.settings.max_new_tokens)
+        return each.sum() / self.tokens
 
     def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
-        clip, mask = self.settings.clip, batch.mask()
+        (low, high), mask = self.settings.clip_bounds, batch.mask()
         log_probs = output.tokens.clone()  # taking a gradient towards the engine's own output would fire its hooks
         ratio = losses.probability_ratio(log_probs, given["old_log_probs"])
         per_token = {name: given[name] for name in ("old_log_probs", "reference_log_probs", "advantages")}
         per_token |= {"log_probs": log_probs, "ratio": ratio}
-        offered = {name: batch.padded(values) for name, values in per_token.items()} | {"mask": mask, "clip": clip}
+        offered: dict[str, Any] = {name: batch.padded(values) for name, values in per_token.items()}
+        offered |= {"mask": mask, "clip": self.settings.clip, "clip_low": low, "clip_high": high}
         each = call_checked(self.loss, offered, {"answer": mask.shape[:1], "token": mask.shape}, log_probs)[mask]
         cap = self.settings.importance_cap
         each = each.float() * losses.importance_weights(given["old_log_probs"], given["sampled_log_probs"], cap)
         if self.kl_coef:
             each = each + self.kl_coef * losses.kl_loss(log_probs, given["reference_log_probs"])
-        loss = each.sum() / self.tokens
+        loss = self._mean(each, batch)
         return loss, {
             "policy_loss": loss,
             "ratio": ratio.sum() / self.tokens,
-            "clipped": ((ratio - 1).abs() > clip).sum() / self.tokens,
+            "clipped": ((ratio < 1 - low) | (ratio > 1 + high)).sum() / self.tokens,
         }
 
 

@@ -52,5 +52,5 @@ def try_rl_functions(root: Path, ppo: Ppo) -> None:
     values = 0.5 * mask if ppo.needs.critic else None
     advantages = estimate_advantages(rl_function(root, ppo, "advantage"), ppo, rewards, per_token, mask, values)
     given = dict.fromkeys(("old_log_probs", "sampled_log_probs", "reference_log_probs"), 1.01 * numbers)
-    objective = PolicyGradient(rl_function(root, ppo, "loss"), ppo, len(numbers))
+    objective = PolicyGradient(rl_function(root, ppo, "loss"), ppo, len(numbers), answers=len(mask))
     objective(Output(log_probs), batch, {**given, "advantages": advantages[mask]})

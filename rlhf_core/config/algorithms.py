@@ -5,6 +5,10 @@ them without importing torch.
 """
 
 from dataclasses import dataclass
+from typing import Literal
+
+#: What an RL loss is a mean over: the step's tokens, its answers' own means, or a constant length for each answer.
+Averaging = Literal["token", "answer", "constant"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,14 @@ class RLAlgorithm:
     critic: bool = False
     #: The default of `ppo.samples_per_prompt`. Above 1, the algorithm compares a prompt's answers with each other.
     group_size: int = 1
+    #: The defaults of the `ppo` settings of these names. With no bounds of its own, it takes `ppo.clip` for both.
+    clip_low: float | None = None
+    clip_high: float | None = None
+    averaging: Averaging = "token"
+    max_resamples: int = 0
+    overlong_share: float = 0.0
+    #: Whether it has a KL penalty while `ppo.kl_coef` is left at its default.
+    kl: bool = True
 
 
 PREFERENCE_LOSSES = {
@@ -45,4 +57,8 @@ RL_ALGORITHMS = {
     "grpo": RLAlgorithm("grpo", group_size=4),
     "rloo": RLAlgorithm("rloo", group_size=4),
     "reinforce++": RLAlgorithm("reinforce_plus_plus"),
+    "dapo": RLAlgorithm("dapo", group_size=8, clip_high=0.28, max_resamples=3, overlong_share=0.2, kl=False),
+    "dr_grpo": RLAlgorithm("dr_grpo", group_size=8, averaging="constant", kl=False),
+    "gspo": RLAlgorithm("gspo", group_size=8, clip_low=3e-4, clip_high=4e-4, averaging="answer", kl=False),
+    "cispo": RLAlgorithm("cispo", group_size=8, clip_high=4.0, kl=False),
 }

@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from .algorithms import PREFERENCE_LOSSES, RL_ALGORITHMS, RLAlgorithm
+from .algorithms import PREFERENCE_LOSSES, RL_ALGORITHMS, Averaging, RLAlgorithm
 from .data import Data
 from .section import Section
 
 ROLLOUT_PAIRS = "data/rollout/pairs"
 OWN_PAIRS = "data/prepared/preference"
 NO_REWARD = "none"
+KL_COEF = 0.02
 #: The workspace's format. It rises when `dvc.yaml` gains a stage or a dependency, and not for a new setting.
 FORMAT = 2
 
@@ -145,9 +146,19 @@ class Ppo(Optimisation):
     epochs: int = Field(1, ge=1, description="Passes over each step's answers")
     minibatches: int = Field(4, ge=1, description="Optimiser steps in one pass")
     clip: float = Field(0.2, gt=0, description="Clip range of the probability ratio")
+    clip_low: float | None = Field(None, gt=0, description="Clip range below 1; null is the algorithm's, or `clip`")
+    clip_high: float | None = Field(None, gt=0, description="Clip range above 1; null is the algorithm's, or `clip`")
+    averaging: Averaging | None = Field(None, description="What the loss is a mean over; null is the algorithm's")
+    max_resamples: int | None = Field(
+        None, ge=0, description="Further batches that replace groups with equal rewards; null is the algorithm's"
+    )
+    overlong_share: float | None = Field(
+        None, ge=0, le=1, description="Last share of `max_new_tokens` in which length costs; null is the algorithm's"
+    )
+    overlong_penalty: float = Field(1.0, ge=0, description="What an answer of `max_new_tokens` then loses")
     gamma: float = Field(1.0, gt=0, le=1, description="Discount")
     lam: float = Field(0.95, ge=0, le=1, description="GAE's lambda")
-    kl_coef: float = Field(0.02, ge=0, description="Weight of the per-token KL to the SFT model")
+    kl_coef: float = Field(KL_COEF, ge=0, description="Weight of the per-token KL to the SFT model")
     kl_target: float | None = Field(None, gt=0, description="Adapt `kl_coef` towards this KL per answer")
     kl_horizon: int = Field(10000, ge=1, description="Answers over which `kl_coef` adapts")
     critic_learning_rate: float = Field(9e-6, ge=0, description="Peak rate of the critic")
@@ -169,12 +180,27 @@ class Ppo(Optimisation):
     def samples(self) -> int:
         return self.samples_per_prompt or self.needs.group_size
 
+    def part(self, name: str) -> Any:
+        """A setting's value or, where that is null, the algorithm's own."""
+        return getattr(self.needs, name) if getattr(self, name) is None else getattr(self, name)
+
+    @property
+    def clip_bounds(self) -> tuple[float, float]:
+        return self.part("clip_low") or self.clip, self.part("clip_high") or self.clip
+
+    @property
+    def first_kl_coef(self) -> float:
+        """`kl_coef`, or 0 for an algorithm without a KL penalty if the user has asked for none."""
+        return self.kl_coef if self.needs.kl or self.kl_coef != KL_COEF or self.kl_target else 0.0
+
     @model_validator(mode="after")
     def _parts_work_together(self) -> Self:
         if self.needs.group_size > 1 and self.samples < 2 and not self.advantage:
             raise ValueError(
                 f"{self.algorithm} compares answers to one prompt, so samples_per_prompt must be 2 or more"
             )
+        if self.part("max_resamples") and self.samples < 2:
+            raise ValueError("max_resamples compares answers to one prompt, so samples_per_prompt must be 2 or more")
         if self.rollout_batch_size % self.samples:
             raise ValueError(
                 f"rollout_batch_size ({self.rollout_batch_size}) must be a multiple of "

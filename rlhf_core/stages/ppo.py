@@ -8,26 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..algorithms.advantages import Moments, adapted_kl_coef, token_rewards
+from ..algorithms.advantages import Moments, adapted_kl_coef, overlong, token_rewards
 from ..algorithms.rl_objectives import estimate_advantages
 from ..algorithms.selection import rl_function
 from ..datasets.chat import Renderer, load_tokenizer
 from ..diagnostics.training import policy_warnings, require_finite
-from ..modeling.groups import Sampling
 from ..rewards.totals import with_neutral_scores
 from ..runtime import stops
 from .context import Context
+from .drawing import Drawing, differ
 from .experience import Experience, padded, per_token
-from .fitting import endless_slice
 from .publishing import publish_policy
-from .sampling import as_groups, prove_sync, requests_for, require_small_gap
+from .sampling import as_groups, prove_sync, require_small_gap
 from .scoring import training_rewards
 from .sources import SFT_MODEL
 from .updates import CriticUpdates, PolicyUpdates
 
 OUTPUT = "models/ppo"
-#: Keeps these random numbers apart from the other stages'.
-PROMPTS = 2
 
 
 @dataclass
@@ -42,19 +39,19 @@ class State:
 class Trainer:
     def __init__(self, context: Context) -> None:
         self.context, self.ppo, self.seed = context, context.params.ppo, context.params.seed
-        self.prompts = context.training_data("prompts")
         self.renderer = Renderer(load_tokenizer(context.root / SFT_MODEL))
         self.advantage = rl_function(context.root, self.ppo, "advantage")
         self.rewards = training_rewards(context, self.renderer)
         self.remotes = context.start(**self.rewards.specs)
-        self.policy, self.sampler = self.remotes["policy"], self.remotes["sampler"]
+        self.policy = self.remotes["policy"]
+        self.draw = Drawing(context, self.remotes, self.renderer, self.rewards)
         self.policy_updates = PolicyUpdates(context, self.policy)
         critic = self.remotes.get("critic")
         self.critic_updates = CriticUpdates(context, critic, self.policy) if critic else None
-        self.state = State(self.ppo.kl_coef)
+        self.state = State(self.ppo.first_kl_coef)
         self.warned: set[str] = set()
 
-    def shaped(self, scores: Tensor, finished: Tensor) -> Tensor:
+    def shaped(self, scores: Tensor, finished: Tensor, lengths: Tensor) -> Tensor:
         if self.ppo.normalise_reward:
             moments = Moments(*self.state.moments).including(scores)
             self.state.moments = [moments.count, moments.mean, moments.variance]
@@ -67,16 +64,14 @@ class Trainer:
                     "as equal. Raise it, lower the reward's weight, or set ppo.normalise_reward."
                 )
             scores = scores.clamp(-self.ppo.reward_clip, self.ppo.reward_clip)
-        return scores - self.ppo.missing_eos_penalty * ~finished
+        too_long = overlong(lengths, self.ppo.max_new_tokens, self.ppo.part("overlong_share"))
+        return scores - self.ppo.missing_eos_penalty * ~finished - self.ppo.overlong_penalty * too_long
 
     def collect(self, step: int) -> tuple[Experience, dict[str, float]]:
         """Sample and score the step's answers. Returns them, and their statistics."""
         ppo = self.ppo
-        count = ppo.rollout_batch_size // ppo.samples
-        records = self.prompts.take(endless_slice(len(self.prompts), step * count, count, self.seed, PROMPTS))
-        requests = requests_for(records, step * count, ppo.samples, self.seed, PROMPTS)
-        self.context.report.emit("activity", name="sampling")
-        samples = self.sampler.generate(requests, Sampling(ppo.max_new_tokens, ppo.temperature, self.renderer.stop_ids))
+        drawn = self.draw(step)
+        records, samples = drawn.records, drawn.samples
         groups = as_groups(records, samples)
         answers = [sample for group in samples for sample in group]
         lengths = torch.tensor([len(answer.tokens) for answer in answers])
@@ -87,7 +82,9 @@ class Trainer:
         by_critic = self.critic_updates.values(step, groups) if self.critic_updates else None
         reference = self.remotes.get("reference", self.policy)
         by_reference = reference.infer(groups, ppo.temperature, without_adapters=reference is self.policy)
-        given = self.rewards.score(self.remotes, records, groups, step).result()
+        given = (
+            self.rewards.score(self.remotes, records, groups, step).result() if drawn.scores is None else drawn.scores
+        )
         scores = torch.tensor(with_neutral_scores(given, ppo.samples), dtype=torch.float32)
 
         # Without the policy's pass, the sampler's log-probs stand in, and the update reports the true figures.
@@ -97,7 +94,7 @@ class Trainer:
         reference_log_probs = per_token(by_reference.result())
         kl = old_log_probs - reference_log_probs
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        rewards = self.shaped(scores, finished)
+        rewards = self.shaped(scores, finished, lengths)
         experience = Experience(
             groups=groups,
             mask=mask,
@@ -108,8 +105,11 @@ class Trainer:
             token_rewards=token_rewards(rewards, kl, mask, self.state.kl_coef),
             values=by_critic.result() if by_critic else None,
         )
+        unbiased = given if drawn.first_scores is None else drawn.first_scores
         return experience, {
-            "reward": float(scores.mean()),
+            "reward": float(with_neutral_scores(unbiased, ppo.samples).mean()),
+            **({"equal_groups": float(1 - differ(unbiased, ppo.samples).mean())} if ppo.samples > 1 else {}),
+            **({"batches": drawn.batches} if ppo.part("max_resamples") else {}),
             "kl": float(kl.sum(1).mean()),
             "kl_coef": self.state.kl_coef,
             "length": float(lengths.float().mean()),
@@ -167,8 +167,6 @@ class Trainer:
         context.report.phase("training", ppo.steps, "steps", done)
         for step in range(done, ppo.steps):
             began = time.monotonic()
-            context.report.emit("activity", name="syncing weights")
-            self.sampler.load_weights(self.policy)
             experience, row = self.collect(step)
             with stops.deferred():
                 self.end_step({"step": step + 1, **row, **self.learn(step, experience)}, began)

@@ -71,7 +71,7 @@ class PolicyUpdates:
         parts = minibatches(self.context, step, len(experience.groups))
         updates = []
         for number, part in enumerate(parts, start=step * len(parts)):
-            gradient = PolicyGradient(self.loss, ppo, experience.tokens(part), kl_coef)
+            gradient = PolicyGradient(self.loss, ppo, experience.tokens(part), kl_coef, len(part) * ppo.samples)
             objective = OnPolicyGradient(gradient) if updates_once(ppo, step) else gradient
             task = Task(objective, experience.examples(part, **given), ppo.temperature)
             updates.append(self.policy.step([task, *self._pretraining_tasks(number)], rate))

@@ -65,7 +65,7 @@ def test_preference_losses(settings, expected):
 
 def test_the_policy_loss_clips_only_where_that_is_pessimistic():
     ratio, advantage = tensor([1.5, 1.5, 0.5, 0.5, 1.1]), tensor([2.0, -2.0, 2.0, -2.0, 1.0])
-    close(losses.clipped_policy_loss(ratio, advantage, 0.2), [-2.4, 3.0, -1.0, 1.6, -1.1])
+    close(losses.clipped_policy_loss(ratio, advantage, 0.2, 0.2), [-2.4, 3.0, -1.0, 1.6, -1.1])
 
 
 def test_importance_weights_and_the_kl_loss():
@@ -141,7 +141,7 @@ def test_equal_rewards_and_single_tokens_stay_finite(algorithm):
 @pytest.mark.parametrize("log_ratio", [100.0, -100.0])
 def test_a_huge_log_ratio_gives_a_finite_loss_and_gradient(log_ratio):
     x, zero = tensor([log_ratio], requires_grad=True), tensor([0.0])
-    loss = losses.clipped_policy_loss(losses.probability_ratio(x, zero), tensor([-1.0]), 0.2)
+    loss = losses.clipped_policy_loss(losses.probability_ratio(x, zero), tensor([-1.0]), 0.2, 0.2)
     loss = loss + losses.kl_loss(x, zero) + dpo.loss(x, zero, zero, zero, 10.0, 0.1)
     loss.backward()
     assert loss.isfinite() and x.grad.isfinite()

@@ -1,0 +1,13 @@
+"""Dr. GRPO (Liu et al. 2025): GRPO without its divisions by a group's deviation and by the answers' length."""
+
+from torch import Tensor
+
+from .losses import clipped_policy_loss
+
+loss = clipped_policy_loss
+
+
+def advantage(rewards: Tensor, group_size: int) -> Tensor:
+    """Each reward, less the mean of the answers to its prompt."""
+    groups = rewards.view(-1, group_size)
+    return (groups - groups.mean(1, keepdim=True)).flatten()

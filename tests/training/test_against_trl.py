@@ -1,0 +1,69 @@
+"""The losses of GRPO's successors, and their gradients under DeepSpeed, against TRL's own code."""
+
+import numpy as np
+import pytest
+import torch
+from model_kit import plain_log_probs, random_groups, save_model, tiny_model
+from tokenizer_kit import tiny_tokenizer
+from torch.nn.utils.rnn import pad_sequence
+
+from rlhf_core.algorithms.rl_objectives import PolicyGradient
+from rlhf_core.algorithms.selection import rl_function
+from rlhf_core.config.params import Ppo
+from rlhf_core.workers.specs import Example, Task
+
+from .test_gradients import assert_gradients_match
+
+#: The prompts are equally long, so that TRL pads none.
+GROUPS = random_groups((3, 1, 2), (3, 20, 9), (3, 2, 2), (3, 7, 1))
+LIMIT = 24
+IN_TRL = {
+    "dapo": {"loss_type": "dapo", "epsilon_high": 0.28},
+    "dr_grpo": {"loss_type": "dr_grpo"},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 5.0},
+}
+
+
+def trl_loss(name, folder, model, old, advantages):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none", "beta": 0.0}
+    config = GRPOConfig(str(folder), max_completion_length=LIMIT, **options, **IN_TRL[name])
+    data = Dataset.from_list([{"prompt": "a"}])
+    trainer = GRPOTrainer(model, lambda **_: [], config, data, processing_class=tiny_tokenizer())
+    prompts = torch.tensor([group.prompt for group in GROUPS for _ in group.answers])
+    answers = [torch.tensor(answer) for group in GROUPS for answer in group.answers]
+    mask = pad_sequence([torch.ones_like(answer) for answer in answers], batch_first=True)
+    inputs = {"prompt_ids": prompts, "prompt_mask": torch.ones_like(prompts), "num_items_in_batch": mask.sum()}
+    inputs |= {"completion_ids": pad_sequence(answers, batch_first=True), "completion_mask": mask}
+    inputs |= {"old_per_token_logps": pad_sequence(old, batch_first=True), "advantages": advantages}
+    return trainer._compute_loss(model.eval(), inputs)
+
+
+@pytest.mark.parametrize(("ranks", "micro_batch_tokens"), [(1, 1000), (2, 12)])
+@pytest.mark.parametrize("name", IN_TRL)
+def test_the_loss_and_its_gradient_are_trls(workers, tmp_path, name, ranks, micro_batch_tokens):
+    ppo = Ppo(algorithm=name, samples_per_prompt=2, max_new_tokens=LIMIT)
+
+    def algorithm(model, groups):
+        torch.manual_seed(0)
+        with torch.no_grad():  # far enough from the policy for every clip to be met on both sides
+            old = [plain_log_probs(model, g.prompt, a) + 1.2 * torch.randn(len(a)) for g in groups for a in g.answers]
+        advantages, examples = torch.randn(len(old)), []
+        for number, group in enumerate(groups):
+            own = slice(2 * number, 2 * number + 2)
+            given = dict.fromkeys(
+                ("old_log_probs", "sampled_log_probs", "reference_log_probs"), torch.cat(old[own]).numpy()
+            )
+            examples.append(
+                Example(
+                    group, given | {"advantages": np.repeat(advantages[own].numpy(), [len(a) for a in group.answers])}
+                )
+            )
+        objective = PolicyGradient(rl_function(None, ppo, "loss"), ppo, sum(map(len, old)), answers=len(old))
+        return Task(objective, examples), trl_loss(name, tmp_path / "trl", model, old, advantages)
+
+    remote = workers.load(save_model(tmp_path / "model"), ranks=ranks, micro_batch_tokens=micro_batch_tokens)
+    assert_gradients_match(remote, tiny_model(), algorithm, [GROUPS], tolerance=1e-5)
