@@ -52,13 +52,14 @@ stages:
     deps:
       - data/prepared/prompts
       - data/prepared/pretrain
-      - models/sft
+      - models/${ppo.start}
       - models/reward
       - data/links/scoring
       - data/links/ppo_loss
       - data/links/ppo_advantage
       - data/links/ppo_imports
       - data/links/scoring_imports
+      - data/links/ppo_teacher
     params: [seed, precision, scoring, ppo]
     outs: [models/ppo]
     metrics: [metrics/ppo.json]

@@ -61,6 +61,7 @@ ppo:
     alpha: null                     # null is twice the rank
     targets: []                     # Module names; empty is every linear layer but the head
   algorithm: ppo                    # A built-in RL algorithm
+  start: sft                        # The first policy, and the KL's reference
   steps: 18                         # Times that answers are sampled and learnt from
   rollout_batch_size: 64            # Answers sampled in one step
   samples_per_prompt: null          # null is the algorithm's default
@@ -71,7 +72,7 @@ ppo:
   clip: 0.2                         # Clip range of the probability ratio
   gamma: 1.0                        # Discount
   lam: 0.95                         # GAE's lambda
-  kl_coef: 0.05                     # Weight of the per-token KL to the SFT model
+  kl_coef: 0.05                     # Weight of the per-token KL to the first policy
   kl_target: null                   # Adapt `kl_coef` towards this KL per answer
   kl_horizon: 10000                 # Answers over which `kl_coef` adapts
   critic_learning_rate: 3e-05       # Peak rate of the critic

@@ -17,7 +17,7 @@ from rlhf_core.cluster.session import connect
 from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings
-from rlhf_core.config.params import Lora, Optimisation
+from rlhf_core.config.optimisation import Lora, Optimisation
 from rlhf_core.models.files import ModelSource, find_model
 from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.runtime.events import Reporter

@@ -1,6 +1,5 @@
 """Writing a run's `--set` changes, and taking them back if the run refuses its input."""
 
-import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.errors import DoesNotFitError, InputError
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
+from rlhf_core.workspace.dvc_file import update_chosen
 from rlhf_core.workspace.links import refresh_links
 
 
@@ -52,9 +52,7 @@ def _used(root: Path, changes: Mapping[str, Any], since: float) -> dict[str, Any
     """The changes that the results and checkpoints made after `since` depend on."""
     finished = []
     for stage in STAGES:
-        file = Journal(root, stage).events
-        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-        events = [event for event in map(json.loads, lines) if event["time"] >= since]
+        events = [event for event in Journal(root, stage).read() if event["time"] >= since]
         if any(event.get("outcome") == "finished" for event in events):
             finished.append(stage)
         elif any(event["kind"] == "step" for event in events):
@@ -73,5 +71,6 @@ def _put_back(root: Path, texts: Mapping[str, str], kept: Mapping[str, Any]) -> 
         if workspace_format(root) != upgraded:
             update_settings(root, {"format": upgraded})
         params = (update_settings(root, kept) if kept else load_settings(root)).params
+        update_chosen(root)
         refresh_links(root, params)
         refresh_pins(root, params.data)

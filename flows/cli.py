@@ -25,6 +25,7 @@ COMMANDS = {
     "upgrade": "running:upgrade",
     "status": "inspecting:status",
     "explain": "inspecting:explain",
+    "samples": "samples:samples",
     "round": "rounds:run_rounds",
     "rollback": "rounds:rollback",
     "serve": "rounds:serve",

@@ -21,6 +21,7 @@ from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace.graph import stages_up_to
 from rlhf_core.workspace.links import refresh_links
 from rlhf_core.workspace.repro import reproduce
+from rlhf_core.workspace.rounds import require_start
 from rlhf_core.workspace.scaffold import find_workspace
 from rlhf_core.workspace.upgrade import upgrade
 
@@ -105,7 +106,9 @@ def pipeline(
     forget_keys()
     root = find_workspace(Path(workspace))
     with workspace_lock(root, "run"), fork_server.shared(), changed_settings(root, settings or {}):
-        apply_settings(root)
+        params = apply_settings(root).params
         tasks = StageTasks(root, stages or [])
+        if "ppo" in tasks.order:
+            require_start(root, params)
         tasks.run()
         return read_metrics(root, tasks.order)

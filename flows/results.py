@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,12 @@ def read_metrics(root: Path, stages: Iterable[str]) -> dict[str, dict[str, Any]]
 
 
 def read_samples(root: Path, stage: str, count: int = SHOWN_SAMPLES) -> list[dict[str, Any]]:
+    """Read the first answers to each of an evaluation's first `count` prompts."""
     if not (path := root / "samples" / f"{stage}.jsonl").exists():
         return []
     with path.open(encoding="utf-8") as lines:
-        return [json.loads(line) for line in itertools.islice(lines, count)]
+        groups = itertools.groupby(enumerate(map(json.loads, lines)), lambda pair: pair[1].get("group", pair[0]))
+        return [next(rows)[1] for _, rows in itertools.islice(groups, count)]
 
 
 def _short(text: str) -> Any:
@@ -41,6 +44,20 @@ def _short(text: str) -> Any:
 
 def figures_of(metrics: Mapping[str, Any]) -> list[str]:
     return ["-" if metrics[column] is None else f"{metrics[column]:.2f}" for column in COLUMNS]
+
+
+def pass_figures(metrics: Mapping[str, Any], k: str) -> str:
+    if k not in metrics.get("pass_at_k", {}):
+        return "-"
+    low, high = metrics["pass_at_k_interval"][k]
+    return f"{metrics['pass_at_k'][k]:.2f} ({low:.2f} to {high:.2f})"
+
+
+def shown_ks(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The k for which pass@k is shown: all, if several answers were sampled or the reward is just right or wrong."""
+    rates = [(row["pass_at_k"], row["reward"]) for row in rows if row.get("pass_at_k")]
+    is_telling = any(len(own) > 1 or (own["1"] and math.isclose(own["1"], reward or 0)) for own, reward in rates)
+    return sorted({k for own, _ in rates for k in own}, key=int) if is_telling else []
 
 
 def print_rounds(console: Console, root: Path) -> None:
@@ -64,16 +81,21 @@ def print_results(console: Console, root: Path, metrics: dict[str, dict[str, Any
     names = {stage: stage.removeprefix("evaluate_").upper() for stage in evaluated}
     first = next(iter(evaluated.values()))
     figures = Table("model", *COLUMNS, title=f"On {first['prompts']} held-out prompts", box=box.SIMPLE_HEAD)
-    baseline = None
+    baseline, rows = None, []
     for stage, values in evaluated.items():
         # The two evaluations share a baseline unless their answers have different length limits.
         if values["baseline"] != baseline:
-            figures.add_row("SFT", *figures_of(values["baseline"]))
-        figures.add_row(names[stage], *figures_of(values))
+            rows.append(("SFT", values["baseline"]))
+        rows.append((names[stage], values))
         baseline = values["baseline"]
+    ks = shown_ks(values for _, values in rows)
+    passes = Table("model", *(f"pass@{k}" for k in ks), title="With 95% intervals", box=box.SIMPLE_HEAD)
+    for name, values in rows:
+        figures.add_row(name, *figures_of(values))
+        passes.add_row(name, *(pass_figures(values, k) for k in ks))
     answers = Table("prompt", "before (SFT)", *(f"after {name}" for name in names.values()), show_lines=True)
-    for rows in zip(*(read_samples(root, stage) for stage in evaluated), strict=False):
-        texts = [rows[0]["prompt"], rows[0]["baseline"]["text"], *(row["policy"]["text"] for row in rows)]
+    for same in zip(*(read_samples(root, stage) for stage in evaluated), strict=False):
+        texts = [same[0]["prompt"], same[0]["baseline"]["text"], *(row["policy"]["text"] for row in same)]
         answers.add_row(*map(_short, texts))
     console.print()
-    console.print(figures, answers)
+    console.print(figures, *([passes] if ks else []), answers)

@@ -11,7 +11,7 @@ from rlhf_core.cluster.session import connect
 from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings, load_settings, update_settings
-from rlhf_core.config.params import Optimisation
+from rlhf_core.config.optimisation import Optimisation
 from rlhf_core.planner.uses import role_of
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.events import Reporter

@@ -17,6 +17,7 @@ from rlhf_core.workspace.graph import freshness
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import duration
+from ..results import read_metrics
 from ..terminal import Screen
 from .options import AsJson
 
@@ -65,16 +66,27 @@ def status(as_json: AsJson = False) -> None:
         print(f"Rounds have stopped. {rounds['stopped']}")
 
 
+def _alarms(root: Path) -> dict[str, dict[str, Any]]:
+    """The signs of collapse in the RL run that is under way or was cut short, or else in the published one."""
+    journal = Journal(root, "ppo")
+    if journal.progress().get("state", "finished") == "finished":
+        return read_metrics(root, ["ppo"]).get("ppo", {}).get("alarms", {})
+    return {x["sign"]: {"began": x["began"], "text": x["text"]} for x in journal.read() if "sign" in x}
+
+
 def explain(as_json: AsJson = False) -> None:
-    """Explain the last failure, even one that the run recovered from: cause, evidence and remedy."""
+    """Explain the last failure, even one that the run recovered from, and any signs that RL has collapsed."""
     root = find_workspace(Path.cwd())
     for name in STAGES:
         notice_lost_driver(Journal(root, name))
-    found = read_failure(root)
+    found, alarms = read_failure(root), _alarms(root)
     if as_json:
         nothing = {**dict.fromkeys(("cause", "role", "rank", "phase", "remedy")), "evidence": ()}
-        print(json.dumps(found.to_json() if found else nothing, indent=2))
-    elif found is None:
+        print(json.dumps({**(found.to_json() if found else nothing), "alarms": alarms}, indent=2))
+        return
+    for alarm in alarms.values():
+        print(f"ppo: {alarm['text']}")
+    if found is None:
         print("No stage has failed in this workspace.")
     else:
         print(f"{found.stage}: {found}")

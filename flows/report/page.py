@@ -1,11 +1,13 @@
 """Gathering what the report shows. The template escapes all of it, and the page may run no script."""
 
 import json
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from rlhf_core import __version__
 from rlhf_core.config.files import load_settings
@@ -13,16 +15,33 @@ from rlhf_core.errors import InputError
 from rlhf_core.rounds.history import Outcome, last_run, name_of, read_outcomes, standing, tag_of
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
+from rlhf_core.storage.samples import TRAINING, VALIDATION
 from rlhf_core.workspace.graph import freshness
 
-from ..results import COLUMNS, figures_of, read_metrics, read_samples
+from .. import samples
+from ..results import COLUMNS, figures_of, pass_figures, read_metrics, read_samples, shown_ks
 from . import charts
 
 SHOWN_ANSWERS = 20
+#: The best and the worst answers that are shown of a step, and the most steps.
+EXTREMES, SHOWN_STEPS = 3, 20
 CURVES = {
     "sft": {"loss": "SFT: loss"},
     "reward": {"loss": "Reward model: loss", "accuracy": "Reward model: training accuracy"},
-    "ppo": {"reward": "PPO: reward", "kl": "PPO: KL", "length": "PPO: length", "value_loss": "PPO: critic's loss"},
+    "ppo": {
+        "reward": "RL: reward",
+        "validation_reward": "RL: validation reward",
+        "kl": "RL: KL",
+        "entropy": "RL: entropy",
+        "length": "RL: length",
+        "truncated": "RL: share of answers cut off",
+        "repetition": "RL: repetition",
+        "equal_groups": "RL: share of groups with equal rewards",
+        "clipped": "RL: share of tokens clipped",
+        "grad_norm": "RL: gradient norm",
+        "sampler_gap": "RL: gap to the sampler",
+        "value_loss": "RL: critic's loss",
+    },
     "dpo": {"loss": "DPO: loss", "margin": "DPO: margin"},
 }
 
@@ -42,6 +61,24 @@ def _answers(root: Path, names: dict[str, str]) -> tuple[list[str], list[tuple[s
                     titles[title] = None
                     by_prompt.setdefault(row["prompt"], {}).setdefault(title, row[key])
     return list(titles), [(prompt, [own.get(title) for title in titles]) for prompt, own in by_prompt.items()]
+
+
+def _curves(stage: str, history: list[dict[str, float]]) -> list[charts.Chart]:
+    names = dict.fromkeys(name for row in history for name in row)
+    parts = {name: f"RL: {name}" for name in names if name.startswith("reward/")}
+    return [charts.curve(title, history, name) for name, title in (CURVES[stage] | parts).items() if name in names]
+
+
+def _extremes(root: Path, evaluations: Iterable[str]) -> list[samples.Shown]:
+    """Collect the evaluations, and RL steps from the first to the last."""
+    stored = [stage for stage in evaluations if (root / "samples" / f"{stage}.jsonl").exists()]
+    shown = [samples.of_evaluation(root, stage) for stage in stored]
+    if log := samples.current_log(root):
+        for kind in (TRAINING, VALIDATION):
+            steps = log.steps(kind)
+            chosen = np.linspace(0, len(steps) - 1, min(len(steps), SHOWN_STEPS)).round()
+            shown += [samples.of_step(log, steps[int(index)], kind) for index in chosen]
+    return shown
 
 
 def _summary(models: dict[str, Any], outcomes: list[Outcome], champion: int) -> dict[str, Any]:
@@ -84,12 +121,10 @@ def _gather(root: Path) -> dict[str, Any]:
         "champion": champion,
         "stopped": last_run(root).stopped,
         "overview": overview + ([charts.gains(outcomes)] if outcomes else []),
-        "curves": [
-            charts.curve(title, histories[stage], name)
-            for stage, titles in CURVES.items()
-            for name, title in titles.items()
-            if any(name in row for row in histories[stage])
-        ],
+        "curves": [chart for stage, history in histories.items() for chart in _curves(stage, history)],
+        "rl": metrics.get("ppo", {}),
+        "ks": shown_ks(models.values()),
+        "extremes": [(shown.title, shown.extremes(EXTREMES)) for shown in _extremes(root, names)],
         "answers": _answers(root, names),
         "memory": [
             charts.memory(place, peaks)
@@ -105,5 +140,6 @@ def render(root: Path) -> str:
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.globals.update(columns=COLUMNS, figures_of=figures_of, name_of=name_of, tag_of=tag_of)
+    environment.globals.update(pass_figures=pass_figures, scores_of=samples.figures_of)
     written = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     return environment.get_template("page.html.jinja").render(_gather(root), version=__version__, written=written)

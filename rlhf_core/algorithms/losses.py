@@ -27,6 +27,10 @@ def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip_low: float, clip
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
 
 
+def outside_clip_range(ratio: Tensor, clip_low: float, clip_high: float) -> Tensor:
+    return (ratio < 1 - clip_low) | (ratio > 1 + clip_high)
+
+
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
     clipped = old_values + (values - old_values).clamp(-clip, clip)
     return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..config.params import Ppo
+from ..config.ppo import Ppo
 from ..modeling.networks import Output
 from ..modeling.packing import Batch
 from ..runtime.functions import Function
@@ -13,15 +13,15 @@ from . import losses
 from .advantages import gae
 from .calling import call_checked
 from .objectives import Given, Shares
+from .selection import clip_test
 
 
 def estimate_advantages(
-    function: Function, ppo: Ppo, rewards: Tensor, token_rewards: Tensor, mask: Tensor, values: Tensor | None
+    function: Function, ppo: Ppo, rewards: Tensor, token_rewards: Tensor, mask: Tensor, **per_token: Tensor | None
 ) -> Tensor:
     """Call the advantage function on a whole step's answers. Returns [answers, longest answer]."""
     offered = {"rewards": rewards, "token_rewards": token_rewards, "mask": mask}
-    if values is not None:
-        offered["values"] = values
+    offered |= {name: values for name, values in per_token.items() if values is not None}
     settings = {"group_size": ppo.samples, "gamma": ppo.gamma, "lam": ppo.lam}
     # Unless it names them, the KL penalty that they hold goes into the loss, so `**kwargs` must not get them.
     if "token_rewards" in function.arguments(offered | settings) and not function.takes("token_rewards"):
@@ -36,11 +36,11 @@ class PolicyGradient:
 
     loss: Function
     settings: Ppo
+    #: The optimiser step's trained tokens, and its answers.
     tokens: int
+    answers: int
     #: The weight of a KL term in the loss. 0 where the KL penalty is in the rewards.
     kl_coef: float = 0.0
-    #: The answers that those `tokens` are in. Only a mean over the tokens can do without it.
-    answers: int = 0
 
     def _mean(self, each: Tensor, batch: Batch) -> Tensor:
         """This batch's share of the optimiser step's loss, from a loss for each token."""
@@ -64,11 +64,13 @@ class PolicyGradient:
         each = each.float() * losses.importance_weights(given["old_log_probs"], given["sampled_log_probs"], cap)
         if self.kl_coef:
             each = each + self.kl_coef * losses.kl_loss(log_probs, given["reference_log_probs"])
+        if output.entropies is not None:
+            each = each - self.settings.entropy_coef * output.entropies
         loss = self._mean(each, batch)
         return loss, {
             "policy_loss": loss,
             "ratio": ratio.sum() / self.tokens,
-            "clipped": ((ratio < 1 - low) | (ratio > 1 + high)).sum() / self.tokens,
+            "clipped": (clip_test(self.settings)(**offered) & mask).sum() / self.tokens,
         }
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ..config.params import Optimisation
+from ..config.optimisation import Optimisation
 
 #: Where a decaying rate ends, as a share of the peak.
 FLOOR = 0.1

@@ -1,9 +1,11 @@
 """The loss and advantage functions that the settings choose. A built-in one is not imported until it is called."""
 
+import importlib
 from pathlib import Path
 
 from ..config.algorithms import PREFERENCE_LOSSES, PreferenceLoss
-from ..config.params import Dpo, Ppo
+from ..config.params import Dpo
+from ..config.ppo import Ppo
 from ..errors import InputError
 from ..runtime.functions import Function, find_function
 
@@ -29,3 +31,10 @@ def rl_function(root: Path, ppo: Ppo, name: str) -> Function:
     if own := getattr(ppo, name):
         return find_function(root, f"ppo.{name} function", own)
     return Function(f"ppo.{name} function", f"{__package__}.{ppo.needs.file}:{name}")
+
+
+def clip_test(ppo: Ppo) -> Function:
+    """The function that marks the tokens which count as clipped: the algorithm's `clipped`, if it has one."""
+    module = f"{__package__}.{ppo.needs.file}"
+    has_its_own = hasattr(importlib.import_module(module), "clipped") and not ppo.loss
+    return Function("clip test", f"{module}:clipped" if has_its_own else f"{__package__}.losses:outside_clip_range")

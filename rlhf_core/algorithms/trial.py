@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from ..config.params import Dpo, Ppo
+from ..config.params import Dpo
+from ..config.ppo import Ppo
 from ..errors import InputError, RunError
 from ..modeling.groups import Group
 from ..modeling.networks import Output
@@ -49,8 +50,12 @@ def try_rl_functions(root: Path, ppo: Ppo) -> None:
     numbers, mask = log_probs.detach(), batch.mask()
     rewards = torch.linspace(0.1, 0.9, len(mask))
     per_token = token_rewards(rewards, batch.padded(-0.01 * numbers), mask, ppo.kl_coef)
-    values = 0.5 * mask if ppo.needs.critic else None
-    advantages = estimate_advantages(rl_function(root, ppo, "advantage"), ppo, rewards, per_token, mask, values)
+    others = {
+        "values": 0.5 * mask if ppo.needs.critic else None,
+        "old_log_probs": batch.padded(numbers),
+        "teacher_log_probs": batch.padded(0.9 * numbers) if ppo.needs.teacher else None,
+    }
+    advantages = estimate_advantages(rl_function(root, ppo, "advantage"), ppo, rewards, per_token, mask, **others)
     given = dict.fromkeys(("old_log_probs", "sampled_log_probs", "reference_log_probs"), 1.01 * numbers)
-    objective = PolicyGradient(rl_function(root, ppo, "loss"), ppo, len(numbers), answers=len(mask))
+    objective = PolicyGradient(rl_function(root, ppo, "loss"), ppo, len(numbers), len(mask))
     objective(Output(log_probs), batch, {**given, "advantages": advantages[mask]})

@@ -12,7 +12,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from ..config.files import Settings
-from ..config.params import Optimisation
+from ..config.optimisation import Optimisation
 from ..modeling.groups import Group
 from ..models.files import ModelSource
 from ..planner.uses import ModelUse, StageModels, Work

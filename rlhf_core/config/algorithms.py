@@ -32,6 +32,8 @@ class RLAlgorithm:
 
     file: str
     critic: bool = False
+    #: It learns from the log-probs of `ppo.teacher`, and not from the reward.
+    teacher: bool = False
     #: The default of `ppo.samples_per_prompt`. Above 1, the algorithm compares a prompt's answers with each other.
     group_size: int = 1
     #: The defaults of the `ppo` settings of these names. With no bounds of its own, it takes `ppo.clip` for both.
@@ -40,8 +42,7 @@ class RLAlgorithm:
     averaging: Averaging = "token"
     max_resamples: int = 0
     overlong_share: float = 0.0
-    #: Whether it has a KL penalty while `ppo.kl_coef` is left at its default.
-    kl: bool = True
+    kl_penalty: bool = True
 
 
 PREFERENCE_LOSSES = {
@@ -57,8 +58,9 @@ RL_ALGORITHMS = {
     "grpo": RLAlgorithm("grpo", group_size=4),
     "rloo": RLAlgorithm("rloo", group_size=4),
     "reinforce++": RLAlgorithm("reinforce_plus_plus"),
-    "dapo": RLAlgorithm("dapo", group_size=8, clip_high=0.28, max_resamples=3, overlong_share=0.2, kl=False),
-    "dr_grpo": RLAlgorithm("dr_grpo", group_size=8, averaging="constant", kl=False),
-    "gspo": RLAlgorithm("gspo", group_size=8, clip_low=3e-4, clip_high=4e-4, averaging="answer", kl=False),
-    "cispo": RLAlgorithm("cispo", group_size=8, clip_high=4.0, kl=False),
+    "dapo": RLAlgorithm("dapo", group_size=8, clip_high=0.28, max_resamples=3, overlong_share=0.2, kl_penalty=False),
+    "dr_grpo": RLAlgorithm("dr_grpo", group_size=8, averaging="constant", kl_penalty=False),
+    "gspo": RLAlgorithm("gspo", group_size=8, clip_low=3e-4, clip_high=4e-4, averaging="answer", kl_penalty=False),
+    "cispo": RLAlgorithm("cispo", group_size=8, clip_high=4.0, kl_penalty=False),
+    "distill": RLAlgorithm("distill", teacher=True, kl_penalty=False),
 }

@@ -85,6 +85,7 @@ class Roles(Section):
     critic: ModelRole = ModelRole()
     reference: ModelRole = ModelRole()
     reward: ModelRole = ModelRole()
+    teacher: ModelRole = ModelRole()
     sampler: SamplerRole = SamplerRole()
 
 
@@ -106,6 +107,8 @@ class Cluster(Section):
     checkpoint_in_background: bool = Field(
         True, description="Train on while a checkpoint is written, where host memory has room for a copy of it"
     )
+    keep_last_checkpoint: bool = Field(True, description="Keep that of a finished RL run, so that it can be extended")
+    samples_mib: float = Field(128.0, ge=0, description="Room for the answers of one RL run; 0 keeps none")
     stop_grace_seconds: float = Field(300.0, gt=0, description="After SIGTERM or SIGHUP, the time to save the step")
     stall_seconds: float | None = Field(None, gt=0, description="null follows the phase and the pace so far")
     max_restarts: int = Field(3, ge=0, description="Times that a stage starts again after a worker's death or a stall")

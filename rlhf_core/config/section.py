@@ -1,8 +1,10 @@
 """The base of every block of settings."""
 
-from typing import Any, get_args
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from .url_keys import HOLDS_A_KEY, holds_key
@@ -29,6 +31,20 @@ class Section(BaseModel):
         if holds_key(value):
             raise ValueError(HOLDS_A_KEY)
         return value
+
+
+def choice(names: Collection[str] = (), or_function: bool = False) -> Any:
+    """A validator that takes one of `names` and, with `or_function`, a function in a file of the user's."""
+
+    def check(value: str) -> str:
+        if value in names or (or_function and re.fullmatch(r".+\.py:\w+", value)):
+            return value
+        raise ValueError(f"it must be {' or '.join([*names, *(['file.py:function'] if or_function else [])])}")
+
+    return AfterValidator(check)
+
+
+OwnFunction = Annotated[str, choice(or_function=True)]
 
 
 def fields_by_key(schema: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:

@@ -7,6 +7,7 @@ from .data_sources import put_openrlhf_data
 from .draft import PPO_ROLES, PRECISIONS, SCHEDULES, Draft, Stage, micro_batch_tokens
 from .flags import Value, to_number
 from .openrlhf_flags import DOTTED_PPO, EARLY_PPO, FLAT_PPO, STAGE_DEFAULTS, PpoDefaults
+from .openrlhf_parts import put_loss_parts
 from .shell_words import open_names
 
 TRAINERS: dict[str, Stage] = {
@@ -19,7 +20,7 @@ TRAINERS: dict[str, Stage] = {
 ESTIMATORS = {
     "gae": "ppo",
     "group_norm": "grpo",
-    "dr_grpo": "grpo",
+    "dr_grpo": "dr_grpo",
     "rloo": "rloo",
     "reinforce": "reinforce++",
     "reinforce_baseline": "reinforce++",
@@ -93,11 +94,12 @@ def _ppo(draft: Draft, on_ray: bool) -> None:
     if estimator.value not in ESTIMATORS:
         raise InputError(f"the advantage estimator is none of {', '.join(ESTIMATORS)}.")
     draft.put_choice("ppo.algorithm", estimator, ESTIMATORS)
-    if estimator.value in ("dr_grpo", "reinforce_baseline"):
+    if estimator.value == "reinforce_baseline":
         draft.note(f"{estimator.value} became {ESTIMATORS[estimator.value]}, which normalises advantages differently.")
     has_critic = estimator.value == "gae"
     _ppo_batches(draft, defaults)
     _ppo_loss(draft, defaults, has_critic)
+    put_loss_parts(draft, estimator)
     has_reward_model = _ppo_rewards(draft)
     absent = {"critic": not has_critic, "reward": not has_reward_model}
     _ppo_roles(draft, defaults, [role for role in THEIR_ROLES if not absent.get(role)], on_ray)
@@ -106,7 +108,7 @@ def _ppo(draft: Draft, on_ray: bool) -> None:
 def _ppo_batches(draft: Draft, defaults: PpoDefaults) -> None:
     flags = draft.flags
     prompts = flags.count("rollout_batch_size", default=defaults.rollout_batch)
-    compares_answers = draft.settings["ppo.algorithm"].value in ("grpo", "rloo")
+    compares_answers = draft.settings["ppo.algorithm"].value in ("grpo", "dr_grpo", "rloo")
     samples = flags.count("n_samples_per_prompt", default=2 if compares_answers else 1)
     train_batch = flags.count("train_batch_size", default=128)
     minibatches = prompts * samples // train_batch

@@ -14,7 +14,7 @@ _SAME_LEAF = {
     "data": "max_len max_samples dataset dataset_probs dataset_split prompt_split input_key output_key label_key "
     "prompt_key chosen_key rejected_key",
     "model": "beta label_smoothing nll_loss_coef aux_loss_coef",
-    "actor": "eps_clip aux_loss_coef",
+    "actor": "eps_clip eps_clip_low_high policy_loss_type aux_loss_coef",
     "critic": "value_clip",
     "train": "seed max_epochs num_episodes enable_ema ema_beta colocate_actor_ref colocate_critic_reward",
     "rollout": "n_samples_per_prompt temperature",
@@ -59,6 +59,9 @@ FLAT_NAMES = {
     "rollout.micro_batch_size": "micro_rollout_batch_size",
     "rollout.max_new_tokens": "generate_max_len",
     "algo.advantage.estimator": "advantage_estimator",
+    "actor.entropy_coef": "entropy_loss_coef",
+    "algo.dynamic_filtering_enable": "dynamic_filtering",
+    "eval.steps": "eval_steps",
     "algo.kl.init_coef": "init_kl_coef",
     "algo.kl.target": "kl_target",
     "algo.kl.horizon": "kl_horizon",

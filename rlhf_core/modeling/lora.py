@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..config.params import Lora
+from ..config.optimisation import Lora
 from ..errors import InputError
 from ..models.building import linear_layers
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class Output:
     tokens: Tensor  # [trained tokens] a policy's log-probs, or a scorer's values
     scores: Tensor | None = None  # [answers] a scorer's value at each answer's last token
     balance: Tensor | None = None  # [groups] a mixture of experts' balance loss
+    entropies: Tensor | None = None  # [trained tokens] a policy's, where they were asked for
 
 
 def _beat_both_ways(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -81,12 +82,12 @@ class Network(nn.Module):
             balance = balance_loss(routes, batch.group_of, int(self._experts_per_token or 1))
         return output.last_hidden_state.flatten(0, 1), balance
 
-    def read(self, batch: Batch, hidden: Tensor, temperature: float) -> tuple[Tensor, Tensor | None]:
+    def read(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
         raise NotImplementedError
 
-    def forward(self, batch: Batch, temperature: float = 1.0) -> Output:
+    def forward(self, batch: Batch, temperature: float = 1.0, with_entropy: bool = False) -> Output:
         hidden, balance = self.hidden(batch)
-        return Output(*self.read(batch, hidden, temperature), balance)
+        return replace(self.read(batch, hidden, temperature, with_entropy), balance=balance)
 
     def probe(self, batch: Batch) -> tuple[Tensor, ...]:
         """Return hidden states for the start-up check. It bypasses `forward`, so ZeRO-3 prefetches nothing for it."""
@@ -105,8 +106,9 @@ class Policy(Network):
     def head(self) -> ChunkedHead:
         return self.model.get_output_embeddings()
 
-    def read(self, batch: Batch, hidden: Tensor, temperature: float) -> tuple[Tensor, None]:
-        return self.head(hidden[batch.predictors], batch.targets, temperature), None
+    def read(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
+        picked = self.head(hidden[batch.predictors], batch.targets, temperature, with_entropy)
+        return Output(picked[:, 0], entropies=picked[:, 1]) if with_entropy else Output(picked)
 
     def probe(self, batch: Batch) -> tuple[Tensor, ...]:
         """Return the hidden states and, on the plain layout, also the model's own logits."""
@@ -125,7 +127,7 @@ class Scorer(Network):
         self.mean = getattr(model.config, "reward_mean", 0.0)
         self.std = getattr(model.config, "reward_std", 1.0)
 
-    def read(self, batch: Batch, hidden: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def read(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
         raw = self.model.score(hidden[torch.cat([batch.predictors, batch.last])])[:, 0].float()
         values, scores = ((raw - self.mean) / self.std).split([len(batch.predictors), len(batch.last)])
-        return values, scores
+        return Output(values, scores)

@@ -22,10 +22,22 @@ def _scaled(raw: Tensor, scale: float, cap: float | None, temperature: float) ->
     return logits if scale == temperature else logits.mul_(scale / temperature)
 
 
+def _entropies(log_probs: Tensor) -> Tensor:
+    return -log_probs.exp().mul_(log_probs).sum(-1)
+
+
 class _TokenLogProbs(torch.autograd.Function):
+    """Gives [tokens, 1] of log-probs or, `with_entropy`, [tokens, 2] with each position's entropy as well."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scaling: tuple[Any, ...]
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        scaling: tuple[Any, ...],
+        with_entropy: bool,
     ) -> Tensor:
         rows = max(1, (CHUNK_ELEMENTS_CPU if hidden.is_cpu else CHUNK_ELEMENTS_DEVICE) // len(weight))
         whole = max(0, len(hidden) - 1) // rows
@@ -33,11 +45,12 @@ class _TokenLogProbs(torch.autograd.Function):
         picked = []
         for h, target in zip(hidden.split(sizes), targets.split(sizes), strict=True):
             log_probs = _scaled(linear(h, weight, bias), *scaling).log_softmax(-1)
-            picked.append(log_probs.gather(1, target[:, None])[:, 0])
+            own = log_probs.gather(1, target[:, None])
+            picked.append(torch.column_stack([own, _entropies(log_probs)]) if with_entropy else own)
         ctx.save_for_backward(hidden, weight, bias, targets)
         # The last chunk is still in memory, so the backward pass need not compute it again. The short one is first.
-        ctx.kept = log_probs if any(ctx.needs_input_grad) else None
-        ctx.sizes, ctx.scaling = sizes, scaling
+        ctx.kept = log_probs if any(ctx.needs_input_grad) and not with_entropy else None
+        ctx.sizes, ctx.scaling, ctx.with_entropy = sizes, scaling, with_entropy
         return torch.cat(picked)
 
     @staticmethod
@@ -54,8 +67,15 @@ class _TokenLogProbs(torch.autograd.Function):
             else:
                 grad = ctx.kept.exp_()
             ctx.kept = None
-            grad[torch.arange(len(h), device=h.device), target] -= 1
-            grad.mul_(upstream[:, None] * (-scale / temperature))
+            chosen = torch.arange(len(h), device=h.device), target
+            if ctx.with_entropy:  # the entropy's gradient towards a logit is -p (log p + entropy)
+                terms = torch.xlogy(grad, grad)
+                terms.addcmul_(grad, terms.sum(-1, keepdim=True), value=-1)
+                grad[chosen] -= 1
+                grad.mul_(upstream[:, :1]).addcmul_(terms, upstream[:, 1:]).mul_(-scale / temperature)
+            else:
+                grad[chosen] -= 1
+                grad.mul_(upstream * (-scale / temperature))
             if cap:
                 grad.mul_(1 - logits.mul_(temperature / cap).square_())
             grad = grad.to(h.dtype)
@@ -64,7 +84,7 @@ class _TokenLogProbs(torch.autograd.Function):
                 grad_weight = grad.T @ h if grad_weight is None else grad_weight.addmm_(grad.T, h)
             if ctx.needs_input_grad[2]:
                 grad_bias = grad.sum(0) if grad_bias is None else grad_bias.add_(grad.sum(0))
-        return torch.cat(grad_hidden), grad_weight, grad_bias, None, None
+        return torch.cat(grad_hidden), grad_weight, grad_bias, None, None, None
 
 
 class ChunkedHead(nn.Linear):
@@ -82,14 +102,20 @@ class ChunkedHead(nn.Linear):
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self.cap = getattr(config, "final_logit_softcapping", None)
 
-    def forward(self, input: Tensor, targets: Tensor | None = None, temperature: float = 1.0) -> Tensor:
-        """Return the log-probs of `targets`. With none, it is the plain linear layer that the model itself calls."""
+    def forward(
+        self, input: Tensor, targets: Tensor | None = None, temperature: float = 1.0, with_entropy: bool = False
+    ) -> Tensor:
+        """Return the log-probs of `targets`. With none, it is the plain linear layer that the model itself calls.
+
+        `with_entropy` adds a second column, with the entropy at each position.
+        """
         input = input.to(self.weight.dtype)  # some models keep their residual stream in fp32
         if targets is None:
             return small_batch.linear(input, self.weight, self.bias)
-        if serves(input) and not self.cap:
+        if serves(input) and not self.cap and not with_entropy:
             return TokenLogProbs.apply(input, self.weight, self.bias, targets, self.scale / temperature)
-        return _TokenLogProbs.apply(input, self.weight, self.bias, targets, (self.scale, self.cap, temperature))
+        scaling = (self.scale, self.cap, temperature)
+        return _TokenLogProbs.apply(input, self.weight, self.bias, targets, scaling, with_entropy).squeeze(1)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Return the whole vocabulary's logits in fp32, for the few positions that are sampled from."""

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..storage.checkpoints import KEEP, open_store
+from ..storage.checkpoints import KEEP, has_ended, open_store
 from .forecast import Forecast
 
 
@@ -35,6 +35,11 @@ class DiskPlan:
         return sum(disk.needed for disk in self.disks)
 
     @property
+    def shares_store(self) -> bool:
+        """Whether the store is on the workspace's disk."""
+        return len(self.disks) == 1 and not self.remote_bytes
+
+    @property
     def short(self) -> Disk | None:
         return next((disk for disk in self.disks if disk.is_short), None)
 
@@ -61,11 +66,13 @@ def plan_disk(root: Path, stage: str, forecast: Forecast, earlier_bytes: int, is
     in_workspace = earlier_bytes + 2 * model
     # The kept checkpoints, the one being written, and the exported model.
     in_store = (KEEP + 1) * checkpoint + model
+    # Each of those checkpoints may have another best step.
+    in_store += (KEEP + 1) * model * any(each.keeps_best for each in published)
     store = open_store(root, forecast.cluster)
     if not store.is_local:
         return DiskPlan(checkpoint, model, (disk(root, in_workspace),), in_store)
     folder = Path(store.url)
-    resumable = _size(folder / "checkpoints" / stage)
+    resumable = sum(_size(Path(each.url)) for each in (store / "checkpoints" / stage).children() if not has_ended(each))
     if _existing(folder).stat().st_dev == root.stat().st_dev:
         return DiskPlan(checkpoint, model, (disk(root, max(in_workspace, earlier_bytes + in_store), resumable),))
     return DiskPlan(checkpoint, model, (disk(root, in_workspace), disk(folder, in_store, resumable)))

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..config.params import Lora
+from ..config.optimisation import Lora
 from ..errors import InputError
 from ..models.architectures import LLAMA_LIKE
 from ..models.building import Head, backbone, build_empty, linear_layers, model_class, quantised_layers

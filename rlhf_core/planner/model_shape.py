@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..config.params import Lora
+from ..config.optimisation import Lora
 
 #: What a pass is for: training all weights, training adapters, reading without gradients, or filling a sampler's cache.
 Task = Literal["train", "adapt", "score", "sample"]

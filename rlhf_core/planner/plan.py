@@ -247,6 +247,8 @@ def plan_stages(
     for stage, each in forecasts.items():
         disk = plan_disk(root, stage.name, each, earlier_bytes, is_here=bool(nodes) or not settings.cluster.nodes)
         earlier_bytes += disk.model_bytes * (not (root / "models" / stage.name).exists())
+        stays = stage.can_be_extended and settings.cluster.keep_last_checkpoint and disk.shares_store
+        earlier_bytes += disk.checkpoint_bytes * (stays and not (root / "models" / stage.name).exists())
         plans.append(MemoryPlan(stage.name, each, disk, remedies))
     return plans
 

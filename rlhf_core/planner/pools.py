@@ -12,7 +12,8 @@ SLOTS_PER_CORE = 4
 #: How weights reach the sampler. All but Ray's object store are direct.
 Transport = Literal["nccl", "ipc", "gloo", "store"]
 
-_PAIRED = {"policy": "policy", "reference": "policy", "critic": "critic", "reward": "critic", "sampler": "sampler"}
+_PAIRED = {"policy": "policy", "reference": "policy", "sampler": "sampler"}
+_PAIRED |= dict.fromkeys(("critic", "reward", "teacher"), "critic")
 
 
 def pool_of(cluster: Cluster, role: str) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..config.params import Optimisation, Params
+from ..config.optimisation import Optimisation
+from ..config.params import Params
 from ..models.files import ModelSource
 
 Head = Literal["policy", "scorer", "sampler"]
@@ -37,6 +38,8 @@ class ModelUse:
     #: The files hold a language model, which gets a new scoring head.
     new_head: bool = False
     ema_decay: float | None = None
+    #: Of a policy: the weights of its best step so far are kept in the store.
+    keeps_best: bool = False
     #: Of a sampler: it gets the policy's weights before each of its turns.
     is_always_synced: bool = False
 
@@ -51,8 +54,10 @@ class StageModels:
 
     name: str
     under: Callable[[Params], Sequence[ModelUse]]
+    #: Its last checkpoint may stay after it has finished.
+    can_be_extended: bool = False
 
 
 def role_of(name: str) -> str:
     """The block of `roles` that a model runs under. Further reward models and the judge run under `reward`."""
-    return name if name in ("policy", "critic", "reference", "sampler") else "reward"
+    return name if name in ("policy", "critic", "reference", "teacher", "sampler") else "reward"

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config.data import Data
-from ..config.params import Lora, Params
+from ..config.optimisation import Lora
+from ..config.params import Params
 from .model_shape import Shape, adapter_sizes
 from .uses import Head, ModelUse, Work, role_of
 
@@ -61,6 +62,7 @@ class PlannedModel:
     learns: tuple[Batch, ...] = ()
     lora: Lora | None = None
     keeps_average: bool = False
+    keeps_best: bool = False
     #: The longest prompt and answer that a sampler is started for.
     max_length: int = 0
     is_always_synced: bool = False
@@ -130,6 +132,7 @@ def workload_of(root: Path, params: Params, uses: Sequence[ModelUse], precision:
             learns=tuple(_batch(term, params.data, summary) for term in use.learns),
             lora=use.optimisation.lora if use.optimisation and use.optimisation.lora.rank else None,
             keeps_average=use.ema_decay is not None,
+            keeps_best=use.keeps_best,
             max_length=use.max_length(params),
             is_always_synced=use.is_always_synced,
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from ..errors import RunError
@@ -54,6 +55,12 @@ class ExternalReward:
         """End its processes, if it has any."""
 
 
+class Detailed(float):
+    """A reward that came in a dictionary with further numbers, which are recorded and not trained on."""
+
+    details: Mapping[str, float]
+
+
 class BadRewards(RunError):
     """A call gave no usable rewards."""
 
@@ -69,7 +76,10 @@ def columns_of(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
 
 def _number(reward: Any, index: int) -> float:
     if isinstance(reward, Mapping) and "score" in reward:
-        reward = reward["score"]
+        detailed = Detailed(_number(reward["score"], index))
+        others = {str(name): x for name, x in reward.items() if name != "score" and isinstance(x, Real)}
+        detailed.details = {name: float(x) for name, x in others.items() if math.isfinite(x)}
+        return detailed
     try:
         value = float(reward)
     except (TypeError, ValueError, OverflowError):

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from ..models.files import local_path
 
@@ -15,6 +16,17 @@ def kind_of(source: str) -> Literal["service", "judge", "function", "model"]:
     if source.lower().endswith((".yaml", ".yml")):
         return "judge"
     return "function" if _FUNCTION.fullmatch(source) else "model"
+
+
+def short_name(source: str) -> str:
+    """What metrics call a reward: its function, its judge's file, its service's host or its model's folder."""
+    names = {
+        "function": lambda: source.rpartition(":")[2],
+        "judge": lambda: Path(source).stem,
+        "service": lambda: urlsplit(source).hostname or "service",
+        "model": lambda: "model" if source == "models/reward" else Path(source).name,
+    }
+    return re.sub(r"[^\w.-]", "_", names[kind_of(source)]())
 
 
 def local_files(root: Path, source: str) -> Path | None:

@@ -1,6 +1,7 @@
 """Adding rewards up, when some do not apply to an answer or are unknown for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,14 @@ class Part(NamedTuple):
     may_not_apply: bool = False
 
 
+@dataclass(frozen=True)
+class Reward:
+    """One answer's reward. `total` is None if it is unscored. `parts` are by name, before their weights."""
+
+    total: float | None
+    parts: dict[str, float]
+
+
 def weighted_sum(parts: Sequence[Part]) -> np.ndarray:
     """Sum each answer's rewards. It is NaN, for "unscored", if one of them is unknown or none applies."""
     counted = [part for part in parts if part.weight]
@@ -24,6 +33,29 @@ def weighted_sum(parts: Sequence[Part]) -> np.ndarray:
     return np.where(is_unknown | is_missing.all(axis=0), np.nan, np.nansum(values, axis=0))
 
 
+def rewards_from(parts: Mapping[str, Part], count: int) -> list[Reward]:
+    """Sum the named parts into the rewards of `count` answers."""
+    sums = weighted_sum(list(parts.values())) if parts else np.full(count, np.nan)
+    rewards = [Reward(None if np.isnan(total) else float(total), {}) for total in sums]
+    for name, part in parts.items():
+        for reward, value in zip(rewards, part.rewards, strict=True):
+            if value is not None:
+                reward.parts[name] = float(value)
+                reward.parts.update({f"{name}/{key}": x for key, x in getattr(value, "details", {}).items()})
+    return rewards
+
+
+def totals(rewards: Sequence[Reward]) -> np.ndarray:
+    """Each answer's total, or NaN for an unscored one."""
+    return np.array([reward.total for reward in rewards], dtype=float)
+
+
+def part_means(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Average each part over the answers that have it."""
+    names = dict.fromkeys(name for own in parts for name in own)
+    return {name: float(np.mean([own[name] for own in parts if name in own])) for name in names}
+
+
 def with_neutral_scores(scores: np.ndarray, group_size: int) -> np.ndarray:
     """Give each unscored answer the mean of its prompt's other answers or, if none has a score, that of the batch."""
     groups = np.ma.masked_invalid(scores.reshape(-1, group_size))
@@ -31,7 +63,3 @@ def with_neutral_scores(scores: np.ndarray, group_size: int) -> np.ndarray:
         raise RunError(f"None of a step's {len(scores)} answers has a reward: each function gave None for them.")
     means = groups.mean(axis=1, keepdims=True).filled(groups.mean())
     return np.where(np.ma.getmaskarray(groups), means, groups.data).flatten()
-
-
-def as_json(scores: np.ndarray) -> list[float | None]:
-    return [None if np.isnan(score) else float(score) for score in scores]

@@ -1,5 +1,6 @@
 """Whether a round's candidate replaces the champion."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -67,9 +68,12 @@ def judge_candidate(rows: Sequence[Mapping[str, Any]], gate: Gate) -> list[Check
         return np.array([row.get(model, row["baseline"])[name] for row in rows], dtype=float)
 
     def rise(name: str, over: str) -> np.ndarray:
-        """The difference on each prompt where both answers are scored."""
-        differences = column("policy", name) - column(over, name)
-        return differences[~np.isnan(differences)]
+        """Each prompt's mean difference, over the pairs in which both answers are scored."""
+        by_prompt = defaultdict(list)
+        for number, difference in enumerate(column("policy", name) - column(over, name)):
+            if not np.isnan(difference):
+                by_prompt[rows[number].get("group", number)].append(difference)
+        return np.array([np.mean(own) for own in by_prompt.values()])
 
     checks = [_reward_check(rise("reward", "champion"), gate)]
     if gate.max_kl is not None:

@@ -3,7 +3,7 @@
 import fcntl
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -77,6 +77,29 @@ def adapt_deepspeed(timeout: timedelta) -> None:
 def half_precision_optimizer(optimizer_class: type) -> AbstractContextManager[Any]:
     """Make the DeepSpeed engines that start inside take 16-bit steps without ZeRO with this class."""
     return mock.patch("deepspeed.runtime.engine.FP16_UnfusedOptimizer", optimizer_class)
+
+
+@contextmanager
+def gradient_norm(engine: Any) -> Iterator[Callable[[], float]]:
+    """Yield a function that gives the gradient's norm in the block's step. DeepSpeed keeps none in plain fp32."""
+    if engine.optimizer is not engine.basic_optimizer:
+        yield lambda: float(engine.get_global_grad_norm())
+        return
+    import torch
+
+    norms = []
+
+    def measure(*_: Any) -> None:
+        gradients = [parameter.grad for parameter in engine.module.parameters() if parameter.grad is not None]
+        norms.append(float(torch.nn.utils.get_total_norm(gradients)))
+
+    # Gradients are averaged over the ranks within the step, and so are measured just before their first use.
+    clip = engine.clip_fp32_gradients
+    with (
+        mock.patch.object(engine, "clip_fp32_gradients", lambda: (measure(), clip())),  # type: ignore[func-returns-value]
+        engine.optimizer.register_step_pre_hook(lambda *_: None if norms else measure()),
+    ):
+        yield lambda: norms[0]
 
 
 def set_loss_scale(engine: Any, scale: float) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 from ..datasets.chat import Renderer
 from ..datasets.prepared import Record
 from ..modeling.groups import Sample, Sampling
+from ..rewards.totals import Reward
+from .answers import differ
 from .context import Context
 from .fitting import endless_slice
 from .sampling import as_groups, requests_for
@@ -25,15 +27,10 @@ class Draw:
     records: Sequence[Record]
     samples: Sequence[Sequence[Sample]]
     #: Each answer's reward, where choosing the prompts has needed it.
-    scores: np.ndarray | None = None
+    rewards: Sequence[Reward] | None = None
     #: The rewards of the first batch, which is not biased by that choice.
-    first_scores: np.ndarray | None = None
+    first_rewards: Sequence[Reward] | None = None
     batches: int = 1
-
-
-def differ(scores: np.ndarray, group_size: int) -> np.ndarray:
-    """Whether each prompt's answers have different rewards. Otherwise comparing them teaches nothing."""
-    return np.ma.masked_invalid(scores.reshape(-1, group_size)).ptp(axis=1).filled(0) > 0
 
 
 class Drawing:
@@ -58,7 +55,7 @@ class Drawing:
         """Draw batches until enough prompts have answers that differ. Those that do not fill what is still missing."""
         records: list[Record] = []
         samples: list[Sequence[Sample]] = []
-        scores = np.empty(0)
+        rewards: list[Reward] = []
         for batch in range(most_batches):
             # A sampler that has slept while a reward model scored has dropped its weights.
             drawn = self._batch(step * most_batches + batch, syncs=batch == 0 or bool(self.rewards.models))
@@ -66,13 +63,14 @@ class Drawing:
             scored = self.rewards.score(self.remotes, drawn.records, as_groups(drawn.records, drawn.samples), step)
             records += drawn.records
             samples += drawn.samples
-            scores = np.concatenate([scores, scored.result()])
-            if differ(scores, self.ppo.samples).sum() >= self.count:
+            rewards += scored.result()
+            if differ(rewards, self.ppo.samples).sum() >= self.count:
                 break
-        kept = np.argsort(~differ(scores, self.ppo.samples), kind="stable")[: self.count]
-        kept_scores = scores.reshape(len(records), -1)[kept].flatten()
-        first_scores = scores[: self.ppo.rollout_batch_size]
-        return Draw([records[i] for i in kept], [samples[i] for i in kept], kept_scores, first_scores, batch + 1)
+        size = self.ppo.samples
+        kept = np.argsort(~differ(rewards, size), kind="stable")[: self.count]
+        kept_rewards = [reward for i in kept for reward in rewards[i * size : (i + 1) * size]]
+        first_rewards = rewards[: self.ppo.rollout_batch_size]
+        return Draw([records[i] for i in kept], [samples[i] for i in kept], kept_rewards, first_rewards, batch + 1)
 
     def __call__(self, step: int) -> Draw:
         """Sync the sampler, and draw the step's answers. They depend on the step's number and the weights alone."""

@@ -1,13 +1,19 @@
 """A trained policy against the SFT model and, in a later round, the champion, on prompts that training never saw."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from ..config.params import Evaluate
 from ..datasets.chat import Renderer, load_tokenizer
+from ..errors import InputError
 from ..modeling.groups import Sampling
-from ..rewards.totals import as_json
+from ..rewards.pass_rates import pass_rates
+from ..rewards.totals import part_means
+from ..storage.samples import Answer
+from .answers import describe
 from .context import Context
 from .episodes import prompt_text
 from .sampling import as_groups, prove_sync, requests_for
@@ -18,21 +24,20 @@ from .table import STAGES
 #: Keeps this stage's random numbers apart from the others'. Both models get the same ones.
 STREAM = 5
 
-Answer = dict[str, Any]
-
-
-def repetition(tokens: list[int]) -> float:
-    """The share of an answer's trigrams that repeat an earlier one."""
-    trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
-    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
-
 
 def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return float(np.mean(known)) if known else None
 
 
-def _metrics(answers: list[Answer], baseline: list[Answer], scores: list[str]) -> dict[str, float | None]:
+def _pass_rates(answers: list[Answer], settings: Evaluate, by: str) -> dict[str, Any]:
+    size, part = settings.samples_per_prompt, settings.pass_part
+    scores = [answer.get("parts", {}).get(part) if part else answer[by] for answer in answers]
+    groups = [scores[start : start + size] for start in range(0, len(scores), size)]
+    return pass_rates([[x >= settings.pass_score for x in group if x is not None] for group in groups], size)
+
+
+def _metrics(answers: list[Answer], baseline: list[Answer], scores: list[str], settings: Evaluate) -> dict[str, Any]:
     """Average the answers' metrics, and add the win rate over `baseline`: by the first of `scores`, ties as half.
 
     An answer that lacks a score is counted, and left out of that score's mean and of the win rate.
@@ -42,7 +47,9 @@ def _metrics(answers: list[Answer], baseline: list[Answer], scores: list[str]) -
     pairs = [(a[by], b[by]) for by in scores[:1] for a, b in zip(answers, baseline, strict=True)]
     win_rate = _mean((np.sign(a - b) + 1) / 2 for a, b in pairs if None not in (a, b))
     unscored = sum(bool(answer.get("unscored")) for answer in answers)
-    return {**metrics, "win_rate": win_rate, "unscored": unscored}
+    parts = part_means([answer.get("parts", {}) for answer in answers])
+    passes = _pass_rates(answers, settings, scores[0]) if scores else {}
+    return {**metrics, "win_rate": win_rate, "unscored": unscored, "parts": parts, **passes}
 
 
 def _skip(context: Context, reason: str) -> None:
@@ -68,6 +75,10 @@ def run(context: Context) -> None:
     if settings.judge:
         scorers["judge"].add("judge", settings.judge.model, label=settings.judge.label)
     scored_by = [name for name, each in scorers.items() if each]
+    if settings.pass_part and settings.pass_part.partition("/")[0] not in scorers["reward"].weights:
+        known = ", ".join(scorers["reward"].weights) or "none"
+        raise InputError(f"evaluate.pass_part is {settings.pass_part}, but the reward's parts are: {known}.")
+    size = settings.samples_per_prompt
     sampling = Sampling(context.uses["sampler"].reads.new_tokens or 0, settings.temperature, renderer.stop_ids)
     # Each model that answers, with its name in the progress bar. All but the first take turns in the policy's workers.
     models = {"baseline": (sft, "the SFT model"), "policy": (trained, "the new model")}
@@ -77,43 +88,39 @@ def run(context: Context) -> None:
     sampler, temperature = remotes["sampler"], settings.temperature or 1.0
 
     def answer(role: str, start: int) -> list[Answer]:
-        part = records[start : start + sampler.capacity]
-        samples = sampler.generate(requests_for(part, start, 1, params.seed, STREAM), sampling)
+        part = records[start : start + max(1, sampler.capacity // size)]
+        samples = sampler.generate(requests_for(part, start, size, params.seed, STREAM), sampling)
         groups = as_groups(part, samples)
         pending = {name: remotes[name].infer(groups, temperature) for name in dict.fromkeys((role, "reference"))}
-        scores = {name: as_json(scorers[name].score(remotes, part, groups).result()) for name in scored_by}
-        own, reference = pending[role].result(), pending["reference"].result()
-        prove_sync(context, samples, own)
+        scores = {name: each.score(remotes, part, groups).result() for name, each in scorers.items()}
+        prove_sync(context, samples, pending[role].result())
+        own, reference = (list(chain.from_iterable(pending[name].result())) for name in (role, "reference"))
         return [
             {
-                "text": renderer.decode(group.answers[0]),
-                "kl": float((own[i][0].tokens - reference[i][0].tokens).sum()),
-                "length": len(group.answers[0]),
-                "finished": group.answers[0][-1] in renderer.stop_ids,
-                "repetition": repetition(group.answers[0]),
-                **{name: scores[name][i] if name in scores else None for name in scorers},
-                "unscored": [name for name in scores if scores[name][i] is None],
+                **describe(sample, scores["reward"][i], renderer),
+                "kl": float((own[i].tokens - reference[i].tokens).sum()),
+                "judge": scores["judge"][i].total,
+                "unscored": [name for name in scored_by if scores[name][i].total is None],
             }
-            for i, group in enumerate(groups)
+            for i, sample in enumerate(chain.from_iterable(samples))
         ]
 
     batches, answers = context.checkpoints.restore({})
     answers = answers or {name: [] for name in models}
     for name, (folder, title) in models.items():
-        context.report.phase(f"answering with {title}", len(records), "prompts", len(answers[name]))
+        context.report.phase(f"answering with {title}", len(records), "prompts", len(answers[name]) // size)
         if name == "champion":
             remotes["policy"].replace(context.spec_of(context.uses["policy"], folder))
         if name != "baseline":
             sampler.load_weights(remotes["policy"])
-        while len(answers[name]) < len(records):
-            new = answer("reference" if name == "baseline" else "policy", len(answers[name]))
+        while len(answers[name]) < size * len(records):
+            new = answer("reference" if name == "baseline" else "policy", len(answers[name]) // size)
             answers = answers | {name: answers[name] + new}
-            context.report.advance(len(new))
+            context.report.advance(len(new) // size)
             batches += 1
             context.checkpoints.offer(batches, answers, {})
 
-    metrics = {name: _metrics(own, answers["baseline"], scored_by) for name, own in answers.items()}
+    metrics = {name: _metrics(own, answers["baseline"], scored_by, settings) for name, own in answers.items()}
     context.write_results({**metrics.pop("policy"), "prompts": len(records), **metrics})
-    context.write_samples(
-        [{"prompt": prompt_text(row), **{name: answers[name][i] for name in models}} for i, row in enumerate(records)]
-    )
+    prompts = [{"group": n, "prompt": prompt_text(row)} for n, row in enumerate(records) for _ in range(size)]
+    context.write_samples([row | {name: answers[name][i] for name in models} for i, row in enumerate(prompts)])

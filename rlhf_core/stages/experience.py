@@ -36,6 +36,7 @@ class Experience:
     token_rewards: Tensor
     #: The critic's, unless there is none or its update will give them.
     values: Tensor | None
+    teacher_log_probs: Tensor | None = None
 
     def tokens(self, indices: Sequence[int]) -> int:
         return sum(self.groups[index].trained_tokens for index in indices)

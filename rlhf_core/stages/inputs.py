@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from ..config.files import PARAMS_FILE
 from ..config.later_settings import without_unused
+from ..config.params import Params
 from ..errors import InputError
 from .table import STAGES
 
@@ -36,11 +38,16 @@ def essential_inputs(stage: str, inputs: Mapping[str, Any], root: Path | None = 
     return kept
 
 
-def require_tracked_links(root: Path, stage: str, inputs: Mapping[str, Any], warn: Callable[[str], None]) -> None:
+def require_tracked(
+    root: Path, stage: str, params: Params, inputs: Mapping[str, Any], warn: Callable[[str], None]
+) -> None:
     """Refuse to use a file whose edits DVC would not see, as under the `dvc.yaml` of an earlier release.
 
     Imported modules get only a warning, since that release ran with them untracked.
     """
+    for key in STAGES[stage].chosen.values():
+        if (model := f"models/{attrgetter(key)(params)}") not in inputs:
+            raise InputError(f"{stage} now uses {model}, which this dvc.yaml does not track. Run `rlhf upgrade` first.")
     for path in STAGES[stage].added:
         if (root / path).is_symlink() and path not in inputs:
             raise InputError(f"{stage} now uses {path}, which this dvc.yaml does not track. Run `rlhf upgrade` first.")

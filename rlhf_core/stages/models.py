@@ -8,7 +8,7 @@ from ..config.params import NO_REWARD, OWN_PAIRS, Params
 from ..models.files import ModelSource
 from ..planner.uses import ModelUse, Work
 from ..rewards.sources import kind_of
-from .sources import Sources, starting_model
+from .sources import Sources, starting_model, teacher_of
 
 #: Groups that a rank scores between two updates of the progress bar.
 INFERENCE_CHUNK = 32
@@ -46,22 +46,25 @@ def reward(params: Params, sources: Sources) -> list[ModelUse]:
 
 
 def ppo(params: Params, sources: Sources) -> list[ModelUse]:
-    if not sources.has_reward:
+    if not sources.runs_ppo:
         return []
     settings = params.ppo
     prompts = settings.rollout_batch_size // settings.samples
     samples = Work("prompts", prompts, settings.samples, settings.max_new_tokens)
     step = replace(samples, groups=math.ceil(samples.groups / settings.minibatches))
     terms = (step, Work("pretrain", settings.ptx_batch_size)) if settings.ptx_coef else (step,)
+    policy = ModelUse("policy", sources.start, "policy", samples, terms, settings)
     uses = [
-        ModelUse("sampler", sources.sft, "sampler", samples, is_always_synced=True),
-        ModelUse("policy", sources.sft, "policy", samples, terms, settings, ema_decay=settings.ema_decay),
+        ModelUse("sampler", sources.start, "sampler", samples, is_always_synced=True),
+        replace(policy, ema_decay=settings.ema_decay, keeps_best=settings.keep == "best"),
         *_reward_models(sources, samples),
     ]
     if not settings.lora.rank:  # otherwise the policy with its adapters off is the reference
-        uses.append(ModelUse("reference", sources.sft, "policy", samples))
+        uses.append(ModelUse("reference", sources.start, "policy", samples))
+    if settings.needs.teacher:
+        uses.append(ModelUse("teacher", teacher_of(params), "policy", samples))
     if settings.needs.critic:
-        new_head = sources.critic == sources.sft
+        new_head = sources.critic == sources.start
         uses.append(ModelUse("critic", sources.critic, "scorer", samples, (step,), settings, new_head))
     return uses
 
@@ -93,7 +96,7 @@ def dpo(params: Params, sources: Sources) -> list[ModelUse]:
 def _evaluation(params: Params, sources: Sources, trained: str, new_tokens: int) -> list[ModelUse]:
     settings = params.evaluate
     prompts = sources.at_most("prompts", "held_out", settings.prompts)
-    samples = Work("prompts", prompts, 1, settings.max_new_tokens or new_tokens)
+    samples = Work("prompts", prompts, settings.samples_per_prompt, settings.max_new_tokens or new_tokens)
     uses = [
         ModelUse("sampler", sources.sft, "sampler", samples),
         ModelUse("policy", sources.output(trained, sources.sft), "policy", samples),
@@ -106,7 +109,7 @@ def _evaluation(params: Params, sources: Sources, trained: str, new_tokens: int)
 
 
 def evaluate_ppo(params: Params, sources: Sources) -> list[ModelUse]:
-    return _evaluation(params, sources, "models/ppo", params.ppo.max_new_tokens) if sources.has_reward else []
+    return _evaluation(params, sources, "models/ppo", params.ppo.max_new_tokens) if sources.runs_ppo else []
 
 
 def evaluate_dpo(params: Params, sources: Sources) -> list[ModelUse]:

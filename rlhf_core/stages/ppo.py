@@ -1,143 +1,69 @@
-"""The RL loop of every algorithm: sample, score, estimate advantages, learn."""
+"""The RL loop of every algorithm: sample, score, learn, validate and save."""
 
 import time
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from ..algorithms.advantages import Moments, adapted_kl_coef, overlong, token_rewards
-from ..algorithms.rl_objectives import estimate_advantages
-from ..algorithms.selection import rl_function
+from ..algorithms.advantages import adapted_kl_coef
 from ..datasets.chat import Renderer, load_tokenizer
-from ..diagnostics.training import policy_warnings, require_finite
-from ..rewards.totals import with_neutral_scores
+from ..diagnostics.collapse import Watch
+from ..diagnostics.training import require_finite
 from ..runtime import stops
+from ..storage.samples import TRAINING, VALIDATION, sample_log
+from .best_step import BestStep, best_step
 from .context import Context
-from .drawing import Drawing, differ
-from .experience import Experience, padded, per_token
+from .drawing import Drawing
+from .extending import family_of, has_these_rates, learning_rate, starting_points
 from .publishing import publish_policy
-from .sampling import as_groups, prove_sync, require_small_gap
+from .rl_step import Learner, State
+from .sampling import require_small_gap, sync_tolerance
 from .scoring import training_rewards
-from .sources import SFT_MODEL
-from .updates import CriticUpdates, PolicyUpdates
+from .validation import Validation
 
 OUTPUT = "models/ppo"
 
 
-@dataclass
-class State:
-    """What the driver carries from step to step. Random numbers and data order come from the step's number."""
-
-    kl_coef: float
-    moments: list[Any] = field(default_factory=list)
-    history: list[dict[str, float]] = field(default_factory=list)
-
-
 class Trainer:
     def __init__(self, context: Context) -> None:
-        self.context, self.ppo, self.seed = context, context.params.ppo, context.params.seed
-        self.renderer = Renderer(load_tokenizer(context.root / SFT_MODEL))
-        self.advantage = rl_function(context.root, self.ppo, "advantage")
-        self.rewards = training_rewards(context, self.renderer)
-        self.remotes = context.start(**self.rewards.specs)
+        self.context, self.ppo = context, context.params.ppo
+        self.start = context.root / context.sources.start.name
+        self.renderer = Renderer(load_tokenizer(self.start))
+        rewards = training_rewards(context, self.renderer)
+        self.validation = Validation(context, self.renderer, rewards)
+        self.starting_points = starting_points(context)
+        self.remotes = context.start(**rewards.specs)
         self.policy = self.remotes["policy"]
-        self.draw = Drawing(context, self.remotes, self.renderer, self.rewards)
-        self.policy_updates = PolicyUpdates(context, self.policy)
-        critic = self.remotes.get("critic")
-        self.critic_updates = CriticUpdates(context, critic, self.policy) if critic else None
+        self.learners = {name: remote for name, remote in self.remotes.items() if name in ("policy", "critic")}
+        self.draw = Drawing(context, self.remotes, self.renderer, rewards)
+        self.learner = Learner(context, self.remotes, self.renderer, rewards)
         self.state = State(self.ppo.first_kl_coef)
-        self.warned: set[str] = set()
+        self.best = BestStep(context)
+        self.watch = Watch(self.ppo, sync_tolerance(context))
+        self.samples = sample_log(context.root, context.checkpoints.place.name)
+        files = self.ppo.steps + sum(map(self.validation.is_due, range(self.ppo.steps + 1)))
+        self.room_for_samples = int(context.cluster.samples_mib * 2**20) // files
 
-    def shaped(self, scores: Tensor, finished: Tensor, lengths: Tensor) -> Tensor:
-        if self.ppo.normalise_reward:
-            moments = Moments(*self.state.moments).including(scores)
-            self.state.moments = [moments.count, moments.mean, moments.variance]
-            scores = moments.standardise(scores)
-        if self.ppo.reward_clip:
-            share = float((scores.abs() > self.ppo.reward_clip).float().mean())
-            if share > 0.5 and not self.state.history:
-                self.context.report.warn(
-                    f"{share:.0%} of the rewards lie beyond ppo.reward_clip ({self.ppo.reward_clip:g}), and so count "
-                    "as equal. Raise it, lower the reward's weight, or set ppo.normalise_reward."
-                )
-            scores = scores.clamp(-self.ppo.reward_clip, self.ppo.reward_clip)
-        too_long = overlong(lengths, self.ppo.max_new_tokens, self.ppo.part("overlong_share"))
-        return scores - self.ppo.missing_eos_penalty * ~finished - self.ppo.overlong_penalty * too_long
-
-    def collect(self, step: int) -> tuple[Experience, dict[str, float]]:
-        """Sample and score the step's answers. Returns them, and their statistics."""
-        ppo = self.ppo
-        drawn = self.draw(step)
-        records, samples = drawn.records, drawn.samples
-        groups = as_groups(records, samples)
-        answers = [sample for group in samples for sample in group]
-        lengths = torch.tensor([len(answer.tokens) for answer in answers])
-        finished = torch.tensor([answer.tokens[-1] in self.renderer.stop_ids for answer in answers])
-
-        self.context.report.emit("activity", name="scoring")
-        by_policy = self.policy_updates.old_log_probs(step, groups)
-        by_critic = self.critic_updates.values(step, groups) if self.critic_updates else None
-        reference = self.remotes.get("reference", self.policy)
-        by_reference = reference.infer(groups, ppo.temperature, without_adapters=reference is self.policy)
-        given = (
-            self.rewards.score(self.remotes, records, groups, step).result() if drawn.scores is None else drawn.scores
-        )
-        scores = torch.tensor(with_neutral_scores(given, ppo.samples), dtype=torch.float32)
-
-        # Without the policy's pass, the sampler's log-probs stand in, and the update reports the true figures.
-        gap = prove_sync(self.context, samples, by_policy.result()) if by_policy else 0.0
-        sampled_log_probs = padded([answer.log_probs for answer in answers])
-        old_log_probs = per_token(by_policy.result()) if by_policy else sampled_log_probs
-        reference_log_probs = per_token(by_reference.result())
-        kl = old_log_probs - reference_log_probs
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        rewards = self.shaped(scores, finished, lengths)
-        experience = Experience(
-            groups=groups,
-            mask=mask,
-            sampled_log_probs=sampled_log_probs,
-            old_log_probs=old_log_probs,
-            reference_log_probs=reference_log_probs,
-            rewards=rewards,
-            token_rewards=token_rewards(rewards, kl, mask, self.state.kl_coef),
-            values=by_critic.result() if by_critic else None,
-        )
-        unbiased = given if drawn.first_scores is None else drawn.first_scores
-        return experience, {
-            "reward": float(with_neutral_scores(unbiased, ppo.samples).mean()),
-            **({"equal_groups": float(1 - differ(unbiased, ppo.samples).mean())} if ppo.samples > 1 else {}),
-            **({"batches": drawn.batches} if ppo.part("max_resamples") else {}),
-            "kl": float(kl.sum(1).mean()),
-            "kl_coef": self.state.kl_coef,
-            "length": float(lengths.float().mean()),
-            "finished": float(finished.float().mean()),
-            "entropy": float(-old_log_probs.sum() / lengths.sum()),
-            "sampler_gap": gap,
-            **({"unscored": unscored} if (unscored := int(np.isnan(given).sum())) else {}),
-        }
-
-    def learn(self, step: int, experience: Experience) -> dict[str, float]:
-        """Update the critic and the policy. Returns the means of their statistics."""
-        self.context.report.emit("activity", name="learning")
-        values, updates = self.critic_updates.start(step, experience) if self.critic_updates else (None, [])
-        advantages = estimate_advantages(
-            self.advantage, self.ppo, experience.rewards, experience.token_rewards, experience.mask, values
-        )
-        if step == 0 and not advantages.any():
-            self.context.report.warn(
-                "Every advantage is 0, so the reward teaches nothing. Check that the rewards differ and, if the "
-                f"advantage compares a prompt's answers, ppo.samples_per_prompt ({self.ppo.samples})."
+    def restore(self) -> int:
+        """Load the newest checkpoint of this run, or of a shorter one. Returns the steps that are done."""
+        context, checkpoints = self.context, self.context.checkpoints
+        done, saved = checkpoints.restore(self.learners, self.starting_points)
+        self.state = State(**saved) if saved else self.state
+        self.state.family = family_of(context)
+        origin = checkpoints.restored_from.parent if checkpoints.restored_from else checkpoints.place
+        self.samples.begin(sample_log(context.root, origin.name), done, self.room_for_samples)
+        if origin != checkpoints.place:
+            self.best.adopt(origin, self.state.history)
+        if not has_these_rates(self.ppo, self.state.history):
+            context.report.note(
+                f"The first steps had the warm-up or decay of a run of another length, so the result will differ from "
+                f"one run of {self.ppo.steps}. ppo.extend=restart gives that one."
             )
-        # The KL penalty is in `token_rewards`. Where the advantage does not read those, it goes into the loss.
-        kl_coef = 0.0 if self.advantage.takes("token_rewards") else self.state.kl_coef
-        updates += self.policy_updates.start(step, experience, advantages, kl_coef)
-        results = [update.result() for update in updates]
-        names = dict.fromkeys(name for result in results for name in result)
-        means = {name: float(np.mean([result[name] for result in results if name in result])) for name in names}
-        return {**means, "skipped": sum(result["skipped"] for result in results)}
+        for sign, alarm in self.state.alarms.items():
+            context.report.emit("warning", sign=sign, **alarm)
+        return done
+
+    def offer_checkpoint(self) -> None:
+        done = len(self.state.history)
+        self.context.checkpoints.offer(done, asdict(self.state), self.learners, is_last=done == self.ppo.steps)
 
     def end_step(self, row: dict[str, float], began: float) -> None:
         """Check a step's statistics, update what follows from them, and report them."""
@@ -154,23 +80,65 @@ class Trainer:
         context.report.emit("step", values=row)
         pace = ppo.rollout_batch_size / (time.monotonic() - began)
         context.report.advance(1, {**{name: row[name] for name in ("reward", "kl", "length")}, "answers/s": pace})
-        for kind, warning in policy_warnings(self.state.history).items():
-            if kind not in self.warned:
-                self.warned.add(kind)
-                context.report.warn(warning)
+        for alarm in self.watch.alarms(self.state.history):
+            if alarm.sign not in self.state.alarms:
+                self.state.alarms[alarm.sign] = {"began": alarm.began, "text": alarm.text}
+                context.report.emit("warning", **asdict(alarm))
+
+    def take_step(self, step: int) -> None:
+        began = time.monotonic()
+        experience, row, answers = self.learner.collect(step, self.draw(step), self.state)
+        self.samples.write(TRAINING, step + 1, answers, self.room_for_samples)
+        with stops.deferred():
+            row |= self.learner.learn(step, experience, self.state)
+            self.end_step({"step": step + 1, "learning_rate": learning_rate(self.ppo, step), **row}, began)
+            self.offer_checkpoint()
+
+    def validate(self, done: int) -> None:
+        """Validate the last step, if that is due and its checkpoint does not hold the result already."""
+        history = self.state.history
+        if not self.validation.is_due(done) or "validation_reward" in history[-1]:
+            return
+        statistics, answers = self.validation(self.remotes, done)
+        self.samples.write(VALIDATION, done, answers, self.room_for_samples)
+        is_best = best_step([*history[:-1], history[-1] | statistics]) == done
+        if is_best and self.ppo.keep == "best":
+            self.best.prune(history)
+            self.best.save(self.policy, done)
+        history[-1] = history[-1] | statistics
+        self.context.report.emit("step", values={"step": done, **statistics})
+        remark = ", the best so far" if is_best else ""
+        self.context.report.note(f"Validation reward after step {done}: {statistics['validation_reward']:.3g}{remark}.")
 
     def train(self) -> None:
-        context, ppo = self.context, self.ppo
-        learners = {name: remote for name, remote in self.remotes.items() if name in ("policy", "critic")}
-        done, saved = context.checkpoints.restore(learners)
-        self.state = State(**saved) if saved else self.state
-        context.report.phase("training", ppo.steps, "steps", done)
-        for step in range(done, ppo.steps):
-            began = time.monotonic()
-            experience, row = self.collect(step)
-            with stops.deferred():
-                self.end_step({"step": step + 1, **row, **self.learn(step, experience)}, began)
-                context.checkpoints.offer(step + 1, asdict(self.state), learners, is_last=step + 1 == ppo.steps)
+        done = self.restore()
+        self.context.report.phase("training", self.ppo.steps, "steps", done)
+        self.validate(done)
+        for step in range(done, self.ppo.steps):
+            self.take_step(step)
+            self.validate(step + 1)
+        if done < self.ppo.steps:
+            self.offer_checkpoint()  # now with the last validation
+
+    def publish(self) -> None:
+        context, ppo, history = self.context, self.ppo, self.state.history
+        # The average will take the weights' place, so a stop could not save them later.
+        if context.cluster.keep_last_checkpoint or ppo.ema_decay:
+            context.checkpoints.start_saving()
+        kept = best_step(history) if ppo.keep == "best" else None
+        details = {"kept_step": kept} if kept else {}
+        if not has_these_rates(ppo, history):
+            details["extended_at_other_rates"] = True
+        weights = self.best.place(kept) if kept else self.policy
+        publish_policy(context, weights, OUTPUT, self.start, self.renderer, averaged=False, **details)
+        if ppo.ema_decay:
+            publish_policy(context, self.policy, f"{OUTPUT}/ema", self.start, self.renderer, averaged=True)
+        self.best.prune(history)
+        row = history[(kept or ppo.steps) - 1]
+        figures: dict[str, float] = {name: row[name] for name in ("reward", "kl", "length", "validation_reward") if name in row}
+        skipped, unscored = (sum(row.get(name, 0) for row in history) for name in ("skipped", "unscored"))
+        counts = {"steps": ppo.steps, "kept_step": row["step"], "skipped_steps": skipped, "unscored": unscored}
+        context.write_results({**counts, **figures, "alarms": self.state.alarms}, history)
 
 
 def run(context: Context) -> None:
@@ -179,13 +147,9 @@ def run(context: Context) -> None:
         context.write_record(OUTPUT, skipped=True)
         context.write_results({"skipped": True}, [])
         return
-    trainer, sft = Trainer(context), context.root / SFT_MODEL
+    ppo = context.params.ppo
+    if ppo.kl_coef and ppo.kl_penalty is None and not ppo.needs.kl_penalty:
+        context.report.note(f"{ppo.algorithm} has no KL penalty. ppo.kl_penalty=true adds one, weighed by ppo.kl_coef.")
+    trainer = Trainer(context)
     trainer.train()
-    publish_policy(context, trainer.policy, OUTPUT, sft, trainer.renderer)
-    if context.params.ppo.ema_decay:
-        context.checkpoints.start_saving()  # the average takes the weights' place, so a stop could not save them later
-        publish_policy(context, trainer.policy, f"{OUTPUT}/ema", sft, trainer.renderer, averaged=True)
-    history = trainer.state.history
-    last = {name: history[-1][name] for name in ("reward", "kl", "length")}
-    skipped, unscored = (sum(row.get(name, 0) for row in history) for name in ("skipped", "unscored"))
-    context.write_results({"steps": len(history), "skipped_steps": skipped, "unscored": unscored, **last}, history)
+    trainer.publish()

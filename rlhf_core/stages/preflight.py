@@ -23,6 +23,7 @@ from .episodes import TrialAnswers
 from .scoring import label_index
 from .sources import SFT_MODEL, starting_model
 from .table import StageDef
+from .teaching import check_teacher
 
 TRIAL_NOTE = "This was a trial on stand-in answers to your prompts, which `reward_trial: false` in cluster.yaml skips."
 
@@ -61,6 +62,9 @@ def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -
         from ..algorithms.trial import try_rl_functions
 
         try_rl_functions(root, params.ppo)
+    if "ppo" in blocks and params.ppo.needs.teacher:
+        student = find_model(root, starting_model(params)) if "sft" in blocks else root / SFT_MODEL
+        check_teacher(root, params, student)
     if "scoring" in blocks:
         sampler_engine(settings.cluster.roles.sampler)
     for key, source, label in _named_rewards(params, blocks):
@@ -86,7 +90,7 @@ def check_data(root: Path, params: Params, stage: StageDef, stages: Collection[S
 def _called_rewards(params: Params, stages: Collection[StageDef]) -> list[str]:
     """The sources of the rewards that these stages will call."""
     scoring = [stage for stage in stages if "scoring" in stage.settings]
-    if not params.has_reward:
+    if not params.runs_ppo:
         scoring = [stage for stage in scoring if stage.name == "evaluate_dpo"]
     if params.dpo.pairs == OWN_PAIRS:
         scoring = [stage for stage in scoring if stage.name != "rollout"]

@@ -1,5 +1,6 @@
 """Writing models as folders that plain `transformers` loads."""
 
+import json
 import shutil
 import uuid
 from dataclasses import replace
@@ -18,10 +19,13 @@ from ..rewards.heads import classifier_class
 from ..runtime import stops
 from ..runtime.threads import side_by_side
 from ..storage.lineage import read_record, record_id
-from ..storage.store import TRANSFERS
+from ..storage.store import TRANSFERS, Store
 from ..workers.device import DTYPES
 from ..workers.remote import RemoteModel
 from .context import Context
+
+#: Written last into an export in the store.
+CONTENTS = "contents.json"
 
 
 def _base_of(context: Context) -> Base:
@@ -38,21 +42,40 @@ def _base_of(context: Context) -> Base:
     return replace(base, quantize=use.optimisation.lora.quantize)
 
 
-def _export_weights(context: Context, model: RemoteModel, output: str, source: Path, averaged: bool = False) -> Path:
-    """Write the whole model's weights, with LoRA merged, and also any adapter alone."""
-    context.report.phase("exporting", 1, "models")
-    folder, place = context.folder(output), context.store / "exports" / uuid.uuid4().hex
+def export_to_store(context: Context, model: RemoteModel, place: Store, averaged: bool = False) -> None:
+    """Have the ranks write the whole model's weights, with LoRA merged, and also any adapter alone."""
     optimisation = context.uses["policy"].optimisation
-    try:
-        with stops.deferred():  # ranks that lost their folder half way would fall out of step, and could not save
-            file_of = model.export(place, averaged)
-            files = set(file_of.values())
-            if optimisation and optimisation.lora.rank:
-                model.export_adapter(place / ADAPTER_FILE, _base_of(context))
-                files.add(ADAPTER_FILE)
-        side_by_side([partial((place / file).move_to, folder / file) for file in files], TRANSFERS)
-    finally:
-        place.remove()
+    with stops.deferred():  # ranks that lost their folder half way would fall out of step, and could not save
+        file_of = model.export(place, averaged)
+        if optimisation and optimisation.lora.rank:
+            model.export_adapter(place / ADAPTER_FILE, _base_of(context))
+    (place / CONTENTS).write_text(json.dumps(file_of))
+
+
+def _fetch_export(place: Store, folder: Path, keep: bool) -> dict[str, str]:
+    """Bring an export's files into `folder`. Returns the file that each weight is in."""
+    file_of = json.loads((place / CONTENTS).read_text())
+    files = {*file_of.values(), *([ADAPTER_FILE] if (place / ADAPTER_FILE).exists() else [])}
+    fetch = Store.copy_to if keep else Store.move_to
+    side_by_side([partial(fetch, place / file, folder / file) for file in files], TRANSFERS)
+    return file_of
+
+
+def _export_weights(
+    context: Context, model: RemoteModel | Store, output: str, source: Path, averaged: bool = False
+) -> Path:
+    """Put a model's weights into an output's folder: the workers' own, or those of an earlier export."""
+    context.report.phase("exporting", 1, "models")
+    folder = context.folder(output)
+    if isinstance(model, Store):
+        file_of = _fetch_export(model, folder, keep=True)
+    else:
+        place = context.store / "exports" / uuid.uuid4().hex
+        try:
+            export_to_store(context, model, place, averaged)
+            file_of = _fetch_export(place, folder, keep=False)
+        finally:
+            place.remove()
     towers = copy_towers(source, folder)
     if towers and (folder / "model.safetensors").exists():  # with that name, it would be read without the towers
         (folder / "model.safetensors").rename(folder / "model-text.safetensors")
@@ -83,7 +106,13 @@ def write_generation_files(folder: Path, renderer: Renderer) -> None:
 
 
 def publish_policy(
-    context: Context, policy: RemoteModel, output: str, source: Path, renderer: Renderer, averaged: bool = False
+    context: Context,
+    policy: RemoteModel | Store,
+    output: str,
+    source: Path,
+    renderer: Renderer,
+    averaged: bool = False,
+    **details: Any,
 ) -> None:
     folder = _export_weights(context, policy, output, source, averaged)
     config = load_config(source, str(source))
@@ -91,7 +120,7 @@ def publish_policy(
     config.save_pretrained(folder)
     copy_code(source, folder)
     write_generation_files(folder, renderer)
-    context.write_record(output)
+    context.write_record(output, **details)
 
 
 def _padding_token(renderer: Renderer) -> int | None:

@@ -13,6 +13,7 @@ from ..modeling.groups import Group
 from ..models.files import ModelSource, find_model
 from ..rewards.heads import convert, inspect_reward_model
 from ..rewards.sources import kind_of
+from ..rewards.totals import totals
 from ..workers.specs import Example, Task
 from .context import Context
 from .fitting import fit, in_chunks, infer_all, summary
@@ -57,7 +58,8 @@ def _adopt(context: Context, source: str, renderer: Renderer) -> None:
         scores = []
         for chunk in in_chunks(context, "evaluating", "rows", len(records), INFERENCE_CHUNK):
             part = records[chunk.start : chunk.stop]
-            scores.append(scorers.score(remotes, part, [replace(r.group, trained=None) for r in part]).result())
+            groups = [replace(record.group, trained=None) for record in part]
+            scores.append(totals(scorers.score(remotes, part, groups).result()))
         metrics |= _accuracy(context, np.concatenate(scores).reshape(-1, 2))
     context.write_record(REWARD_MODEL, given=source)
     context.write_results(metrics, [])

@@ -9,6 +9,7 @@ from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import write_prepared
 from ..errors import InputError, RunError
 from ..modeling.groups import Group, Sampling
+from ..rewards.totals import totals
 from ..rounds.prompts import PROMPTS_FILE, fresh_rows, identity, used_prompts
 from .context import Context
 from .sampling import as_groups, requests_for
@@ -47,7 +48,7 @@ def run(context: Context) -> None:
         )
         groups = as_groups(part, remotes["sampler"].generate(requests, sampling))
         # Unscored answers are masked, so that they are neither the best nor the worst.
-        scores = np.ma.masked_invalid(rewards.score(remotes, part, groups).result().reshape(len(part), -1))
+        scores = np.ma.masked_invalid(totals(rewards.score(remotes, part, groups).result()).reshape(len(part), -1))
         new = [
             {"pair": [group.answers[row.argmax()], group.answers[row.argmin()]], "scores": row.tolist()}
             for group, row in zip(groups, scores, strict=True)

@@ -40,8 +40,12 @@ def prove_sync(
     return require_small_gap(context, log_prob_gap(samples, outputs))
 
 
+def sync_tolerance(context: Context) -> float:
+    return context.cluster.roles.sampler.sync_tolerance or SYNC_TOLERANCE[context.precision]
+
+
 def require_small_gap(context: Context, gap: float) -> float:
-    limit = context.cluster.roles.sampler.sync_tolerance or SYNC_TOLERANCE[context.precision]
+    limit = sync_tolerance(context)
     if not np.isfinite(gap):
         raise RunError("The policy's log-probs are NaN or infinite. Lower the learning rate, or raise `precision`.")
     if gap > limit:

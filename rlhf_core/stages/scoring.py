@@ -1,7 +1,7 @@
 """Scoring sampled answers: by reward models with any tokenizer, by external rewards, and their weighted sum."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ from ..modeling.groups import Group
 from ..models.files import find_model
 from ..rewards.external import ExternalReward, open_reward
 from ..rewards.heads import RewardModel, convert, inspect_reward_model
-from ..rewards.sources import kind_of
-from ..rewards.totals import Part, weighted_sum
+from ..rewards.sources import kind_of, short_name
+from ..rewards.totals import Part, Reward, rewards_from
 from ..runtime.threads import side_by_side
 from ..workers.remote import Spec
 from ..workers.specs import ClassifierSpec
@@ -24,6 +24,7 @@ from .context import Context
 from .episodes import TrialAnswers, episodes_of
 
 Scores = Pending[list[float]]
+MAIN_LANE = 0
 
 
 def label_index(model: RewardModel, label: str | None, where: str) -> int | None:
@@ -109,60 +110,85 @@ class Scorers:
 
     def __init__(self, context: Context, renderer: Renderer) -> None:
         self.context, self.renderer = context, renderer
-        self.models: dict[str, tuple[ModelScorer, float]] = {}
-        self.external: list[tuple[ExternalReward, float]] = []
+        #: By the names that the metrics use.
+        self.weights: dict[str, float] = {}
+        self.models: dict[str, ModelScorer] = {}
+        self.external: dict[str, str] = {}
+        self._lanes: dict[Hashable, dict[str, ExternalReward]] = {}
         self._has_warned = False
 
     def __bool__(self) -> bool:
-        return bool(self.models or self.external)
+        return bool(self.weights)
 
     def add(
         self, name: str, source: str, weight: float = 1.0, label: str | None = None, folder: Path | None = None
     ) -> None:
-        context = self.context
+        """Add a part. `name` is that of its workers, if it is a model."""
+        context, part = self.context, short_name(source)
+        if part in self.weights:
+            part = f"{part}-{len(self.weights) + 1}"
+        self.weights[part] = weight
         if kind_of(source) == "model":
             folder = folder or find_model(context.root, context.uses[name].source)
-            self.models[name] = ModelScorer(context, name, folder, self.renderer, label), weight
+            self.models[part] = ModelScorer(context, name, folder, self.renderer, label)
         else:
-            reward = open_reward(context.root, source, context.cluster, context.report.warn)
-            context.cleanup.callback(reward.close)
-            reward.adapt_to(TrialAnswers(context.root, self.renderer.tokenizer).made_up())
-            self.external.append((reward, weight))
+            self.external[part] = source
+            self._opened(MAIN_LANE)
 
     @property
     def specs(self) -> dict[str, Spec]:
-        return {name: scorer.spec for name, (scorer, _) in self.models.items()}
+        return {scorer.name: scorer.spec for scorer in self.models.values()}
 
-    def _external_parts(self, records: Sequence[Record], groups: Sequence[Group], step: int | None) -> list[Part]:
-        steps = self.context.params.ppo.steps
+    def _opened(self, lane: Hashable) -> dict[str, ExternalReward]:
+        """The lane's functions, services and judges. A function has its own process, and so state, in each lane."""
+        context, opened = self.context, self._lanes.setdefault(lane, {})
+        for part in [part for part in self.external if part not in opened]:
+            opened[part] = open_reward(context.root, self.external[part], context.cluster, context.report.warn)
+            context.cleanup.callback(opened[part].close)
+            opened[part].adapt_to(TrialAnswers(context.root, self.renderer.tokenizer).made_up())
+        return opened
+
+    def _external_parts(
+        self, records: Sequence[Record], groups: Sequence[Group], step: int | None, lane: Hashable
+    ) -> dict[str, Part]:
+        steps, opened = self.context.params.ppo.steps, self._opened(lane)
         episodes = episodes_of(records, groups, self.renderer, (steps if step is None else step, steps))
-        results = side_by_side([functools.partial(reward, episodes) for reward, _ in self.external])
-        pairs = zip(self.external, results, strict=True)
-        return [Part(weight, rewards, reward.may_not_apply) for (reward, weight), rewards in pairs]
+        results = side_by_side([functools.partial(reward, episodes) for reward in opened.values()])
+        pairs = zip(opened.items(), results, strict=True)
+        return {part: Part(self.weights[part], scores, reward.may_not_apply) for (part, reward), scores in pairs}
+
+    def _note_unscored(self, rewards: Sequence[Reward]) -> None:
+        if self and (unscored := sum(reward.total is None for reward in rewards)) and not self._has_warned:
+            self._has_warned = True
+            self.context.report.warn(
+                f"{unscored} of {len(rewards)} answers are unscored: no reward applies to them, or a verdict "
+                "could not be read. They are not taken as 0. The metrics count all such answers as `unscored`."
+            )
 
     def score(
-        self, remotes: Mapping[str, Any], records: Sequence[Record], groups: Sequence[Group], step: int | None = None
-    ) -> Pending[np.ndarray]:
-        """Start computing one reward per answer, or NaN for an unscored one. `step` is that of the RL loop.
+        self,
+        remotes: Mapping[str, Any],
+        records: Sequence[Record],
+        groups: Sequence[Group],
+        step: int | None = None,
+        lane: Hashable = MAIN_LANE,
+    ) -> Pending[list[Reward]]:
+        """Start computing each answer's reward. `step` is that of the RL loop.
 
         Functions, services and judges are called side by side, while the models compute.
         """
-        started = {name: scorer.score(remotes, records, groups) for name, (scorer, _) in self.models.items()}
+        started = {part: scorer.score(remotes, records, groups) for part, scorer in self.models.items()}
 
-        def total() -> np.ndarray:
-            parts = self._external_parts(records, groups, step) if self.external else []
-            for name, pending in started.items():
+        def total() -> list[Reward]:
+            parts = self._external_parts(records, groups, step, lane) if self.external else {}
+            for part, pending in started.items():
                 if not np.isfinite(scores := pending.result()).all():
+                    name = self.models[part].name
                     raise RunError(f"The {name} model gave a NaN or infinite score, so nothing was published.")
-                parts.append(Part(self.models[name][1], scores))
-            totals = weighted_sum(parts)
-            if (unscored := np.isnan(totals).sum()) and not self._has_warned:
-                self._has_warned = True
-                self.context.report.warn(
-                    f"{unscored} of {len(totals)} answers are unscored: no reward applies to them, or a verdict "
-                    "could not be read. They are not taken as 0. The metrics count all such answers as `unscored`."
-                )
-            return totals
+                parts[part] = Part(self.weights[part], scores)
+            rewards = rewards_from(parts, sum(len(group.answers) for group in groups))
+            self._note_unscored(rewards)
+            return rewards
 
         return Pending(total)
 

@@ -22,6 +22,10 @@ def starting_model(params: Params) -> ModelSource:
     return ModelSource("model.name", params.model.name, params.model.revision)
 
 
+def teacher_of(params: Params) -> ModelSource:
+    return ModelSource("ppo.teacher", str(params.ppo.teacher))
+
+
 class Sources:
     """Locates the models and rewards that earlier stages made, as a running stage finds them.
 
@@ -50,6 +54,12 @@ class Sources:
         return self.sft if path == SFT_MODEL else self.output(path, self.sft)
 
     @cached_property
+    def start(self) -> ModelSource:
+        """The model that RL starts from."""
+        path = f"models/{self.params.ppo.start}"
+        return self.sft if path == SFT_MODEL else self.output(path, self.sft)
+
+    @cached_property
     def reward(self) -> str:
         """What the `reward` stage leaves: `models/reward`, a function, a service or `none`."""
         if not self.ahead:
@@ -63,8 +73,8 @@ class Sources:
         return self.output(REWARD_MODEL, ModelSource("reward.from", given) if given else self.sft, trained=not given)
 
     @property
-    def has_reward(self) -> bool:
-        return self.reward != NO_REWARD or bool(self.params.scoring.extra)
+    def runs_ppo(self) -> bool:
+        return self.reward != NO_REWARD or bool(self.params.scoring.extra) or self.params.ppo.has_own_signal
 
     @cached_property
     def rewards(self) -> dict[str, tuple[str, float]]:
@@ -75,12 +85,12 @@ class Sources:
 
     @cached_property
     def critic(self) -> ModelSource:
-        """The critic's start: the reward model if that is a decoder that reads the policy's tokens, or else SFT."""
+        """The critic's start: the reward model if that is a decoder that reads the policy's tokens, or else RL's."""
         if self.reward != REWARD_MODEL or "reward" not in self.rewards:
-            return self.sft
+            return self.start
         if self.reward_model.origin == self.sft:
             return self.reward_model
-        return self.reward_model if self._reward_reads_policy_tokens() else self.sft
+        return self.reward_model if self._reward_reads_policy_tokens() else self.start
 
     def _vocabulary(self, source: ModelSource) -> int:
         folder = find_origin(self.root, source, "config")

@@ -21,13 +21,13 @@ from ..models.remote_code import consent_to_code
 from ..runtime import heartbeat, stops
 from ..runtime.events import Reporter
 from ..storage.access import probe_store
-from ..storage.checkpoints import Checkpoints, checkpoint_place, open_store, prune_abandoned
+from ..storage.checkpoints import Checkpoints, checkpoint_place, keep_as_ended, open_store, prune_abandoned, prune_ended
 from ..storage.journal import FOLDER, Journal
 from ..storage.store import OUTAGE
 from . import handover, preflight
 from .attempt import Attempt
 from .context import Context
-from .inputs import essential_inputs, require_tracked_links
+from .inputs import essential_inputs, require_tracked
 from .sources import Sources
 from .table import STAGES
 
@@ -200,12 +200,27 @@ def _make_outputs(job: Job, settings: Settings, report: Reporter, inputs: dict[s
         write_failure(job.root, replace(found, recovered=True))
 
 
+def _remove_checkpoints(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> None:
+    """Delete a finished stage's checkpoints, but for the last of a run that can be extended."""
+    store = replace(open_store(job.root, settings.cluster), patience=0)
+    place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root))
+    try:
+        if STAGES[job.stage].can_be_extended and settings.cluster.keep_last_checkpoint:
+            keep_as_ended(place)
+        else:
+            place.remove()
+        prune_ended(store, job.stage, place)
+        prune_abandoned(store, job.stage)
+    except (RunError, OSError) as error:  # the result is published, and must not be lost over this
+        report.warn(f"The stage's checkpoints were not removed: {error} `rlhf clean` does that.")
+
+
 def supervise(job: Job, report: Reporter) -> None:
     # The hashes come first: an edit after them is then noticed at the end, whenever the settings were read.
     inputs = job.input_hashes()
     settings = load_settings(job.root)
     consent_to_code(settings.cluster.trust_remote_code)
-    require_tracked_links(job.root, job.stage, inputs, report.warn)
+    require_tracked(job.root, job.stage, settings.params, inputs, report.warn)
     handover.forget_recorded(job.root)
     if job.is_under_dvc and handover.is_finished(job.root, job.stage, inputs):
         report.note("It had finished when it was cut short, so its result is published again.")
@@ -215,12 +230,7 @@ def supervise(job: Job, report: Reporter) -> None:
     handover.publish(job.root, job.stage, job.outputs)
     if not job.is_under_dvc:
         handover.forget(job.root, job.stage)
-    store = replace(open_store(job.root, settings.cluster), patience=0)
-    try:
-        checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root)).remove()
-        prune_abandoned(store, job.stage)
-    except (RunError, OSError) as error:  # the result is published, and must not be lost over this
-        report.warn(f"The stage's checkpoints were not removed: {error} `rlhf clean` does that.")
+    _remove_checkpoints(job, settings, report, inputs)
 
 
 def as_failure(error: Exception, journal: Journal, report: Reporter) -> RlhfError:

@@ -1,7 +1,7 @@
 """The one table of stages. `dvc.yaml`, the memory plan, the launcher and `rlhf upgrade` all follow from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..config.params import OWN_PAIRS, Params
@@ -31,6 +31,10 @@ class StageDef:
     since: int = 1
     #: Those of `deps` and `params` that came after its release. Such a dependency is a link, and a setting is new.
     added: Sequence[str] = ()
+    #: Its last checkpoint is kept, for a run with more steps.
+    can_be_extended: bool = False
+    #: Those of `deps` that a later setting chooses: each default, with that setting's key. See `dvc_file.py`.
+    chosen: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def settings(self) -> list[str]:
@@ -42,7 +46,7 @@ class StageDef:
         return any(PARENT in path for path in self.deps)
 
     def planned(self, sources: Sources) -> StageModels:
-        return StageModels(self.name, lambda params: self.models(params, sources))
+        return StageModels(self.name, lambda params: self.models(params, sources), self.can_be_extended)
 
 
 _PREPARED = [f"data/prepared/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
@@ -92,13 +96,16 @@ _TABLE = [
             "data/links/scoring",
             *_PPO_FUNCTIONS,
             *_SCORING_IMPORTS,
+            "data/links/ppo_teacher",
         ],
         params=["seed", "precision", "scoring", "ppo"],
         outs=["models/ppo"],
         plot="reward",
         models=models.ppo,
-        data=lambda params: {"prompts": params.has_reward, "pretrain": params.has_reward and params.ppo.ptx_coef},
-        added=[*_PPO_FUNCTIONS, *_SCORING_IMPORTS],
+        data=lambda params: {"prompts": params.runs_ppo, "pretrain": params.runs_ppo and params.ppo.ptx_coef},
+        added=[*_PPO_FUNCTIONS, *_SCORING_IMPORTS, "data/links/ppo_teacher"],
+        can_be_extended=True,
+        chosen={"models/sft": "ppo.start"},
     ),
     StageDef(
         "evaluate_ppo",

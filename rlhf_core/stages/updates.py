@@ -12,12 +12,13 @@ from ..algorithms.rl_objectives import OnPolicyGradient, OnPolicyValueRegression
 from ..algorithms.schedule import rate_factor
 from ..algorithms.selection import rl_function
 from ..cluster.group import Pending
-from ..config.params import Ppo
+from ..config.ppo import Ppo
 from ..modeling.groups import Group
 from ..workers.remote import RemoteModel
 from ..workers.specs import AnswerOutput, Example, Task
 from .context import Context
 from .experience import Experience, per_token
+from .extending import learning_rate
 from .fitting import endless_slice, shuffled
 
 #: Keep these random numbers apart from each other, and from the other stages'.
@@ -35,6 +36,18 @@ def minibatches(context: Context, step: int, groups: int) -> list[list[int]]:
     ppo = context.params.ppo
     orders = (shuffled(groups, context.params.seed, MINIBATCHES, step, epoch) for epoch in range(ppo.epochs))
     return [part.tolist() for order in orders for part in np.array_split(order, ppo.minibatches)]
+
+
+def mean_statistics(updates: Updates) -> dict[str, float]:
+    """Wait for the updates. Returns the mean of each statistic, and the number that were skipped."""
+    results = [update.result() for update in updates]
+    names = dict.fromkeys(name for result in results for name in result)
+    means = {name: float(np.mean([result[name] for result in results if name in result])) for name in names}
+    return {**means, "skipped": sum(result["skipped"] for result in results)}
+
+
+def _as_critics(statistics: dict[str, float]) -> dict[str, float]:
+    return {"critic_grad_norm" if name == "grad_norm" else name: value for name, value in statistics.items()}
 
 
 class PolicyUpdates:
@@ -67,13 +80,15 @@ class PolicyUpdates:
             "reference_log_probs": experience.reference_log_probs,
             "advantages": advantages,
         }
-        rate = ppo.learning_rate * rate_factor(ppo, step, ppo.steps)
+        rate = learning_rate(ppo, step)
         parts = minibatches(self.context, step, len(experience.groups))
         updates = []
         for number, part in enumerate(parts, start=step * len(parts)):
-            gradient = PolicyGradient(self.loss, ppo, experience.tokens(part), kl_coef, len(part) * ppo.samples)
+            gradient = PolicyGradient(self.loss, ppo, experience.tokens(part), len(part) * ppo.samples, kl_coef)
             objective = OnPolicyGradient(gradient) if updates_once(ppo, step) else gradient
-            task = Task(objective, experience.examples(part, **given), ppo.temperature)
+            task = Task(
+                objective, experience.examples(part, **given), ppo.temperature, with_entropy=ppo.entropy_coef > 0
+            )
             updates.append(self.policy.step([task, *self._pretraining_tasks(number)], rate))
         return updates
 
@@ -100,11 +115,11 @@ class CriticUpdates:
             examples = experience.examples(everything, token_rewards=experience.token_rewards)
             task = Task(OnPolicyValueRegression(regression, ppo.gamma, ppo.lam), examples)
             statistics, outputs = self.critic.step_with_outputs(task, rate)
-            return per_token(outputs), [Pending(lambda: statistics)]
+            return per_token(outputs), [Pending(lambda: _as_critics(statistics))]
         _, returns = gae(experience.token_rewards, experience.values, ppo.gamma, ppo.lam)
         updates = []
         for part in minibatches(self.context, step, len(experience.groups)):
             examples = experience.examples(part, old_values=experience.values, returns=returns)
             task = Task(ValueRegression(experience.tokens(part), ppo.value_clip), examples)
-            updates.append(self.critic.step([task], rate))
+            updates.append(self.critic.step([task], rate).then(_as_critics))
         return experience.values, updates

@@ -5,8 +5,9 @@ import hashlib
 import json
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,6 +22,8 @@ from .store import Store
 
 FORMAT = 2
 MANIFEST = "manifest.json"
+#: An empty file in the checkpoint that a finished stage has left, from which a longer run can go on.
+ENDED = "ended"
 #: Checkpoints to keep. If the newest is damaged, the one before it is used.
 KEEP = 2
 #: Checkpoints of other inputs than the present ones are kept for this long, in case the change is undone.
@@ -47,7 +50,7 @@ class _Step:
     learners: Mapping[str, Saveable]
 
 
-def _manifest(place: Store) -> dict[str, Any]:
+def read_manifest(place: Store) -> dict[str, Any]:
     try:
         manifest = json.loads((place / MANIFEST).read_text())
         require_format(f"The checkpoint {place.url}", manifest["format"], FORMAT)
@@ -61,8 +64,40 @@ def open_store(root: Path, cluster: Cluster) -> Store:
     return Store(address, cluster.store_wait_seconds)
 
 
+def digest_of(inputs: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:24]
+
+
 def checkpoint_place(store: Store, stage: str, inputs: Mapping[str, Any]) -> Store:
-    return store / "checkpoints" / stage / hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:24]
+    return store / "checkpoints" / stage / digest_of(inputs)
+
+
+def steps_in(place: Store) -> list[Store]:
+    """List the checkpoints in a place, whole or not, oldest first."""
+    return [child for child in place.children() if child.name.startswith("step-")]
+
+
+def has_ended(place: Store) -> bool:
+    return any((step / ENDED).exists() for step in steps_in(place))
+
+
+def keep_as_ended(place: Store) -> None:
+    """Mark the newest whole checkpoint as the end of its run, and delete the others."""
+    steps = steps_in(place)
+    newest = next((step for step in reversed(steps) if (step / MANIFEST).exists()), None)
+    for step in steps:
+        if step != newest:
+            (step / MANIFEST).remove()
+            step.remove()
+    if newest:
+        (newest / ENDED).write_text("")
+
+
+def prune_ended(store: Store, stage: str, latest: Store) -> None:
+    """Delete what the stage's earlier finished runs have left."""
+    for place in (store / "checkpoints" / stage).children():
+        if place != latest and has_ended(place):
+            place.remove()
 
 
 def prune_abandoned(store: Store, stage: str) -> None:
@@ -90,10 +125,11 @@ class Checkpoints:
         self._writing: tuple[_Step, Future[None]] | None = None
         self._abandoned = threading.Event()
         self.has_saved = False
+        self.restored_from: Store | None = None
 
     def _load(self, place: Store, learners: Mapping[str, Saveable]) -> tuple[int, Any]:
         self.report.phase("restoring", len(learners), "models")
-        manifest = _manifest(place)
+        manifest = read_manifest(place)
         for name, learner in learners.items():
             learner.restore(place / name, manifest["learners"][name])
             self.report.advance()
@@ -101,13 +137,16 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         return manifest["step"], manifest["state"]
 
-    def restore(self, learners: Mapping[str, Saveable]) -> tuple[int, Any]:
-        """Load the newest whole checkpoint. Returns its step and the driver's state, or 0 and None."""
+    def restore(self, learners: Mapping[str, Saveable], others: Sequence[Store] = ()) -> tuple[int, Any]:
+        """Load the newest whole checkpoint, here or among `others`. Returns its step and the state, or 0 and None."""
+        if has_ended(self.place):  # the stage is run again on purpose
+            self.place.remove()
         is_half_loaded = False
-        for place in reversed(self.place.children()):
+        for place in sorted([*steps_in(self.place), *others], key=lambda place: place.name, reverse=True):
             try:
                 if (place / MANIFEST).exists():
-                    return self._load(place, learners)
+                    loaded, self.restored_from = self._load(place, learners), place
+                    return loaded
             except DamagedError as error:
                 is_half_loaded = True
                 self.report.warn(
@@ -157,7 +196,7 @@ class Checkpoints:
                     return
                 pause = min(2.0, 1.3 * pause)
         (place / MANIFEST).write_text(manifest)
-        for old in self.place.children()[:-KEEP]:
+        for old in steps_in(self.place)[:-KEEP]:
             (old / MANIFEST).remove()
             old.remove()
 
@@ -171,6 +210,14 @@ class Checkpoints:
         if block or committed.done():
             committed.result()
             self._writing = None
+
+    def states(self) -> list[Any]:
+        """The driver's state in each checkpoint here that is whole, is being written, or would be on a stop."""
+        states = [step.state for step in (self._unsaved, self._writing and self._writing[0]) if step]
+        for place in steps_in(self.place):
+            with suppress(FileNotFoundError, DamagedError):
+                states.append(read_manifest(place)["state"])
+        return states
 
     def save_now(self) -> int | None:
         """Save the last step that was offered, and wait until it is whole. Returns it, if it was not saved already."""

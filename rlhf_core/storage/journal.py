@@ -63,11 +63,14 @@ class Journal:
         with suppress(OSError), self.events.open("a", encoding="utf-8") as file:
             file.write(json.dumps(event) + "\n")
 
+    def read(self) -> list[Event]:
+        """The latest run's events."""
+        return list(map(json.loads, self.events.read_bytes().split(b"\n")[:-1])) if self.events.exists() else []
+
     def progress(self) -> dict[str, Any]:
         """The latest run: its `state` (running, finished, failed, interrupted or lost), and how far it got."""
         state: dict[str, Any] = {}
-        lines = self.events.read_bytes().split(b"\n")[:-1] if self.events.exists() else []
-        for event in map(json.loads, lines):
+        for event in self.read():
             match event["kind"]:
                 case "start":
                     require_format(self.events, event.get("format"), FORMAT)

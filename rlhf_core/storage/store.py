@@ -107,6 +107,10 @@ class Store:
             beat("using the store")
         return result
 
+    @property
+    def parent(self) -> "Store":
+        return replace(self, url=self.url.rpartition("/")[0])
+
     def exists(self) -> bool:
         return self._do(lambda files, path: files.exists(path))
 
@@ -164,6 +168,13 @@ class Store:
 
     def copy_to(self, target: Path) -> None:
         self._do(lambda files, path: files.get_file(path, str(target), callback=_beating()))
+
+    def duplicate(self, target: "Store") -> None:
+        """Copy this file within the store. S3 does that by itself."""
+        if self.is_local:
+            target.write(functools.partial(shutil.copyfile, self.url))
+        else:
+            self._do(lambda files, path: files.cp_file(path, target.url))
 
     def move_to(self, target: Path) -> None:
         if self.is_local:

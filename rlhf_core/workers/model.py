@@ -17,8 +17,8 @@ from ..modeling.lora import adapters_off, add_adapters
 from ..modeling.networks import Network, Output, Policy, Scorer
 from ..modeling.packing import Batch, split_by_budget
 from ..models.adapters import Base, read_adapter
+from ..runtime import patches
 from ..runtime.heartbeat import beat
-from ..runtime.patches import cpu_adam_error
 from ..runtime.timing import timed
 from ..storage.store import Store
 from . import device, weights
@@ -88,7 +88,7 @@ class ModelWorker:
 
     def warnings(self) -> list[str]:
         offloads = self.spec.optimisation and "optimizer" in self.spec.layout.offload
-        if offloads and (error := cpu_adam_error()):
+        if offloads and (error := patches.cpu_adam_error()):
             return [f"DeepSpeed's CPU Adam could not be built, so torch's slower one runs ({error}). Install g++."]
         return []
 
@@ -145,7 +145,7 @@ class ModelWorker:
         groups = [example.group for example in examples]
         batch = self.network.batch(groups or [FILLER], self.device)
         with timed("forward", device.finish_work):
-            output = self.engine(batch, task.temperature)
+            output = self.engine(batch, task.temperature, task.with_entropy)
         if task.keeps_outputs:
             self.kept_outputs += _by_answer(groups, batch, output)
         loss = 0 * output.tokens.sum()
@@ -173,21 +173,26 @@ class ModelWorker:
             for task, run in _with_beats(passes):
                 totals.update({name: x.item() for name, x in self._backward(task, run, groups_in_step).items()})
         with timed("optimiser", device.finish_work):
-            self._optimise(rate)
-        if dist.get_rank() == 0:
-            totals["skipped"] = int(bool(getattr(self.engine.optimizer, "overflow", False)))
-        return dict(totals)
+            norm = self._optimise(rate)
+        if dist.get_rank() != 0:
+            return dict(totals)
+        return {**totals, "skipped": 1} if norm is None else {**totals, "skipped": 0, "grad_norm": norm}
 
     def take_outputs(self) -> list[list[AnswerOutput]]:
         outputs, self.kept_outputs = self.kept_outputs, []
         return outputs
 
-    def _optimise(self, rate: float) -> None:
+    def _optimise(self, rate: float) -> float | None:
+        """Update the weights. Returns the gradient's norm before clipping, or None if the step was skipped."""
         beat("optimiser step")
         for group in self.engine.optimizer.param_groups:
             group["lr"] = rate
-        self.engine.step()
-        self.has_stepped = self.has_stepped or not getattr(self.engine.optimizer, "overflow", False)
+        with patches.gradient_norm(self.engine) as norm:
+            self.engine.step()
+        if getattr(self.engine.optimizer, "overflow", False):
+            return None
+        self.has_stepped = True
+        return norm()
 
     def _make_optimiser_state(self) -> None:
         """Make sure that Adam has its state. It has none before its first step, so take one that changes nothing."""

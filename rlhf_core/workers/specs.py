@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from ..config.cluster import Layout, SamplerRole
-from ..config.params import Optimisation
+from ..config.optimisation import Optimisation
 from ..modeling.groups import Group
 from ..planner.pools import Transport
 from ..storage.store import Store
@@ -68,6 +68,8 @@ class Task:
     temperature: float = 1.0
     #: The model keeps what its forward passes gave, for `RemoteModel.step_with_outputs`.
     keeps_outputs: bool = False
+    #: The objective reads the policy's entropy at each token.
+    with_entropy: bool = False
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ class PiecewiseOptimizer(FP16_UnfusedOptimizer):
         if self.overflow:
             return self._skip_invalid_grad_norm()
         scale = self.unscale_and_clip_grads(self._global_grad_norm, apply_scale=False)
+        self._global_grad_norm /= self.loss_scale_config.cur_scale  # as ZeRO reports it
         divisor = gradients[0].new_tensor(scale, dtype=torch.float32)
         self._update_scale(False)
         for settings, weights in zip(self.optimizer.param_groups, self.fp16_groups, strict=True):

@@ -9,7 +9,7 @@ from ..rounds.history import read_outcomes, tag_of
 from ..stages.handover import forget_recorded
 from ..stages.inputs import essential_inputs
 from ..storage.access import probe_store
-from ..storage.checkpoints import checkpoint_place, open_store
+from ..storage.checkpoints import checkpoint_place, has_ended, open_store
 from ..storage.journal import workspace_lock
 from .git import tags
 from .graph import input_hashes
@@ -30,11 +30,15 @@ def clean(root: Path, on_remote: bool) -> tuple[int, int]:
             if not has_remote(root):
                 raise InputError("DVC has no default remote to clean.")
             probe_remote(root)
-        store = open_store(root, load_settings(root).cluster)
+        cluster = load_settings(root).cluster
+        store = open_store(root, cluster)
         probe_store(store)
         unwanted = [place for name in ("models", "exports", "checks") for place in (store / name).children()]
         for stage in stage_names(root):
             places = (store / "checkpoints" / stage).children()
+            ended = [place for place in places if has_ended(place)]
+            unwanted += [] if cluster.keep_last_checkpoint else ended
+            places = [place for place in places if place not in ended]
             if not places:
                 continue
             with suppress(InputError):  # an input is missing, so nothing of this stage can be resumed now

@@ -77,6 +77,13 @@ def check_round(root: Path, settings: Settings) -> list[str]:
     ]
 
 
+def require_start(root: Path, params: Params) -> None:
+    """Refuse RL from the champion while there is none."""
+    if params.ppo.start == "champion" and not (root / CHAMPION).exists():
+        remedy = f"`dvc pull {CHAMPION}` fetches it" if standing(root).model else "`rlhf round` has to promote one"
+        raise InputError(f"ppo.start is champion, but {CHAMPION} is missing. {remedy}.")
+
+
 def too_many_rejections(root: Path, params: Params) -> str | None:
     limit = params.rounds.stop_after_rejections
     last = standing(root).rejected[-limit:]

@@ -19,7 +19,7 @@ from ..errors import InputError
 from ..stages.inputs import ADOPTED_FILE, adopted_hashes
 from ..stages.table import STAGES, StageDef
 from ..storage.journal import workspace_lock
-from .dvc_file import DVC_FILE, stage_entry
+from .dvc_file import DVC_FILE, respell_chosen, stage_entry, update_chosen
 from .dvc_records import LOCK_FILE, upgrade_run_cache, upgraded_record, written_value
 from .earlier_tokens import corrections
 from .imported import IMPORT_LINKS, imported_files, lock_entry
@@ -92,7 +92,7 @@ def _graph(root: Path) -> Iterator[Step]:
     entries = document.get("stages", {})
     for name, stage in STAGES.items():
         if stage.since > workspace_format(root):
-            new = stage_entry(stage)
+            new = stage_entry(stage, read_yaml(root / PARAMS_FILE))
             if name not in entries:
                 entries[name] = new
                 additions.append(f"the stage {name}")
@@ -112,6 +112,11 @@ def _graph(root: Path) -> Iterator[Step]:
         yield Step(f"{DVC_FILE}: add {', '.join(additions)}", write)
 
 
+def _chosen(root: Path) -> Iterator[Step]:
+    for change in respell_chosen(read_yaml(root / DVC_FILE).get("stages", {}), read_yaml(root / PARAMS_FILE)):
+        yield Step(f"{DVC_FILE}: {change}", functools.partial(update_chosen, root))
+
+
 def _format(root: Path) -> Iterator[Step]:
     def write() -> None:
         params = read_yaml(root / PARAMS_FILE)
@@ -125,7 +130,7 @@ def _format(root: Path) -> Iterator[Step]:
 def pending_steps(root: Path) -> list[Step]:
     """List what an upgrade would change. Writes nothing."""
     load_settings(root)
-    return [*_new_inputs(root), *_imports(root), *_records(root), *_graph(root), *_format(root)]
+    return [*_new_inputs(root), *_imports(root), *_records(root), *_graph(root), *_chosen(root), *_format(root)]
 
 
 def upgrade(root: Path) -> list[str]:

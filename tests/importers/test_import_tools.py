@@ -36,7 +36,7 @@ def test_openrlhf_ppo_on_ray():
     roles, ppo = cluster.roles, params.ppo
     assert (translation.tool, translation.stage, params.precision) == ("OpenRLHF", "ppo", "bf16")
     assert (params.sft.from_, params.reward.from_) == ("org/policy", "org/reward")
-    assert [role.devices for _, role in roles] == [8, 2, 1, 8, 6]
+    assert [role.devices for _, role in roles] == [8, 2, 1, 8, 1, 6]
     assert (roles.policy.zero_stage, roles.policy.offload, roles.reward.offload) == (3, ("optimizer",), ("parameters",))
     assert (roles.critic.micro_batch_tokens, roles.reference.micro_batch_tokens) == (2000, 5000)
     assert roles.critic.gradient_checkpointing
@@ -110,7 +110,7 @@ def test_openrlhf_ppo_without_ray_shares_the_launchers_devices():
         "deepspeed --include localhost:0,1,2 examples/train_ppo.py --pretrain m --reward_pretrain r"
     )
     assert (cluster.placement, cluster.roles.sampler.engine) == ("shared", "builtin")
-    assert {role.workers for _, role in cluster.roles} == {3}
+    assert {role.workers for name, role in cluster.roles if name != "teacher"} == {3}
 
 
 def test_openrlhf_sft_in_a_here_document():

@@ -6,7 +6,7 @@ import transformers
 from model_kit import CPU, plain_log_probs
 
 from rlhf_core.config.cluster import Layout
-from rlhf_core.config.params import Optimisation
+from rlhf_core.config.optimisation import Optimisation
 from rlhf_core.modeling.generation import generate
 from rlhf_core.modeling.groups import Group, Request, Sampling
 from rlhf_core.modeling.layout_check import choose_layout

@@ -11,7 +11,8 @@ from rlhf_core.algorithms.objectives import Preference
 from rlhf_core.algorithms.selection import PREFERENCE_ARGUMENTS, preference_loss
 from rlhf_core.algorithms.trial import try_preference_loss, try_rl_functions
 from rlhf_core.config.algorithms import PREFERENCE_LOSSES, RL_ALGORITHMS
-from rlhf_core.config.params import Dpo, Ppo
+from rlhf_core.config.params import Dpo
+from rlhf_core.config.ppo import Ppo
 from rlhf_core.errors import RlhfError
 from rlhf_core.modeling.networks import Output
 from rlhf_core.modeling.packing import pack
@@ -29,7 +30,7 @@ def test_each_row_says_what_its_loss_takes(name):
 
 @pytest.mark.parametrize("name", RL_ALGORITHMS)
 def test_each_algorithm_passes_the_checks_that_a_users_functions_get(name):
-    try_rl_functions(None, Ppo(algorithm=name))
+    try_rl_functions(None, Ppo(algorithm=name, teacher="org/teacher" if name == "distill" else None))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ from torch import tensor
 from rlhf_core.algorithms import advantages, dpo, losses, objectives, rl_objectives
 from rlhf_core.algorithms.schedule import rate_factor
 from rlhf_core.algorithms.selection import preference_loss, rl_function
-from rlhf_core.config.params import Dpo, Optimisation, Ppo
+from rlhf_core.config.optimisation import Optimisation
+from rlhf_core.config.params import Dpo
+from rlhf_core.config.ppo import Ppo
 from rlhf_core.modeling.experts import balance_loss
 from rlhf_core.modeling.networks import Output
 from rlhf_core.modeling.packing import pack
@@ -75,7 +77,7 @@ def test_importance_weights_and_the_kl_loss():
         "sampled_log_probs": tensor([-1.1 + log(2)]),
         "reference_log_probs": tensor([-1.5]),
     }
-    objective = rl_objectives.PolicyGradient(rl_function(None, Ppo(), "loss"), Ppo(), tokens=2, kl_coef=0.1)
+    objective = rl_objectives.PolicyGradient(rl_function(None, Ppo(), "loss"), Ppo(), tokens=2, answers=1, kl_coef=0.1)
     loss, _ = objective(Output(tensor([-1.0], requires_grad=True)), pack(random_groups((2, 1)), CPU), given)
     close(loss, (-0.5 * exp(0.1) * 2 + 0.1 * (exp(-0.5) - 1 + 0.5)) / 2)
 
@@ -96,7 +98,9 @@ SCORES = tensor([1.0, -1.0])
 
 def advantages_of(ppo, scores, kl, mask, values=None):
     rewards = advantages.token_rewards(scores, kl, mask, 0.1)
-    return rl_objectives.estimate_advantages(rl_function(None, ppo, "advantage"), ppo, scores, rewards, mask, values)
+    return rl_objectives.estimate_advantages(
+        rl_function(None, ppo, "advantage"), ppo, scores, rewards, mask, values=values
+    )
 
 
 def test_the_score_lands_on_the_last_token():

@@ -107,7 +107,7 @@ def test_an_unknown_stage_lists_the_stages(tmp_path, run):
         run("sfd")
 
 
-@pytest.mark.parametrize("recipe", sorted(path.name for path in RECIPES.iterdir() if path.is_dir()))
+@pytest.mark.parametrize("recipe", RECIPE_MODELS)
 def test_a_recipe_fits_its_hardware_in_every_stage(tmp_path, run, recipe):
     shutil.copytree(RECIPES / recipe, tmp_path, dirs_exist_ok=True)
     status, answer = run(None, {"model.name": write_model(tmp_path, RECIPE_MODELS[recipe])})

@@ -7,7 +7,7 @@ import pytest
 from plan_kit import GIB, nodes, plan_for, roles
 
 from rlhf_core.config.cluster import Layout
-from rlhf_core.config.params import Optimisation
+from rlhf_core.config.optimisation import Optimisation
 from rlhf_core.errors import InputError
 from rlhf_core.storage.store import Store
 from rlhf_core.workers.engine import deepspeed_config

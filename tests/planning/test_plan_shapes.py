@@ -7,7 +7,7 @@ from model_kit import tiny_model
 from plan_kit import nodes, plan_for, write_config
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from rlhf_core.config.params import Lora
+from rlhf_core.config.optimisation import Lora
 from rlhf_core.errors import InputError
 from rlhf_core.modeling import generation, vocabulary
 from rlhf_core.modeling.cpu import logits

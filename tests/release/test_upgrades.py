@@ -22,7 +22,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.rounds.history import read_outcomes
 from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.dvc_file import stage_entry
-from rlhf_core.workspace.graph import freshness
+from rlhf_core.workspace.graph import freshness, stages_up_to
 from rlhf_core.workspace.rounds import settings_digest
 from rlhf_core.workspace.upgrade import pending_steps, upgrade
 from rlhf_flows.cli import build_app
@@ -78,7 +78,7 @@ def test_plain_dvc_has_nothing_to_do_before_or_after_an_upgrade_that_keeps_the_u
         kept = [line for line in text.splitlines() if not line.startswith("format:") and "data/links" not in line]
         assert set(kept) <= set((root / name).read_text().splitlines())
     stages = read_yaml(root / "dvc.yaml")["stages"]
-    assert stages.pop("size") and stages == {name: stage_entry(stage) for name, stage in STAGES.items()}
+    assert stages.pop("size") and stages == {name: stage_entry(stage, {}) for name, stage in STAGES.items()}
     assert f"format {FORMAT}" in release.run(root, "rlhf", "run", expect=2)
 
 
@@ -143,6 +143,14 @@ def test_a_function_that_the_old_graph_would_not_track_asks_for_the_upgrade(root
     assert "Run `rlhf upgrade` first" in command(root, "rlhf", "stage", "dpo", expect=2)
     upgrade(root)
     assert [stage for stage, state in freshness(root).items() if state != "done"] == ["dpo"]
+
+
+def test_the_graph_follows_ppo_start_once_it_is_written(root):
+    update_settings(root, {"ppo.start": "sft"})
+    upgrade(root)
+    assert all_done(root)
+    update_settings(root, {"ppo.start": "dpo"})
+    assert "dpo" in stages_up_to(root, ["ppo"])
 
 
 def test_an_import_leaves_the_format_for_the_upgrade_to_raise(root, monkeypatch):

@@ -34,7 +34,7 @@ def workers(prefect_url):
     Prefect's server starts first, because a private Ray ends the processes that started after it.
     """
     count = 1 if ON_GPU else 2
-    names = ["policy", "critic", "reference", "reward", "reward-2", "judge", "sampler"]
+    names = ["policy", "critic", "reference", "reward", "reward-2", "judge", "teacher", "sampler"]
     sampler = {"workers": count, "engine": "builtin", "sync_bucket_mib": 1}
     with open_rig(names, policy={"workers": count}, sampler=sampler) as rig:
         yield rig

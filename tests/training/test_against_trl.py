@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_core.algorithms.rl_objectives import PolicyGradient
 from rlhf_core.algorithms.selection import rl_function
-from rlhf_core.config.params import Ppo
+from rlhf_core.config.ppo import Ppo
 from rlhf_core.workers.specs import Example, Task
 
 from .test_gradients import assert_gradients_match
@@ -62,7 +62,7 @@ def test_the_loss_and_its_gradient_are_trls(workers, tmp_path, name, ranks, micr
                     group, given | {"advantages": np.repeat(advantages[own].numpy(), [len(a) for a in group.answers])}
                 )
             )
-        objective = PolicyGradient(rl_function(None, ppo, "loss"), ppo, sum(map(len, old)), answers=len(old))
+        objective = PolicyGradient(rl_function(None, ppo, "loss"), ppo, sum(map(len, old)), len(old))
         return Task(objective, examples), trl_loss(name, tmp_path / "trl", model, old, advantages)
 
     remote = workers.load(save_model(tmp_path / "model"), ranks=ranks, micro_batch_tokens=micro_batch_tokens)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from workspace_kit import curve
+from workspace_kit import curve, metrics
 
 from rlhf_core.algorithms.advantages import overlong
-from rlhf_core.config.params import Ppo
+from rlhf_core.config.ppo import Ppo
 
 from .test_resume import assert_identical, result, resumed_after, stop_after
 
@@ -23,6 +23,7 @@ def test_it_raises_the_reward_with_no_kl_penalty_and_resumes_exactly(workers, ro
     workers.run(root, "ppo", settings={"ppo": {"algorithm": algorithm, "steps": 5}})
     expected, rewards = result(root, "ppo"), curve(root, "ppo", "reward")
     assert rewards[-1] > rewards[0] + 0.3 and set(curve(root, "ppo", "kl_coef")) == {0}
+    assert not metrics(root, "ppo")["alarms"]
     stop_after(workers, root, "ppo", 1, {"checkpoint_every_steps": 3})
     assert resumed_after(workers.run(root, "ppo")) == 3
     assert_identical(result(root, "ppo"), expected)
@@ -41,5 +42,5 @@ def test_groups_with_equal_rewards_are_replaced_a_bounded_number_of_times(worker
 def test_the_parts_are_settings_that_replace_the_algorithms_own():
     assert Ppo(algorithm="dapo").clip_bounds == (0.2, 0.28) and Ppo(clip=0.1, clip_high=0.3).clip_bounds == (0.1, 0.3)
     assert Ppo(algorithm="dapo", max_resamples=0).part("max_resamples") == 0
-    assert [Ppo(algorithm="gspo", kl_coef=x).first_kl_coef for x in (0.02, 0.01)] == [0, 0.01]
+    assert [Ppo(algorithm="gspo", kl_penalty=on).first_kl_coef for on in (None, True)] == [0, 0.02]
     assert overlong(torch.tensor([1, 80, 90, 100]), 100, 0.2).tolist() == [0, 0, 0.5, 1]

@@ -46,7 +46,10 @@ CASES = {
     "grpo with one update": ("ppo", {"algorithm": "grpo", "minibatches": 1}),
     "rloo": ("ppo", {"algorithm": "rloo"}),
     "reinforce++": ("ppo", {"algorithm": "reinforce++", "gamma": 0.9}),
-    **{name: ("ppo", {"algorithm": name, "samples_per_prompt": 2}) for name in ("dapo", "dr_grpo", "gspo", "cispo")},
+    **{
+        name: ("ppo", {"algorithm": name, "samples_per_prompt": 2, "kl_penalty": True})
+        for name in ("dapo", "dr_grpo", "gspo", "cispo")
+    },
 }
 #: A count of clipped tokens jumps with the last bit of a ratio, and the gap is rounding itself.
 UNSTEADY = ("clipped", "sampler_gap", "accuracy")

@@ -10,7 +10,8 @@ from torch.nn.functional import logsigmoid
 
 from rlhf_core.algorithms import objectives, rl_objectives
 from rlhf_core.algorithms.selection import preference_loss, rl_function
-from rlhf_core.config.params import Dpo, Ppo
+from rlhf_core.config.params import Dpo
+from rlhf_core.config.ppo import Ppo
 from rlhf_core.workers.device import COLLECTIVE_TIMEOUT
 from rlhf_core.workers.specs import Example, Task
 
@@ -67,7 +68,9 @@ def ppo_policy(model, groups):
     importance = (joined(examples, "old_log_probs") - joined(examples, "sampled_log_probs")).exp().clamp(max=2)
     each = torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2)) * importance
     return Task(
-        rl_objectives.PolicyGradient(rl_function(None, Ppo(), "loss"), Ppo(), len(each)), examples, temperature=0.7
+        rl_objectives.PolicyGradient(rl_function(None, Ppo(), "loss"), Ppo(), len(each), 2 * len(groups)),
+        examples,
+        temperature=0.7,
     ), each.mean()
 
 

@@ -61,7 +61,7 @@ def test_users_text_stays_text_in_the_report_and_in_artifacts(line, rlhf, prefec
     page = Page((line / "report.html").read_text())
     assert HOSTILE in page.text and not {"script", "link", "a"} & {tag for tag, _ in page.tags}
     images = {attributes["alt"]: attributes["src"] for tag, attributes in page.tags if tag == "img"}
-    assert {"Reward against KL", "PPO: reward", "DPO: loss", "Peak host memory"} <= set(images)
+    assert {"Reward against KL", "RL: reward", "DPO: loss", "Peak host memory"} <= set(images)
     assert all(source.startswith("data:image/svg+xml") for source in images.values())
     assert all(
         text in page.text

@@ -5,7 +5,7 @@ import pytest
 
 from rlhf_core.diagnostics.diagnosis import Diagnosis, StageFailure, diagnose_death, diagnose_exception, diagnose_stall
 from rlhf_core.diagnostics.observations import NodeView, ProcessView, WorkerId
-from rlhf_core.diagnostics.training import chance_warning, policy_warnings
+from rlhf_core.diagnostics.training import chance_warning
 from rlhf_core.diagnostics.watchdog import Watchdog
 from rlhf_core.runtime.host_memory import host_memory, oom_kills
 
@@ -99,21 +99,6 @@ def test_the_watchdog_goes_by_progress():
     assert first_stall(lambda t: view(), 30, starting=True) == 1801
     assert first_stall(lambda t: view("stopped"), 30, starting=True) == 31
     assert first_stall(lambda t: view(beats=min(t, 300) // 100)) == 1301, "ten times the pace so far"
-
-
-@pytest.mark.parametrize(
-    ("later", "kinds"),
-    [
-        ({}, set()),
-        ({"kl": 50}, {"kl"}),
-        ({"kl": -1}, {"negative kl"}),
-        ({"length": 3}, {"length"}),
-        ({"entropy": 0.2}, {"entropy"}),
-    ],
-)
-def test_training_warnings(later, kinds):
-    healthy = {"kl": 1.0, "length": 20, "entropy": 2.0}
-    assert set(policy_warnings([healthy, *[{**healthy, **later}] * 3])) == kinds
 
 
 def test_a_reward_model_at_chance():

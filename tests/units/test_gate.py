@@ -5,7 +5,7 @@ from rlhf_core.config.params import Gate
 from rlhf_core.errors import InputError
 from rlhf_core.rounds import history
 from rlhf_core.rounds.gate import confidence_interval, judge_candidate
-from rlhf_core.stages.evaluate import repetition
+from rlhf_core.stages.answers import repetition
 
 ANSWER = {"reward": 0.0, "kl": 0.0, "length": 20, "judge": 0.5, "repetition": 0.02}
 

@@ -1,0 +1,83 @@
+"""The answers of an RL step, a validation or an evaluation, in one form for the command and the report."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf_core.errors import InputError
+from rlhf_core.stages.inputs import essential_inputs
+from rlhf_core.storage.checkpoints import digest_of
+from rlhf_core.storage.samples import TRAINING, VALIDATION, Answer, SampleLog, by_reward, sample_log, sample_logs
+from rlhf_core.workspace.graph import input_hashes
+
+EVALUATIONS = ("evaluate_ppo", "evaluate_dpo")
+
+
+@dataclass(frozen=True)
+class Shown:
+    title: str
+    step: int | None
+    #: How many answers there were, and those that are stored, the best first.
+    sampled: int
+    answers: list[Answer]
+    notice: str | None = None
+
+    def extremes(self, count: int) -> list[tuple[int, Answer]]:
+        """The `count` best answers and then the `count` worst, each with its place among the stored ones."""
+        ranked = list(enumerate(self.answers, start=1))
+        return [*ranked[:count], *reversed(ranked[count:][-count:])]
+
+
+def figures_of(answer: Answer) -> str:
+    """Put an answer's scores on one line."""
+    parts = ", ".join(f"{name} {value:.3g}" for name, value in answer.get("parts", {}).items())
+    reward = "unscored" if answer["reward"] is None else f"reward {answer['reward']:.3g}"
+    figures = [f"{reward} ({parts})" if parts else reward]
+    figures += [f"{name} {answer[name]:.3g}" for name in ("judge", "kl") if answer.get(name) is not None]
+    figures.append(f"{answer['length']} tokens" + ("" if answer["finished"] else ", cut off"))
+    return "; ".join(figures)
+
+
+def current_log(root: Path) -> SampleLog | None:
+    """The answers of the RL run that has the workspace's present settings and inputs."""
+    with suppress(InputError):  # an input is missing
+        log = sample_log(root, digest_of(essential_inputs("ppo", input_hashes(root, "ppo"), root)))
+        return log if log.steps() else None
+    return None
+
+
+def of_step(log: SampleLog, step: int, kind: str = TRAINING, notice: str | None = None) -> Shown:
+    stored = log.read(kind, step)
+    title = f"Step {step}" if kind == TRAINING else f"Validation after step {step}"
+    return Shown(title, step, stored.sampled, by_reward(stored.answers), notice)
+
+
+def of_rl(root: Path, step: int | None, validation: bool) -> Shown:
+    """Read one step of the current RL run or, if that has none, of the latest. By default it is the last step."""
+    log, notice = current_log(root), None
+    if log is None:
+        log = next((log for log in sample_logs(root) if log.steps()), None)
+        notice = "These are of the latest run here, whose settings or inputs were not the present ones."
+    if log is None:
+        raise InputError("No answers of ppo are stored here. They are kept where it runs, unless samples_mib is 0.")
+    kind = VALIDATION if validation else TRAINING
+    if not (steps := log.steps(kind)):
+        raise InputError("No step has been validated. ppo.validate_every turns that on.")
+    if step is not None and step not in steps:
+        listed = ", ".join(map(str, steps)) if validation else f"{steps[0]} to {steps[-1]}"
+        raise InputError(f"There are no such answers for step {step}. The steps that have them are {listed}.")
+    return of_step(log, step or steps[-1], kind, notice)
+
+
+def of_evaluation(root: Path, stage: str, model: str = "policy") -> Shown:
+    path = root / "samples" / f"{stage}.jsonl"
+    if not path.exists():
+        raise InputError(f"{stage} has not run here. `rlhf run {stage}` runs it, and `dvc pull` fetches its results.")
+    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    if not rows:
+        raise InputError(f"{stage} was skipped, so it has no answers.")
+    if model not in rows[0]:
+        raise InputError(f"{stage} has no answers of the {model}, since its round started from the SFT model.")
+    answers = [{"group": row.get("group", n), "prompt": row["prompt"], **row[model]} for n, row in enumerate(rows)]
+    return Shown(stage, None, len(answers), by_reward(answers))

@@ -1,0 +1,12 @@
+"""On-policy distillation (Agarwal et al. 2024): the policy samples, and a teacher scores each of its tokens."""
+
+from torch import Tensor
+
+from .losses import clipped_policy_loss
+
+loss = clipped_policy_loss
+
+
+def advantage(teacher_log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
+    """The teacher's log-prob less the policy's. The expected gradient is that of the reverse KL at each position."""
+    return teacher_log_probs - old_log_probs

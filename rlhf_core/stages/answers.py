@@ -1,0 +1,72 @@
+"""What is recorded of sampled answers: a row for each, and statistics over them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..datasets.chat import Renderer
+from ..datasets.prepared import Record
+from ..modeling.groups import Sample
+from ..rewards.totals import Reward, part_means, totals, with_neutral_scores
+from ..storage.samples import Answer
+from .episodes import prompt_text
+
+
+def repetition(tokens: list[int]) -> float:
+    """The share of an answer's trigrams that repeat an earlier one."""
+    trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
+
+
+def sameness(samples: Sequence[Sequence[Sample]]) -> float:
+    """The chance that two answers to different prompts are the same, token for token."""
+
+    def equal_pairs(answers: Sequence[Sample]) -> int:
+        return sum(count**2 for count in Counter(tuple(answer.tokens) for answer in answers).values())
+
+    everything = [sample for drawn in samples for sample in drawn]
+    pairs = len(everything) ** 2 - sum(len(drawn) ** 2 for drawn in samples)
+    return (equal_pairs(everything) - sum(map(equal_pairs, samples))) / max(1, pairs)
+
+
+def describe(sample: Sample, reward: Reward, renderer: Renderer) -> Answer:
+    return {
+        "text": renderer.decode(sample.tokens),
+        "reward": reward.total,
+        "parts": reward.parts,
+        "length": len(sample.tokens),
+        "finished": sample.tokens[-1] in renderer.stop_ids,
+        "repetition": repetition(sample.tokens),
+    }
+
+
+def describe_all(
+    records: Sequence[Record], samples: Sequence[Sequence[Sample]], rewards: Sequence[Reward], renderer: Renderer
+) -> list[Answer]:
+    """Make a row for each answer. Answers to one prompt have the same `group`."""
+    answers = [(number, sample) for number, drawn in enumerate(samples) for sample in drawn]
+    return [
+        {"group": number, "prompt": prompt_text(records[number]), **describe(sample, reward, renderer)}
+        for (number, sample), reward in zip(answers, rewards, strict=True)
+    ]
+
+
+def differ(rewards: Sequence[Reward], group_size: int) -> np.ndarray:
+    """Whether each prompt's answers have different rewards. Otherwise comparing them teaches nothing."""
+    return np.ma.masked_invalid(totals(rewards).reshape(-1, group_size)).ptp(axis=1).filled(0) > 0
+
+
+def reward_statistics(rewards: Sequence[Reward], group_size: int) -> dict[str, float]:
+    scores = with_neutral_scores(totals(rewards), group_size)
+    statistics = {"reward": float(scores.mean()), "reward_std": float(scores.std()) if np.ptp(scores) else 0.0}
+    statistics |= {f"reward/{name}": mean for name, mean in part_means([each.parts for each in rewards]).items()}
+    if group_size > 1:
+        statistics["equal_groups"] = float(1 - differ(rewards, group_size).mean())
+    return statistics
+
+
+def answer_statistics(answers: Sequence[Answer]) -> dict[str, float]:
+    means = {name: float(np.mean([each[name] for each in answers])) for name in ("length", "finished", "repetition")}
+    unscored = sum(answer["reward"] is None for answer in answers)
+    return {**means, "truncated": 1 - means["finished"], **({"unscored": unscored} if unscored else {})}

@@ -1,0 +1,137 @@
+"""One step of every RL algorithm: from scored answers to advantages, and from those to updates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..algorithms.advantages import Moments, overlong, token_rewards
+from ..algorithms.rl_objectives import estimate_advantages
+from ..algorithms.selection import rl_function
+from ..datasets.chat import Renderer
+from ..rewards.totals import totals, with_neutral_scores
+from ..storage.samples import Answer
+from .answers import answer_statistics, describe_all, reward_statistics, sameness
+from .context import Context
+from .drawing import Draw
+from .experience import Experience, padded, per_token
+from .sampling import as_groups, prove_sync
+from .scoring import Scorers
+from .teaching import with_teacher
+from .updates import CriticUpdates, PolicyUpdates, mean_statistics
+
+
+@dataclass
+class State:
+    """What the driver carries from step to step. Random numbers and data order come from the step's number."""
+
+    kl_coef: float
+    moments: list[Any] = field(default_factory=list)
+    history: list[dict[str, float]] = field(default_factory=list)
+    #: The same for all runs that can go on from each other.
+    family: str | None = None
+    #: By sign: the step where it `began`, and its `text`.
+    alarms: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+class Learner:
+    def __init__(self, context: Context, remotes: Mapping[str, Any], renderer: Renderer, rewards: Scorers) -> None:
+        self.context, self.ppo = context, context.params.ppo
+        self.remotes, self.renderer, self.rewards = remotes, renderer, rewards
+        self.advantage = rl_function(context.root, self.ppo, "advantage")
+        self.policy = remotes["policy"]
+        self.policy_updates = PolicyUpdates(context, self.policy)
+        self.critic_updates = CriticUpdates(context, remotes["critic"], self.policy) if "critic" in remotes else None
+
+    def _shaped(self, state: State, scores: Tensor, answers: Sequence[Answer]) -> Tensor:
+        if self.ppo.normalise_reward:
+            moments = Moments(*state.moments).including(scores)
+            state.moments = [moments.count, moments.mean, moments.variance]
+            scores = moments.standardise(scores)
+        if self.ppo.reward_clip:
+            share = float((scores.abs() > self.ppo.reward_clip).float().mean())
+            if share > 0.5 and not state.history and not self.ppo.needs.teacher:
+                self.context.report.warn(
+                    f"{share:.0%} of the rewards lie beyond ppo.reward_clip ({self.ppo.reward_clip:g}), and so count "
+                    "as equal. Raise it, lower the reward's weight, or set ppo.normalise_reward."
+                )
+            scores = scores.clamp(-self.ppo.reward_clip, self.ppo.reward_clip)
+        finished, lengths = (torch.tensor([answer[name] for answer in answers]) for name in ("finished", "length"))
+        too_long = overlong(lengths, self.ppo.max_new_tokens, self.ppo.part("overlong_share"))
+        return scores - self.ppo.missing_eos_penalty * ~finished - self.ppo.overlong_penalty * too_long
+
+    def collect(self, step: int, drawn: Draw, state: State) -> tuple[Experience, dict[str, float], list[Answer]]:
+        """Have every model read the step's answers. Returns what the losses need, statistics, and a row for each."""
+        ppo, records, samples = self.ppo, drawn.records, drawn.samples
+        groups = as_groups(records, samples)
+
+        self.context.report.emit("activity", name="scoring")
+        by_policy = self.policy_updates.old_log_probs(step, groups)
+        by_critic = self.critic_updates.values(step, groups) if self.critic_updates else None
+        reference = self.remotes.get("reference", self.policy)
+        by_reference = reference.infer(groups, ppo.temperature, without_adapters=reference is self.policy)
+        by_teacher = self.remotes["teacher"].infer(groups, ppo.temperature) if "teacher" in self.remotes else None
+        rewards = drawn.rewards or self.rewards.score(self.remotes, records, groups, step).result()
+        if by_teacher:
+            rewards = with_teacher(rewards, samples, by_teacher.result(), is_total=not self.rewards)
+        answers = describe_all(records, samples, rewards, self.renderer)
+
+        # Without the policy's pass, the sampler's log-probs stand in, and the update reports the true figures.
+        gap = prove_sync(self.context, samples, by_policy.result()) if by_policy else 0.0
+        sampled_log_probs = padded([sample.log_probs for group in samples for sample in group])
+        old_log_probs = per_token(by_policy.result()) if by_policy else sampled_log_probs
+        reference_log_probs = per_token(by_reference.result())
+        kl = old_log_probs - reference_log_probs
+        lengths = torch.tensor([answer["length"] for answer in answers])
+        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        scores = torch.tensor(with_neutral_scores(totals(rewards), ppo.samples), dtype=torch.float32)
+        shaped = self._shaped(state, scores, answers)
+        experience = Experience(
+            groups=groups,
+            mask=mask,
+            sampled_log_probs=sampled_log_probs,
+            old_log_probs=old_log_probs,
+            reference_log_probs=reference_log_probs,
+            rewards=shaped,
+            token_rewards=token_rewards(shaped, kl, mask, state.kl_coef),
+            values=by_critic.result() if by_critic else None,
+            teacher_log_probs=per_token(by_teacher.result()) if by_teacher else None,
+        )
+        statistics = {
+            **reward_statistics(drawn.first_rewards or rewards, ppo.samples),
+            **({"batches": drawn.batches} if ppo.part("max_resamples") else {}),
+            "shaped_reward": float(shaped.mean()),
+            **answer_statistics(answers),
+            "sameness": sameness(samples),
+            "kl": float(kl.sum(1).mean()),
+            "kl_coef": state.kl_coef,
+            "entropy": float(-old_log_probs.sum() / lengths.sum()),
+            "sampler_gap": gap,
+        }
+        return experience, statistics, answers
+
+    def learn(self, step: int, experience: Experience, state: State) -> dict[str, float]:
+        """Update the critic and the policy. Returns the means of their statistics."""
+        self.context.report.emit("activity", name="learning")
+        values, updates = self.critic_updates.start(step, experience) if self.critic_updates else (None, [])
+        advantages = estimate_advantages(
+            self.advantage,
+            self.ppo,
+            experience.rewards,
+            experience.token_rewards,
+            experience.mask,
+            values=values,
+            old_log_probs=experience.old_log_probs,
+            teacher_log_probs=experience.teacher_log_probs,
+        )
+        if step == 0 and not advantages.any() and experience.rewards.std() > 0:
+            self.context.report.warn(
+                "Every advantage is 0, so the reward teaches nothing. Check that the rewards differ and, if the "
+                f"advantage compares a prompt's answers, ppo.samples_per_prompt ({self.ppo.samples})."
+            )
+        # The KL penalty is in `token_rewards`. Where the advantage does not read those, it goes into the loss.
+        kl_coef = 0.0 if self.advantage.takes("token_rewards") else state.kl_coef
+        updates += self.policy_updates.start(step, experience, advantages, kl_coef)
+        return mean_statistics(updates)

@@ -1,0 +1,70 @@
+"""Scoring the policy on held-out prompts during RL. It shares no random numbers and no state with the training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..datasets.chat import Renderer
+from ..datasets.prepared import PreparedSplit
+from ..errors import InputError, RunError
+from ..modeling.groups import Sampling
+from ..rewards.totals import Reward, part_means
+from ..storage.samples import Answer
+from .answers import describe_all
+from .context import Context
+from .sampling import as_groups, requests_for
+from .scoring import Scorers
+from .teaching import with_teacher
+
+#: Keeps these random numbers apart from the other stages'. Every validation gets the same ones.
+STREAM = 6
+
+
+class Validation:
+    def __init__(self, context: Context, renderer: Renderer, rewards: Scorers) -> None:
+        self.context, self.ppo, self.renderer, self.rewards = context, context.params.ppo, renderer, rewards
+        self.sampling = Sampling(self.ppo.max_new_tokens, self.ppo.temperature, renderer.stop_ids)
+        held_out = PreparedSplit(context.root / "data/prepared/prompts", "held_out")
+        count = min(len(held_out), self.ppo.validation_prompts) if self.ppo.validate_every else 0
+        # The evaluation takes the first held-out prompts, so these are the last.
+        self.records = held_out.take(range(len(held_out) - count, len(held_out)))
+        if self.ppo.validate_every and not count:
+            raise InputError("ppo.validate_every needs held-out prompts, and there are none. Raise data.held_out.")
+        shared = min(count, count + context.params.evaluate.prompts - len(held_out))
+        if self.ppo.keep == "best" and shared > 0:
+            context.report.warn(
+                f"{shared} of the {len(held_out)} held-out prompts both choose the best step and evaluate it, which "
+                "flatters it. Lower ppo.validation_prompts or evaluate.prompts, or raise data.held_out."
+            )
+
+    def is_due(self, done: int) -> bool:
+        every = self.ppo.validate_every
+        return bool(every and done and (done % every == 0 or done == self.ppo.steps))
+
+    def _score(self, remotes: Mapping[str, Any], first: int, done: int) -> list[Answer]:
+        """Answer and score as many prompts as a training step has answers, which is what the memory plan counts."""
+        records = self.records[first : first + self.ppo.rollout_batch_size]
+        remotes["sampler"].load_weights(remotes["policy"])
+        requests = requests_for(records, first, 1, self.context.params.seed, STREAM)
+        samples = remotes["sampler"].generate(requests, self.sampling)
+        groups = as_groups(records, samples)
+        rewards: list[Reward] = self.rewards.score(remotes, records, groups, done, lane="validation").result()
+        if "teacher" in remotes:
+            outputs = remotes["teacher"].infer(groups, self.ppo.temperature).result()
+            rewards = with_teacher(rewards, samples, outputs, is_total=not self.rewards)
+        return [row | {"group": first + row["group"]} for row in describe_all(records, samples, rewards, self.renderer)]
+
+    def __call__(self, remotes: Mapping[str, Any], done: int) -> tuple[dict[str, float], list[Answer]]:
+        """Validate the policy after `done` steps. Returns the statistics and the answers."""
+        self.context.report.emit("activity", name="validating")
+        starts = range(0, len(self.records), self.ppo.rollout_batch_size)
+        answers = [answer for first in starts for answer in self._score(remotes, first, done)]
+        if not (scores := [answer["reward"] for answer in answers if answer["reward"] is not None]):
+            raise RunError(f"None of the {len(answers)} validation answers has a reward: no function applies to them.")
+        parts = part_means([answer["parts"] for answer in answers])
+        return {
+            "validation_reward": float(np.mean(scores)),
+            **{f"validation_reward/{name}": mean for name, mean in parts.items()},
+            "validation_length": float(np.mean([answer["length"] for answer in answers])),
+        }, answers

@@ -1,0 +1,64 @@
+import itertools
+import math
+import random
+from statistics import fmean
+
+import pytest
+
+from rlhf_core.rewards.episodes import checked
+from rlhf_core.rewards.pass_rates import pass_at, pass_rates
+from rlhf_core.rewards.totals import Part, Reward, rewards_from
+from rlhf_core.storage.samples import KEPT_RUNS, TRAINING, sample_log, sample_logs
+
+
+def answers(count, text="answer"):
+    rewards = random.Random(0).sample(range(count), count)
+    return [{"prompt": "why?", "text": text, "reward": reward} for reward in rewards]
+
+
+def size(log):
+    return sum(file.stat().st_size for file in log.folder.iterdir())
+
+
+@pytest.mark.parametrize("text", ["short", "é\u2028\ud800\n" * 50_000], ids=["short", "long"])
+def test_a_step_stays_in_its_room_with_its_best_its_worst_and_an_even_spread(tmp_path, text):
+    log = sample_log(tmp_path, "run")
+    log.write(TRAINING, 1, answers(513, text), room=1000)
+    stored = log.read(TRAINING, 1)
+    kept = [answer["reward"] for answer in stored.answers]
+    assert size(log) <= 1000 and stored.sampled == 513
+    assert kept[:2] == [512, 0] and all(reward % 16 == 0 for reward in kept)
+
+
+def test_a_longer_run_thins_the_steps_that_it_takes_over_and_old_runs_go(tmp_path):
+    first = sample_log(tmp_path, "0")
+    for step in (1, 2, 3):
+        first.write(TRAINING, step, answers(50), room=10_000)
+    assert len(first.read(TRAINING, 3).answers) == 50
+    log = first
+    for number in range(1, 6):
+        earlier, log = log, sample_log(tmp_path, str(number))
+        log.begin(earlier, done=2, room=500)
+    assert log.steps() == [1, 2] and size(log) <= 1000 and len(sample_logs(tmp_path)) == KEPT_RUNS
+
+
+def test_the_further_numbers_in_a_functions_result_are_parts():
+    own = checked([{"score": 1, "format": True, "said": "x", "bad": math.nan}, None], 2, allow_none=True)
+    rewards = rewards_from({"mine": Part(2, own, True), "model": Part(1, [0.5, 0.25])}, 2)
+    assert rewards == [Reward(2.5, {"mine": 1, "mine/format": 1, "model": 0.5}), Reward(0.25, {"model": 0.25})]
+
+
+@pytest.mark.parametrize(("k", "passed"), list(itertools.product((1, 2, 5), (0, 1, 3, 5))))
+def test_pass_at_k_is_the_mean_over_all_choices_of_k_answers(k, passed):
+    choices = itertools.combinations([True] * passed + [False] * (5 - passed), k)
+    assert pass_at(k, 5, passed) == pytest.approx(fmean(map(any, choices)))
+
+
+def test_the_intervals_cover_the_true_rates():
+    chance, covered = random.Random(0), []
+    for _ in range(200):
+        rates = [chance.random() for _ in range(40)]
+        found = pass_rates([[chance.random() < rate for _ in range(6)] for rate in rates], 6)
+        covered += [low < int(k) / (int(k) + 1) < high for k, (low, high) in found["pass_at_k_interval"].items()]
+    assert list(found["pass_at_k"]) == ["1", "2", "4", "6"] and fmean(covered) > 0.95
+    assert pass_rates([[True]] * 8 + [[False]] * 2, 1)["pass_at_k_interval"]["1"] == pytest.approx([0.490, 0.943], 1e-3)
