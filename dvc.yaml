@@ -39,6 +39,7 @@ stages:
       - models/sft
       - data/links/reward
       - data/links/reward_imports
+      - data/links/judged_pairs
     params: [seed, precision, reward]
     outs: [models/reward]
     metrics: [metrics/reward.json]
@@ -79,6 +80,7 @@ stages:
       - data/links/judge
       - data/links/scoring_imports
       - data/links/judge_imports
+      - data/links/ppo_round
     params: [seed, precision, scoring, evaluate, ppo.max_new_tokens]
     outs: [samples/evaluate_ppo.jsonl]
     metrics: [metrics/evaluate_ppo.json]
@@ -110,6 +112,7 @@ stages:
       - models/sft/rlhf.json
       - data/links/dpo_loss
       - data/links/dpo_imports
+      - data/links/ratings
     params: [seed, precision, dpo, rounds.reference]
     outs: [models/dpo]
     metrics: [metrics/dpo.json]

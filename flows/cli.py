@@ -28,6 +28,8 @@ COMMANDS = {
     "samples": "samples:samples",
     "round": "rounds:run_rounds",
     "rollback": "rounds:rollback",
+    "label": "labelling:label",
+    "feedback": "feedback:app",
     "serve": "rounds:serve",
     "clean": "rounds:clean",
     "report": "models:report",

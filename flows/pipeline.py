@@ -17,8 +17,8 @@ from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.runtime.events import Event
-from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace.graph import stages_up_to
+from rlhf_core.workspace.judgements import judgements_not_taken_in, run_lock, take_in, why_not_refreshed
 from rlhf_core.workspace.links import refresh_links
 from rlhf_core.workspace.repro import reproduce
 from rlhf_core.workspace.rounds import require_start
@@ -81,6 +81,9 @@ def apply_settings(root: Path) -> Settings:
         get_run_logger().info("upgrade: %s", change)
     refresh_links(root, settings.params)
     refresh_pins(root, settings.params.data)
+    take_in(root, settings.params)
+    if (reason := why_not_refreshed(root, settings.params)) and (count := judgements_not_taken_in(root)):
+        print(f"{count:,} judged pairs are not used: {reason}.", flush=True)
     return settings
 
 
@@ -105,7 +108,7 @@ def pipeline(
     prepare_environment()
     forget_keys()
     root = find_workspace(Path(workspace))
-    with workspace_lock(root, "run"), fork_server.shared(), changed_settings(root, settings or {}):
+    with run_lock(root), fork_server.shared(), changed_settings(root, settings or {}):
         params = apply_settings(root).params
         tasks = StageTasks(root, stages or [])
         if "ppo" in tasks.order:

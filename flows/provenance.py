@@ -44,6 +44,7 @@ def lineage_lines(records: Mapping[str, Record]) -> Iterator[str]:
         parts = {
             "made from": [f"{_title(records[parent])} [{parent}]" for parent in record["parents"].values()],
             "raw data": list(_flat(record["raw_data"])),
+            "judged by": list(_flat(record.get("judgements", {}))),
             "inputs": list(_flat(record["inputs"])),
             "settings": list(_flat(record["settings"])),
             "computed": list(_flat(computed | {key: policy[key] for key in ("workers", "zero_stage") if policy})),

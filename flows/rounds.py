@@ -16,19 +16,27 @@ from prefect.states import Completed
 from pydantic import Field
 
 from rlhf_core.config.files import load_settings
-from rlhf_core.errors import InputError, RunError
+from rlhf_core.config.params import Params
+from rlhf_core.errors import InputError, RlhfError, RunError
+from rlhf_core.rounds.gate import Check
 from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_of_run, standing, tag_of
+from rlhf_core.rounds.people import Waiting
 from rlhf_core.rounds.prompts import require_held_out
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.storage.journal import BusyError, workspace_lock
+from rlhf_core.workspace import judging, versioning
 from rlhf_core.workspace import rounds as steps
-from rlhf_core.workspace import versioning
+from rlhf_core.workspace.asking import renew_batch
+from rlhf_core.workspace.graph import stages_up_to
+from rlhf_core.workspace.judgements import run_lock, take_in
+from rlhf_core.workspace.own_checks import failed_check, finished_check, own_checks
+from rlhf_core.workspace.repro import CommandFailed
 from rlhf_core.workspace.scaffold import find_workspace
 
 from .artifacts import Artifacts
 from .changes import changed_settings
-from .pipeline import StageTasks, apply_settings, forget_keys
+from .pipeline import StageTasks, apply_settings, forget_keys, stage_task
 
 #: The pauses before an upload is tried again.
 UPLOAD_PAUSES = [2.0, 10.0, 30.0, 120.0]
@@ -63,6 +71,32 @@ def _step(name: str, function: Callable[..., Any], *arguments: Any, pauses: list
     return task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False, **options)(run)()
 
 
+def _run_checks(root: Path, names: list[str], done: list[str]) -> list[Check]:
+    """Run the user's own stages, and what they need. One that reads from a failed one is left out."""
+    checks, failed = [], set[str]()
+    for name, needs in stages_up_to(root, names).items() if names else ():
+        if failed.intersection(needs):
+            failed.add(name)
+        elif name not in done:
+            try:
+                stage_task.with_options(name=name, task_run_name=name)(root, name, [name])
+                checks += [finished_check(root, name)] if name in names else []
+            except CommandFailed as error:
+                if name not in names:
+                    raise
+                checks.append(failed_check(error))
+                failed.add(name)
+    return checks
+
+
+def _judge(root: Path, params: Params, findings: list[Check]) -> Outcome | Waiting:
+    """Run the gate. Having to wait is returned, since it is no failure of the task."""
+    try:
+        return judging.judge_round(root, params, findings)
+    except Waiting as waiting:
+        return waiting
+
+
 def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
     """Run a round's stages and its gate, and return the outcome.
 
@@ -74,10 +108,11 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
         _say(warning, logging.WARNING)
     if not new_line and (reason := steps.too_many_rejections(root, params)):
         raise Stop(reason)
+    checks, raw_data = own_checks(root, params), versioning.raw_data_stamps(root)
     _step("add raw data", versioning.add_raw_data, root)
-    stages = StageTasks(root, ["evaluate_dpo"])
+    stages = StageTasks(root, [f"evaluate_{params.rounds.candidate}"])
     stages.run("prepare")
-    if not versioning.raw_data_is_added(root):
+    if versioning.raw_data_stamps(root) != raw_data:
         return None
     require_held_out(root)
     stages.run("sft")
@@ -88,10 +123,22 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
         raise NeedsNewLine(reason)
     if reason := steps.too_few_prompts(root, params):
         raise Stop(reason)
-    number = _step("begin", steps.begin_round, root)
+    number = _step("begin", steps.begin_round, root, params)
     _say(f"{tag_of(number)} starts from {name_of(standing(root).champion)}.")
+    if "ppo" in stages.order:
+        steps.require_start(root, params)
     stages.run()
-    return _step("gate", steps.judge_round, root, params) if load_settings(root).params == params else None
+    findings = _run_checks(root, checks, done=list(stages.order))
+    # A retraction counts at once, so the candidate is trained again without those judgements.
+    if load_settings(root).params != params or take_in(root, params, new=False):
+        return None
+    outcome = _step("gate", _judge, root, params, findings)
+    if isinstance(outcome, Waiting):
+        raise outcome
+    # The verdict may rest on judgements that came while the round ran. Other new data belongs to the next round.
+    if params.rounds.gate.people and versioning.raw_data_stamps(root) == raw_data:
+        versioning.add_raw_data(root)
+    return outcome
 
 
 def _round(root: Path, new_line: bool) -> Outcome:
@@ -111,11 +158,21 @@ def _round(root: Path, new_line: bool) -> Outcome:
     _step("tag", steps.tag_round, root, outcome)
     verdict = f"{tag_of(outcome.number)} is {outcome.verdict}"
     _say(verdict)
+    for warning in outcome.warnings:
+        _say(warning, logging.WARNING)
     with Artifacts("round") as artifacts:
-        artifacts.text("verdict", "\n".join([verdict, "", *(check.line for check in outcome.checks)]))
+        lines = [*(check.line for check in outcome.checks), *(f"warning: {text}" for text in outcome.warnings)]
+        artifacts.text("verdict", "\n".join([verdict, "", *lines]))
     if remote := load_settings(root).cluster.git_remote:
         _step("git push", steps.push_commits, root, remote, pauses=UPLOAD_PAUSES)
     return outcome
+
+
+def _renew_pairs(root: Path) -> None:
+    try:
+        renew_batch(root, load_settings(root).params)
+    except RlhfError as error:
+        _say(f"The labelling page keeps its old pairs. {error}", logging.WARNING)
 
 
 def _pause_schedules(run: FlowRun) -> None:
@@ -155,10 +212,10 @@ def dpo_round(
     context = FlowRunContext.get()
     assert context and context.flow_run
     run = context.flow_run
-    done, stop = [], None
+    done, stop, waiting = [], None, None
     with ExitStack() as stack:
         try:
-            stack.enter_context(workspace_lock(root, "run"))
+            stack.enter_context(run_lock(root))
             with workspace_lock(root, "stage", wait=10):  # plain `dvc repro` holds only this one
                 pass
             if run.auto_scheduled and came_due_during_a_round(root, run):
@@ -167,7 +224,7 @@ def dpo_round(
             if run.auto_scheduled:
                 return Completed(name="Skipped", message=SKIPPED)
             raise
-        stack.callback(lambda: note_end_of_run(root, stop and str(stop)))
+        stack.callback(lambda: note_end_of_run(root, stop and str(stop), waiting))
         stack.enter_context(fork_server.shared())
         stack.enter_context(changed_settings(root, settings or {}))
         apply_settings(root)
@@ -176,10 +233,16 @@ def dpo_round(
                 _round(root, new_line=False)
             for index in range(rounds):
                 done.append(_round(root, new_line and index == 0).model_dump(mode="json"))
+            _renew_pairs(root)
             if reason := steps.too_many_rejections(root, load_settings(root).params):
                 raise Stop(reason)
         except Stop as error:
             stop = error
+        except Waiting as error:
+            waiting = f"{tag_of(standing(root).next_number)} is waiting: {error}. `rlhf label` shows them."
+    if waiting:
+        _say(f"{waiting} The next run of a round gives the verdict.")
+        return Completed(name="Waiting", message=waiting, data={"rounds": done, "stopped": None, "waiting": waiting})
     if stop is None:
         return {"rounds": done, "stopped": None}
     with Artifacts("round") as artifacts:

@@ -65,6 +65,9 @@ def _wandb(root: Path, settings: Settings, stage: str, name: str) -> Iterator[Wr
 @contextmanager
 def tracking(root: Path, stage: str, settings: Settings, report: Reporter) -> Iterator[None]:
     """Send metrics to the trackers during the block: steps under `STAGE/`, and results under `STAGE/result/`."""
+    if stage not in STAGES:
+        yield
+        return
     wanted = settings.cluster.tracking
     tag = tag_of(load_round(root).number)
     started = time.strftime("%Y%m%d-%H%M%S")

@@ -16,12 +16,15 @@ from rlhf_core.planner.uses import role_of
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.stages.attempt import Attempt
-from rlhf_core.stages.supervisor import Job, supervise
+from rlhf_core.stages.supervisor import supervise
+from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.store import Store
 from rlhf_core.workers.remote import load_workers, open_groups
 from rlhf_core.workers.specs import ModelSpec, SamplerSpec
-from rlhf_core.workspace.graph import freshness, input_hashes, open_repository, outputs_of
+from rlhf_core.workspace.graph import freshness, open_repository
+from rlhf_core.workspace.jobs import job_of, keep_earlier_outputs
 from rlhf_core.workspace.links import refresh_links
+from rlhf_core.workspace.repro import reproduce
 
 #: `make test-gpu` sets this. Every role then has one worker, and all share one GPU.
 ON_GPU = bool(os.environ.get("RLHF_TEST_GPU"))
@@ -82,12 +85,14 @@ class Rig:
 
         with mock.patch.object(Attempt, "launch", launch):
             for stage in stages:
-                job = Job(root, stage, outputs_of(root, stage), lambda stage=stage: input_hashes(root, stage), [stage])
-                supervise(job, Reporter(events.append, *filter(None, [listener])))
+                supervise(job_of(root, stage, [stage]), Reporter(events.append, *filter(None, [listener])))
+                keep_earlier_outputs(root, stage)
         return events
 
     def reproduce(self, root, stage, planned=(), listener=None):
         """As `dvc repro --single-item`, but on these actors."""
+        if stage not in STAGES:
+            return reproduce(root, stage, planned, listener)
         if freshness(root)[stage] == "done":
             return "unchanged"
         self.run(root, stage, listener=listener)

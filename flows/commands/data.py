@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rlhf_core.config.data import Columns, Data, Source
+from rlhf_core.config.data import Data, Source
 from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
 from rlhf_core.config.params import Params
 from rlhf_core.config.url_keys import HOLDS_A_KEY, holds_key
@@ -20,10 +20,9 @@ from rlhf_core.models.remote_code import consent_to_code
 from rlhf_core.stages.sources import starting_model
 
 from ..terminal import escaped
+from .reading import Delimiter, Encoding, Header, MappedColumns, Sheet, StandardError, reading_options
 
 app = typer.Typer(help="Look at data files.", no_args_is_help=True)
-
-_SEVERAL_VALUES = ("prompt", "first_wins", "second_wins", "tie")
 
 
 class Kind(StrEnum):
@@ -31,14 +30,6 @@ class Kind(StrEnum):
     preference = "preference"
     prompts = "prompts"
     pretrain = "pretrain"
-
-
-class _StandardError:
-    def note(self, text: str) -> None:
-        print(text, file=sys.stderr)
-
-    def warn(self, text: str) -> None:
-        print(f"warning: {text}", file=sys.stderr)
 
 
 @app.command()
@@ -50,13 +41,11 @@ def show(
     tokens: Annotated[bool, typer.Option("--tokens", help="Add the tokens, with the trained ones marked.")] = False,
     model: Annotated[str | None, typer.Option(help="Whose tokens; by default the workspace's model.")] = None,
     chat_template: Annotated[Path | None, typer.Option(help="A Jinja file to use as the chat template.")] = None,
-    column: Annotated[
-        list[str] | None, typer.Option(metavar="ROLE=NAME", help="Map a column, such as chosen=good. Repeatable.")
-    ] = None,
-    header: Annotated[str | None, typer.Option(metavar="A,B,C", help="Names for a table with no header.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="Such as cp1251; detected by default.")] = None,
-    delimiter: Annotated[str | None, typer.Option(help="Of a CSV file; detected by default.")] = None,
-    sheet: Annotated[str | None, typer.Option(help="The sheet of a workbook.")] = None,
+    column: MappedColumns = None,
+    header: Header = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    sheet: Sheet = None,
     split: Annotated[str | None, typer.Option(help="The split of a dataset; train by default.")] = None,
     subset: Annotated[str | None, typer.Option(help="The configuration of a hub dataset.")] = None,
     drop_bad_rows: Annotated[bool, typer.Option("--drop-bad-rows", help="Count malformed rows and go on.")] = False,
@@ -76,22 +65,14 @@ def show(
     consent_to_code(bool(own and own.cluster.trust_remote_code))
     entry = _entry_for(file, kind, params.data) if params else None
     settings: dict[str, Any] = entry.model_dump() if entry else {}
-    options = {
-        "columns": _mapping(column or []),
-        "header": header and [name.strip() for name in header.split(",")],
-        "encoding": encoding,
-        "delimiter": "\t" if delimiter in ("tab", "\\t") else delimiter,
-        "sheet": sheet,
-        "split": split,
-        "subset": subset,
-    }
+    options = reading_options(column, header, encoding, delimiter, sheet) | {"split": split, "subset": subset}
     if entry and entry.path != file and Path(file).is_file():
         settings["split"] = None
     settings |= {"kind": kind.value, "path": file, "held_out_split": None}
     lines = shown_lines(
         root,
         validate(Source, settings | {name: value for name, value in options.items() if value}, "rlhf data show"),
-        _StandardError(),
+        StandardError(),
         drop_bad_rows=drop_bad_rows or bool(params and params.data.bad_rows == "drop"),
         limit=limit,
         fields=fields,
@@ -119,17 +100,6 @@ def _entry_for(file: str, kind: Kind, data: Data) -> Source | None:
     return min(filter(names_it, data.sources), key=lambda source: source.kind != kind, default=None)
 
 
-def _mapping(assignments: list[str]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for assignment in assignments:
-        role, equals, name = assignment.partition("=")
-        if not equals or role not in Columns.model_fields:
-            roles = ", ".join(Columns.model_fields)
-            raise InputError(f"--column takes ROLE=NAME, not {assignment!r}. The roles are: {roles}.")
-        mapping[role] = [*mapping.get(role, ()), name] if role in _SEVERAL_VALUES else name
-    return mapping
-
-
 def _renderer(model: str | None, chat_template: Path | None, params: Params | None) -> Renderer:
     """Load the tokenizer that is asked for. A workspace's template goes with its model, and its arguments with any."""
     if model:
@@ -143,5 +113,5 @@ def _renderer(model: str | None, chat_template: Path | None, params: Params | No
     folder = local_path(Path.cwd(), source.name) or find_model(Path.cwd(), source, "tokenizer")
     tokenizer = load_tokenizer(folder, chat_template, arguments)
     for warning in unread_arguments(tokenizer, arguments):
-        _StandardError().warn(warning)
+        StandardError().warn(warning)
     return Renderer(tokenizer)

@@ -11,7 +11,8 @@ from rlhf_core.config.files import PARAMS_FILE
 from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
 from rlhf_core.rounds.history import last_run, name_of, standing
-from rlhf_core.stages.table import STAGES
+from rlhf_core.rounds.people import is_waiting
+from rlhf_core.stages.table import JOBS
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.graph import freshness
 from rlhf_core.workspace.scaffold import find_workspace
@@ -46,6 +47,8 @@ def status(as_json: AsJson = False) -> None:
     stages = _stage_states(root)
     now = standing(root)
     rounds = {"finished": now.next_number - 1, "champion": now.champion, "stopped": last_run(root).stopped}
+    if is_waiting(root):
+        rounds["waiting"] = last_run(root).waiting or "A round is waiting for people's verdict."
     if as_json:
         print(json.dumps({"stages": stages, "rounds": rounds}, indent=2))
         return
@@ -62,6 +65,8 @@ def status(as_json: AsJson = False) -> None:
     Screen().print(table)
     if rounds["finished"]:
         print(f"Rounds so far: {rounds['finished']}. The champion is {name_of(now.champion)}.")
+    if "waiting" in rounds:
+        print(rounds["waiting"])
     if rounds["stopped"]:
         print(f"Rounds have stopped. {rounds['stopped']}")
 
@@ -77,7 +82,7 @@ def _alarms(root: Path) -> dict[str, dict[str, Any]]:
 def explain(as_json: AsJson = False) -> None:
     """Explain the last failure, even one that the run recovered from, and any signs that RL has collapsed."""
     root = find_workspace(Path.cwd())
-    for name in STAGES:
+    for name in JOBS:
         notice_lost_driver(Journal(root, name))
     found, alarms = read_failure(root), _alarms(root)
     if as_json:

@@ -76,8 +76,8 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
     from rlhf_core.config.files import load_settings
     from rlhf_core.datasets.sources import refresh_pins
     from rlhf_core.runtime.timing import PhaseClock
-    from rlhf_core.workspace.earlier_tokens import keep_earlier_tokens
-    from rlhf_core.workspace.graph import input_hashes, outputs_of
+    from rlhf_core.workspace.jobs import job_of, keep_earlier_outputs
+    from rlhf_core.workspace.judgements import take_in
     from rlhf_core.workspace.links import refresh_links
     from rlhf_core.workspace.scaffold import mixed_with_example
     from rlhf_core.workspace.weight_links import share_weights
@@ -95,18 +95,19 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
             report.note(change)
         for file in mixed_with_example(root):
             report.warn(f"{file} is the example's data, and is mixed with yours. Delete it if that is not meant.")
+    if planned is None and name in ("reward", "dpo"):  # a flow has done this before its first stage
+        take_in(root, params)
     share_weights(root)
     report.phase("loading libraries", 1, "steps")
     load_libraries()
 
-    from rlhf_core.stages.supervisor import Job, as_failure, supervise
+    from rlhf_core.stages.supervisor import as_failure, supervise
 
     report.advance()
     try:
         with tracking(root, name, settings, report):
-            outputs, is_under_dvc = outputs_of(root, name), "DVC_STAGE" in os.environ
-            supervise(Job(root, name, outputs, lambda: input_hashes(root, name), planned, is_under_dvc), report)
-        for warning in keep_earlier_tokens(root) if name == "prepare" else ():
+            supervise(job_of(root, name, planned, "DVC_STAGE" in os.environ), report)
+        for warning in keep_earlier_outputs(root, name):
             report.warn(warning)
     except Exception as error:
         with suppress(OSError):
@@ -124,7 +125,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
 
     from rlhf_core.diagnostics.failures import begin_run, record_lost_driver
     from rlhf_core.runtime.events import Reporter
-    from rlhf_core.stages.table import STAGES
+    from rlhf_core.stages.table import JOBS
     from rlhf_core.storage.journal import Journal, start_details
     from rlhf_core.workspace.graph import require_known
     from rlhf_core.workspace.repro import PLANNED_STAGES
@@ -133,7 +134,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
     from ..display import Display
     from ..terminal import Screen, noise_to
 
-    require_known(name, list(STAGES))
+    require_known(name, list(JOBS))
     journal = Journal(find_workspace(Path.cwd()), name)
     planned = os.environ[PLANNED_STAGES].split(",") if PLANNED_STAGES in os.environ else None
     orphaned = threading.Event()

@@ -87,3 +87,29 @@ class Preference:
             "accuracy": (gaps > 0).sum() / self.pairs,
             "margin": dpo.beta * gaps.sum() / self.pairs,
         }
+
+
+@dataclass(frozen=True)
+class Unpaired:
+    """A loss on single answers. Given, for each answer: `reference`, its summed log-prob, and `is_good`."""
+
+    loss: Function
+    settings: Dpo
+    answers: int
+    #: An estimate of the policy's KL to the reference, over the whole batch.
+    kl: float
+
+    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
+        dpo, log_probs, is_good = self.settings, batch.per_answer(output.tokens), given["is_good"].bool()
+        offered = {"log_probs": log_probs, "reference": given["reference"], "is_good": is_good}
+        each = call_checked(
+            self.loss, offered | {"kl": self.kl, "beta": dpo.beta}, {"answer": is_good.shape}, log_probs
+        )
+        loss = (each * torch.where(is_good, dpo.good_weight, dpo.bad_weight)).sum().float() / self.answers
+        gains = (log_probs - given["reference"]) * torch.where(is_good, 1, -1)
+        return loss, {
+            "loss": loss,
+            "accuracy": (gains > 0).sum() / self.answers,
+            "margin": dpo.beta * gains.sum() / self.answers,
+            "kl": loss.new_tensor(self.kl * len(gains) / self.answers),
+        }

@@ -24,6 +24,8 @@ class PreferenceLoss:
     per_token: bool = False
     #: It never sees the rejected answer, which is then not computed.
     chosen_only: bool = False
+    #: It learns from single answers that are good or bad: people's ratings, and the halves of pairs.
+    unpaired: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ PREFERENCE_LOSSES = {
     "simpo": PreferenceLoss("simpo", smoothing=True, per_token=True),
     "orpo": PreferenceLoss("orpo", per_token=True),
     "best_of_n": PreferenceLoss("best_of_n", chosen_only=True),
+    "kto": PreferenceLoss("kto", reference=True, unpaired=True),
 }
 
 RL_ALGORITHMS = {

@@ -80,6 +80,21 @@ class Dpo(Training):
     label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="Share of pairs taken to be mislabelled")
     margin: float = Field(0.5, ge=0, description="SimPO's target margin, gamma")
     nll_coef: float = Field(0.0, ge=0, description="Weight of an added SFT loss on the chosen answers")
+    good_weight: float = Field(1.0, gt=0, description="KTO's weight of a good answer")
+    bad_weight: float = Field(1.0, gt=0, description="KTO's weight of a bad answer")
+    only_ratings: bool = Field(False, description="KTO learns from the ratings alone, and not from `pairs` too")
+
+    @property
+    def is_unpaired(self) -> bool:
+        return self.loss in PREFERENCE_LOSSES and PREFERENCE_LOSSES[self.loss].unpaired
+
+    @model_validator(mode="after")
+    def _unpaired_has_its_own_settings(self) -> Self:
+        if self.only_ratings and not self.is_unpaired:
+            raise ValueError("only_ratings goes with loss kto, since the other losses need pairs")
+        if self.is_unpaired and (self.nll_coef or self.batch_size < 2):
+            raise ValueError("kto needs a batch_size of at least 2, and has no nll_coef")
+        return self
 
     @model_validator(mode="after")
     def _smoothing_needs_a_logistic_loss(self) -> Self:
@@ -125,12 +140,28 @@ class Gate(Section):
     max_length_ratio: float | None = Field(2.0, ge=1, description="Length against the SFT model's, either way")
     max_repetition_rise: float | None = Field(0.1, ge=0, description="Repetition over the SFT model's")
     max_judge_loss: float | None = Field(0.0, ge=0, description="How far the judge may fall below the champion's")
+    stages: tuple[str, ...] | None = Field(
+        None, description="Your stages of `dvc.yaml` that are checks; null is all that read the candidate"
+    )
+    people: int | None = Field(None, ge=1, description="Wait until people have compared this many pairs of answers")
+    min_people_win_rate: float = Field(0.5, ge=0, lt=1, description="The candidate's share of wins must lie above this")
 
 
 class Rounds(Section):
     reference: Literal["previous", "sft"] = Field("previous", description="DPO's reference: the round's parent or SFT")
     stop_after_rejections: int = Field(3, ge=1, description="Rejections in a row, with the same settings")
+    refresh_reward: bool = Field(False, description="New judgements retrain the reward model before each round")
+    candidate: Literal["dpo", "ppo"] = Field("dpo", description="The stage whose model a round puts to the gate")
     gate: Gate = Gate()
+
+
+class Feedback(Section):
+    """What `rlhf label` asks. No stage depends on it."""
+
+    pairs: int = Field(200, ge=1, le=100_000, description="Pairs in a batch")
+    samples_per_prompt: int = Field(4, ge=2, le=64, description="Answers from which a prompt's pair is chosen")
+    random_share: float = Field(0.25, ge=0, le=1, description="Share of pairs that are chosen without the reward")
+    overlap: float = Field(0.1, ge=0, le=1, description="Share of pairs that a second person judges too")
 
 
 class Params(Section):
@@ -147,6 +178,7 @@ class Params(Section):
     dpo: Dpo = Dpo()
     evaluate: Evaluate = Evaluate()
     rounds: Rounds = Rounds()
+    feedback: Feedback = Feedback()
 
     @property
     def has_reward(self) -> bool:

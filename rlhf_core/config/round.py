@@ -24,6 +24,8 @@ class Round(Section):
     #: The prompts of the rounds since this one are not used again. `used` is their digest, for DVC to see.
     first: int = Field(1, ge=1)
     used: str | None = None
+    #: The gate takes the held-out prompts that earlier rounds used least. Otherwise it takes the first.
+    fresh_held_out: bool = False
 
 
 def load_round(root: Path) -> Round:

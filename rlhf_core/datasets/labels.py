@@ -8,7 +8,7 @@ from .messages import is_blank, text_of
 from .row_values import RowValues
 from .rows import BadRow, LeftOut, WrongColumns, excerpt
 
-_TIES = ("tie", "tie_(bothbad)", "equal", "draw", "same", "both", "neither")
+TIES = ("tie", "tie_(bothbad)", "equal", "draw", "same", "both", "neither")
 _NAMED_WINNER = re.compile(r"(?:(?:model|output|response|answer|completion)_?)?\(?([012ab])\)?")
 
 
@@ -18,8 +18,8 @@ class UnclearLabel(WrongColumns):
 
 def check_thumb(row: RowValues, mapping: Columns) -> str | None:
     """Raise `LeftOut` for a thumbs-down. Returns a remark if the label may be one."""
-    label = _label(str(row.raw("label")))
-    if label in map(_label, mapping.second_wins or ["false"]):
+    label = label_text(str(row.raw("label")))
+    if label in map(label_text, mapping.second_wins or ["false"]):
         raise LeftOut("thumbs_down")
     if label in ("0", "-1") and not mapping.second_wins:
         return f"have the label {label} and are trained on; `second_wins` names the labels to leave out"
@@ -32,17 +32,17 @@ def better_first(row: RowValues, mapping: Columns, unmapped: set[str]) -> list[s
     if is_blank(row.raw("label")):
         raise BadRow("has no value", str(roles["label"]))
     written = text_of(row.raw("label"), str(roles["label"]))
-    label = _label(written)
-    if label in map(_label, mapping.tie):
+    label = label_text(written)
+    if label in map(label_text, mapping.tie):
         raise LeftOut("tie")
     if mapping.first_wins:
-        wins = [label in map(_label, values) for values in (mapping.first_wins, mapping.second_wins)]
+        wins = [label in map(label_text, values) for values in (mapping.first_wins, mapping.second_wins)]
     else:
         wins = [_label_names(label, roles[role], roles) for role in ("first", "second")]
         unmapped.add(label)
     if any(wins):
         return ["first", "second"] if wins[0] else ["second", "first"]
-    if label in _TIES:
+    if label in TIES:
         raise LeftOut("tie")
     raise UnclearLabel(
         f"which of `{roles['first']}` and `{roles['second']}` the label {excerpt(written)} prefers would be a "
@@ -62,5 +62,5 @@ def _label_names(label: str, column: Column, roles: Roles) -> bool:
     return bool(named and named[1] == candidate_suffix(column))
 
 
-def _label(text: str) -> str:
+def label_text(text: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", "_".join(text.casefold().split()))

@@ -4,12 +4,13 @@ A folder holds `rows.arrow` (an Arrow IPC file), the row numbers of each split i
 and `manifest.json`. The same rows always give the same bytes, because DVC hashes the folder.
 """
 
+import bisect
 import itertools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -41,6 +42,26 @@ class Record:
     tools: list[dict[str, Any]] | None
     #: The row's other fields, for reward functions.
     fields: dict[str, Any]
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, indices: Sequence[int]) -> list[Record]: ...
+
+
+class Joined:
+    """Several sets of rows, one after the other."""
+
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self.parts, self.starts = parts, [0, *itertools.accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def take(self, indices: Sequence[int]) -> list[Record]:
+        places = [(bisect.bisect_right(self.starts, index) - 1, index) for index in indices]
+        return [self.parts[part].take([index - self.starts[part]])[0] for part, index in places]
 
 
 class PreparedSplit:

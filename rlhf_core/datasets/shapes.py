@@ -91,11 +91,12 @@ class Shapes:
             answers = []
         else:
             prompt, answers = self._demonstration(row, prompt, bool(system))
-        if system and not (prompt and prompt[0]["role"] == "system"):
-            prompt = system + prompt
-        if not prompt:
-            raise BadRow("nothing comes before the assistant's first turn", row.main_field)
-        return Example(prompt, answers, tools, fields)
+        return Example(_with_system(row, prompt), answers, tools, fields)
+
+    def in_order(self, row: RowValues) -> Example:
+        """Parse a row with a first and a second answer, whatever its label says of them."""
+        prompt, answers = self._pair(row, row.opening(), [row.answer("first"), row.answer("second")])
+        return Example(_with_system(row, prompt), answers, row.tools())
 
     def _demonstration(self, row: RowValues, turns: list[Message], has_system: bool) -> PromptAndAnswers:
         roles = row.plan.roles
@@ -175,6 +176,14 @@ class Shapes:
             prompt = [{"role": "user", "content": start}]
             self.remarks["have no prompt column, so the words that start both answers are the prompt"] += 1
         return prompt, [[turn | {"content": turn["content"][len(start) :]}] for (turn,) in answers]
+
+
+def _with_system(row: RowValues, prompt: list[Message]) -> list[Message]:
+    if not (prompt and prompt[0]["role"] == "system"):
+        prompt = row.system() + prompt
+    if not prompt:
+        raise BadRow("nothing comes before the assistant's first turn", row.main_field)
+    return prompt
 
 
 def _continues(prompt: list[Message], answer: list[Message]) -> bool:

@@ -15,6 +15,9 @@ class Group:
     #: For each answer, which tokens carry a loss. None means all; later user turns of a chat are False.
     trained: list[list[bool]] | None = None
 
+    def only(self, answer: int) -> "Group":
+        return Group(self.prompt, [self.answers[answer]], self.trained and [self.trained[answer]])
+
     @property
     def tokens(self) -> int:
         """Tokens that a forward pass computes, with the prompt counted once."""

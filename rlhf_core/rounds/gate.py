@@ -61,7 +61,7 @@ def _judge_check(changes: np.ndarray, most_loss: float) -> Check:
 
 
 def judge_candidate(rows: Sequence[Mapping[str, Any]], gate: Gate) -> list[Check]:
-    """Run the gate's checks on the rows of `samples/evaluate_dpo.jsonl`. The candidate is promoted if all pass."""
+    """Run the gate's checks on the rows of an evaluation's samples. The candidate is promoted if all pass."""
 
     def column(model: str, name: str) -> np.ndarray:
         # Where the champion is the SFT model, it did not answer a second time.

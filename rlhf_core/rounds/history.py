@@ -50,12 +50,16 @@ class Outcome(BaseModel, frozen=True):
     #: The champion that it started from and was measured against.
     parent: int
     checks: list[Check]
-    #: The metrics of `evaluate_dpo`.
+    #: The stage that made the model, and the metrics of its evaluation.
+    candidate: Literal["dpo", "ppo"] = "dpo"
     metrics: dict[str, Any]
     model: Pointer
     #: Digests of the SFT model's record and of the settings.
     sft: str
     settings: str
+    warnings: list[str] = []
+    #: By labeller: the judgements that went into the model, or into one of its ancestors.
+    judgements: dict[str, int] = {}
 
     @property
     def verdict(self) -> str:
@@ -86,6 +90,7 @@ class LastRun(BaseModel):
     format: Literal[1] = 1
     ended: float = 0.0
     stopped: str | None = None
+    waiting: str | None = None
 
 
 @dataclass(frozen=True)
@@ -139,8 +144,8 @@ def last_run(root: Path) -> LastRun:
     return _read(LastRun, root / LAST_RUN) if (root / LAST_RUN).exists() else LastRun()
 
 
-def note_end_of_run(root: Path, stopped: str | None) -> None:
-    _write(root / LAST_RUN, LastRun(ended=time.time(), stopped=stopped))
+def note_end_of_run(root: Path, stopped: str | None, waiting: str | None = None) -> None:
+    _write(root / LAST_RUN, LastRun(ended=time.time(), stopped=stopped, waiting=waiting))
 
 
 def standing(root: Path) -> Standing:

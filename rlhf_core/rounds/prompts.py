@@ -5,13 +5,17 @@ A prompt is known by its messages and not by its place, so files can be added, s
 
 import hashlib
 import json
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
+from ..config.round import Round
 from ..datasets.prepared import PreparedSplit, Record
 from ..errors import InputError
 from .history import FOLDER, tag_of
 
 PROMPTS_FILE = "prompts.txt"
+HELD_OUT_FILE = "held_out.txt"
 CHUNK_ROWS = 4096
 
 
@@ -42,10 +46,35 @@ def used_prompts(root: Path, first: int, number: int) -> set[str]:
     return used
 
 
+def _identities(prompts: PreparedSplit) -> Iterator[str]:
+    for start in range(0, len(prompts), CHUNK_ROWS):
+        yield from map(identity, prompts.take(range(start, min(len(prompts), start + CHUNK_ROWS))))
+
+
+def held_out_uses(root: Path, this_round: Round, count: int) -> Counter[str]:
+    """How many of the line's earlier gates used each held-out prompt. One with no list used the first `count`."""
+    prompts, uses = PreparedSplit(root / "data/prepared/prompts", "held_out"), Counter[str]()
+    for earlier in range(this_round.first, this_round.number):
+        if (path := root / FOLDER / tag_of(earlier) / HELD_OUT_FILE).exists():
+            uses.update(set(path.read_text(encoding="utf-8").split()))
+        else:
+            uses.update(set(map(identity, prompts.take(range(min(count, len(prompts)))))))
+    return uses
+
+
+def gate_prompts(root: Path, this_round: Round, count: int) -> list[Record]:
+    """The held-out prompts that a round's candidate is measured on: the first of those that were used least."""
+    prompts = PreparedSplit(root / "data/prepared/prompts", "held_out")
+    rows = list(range(len(prompts)))
+    if this_round.fresh_held_out:
+        uses = held_out_uses(root, this_round, count)
+        rows.sort(key=[uses[name] for name in _identities(prompts)].__getitem__)
+    return prompts.take(sorted(rows[:count]))
+
+
 def fresh_rows(prompts: PreparedSplit, used: set[str], seed: int) -> list[int]:
     """The rows whose prompts are not used, in a random order that adding other prompts does not disturb."""
     rows: dict[str, int] = {}
-    for start in range(0, len(prompts), CHUNK_ROWS):
-        for row, record in enumerate(prompts.take(range(start, min(len(prompts), start + CHUNK_ROWS))), start):
-            rows.setdefault(identity(record), row)
+    for row, name in enumerate(_identities(prompts)):
+        rows.setdefault(name, row)
     return [rows[name] for name in sorted(rows.keys() - used, key=lambda name: digest(f"{seed} {name}"))]

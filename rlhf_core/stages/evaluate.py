@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from ..config.params import Evaluate
+from ..config.round import Round
 from ..datasets.chat import Renderer, load_tokenizer
 from ..errors import InputError
 from ..modeling.groups import Sampling
 from ..rewards.pass_rates import pass_rates
 from ..rewards.totals import part_means
+from ..rounds.prompts import gate_prompts
 from ..storage.samples import Answer
 from .answers import describe
 from .context import Context
 from .episodes import prompt_text
+from .pins import PPO_ROUND, read_pin
 from .sampling import as_groups, prove_sync, requests_for
 from .scoring import Scorers, training_rewards
 from .sources import SFT_MODEL
@@ -58,6 +61,14 @@ def _skip(context: Context, reason: str) -> None:
     context.write_samples([])
 
 
+def _round_of(context: Context) -> Round:
+    """The round that the model is a candidate in. Outside one, it is measured as in a first round."""
+    is_candidate = STAGES[context.stage].in_round or read_pin(context.root, PPO_ROUND)[:1] == [
+        str(context.round.number)
+    ]
+    return context.round if is_candidate else Round()
+
+
 def run(context: Context) -> None:
     params, settings = context.params, context.params.evaluate
     branch = context.stage.removeprefix("evaluate_")
@@ -65,7 +76,8 @@ def run(context: Context) -> None:
     if not context.uses:
         _skip(context, f"{branch} was")
         return
-    records = context.held_out("prompts", settings.prompts)
+    this_round = _round_of(context)
+    records = gate_prompts(context.root, this_round, settings.prompts)
     if not records:
         _skip(context, "no prompts are held out. That takes data.held_out above 0, and at least two prompts")
         return
@@ -82,8 +94,8 @@ def run(context: Context) -> None:
     sampling = Sampling(context.uses["sampler"].reads.new_tokens or 0, settings.temperature, renderer.stop_ids)
     # Each model that answers, with its name in the progress bar. All but the first take turns in the policy's workers.
     models = {"baseline": (sft, "the SFT model"), "policy": (trained, "the new model")}
-    if STAGES[context.stage].in_round and context.round.parent != SFT_MODEL:
-        models["champion"] = (context.root / context.round.parent, "the champion")
+    if this_round.parent != SFT_MODEL:
+        models["champion"] = (context.root / this_round.parent, "the champion")
     remotes = context.start(**scorers["reward"].specs, **scorers["judge"].specs)
     sampler, temperature = remotes["sampler"], settings.temperature or 1.0
 

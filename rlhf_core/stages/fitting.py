@@ -9,7 +9,7 @@ import numpy as np
 
 from ..algorithms.schedule import rate_factor
 from ..config.params import Training
-from ..datasets.prepared import PreparedSplit
+from ..datasets.prepared import Record, Rows
 from ..diagnostics.training import require_finite
 from ..modeling.groups import Group
 from ..runtime import stops
@@ -39,8 +39,8 @@ def fit(
     context: Context,
     learner: RemoteModel,
     settings: Training,
-    data: PreparedSplit,
-    task_of: Callable[[list[Group]], Task],
+    data: Rows,
+    task_of: Callable[[list[Record]], Task],
 ) -> list[dict[str, float]]:
     """Train `learner` on `data`, resuming from a checkpoint if there is one. Returns one row of statistics per step."""
     steps = settings.epochs * math.ceil(len(data) / settings.batch_size)
@@ -51,9 +51,10 @@ def fit(
     for step in range(done, steps):
         began = time.monotonic()
         rows = batch_rows(len(data), settings.batch_size, step, context.params.seed)
-        groups = [record.group for record in data.take(rows)]
+        records = data.take(rows)
+        groups = [record.group for record in records]
         rate = settings.learning_rate * rate_factor(settings, step, steps)
-        task = task_of(groups)
+        task = task_of(records)
         with stops.deferred():
             statistics = learner.step([task], rate).result()
             require_finite(step + 1, statistics, context.precision)

@@ -11,10 +11,9 @@ from ..config.files import PARAMS_FILE
 from ..config.later_settings import without_unused
 from ..config.params import Params
 from ..errors import InputError
-from .table import STAGES
+from .pins import PINS, PLACEHOLDER, read_pin
+from .table import JOBS
 
-#: What a path in `data/links` holds while the settings name no local file for it, and DVC's hash of that.
-PLACEHOLDER = "The settings name nothing local here.\n"
 PLACEHOLDER_MD5 = hashlib.md5(PLACEHOLDER.encode(), usedforsecurity=False).hexdigest()
 #: The hashes that the links to imported modules had when an upgrade began to track them.
 ADOPTED_FILE = "data/links/adopted.json"
@@ -29,7 +28,7 @@ def essential_inputs(stage: str, inputs: Mapping[str, Any], root: Path | None = 
 
     Imported modules that are as the upgrade of the workspace in `root` found them are dropped too.
     """
-    added = STAGES[stage].added if stage in STAGES else ()
+    added = JOBS[stage].added if stage in JOBS else ()
     adopted = adopted_hashes(root) if root else {}
     unchanged = [path for path in added if inputs.get(path) in (PLACEHOLDER_MD5, adopted.get(path))]
     kept = {path: value for path, value in inputs.items() if path not in unchanged}
@@ -45,11 +44,11 @@ def require_tracked(
 
     Imported modules get only a warning, since that release ran with them untracked.
     """
-    for key in STAGES[stage].chosen.values():
+    for key in JOBS[stage].chosen.values():
         if (model := f"models/{attrgetter(key)(params)}") not in inputs:
             raise InputError(f"{stage} now uses {model}, which this dvc.yaml does not track. Run `rlhf upgrade` first.")
-    for path in STAGES[stage].added:
-        if (root / path).is_symlink() and path not in inputs:
+    for path in JOBS[stage].added:
+        if path not in inputs and ((root / path).is_symlink() or (path in PINS and read_pin(root, path))):
             raise InputError(f"{stage} now uses {path}, which this dvc.yaml does not track. Run `rlhf upgrade` first.")
         if (root / path).is_dir() and path not in inputs:
             warn(f"An edit to the imported modules in {path} will not rerun {stage} until you run `rlhf upgrade`.")

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from ..algorithms.selection import preference_loss
 from ..config.params import NO_REWARD, OWN_PAIRS, Params
+from ..feedback.questions import read_request
 from ..models.files import ModelSource
 from ..planner.uses import ModelUse, Work
 from ..rewards.sources import kind_of
+from .pins import JUDGED_PAIRS, RATINGS, read_pin
 from .sources import Sources, starting_model, teacher_of
 
 #: Groups that a rank scores between two updates of the progress bar.
@@ -32,17 +34,25 @@ def sft(params: Params, sources: Sources) -> list[ModelUse]:
     return [ModelUse("policy", starting_model(params), "policy", held_out, (step,), params.sft)]
 
 
+def _with_judgements(work: Work, count: int, batch_size: int) -> Work:
+    """Add pinned judgements to a step's work. Their lengths are not known, so they count as the longest allowed."""
+    return replace(work, data="feedback", groups=min(batch_size, work.groups + count)) if count else work
+
+
 def reward(params: Params, sources: Sources) -> list[ModelUse]:
-    if given := params.reward.from_:
+    given, size = params.reward.from_, params.reward.batch_size
+    is_model = bool(given) and given != NO_REWARD and kind_of(str(given)) == "model"
+    source = ModelSource("reward.from", given) if given else sources.sft
+    source = sources.reward_model if given and sources.ahead else source
+    judged = len(read_pin(sources.root, JUDGED_PAIRS))
+    if given and not (is_model and judged):
         # A given model is only measured, and only if there are held-out pairs.
-        is_model = given != NO_REWARD and kind_of(given) == "model"
         if not is_model or not sources.summary.get("preference", {}).get("held_out", 1):
             return []
-        source = sources.reward_model if sources.ahead else ModelSource("reward.from", given)
         return [ModelUse("reward", source, "scorer", Work("preference", INFERENCE_CHUNK, 2))]
-    step = Work("preference", sources.at_most("preference", "train", params.reward.batch_size), 2)
+    step = _with_judgements(Work("preference", sources.at_most("preference", "train", size), 2), judged, size)
     held_out = replace(step, groups=max(step.groups, INFERENCE_CHUNK))
-    return [ModelUse("policy", sources.sft, "scorer", held_out, (step,), params.reward, new_head=True)]
+    return [ModelUse("policy", source, "scorer", held_out, (step,), params.reward, new_head=not given)]
 
 
 def ppo(params: Params, sources: Sources) -> list[ModelUse]:
@@ -77,20 +87,38 @@ def rollout(params: Params, sources: Sources) -> list[ModelUse]:
     return [ModelUse("sampler", sources.parent, "sampler", samples), *_reward_models(sources, samples)]
 
 
+def _single_answers(params: Params, sources: Sources, pairs: Work) -> Work:
+    """A step of KTO. Each pair gives two rows, and ratings are planned for where they may be longer than those."""
+    size, ratings = params.dpo.batch_size, len(read_pin(sources.root, RATINGS))
+    step = replace(pairs, groups=min(size, 2 * pairs.groups + ratings))
+    if params.data.prompt_limit + (step.new_tokens or 0) >= params.data.max_length or not ratings:
+        return step
+    return replace(step, data="feedback", new_tokens=None)
+
+
 def dpo(params: Params, sources: Sources) -> list[ModelUse]:
     settings = params.dpo
     _, needs = preference_loss(sources.root, settings)
-    answers = 1 if needs.chosen_only else 2
+    answers = 1 if needs.chosen_only or needs.unpaired else 2
     if settings.pairs == OWN_PAIRS:
         step = Work("preference", sources.at_most("preference", "train", settings.batch_size), answers)
     else:
         step = Work("prompts", min(settings.batch_size, params.rollout.prompts), answers, params.rollout.max_new_tokens)
+    step = _single_answers(params, sources, step) if needs.unpaired else step
     uses = [ModelUse("policy", sources.parent, "policy", step, (step,), settings)]
     reference = sources.parent if params.rounds.reference == "previous" else sources.sft
     # With its adapters off, a LoRA policy is exactly the model that it started from.
     if needs.reference and not (settings.lora.rank and reference == sources.parent):
         uses.append(ModelUse("reference", reference, "policy", step))
     return uses
+
+
+def ask(params: Params, sources: Sources) -> list[ModelUse]:
+    request = read_request(sources.root)
+    prompts = sources.at_most("prompts", "train", request.prompts)
+    samples = Work("prompts", prompts, params.feedback.samples_per_prompt, params.rollout.max_new_tokens)
+    sampler = ModelUse("sampler", ModelSource(request.model, request.model), "sampler", samples)
+    return [sampler, *(_reward_models(sources, samples) if request.is_scored else ())]
 
 
 def _evaluation(params: Params, sources: Sources, trained: str, new_tokens: int) -> list[ModelUse]:

@@ -135,7 +135,9 @@ class Trainer:
             publish_policy(context, self.policy, f"{OUTPUT}/ema", self.start, self.renderer, averaged=True)
         self.best.prune(history)
         row = history[(kept or ppo.steps) - 1]
-        figures: dict[str, float] = {name: row[name] for name in ("reward", "kl", "length", "validation_reward") if name in row}
+        figures: dict[str, float] = {
+            name: row[name] for name in ("reward", "kl", "length", "validation_reward") if name in row
+        }
         skipped, unscored = (sum(row.get(name, 0) for row in history) for name in ("skipped", "unscored"))
         counts = {"steps": ppo.steps, "kept_step": row["step"], "skipped_steps": skipped, "unscored": unscored}
         context.write_results({**counts, **figures, "alarms": self.state.alarms}, history)

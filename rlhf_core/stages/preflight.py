@@ -13,13 +13,14 @@ from ..errors import InputError, RunError
 from ..models.building import model_class
 from ..models.files import ModelSource, find_model, load_config
 from ..rewards.external import Episode, open_reward
-from ..rewards.heads import inspect_reward_model
+from ..rewards.heads import has_score_head, inspect_reward_model
 from ..rewards.sources import kind_of
 from ..rounds.history import NEW_LINE
 from ..storage.lineage import record_id
 from ..workers.remote import sampler_engine
 from .context import open_data
 from .episodes import TrialAnswers
+from .pins import JUDGED_PAIRS, read_pin
 from .scoring import label_index
 from .sources import SFT_MODEL, starting_model
 from .table import StageDef
@@ -44,6 +45,14 @@ def _named_rewards(params: Params, blocks: Collection[str]) -> list[tuple[str, s
     return named
 
 
+def _require_trainable(root: Path, source: str) -> None:
+    """Refuse to refresh a reward model that cannot be trained here."""
+    if source != NO_REWARD and kind_of(source) == "model":
+        model = inspect_reward_model(find_model(root, ModelSource("reward.from", source)), f"reward.from: {source}")
+        if model.head is None or not has_score_head(model.config):
+            raise InputError(f"rounds.refresh_reward trains only a decoder with one score, and {source} is not one.")
+
+
 def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -> None:
     """Check the models and losses that the settings of these stages name."""
     params, blocks = settings.params, settings_read_by(stages)
@@ -54,6 +63,8 @@ def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -
         model_class(config, "policy", where)
         if "reward" in blocks and not params.reward.from_:
             model_class(config, "scorer", where)
+    if "reward" in blocks and params.reward.from_ and params.rounds.refresh_reward:
+        _require_trainable(root, params.reward.from_)
     if "dpo" in blocks and params.dpo.loss not in PREFERENCE_LOSSES:
         from ..algorithms.trial import try_preference_loss
 
@@ -83,7 +94,7 @@ def check_data(root: Path, params: Params, stage: StageDef, stages: Collection[S
         raise InputError(f"{this_round.parent} descends from another SFT model. {NEW_LINE}")
     for later in stages:
         for kind, is_needed in later.data(params).items():
-            if is_needed:
+            if is_needed and not (JUDGED_PAIRS in later.deps and read_pin(root, JUDGED_PAIRS)):
                 open_data(root, kind, later.name)
 
 

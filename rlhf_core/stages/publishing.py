@@ -142,4 +142,3 @@ def publish_scorer(
     copy_code(source, folder)
     renderer.tokenizer.pad_token_id = config.pad_token_id
     renderer.tokenizer.save_pretrained(folder)
-    context.write_record(output)

@@ -1,23 +1,27 @@
-"""A Bradley-Terry reward model, trained from the SFT model; or the reward that the user already has."""
+"""A Bradley-Terry reward model, trained on pairs and on people's judgements; or the user's own reward."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from ..algorithms.objectives import Ranking
-from ..config.params import NO_REWARD
+from ..config.params import NO_REWARD, OWN_PAIRS
 from ..datasets.chat import Renderer, load_tokenizer
+from ..datasets.prepared import Joined, PreparedSplit
 from ..diagnostics.training import chance_warning
-from ..errors import RunError
+from ..errors import InputError, RunError
 from ..modeling.groups import Group
-from ..models.files import ModelSource, find_model
+from ..models.files import ModelSource, find_model, load_config
 from ..rewards.heads import convert, inspect_reward_model
 from ..rewards.sources import kind_of
 from ..rewards.totals import totals
 from ..workers.specs import Example, Task
 from .context import Context
 from .fitting import fit, in_chunks, infer_all, summary
+from .judged import judged_rows, learnt_from
 from .models import INFERENCE_CHUNK
+from .pins import JUDGED_PAIRS
 from .publishing import copy_weights, publish_scorer
 from .scoring import Scorers
 from .sources import REWARD_MODEL, SFT_MODEL
@@ -27,9 +31,14 @@ def ranking(groups: list[Group]) -> Task:
     return Task(Ranking(len(groups)), [Example(group) for group in groups])
 
 
+def _share_right(scores: np.ndarray) -> float:
+    """The pairwise accuracy. `scores` is [pairs, 2], chosen first; a tie is half."""
+    return float((np.sign(scores[:, 0] - scores[:, 1]).mean() + 1) / 2)
+
+
 def _accuracy(context: Context, scores: np.ndarray) -> dict[str, float]:
-    """Measure pairwise accuracy, and warn if it is near chance. `scores` is [pairs, 2], chosen first; a tie is half."""
-    accuracy = float((np.sign(scores[:, 0] - scores[:, 1]).mean() + 1) / 2)
+    """Measure the accuracy, and warn if it is near chance."""
+    accuracy = _share_right(scores)
     if warning := chance_warning(accuracy, len(scores)):
         context.report.warn(warning)
     return {"accuracy": accuracy, "held_out_pairs": len(scores)}
@@ -65,22 +74,50 @@ def _adopt(context: Context, source: str, renderer: Renderer) -> None:
     context.write_results(metrics, [])
 
 
-def run(context: Context) -> None:
-    settings, source = context.params.reward, context.root / SFT_MODEL
-    renderer = Renderer(load_tokenizer(source))
-    if settings.from_:
-        _adopt(context, settings.from_, renderer)
-        return
+def _given_for_training(context: Context, source: str) -> Path:
+    """The folder of the user's reward model, as a plain sequence classifier that can be trained on."""
+    model = inspect_reward_model(find_model(context.root, ModelSource("reward.from", source)), f"reward.from: {source}")
+    if not model.is_foreign:
+        return model.folder
+    convert(model, folder := context.folder(".converted/reward"))
+    load_tokenizer(model.folder).save_pretrained(folder)
+    return folder
 
-    data = context.training_data("preference")
-    model = context.start()["policy"]
-    history = fit(context, model, settings, data, ranking)
-    held_out = context.held_out("preference", settings.eval_pairs)
+
+def _train(context: Context, source: Path) -> None:
+    """Train from the SFT model on all pairs, or from the user's reward model on the judgements alone."""
+    settings, renderer = context.params.reward, Renderer(load_tokenizer(source))
+    judged = judged_rows(context, JUDGED_PAIRS, renderer)
+    own = [] if settings.from_ else [PreparedSplit(context.root / OWN_PAIRS, "train")]
+    if not len(data := Joined([*own, judged.train])):
+        raise InputError("Every judged pair is held out or unusable, so the reward model has nothing to learn from.")
+    model = context.start(policy=context.spec_of(context.uses["policy"], source))["policy"]
+    history = fit(context, model, settings, data, lambda records: ranking([record.group for record in records]))
+
+    judged_held_out = judged.held_out.take(range(min(len(judged.held_out), settings.eval_pairs)))
+    held_out = judged_held_out + (context.held_out("preference", settings.eval_pairs) if own else [])
     outputs = infer_all(context, model, [record.group for record in held_out or data.take([0])], "evaluating")
     scores = np.array([[output.score for output in pair] for pair in outputs])
     if not np.isfinite(scores).all():
         raise RunError("The reward model gives NaN or infinite scores. Lower reward.learning_rate.")
-    mean, std = float(scores.mean()), float(scores.std()) or 1.0
+    # The scores come normalised as the model that training started from did it.
+    before = load_config(source, str(source))
+    scale = getattr(before, "reward_std", 1.0)
+    mean = getattr(before, "reward_mean", 0.0) + scale * float(scores.mean())
+    std = scale * float(scores.std()) or 1.0
     publish_scorer(context, model, REWARD_MODEL, source, renderer, reward_mean=mean, reward_std=std)
+    context.write_record(REWARD_MODEL, **learnt_from(context, JUDGED_PAIRS))
     measured = _accuracy(context, scores) if held_out else {}
+    if len(judged.train):
+        measured["judged_pairs"] = len(judged.train)
+    if count := len(judged_held_out):
+        measured |= {"judged_accuracy": _share_right(scores[:count]), "judged_held_out_pairs": count}
     context.write_results({**measured, **summary(history), "mean": mean, "std": std}, history)
+
+
+def run(context: Context) -> None:
+    given, sft = context.params.reward.from_, context.root / SFT_MODEL
+    if "policy" in context.uses:
+        _train(context, _given_for_training(context, given) if given else sft)
+    else:
+        _adopt(context, str(given), Renderer(load_tokenizer(sft)))

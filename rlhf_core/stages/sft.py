@@ -32,7 +32,7 @@ def run(context: Context) -> None:
 
     data, held_out = context.training_data("sft"), context.held_out("sft", EVALUATED_ROWS)
     policy = context.start()["policy"]
-    history = fit(context, policy, settings, data, imitation)
+    history = fit(context, policy, settings, data, lambda records: imitation([record.group for record in records]))
     metrics = summary(history)
     if groups := [record.group for record in held_out]:
         total = sum(float(outputs[0].tokens.sum()) for outputs in infer_all(context, policy, groups, "evaluating"))

@@ -29,7 +29,7 @@ from .attempt import Attempt
 from .context import Context
 from .inputs import essential_inputs, require_tracked
 from .sources import Sources
-from .table import STAGES
+from .table import JOBS
 
 STAGING = f"{FOLDER}/staging"
 #: After Ctrl-C, the time that a checkpoint which is being written gets.
@@ -68,7 +68,7 @@ def _telling_of_outages(report: Reporter) -> Iterator[None]:
 
 def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
     report.phase("checking inputs", 1, "steps")
-    stage, table = STAGES[job.stage], list(STAGES.values())
+    stage, table = JOBS[job.stage], list(JOBS.values())
     planned = [each for each in table if each.name in (job.planned or ())]
     probe_store(open_store(job.root, settings.cluster))
     ahead = planned or table[table.index(stage) :]
@@ -136,7 +136,7 @@ def _require_unchanged(job: Job, inputs: dict[str, Any]) -> None:
 
 def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> Diagnosis | None:
     """Run the stage into the staging folder, restarting after failures. Returns the last failure it recovered from."""
-    stage, journal, staging = STAGES[job.stage], Journal(job.root, job.stage), job.root / STAGING
+    stage, journal, staging = JOBS[job.stage], Journal(job.root, job.stage), job.root / STAGING
     module = importlib.import_module(f"{__package__}.{stage.module}")
     store = open_store(job.root, settings.cluster)
     place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root))
@@ -205,7 +205,7 @@ def _remove_checkpoints(job: Job, settings: Settings, report: Reporter, inputs: 
     store = replace(open_store(job.root, settings.cluster), patience=0)
     place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root))
     try:
-        if STAGES[job.stage].can_be_extended and settings.cluster.keep_last_checkpoint:
+        if JOBS[job.stage].can_be_extended and settings.cluster.keep_last_checkpoint:
             keep_as_ended(place)
         else:
             place.remove()

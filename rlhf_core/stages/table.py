@@ -8,6 +8,7 @@ from ..config.params import OWN_PAIRS, Params
 from ..config.round import ROUND_FILE
 from ..planner.uses import ModelUse, StageModels
 from . import models
+from .pins import JUDGED_PAIRS, PPO_ROUND, RATINGS
 from .sources import Sources
 
 PARENT = "${round.parent}"
@@ -77,13 +78,13 @@ _TABLE = [
     StageDef(
         "reward",
         module="reward",
-        deps=["data/prepared/preference", "models/sft", "data/links/reward", "data/links/reward_imports"],
+        deps=["data/prepared/preference", "models/sft", "data/links/reward", "data/links/reward_imports", JUDGED_PAIRS],
         params=["seed", "precision", "reward"],
         outs=["models/reward"],
         plot="loss",
         models=models.reward,
         data=lambda params: {"preference": not params.reward.from_},
-        added=["data/links/reward_imports"],
+        added=["data/links/reward_imports", JUDGED_PAIRS],
     ),
     StageDef(
         "ppo",
@@ -110,11 +111,19 @@ _TABLE = [
     StageDef(
         "evaluate_ppo",
         module="evaluate",
-        deps=["data/prepared/prompts", "models/sft", "models/reward", "models/ppo", *_SCORERS, *_SCORER_IMPORTS],
+        deps=[
+            "data/prepared/prompts",
+            "models/sft",
+            "models/reward",
+            "models/ppo",
+            *_SCORERS,
+            *_SCORER_IMPORTS,
+            PPO_ROUND,
+        ],
         params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens"],
         outs=["samples/evaluate_ppo.jsonl"],
         models=models.evaluate_ppo,
-        added=_SCORER_IMPORTS,
+        added=[*_SCORER_IMPORTS, PPO_ROUND],
     ),
     StageDef(
         "rollout",
@@ -130,13 +139,13 @@ _TABLE = [
         "dpo",
         module="dpo",
         # A model's record stands for it where it may also be the parent, since DVC refuses a path that is named twice.
-        deps=["${dpo.pairs}", PARENT, "models/sft/rlhf.json", *_DPO_FUNCTIONS],
+        deps=["${dpo.pairs}", PARENT, "models/sft/rlhf.json", *_DPO_FUNCTIONS, RATINGS],
         params=["seed", "precision", "dpo", "rounds.reference"],
         outs=["models/dpo"],
         plot="loss",
         models=models.dpo,
-        data=lambda params: {"preference": params.dpo.pairs == OWN_PAIRS},
-        added=_DPO_FUNCTIONS,
+        data=lambda params: {"preference": params.dpo.pairs == OWN_PAIRS and not params.dpo.is_unpaired},
+        added=[*_DPO_FUNCTIONS, RATINGS],
     ),
     StageDef(
         "evaluate_dpo",
@@ -157,5 +166,10 @@ _TABLE = [
     ),
 ]
 STAGES = {stage.name: stage for stage in _TABLE}
+#: Samples pairs for `rlhf label`. It runs as a stage does, but is not in `dvc.yaml`, since no result depends on it.
+ASK = StageDef(
+    "ask", module="ask", deps=[], params=["scoring"], outs=[], models=models.ask, data=lambda params: {"prompts": True}
+)
+JOBS = STAGES | {ASK.name: ASK}
 #: Where stages and rounds write.
 OUTPUTS = ["models/parent", "models/champion", *(path for stage in _TABLE for path in stage.outs)]

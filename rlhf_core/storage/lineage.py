@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib import metadata
@@ -41,6 +42,14 @@ def read_ancestors(folder: Path) -> dict[str, Record]:
     stored = json.loads(path.read_bytes()) if path.exists() else {}
     require_format(path, stored.get("format"), RECORD_FORMAT)
     return stored.get("records", {})
+
+
+def labellers_behind(folder: Path) -> dict[str, int]:
+    """For each labeller, the most judgements that this model or one of its ancestors was given."""
+    counts: Counter[str] = Counter()
+    for record in (read_record(folder), *read_ancestors(folder).values()):
+        counts |= Counter(record.get("judgements", {}))
+    return dict(sorted(counts.items()))
 
 
 def library_versions() -> dict[str, str]:

@@ -3,6 +3,7 @@
 import difflib
 import json
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -62,6 +63,11 @@ def stages_up_to(root: Path, targets: Sequence[str]) -> dict[str, list[str]]:
 def outputs_of(root: Path, name: str) -> list[str]:
     with open_repository(root) as repository:
         return [output.def_path for output in _stages(repository)[name].outs]
+
+
+def metrics_of(root: Path, name: str) -> list[str]:
+    with open_repository(root) as repository:
+        return [os.path.relpath(output.fs_path, root) for output in _stages(repository)[name].outs if output.metric]
 
 
 def input_hashes(root: Path, name: str) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from typing import Any
 
 from ..rewards.sources import kind_of, local_files
 from ..runtime.imports import local_modules
-from ..stages.inputs import PLACEHOLDER, PLACEHOLDER_MD5
+from ..stages.inputs import PLACEHOLDER_MD5
+from ..stages.pins import PLACEHOLDER
 from ..stages.table import OUTPUTS
 
 #: Each link's block of settings, and the sources in that block as `params.yaml` or `dvc.lock` spells it.

@@ -15,7 +15,7 @@ from ..config.yaml_files import write_whole
 from ..errors import InputError
 from ..models.files import local_path
 from ..rewards.sources import local_files
-from ..stages.inputs import PLACEHOLDER
+from ..stages.pins import PINS, PLACEHOLDER
 from ..stages.table import OUTPUTS
 from .imported import IMPORT_LINKS, imported_files
 
@@ -34,6 +34,7 @@ def _targets(root: Path, params: Params) -> dict[str, Path | None]:
         "ppo_advantage": local_files(root, params.ppo.advantage) if params.ppo.advantage else None,
         "ppo_teacher": local_path(root, str(params.ppo.teacher)) if params.ppo.needs.teacher else None,
         "scoring/.placeholder": None,
+        **dict.fromkeys(Path(pin).name for pin in PINS),  # made if they are missing, and otherwise left as they are
     }
     for number, extra in enumerate(params.scoring.extra):
         # Inside a folder, DVC follows links to files only.

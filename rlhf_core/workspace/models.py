@@ -15,7 +15,7 @@ from ..models.remote_code import consent_to_code
 from ..rounds.history import parse_round, read_outcomes, standing, tag_of
 from ..storage.journal import FOLDER
 from .graph import freshness
-from .rounds import CANDIDATE, CHAMPION
+from .rounds import CHAMPION
 from .scaffold import find_workspace
 
 #: The stage whose metrics describe each stage's model.
@@ -51,11 +51,12 @@ def _of_round(root: Path, number: int, only: Sequence[str]) -> Iterator[FoundMod
     if not (metrics := _round_metrics(root, number)):
         raise InputError(f"There is no {tag_of(number)}. `rlhf status` says how many rounds there have been.")
     (root / FOLDER).mkdir(exist_ok=True)
+    folder = next(f"/models/{outcome.candidate}" for outcome in read_outcomes(root) if outcome.number == number)
     with tempfile.TemporaryDirectory(dir=root / FOLDER) as temporary:
         try:
             files = DVCFileSystem(str(root), rev=tag_of(number))
-            for name in only or [Path(path).name for path in files.ls(f"/{CANDIDATE}", detail=False)]:
-                files.get_file(f"/{CANDIDATE}/{name}", f"{temporary}/{name}")
+            for name in only or [Path(path).name for path in files.ls(folder, detail=False) if files.isfile(path)]:
+                files.get_file(f"{folder}/{name}", f"{temporary}/{name}")
         except Exception as error:  # git's, DVC's and the remote's
             raise InputError(f"Cannot fetch the model of {tag_of(number)} ({first_line(error)}).") from None
         yield FoundModel(Path(temporary), metrics, root)

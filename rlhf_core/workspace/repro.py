@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import psutil
 from ..config.files import load_settings
 from ..diagnostics.diagnosis import StageFailure
 from ..diagnostics.failures import begin_run, record_lost_driver
-from ..errors import InputError, error_for
+from ..errors import InputError, RunError, error_for
 from ..runtime import stops
 from ..runtime.events import Event
 from ..runtime.processes import descendants, end_processes, ending_with_us
@@ -29,6 +30,25 @@ from .weight_links import share_weights
 PLANNED_STAGES = "RLHF_PLANNED_STAGES"
 #: Time for a stage to stop its workers.
 GRACE_SECONDS = 20
+
+
+class CommandFailed(RunError):
+    """The command of a stage that the user added has exited with an error."""
+
+    stage: str
+    status: int
+    last_line: str
+
+
+def _command_failure(stage: str, said: str, message: str) -> CommandFailed | None:
+    output, _, reason = said.rpartition("ERROR: failed to reproduce")
+    if not (found := re.search(r"failed to run: .*exited with (\d+)\s*$", reason, re.DOTALL)):
+        return None
+    error = CommandFailed(message)
+    error.stage, error.status = stage, int(found[1])
+    lines = output.rpartition("\n> ")[2].strip().splitlines()[1:]  # after DVC's echo of the command
+    error.last_line = "".join(lines[-1:])[:300]
+    return error
 
 
 def _dvc(*arguments: str) -> list[str]:
@@ -133,7 +153,7 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
     if process.returncode == 0:
         forget_recorded(root)
         share_weights(root)
-        return "ran" if events else "restored" if "is cached" in said else "unchanged"
+        return "ran" if events or "Running stage" in said else "restored" if "is cached" in said else "unchanged"
     if events and events[-1]["kind"] == "end" and process.returncode > 0 and events[-1]["exit_code"]:
         raise error_for(events[-1]["exit_code"])(events[-1]["message"])
     if events and (events[-1]["kind"] != "end" or process.returncode < 0):
@@ -143,4 +163,5 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
     reason = f"it exited with {process.returncode}"
     if "ERROR" in said:
         reason = " ".join(said[said.rfind("ERROR") :].split())
-    raise error_for(2 if "does not exist" in reason else 1)(f"DVC could not run {stage}: {reason}")
+    message = f"DVC could not run {stage}: {reason}"
+    raise _command_failure(stage, said, message) or error_for(2 if "does not exist" in reason else 1)(message)

@@ -3,24 +3,26 @@
 A round counts once it is committed, and is finished once it is tagged.
 """
 
-import json
 import shutil
-from datetime import UTC, datetime
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic_core import to_json
 
 from ..config.files import CLUSTER_FILE, PARAMS_FILE, Settings
 from ..config.later_settings import without_unused
-from ..config.params import ROLLOUT_PAIRS, Params
+from ..config.params import NO_REWARD, ROLLOUT_PAIRS, Params
 from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml, write_yaml
 from ..datasets.prepared import PreparedSplit
 from ..errors import InputError
+from ..rewards.sources import kind_of
 from ..rounds import history
-from ..rounds.gate import judge_candidate
 from ..rounds.history import SFT, Choice, Outcome, name_of, outcome_path, read_outcomes, standing, tag_of
-from ..rounds.prompts import PROMPTS_FILE, digest, fresh_rows, used_prompts
+from ..rounds.people import stop_waiting
+from ..rounds.prompts import digest, fresh_rows, used_prompts
+from ..stages.pins import JUDGED_PAIRS, PPO_ROUND, RATINGS, read_pin, write_pin
 from ..stages.sources import SFT_MODEL
 from ..storage.lineage import record_id
 from . import versioning
@@ -28,7 +30,7 @@ from .git import commit_only, commit_that_added, git, identity, match_head, tags
 from .graph import locked_outputs
 from .links import LINKS
 
-CANDIDATE, PARENT, CHAMPION = "models/dpo", "models/parent", "models/champion"
+PARENT, CHAMPION = "models/parent", "models/champion"
 _OWN_FILES = (
     *(PARAMS_FILE, CLUSTER_FILE, ROUND_FILE, LINKS, history.FOLDER, f"{PARENT}.dvc", f"{CHAMPION}.dvc"),
     *("dvc.yaml", "dvc.lock", "prefect.yaml", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"),
@@ -40,10 +42,17 @@ def _own_files(root: Path) -> list[str]:
     return [*_OWN_FILES, *(f"{path}.dvc" for path in raw), *{str(Path(path).with_name(".gitignore")) for path in raw}]
 
 
-def settings_digest(params: Params) -> str:
-    """Digest the settings that can change a round's verdict. Every release gives the same for the same settings."""
-    values = params.model_dump(mode="json", exclude={"ppo": True, "rounds": {"stop_after_rejections"}})
-    return digest(to_json(without_unused(values) | {"format": 1}).decode())
+def settings_digest(params: Params, judgements: Sequence[str] = ()) -> str:
+    """Digest the settings and judgements that can change a round's verdict. Every release gives the same for them."""
+    unused: dict[str, Any] = {"feedback": True, "rounds": {"stop_after_rejections"}}
+    if params.rounds.candidate != "ppo":
+        unused["ppo"] = True
+    values = params.model_dump(mode="json", exclude=unused)
+    return digest(to_json(without_unused(values) | {"format": 1}).decode() + "".join(judgements))
+
+
+def inputs_digest(root: Path, params: Params) -> str:
+    return settings_digest(params, [*read_pin(root, JUDGED_PAIRS), *read_pin(root, RATINGS)])
 
 
 def unfinished_round(root: Path) -> Outcome | None:
@@ -59,7 +68,12 @@ def unfinished_round(root: Path) -> Outcome | None:
 
 def check_round(root: Path, settings: Settings) -> list[str]:
     """Check now for what would otherwise stop the round only after its training. Returns warnings."""
-    if settings.params.dpo.pairs != ROLLOUT_PAIRS:
+    rounds, given = settings.params.rounds, settings.params.reward.from_
+    if rounds.refresh_reward and given and (given == NO_REWARD or kind_of(given) != "model"):
+        raise InputError(f"rounds.refresh_reward needs a reward model to retrain, and reward.from is {given}.")
+    if rounds.candidate == "ppo" and not settings.params.runs_ppo:
+        raise InputError("rounds.candidate is ppo, but with reward.from: none that stage trains nothing.")
+    if rounds.candidate == "dpo" and settings.params.dpo.pairs != ROLLOUT_PAIRS:
         raise InputError(f"A round trains on answers that it samples, so dpo.pairs has to be {ROLLOUT_PAIRS}.")
     if (tag := tag_of(standing(root).next_number)) in tags(root):
         raise InputError(f"The tag {tag} exists, but not in this checkout's past. Switch to the branch that has it.")
@@ -87,17 +101,17 @@ def require_start(root: Path, params: Params) -> None:
 def too_many_rejections(root: Path, params: Params) -> str | None:
     limit = params.rounds.stop_after_rejections
     last = standing(root).rejected[-limit:]
-    if len(last) < limit or any(outcome.settings != settings_digest(params) for outcome in last):
+    if len(last) < limit or any(outcome.settings != inputs_digest(root, params) for outcome in last):
         return None
     return (
         f"{limit} in a row did not pass the gate (rounds.stop_after_rejections). {tag_of(last[-1].number)} was "
-        f"{last[-1].verdict}. To go on, change a setting or roll back."
+        f"{last[-1].verdict}. To go on, change a setting, add judgements under rounds.refresh_reward, or roll back."
     )
 
 
 def too_few_prompts(root: Path, params: Params) -> str | None:
     now = standing(root)
-    if not (used := used_prompts(root, now.first, now.next_number)):
+    if params.rounds.candidate != "dpo" or not (used := used_prompts(root, now.first, now.next_number)):
         return None
     left = len(fresh_rows(PreparedSplit(root / "data/prepared/prompts", "train"), used, params.seed))
     if left >= params.rollout.prompts:
@@ -114,12 +128,14 @@ def sft_has_changed(root: Path) -> str | None:
     return f"The SFT model is not the one that the earlier rounds started from. {history.NEW_LINE}"
 
 
-def begin_round(root: Path) -> int:
+def begin_round(root: Path, params: Params) -> int:
     """Point the stages at the next round, and return its number."""
     now, document = standing(root), read_yaml(root / ROUND_FILE)
     versioning.pin(root, CHAMPION, now.model)
     versioning.pin(root, PARENT, None if now.champion == SFT else now.model)
     used = used_prompts(root, now.first, now.next_number)
+    if document["round"].get("number", 1) != now.next_number:  # one that was begun keeps the prompts that it had
+        document["round"]["fresh_held_out"] = True
     document["round"].update(
         number=now.next_number,
         parent=SFT_MODEL if now.champion == SFT else PARENT,
@@ -128,29 +144,9 @@ def begin_round(root: Path) -> int:
         used=digest(" ".join(sorted(used))) if used else None,
     )
     write_yaml(root / ROUND_FILE, document)
+    rival = [str(now.next_number), record_id(root / document["round"]["parent"])]
+    write_pin(root, PPO_ROUND, rival if params.rounds.candidate == "ppo" else [])
     return now.next_number
-
-
-def judge_round(root: Path, params: Params) -> Outcome:
-    """Put the candidate to the gate, and write the round's record."""
-    now = standing(root)
-    with (root / "samples/evaluate_dpo.jsonl").open(encoding="utf-8") as lines:
-        checks = judge_candidate([json.loads(line) for line in lines], params.rounds.gate)
-    outcome = Outcome(
-        number=now.next_number,
-        time=datetime.now(UTC).isoformat(timespec="seconds"),
-        promoted=all(check.passed for check in checks),
-        parent=now.champion,
-        checks=checks,
-        metrics=json.loads((root / "metrics/evaluate_dpo.json").read_bytes()),
-        model=locked_outputs(root, "dpo")[CANDIDATE],
-        sft=record_id(root / SFT_MODEL),
-        settings=settings_digest(params),
-    )
-    (folder := root / history.FOLDER / tag_of(outcome.number)).mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(root / ROLLOUT_PAIRS / PROMPTS_FILE, folder / PROMPTS_FILE)
-    history.write_outcome(root, outcome)
-    return outcome
 
 
 def commit_round(root: Path, outcome: Outcome) -> None:
@@ -158,6 +154,7 @@ def commit_round(root: Path, outcome: Outcome) -> None:
     subject = f"{'Promote' if outcome.promoted else 'Reject'} {tag_of(outcome.number)}"
     findings = "\n".join(check.line for check in outcome.checks)
     commit_only(root, _own_files(root), versioning.raw_targets(root), f"{subject}\n\n{findings}")
+    stop_waiting(root)
 
 
 def _commit_of(root: Path, outcome: Outcome) -> str:
@@ -183,6 +180,7 @@ def push_commits(root: Path, remote: str) -> None:
 def choose_champion(root: Path, number: int, new_line: bool = False) -> None:
     """Roll back to a round, whether it was promoted or not, or to the SFT model."""
     unfinished_round(root)
+    stop_waiting(root)
     outcomes = {outcome.number: outcome for outcome in read_outcomes(root)}
     if not outcomes:
         raise InputError("There has been no round yet. `rlhf round` runs one.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..config.yaml_files import read_yaml, write_yaml
 from ..errors import InputError, RunError, first_line
+from ..feedback import log
 from ..rounds.history import Pointer
 from ..storage.access import probing
 from .git import untrack
@@ -33,9 +34,11 @@ def _changed(root: Path, repository: Any, target: str) -> bool:
     return not pointer.exists() or any(each.status() for each in repository.stage.load_one(str(pointer)).outs)
 
 
-def raw_data_is_added(root: Path) -> bool:
-    with open_repository(root) as repository:
-        return not any(_changed(root, repository, target) for target in raw_targets(root))
+def raw_data_stamps(root: Path) -> dict[Path, tuple[int, int]]:
+    """The size and time of each raw file, to notice an edit by. Judgements may come at any time, and are left out."""
+    files = [path for path in (root / RAW).rglob("*") if path.is_file() and not path.is_relative_to(root / log.FOLDER)]
+    data = [path for path in files if path.suffix != ".dvc" and path.name != ".gitignore"]
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in data}
 
 
 def add_raw_data(root: Path) -> None:
@@ -43,7 +46,7 @@ def add_raw_data(root: Path) -> None:
     if missing := [target for target in targets if not (root / target).exists()]:
         raise InputError(f"{missing[0]} is missing. In a fresh clone, run `dvc pull --allow-missing` first.")
     untrack(root, targets)
-    with open_repository(root) as repository:
+    with open_repository(root) as repository, log.no_writing(root):
         repository.scm_context.quiet = True
         if changed := [str(root / target) for target in targets if _changed(root, repository, target)]:
             repository.add(changed, relink=False)

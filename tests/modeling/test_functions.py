@@ -19,7 +19,7 @@ from rlhf_core.modeling.packing import pack
 from rlhf_core.runtime.functions import find_function
 
 
-@pytest.mark.parametrize("name", PREFERENCE_LOSSES)
+@pytest.mark.parametrize("name", [name for name, row in PREFERENCE_LOSSES.items() if not row.unpaired])
 def test_each_row_says_what_its_loss_takes(name):
     function, row = preference_loss(None, Dpo(loss=name))
     assert row.reference == function.takes("reference_chosen", "reference_rejected")

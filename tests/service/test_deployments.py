@@ -9,11 +9,13 @@ import time
 import httpx
 import psutil
 import pytest
-from workspace_kit import command, events, leftovers, metrics, start
+from ruamel.yaml import YAML
+from workspace_kit import command, events, leftovers, metrics, start, write_rows
 
 from rlhf_core.config.files import update_settings
+from rlhf_core.rounds.history import read_outcomes
 from rlhf_core.stages.table import STAGES
-from rlhf_core.workspace.git import tags
+from rlhf_core.workspace.git import git, tags
 
 
 class Serving:
@@ -153,3 +155,25 @@ def test_a_process_worker_runs_the_deployments_of_prefect_yaml(root, prefect_url
     assert worker.process.wait(400) == 0
     assert [api.ended(run) for run in runs] == ["Completed"] and metrics(root, "evaluate_ppo")["prompts"] == 32
     assert api.get("deployments/name/dpo-round/default")["parameters"] == {"workspace": str(root)}
+
+
+def test_judgements_between_scheduled_rounds_change_the_reward_model_until_they_are_retracted(root):
+    def reward_of(tag):
+        lock = YAML(typ="safe").load(git(root, "show", f"{tag}:dvc.lock"))
+        return next(out["md5"] for out in lock["stages"]["reward"]["outs"] if out["path"] == "models/reward")
+
+    update_settings(root, {"rounds.refresh_reward": True})
+    write_rows(root / "new.jsonl", [{"prompt": f"{i}:", "chosen": " ab", "rejected": " aaaaa"} for i in range(30)])
+    serving, _ = serve(root, "--interval", "3")
+    serving.until(lambda: (root / "rounds/round-0001").exists())
+    command(root, "rlhf", "feedback", "add", "new.jsonl", "--labeller", "model-one")
+    serving.until(
+        lambda: (
+            any(outcome.judgements for outcome in read_outcomes(root)) and len(tags(root)) == len(read_outcomes(root))
+        )
+    )
+    changed = max(tags(root))
+    assert changed in command(root, "rlhf", "feedback", "retract", "--labeller", "model-one")
+    serving.until(lambda: max(tags(root)) > changed)
+    serving.stop()
+    assert reward_of("round-0001") == reward_of(max(tags(root))) != reward_of(changed)

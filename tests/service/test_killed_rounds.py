@@ -25,7 +25,7 @@ STEPS = [
     "rlhf_core.workspace.versioning:add_raw_data",
     "rlhf_flows.pipeline:reproduce",
     "rlhf_core.workspace.rounds:begin_round",
-    "rlhf_core.workspace.rounds:judge_round",
+    "rlhf_core.workspace.judging:judge_round",
     "rlhf_core.workspace.git:untrack",  # the champion is replaced, and the commit half made
     "rlhf_core.workspace.rounds:commit_round",
     "rlhf_core.workspace.rounds:push_round",

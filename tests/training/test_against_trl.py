@@ -1,4 +1,7 @@
-"""The losses of GRPO's successors, and their gradients under DeepSpeed, against TRL's own code."""
+"""The losses of GRPO's successors and of KTO, and their gradients under DeepSpeed, against TRL's own code."""
+
+import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +11,12 @@ from tokenizer_kit import tiny_tokenizer
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_core.algorithms.rl_objectives import PolicyGradient
-from rlhf_core.algorithms.selection import rl_function
+from rlhf_core.algorithms.selection import preference_loss, rl_function
+from rlhf_core.config.params import Dpo
 from rlhf_core.config.ppo import Ppo
+from rlhf_core.stages.dpo import summed_log_probs
+from rlhf_core.stages.judged import IS_GOOD
+from rlhf_core.stages.unpaired import unpaired_task
 from rlhf_core.workers.specs import Example, Task
 
 from .test_gradients import assert_gradients_match
@@ -67,3 +74,46 @@ def test_the_loss_and_its_gradient_are_trls(workers, tmp_path, name, ranks, micr
 
     remote = workers.load(save_model(tmp_path / "model"), ranks=ranks, micro_batch_tokens=micro_batch_tokens)
     assert_gradients_match(remote, tiny_model(), algorithm, [GROUPS], tolerance=1e-5)
+
+
+def trl_kto_loss(folder, model, reference, groups, labels):
+    from datasets import Dataset
+    from trl import KTOConfig, KTOTrainer
+
+    options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    config = KTOConfig(str(folder), beta=0.3, desirable_weight=1.5, undesirable_weight=0.7, **options)
+    data = Dataset.from_list([{"prompt": "a", "completion": "b", "label": label} for label in (True, False)])
+    trainer = KTOTrainer(model, reference, config, train_dataset=data, processing_class=tiny_tokenizer())
+    rows = [
+        {
+            "prompt_ids": g.prompt,
+            "completion_ids": g.answers[0],
+            "KL_completion_ids": groups[i - 1].answers[0],
+            "label": x,
+        }
+        for i, (g, x) in enumerate(zip(groups, labels, strict=True))
+    ]
+    loss = trainer._compute_loss(model.eval(), trainer.data_collator(rows), return_outputs=False)
+    assert trainer._metrics["eval"]["kl"][0] > 0.01
+    return loss
+
+
+@pytest.mark.parametrize(("ranks", "micro_batch_tokens"), [(1, 1000), (2, 12)])
+def test_ktos_loss_and_its_gradient_are_trls(workers, tmp_path, ranks, micro_batch_tokens):
+    dpo, labels = Dpo(loss="kto", beta=0.3, good_weight=1.5, bad_weight=0.7), [True, False, False, True, True]
+    remote = workers.load(save_model(tmp_path / "model"), ranks=ranks, micro_batch_tokens=micro_batch_tokens)
+    reference = tiny_model()
+    with torch.no_grad():  # a worse model, so that the KL is above 0
+        reference.get_output_embeddings().weight.mul_(5)
+
+    def by_reference(groups):
+        return np.array([[plain_log_probs(reference, g.prompt, g.answers[0]).sum().item()] for g in groups], np.float32)
+
+    def algorithm(model, groups):
+        records = [SimpleNamespace(group=group, fields={IS_GOOD: x}) for group, x in zip(groups, labels, strict=True)]
+        by_policy = functools.partial(summed_log_probs, remote)
+        task = unpaired_task(preference_loss(None, dpo)[0], dpo, records, by_policy, by_reference, 64)
+        return task, trl_kto_loss(tmp_path / "trl", model, reference, groups, labels)
+
+    groups = random_groups((3, 4), (2, 9), (5, 2), (1, 7), (4, 3))
+    assert_gradients_match(remote, tiny_model(), algorithm, [groups], tolerance=1e-5)

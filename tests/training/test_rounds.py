@@ -48,7 +48,7 @@ def test_each_round_takes_fresh_prompts_starts_from_the_champion_and_is_tagged(t
     assert [(o.promoted, o.parent) for o in (first, second)] == [(True, 0), (True, 1)]
     assert tags(two_rounds) == {"round-0001", "round-0002"}
     assert len(prompts_of(two_rounds, 1) | prompts_of(two_rounds, 2)) == 2 * 48
-    assert second.metrics["champion"]["reward"] == pytest.approx(first.metrics["reward"], abs=1e-4)
+    assert second.metrics["champion"]["reward"] == pytest.approx(first.metrics["reward"], abs=0.3)  # on other prompts
     assert second.metrics["judge"] > first.metrics["judge"] > first.metrics["baseline"]["judge"]
     assert_same_model(two_rounds / "models/champion", two_rounds / "models/dpo")
     assert read_record(two_rounds / "models/parent")["round"] == 1

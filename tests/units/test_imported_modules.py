@@ -2,7 +2,7 @@ import pytest
 
 from rlhf_core.config.params import Params
 from rlhf_core.runtime.imports import local_modules
-from rlhf_core.stages.inputs import PLACEHOLDER
+from rlhf_core.stages.pins import PLACEHOLDER
 from rlhf_core.workspace.links import refresh_links
 
 FILES = {

@@ -1,0 +1,118 @@
+"""The labelling page's server. The browser learns nothing of models, rewards or why a pair is asked."""
+
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
+from fastapi.staticfiles import StaticFiles
+from pydantic import BaseModel, Field
+
+from rlhf_core.errors import RlhfError
+from rlhf_core.feedback.desk import Desk, sides_for
+from rlhf_core.feedback.events import Choice, labeller_name
+from rlhf_core.feedback.index import STATE
+from rlhf_core.feedback.questions import Question
+
+from .markup import code_styles, shown
+
+HERE = Path(__file__).parent
+TOKEN_FILE = f"{STATE}/token"
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+NO_TOKEN = "This address lacks the right token. Use the whole address that `rlhf label` printed."
+CHOICES: dict[str, Choice] = {"left": "first", "right": "second", "tie": "tie", "both_bad": "both_bad", "skip": "skip"}
+
+
+class Person(BaseModel):
+    labeller: Annotated[str, Field(max_length=1000)]
+
+
+class Chosen(Person):
+    pair: Annotated[str, Field(max_length=100)]
+    choice: Literal["left", "right", "tie", "both_bad", "skip"]
+
+
+class Undone(Person):
+    judgement: Annotated[str, Field(max_length=100)]
+
+
+def page_token(root: Path) -> str:
+    """The workspace's token. It outlasts a restart, so that open pages go on working."""
+    path = root / TOKEN_FILE
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(mode=0o600)
+    if not path.read_text().strip():
+        path.write_text(secrets.token_urlsafe(24))
+    return path.read_text().strip()
+
+
+def _pair(labeller: str, question: Question) -> dict[str, Any]:
+    answers = [
+        shown(question.turns()[side][0]) | {"cut_off": not question.finished[side]}
+        for side in sides_for(labeller, question)
+    ]
+    return {"id": question.subject, "prompt": list(map(shown, question.prompt)), "answers": answers}
+
+
+def build_app(root: Path) -> FastAPI:
+    app, desk, token = FastAPI(openapi_url=None), Desk(root), page_token(root).encode()
+
+    @app.middleware("http")
+    async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        is_public = request.scope["path"].startswith("/static/")
+        is_allowed = is_public or secrets.compare_digest(request.query_params.get("token", "").encode(), token)
+        response = await answer(request) if is_allowed else PlainTextResponse(NO_TOKEN, 403)
+        response.headers.update(HEADERS)
+        return response
+
+    @app.exception_handler(RlhfError)
+    def refuse(_: Request, error: Exception) -> Response:
+        return JSONResponse({"detail": str(error)}, 409)
+
+    @app.exception_handler(OSError)
+    def cannot_store(_: Request, error: OSError) -> Response:
+        return JSONResponse({"detail": f"The server cannot store it: {error.strerror}."}, 503)
+
+    @app.get("/")
+    def page() -> Response:
+        return FileResponse(HERE / "page.html")
+
+    @app.get("/static/code.css")
+    def code_css() -> Response:
+        return Response(code_styles(), media_type="text/css")
+
+    @app.post("/api/next")
+    def next_pair(person: Person) -> dict[str, Any]:
+        name = labeller_name(person.labeller)
+        turn = desk.next_turn(name)
+        progress = {"done": turn.done, "total": turn.total, "own": turn.own}
+        return {"pair": turn.question and _pair(name, turn.question), "last": turn.last, **progress}
+
+    @app.post("/api/choose")
+    def choose(chosen: Chosen) -> dict[str, Any]:
+        desk.choose(labeller_name(chosen.labeller), chosen.pair, CHOICES[chosen.choice])
+        return next_pair(chosen)
+
+    @app.post("/api/undo")
+    def undo(undone: Undone) -> dict[str, Any]:
+        desk.undo(labeller_name(undone.labeller), undone.judgement)
+        return next_pair(undone)
+
+    app.mount("/static", StaticFiles(directory=HERE / "static"))
+    return app
+
+
+def serve(root: Path, listener: socket.socket) -> None:
+    # The access log would hold the token.
+    config = uvicorn.Config(build_app(root), log_level="warning", access_log=False, ws="none")
+    uvicorn.Server(config).run([listener])

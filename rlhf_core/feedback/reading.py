@@ -1,0 +1,171 @@
+"""Judgements from a user's file: pairs in any shape that preference data has, and single ratings."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..config.data import Source
+from ..datasets.columns import CANDIDATE, NAMES, Plan, found, normalised
+from ..datasets.containers import file_rows
+from ..datasets.labels import TIES, better_first, label_text
+from ..datasets.messages import is_blank, text_of
+from ..datasets.reading import flaw
+from ..datasets.roles import plan_columns
+from ..datasets.row_values import RowValues
+from ..datasets.rows import BadRow, Example, LeftOut, Notices, Row, WrongColumns, excerpt
+from ..datasets.shapes import Shapes
+from ..errors import InputError
+from .events import ANONYMOUS, Choice, Judgement, digest, key_of, labeller_name, subject_of
+from .label_studio import plain_rows
+from .questions import Question
+
+_LABELLERS = ("labeller", "labeler", "annotator", "rater")
+_RATINGS = (*NAMES["label"], "rating", "thumbs")
+_SIDES = {"left": "first", "first": "first", "right": "second", "second": "second"}
+_BOTH_BAD = ("both_bad", "neither", "tie_(bothbad)")
+_THUMBS: dict[Choice, tuple[str, ...]] = {
+    "good": ("true", "1", "+1", "yes", "good", "up", "thumbs_up", "positive", "👍"),
+    "bad": ("false", "0", "-1", "no", "bad", "down", "thumbs_down", "negative", "👎"),
+}
+
+
+def _column(values: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
+    """The first of these columns that has a value, or else the first that is there."""
+    there = [key for name in names for key in values if normalised(key) == normalised(name)]
+    return next((key for key in there if not is_blank(values[key])), next(iter(there), None))
+
+
+class Reader:
+    def __init__(self, source: Source, labeller: str | None, asked: Mapping[str, Question]) -> None:
+        self.source, self.mapping, self.labeller, self.asked = source, source.columns, labeller, asked
+        self.pairs = Shapes("preference", self.mapping)
+        self.singles = Shapes("sft", self.mapping.model_copy(update={"label": None}))
+        self.left_out: Counter[str] = Counter()
+        self._plans: dict[tuple[str, ...], Plan | WrongColumns] = {}
+
+    def _pair_plan(self, keys: tuple[str, ...]) -> Plan | WrongColumns:
+        if keys not in self._plans:
+            try:
+                self._plans[keys] = plan_columns(keys, "preference", self.mapping)
+            except WrongColumns as problem:
+                self._plans[keys] = problem
+        return self._plans[keys]
+
+    def _compared(self, row: Row, plan: Plan) -> tuple[Example, Choice]:
+        """Read two answers and a label. The answers stay in the file's order, in which they were shown."""
+        cells, roles = RowValues(plan, row.values, row.cells), plan.roles
+        if is_blank(cells.raw("label")):
+            raise LeftOut("not_judged")
+        label = label_text(text_of(cells.raw("label"), str(roles["label"])))
+        choice: Choice
+        if label == "skip":
+            raise LeftOut("not_judged")
+        if label in (*TIES, *_BOTH_BAD, *map(label_text, self.mapping.tie)):
+            choice = "both_bad" if label in _BOTH_BAD else "tie"
+        elif label in _SIDES and not self.mapping.first_wins:
+            choice = "first" if _SIDES[label] == "first" else "second"
+        else:
+            choice = "first" if better_first(cells, self.mapping, self.pairs.labels)[0] == "first" else "second"
+        return self.pairs.in_order(cells), choice
+
+    def _thumb(self, value: Any, column: str) -> Choice:
+        if is_blank(value):
+            raise LeftOut("not_judged")
+        mapped: dict[Choice, tuple[str, ...]] = {"good": self.mapping.first_wins, "bad": self.mapping.second_wins}
+        label = label_text(str(value))
+        if label in map(label_text, self.mapping.tie):
+            raise LeftOut("neutral")
+        for choice, words in (mapped if self.mapping.first_wins else _THUMBS).items():
+            if label in map(label_text, words):
+                return choice
+        raise BadRow(
+            f"whether {excerpt(value)} means good or bad would be a guess. List the values with --column "
+            "first_wins=VALUE for good, second_wins=VALUE for bad and tie=VALUE for neither",
+            column,
+        )
+
+    def _rated(self, row: Row, column: str) -> tuple[Example, Choice]:
+        """Read one answer and its rating. In a conversation, the answer is what follows the user's last turn."""
+        choice = self._thumb(row.values[column], column)
+        rest = {key: x for key, x in row.values.items() if key != column and not is_blank(x)}
+        example = self.singles.understand(row._replace(values=rest))[0]
+        turns = example.prompt + example.answers[0]
+        start = max([len(example.prompt), *(at + 1 for at, turn in enumerate(turns) if turn["role"] == "user")])
+        return replace(example, prompt=turns[:start], answers=[turns[start:]]), choice
+
+    def _understood(self, row: Row) -> tuple[Example, Choice, bool]:
+        """Returns what was judged, the choice, and whether the answers are in the order shown."""
+        values = row.values
+        filled = tuple(key for key in values if not is_blank(values[key]))
+        # A table that mixes shapes has the other shapes' columns, left empty.
+        if isinstance(self._pair_plan(filled), Plan):
+            row = row._replace(values={key: values[key] for key in filled})
+        plan = self._pair_plan(tuple(row.values))
+        rating = _column(values, (self.mapping.label,) if self.mapping.label else _RATINGS)
+        halves = (*NAMES["chosen"], *NAMES["rejected"], *NAMES["responses"])
+        is_pair = self.mapping.first or any(
+            normalised(k) in halves or CANDIDATE.fullmatch(normalised(k)) for k in filled
+        )
+        if rating and not is_pair:
+            return *self._rated(row, rating), False
+        if isinstance(plan, WrongColumns):
+            wanted = "`chosen` and `rejected`, two answers and a `label`, or one answer and a `label`"
+            raise plan if is_pair else WrongColumns(f"a judgement needs {wanted}. {found(list(values))}")
+        if "first" in plan.roles:
+            return *self._compared(row, plan), True
+        return self.pairs.understand(row)[0], "first", False
+
+    def _labeller_of(self, values: Mapping[str, Any]) -> str:
+        column = _column(values, _LABELLERS)
+        if column is None or is_blank(values[column]):
+            return self.labeller or ANONYMOUS
+        try:
+            return labeller_name(text_of(values[column], column))
+        except InputError as error:
+            raise BadRow(str(error).rstrip("."), column) from None
+
+    def _judgement(self, row: Row) -> Judgement:
+        example, choice, as_shown = self._understood(row)
+        labeller, keys = self._labeller_of(row.values), [key_of(answer) for answer in example.answers]
+        subject = subject_of(example.prompt, example.answers)
+        verdict = {"first": keys[0], "second": keys[-1]}.get(choice, choice)
+        id_ = digest(labeller, subject, verdict)
+        if question := self.asked.get(subject):
+            order = (0, 1) if key_of(question.turns()[0]) == keys[0] else (1, 0)
+            return question.judgement(id_, labeller, order, choice).model_copy(update={"as_shown": as_shown})
+        if reason := flaw(example):
+            raise LeftOut(reason)
+        return Judgement(
+            kind="pair" if len(keys) == 2 else "rating",
+            id=id_,
+            labeller=labeller,
+            prompt=example.prompt,
+            tools=example.tools,
+            answers=example.answers,
+            choice=choice,
+            as_shown=as_shown,
+        )
+
+    def _of_row(self, row: Row) -> Iterator[Judgement]:
+        if isinstance(row.values, BadRow):
+            raise row.values
+        if not isinstance(row.values, dict):
+            raise BadRow(f"a row must be an object with named fields, not {excerpt(row.values)}")
+        for values in plain_rows(row.values, self.mapping.label):
+            try:
+                if isinstance(values, LeftOut):
+                    raise values
+                yield self._judgement(row._replace(values=values))
+            except LeftOut as reason:
+                self.left_out[str(reason)] += 1
+
+    def read(self, path: Path, notices: Notices) -> Iterator[Judgement]:
+        for row in file_rows(path, self.source.path, self.source, notices):
+            try:
+                yield from self._of_row(row)
+            except BadRow as problem:
+                raise InputError(f"{problem.at(f'{self.source.path}, {row.place}')}. Nothing was added.") from None
+        if self.pairs.labels == {"1"}:
+            notices.warn("Every label is 1, which is read as naming the answer whose column ends in 1.")

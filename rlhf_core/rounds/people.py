@@ -1,0 +1,83 @@
+"""The gate's question to people: is the candidate better than the champion?"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..config.params import Gate
+from ..datasets.prepared import Record
+from ..feedback.events import key_of
+from ..feedback.index import open_index
+from ..feedback.questions import VERDICT, Batch, Question, read_batch, write_batch
+from ..feedback.statistics import share
+from .gate import Check
+from .history import standing
+
+#: More pairs are offered than are needed, since people skip some.
+SPARE = 2
+
+
+class Waiting(Exception):
+    """The round cannot end until people have compared more pairs."""
+
+
+def is_waiting(root: Path) -> bool:
+    batch = read_batch(root / VERDICT)
+    return batch is not None and batch.round == standing(root).next_number
+
+
+def stop_waiting(root: Path) -> None:
+    (root / VERDICT).unlink(missing_ok=True)
+
+
+def _questions(rows: Sequence[Mapping[str, Any]], prompts: Sequence[Record], model: str) -> list[Question]:
+    """A question for each prompt on which the first answers of the two models differ."""
+    questions = {}
+    for record, row in zip(prompts, rows[:: len(rows) // len(prompts)], strict=True):
+        new, old = row["policy"], row.get("champion", row["baseline"])
+        if new["text"].split() != old["text"].split():
+            question = Question(
+                prompt=record.prompt,
+                tools=record.tools,
+                answers=(new["text"], old["text"]),
+                finished=(new["finished"], old["finished"]),
+                rewards=None if None in (new["reward"], old["reward"]) else (new["reward"], old["reward"]),
+                purpose="gate",
+                model=model,
+            )
+            questions[question.subject] = question
+    return list(questions.values())
+
+
+def _wins(root: Path, questions: Sequence[Question]) -> list[float]:
+    """For each pair that has been judged, the share of its judges who prefer the candidate. A tie is half."""
+    candidates = {question.subject: key_of(question.turns()[0]) for question in questions}
+    votes = defaultdict(list)
+    with open_index(root) as index:
+        for row in index.on_subjects(candidates):
+            if row["choice"] != "skip":
+                is_won = row["verdict"] == candidates[row["subject"]]
+                votes[row["subject"]].append(0.5 if row["verdict"] is None else float(is_won))
+    return [sum(own) / len(own) for own in votes.values()]
+
+
+def people_check(
+    root: Path, rows: Sequence[Mapping[str, Any]], prompts: Sequence[Record], model: str, gate: Gate
+) -> Check:
+    """Ask people about the evaluation's answers. Raises `Waiting` until enough of the pairs are judged."""
+    assert gate.people
+    questions = _questions(rows, prompts, model)[: SPARE * gate.people]
+    if not questions:
+        return Check(name="people", passed=False, value=0.5, finding="the two models' answers are all the same")
+    wins, needed = _wins(root, questions), min(gate.people, len(questions))
+    if len(wins) < needed:
+        write_batch(
+            root / VERDICT, Batch(model=model, size=needed, questions=questions, round=standing(root).next_number)
+        )
+        raise Waiting(f"people have compared {len(wins)} of the {needed} pairs that its gate needs")
+    found = share(sum(wins), len(wins))
+    (low, high), passed = found["interval"], found["share"] > gate.min_people_win_rate
+    finding = f"people prefer it in {found['share']:.0%} of {len(wins)} pairs, 95% interval {low:.0%} to {high:.0%}"
+    finding += "" if passed else f" (must be above {gate.min_people_win_rate:.0%})"
+    return Check(name="people", passed=passed, value=found["share"], low=low, high=high, finding=finding)

@@ -1,0 +1,79 @@
+"""People's judgements as training rows: those that a pin lists."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..datasets import selection
+from ..datasets.chat import Renderer
+from ..datasets.prepared import PreparedSplit, Record, write_rows, write_splits
+from ..datasets.reading import Account
+from ..datasets.rows import Example
+from ..datasets.tokenising import Tokeniser
+from ..feedback.events import Judgement
+from ..feedback.index import open_index
+from .context import Context
+from .pins import JUDGED_PAIRS, read_pin
+
+#: The field of a single answer's row that holds its rating.
+IS_GOOD = "is_good"
+BATCH_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Judged:
+    train: PreparedSplit
+    held_out: PreparedSplit
+    #: How many of the training rows are good single answers.
+    good: int
+
+
+def _examples(judgement: Judgement) -> list[Example]:
+    """A pair with the better answer first, or each answer that is rated."""
+    prompt, answers, tools = judgement.prompt, judgement.answers, judgement.tools
+    if (winner := judgement.winner) is not None:
+        return [Example(prompt, [answers[winner], answers[1 - winner]], tools)]
+    return [Example(prompt, [answer], tools, {IS_GOOD: judgement.choice == "good"}) for answer in answers]
+
+
+def judged_rows(context: Context, pin: str, renderer: Renderer) -> Judged:
+    """Tokenise the pinned judgements. Pairs are held out by their prompts, as all data is. Ratings are not."""
+    settings, account = context.params.data, Account()
+    tokeniser, ids = Tokeniser(renderer, settings, account), read_pin(context.root, pin)
+    share = settings.held_out if pin == JUDGED_PAIRS else 0
+    is_held_out, is_good = [], []
+
+    def records() -> Iterator[Record]:
+        context.report.phase("tokenising judgements", len(ids), "rows")
+        with open_index(context.root) as index:
+            judgements = index.read(ids)
+            while part := list(itertools.islice(judgements, BATCH_ROWS)):
+                batch = [(0, f"the judgement {each.id}", example) for each in part for example in _examples(each)]
+                for _, record in tokeniser.records(batch):
+                    is_held_out.append(selection.hashes(Example(record.prompt))[1] < share * 2**64)
+                    is_good.append(record.fields.get(IS_GOOD, False))
+                    yield record
+                context.report.advance(len(part))
+
+    folder = context.folder(f".judged/{pin}")
+    write_rows(folder, records() if ids else ())
+    held_out = np.array(is_held_out, dtype=bool)
+    write_splits(folder, np.flatnonzero(~held_out), np.flatnonzero(held_out))
+    for line in account.drops():
+        context.report.warn(f"judgements: dropped {line}.")
+    if cut := sum(tokeniser.cut.values()):
+        context.report.note(f"judgements: {cut:,} prompts or answers were cut to fit data.max_length.")
+    return Judged(PreparedSplit(folder, "train"), PreparedSplit(folder, "held_out"), sum(is_good))
+
+
+def learnt_from(context: Context, pin: str) -> dict[str, Any]:
+    """For a model's record: how many of each labeller's judgements the stage was given."""
+    if not (ids := set(read_pin(context.root, pin))):
+        return {}
+    with open_index(context.root) as index:
+        counts = Counter(name for id_, name in index.rows("SELECT id, labeller FROM judgements") if id_ in ids)
+    return {"judgements": dict(sorted(counts.items()))}

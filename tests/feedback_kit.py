@@ -1,0 +1,49 @@
+"""Pairs to judge without a model that samples them, and programs that stand in for people."""
+
+import itertools
+
+from rlhf_core.feedback.desk import Desk, sides_for
+from rlhf_core.feedback.index import open_index
+from rlhf_core.feedback.questions import Batch, Question, next_batch_file, write_batch
+from rlhf_core.feedback.statistics import status
+from rlhf_core.storage.lineage import record_id
+
+
+def question(prompt, *answers, **details):
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    details = {"finished": (True, True), "rewards": (1.0, 0.0), "purpose": "random", "model": "secret-model"} | details
+    return Question(prompt=turns, answers=answers, **details)
+
+
+def numbered(count, **details):
+    return [question(f"Question {n}?", f"good {n}", f"bad {n}", **details) for n in range(count)]
+
+
+def ask(root, questions):
+    """Store a batch as if the SFT model had answered, so that `rlhf label` samples none."""
+    (sft := root / "models/sft").mkdir(parents=True, exist_ok=True)
+    if not (sft / "config.json").exists():
+        (sft / "config.json").write_text("{}")
+        (sft / "rlhf.json").write_text('{"format": 1}')
+    write_batch(root / next_batch_file(root), Batch(model=record_id(sft), size=len(questions), questions=questions))
+
+
+def label(root, labeller, score, count=None):
+    """Judge pairs as the page does, preferring the answer with the higher `score`. Returns how many."""
+    desk = Desk(root)
+    for done in itertools.count():
+        if done == count or (asked := desk.next_turn(labeller).question) is None:
+            return done
+        left, right = (score(asked.answers[side]) for side in sides_for(labeller, asked))
+        desk.choose(labeller, asked.subject, "tie" if left == right else "first" if left > right else "second")
+
+
+def stored(root):
+    """The judgements that stand, oldest first."""
+    with open_index(root) as index:
+        return list(index.read(index.column("SELECT id FROM live ORDER BY time")))
+
+
+def counts(root):
+    with open_index(root) as index:
+        return status(index)

@@ -1,0 +1,202 @@
+"""Choosing pairs, storing judgements, reading them from files, and counting them."""
+
+import csv
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from feedback_kit import ask, counts, label, numbered, question, stored
+from typer.testing import CliRunner
+
+import rlhf_flows
+from rlhf_core.config.files import build_settings
+from rlhf_core.config.params import Feedback
+from rlhf_core.errors import InputError
+from rlhf_core.feedback import index, log
+from rlhf_core.feedback.choosing import choose_pairs
+from rlhf_core.feedback.desk import Desk, sides_for
+from rlhf_core.rounds.doubts import doubts
+from rlhf_core.rounds.gate import Check
+from rlhf_core.stages.pins import JUDGED_PAIRS, RATINGS, read_pin
+from rlhf_core.workspace.judgements import take_in
+from rlhf_flows.cli import build_app
+
+
+@pytest.fixture(scope="module")
+def blank(tmp_path_factory):
+    return rlhf_flows.init(tmp_path_factory.mktemp("feedback") / "workspace", blank=True)
+
+
+@pytest.fixture
+def root(blank, tmp_path, monkeypatch):
+    monkeypatch.chdir(copy := shutil.copytree(blank, tmp_path / "workspace", symlinks=True))
+    return copy
+
+
+def rlhf(*arguments):
+    return CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False).output
+
+
+def add(root, rows, *options, name="rows.jsonl"):
+    with (root / name).open("w", newline="", encoding="utf-8-sig" if name.endswith("csv") else "utf-8") as file:
+        if name.endswith("csv"):
+            table = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
+            table.writeheader()
+            table.writerows(rows)
+        else:
+            file.write(json.dumps(rows) if name.endswith("json") else "\n".join(map(json.dumps, rows)))
+    return rlhf("feedback", "add", name, *options)
+
+
+def verdicts(root):
+    return [each.choice if each.winner is None else each.answers[each.winner][0]["content"] for each in stored(root)]
+
+
+def is_good(text):
+    return "good" in text
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.csv"])
+def test_pairs_and_ratings_share_a_file_and_count_once(root, name):
+    rows = [
+        {"prompt": "p", "chosen": "é, yes", "rejected": "no", "labeller": "model-one"},
+        {"prompt": "q", "completion": "fine", "label": True, "labeller": "model-two"},
+        {"prompt": "q", "completion": "poor", "label": False},
+    ]
+    assert "Added 1 pairs and 2 ratings" in add(root, rows, name=name)
+    assert "Added 0 pairs and 0 ratings" in add(root, rows[::-1], name="again.jsonl")
+    found = json.loads(rlhf("feedback", "status", "--json"))
+    assert (found["pairs"], found["ratings"], set(found["labellers"])) == (
+        1,
+        2,
+        {"model-one", "model-two", "anonymous"},
+    )
+    assert sorted(verdicts(root)) == ["bad", "good", "é, yes"]
+
+
+def test_label_studios_exports_are_read_with_their_annotators(root):
+    def annotation(person, side, **more):
+        result = {"from_name": "pick", "to_name": "a,b", "type": "pairwise", "value": {"selected": side}}
+        return {"completed_by": person, "result": [result], **more}
+
+    data = {"prompt": "p", "answer1": "one", "answer2": "two"}
+    annotations = [annotation(1, "right"), annotation({"id": 2}, "left"), annotation(3, "left", was_cancelled=True)]
+    add(root, [{"id": 1, "data": data, "annotations": annotations}, {"data": data, "annotations": []}], name="all.json")
+    assert sorted((each.labeller, each.choice) for each in stored(root)) == [("1", "second"), ("2", "first")]
+    flat = {**data, "id": 1, "annotator": 1, "annotation_id": 7, "lead_time": 2.5}
+    assert "Added 0 pairs" in add(root, [flat | {"pick": {"selected": "right"}}], name="min.json")
+    assert "Added 1 pairs" in add(root, [flat | {"pick": '[{"selected": "left"}]', "annotator": 4}], name="all.csv")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "q", "completion": "a", "label": 3}, "line 2.*good or bad would be a guess"),
+        ({"prompt": "q", "completion": "a"}, "line 2.*a judgement needs"),
+        ({"prompt": "q", "chosen": "a"}, "line 2"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b", "labeller": "x" * 200}, "line 2"),
+    ],
+)
+def test_a_bad_row_is_named_and_nothing_is_added(root, row, message):
+    with pytest.raises(InputError, match=message):
+        add(root, [{"prompt": "p", "chosen": "a", "rejected": "b"}, row])
+    assert not stored(root) and not list((root / log.FOLDER).glob(".*jsonl"))
+
+
+def test_exported_pairs_come_back_with_what_was_hidden(root):
+    ask(root, numbered(6))
+    rlhf("label", "--export", "pairs.json")
+    rows = json.loads((root / "pairs.json").read_text())
+    assert {key for row in rows for key in row} == {"prompt", "answer_a", "answer_b"}
+    add(root, [row | {"winner": "a" if is_good(row["answer_a"]) else "b"} for row in rows], name="back.csv")
+    assert all(map(is_good, verdicts(root))) and counts(root)["reward_agreement"]["of"] == 6
+
+
+def test_status_finds_each_bias_and_who_has_it(root):
+    asked = [question(f"{n}", f"good {n}", f"a bad, long one {n}", wanted=3) for n in range(60)]
+    ask(root, [*asked, question("close", "good", "bad", purpose="unsure", rewards=(0.0, 0.1))])
+    label(root, "model-true", is_good)
+    label(root, "model-long", len)
+    for each in asked:
+        Desk(root).choose("model-left", each.subject, "first")
+    found = counts(root)
+    true, long, left = (found["labellers"][f"model-{name}"] for name in ("true", "long", "left"))
+    assert (true["reward_agreement"]["share"], true["reward_agreement"]["of"]) == (1, 60)
+    assert (true["reward_agreement_when_unsure"]["share"], long["reward_agreement"]["share"]) == (0, 0)
+    assert long["longer_preferred"]["share"] == left["first_preferred"]["share"] == 1
+    assert true["first_preferred"]["interval"][0] < 0.5 < true["first_preferred"]["interval"][1]
+    # Of each pair's three comparisons, one agrees: whoever always takes the left sides with one of the other two.
+    assert (found["agreement"]["of"], found["agreement"]["share"]) == (180, pytest.approx(1 / 3))
+    assert "Two people agree: 33% of 180" in rlhf("feedback", "status")
+
+
+def test_a_retraction_empties_the_pins_blocks_the_name_and_can_be_undone(root):
+    ask(root, [*numbered(3), question("held out", "good", "bad", purpose="gate")])
+    label(root, "model-one", is_good)
+    add(root, [{"prompt": "q", "completion": "a", "label": 1}], "--labeller", "model-one")
+    take_in(root, kto := build_settings({"dpo.loss": "kto"}).params)
+    assert [len(read_pin(root, pin)) for pin in (JUDGED_PAIRS, RATINGS)] == [3, 1]
+    assert "No model has learnt" in rlhf("feedback", "retract", "--labeller", "model-one")
+    assert not read_pin(root, JUDGED_PAIRS) and not take_in(root, kto) and counts(root)["pairs"] == 0
+    with pytest.raises(InputError, match="were retracted"):
+        label(root, "model-one", is_good)
+    with pytest.raises(InputError, match="nearest names are: model-one"):
+        rlhf("feedback", "retract", "--labeller", "model-1")
+    rlhf("feedback", "retract", "--labeller", "model-one", "--undo")
+    assert len(read_pin(root, JUDGED_PAIRS)) == 3
+
+
+def test_the_index_follows_the_files_whatever_happens_to_them(root):
+    ask(root, numbered(4))
+    label(root, "model-one", is_good, count=3)
+    (file,) = (root / log.FOLDER).glob("*.jsonl")
+    lines = file.read_bytes().splitlines(keepends=True)
+    file.write_bytes(lines[0] + lines[1] + lines[2][:40])  # the power failed
+    assert len(stored(root)) == 2 and label(root, "model-one", is_good) == 2
+    (root / index.FILE).unlink()
+    assert verdicts(root) == [f"good {number}" for number in range(4)]
+    file.write_bytes(lines[0].replace(b'"format":1', b'"format":2'))
+    with pytest.raises(InputError, match="format 2"):
+        stored(root)
+    file.write_text('{"prompt": "p", "chosen": "a", "rejected": "b"}\n')
+    with pytest.raises(InputError, match="give it to `rlhf feedback add`"):
+        stored(root)
+
+
+def test_a_skipped_pair_goes_to_someone_else_and_sides_are_a_coin_toss(root):
+    ask(root, asked := numbered(200))
+    desk = Desk(root)
+    desk.choose("model-one", asked[0].subject, "skip")
+    assert [desk.next_turn(name).question for name in ("model-one", "model-two")] == [asked[1], asked[0]]
+    assert 75 < sum(sides_for("model-one", each)[0] for each in asked) < 125
+
+
+def test_most_pairs_are_the_closest_and_the_random_ones_ignore_the_reward():
+    texts = [["a", "b", "c"]] * 200
+    one, other = (np.random.default_rng(seed).normal(size=(200, 3)) for seed in range(2))
+    chosen, again = (choose_pairs(texts, rewards.tolist(), Feedback(pairs=100), [0]) for rewards in (one, other))
+    assert Counter(each.purpose for each in chosen) == {"random": 25, "unsure": 75}
+    assert len({each.prompt for each in chosen}) == 100 and sum(each.wanted == 2 for each in chosen) == 10
+    assert [each for each in chosen if each.purpose == "random"] == [each for each in again if each.purpose == "random"]
+    gaps = [np.ptp(one[each.prompt, each.answers]) for each in chosen if each.purpose == "unsure"]
+    assert sorted(gaps) == pytest.approx(np.sort(np.diff(np.sort(one[25:])).min(1))[:75])
+    unscored = choose_pairs([["a", "a ", ""], ["a", "b", "c"]], [[None] * 3] * 2, Feedback(), [0])
+    assert [(each.prompt, each.purpose) for each in unscored] == [(1, "random")]
+
+
+@pytest.mark.parametrize(
+    ("gain", "judge", "people", "agreement", "expected"),
+    [
+        (1, 0.6, 0.7, 0.8, None),
+        (-1, 0.1, 0.1, 0.1, None),
+        (1, 0.4, 0.7, 0.8, "the judge's mean fell from 0.5 to 0.4"),
+        (1, None, 0.3, 0.8, "people prefer the candidate in only 30%"),
+        (1, 0.6, 0.7, 0.4, "agreed with people on only 40%"),
+    ],
+)
+def test_a_rise_in_reward_is_doubted_when_others_disagree(gain, judge, people, agreement, expected):
+    checks = [Check(name=name, passed=True, value=x, finding="") for name, x in (("reward", gain), ("people", people))]
+    found = list(doubts(checks, {"judge": judge, "baseline": {"judge": 0.5}}, {"share": agreement, "of": 50}))
+    assert [expected in text for text in found] == ([True] if expected else [])
