@@ -2,8 +2,8 @@
 
     python benchmarks/recipe_against_trl.py WORKSPACE FOLDER
 
-It gets the same model, reward, prompts in the same order, samples and optimiser. FOLDER becomes a copy of the
-workspace, with TRL's model as `models/ppo`.
+It gets the same model, reward, prompts in the same order, samples, precision and optimiser. FOLDER becomes a copy
+of the workspace, with TRL's model as `models/ppo`.
 """
 
 import json
@@ -20,6 +20,7 @@ from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.stages.drawing import PROMPTS
 from rlhf_core.stages.fitting import endless_slice
 from rlhf_core.storage.journal import Journal
+from rlhf_core.storage.lineage import read_record
 
 #: Answers in one forward pass.
 MICRO_BATCH = 16
@@ -41,7 +42,7 @@ def train_with_trl(root: Path) -> float:
     config = GRPOConfig(
         str(root / "trl"),
         use_cpu=True,
-        bf16=False,
+        bf16=read_record(root / "models/ppo")["precision"] == "bf16",
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
         per_device_train_batch_size=MICRO_BATCH,

@@ -53,7 +53,8 @@ def status(index: Index) -> dict[str, Any]:
     # The + keeps SQLite from going by the index, which is slower than reading the table in its order.
     for row in index.rows(f"SELECT labeller, {', '.join(columns)} FROM live GROUP BY +labeller"):
         values = dict(row)
-        sums[values.pop("labeller")] = Counter(values)
+        labeller = values.pop("labeller")
+        sums[labeller] = Counter(values)
     for labeller, agreeing, compared in index.rows(_AGREEMENT):
         sums[labeller].update(agreement=agreeing, agreement_of=compared)
     everyone: Counter[str] = sum(sums.values(), Counter())
