@@ -9,16 +9,23 @@ import pytest
 
 
 class Mirror(BaseHTTPRequestHandler):
+    def commit(self, model, revision, file):
+        """The branch of a model named `moving` is at a new commit once its config has been fetched."""
+        moved = model.endswith("/moving") and model in self.server.fetched
+        if self.command == "GET" and file == "config.json":
+            self.server.fetched.add(model)
+        return hashlib.sha1(f"{model}{moved or ''}".encode()).hexdigest() if revision == "main" else revision
+
     def do_HEAD(self):
-        wanted = re.fullmatch(r"/([^/]+/[^/]+)/resolve/main/([^?]+)", self.path)
+        wanted = re.fullmatch(r"/([^/]+/[^/]+)/resolve/(main|[0-9a-f]{40})/([^?]+)", self.path)
         exists = wanted and (self.server.models / wanted[1]).is_dir()
-        file = exists and self.server.models / wanted[1] / wanted[2]
+        file = exists and self.server.models / wanted[1] / wanted[3]
         content = file.read_bytes() if file and file.is_file() else None
         if content == b"forbidden":
             return self.send_error(403)
         self.send_response(404 if content is None else 200)
         if exists:
-            self.send_header("X-Repo-Commit", hashlib.sha1(wanted[1].encode()).hexdigest())
+            self.send_header("X-Repo-Commit", self.commit(*wanted.groups()))
         if content is not None:
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
         elif wanted:
@@ -39,6 +46,7 @@ def mirror(tmp_path_factory):
     """Save models under `mirror.models`, by their names on the hub, and run commands with `mirror.environment`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.models = tmp_path_factory.mktemp("mirror")
+        server.fetched = set()
         server.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path_factory.mktemp("hub-cache")),

@@ -21,6 +21,8 @@ FALLEN = 0.3
 KL_PER_TOKEN, KL_PER_ANSWER = 1.0, 20.0
 #: A rise in `sameness` or `repetition` that no task explains.
 RISEN = 0.3
+#: Above this `sameness`, nearly every prompt gets the same answer. A task with two right answers gives 0.5.
+ONE_ANSWER = 0.85
 #: Shorter answers have too few trigrams for `repetition` to mean anything.
 REPEATING_LENGTH = 10
 #: A sign began when its figure left the start for good, by this share of the way to where it is now.
@@ -45,7 +47,8 @@ class Trend:
     @property
     def is_harmed(self) -> bool:
         noise = 2 * self.first["reward_std"] / math.sqrt(self.ppo.rollout_batch_size)
-        return not self.has_risen("reward", noise) or self.has_risen("sameness")
+        ignores_prompts = self.now["sameness"] > ONE_ANSWER and self.has_risen("sameness")
+        return ignores_prompts or not self.has_risen("reward", noise)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Downloading a model from the Hugging Face hub.
 
-Each file is asked for by name, as `from_pretrained` does, because some mirrors serve files but no listing.
+Each file is asked for by name, as `from_pretrained` does, because some mirrors serve files but no listing. A branch can
+move between two requests. The file then lands in another commit's folder, and is asked for again at the first commit.
 """
 
 import functools
@@ -41,15 +42,19 @@ def _download_tokenizer_and_code(name: str, revision: str, folder: Path) -> None
         for module in {each.partition(".")[0] for each in classes if isinstance(each, str) and "--" not in each}:
             get_cached_module_file(name, f"{module}.py", revision=revision)
     was_cached = any(folder.glob("tokenizer*"))
-    AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=code_is_trusted())
+    for wanted in (revision, folder.name):
+        AutoTokenizer.from_pretrained(name, revision=wanted, trust_remote_code=code_is_trusted())
+        if any(folder.glob("tokenizer*")):
+            break
     _fetch_if_there(name, revision, folder, was_cached, "generation_config.json")  # it names stop tokens
 
 
 def _fetch(name: str, revision: str, folder: Path, file: str) -> None:
     from huggingface_hub import hf_hub_download
 
-    if not (folder / file).exists():
-        hf_hub_download(name, file, revision=revision)
+    for wanted in (revision, folder.name):
+        if not (folder / file).exists():
+            hf_hub_download(name, file, revision=wanted)
 
 
 def _fetch_if_there(name: str, revision: str, folder: Path, was_cached: bool, file: str) -> bool:

@@ -56,6 +56,7 @@ def test_a_model_arrives_with_all_that_it_needs_and_no_more_and_then_loads_offli
     wanted = dict.fromkeys(expected, "weights")
     assert "model.safetensors.index.json" in expected["org/shards"] and "chat_template.jinja" in expected["org/chat"]
 
+    moving = names(save_model(org / "moving"))
     save_model(org / "planned")
     (org / "adapter").mkdir()
     (org / "adapter/adapter_config.json").write_text("{}")
@@ -63,6 +64,7 @@ def test_a_model_arrives_with_all_that_it_needs_and_no_more_and_then_loads_offli
     found = find(
         wanted | {"org/planned": "config"} | dict.fromkeys(["org/adapter", "org/gone", "org/partly"], "weights")
     )
+    assert find({"org/moving": "weights"}) == {"org/moving": moving}
     assert "the hub did not give it" in found.pop("org/partly")
     assert found.pop("org/planned") == ["config.json"]
     assert "only a LoRA adapter" in found.pop("org/adapter")

@@ -40,8 +40,9 @@ def test_a_slow_slide_began_long_before_its_alarm_and_a_blip_is_no_beginning():
     assert alarms({}, {"entropy": 0.5}, *slide)["entropy"].began == 7
 
 
-def test_learning_short_right_answers_is_no_collapse():
-    assert not alarms({}, *[{"reward": 0.9, "entropy": 0.1, "length": 4, "kl": 9, "sameness": 0.02}] * 5)
+@pytest.mark.parametrize("same", [0.02, 0.5, 0.7])
+def test_learning_short_right_answers_is_no_collapse_however_few_there_are(same):
+    assert not alarms({}, *[{"reward": 0.9, "entropy": 0.1, "length": 4, "kl": 9, "sameness": same}] * 5)
 
 
 def test_an_algorithm_without_a_kl_penalty_is_told_to_turn_it_on():
