@@ -61,6 +61,7 @@ stages:
       - data/links/ppo_imports
       - data/links/scoring_imports
       - data/links/ppo_teacher
+      - data/links/ppo_environment
     params: [seed, precision, scoring, ppo]
     outs: [models/ppo]
     metrics: [metrics/ppo.json]

@@ -36,7 +36,9 @@ def figures_of(answer: Answer) -> str:
     figures = [f"{reward} ({parts})" if parts else reward]
     figures += [f"{name} {answer[name]:.3g}" for name in ("judge", "kl") if answer.get(name) is not None]
     figures.append(f"{answer['length']} tokens" + ("" if answer["finished"] else ", cut off"))
-    return "; ".join(figures)
+    if "turns" in answer:
+        figures.append(f"turns {answer['turns']}, ended by {answer['ending']}")
+    return "; ".join([*figures, *filter(None, [answer.get("problem")])])
 
 
 def current_log(root: Path) -> SampleLog | None:

@@ -23,9 +23,21 @@ class Pending(Generic[T]):
     """A future for work under way, which `result` waits for. Until then, roles in different pools run in parallel."""
 
     result: Callable[[], T]
+    #: Waits without watching the workers, which only the main thread may do. It is `result` that explains a failure.
+    unwatched: Callable[[], T] | None = None
+
+    def from_thread(self) -> T:
+        return (self.unwatched or self.result)()
 
     def then(self, function: Callable[[T], U]) -> "Pending[U]":
-        return Pending(lambda: function(self.result()))
+        return Pending(lambda: function(self.result()), lambda: function(self.from_thread()))
+
+
+def joined(parts: Sequence[Pending[list[T]]]) -> Pending[list[T]]:
+    return Pending(
+        lambda: [item for part in parts for item in part.result()],
+        lambda: [item for part in parts for item in part.from_thread()],
+    )
 
 
 class WorkerGroup:
@@ -40,6 +52,8 @@ class WorkerGroup:
         self.slots = [share[0] for share in shares]
         self.actors = [worker_set.spawn(share[0], worker_variables(share)) for share in shares]
         self._outstanding: dict[Any, Any] = {}
+        #: The calls that a stop cut the wait for short. Only those that the save needs are waited for again.
+        self._interrupted: set[Any] = set()
 
     def __len__(self) -> int:
         return len(self.actors)
@@ -49,14 +63,22 @@ class WorkerGroup:
         self._outstanding.update(calls)
 
         def result() -> list[Any]:
-            self.finish()
+            if references[-1] in self._outstanding:
+                self.finish(list(self._outstanding).index(references[-1]) + 1)
+            elif references[-1] in self._interrupted:
+                self.worker_set.wait(calls)
             return ray.get(references)
 
-        return Pending(result)
+        return Pending(result, lambda: [reference.future().result() for reference in references])
 
-    def finish(self) -> None:
-        outstanding, self._outstanding = self._outstanding, {}
-        self.worker_set.wait(outstanding)
+    def finish(self, count: int | None = None) -> None:
+        """Wait for the calls so far, or for the first `count` of those."""
+        calls = {reference: self._outstanding.pop(reference) for reference in list(self._outstanding)[:count]}
+        try:
+            self.worker_set.wait(calls)
+        except KeyboardInterrupt:
+            self._interrupted = set(calls)
+            raise
 
     def introduce(self, module: str) -> None:
         """Make the processes known to the monitors, and have them start to import `module`."""

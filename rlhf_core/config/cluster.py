@@ -60,6 +60,7 @@ class SamplerRole(Role):
     engine: Literal["auto", "vllm", "builtin"] = Field("auto", description="`auto` is vLLM where it is installed")
     tensor_parallel: int = Field(1, ge=1, description="Devices for each vLLM engine")
     batch_size: int = Field(128, ge=1, description="Answers that one engine writes at a time")
+    lockstep: bool = Field(False, description="Episodes wait for each other at each turn, so that vLLM repeats exactly")
     memory_share: float = Field(0.5, gt=0, lt=1, description="Share of each GPU that vLLM takes while awake")
     sync: Literal["auto", "direct", "store"] = Field(
         "auto", description="How weights reach it; `auto` is direct for vLLM, and else Ray's object store"
@@ -120,6 +121,10 @@ class Cluster(Section):
     reward_processes: int = Field(4, ge=1, description="For each reward function that scores answers one by one")
     reward_trial: bool = Field(True, description="Try each reward on a few rows before any model loads")
     judge_requests: int = Field(8, ge=1, description="Requests that a language-model judge is sent at a time")
+    episode_timeout_seconds: float = Field(300.0, gt=0, description="For all of an environment's calls in one episode")
+    max_failed_episodes: float = Field(
+        0.25, ge=0, lt=1, description="A larger share that crash or hang stops the stage"
+    )
     nodes: tuple[NodeSpec, ...] = Field(
         (), description="null is detected; or `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`"
     )

@@ -13,6 +13,7 @@ from .section import Section, choice
 ROLLOUT_PAIRS = "data/rollout/pairs"
 OWN_PAIRS = "data/prepared/preference"
 NO_REWARD = "none"
+NOTHING_RANKS = f"with reward.from: none nothing can rank sampled answers; set dpo.pairs to {OWN_PAIRS}"
 #: The workspace's format. It rises when `dvc.yaml` gains a stage or a dependency, and not for a new setting.
 FORMAT = 2
 
@@ -198,6 +199,6 @@ class Params(Section):
 
     @model_validator(mode="after")
     def _pairs_can_be_made(self) -> Self:
-        if not self.has_reward and self.dpo.pairs == ROLLOUT_PAIRS:
-            raise ValueError(f"with reward.from: none nothing can rank sampled answers; set dpo.pairs to {OWN_PAIRS}")
+        if not self.runs_ppo and self.dpo.pairs == ROLLOUT_PAIRS:
+            raise ValueError(NOTHING_RANKS)
         return self

@@ -6,13 +6,16 @@ from pydantic import Field, model_validator
 
 from .algorithms import RL_ALGORITHMS, Averaging, RLAlgorithm
 from .optimisation import Optimisation
-from .section import OwnFunction, choice
+from .section import OwnClass, OwnFunction, choice
 
 
 class Ppo(Optimisation):
     algorithm: Annotated[str, choice(RL_ALGORITHMS)] = Field("ppo", description="A built-in RL algorithm")
     start: Literal["sft", "dpo", "champion"] = Field("sft", description="The first policy, and the KL's reference")
     teacher: str | None = Field(None, min_length=1, description="The model that `distill` learns from")
+    environment: OwnClass | None = Field(None, description="`file.py:Class`, for episodes of several turns")
+    max_turns: int = Field(8, ge=1, description="The policy's turns in an episode")
+    max_staleness: int = Field(0, ge=0, le=64, description="Steps by which sampling and scoring run ahead of learning")
     loss: OwnFunction | None = Field(None, description="`file.py:function`, in place of the algorithm's loss")
     advantage: OwnFunction | None = Field(None, description="`file.py:function`, in place of its advantage")
     learning_rate: float = Field(1e-6, ge=0, description="Peak rate of the policy")
@@ -23,7 +26,7 @@ class Ppo(Optimisation):
     )
     rollout_batch_size: int = Field(512, ge=1, description="Answers sampled in one step")
     samples_per_prompt: int | None = Field(None, ge=1, description="null is the algorithm's default")
-    max_new_tokens: int = Field(512, ge=1, description="Longest answer")
+    max_new_tokens: int = Field(512, ge=1, description="Longest answer, or episode with its observations")
     temperature: float = Field(1.0, gt=0, description="Used for sampling and for scoring the samples")
     epochs: int = Field(1, ge=1, description="Passes over each step's answers")
     minibatches: int = Field(4, ge=1, description="Optimiser steps in one pass")
@@ -78,7 +81,7 @@ class Ppo(Optimisation):
     @property
     def has_own_signal(self) -> bool:
         """Whether it can learn with no reward configured."""
-        return self.needs.teacher
+        return self.needs.teacher or bool(self.environment)
 
     @property
     def first_kl_coef(self) -> float:

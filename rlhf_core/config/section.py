@@ -33,18 +33,19 @@ class Section(BaseModel):
         return value
 
 
-def choice(names: Collection[str] = (), or_function: bool = False) -> Any:
+def choice(names: Collection[str] = (), or_function: bool = False, called: str = "function") -> Any:
     """A validator that takes one of `names` and, with `or_function`, a function in a file of the user's."""
 
     def check(value: str) -> str:
         if value in names or (or_function and re.fullmatch(r".+\.py:\w+", value)):
             return value
-        raise ValueError(f"it must be {' or '.join([*names, *(['file.py:function'] if or_function else [])])}")
+        raise ValueError(f"it must be {' or '.join([*names, *([f'file.py:{called}'] if or_function else [])])}")
 
     return AfterValidator(check)
 
 
 OwnFunction = Annotated[str, choice(or_function=True)]
+OwnClass = Annotated[str, choice(or_function=True, called="Class")]
 
 
 def fields_by_key(schema: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:

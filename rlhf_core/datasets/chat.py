@@ -88,7 +88,7 @@ class Renderer:
         self.stop_ids = self._stops.ids
         self.terminator = self.stop_ids[0]
         self.encoder = Encoder(tokenizer, self._stops.spelled)
-        self._chat = ChatSequences(template, self._stops, self.encoder) if template else None
+        self.chat = ChatSequences(template, self._stops, self.encoder) if template else None
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         adds_bos = bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
         #: What the tokenizer puts before a text: BOS or nothing.
@@ -122,13 +122,13 @@ class Renderer:
     def layout(self, prompt: list[Message], answers: list[list[Message]], tools: Tools = None) -> RenderedRow:
         """Render a prompt and its answers as text, ready for `encode`. Raises `Unrenderable`."""
         answers = [[self._without_stop_text(message) for message in answer] for answer in answers]
-        if self._chat is None:
+        if self.chat is None:
             return self._plain_layout(prompt, answers, tools)
         remarks: set[str] = set()
-        opening = self._chat.opening(prompt, tools or None, remarks)
+        opening = self.chat.opening(prompt, tools or None, remarks)
         if not answers:
             return RenderedRow([[Sequence(opening.prompt, len(prompt), len(prompt))]], remarks)
-        laid_out = [self._chat.of(opening, answer, remarks) for answer in answers]
+        laid_out = [self.chat.of(opening, answer, remarks) for answer in answers]
         if len(answers) == 1:
             return RenderedRow([[sequence] for sequence in laid_out[0]], remarks)
         # Answers that are compared need one sequence each. The last holds the whole conversation.

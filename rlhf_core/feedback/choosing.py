@@ -49,4 +49,4 @@ def choose_pairs(
     # Both kinds, and the overlap, are spread over the batch, in case people stop half way.
     chance = np.random.default_rng(seed)
     shared = set(chance.permutation(count)[: math.ceil(count * settings.overlap)])
-    return [Chosen(*picks[number], 1 + (number in shared)) for number in chance.permutation(count)]
+    return [Chosen(*picks[number], 1 + (number in shared)) for number in map(int, chance.permutation(count))]

@@ -1,4 +1,4 @@
-"""OpenRLHF's flags for GRPO's successors, and for validation."""
+"""OpenRLHF's flags for GRPO's successors, for sampling ahead and for validation."""
 
 from .draft import Draft
 from .flags import Value, to_number
@@ -29,5 +29,7 @@ def put_loss_parts(draft: Draft, estimator: Value[str]) -> None:
     if (filtering := flags.switch("dynamic_filtering")) and draft.settings["ppo.samples_per_prompt"].value > 1:
         draft.put("ppo.max_resamples", filtering.gives(3))
         draft.note("Groups with equal rewards are replaced from at most 3 more batches: see ppo.max_resamples.")
+    if ahead := flags.switch("async_train"):
+        draft.put("ppo.max_staleness", ahead.gives(1))
     if (every := flags.integer("eval_steps", default=-1)).value > 0:
         draft.put("ppo.validate_every", every)

@@ -51,7 +51,7 @@ _NOT_SFT = re.compile(
 _OTHER_OBJECTIVES = {
     "pretrain_mode": ("training on plain text", ()),
     "margin_loss": ("a reward loss with margins", ()),
-    "agent_func_path": ("episodes of several turns with an agent", ()),
+    "agent_func_path": ("an agent, which has to be rewritten as a ppo.environment", ()),
     "policy_loss_type": ("another policy loss than PPO's", ("ppo",)),
     "algo": ("another algorithm than PPO", ("ppo",)),
     "cost_model_name_or_path": ("RL under a cost model", ()),

@@ -33,7 +33,7 @@ REASONS = {
     r"(vllm_)?sync_(backend|with_ray)|enforce_eager|enable_prefix_caching": "vLLM's tuning is chosen for you",
     r"enable_vllm_is_correction|is_correction_.*": "the correction is always on, capped by ppo.importance_cap",
     r"ring_.*|ds[._]tensor_parallel_size": "training is data-parallel only, so each device holds whole sequences",
-    r"async_.*": "sampling and training take turns",
+    r"async_.*": "ppo.max_staleness sets how far sampling runs ahead",
     r"(use_)?kl[._](loss|use_loss|estimator)": "there is no choice of KL estimator; ppo.kl_coef weighs it",
     r"enable_hybrid_engine|inference_tp_size|tp_gather_partition_size|unpin_actor_parameters|release_inference_cache": (
         "there is no hybrid engine; roles.sampler says how answers are sampled"

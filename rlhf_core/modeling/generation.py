@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..runtime.heartbeat import beat
 from .attention import PackedAttention
-from .groups import Group, Request, Sample, Sampling
+from .groups import Group, Request, Sampling, Trajectory
 from .kv_cache import Cache
 from .networks import Policy
 from .packing import pack, split_by_budget
@@ -69,7 +69,7 @@ class _PackedDecoder:
         ).last_hidden_state[:, 0]
 
 
-class _PlainDecoder:
+class PlainDecoder:
     """Decodes one prompt's samples with the model's own cache. The rows have one length, so nothing is padded."""
 
     def __init__(self, policy: Policy, request: Request, device: torch.device) -> None:
@@ -113,9 +113,20 @@ def draw(logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     return run * 256 + offset, probs[rows, run, offset].log()
 
 
+def next_tokens(policy: Policy, hidden: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """Pick a token for each row of the last layer's output. Returns them and their log-probs."""
+    logits = policy.head.logits(hidden, temperature or 1.0)
+    if not hidden.isfinite().all():
+        raise FloatingPointError("the policy's outputs are NaN or infinite")
+    if temperature:
+        return draw(logits, uniform)
+    log_probs, picked = logits.log_softmax(-1).max(-1)
+    return picked, log_probs
+
+
 def _decode(
-    policy: Policy, decoder: _PackedDecoder | _PlainDecoder, seeds: list[int], sampling: Sampling, device: torch.device
-) -> list[Sample]:
+    policy: Policy, decoder: _PackedDecoder | PlainDecoder, seeds: list[int], sampling: Sampling, device: torch.device
+) -> list[Trajectory]:
     limit = sampling.max_new_tokens
     # Each sample has its own random numbers, so it does not depend on the batch or the worker that it lands in.
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(limit) for seed in seeds])).to(device)
@@ -128,13 +139,7 @@ def _decode(
     hidden = decoder.prefill()
     for t in range(limit):
         beat("sampling")
-        logits = policy.head.logits(hidden, sampling.temperature or 1.0)
-        if not hidden.isfinite().all():
-            raise FloatingPointError("the policy's outputs are NaN or infinite")
-        if sampling.temperature:
-            picked, log_prob = draw(logits, uniforms[rows, t])
-        else:
-            log_prob, picked = logits.log_softmax(-1).max(-1)
+        picked, log_prob = next_tokens(policy, hidden, sampling.temperature, uniforms[rows, t])
         tokens[rows, t], log_probs[rows, t] = picked, log_prob
         lengths[rows] += active
         active &= ~torch.isin(picked, stops)
@@ -147,18 +152,18 @@ def _decode(
             rows, picked, active = rows[kept], picked[kept], active[kept]
         hidden = decoder.step(picked)
     columns = zip(tokens.tolist(), log_probs.tolist(), lengths.tolist(), strict=True)
-    return [Sample(ids[:length], values[:length]) for ids, values, length in columns]
+    return [Trajectory(ids[:length], values[:length]) for ids, values, length in columns]
 
 
 @torch.no_grad()
 def generate(
     policy: Policy, requests: Sequence[Request], sampling: Sampling, device: torch.device
-) -> list[list[Sample]]:
+) -> list[list[Trajectory]]:
     """Sample answers, as one list per request. The checkpoint's own generation config is ignored."""
     if not requests:
         return []
     if not policy.packed:
-        return [_decode(policy, _PlainDecoder(policy, r, device), r.seeds, sampling, device) for r in requests]
+        return [_decode(policy, PlainDecoder(policy, r, device), r.seeds, sampling, device) for r in requests]
     decoder = _PackedDecoder(policy, requests, sampling.max_new_tokens, device)
     samples = iter(_decode(policy, decoder, [seed for r in requests for seed in r.seeds], sampling, device))
     return [[next(samples) for _ in request.seeds] for request in requests]

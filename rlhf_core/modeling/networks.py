@@ -56,6 +56,10 @@ class Network(nn.Module):
         """The model without its head. As an attribute it would be a second child module, which ZeRO-3 would hook."""
         return backbone(self.model)
 
+    @property
+    def has_experts(self) -> bool:
+        return bool(self._experts_per_token)
+
     def use_packing(self, packed: bool) -> None:
         self.packed = packed
         self.model.config._attn_implementation = IMPLEMENTATION if packed else self._own_attention

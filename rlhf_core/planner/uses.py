@@ -9,6 +9,8 @@ from ..config.params import Params
 from ..models.files import ModelSource
 
 Head = Literal["policy", "scorer", "sampler"]
+#: Stands for the kind of data where an environment makes the prompts, which are then planned at their limit.
+EPISODES = "episodes"
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,8 @@ def with_neutral_scores(scores: np.ndarray, group_size: int) -> np.ndarray:
     """Give each unscored answer the mean of its prompt's other answers or, if none has a score, that of the batch."""
     groups = np.ma.masked_invalid(scores.reshape(-1, group_size))
     if not groups.count():
-        raise RunError(f"None of a step's {len(scores)} answers has a reward: each function gave None for them.")
+        raise RunError(
+            f"None of a step's {len(scores)} answers has a reward: each function gave None for them, or they failed."
+        )
     means = groups.mean(axis=1, keepdims=True).filled(groups.mean())
     return np.where(np.ma.getmaskarray(groups), means, groups.data).flatten()

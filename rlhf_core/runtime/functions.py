@@ -49,16 +49,16 @@ class Function:
         except (Exception, SystemExit) as error:  # importing runs the user's code
             raise InputError(f"Cannot load the {self} ({first_line(error)}).") from None
         if not callable(function := getattr(loaded, name, None)):
-            raise InputError(f"Cannot load the {self} (its file has no function {name}).")
+            raise InputError(f"Cannot load the {self} (its file has no function or class {name}).")
         return function
 
     def takes(self, *names: str) -> bool:
         """Whether the function names any of these arguments."""
         return not inspect.signature(self.load()).parameters.keys().isdisjoint(names)
 
-    def arguments(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        """Choose from `offered` what the function names, or all of it if the function has `**kwargs`."""
-        parameters = inspect.signature(self.load()).parameters.values()
+    def arguments(self, offered: Mapping[str, Any], method: Callable[..., Any] | None = None) -> dict[str, Any]:
+        """Choose from `offered` what the function, or this method of a class, names. `**kwargs` takes all of it."""
+        parameters = inspect.signature(method or self.load()).parameters.values()
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         if missing := [name for name, p in named.items() if p.default is p.empty and name not in offered]:
             raise InputError(

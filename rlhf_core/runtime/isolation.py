@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn, TypeVar
 
 from ..errors import RlhfError, RunError, first_line
@@ -52,7 +53,7 @@ def _end(guard: subprocess.Popen[bytes], connection: Connection) -> int:
     return _kill(guard)
 
 
-def _how_it_ended(status: int) -> str:
+def how_it_ended(status: int) -> str:
     number = -status if status < 0 else status - SIGNALLED
     if number == signal.SIGKILL:
         return "was killed by SIGKILL, which often means that the machine ran out of memory"
@@ -80,17 +81,22 @@ class IsolatedProcess:
     def has_ended(self) -> bool:
         return self._guard.returncode is not None
 
-    def call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
-        """Return `function(*arguments)` as computed in the process. All of those have to be picklable."""
+    def call(self, seconds: float, function: Callable[..., T], *arguments: Any, passing: Connection | None = None) -> T:
+        """Return `function(*arguments)` as computed in the process. All of those have to be picklable.
+
+        A connection that it is `passing` becomes the function's last argument.
+        """
         self._is_busy = True
         try:
-            self._connection.send((function, arguments))
+            self._connection.send((function, arguments, bool(passing)))
+            if passing:
+                send_handle(self._connection, passing.fileno(), self._guard.pid)
             if not self._connection.poll(seconds):
                 self.close()
                 raise Overdue
             result, error = self._connection.recv()
         except (EOFError, OSError):
-            raise Crashed(_how_it_ended(_end(self._guard, self._connection))) from None
+            raise Crashed(how_it_ended(_end(self._guard, self._connection))) from None
         self._is_busy = False
         if error:
             raise error
@@ -104,13 +110,16 @@ class IsolatedProcess:
             self._finalizer()
 
 
-def _serve(connection: Connection) -> None:
+def serve(connection: Connection) -> None:
+    """Answer calls, in a process group of our own, until the caller closes the connection."""
     os.setpgid(0, 0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     faulthandler.enable()
     with suppress(EOFError, ConnectionError):
         while True:
-            function, arguments = connection.recv()
+            function, arguments, is_passing = connection.recv()
+            if is_passing:
+                arguments += (Connection(recv_handle(connection)),)
             reply: tuple[Any, RlhfError | None]
             try:
                 reply = function(*arguments), None
@@ -144,4 +153,4 @@ def _guard(server: int) -> NoReturn:
 if __name__ == "__main__":
     if child := os.fork():
         _guard(child)
-    _serve(Connection(int(sys.argv.pop())))
+    serve(Connection(int(sys.argv.pop())))

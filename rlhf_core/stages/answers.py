@@ -1,13 +1,15 @@
 """What is recorded of sampled answers: a row for each, and statistics over them."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ..datasets.chat import Renderer
 from ..datasets.prepared import Record
-from ..modeling.groups import Sample
+from ..modeling.groups import Trajectory, Transcript
 from ..rewards.totals import Reward, part_means, totals, with_neutral_scores
 from ..storage.samples import Answer
 from .episodes import prompt_text
@@ -19,30 +21,46 @@ def repetition(tokens: list[int]) -> float:
     return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
-def sameness(samples: Sequence[Sequence[Sample]]) -> float:
+def sameness(samples: Sequence[Sequence[Trajectory]]) -> float:
     """The chance that two answers to different prompts are the same, token for token."""
 
-    def equal_pairs(answers: Sequence[Sample]) -> int:
-        return sum(count**2 for count in Counter(tuple(answer.tokens) for answer in answers).values())
+    def equal_pairs(answers: Sequence[Trajectory]) -> int:
+        return sum(count**2 for count in Counter(tuple(answer.own_tokens) for answer in answers).values())
 
     everything = [sample for drawn in samples for sample in drawn]
     pairs = len(everything) ** 2 - sum(len(drawn) ** 2 for drawn in samples)
     return (equal_pairs(everything) - sum(map(equal_pairs, samples))) / max(1, pairs)
 
 
-def describe(sample: Sample, reward: Reward, renderer: Renderer) -> Answer:
+def _said(message: dict[str, Any]) -> str:
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    lines = [message["content"], *(f"{x['name']}({json.dumps(x['arguments'], ensure_ascii=False)})" for x in calls)]
+    return f"{message['role']}: " + "\n".join(filter(None, lines))
+
+
+def _of_episode(played: Transcript) -> Answer:
     return {
-        "text": renderer.decode(sample.tokens),
+        "text": "\n\n".join(map(_said, played.messages[played.opening :])),
+        "finished": played.ending not in ("max_turns", "max_new_tokens"),
+        **{name: getattr(played, name) for name in ("turns", "bad_calls", "ending", "problem", "messages")},
+    }
+
+
+def describe(sample: Trajectory, reward: Reward, renderer: Renderer) -> Answer:
+    own = sample.own_tokens
+    return {
+        "text": renderer.decode(own),
         "reward": reward.total,
         "parts": reward.parts,
-        "length": len(sample.tokens),
-        "finished": sample.tokens[-1] in renderer.stop_ids,
-        "repetition": repetition(sample.tokens),
+        "length": len(own),
+        "finished": own[-1] in renderer.stop_ids,
+        "repetition": repetition(own),
+        **(_of_episode(sample.transcript) if sample.transcript else {}),
     }
 
 
 def describe_all(
-    records: Sequence[Record], samples: Sequence[Sequence[Sample]], rewards: Sequence[Reward], renderer: Renderer
+    records: Sequence[Record], samples: Sequence[Sequence[Trajectory]], rewards: Sequence[Reward], renderer: Renderer
 ) -> list[Answer]:
     """Make a row for each answer. Answers to one prompt have the same `group`."""
     answers = [(number, sample) for number, drawn in enumerate(samples) for sample in drawn]
@@ -66,7 +84,16 @@ def reward_statistics(rewards: Sequence[Reward], group_size: int) -> dict[str, f
     return statistics
 
 
+def episode_statistics(answers: Sequence[Answer]) -> dict[str, float]:
+    """The mean turns and bad calls of episodes, and the number that failed. Plain answers have none of them."""
+    if "turns" not in answers[0]:
+        return {}
+    means = {name: float(np.mean([each[name] for each in answers])) for name in ("turns", "bad_calls")}
+    return {**means, "failed_episodes": sum(bool(each["problem"]) for each in answers)}
+
+
 def answer_statistics(answers: Sequence[Answer]) -> dict[str, float]:
     means = {name: float(np.mean([each[name] for each in answers])) for name in ("length", "finished", "repetition")}
     unscored = sum(answer["reward"] is None for answer in answers)
-    return {**means, "truncated": 1 - means["finished"], **({"unscored": unscored} if unscored else {})}
+    counts = {**episode_statistics(answers), **({"unscored": unscored} if unscored else {})}
+    return {**means, "truncated": 1 - means["finished"], **counts}

@@ -18,7 +18,7 @@ from ..storage.samples import Answer
 from .answers import describe_all
 from .context import Context
 from .fitting import in_chunks
-from .sampling import as_groups, requests_for
+from .sampling import requests_for
 from .scoring import Scorers, training_rewards
 
 #: Keeps this job's random numbers apart from the stages'.
@@ -70,9 +70,7 @@ def run(context: Context) -> None:
         ):
             part = records[chunk.start : chunk.stop]
             samples = remotes["sampler"].generate(requests_for(part, chunk.start, size, *seed), sampling)
-            rows = describe_all(
-                part, samples, rewards.score(remotes, part, as_groups(part, samples)).result(), renderer
-            )
+            rows = describe_all(part, samples, rewards.score(remotes, part, samples).result(), renderer)
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
     answers = list(answered())

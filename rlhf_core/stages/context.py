@@ -14,7 +14,7 @@ from ..datasets.prepared import PreparedSplit, Record
 from ..errors import InputError
 from ..models.files import find_model
 from ..planner.pools import Transport
-from ..planner.uses import ModelUse, role_of
+from ..planner.uses import EPISODES, ModelUse, role_of
 from ..runtime.events import Reporter
 from ..storage.checkpoints import Checkpoints
 from ..storage.lineage import write_lineage
@@ -62,6 +62,10 @@ class Context:
     @property
     def precision(self) -> str:
         return self.made_with["precision"]
+
+    @property
+    def plays_episodes(self) -> bool:
+        return "sampler" in self.uses and self.uses["sampler"].reads.data == EPISODES
 
     def start(self, **given: Spec) -> dict[str, Any]:
         """Start the workers of the stage's models, and return each one's remote. `given` are specs made already."""

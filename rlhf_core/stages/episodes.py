@@ -3,13 +3,14 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..config.params import Params
 from ..datasets.chat import Renderer
 from ..datasets.prepared import PreparedSplit, Record
-from ..modeling.groups import Group
+from ..modeling.groups import Group, Trajectory
 from ..rewards.episodes import Episode
 
 #: A trial chooses its rows among this many, which are spread evenly over the prompts.
@@ -31,15 +32,42 @@ def _episode(record: Record, text: str, **details: Any) -> Episode:
     return Episode(prompt_text(record), text, messages, record.fields, **details)
 
 
-def episodes_of(
-    records: Sequence[Record], groups: Sequence[Group], renderer: Renderer, progress: tuple[int, int]
-) -> list[Episode]:
+@dataclass(frozen=True)
+class Scorable:
+    """Answers as rewards read them. For an episode, that is its last turn with all before it as the prompt."""
+
+    #: What the user asked in the prompt's row.
+    asked: str
+    record: Record
+    group: Group
+
+
+def _last_turn(record: Record, played: Trajectory) -> Scorable:
+    assert played.transcript and played.prompt
+    start = max((at + 1 for at, is_own in enumerate(played.mask) if not is_own), default=0)
+    before = replace(record, prompt=played.transcript.messages[:-1], tools=played.transcript.tools)
+    return Scorable(prompt_text(record), before, Group(played.prompt + played.tokens[:start], [played.tokens[start:]]))
+
+
+def scorables(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]) -> list[Scorable]:
+    """Lay the answers out for rewards, in their order. Failed episodes are left out."""
+    found = []
+    for record, drawn in zip(records, samples, strict=True):
+        if drawn[0].transcript:
+            found += [_last_turn(record, each) for each in drawn if not each.has_failed]
+        else:
+            found.append(Scorable(prompt_text(record), record, Group(record.group.prompt, [x.tokens for x in drawn])))
+    return found
+
+
+def episodes_of(answers: Sequence[Scorable], renderer: Renderer, progress: tuple[int, int]) -> list[Episode]:
     episodes = []
-    for record, group in zip(records, groups, strict=True):
-        shared = {"rendered_prompt": renderer.spell(group.prompt), "progress": progress}
-        for ids in group.answers:
+    for each in answers:
+        shared = {"rendered_prompt": renderer.spell(each.group.prompt), "progress": progress}
+        for ids in each.group.answers:
             ending = renderer.spell(ids[-1:]) if ids[-1] in renderer.stop_ids else ""
-            episodes.append(_episode(record, renderer.decode(ids), completion_ids=ids, ending=ending, **shared))
+            episode = _episode(each.record, renderer.decode(ids), completion_ids=ids, ending=ending, **shared)
+            episodes.append(replace(episode, prompt=each.asked))
     return episodes
 
 
@@ -48,7 +76,7 @@ def _spread(root: Path, kind: str, count: int) -> list[Record]:
     return rows.take(range(0, len(rows), max(1, len(rows) // count))[:count])
 
 
-def _varied_prompts(root: Path) -> list[Record]:
+def varied_prompts(root: Path) -> list[Record]:
     """Choose a few training prompts, with one of each kind. They depend on nothing but the data."""
     records = _spread(root, "prompts", SCANNED_ROWS)
     chosen = list(range(min(2, len(records))))
@@ -63,7 +91,7 @@ class TrialAnswers:
     """Answers to real prompts, from before there is a model to write any."""
 
     def __init__(self, root: Path, tokenizer: Any) -> None:
-        self.root, self.tokenizer, self.records = root, tokenizer, _varied_prompts(root)
+        self.root, self.tokenizer, self.records = root, tokenizer, varied_prompts(root)
 
     def _answered(self, record: Record, texts: Sequence[str]) -> list[Episode]:
         prompt = self.tokenizer.decode(record.group.prompt)

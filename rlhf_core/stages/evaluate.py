@@ -15,7 +15,8 @@ from ..rewards.pass_rates import pass_rates
 from ..rewards.totals import part_means
 from ..rounds.prompts import gate_prompts
 from ..storage.samples import Answer
-from .answers import describe
+from .answering import Answering
+from .answers import describe, episode_statistics
 from .context import Context
 from .episodes import prompt_text
 from .pins import PPO_ROUND, read_pin
@@ -52,7 +53,14 @@ def _metrics(answers: list[Answer], baseline: list[Answer], scores: list[str], s
     unscored = sum(bool(answer.get("unscored")) for answer in answers)
     parts = part_means([answer.get("parts", {}) for answer in answers])
     passes = _pass_rates(answers, settings, scores[0]) if scores else {}
-    return {**metrics, "win_rate": win_rate, "unscored": unscored, "parts": parts, **passes}
+    return {
+        **metrics,
+        "win_rate": win_rate,
+        "unscored": unscored,
+        "parts": parts,
+        **passes,
+        **episode_statistics(answers),
+    }
 
 
 def _skip(context: Context, reason: str) -> None:
@@ -92,6 +100,7 @@ def run(context: Context) -> None:
         raise InputError(f"evaluate.pass_part is {settings.pass_part}, but the reward's parts are: {known}.")
     size = settings.samples_per_prompt
     sampling = Sampling(context.uses["sampler"].reads.new_tokens or 0, settings.temperature, renderer.stop_ids)
+    answering = Answering(context, sampling)
     # Each model that answers, with its name in the progress bar. All but the first take turns in the policy's workers.
     models = {"baseline": (sft, "the SFT model"), "policy": (trained, "the new model")}
     if this_round.parent != SFT_MODEL:
@@ -101,10 +110,10 @@ def run(context: Context) -> None:
 
     def answer(role: str, start: int) -> list[Answer]:
         part = records[start : start + max(1, sampler.capacity // size)]
-        samples = sampler.generate(requests_for(part, start, size, params.seed, STREAM), sampling)
+        samples = answering(sampler, requests_for(part, start, size, params.seed, STREAM))
         groups = as_groups(part, samples)
         pending = {name: remotes[name].infer(groups, temperature) for name in dict.fromkeys((role, "reference"))}
-        scores = {name: each.score(remotes, part, groups).result() for name, each in scorers.items()}
+        scores = {name: each.score(remotes, part, samples).result() for name, each in scorers.items()}
         prove_sync(context, samples, pending[role].result())
         own, reference = (list(chain.from_iterable(pending[name].result())) for name in (role, "reference"))
         return [

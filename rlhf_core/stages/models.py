@@ -7,7 +7,7 @@ from ..algorithms.selection import preference_loss
 from ..config.params import NO_REWARD, OWN_PAIRS, Params
 from ..feedback.questions import read_request
 from ..models.files import ModelSource
-from ..planner.uses import ModelUse, Work
+from ..planner.uses import EPISODES, ModelUse, Work
 from ..rewards.sources import kind_of
 from .pins import JUDGED_PAIRS, RATINGS, read_pin
 from .sources import Sources, starting_model, teacher_of
@@ -55,12 +55,16 @@ def reward(params: Params, sources: Sources) -> list[ModelUse]:
     return [ModelUse("policy", source, "scorer", held_out, (step,), params.reward, new_head=not given)]
 
 
+def _rl_data(params: Params) -> str:
+    return EPISODES if params.ppo.environment else "prompts"
+
+
 def ppo(params: Params, sources: Sources) -> list[ModelUse]:
     if not sources.runs_ppo:
         return []
     settings = params.ppo
     prompts = settings.rollout_batch_size // settings.samples
-    samples = Work("prompts", prompts, settings.samples, settings.max_new_tokens)
+    samples = Work(_rl_data(params), prompts, settings.samples, settings.max_new_tokens)
     step = replace(samples, groups=math.ceil(samples.groups / settings.minibatches))
     terms = (step, Work("pretrain", settings.ptx_batch_size)) if settings.ptx_coef else (step,)
     policy = ModelUse("policy", sources.start, "policy", samples, terms, settings)
@@ -121,10 +125,12 @@ def ask(params: Params, sources: Sources) -> list[ModelUse]:
     return [sampler, *(_reward_models(sources, samples) if request.is_scored else ())]
 
 
-def _evaluation(params: Params, sources: Sources, trained: str, new_tokens: int) -> list[ModelUse]:
+def _evaluation(
+    params: Params, sources: Sources, trained: str, new_tokens: int, data: str = "prompts"
+) -> list[ModelUse]:
     settings = params.evaluate
     prompts = sources.at_most("prompts", "held_out", settings.prompts)
-    samples = Work("prompts", prompts, settings.samples_per_prompt, settings.max_new_tokens or new_tokens)
+    samples = Work(data, prompts, settings.samples_per_prompt, settings.max_new_tokens or new_tokens)
     uses = [
         ModelUse("sampler", sources.sft, "sampler", samples),
         ModelUse("policy", sources.output(trained, sources.sft), "policy", samples),
@@ -137,7 +143,9 @@ def _evaluation(params: Params, sources: Sources, trained: str, new_tokens: int)
 
 
 def evaluate_ppo(params: Params, sources: Sources) -> list[ModelUse]:
-    return _evaluation(params, sources, "models/ppo", params.ppo.max_new_tokens) if sources.runs_ppo else []
+    if not sources.runs_ppo:
+        return []
+    return _evaluation(params, sources, "models/ppo", params.ppo.max_new_tokens, _rl_data(params))
 
 
 def evaluate_dpo(params: Params, sources: Sources) -> list[ModelUse]:

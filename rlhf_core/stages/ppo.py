@@ -1,20 +1,22 @@
 """The RL loop of every algorithm: sample, score, learn, validate and save."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from ..algorithms.advantages import adapted_kl_coef
 from ..datasets.chat import Renderer, load_tokenizer
 from ..diagnostics.collapse import Watch
 from ..diagnostics.training import require_finite
+from ..planner.pools import pool_of
 from ..runtime import stops
 from ..storage.samples import TRAINING, VALIDATION, sample_log
 from .best_step import BestStep, best_step
 from .context import Context
-from .drawing import Drawing
 from .extending import family_of, has_these_rates, learning_rate, starting_points
 from .publishing import publish_policy
 from .rl_step import Learner, State
+from .rollout_source import RolloutSource
 from .sampling import require_small_gap, sync_tolerance
 from .scoring import training_rewards
 from .validation import Validation
@@ -32,8 +34,10 @@ class Trainer:
         self.starting_points = starting_points(context)
         self.remotes = context.start(**rewards.specs)
         self.policy = self.remotes["policy"]
+        self.source = RolloutSource(context, self.remotes, self.renderer, rewards)
         self.learners = {name: remote for name, remote in self.remotes.items() if name in ("policy", "critic")}
-        self.draw = Drawing(context, self.remotes, self.renderer, rewards)
+        if self.ppo.max_staleness:
+            self.learners["in_flight"] = self.source.in_flight
         self.learner = Learner(context, self.remotes, self.renderer, rewards)
         self.state = State(self.ppo.first_kl_coef)
         self.best = BestStep(context)
@@ -63,6 +67,7 @@ class Trainer:
 
     def offer_checkpoint(self) -> None:
         done = len(self.state.history)
+        self.source.in_flight.advance(done)
         self.context.checkpoints.offer(done, asdict(self.state), self.learners, is_last=done == self.ppo.steps)
 
     def end_step(self, row: dict[str, float], began: float) -> None:
@@ -77,7 +82,9 @@ class Trainer:
                 self.state.kl_coef, row["kl"], ppo.kl_target, ppo.rollout_batch_size, ppo.kl_horizon
             )
         self.state.history.append(row)
-        context.report.emit("step", values=row)
+        waits = self.source.take_waits()
+        self.state.waits = {name: self.state.waits.get(name, 0) + seconds for name, seconds in waits.items()}
+        context.report.emit("step", values=row | waits)
         pace = ppo.rollout_batch_size / (time.monotonic() - began)
         context.report.advance(1, {**{name: row[name] for name in ("reward", "kl", "length")}, "answers/s": pace})
         for alarm in self.watch.alarms(self.state.history):
@@ -87,7 +94,7 @@ class Trainer:
 
     def take_step(self, step: int) -> None:
         began = time.monotonic()
-        experience, row, answers = self.learner.collect(step, self.draw(step), self.state)
+        experience, row, answers = self.learner.collect(step, self.source.take(step), self.state)
         self.samples.write(TRAINING, step + 1, answers, self.room_for_samples)
         with stops.deferred():
             row |= self.learner.learn(step, experience, self.state)
@@ -140,7 +147,20 @@ class Trainer:
         }
         skipped, unscored = (sum(row.get(name, 0) for row in history) for name in ("skipped", "unscored"))
         counts = {"steps": ppo.steps, "kept_step": row["step"], "skipped_steps": skipped, "unscored": unscored}
+        if ppo.environment:
+            counts["failed_episodes"] = sum(row["failed_episodes"] for row in history)
+        if ppo.max_staleness:
+            figures |= self.state.waits
         context.write_results({**counts, **figures, "alarms": self.state.alarms}, history)
+
+
+def _limits(context: Context, engine: str) -> Iterator[str]:
+    """Say where the layout gives less than the settings suggest."""
+    ppo, cluster = context.params.ppo, context.cluster
+    if ppo.max_staleness and pool_of(cluster, "sampler") == pool_of(cluster, "policy"):
+        yield "The sampler takes turns with the policy, so only scoring runs ahead. Give it a roles.sampler.pool."
+    if ppo.environment and engine == "vllm" and not cluster.roles.sampler.lockstep:
+        yield "vLLM's rounding depends on which episodes it batches. For an exact repeat, set roles.sampler.lockstep."
 
 
 def run(context: Context) -> None:
@@ -153,5 +173,7 @@ def run(context: Context) -> None:
     if ppo.kl_coef and ppo.kl_penalty is None and not ppo.needs.kl_penalty:
         context.report.note(f"{ppo.algorithm} has no KL penalty. ppo.kl_penalty=true adds one, weighed by ppo.kl_coef.")
     trainer = Trainer(context)
+    for note in _limits(context, trainer.remotes["sampler"].engine):
+        context.report.note(note)
     trainer.train()
     trainer.publish()

@@ -6,20 +6,21 @@ from pathlib import Path
 
 from ..config.algorithms import PREFERENCE_LOSSES
 from ..config.files import Settings
-from ..config.params import NO_REWARD, OWN_PAIRS, Params
+from ..config.params import NO_REWARD, NOTHING_RANKS, OWN_PAIRS, Params
 from ..config.round import load_round
-from ..datasets.chat import load_tokenizer
+from ..datasets.chat import Renderer, load_tokenizer
 from ..errors import InputError, RunError
 from ..models.building import model_class
-from ..models.files import ModelSource, find_model, load_config
+from ..models.files import ModelSource, find_model, load_config, local_path
 from ..rewards.external import Episode, open_reward
 from ..rewards.heads import has_score_head, inspect_reward_model
 from ..rewards.sources import kind_of
 from ..rounds.history import NEW_LINE
 from ..storage.lineage import record_id
 from ..workers.remote import sampler_engine
+from .answering import check_environment
 from .context import open_data
-from .episodes import TrialAnswers
+from .episodes import TrialAnswers, varied_prompts
 from .pins import JUDGED_PAIRS, read_pin
 from .scoring import label_index
 from .sources import SFT_MODEL, starting_model
@@ -93,6 +94,8 @@ def check_data(root: Path, params: Params, stage: StageDef, stages: Collection[S
     if this_round.sft and stage.in_round and record_id(root / SFT_MODEL) != this_round.sft:
         raise InputError(f"{this_round.parent} descends from another SFT model. {NEW_LINE}")
     for later in stages:
+        if later.name == "rollout" and later.data(params)["prompts"] and not params.has_reward:
+            raise InputError(f"rollout: {NOTHING_RANKS}, or run only RL with `rlhf run evaluate_ppo`.")
         for kind, is_needed in later.data(params).items():
             if is_needed and not (JUDGED_PAIRS in later.deps and read_pin(root, JUDGED_PAIRS)):
                 open_data(root, kind, later.name)
@@ -113,6 +116,23 @@ def _trial_batches(root: Path, params: Params, stages: Collection[StageDef]) -> 
     folder = find_model(root, starting_model(params)) if "sft" in settings_read_by(stages) else root / SFT_MODEL
     answers = TrialAnswers(root, load_tokenizer(folder))
     return answers.batches(params) if answers.records else []
+
+
+def try_environment(root: Path, settings: Settings, certain: Collection[StageDef]) -> None:
+    """Try `ppo.environment` on real rows, if one of these stages will play it."""
+    params, blocks = settings.params, settings_read_by(certain)
+    if not (params.ppo.environment and "ppo" in blocks):
+        return
+    if "sft" in blocks:
+        template = params.model.chat_template and local_path(root, params.model.chat_template)
+        tokenizer = load_tokenizer(
+            find_model(root, starting_model(params)), template or None, params.model.template_args
+        )
+    else:
+        tokenizer = load_tokenizer(root / SFT_MODEL)
+    check_environment(
+        root, settings, Renderer(tokenizer), varied_prompts(root) if settings.cluster.reward_trial else []
+    )
 
 
 def check_rewards(

@@ -1,6 +1,5 @@
 """A Bradley-Terry reward model, trained on pairs and on people's judgements; or the user's own reward."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import Joined, PreparedSplit
 from ..diagnostics.training import chance_warning
 from ..errors import InputError, RunError
-from ..modeling.groups import Group
+from ..modeling.groups import Group, Trajectory
 from ..models.files import ModelSource, find_model, load_config
 from ..rewards.heads import convert, inspect_reward_model
 from ..rewards.sources import kind_of
@@ -67,8 +66,8 @@ def _adopt(context: Context, source: str, renderer: Renderer) -> None:
         scores = []
         for chunk in in_chunks(context, "evaluating", "rows", len(records), INFERENCE_CHUNK):
             part = records[chunk.start : chunk.stop]
-            groups = [replace(record.group, trained=None) for record in part]
-            scores.append(totals(scorers.score(remotes, part, groups).result()))
+            pairs = [[Trajectory(ids, []) for ids in record.group.answers] for record in part]
+            scores.append(totals(scorers.score(remotes, part, pairs).result()))
         metrics |= _accuracy(context, np.concatenate(scores).reshape(-1, 2))
     context.write_record(REWARD_MODEL, given=source)
     context.write_results(metrics, [])

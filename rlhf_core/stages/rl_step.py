@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,8 @@ from ..rewards.totals import totals, with_neutral_scores
 from ..storage.samples import Answer
 from .answers import answer_statistics, describe_all, reward_statistics, sameness
 from .context import Context
-from .drawing import Draw
 from .experience import Experience, padded, per_token
+from .rollout_source import Draw
 from .sampling import as_groups, prove_sync
 from .scoring import Scorers
 from .teaching import with_teacher
@@ -34,6 +35,8 @@ class State:
     family: str | None = None
     #: By sign: the step where it `began`, and its `text`.
     alarms: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: The seconds that the learner and the sampler have waited, by name.
+    waits: dict[str, float] = field(default_factory=dict)
 
 
 class Learner:
@@ -45,7 +48,7 @@ class Learner:
         self.policy_updates = PolicyUpdates(context, self.policy)
         self.critic_updates = CriticUpdates(context, remotes["critic"], self.policy) if "critic" in remotes else None
 
-    def _shaped(self, state: State, scores: Tensor, answers: Sequence[Answer]) -> Tensor:
+    def _shaped(self, state: State, scores: Tensor, answers: Sequence[Answer], drawn: Draw) -> Tensor:
         if self.ppo.normalise_reward:
             moments = Moments(*state.moments).including(scores)
             state.moments = [moments.count, moments.mean, moments.variance]
@@ -58,7 +61,8 @@ class Learner:
                     "as equal. Raise it, lower the reward's weight, or set ppo.normalise_reward."
                 )
             scores = scores.clamp(-self.ppo.reward_clip, self.ppo.reward_clip)
-        finished, lengths = (torch.tensor([answer[name] for answer in answers]) for name in ("finished", "length"))
+        finished = torch.tensor([answer["finished"] for answer in answers])
+        lengths = torch.tensor([0 if each.has_failed else len(each.tokens) for own in drawn.samples for each in own])
         too_long = overlong(lengths, self.ppo.max_new_tokens, self.ppo.part("overlong_share"))
         return scores - self.ppo.missing_eos_penalty * ~finished - self.ppo.overlong_penalty * too_long
 
@@ -73,13 +77,15 @@ class Learner:
         reference = self.remotes.get("reference", self.policy)
         by_reference = reference.infer(groups, ppo.temperature, without_adapters=reference is self.policy)
         by_teacher = self.remotes["teacher"].infer(groups, ppo.temperature) if "teacher" in self.remotes else None
-        rewards = drawn.rewards or self.rewards.score(self.remotes, records, groups, step).result()
+        rewards = drawn.rewards.result()
         if by_teacher:
             rewards = with_teacher(rewards, samples, by_teacher.result(), is_total=not self.rewards)
         answers = describe_all(records, samples, rewards, self.renderer)
 
         # Without the policy's pass, the sampler's log-probs stand in, and the update reports the true figures.
-        gap = prove_sync(self.context, samples, by_policy.result()) if by_policy else 0.0
+        gap = drawn.gap
+        if gap is None:
+            gap = prove_sync(self.context, samples, by_policy.result()) if by_policy else 0.0
         sampled_log_probs = padded([sample.log_probs for group in samples for sample in group])
         old_log_probs = per_token(by_policy.result()) if by_policy else sampled_log_probs
         reference_log_probs = per_token(by_reference.result())
@@ -87,7 +93,7 @@ class Learner:
         lengths = torch.tensor([answer["length"] for answer in answers])
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
         scores = torch.tensor(with_neutral_scores(totals(rewards), ppo.samples), dtype=torch.float32)
-        shaped = self._shaped(state, scores, answers)
+        shaped = self._shaped(state, scores, answers, drawn)
         experience = Experience(
             groups=groups,
             mask=mask,
@@ -99,16 +105,19 @@ class Learner:
             values=by_critic.result() if by_critic else None,
             teacher_log_probs=per_token(by_teacher.result()) if by_teacher else None,
         )
+        # KL and entropy are means over samples, so they are those of the policy that drew them.
+        drawn_with = sampled_log_probs if ppo.max_staleness else old_log_probs
         statistics = {
             **reward_statistics(drawn.first_rewards or rewards, ppo.samples),
             **({"batches": drawn.batches} if ppo.part("max_resamples") else {}),
             "shaped_reward": float(shaped.mean()),
             **answer_statistics(answers),
             "sameness": sameness(samples),
-            "kl": float(kl.sum(1).mean()),
+            "kl": float((drawn_with - reference_log_probs).sum(1).mean()),
             "kl_coef": state.kl_coef,
-            "entropy": float(-old_log_probs.sum() / lengths.sum()),
+            "entropy": float(-drawn_with.sum() / lengths.sum()),
             "sampler_gap": gap,
+            "staleness": step - float(np.mean([each.version for own in samples for each in own])),
         }
         return experience, statistics, answers
 

@@ -46,9 +46,10 @@ def run(context: Context) -> None:
         requests = requests_for(
             part, len(ranked), settings.samples_per_prompt, params.seed, STREAM, context.round.number
         )
-        groups = as_groups(part, remotes["sampler"].generate(requests, sampling))
+        samples = remotes["sampler"].generate(requests, sampling)
+        groups = as_groups(part, samples)
         # Unscored answers are masked, so that they are neither the best nor the worst.
-        scores = np.ma.masked_invalid(totals(rewards.score(remotes, part, groups).result()).reshape(len(part), -1))
+        scores = np.ma.masked_invalid(totals(rewards.score(remotes, part, samples).result()).reshape(len(part), -1))
         new = [
             {"pair": [group.answers[row.argmax()], group.answers[row.argmin()]], "scores": row.tolist()}
             for group, row in zip(groups, scores, strict=True)

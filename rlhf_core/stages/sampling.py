@@ -1,12 +1,13 @@
 """Asking the sampler for answers, and proving that it holds the weights that it should."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
 
 from ..datasets.prepared import Record
 from ..errors import RunError
-from ..modeling.groups import Group, Request, Sample
+from ..modeling.groups import Group, Request, Trajectory
 from ..workers.specs import AnswerOutput
 from .context import Context
 
@@ -16,17 +17,26 @@ SYNC_TOLERANCE = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.12}
 
 def requests_for(records: Sequence[Record], first: int, samples: int, *seed: int) -> list[Request]:
     """Make a sampling request for each prompt. Seeds come from `seed` and the prompt's number, not from the worker."""
-    return [
-        Request(record.group.prompt, np.random.SeedSequence([*seed, first + i]).generate_state(samples).tolist())
-        for i, record in enumerate(records)
-    ]
+    seeds = (np.random.SeedSequence([*seed, first + i]).generate_state(samples).tolist() for i in range(len(records)))
+    return [Request(r.group.prompt, own, r.prompt, r.tools, r.fields) for r, own in zip(records, seeds, strict=True)]
 
 
-def as_groups(records: Sequence[Record], samples: Sequence[Sequence[Sample]]) -> list[Group]:
-    return [Group(r.group.prompt, [s.tokens for s in drawn]) for r, drawn in zip(records, samples, strict=True)]
+def _as_group(record: Record, drawn: Sequence[Trajectory]) -> Group:
+    """Make a group. Where its episodes began differently, the rest of each prompt leads its answer, untrained."""
+    prompts = [each.prompt or record.group.prompt for each in drawn]
+    shared = list(os.path.commonprefix(prompts))  # noqa: RUF071 (of lists)
+    if not shared:
+        raise RunError("Two episodes of one prompt begin with different roles, so they cannot be compared.")
+    pairs = [(prompt[len(shared) :], each) for prompt, each in zip(prompts, drawn, strict=True)]
+    masks = [[False] * len(rest) + each.mask for rest, each in pairs]
+    return Group(shared, [rest + each.tokens for rest, each in pairs], None if all(map(all, masks)) else masks)
 
 
-def log_prob_gap(samples: Sequence[Sequence[Sample]], outputs: Sequence[Sequence[AnswerOutput]]) -> float:
+def as_groups(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]) -> list[Group]:
+    return [_as_group(record, drawn) for record, drawn in zip(records, samples, strict=True)]
+
+
+def log_prob_gap(samples: Sequence[Sequence[Trajectory]], outputs: Sequence[Sequence[AnswerOutput]]) -> float:
     """The mean gap between the sampler's log-probs and the policy's for the same tokens."""
     theirs = np.concatenate([sample.log_probs for drawn in samples for sample in drawn])
     ours = np.concatenate([output.tokens for group in outputs for output in group])
@@ -34,7 +44,7 @@ def log_prob_gap(samples: Sequence[Sequence[Sample]], outputs: Sequence[Sequence
 
 
 def prove_sync(
-    context: Context, samples: Sequence[Sequence[Sample]], outputs: Sequence[Sequence[AnswerOutput]]
+    context: Context, samples: Sequence[Sequence[Trajectory]], outputs: Sequence[Sequence[AnswerOutput]]
 ) -> float:
     """Check that the sampler's log-probs match the policy's. Returns the mean gap."""
     return require_small_gap(context, log_prob_gap(samples, outputs))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..cluster.group import Pending
 from ..datasets.chat import Renderer, load_tokenizer, same_tokens
 from ..datasets.prepared import Record
 from ..errors import InputError, RunError
-from ..modeling.groups import Group
+from ..modeling.groups import Group, Trajectory
 from ..models.files import find_model
 from ..rewards.external import ExternalReward, open_reward
 from ..rewards.heads import RewardModel, convert, inspect_reward_model
@@ -21,10 +22,12 @@ from ..runtime.threads import side_by_side
 from ..workers.remote import Spec
 from ..workers.specs import ClassifierSpec
 from .context import Context
-from .episodes import TrialAnswers, episodes_of
+from .episodes import Scorable, TrialAnswers, episodes_of, scorables
 
 Scores = Pending[list[float]]
 MAIN_LANE = 0
+#: The part of the reward that an episode brings with it.
+ENVIRONMENT = "environment"
 
 
 def label_index(model: RewardModel, label: str | None, where: str) -> int | None:
@@ -95,8 +98,8 @@ class ModelScorer:
     def _transcript(record: Record) -> str:
         return "\n\n".join(message["content"] for message in record.prompt)
 
-    def score(self, remotes: Mapping[str, Any], records: Sequence[Record], groups: Sequence[Group]) -> Scores:
-        pairs = list(zip(records, groups, strict=True))
+    def score(self, remotes: Mapping[str, Any], answers: Sequence[Scorable]) -> Scores:
+        pairs = [(each.record, each.group) for each in answers]
         if self.is_decoder:
             outputs = remotes[self.name].infer([self._tokens(record, group) for record, group in pairs])
             return outputs.then(lambda result: [output.score for group in result for output in group])
@@ -115,7 +118,7 @@ class Scorers:
         self.models: dict[str, ModelScorer] = {}
         self.external: dict[str, str] = {}
         self._lanes: dict[Hashable, dict[str, ExternalReward]] = {}
-        self._has_warned = False
+        self._has_environment = self._has_warned = False
 
     def __bool__(self) -> bool:
         return bool(self.weights)
@@ -133,13 +136,16 @@ class Scorers:
             self.models[part] = ModelScorer(context, name, folder, self.renderer, label)
         else:
             self.external[part] = source
-            self._opened(MAIN_LANE)
+            self.open_lane(MAIN_LANE)
+
+    def add_environment(self) -> None:
+        self.weights[ENVIRONMENT], self._has_environment = 1.0, True
 
     @property
     def specs(self) -> dict[str, Spec]:
         return {scorer.name: scorer.spec for scorer in self.models.values()}
 
-    def _opened(self, lane: Hashable) -> dict[str, ExternalReward]:
+    def open_lane(self, lane: Hashable) -> dict[str, ExternalReward]:
         """The lane's functions, services and judges. A function has its own process, and so state, in each lane."""
         context, opened = self.context, self._lanes.setdefault(lane, {})
         for part in [part for part in self.external if part not in opened]:
@@ -148,11 +154,15 @@ class Scorers:
             opened[part].adapt_to(TrialAnswers(context.root, self.renderer.tokenizer).made_up())
         return opened
 
-    def _external_parts(
-        self, records: Sequence[Record], groups: Sequence[Group], step: int | None, lane: Hashable
+    def external_parts(
+        self, records: Sequence[Record], samples: Sequence[Sequence[Trajectory]], step: int | None, lane: Hashable
     ) -> dict[str, Part]:
-        steps, opened = self.context.params.ppo.steps, self._opened(lane)
-        episodes = episodes_of(records, groups, self.renderer, (steps if step is None else step, steps))
+        """Call the functions, services and judges side by side. Any thread may do so in a lane that is open."""
+        steps, opened = self.context.params.ppo.steps, self.open_lane(lane)
+        progress = (steps if step is None else step, steps)
+        episodes = episodes_of(scorables(records, samples), self.renderer, progress) if opened else []
+        if not episodes:
+            return {}
         results = side_by_side([functools.partial(reward, episodes) for reward in opened.values()])
         pairs = zip(opened.items(), results, strict=True)
         return {part: Part(self.weights[part], scores, reward.may_not_apply) for (part, reward), scores in pairs}
@@ -169,33 +179,42 @@ class Scorers:
         self,
         remotes: Mapping[str, Any],
         records: Sequence[Record],
-        groups: Sequence[Group],
+        samples: Sequence[Sequence[Trajectory]],
         step: int | None = None,
         lane: Hashable = MAIN_LANE,
+        external: Future[dict[str, Part]] | None = None,
     ) -> Pending[list[Reward]]:
-        """Start computing each answer's reward. `step` is that of the RL loop.
+        """Start computing each answer's reward. A failed episode is unscored. `step` is that of the RL loop.
 
-        Functions, services and judges are called side by side, while the models compute.
+        The `external_parts` are called while the models compute, unless they are under way already as `external`.
         """
-        started = {part: scorer.score(remotes, records, groups) for part, scorer in self.models.items()}
+        everything = [each for drawn in samples for each in drawn]
+        sound = [each for each in everything if not each.has_failed]
+        answers = scorables(records, samples) if self.models else []
+        started = {part: scorer.score(remotes, answers) for part, scorer in self.models.items() if answers}
 
         def total() -> list[Reward]:
-            parts = self._external_parts(records, groups, step, lane) if self.external else {}
+            parts = dict(external.result() if external else self.external_parts(records, samples, step, lane))
             for part, pending in started.items():
                 if not np.isfinite(scores := pending.result()).all():
                     name = self.models[part].name
                     raise RunError(f"The {name} model gave a NaN or infinite score, so nothing was published.")
                 parts[part] = Part(self.weights[part], scores)
-            rewards = rewards_from(parts, sum(len(group.answers) for group in groups))
+            if self._has_environment:
+                parts[ENVIRONMENT] = Part(1.0, [each.transcript.reward for each in sound if each.transcript])
+            rewards = rewards_from(parts, len(sound)) if sound else []
             self._note_unscored(rewards)
-            return rewards
+            in_order = iter(rewards)
+            return [Reward(None, {}) if each.has_failed else next(in_order) for each in everything]
 
         return Pending(total)
 
 
 def training_rewards(context: Context, renderer: Renderer) -> Scorers:
-    """Build the reward that training optimises: what the `reward` stage made or was given, plus `scoring.extra`."""
+    """Build the reward that training optimises: what the `reward` stage made or was given, plus the other parts."""
     scorers = Scorers(context, renderer)
+    if context.plays_episodes:
+        scorers.add_environment()
     for name, (source, weight) in context.sources.rewards.items():
         scorers.add(name, source, weight)
     return scorers

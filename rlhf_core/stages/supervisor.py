@@ -76,6 +76,7 @@ def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
     certain = [] if job.stage == "prepare" else planned or [stage]
     if certain:
         preflight.check_data(job.root, settings.params, stage, certain)
+    preflight.try_environment(job.root, settings, certain)
     preflight.check_rewards(job.root, settings, ahead, certain, report.warn)
     report.advance()
 

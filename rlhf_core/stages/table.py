@@ -52,6 +52,7 @@ class StageDef:
 
 _PREPARED = [f"data/prepared/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
 _PPO_FUNCTIONS = ["data/links/ppo_loss", "data/links/ppo_advantage", "data/links/ppo_imports"]
+_PPO_OTHERS = ["data/links/ppo_teacher", "data/links/ppo_environment"]
 _SCORERS = ["data/links/scoring", "data/links/judge"]
 _SCORING_IMPORTS = ["data/links/scoring_imports"]
 _SCORER_IMPORTS = [*_SCORING_IMPORTS, "data/links/judge_imports"]
@@ -97,14 +98,14 @@ _TABLE = [
             "data/links/scoring",
             *_PPO_FUNCTIONS,
             *_SCORING_IMPORTS,
-            "data/links/ppo_teacher",
+            *_PPO_OTHERS,
         ],
         params=["seed", "precision", "scoring", "ppo"],
         outs=["models/ppo"],
         plot="reward",
         models=models.ppo,
         data=lambda params: {"prompts": params.runs_ppo, "pretrain": params.runs_ppo and params.ppo.ptx_coef},
-        added=[*_PPO_FUNCTIONS, *_SCORING_IMPORTS, "data/links/ppo_teacher"],
+        added=[*_PPO_FUNCTIONS, *_SCORING_IMPORTS, *_PPO_OTHERS],
         can_be_extended=True,
         chosen={"models/sft": "ppo.start"},
     ),

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..config.params import Params
 from ..datasets.chat import load_tokenizer
 from ..errors import InputError
-from ..modeling.groups import Sample
+from ..modeling.groups import Trajectory
 from ..models.building import model_class
 from ..models.files import find_model, load_config
 from ..rewards.totals import Reward
@@ -29,7 +29,7 @@ def check_teacher(root: Path, params: Params, student: Path) -> None:
 
 def with_teacher(
     rewards: Sequence[Reward],
-    samples: Sequence[Sequence[Sample]],
+    samples: Sequence[Sequence[Trajectory]],
     outputs: Sequence[Sequence[AnswerOutput]],
     is_total: bool,
 ) -> list[Reward]:

@@ -28,7 +28,8 @@ Updates = list[Pending[dict[str, float]]]
 
 
 def updates_once(ppo: Ppo, step: int) -> bool:
-    return ppo.epochs == ppo.minibatches == 1 and step >= ppo.critic_warmup_steps
+    # The log-probs of an older policy cannot stand in for this one's.
+    return ppo.epochs == ppo.minibatches == 1 and step >= ppo.critic_warmup_steps and not ppo.max_staleness
 
 
 def minibatches(context: Context, step: int, groups: int) -> list[list[int]]:

@@ -11,7 +11,8 @@ from ..errors import InputError, RunError
 from ..modeling.groups import Sampling
 from ..rewards.totals import Reward, part_means
 from ..storage.samples import Answer
-from .answers import describe_all
+from .answering import Answering
+from .answers import describe_all, episode_statistics
 from .context import Context
 from .sampling import as_groups, requests_for
 from .scoring import Scorers
@@ -24,7 +25,7 @@ STREAM = 6
 class Validation:
     def __init__(self, context: Context, renderer: Renderer, rewards: Scorers) -> None:
         self.context, self.ppo, self.renderer, self.rewards = context, context.params.ppo, renderer, rewards
-        self.sampling = Sampling(self.ppo.max_new_tokens, self.ppo.temperature, renderer.stop_ids)
+        self.answering = Answering(context, Sampling(self.ppo.max_new_tokens, self.ppo.temperature, renderer.stop_ids))
         held_out = PreparedSplit(context.root / "data/prepared/prompts", "held_out")
         count = min(len(held_out), self.ppo.validation_prompts) if self.ppo.validate_every else 0
         # The evaluation takes the first held-out prompts, so these are the last.
@@ -47,11 +48,10 @@ class Validation:
         records = self.records[first : first + self.ppo.rollout_batch_size]
         remotes["sampler"].load_weights(remotes["policy"])
         requests = requests_for(records, first, 1, self.context.params.seed, STREAM)
-        samples = remotes["sampler"].generate(requests, self.sampling)
-        groups = as_groups(records, samples)
-        rewards: list[Reward] = self.rewards.score(remotes, records, groups, done, lane="validation").result()
+        samples = self.answering(remotes["sampler"], requests)
+        rewards: list[Reward] = self.rewards.score(remotes, records, samples, done, lane="validation").result()
         if "teacher" in remotes:
-            outputs = remotes["teacher"].infer(groups, self.ppo.temperature).result()
+            outputs = remotes["teacher"].infer(as_groups(records, samples), self.ppo.temperature).result()
             rewards = with_teacher(rewards, samples, outputs, is_total=not self.rewards)
         return [row | {"group": first + row["group"]} for row in describe_all(records, samples, rewards, self.renderer)]
 
@@ -61,10 +61,13 @@ class Validation:
         starts = range(0, len(self.records), self.ppo.rollout_batch_size)
         answers = [answer for first in starts for answer in self._score(remotes, first, done)]
         if not (scores := [answer["reward"] for answer in answers if answer["reward"] is not None]):
-            raise RunError(f"None of the {len(answers)} validation answers has a reward: no function applies to them.")
+            raise RunError(
+                f"None of the {len(answers)} validation answers has a reward: no function applies, or they failed."
+            )
         parts = part_means([answer["parts"] for answer in answers])
         return {
             "validation_reward": float(np.mean(scores)),
             **{f"validation_reward/{name}": mean for name, mean in parts.items()},
             "validation_length": float(np.mean([answer["length"] for answer in answers])),
+            **{f"validation_{name}": value for name, value in episode_statistics(answers).items()},
         }, answers

@@ -50,7 +50,9 @@ def _shortened(answer: Answer, room: int) -> Answer:
     while len(_line(shortened).encode()) > room and kept:
         kept //= 2
         long = {name: answer[name] for name in ("prompt", "text") if len(answer[name]) > 2 * kept}
-        shortened = answer | {name: f"{text[:kept]} [...] {text[len(text) - kept :]}" for name, text in long.items()}
+        # An episode's `text` says what its `messages` do.
+        shortened = {name: value for name, value in answer.items() if name != "messages"}
+        shortened |= {name: f"{text[:kept]} [...] {text[len(text) - kept :]}" for name, text in long.items()}
     return shortened
 
 

@@ -8,12 +8,13 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
-from ..cluster.group import Pending, WorkerGroup
+from ..cluster.group import Pending, WorkerGroup, joined
 from ..cluster.peers import Peers
 from ..cluster.worker_set import WorkerSet
 from ..config.cluster import SamplerRole
+from ..environments.episode import EnvironmentSpec
 from ..errors import InputError
-from ..modeling.groups import Group, Request, Sample, Sampling
+from ..modeling.groups import Group, Request, Sampling, Trajectory
 from ..models.adapters import Base
 from ..planner.uses import role_of
 from ..runtime.events import Reporter
@@ -145,14 +146,19 @@ class RemoteSampler:
         """How many answers all engines together generate at a time."""
         return self.role.batch_size * len(self.ranks)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        samples = []
-        # vLLM refills its own batch as answers finish.
-        size = len(requests) if self.engine == "vllm" else max(1, self.capacity // len(requests[0].seeds))
-        for start in range(0, len(requests), size):
-            part = requests[start : start + size]
-            samples += _map(self.ranks, "generate", part, lambda request: len(request.seeds), sampling).result()
-        return samples
+    def start(
+        self, requests: Sequence[Request], sampling: Sampling, environment: EnvironmentSpec | None = None
+    ) -> Pending[list[list[Trajectory]]]:
+        """Start to answer the requests or, with an environment, to play episodes from them."""
+        method, arguments = ("play", (sampling, environment)) if environment else ("generate", (sampling,))
+        # Those two refill their own batch as answers finish.
+        refills = self.engine == "vllm" or environment
+        size = len(requests) if refills else max(1, self.capacity // len(requests[0].seeds))
+        parts = [requests[start : start + size] for start in range(0, len(requests), size)]
+        return joined([_map(self.ranks, method, part, lambda each: len(each.seeds), *arguments) for part in parts])
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
+        return self.start(requests, sampling).result()
 
     def load_weights(self, source: RemoteModel) -> None:
         """Have the policy's ranks send their weights to the engines. None of them passes through the driver."""

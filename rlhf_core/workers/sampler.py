@@ -1,16 +1,22 @@
 """The interface of a sampler, and the built-in one."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
+from ..config.cluster import SamplerRole
+from ..datasets.chat import Renderer, load_tokenizer
+from ..environments.episode import EnvironmentSpec
+from ..environments.playing import Player
 from ..errors import RunError
 from ..modeling.cpu import fused_layers, small_batch
 from ..modeling.generation import generate
-from ..modeling.groups import Request, Sample, Sampling
+from ..modeling.groups import Request, Sampling, Trajectory, TurnWriter
 from ..modeling.layout_check import choose_layout
 from ..modeling.networks import Policy
+from ..modeling.turns import BuiltinTurns
 from . import device
 from .loading import class_for, load_whole
 from .specs import SamplerSpec
@@ -21,10 +27,24 @@ from .weights import plain_weights
 class Sampler(Protocol):
     """Generates answers, as token ids, and takes new weights. After `sleep` it wakes by itself when next called."""
 
+    folder: Path
+    role: SamplerRole
+    _player: Player | None = None
+
     def why_padded(self) -> str | None:
         """Why it cannot use its fast path for this model, if it cannot."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]: ...
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]: ...
+
+    def turns(self, sampling: Sampling) -> TurnWriter: ...
+
+    def play(
+        self, requests: Sequence[Request], sampling: Sampling, environment: EnvironmentSpec
+    ) -> list[list[Trajectory]]:
+        """Play an episode for each seed. The environments run on this worker's node."""
+        self._player = self._player or Player(environment, Renderer(load_tokenizer(self.folder)))
+        writer, role = self.turns(sampling), self.role
+        return self._player.play(requests, writer, sampling.max_new_tokens, role.batch_size, role.lockstep)
 
     def warnings(self) -> list[str]:
         return []
@@ -44,8 +64,8 @@ class Sampler(Protocol):
 class BuiltinSampler(Sampler):
     def __init__(self, spec: SamplerSpec, precision: str) -> None:
         self.device, dtype = device.current(), device.DTYPES[precision]
-        folder = spec.files.fetch()
-        self.policy = Policy(load_whole(class_for(folder, "policy"), folder, dtype)).to(self.device)
+        self.folder, self.role = spec.files.fetch(), spec.role
+        self.policy = Policy(load_whole(class_for(self.folder, "policy"), self.folder, dtype)).to(self.device)
         if self.device.type == "cpu":
             small_batch.use_in(self.policy)
             fused_layers.use_in(self.policy)
@@ -55,8 +75,11 @@ class BuiltinSampler(Sampler):
     def why_padded(self) -> str | None:
         return self.padding_reason
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
         return generate(self.policy.to(self.device), requests, sampling, self.device)
+
+    def turns(self, sampling: Sampling) -> TurnWriter:
+        return BuiltinTurns(self.policy.to(self.device), sampling, self.device)
 
     def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
         self.channel = join_channel(info)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ..modeling.groups import Request, Sample, Sampling
+from ..modeling.groups import Request, Sampling, Trajectory, Turn, TurnWriter
 from ..models.building import has_towers
 from ..models.files import load_config
 from ..models.remote_code import runs_own_code
@@ -29,6 +29,46 @@ def _cpu_cache_bytes(spec: SamplerSpec, config: Any, element_bytes: int) -> int:
     return max(one_answer, min(2**30, one_answer * spec.role.batch_size))
 
 
+class _VllmTurns:
+    """vLLM's `TurnWriter`. Its prefix cache holds an episode between two turns."""
+
+    def __init__(self, engine: Any, sampling: Sampling) -> None:
+        self.engine, self.sampling = engine, sampling
+
+    @property
+    def is_busy(self) -> bool:
+        return self.engine.has_unfinished_requests()
+
+    def add(self, turn: Turn) -> None:
+        from vllm import SamplingParams
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind
+
+        settings = SamplingParams(
+            temperature=self.sampling.temperature,
+            max_tokens=turn.limit,
+            seed=turn.seed,
+            stop_token_ids=self.sampling.stop_ids,
+            ignore_eos=True,
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        self.engine.add_request(str(turn.episode), tokens_input(turn.tokens), settings)
+
+    def step(self) -> dict[int, Trajectory]:
+        beat("sampling")
+        ended = {}
+        for result in self.engine.step():
+            tokens, scored = list(result.outputs[0].token_ids), result.outputs[0].logprobs
+            log_probs = [at[token].logprob for token, at in zip(tokens, scored, strict=True)]
+            ended[int(result.request_id)] = Trajectory(tokens, log_probs)
+        return ended
+
+    def forget(self, episode: int) -> None:
+        """vLLM frees the blocks that were used least recently."""
+
+
 class VllmSampler(Sampler):
     def __init__(self, spec: SamplerSpec, precision: str) -> None:
         self.on_cpu = device.gpu_count() == 0
@@ -43,6 +83,7 @@ class VllmSampler(Sampler):
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         }
         folder, dtype = spec.files.fetch(), device.DTYPES[precision]
+        self.folder, self.role = folder, spec.role
         whole = load_config(folder, str(folder))
         config = whole.get_text_config()
         # Rotary models run past their trained length, as they do in the trainer.
@@ -97,35 +138,20 @@ class VllmSampler(Sampler):
             self.sleeping.difference_update(wanted)
             self.llm.wake_up(tags=wanted if self.sleeping else None)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        from vllm import SamplingParams
-        from vllm.inputs import tokens_input
-        from vllm.sampling_params import RequestOutputKind
-
+    def turns(self, sampling: Sampling) -> TurnWriter:
         self._wake("weights", "kv_cache")
-        engine = self.llm.llm_engine
-        for i, request in enumerate(requests):
-            for j, seed in enumerate(request.seeds):
-                # One request per sample gives each its own seed. Prefix caching still computes the prompt once.
-                settings = SamplingParams(
-                    temperature=sampling.temperature,
-                    max_tokens=sampling.max_new_tokens,
-                    seed=seed,
-                    stop_token_ids=sampling.stop_ids,
-                    ignore_eos=True,
-                    logprobs=0,
-                    detokenize=False,
-                    output_kind=RequestOutputKind.FINAL_ONLY,
-                )
-                engine.add_request(f"{i}.{j}", tokens_input(request.prompt), settings)
-        samples = {}
-        while engine.has_unfinished_requests():
-            beat("sampling")
-            for result in engine.step():
-                tokens, scored = list(result.outputs[0].token_ids), result.outputs[0].logprobs
-                log_probs = [at[t].logprob for t, at in zip(tokens, scored, strict=True)]
-                samples[result.request_id] = Sample(tokens, log_probs)
-        return [[samples[f"{i}.{j}"] for j in range(len(request.seeds))] for i, request in enumerate(requests)]
+        return _VllmTurns(self.llm.llm_engine, sampling)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
+        writer, samples = self.turns(sampling), {}
+        # One turn for each sample gives each its own seed. Prefix caching still computes the prompt once.
+        seeded = [(request.prompt, seed) for request in requests for seed in request.seeds]
+        for number, (prompt, seed) in enumerate(seeded):
+            writer.add(Turn(number, prompt, sampling.max_new_tokens, seed))
+        while writer.is_busy:
+            samples.update(writer.step())
+        in_order = (samples[number] for number in range(len(seeded)))
+        return [[next(in_order) for _ in request.seeds] for request in requests]
 
     def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
         self.llm.init_weight_transfer_engine({"init_info": info})

@@ -21,7 +21,7 @@ IMPORT_LINKS: dict[str, tuple[str, Callable[[Any], list[str | None]]]] = {
     "data/links/reward_imports": ("reward", lambda block: [block.get("from")]),
     "data/links/scoring_imports": ("scoring", lambda block: [extra["source"] for extra in block.get("extra", ())]),
     "data/links/judge_imports": ("evaluate", lambda block: [(block.get("judge") or {}).get("model")]),
-    "data/links/ppo_imports": ("ppo", lambda block: [block.get("loss"), block.get("advantage")]),
+    "data/links/ppo_imports": ("ppo", lambda block: list(map(block.get, ("loss", "advantage", "environment")))),
     "data/links/dpo_imports": ("dpo", lambda block: [block.get("loss")]),
 }
 

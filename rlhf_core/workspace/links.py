@@ -32,6 +32,7 @@ def _targets(root: Path, params: Params) -> dict[str, Path | None]:
         "dpo_loss": None if params.dpo.loss in PREFERENCE_LOSSES else local_files(root, params.dpo.loss),
         "ppo_loss": local_files(root, params.ppo.loss) if params.ppo.loss else None,
         "ppo_advantage": local_files(root, params.ppo.advantage) if params.ppo.advantage else None,
+        "ppo_environment": local_files(root, params.ppo.environment) if params.ppo.environment else None,
         "ppo_teacher": local_path(root, str(params.ppo.teacher)) if params.ppo.needs.teacher else None,
         "scoring/.placeholder": None,
         **dict.fromkeys(Path(pin).name for pin in PINS),  # made if they are missing, and otherwise left as they are

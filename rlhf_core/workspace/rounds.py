@@ -84,7 +84,8 @@ def check_round(root: Path, settings: Settings) -> list[str]:
         git(root, "ls-remote", "--heads", "--", remote)
     linked = {path.resolve() for path in (root / LINKS).rglob("*") if path.is_symlink()}
     inside = sorted(str(path.relative_to(root)) for path in linked if path.is_relative_to(root))
-    return [
+    ignored = "A round of DPO samples single answers. For episodes of ppo.environment, set rounds.candidate to ppo."
+    return [ignored] * bool(rounds.candidate == "dpo" and settings.params.ppo.environment) + [
         f"{path} is an input that is not committed, so a clone at this round's tag will not have it as it is now."
         for path in inside
         if git(root, "status", "--porcelain", "--", path, f"{path}.dvc")

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from model_kit import save_encoder, save_model
+from plan_kit import nodes, plan_for, write_model
 from tokenizer_kit import tiny_tokenizer
 
 from rlhf_core.config.files import build_settings
@@ -38,3 +39,17 @@ def test_the_plan_and_the_launcher_start_the_critic_from_the_same_model(tmp_path
     shutil.copytree(tmp_path / "base", tmp_path / "models/sft")
     shutil.copytree(tmp_path / "theirs", tmp_path / "models/reward")
     assert planned == critic(ahead=False) == (expected, expected == "models/sft")
+
+
+def test_a_teacher_and_an_environments_longer_prompts_are_counted(tmp_path):
+    (tmp_path / "metrics").mkdir()
+    (tmp_path / "metrics/prepare.json").write_text('{"prompts": {"prompt_length": {"max": 20, "mean": 10}}}')
+
+    def planned(**ppo):
+        changes = {"reward.from": "x.py:f", "ppo": {"algorithm": "grpo", **ppo}, "nodes": nodes()}
+        plan = plan_for(tmp_path, "135m", "ppo", changes)
+        return plan.peak_device_bytes, plan.forecast.workload.models[0].reads.prompt
+
+    plain, taught = planned(), planned(algorithm="distill", teacher=write_model(tmp_path, "8b"))
+    assert taught[0] > 16e9 and taught[0] > plain[0]
+    assert plain[1] == 20 and planned(environment="x.py:Game")[1] > 100

@@ -14,8 +14,8 @@ from rlhf_core.config.files import load_settings
 from rlhf_core.stages.table import STAGES
 
 REPOSITORY = Path(__file__).parents[2]
-#: `test_workspace.py` installs the wheel, and `make test-service` serves.
-TESTED_ELSEWHERE = ("make test", "pip install", "rlhf serve")
+#: `test_workspace.py` installs the wheel, `make test-service` serves, and `test_labelling_page.py` labels.
+TESTED_ELSEWHERE = ("make test", "pip install", "rlhf serve", "rlhf label")
 #: The defaults are sized for real models.
 SMALL = (
     " --set 'ppo={steps: 1, rollout_batch_size: 8, max_new_tokens: 4}' --set 'rollout={prompts: 8, max_new_tokens: 4}'"

@@ -2,7 +2,7 @@ import pytest
 
 from rlhf_core.config.ppo import Ppo
 from rlhf_core.diagnostics.collapse import Watch
-from rlhf_core.modeling.groups import Sample
+from rlhf_core.modeling.groups import Trajectory
 from rlhf_core.stages.answers import sameness
 
 START = {"reward": 0.1, "reward_std": 0.3, "kl": 0.0, "length": 20, "entropy": 2.0, "sampler_gap": 0.01}
@@ -55,5 +55,5 @@ def test_a_constant_reward_is_told_at_once_unless_a_teacher_teaches():
 
 
 def test_sameness_compares_only_answers_to_different_prompts():
-    a, b, c = (Sample([token], [0.0]) for token in range(3))
+    a, b, c = (Trajectory([token], [0.0]) for token in range(3))
     assert [sameness(x) for x in ([[a, a], [b, b]], [[a, a], [a, a]], [[a, b], [a, c]], [[a, a]])] == [0, 1, 0.25, 0]

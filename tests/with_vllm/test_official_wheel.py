@@ -26,7 +26,7 @@ IMPORTED = {
     for alias in node.names
 }
 #: The objects whose methods we call, by our name for each.
-OBJECTS = {"self.llm": ("vllm.entrypoints.llm", "LLM"), "engine": ("vllm.v1.engine.llm_engine", "LLMEngine")}
+OBJECTS = {"self.llm": ("vllm.entrypoints.llm", "LLM"), "self.engine": ("vllm.v1.engine.llm_engine", "LLMEngine")}
 OBJECTS |= {name: (module, name) for name, module in IMPORTED.items() if name.endswith("Factory")}
 
 

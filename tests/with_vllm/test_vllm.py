@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
+from environment_kit import assert_exact_tokens, make_game
 from model_kit import random_groups, save_model
 from rig import copy_workspace, open_rig
-from workspace_kit import command, curve, leftovers, make_workspace, metrics
+from workspace_kit import command, curve, leftovers, make_workspace, metrics, weights
 
 from rlhf_core.algorithms.objectives import LanguageModelling
 from rlhf_core.errors import RunError
@@ -111,6 +112,18 @@ class TestOnSharedActors:
             for parts in ([requests], [requests[:16], requests[16:]])
         )
         assert together == apart and len(together) == 32
+
+    def test_episodes_keep_their_tokens_and_repeat_in_lockstep(self, rig, tmp_path):
+        sampler = {"roles.sampler.engine": "vllm", "roles.sampler.lockstep": True, "roles.sampler.batch_size": 32}
+        stale = {"ppo.max_staleness": 1, "ppo.steps": 3, "sft.epochs": 5}
+        root = make_game(tmp_path / "game", RATES | sampler | stale, **SIZE)
+        rig.run(root, "prepare", "sft", "reward")
+        assert_exact_tokens(rig, root)
+        runs = [root, copy_workspace(root, tmp_path / "again")]
+        for each in runs:
+            rig.replace_sampler_process()
+            rig.run(each, "ppo")
+        torch.testing.assert_close(*(weights(each / "models/ppo") for each in runs), atol=0, rtol=0)
 
     def test_the_run_stops_if_the_sync_is_turned_off(self, rig, finished, tmp_path, monkeypatch):
         monkeypatch.setattr(RemoteSampler, "load_weights", lambda self, source: None)

@@ -1,0 +1,82 @@
+"""Between an episode's messages and its tokens. What was sampled is never rendered again, and only added to."""
+
+import os
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from ..datasets.chat import Renderer
+from ..datasets.encoding import Encoder
+from ..datasets.template import ANSWER, QUESTION, THOUGHT, Message, Tools, Unrenderable
+from ..datasets.turns import Opening
+from ..errors import InputError
+from .calls import KEY, NAME, VALUE, CallFormat, infer_format
+
+#: The words of a turn that stands in for the policy's.
+MARK = "ProbeTurn"
+
+
+def _call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    # Some templates insist on an id of nine letters and digits.
+    return {"id": f"call{number:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Dialogue:
+    def __init__(self, renderer: Renderer) -> None:
+        if renderer.chat is None:
+            raise InputError("ppo.environment needs a chat template, and the model has none. Set model.chat_template.")
+        self.renderer, self.chat, tokenizer = renderer, renderer.chat, renderer.tokenizer
+        # Tags such as </tool_response> are tokens of their own, though not marked as special.
+        tags = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content[:1] in ("<", "[")]
+        self._escape = Encoder(tokenizer, [*tags, *self.chat.stops.spelled]).escape
+
+    def _written(self, opening: Opening, message: Message) -> str:
+        """A turn as the model would write it, without its stop token."""
+        return self.chat.stops.cut(opening.text_of(message), "tool_calls" in message)[0]
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        opening = Opening(self.chat.template, [QUESTION])
+        call = {**ANSWER, "content": "", "tool_calls": [_call(0, NAME, {KEY: VALUE})]}
+        return infer_format(self._written(opening, call), self._written(opening, {**ANSWER, "reasoning": THOUGHT}))
+
+    def first_prompt(self, messages: list[Message], tools: Tools) -> list[int]:
+        """Tokenise an episode's first messages. Raises `Unrenderable`, also if its calls could not be read."""
+        ids = self.renderer.prompt_ids(messages, tools)
+        assert not tools or self.call_format
+        return ids
+
+    def message(self, text: str, tools: Tools, earlier_calls: int) -> Message:
+        """Make a message of a finished turn's text. Raises `Malformed`."""
+        content, calls = self.call_format.read(text, tools) if tools else (text, [])
+        numbered = [_call(number, *call) for number, call in enumerate(calls, earlier_calls)]
+        return {"role": "assistant", "content": content, **({"tool_calls": numbered} if calls else {})}
+
+    def _after_turn(self, opening: Opening, calls: list[dict[str, Any]], observations: list[Message]) -> str:
+        """What the template writes from the end of a turn up to the policy's next."""
+        mark = MARK
+        while mark in str(observations):
+            mark += str(len(mark))
+        marked = [call | {"function": self._escape(call["function"]) | {"arguments": {KEY: mark}}} for call in calls]
+        turn = {**ANSWER, "content": "", "tool_calls": marked} if calls else {**ANSWER, "content": mark}
+        whole = self.chat.template.render([*opening.history, turn, *observations], opening.tools, as_prompt=True)
+        _, found, after = whole.rpartition(mark)
+        if not found or not all(word in after for each in observations for word in each["content"].split()[:1]):
+            raise Unrenderable("the chat template does not write out the environment's messages")
+        own_end = self._written(opening, turn).rpartition(mark)[2]
+        return after[len(os.path.commonprefix([own_end, after])) :]  # noqa: RUF071 (of texts)
+
+    def observation(
+        self, first: list[Message], tools: Tools, turn: Message, stop: int, observations: list[Message]
+    ) -> list[int]:
+        """Tokenise what follows a turn that ended with `stop`: the observations, and the cue for the next turn."""
+        opening, escaped, text = self.chat.opening(first, tools, set()), self._escape(observations), None
+        with suppress(Unrenderable):
+            text = self._after_turn(opening, turn.get("tool_calls", []), escaped)
+        if text is None:  # the template has no such role, or wants the user and the assistant to alternate
+            joined = {"role": "user", "content": "\n\n".join(each["content"] for each in escaped)}
+            text = self._after_turn(opening, [], [joined])
+        sampled = self.renderer.encoder.spelling(stop)
+        if text.lstrip().startswith(sampled):
+            text = text.lstrip().removeprefix(sampled)
+        return self.renderer.encoder.continuations([(sampled, text)])[0]

@@ -1,0 +1,55 @@
+"""How a stage's prompts are answered: in one turn, or as episodes of `ppo.environment`."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from ..cluster.group import Pending
+from ..config.files import Settings
+from ..datasets.chat import Renderer
+from ..datasets.prepared import Record
+from ..environments.episode import EnvironmentSpec
+from ..environments.failures import Failures
+from ..environments.playing import Player
+from ..errors import InputError
+from ..modeling.groups import Request, Sampling, Trajectory
+from ..runtime.imports import local_modules
+from ..workers.remote import RemoteSampler
+from .context import Context
+from .sampling import requests_for
+
+Samples = list[list[Trajectory]]
+
+
+def environment_of(root: Path, settings: Settings) -> EnvironmentSpec:
+    ppo, root = settings.params.ppo, root.resolve()
+    files = {path: path.read_bytes() for path in local_modules(root, str(ppo.environment))}
+    limits = ppo.max_turns, settings.params.data.prompt_limit, settings.cluster.episode_timeout_seconds
+    return EnvironmentSpec(str(ppo.environment), root, files, *limits)
+
+
+def check_environment(root: Path, settings: Settings, renderer: Renderer, records: Sequence[Record]) -> None:
+    """Import the environment, and refuse one that can open an episode on none of these prompts."""
+    with closing(Player(environment_of(root, settings), renderer)) as player:
+        problems = map(player.try_out, requests_for(records, 0, 1, settings.params.seed))
+        if (first := next(problems, None)) and all(problems):
+            raise InputError(first)
+
+
+class Answering:
+    def __init__(self, context: Context, sampling: Sampling) -> None:
+        self.sampling = sampling
+        settings = Settings(context.params, context.cluster)
+        self.environment = environment_of(context.root, settings) if context.plays_episodes else None
+        self.failures = Failures(context.cluster.max_failed_episodes, context.report.warn)
+
+    def start(self, sampler: RemoteSampler, requests: Sequence[Request]) -> Pending[Samples]:
+        return sampler.start(requests, self.sampling, self.environment)
+
+    def checked(self, samples: Samples) -> Samples:
+        """Count the failed episodes, and raise if they are too many."""
+        self.failures.count([each.transcript for drawn in samples for each in drawn if each.transcript])
+        return samples
+
+    def __call__(self, sampler: RemoteSampler, requests: Sequence[Request]) -> Samples:
+        return self.checked(self.start(sampler, requests).result())

@@ -1,0 +1,179 @@
+"""Real environments in their processes, played by a script in the policy's place."""
+
+from contextlib import closing
+
+import psutil
+import pytest
+from tokenizer_kit import TURN_END, tiny_tokenizer
+
+from rlhf_core.datasets.chat import Renderer
+from rlhf_core.environments.episode import EnvironmentSpec
+from rlhf_core.environments.failures import Failures
+from rlhf_core.environments.playing import Player
+from rlhf_core.environments.tools import Tool
+from rlhf_core.errors import RunError
+from rlhf_core.modeling.groups import Request, Trajectory, Transcript
+from rlhf_core.runtime.processes import is_running
+
+RENDERER = Renderer(tiny_tokenizer(chat=True))
+END = RENDERER.tokenizer.convert_tokens_to_ids(TURN_END)
+CODE = """
+import os, pathlib, random, subprocess, time
+
+def divide(a: int, b: int = 2):
+    return a / b
+
+async def echo(text: str):
+    return text
+
+class Tools:
+    tools = [divide, echo, {"name": "submit", "parameters": {}}]
+
+    def step(self, message):
+        return [{"role": "tool", "content": "again"}], 0.5, "tool_calls" not in message
+
+class Obeys:
+    def reset(self, prompt, fields):
+        return eval(fields.get("reset", "prompt"))
+
+    def step(self, message):
+        return eval(message["content"])
+
+def hang():
+    pathlib.Path("child").write_text(str(subprocess.Popen(["sleep", "99"]).pid))
+    time.sleep(99)
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+class Script:
+    """Writes each episode's turns from a list, and repeats the last."""
+
+    def __init__(self, scripts):
+        self.scripts, self.turns, self.batches = [list(each) for each in scripts], {}, []
+
+    @property
+    def is_busy(self):
+        return bool(self.turns)
+
+    def add(self, turn):
+        script = self.scripts[turn.episode]
+        text = script.pop(0) if len(script) > 1 else script[0]
+        self.turns[turn.episode] = [*RENDERER.encoder.plain([text])[0], END][: turn.limit]
+
+    def step(self):
+        ended, self.turns = self.turns, {}
+        self.batches.append(list(ended))
+        return {episode: Trajectory(ids, [0.0] * len(ids)) for episode, ids in ended.items()}
+
+    def forget(self, episode):
+        pass
+
+
+@pytest.fixture
+def play(tmp_path):
+    (tmp_path / "mine.py").write_text(CODE)
+
+    def play(name, *scripts, tokens=2000, seconds=20, fields=None, root=tmp_path, lockstep=False):
+        spec = EnvironmentSpec(f"mine.py:{name}", root, {root / "mine.py": CODE.encode()}, 8, 1000, seconds)
+        request = Request([1], list(range(len(scripts))), [{"role": "user", "content": "Go"}], None, fields or {})
+        play.writer = Script(scripts)
+        with closing(Player(spec, RENDERER)) as player:
+            return player.play([request], play.writer, tokens, 16, lockstep)[0]
+
+    return play
+
+
+def call(name, arguments):
+    return f'<call>{{"name": "{name}", "arguments": {arguments}}}</call>'
+
+
+def test_a_schema_comes_from_the_signature_and_the_docstring():
+    def search(query: str, json: list[int] | None = None):
+        """Look it up.
+
+        Args:
+            query: What to find.
+        """
+
+    function = Tool(search).schema["function"]
+    assert function["description"] == "Look it up." and function["parameters"]["required"] == ["query"]
+    assert function["parameters"]["properties"]["query"] == {"type": "string", "description": "What to find."}
+    assert Tool(search).checked({"query": 3, "json": ["4"]}) == {"query": "3", "json": [4]}
+
+
+def test_tools_run_and_every_bad_call_goes_back_to_the_model(play):
+    turns = [call("divide", '{"a": "6"}') + call("echo", '{"text": "hi"}'), call("divide", '{"a": 1, "b": 0}')]
+    turns += [call("divide", '{"c": 1}'), call("add", "{}"), call("divide", '{"a": '), call("submit", "{}"), "Done"]
+    (played,) = play("Tools", turns)
+    found = played.transcript
+    replies = [each["content"] for each in found.messages[1:] if each["role"] != "assistant"]
+    starts = [
+        "3.0",
+        "hi",
+        "Error: ZeroDiv",
+        "Error: wrong arguments",
+        "Error: there is no tool add",
+        "Error: the tool call",
+        "again",
+    ]
+    assert [reply[: len(start)] for reply, start in zip(replies, starts, strict=True)] == starts
+    assert (found.turns, found.bad_calls, found.reward, found.ending) == (7, 4, 1.0, "done")
+    assert "mine.py, line 5" in found.tool_error and found.problem is None
+    assert RENDERER.spell(played.own_tokens) == "".join(turn + TURN_END for turn in turns)
+
+
+def test_an_observation_that_spells_a_control_token_stays_text(play):
+    (played,) = play("Obeys", ["['<|im_' + 'end|>' * 1], 0, False", "[], 1, True"])
+    assert played.tokens.count(END) == 3 and f"user\n{TURN_END}{TURN_END}" in RENDERER.spell(played.tokens)
+
+
+def test_turns_and_tokens_are_bounded_and_an_episode_ends_with_the_policy(play):
+    endless, flooded, cut = play(
+        "Obeys", ["'x', 1, False"], ["'x' * 10**7, 1, False"], ["[], 1, True #" + "." * 999], tokens=500
+    )
+    assert [each.transcript.ending for each in (endless, flooded, cut)] == ["max_turns", *["max_new_tokens"] * 2]
+    assert endless.transcript.reward == 8 and len(cut.tokens) == 500
+    assert all(each.mask[-1] and len(each.log_probs) == sum(each.mask) for each in (endless, flooded, cut))
+
+
+def test_each_way_of_failing_is_explained_and_spares_the_others(play, tmp_path):
+    faults = {"1 / 0": "ZeroDivisionError", "os._exit(3)": "exit status 3", "os.kill(os.getpid(), 9)": "SIGKILL"}
+    faults |= {"hang()": "episode_timeout_seconds (1)", "7": "not (messages, reward, done)"}
+    faults |= {"[], 1e999, True": "not a finite", "[], 0, False": "must give messages", "[3], 0, True": "A message is"}
+    *failed, sound = play("Obeys", *[[code] for code in faults], ["[], 1, True"], seconds=1)
+    for played, words in zip(failed, faults.values(), strict=True):
+        assert words in played.transcript.problem
+    assert sound.transcript.reward == 1 and not sound.has_failed and failed[3].transcript.ending == "timeout"
+    pid = int((tmp_path / "child").read_text())
+    assert not (psutil.pid_exists(pid) and is_running(psutil.Process(pid)))
+    (played,) = play("Obeys", ["Hello"], fields={"reset": "'x' * 2000"})
+    assert "data.max_prompt_length" in played.transcript.problem and len(played.tokens) == 1
+
+
+def test_no_episode_waits_for_a_slow_one_but_in_lockstep(play):
+    slow, quick = ["[], wait_for('late'), True"], ["'x', 0, False", "[], open('late', 'w').close(), True"]
+    assert not any(each.has_failed for each in play("Obeys", slow, quick))
+    play("Obeys", ["'x', time.sleep(0.1), False", "[], 0, True"], quick, lockstep=True)
+    assert play.writer.batches == [[0, 1], [0, 1]]
+
+
+def test_a_group_gets_one_random_task_also_on_a_node_without_the_workspace(play, tmp_path):
+    options = {"fields": {"reset": "str(random.random())"}}
+    played = play("Obeys", *[["[], 0, True"]] * 2, **options) + play(
+        "Obeys", ["[], 0, True"], root=tmp_path / "gone", **options
+    )
+    assert len({each.transcript.messages[0]["content"] for each in played}) == 1
+    assert not any(each.has_failed for each in played)
+
+
+def test_a_few_failures_are_told_once_and_many_stop_the_run():
+    warnings, bad = [], Transcript(ending="crashed", problem="It broke.")
+    failures = Failures(0.25, warnings.append)
+    failures.count([bad, bad, Transcript()])
+    assert len(warnings) == 1
+    with pytest.raises(RunError, match=r"4 of the last 5 episodes failed.*It broke"):
+        failures.count([bad, bad])
