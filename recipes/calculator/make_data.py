@@ -1,7 +1,7 @@
 """Write the data into data/raw, beside this file.
 
-The SFT rows show how to call the calculator, on sums that are spelled out. The RL prompts are word problems, whose
-operation the model has to find. Their numbers are too large for it to work out by itself.
+The SFT rows show how to call the calculator, on questions that name the operation. The RL prompts are word
+problems, whose operation the model has to find. Their numbers are too large for it to work out by itself.
 """
 
 import json
@@ -15,6 +15,19 @@ DEMONSTRATIONS, PROBLEMS = 112, 1200
 PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
 SCHEMA = {"type": "function", "function": {"name": "calculate", "description": "Do one sum.", "parameters": PARAMETERS}}
 THINGS = ("apples", "books", "coins", "nails", "stamps", "tiles", "bricks", "cards")
+NAMES = {
+    "+": ("sum", "addition"),
+    "-": ("difference", "subtraction"),
+    "*": ("product", "multiplication"),
+    "/": ("quotient", "division"),
+}
+LESSONS = (
+    "What is the {name} of {a} and {b}?",
+    "I count {a} {things} here and {b} there. Work out the {name}.",
+    "Do the {name}. We had {a} {things} at first, and the other number is {b}. What comes out?",
+    "A list names {a} {things} and then {b} people. How many is the {name}?",
+    "{a} {things} stand beside {b} crates in a yard. Find their {name}.",
+)
 STORIES = {
     "+": (
         "A shop has {a} {things} and gets {b} more. How many are there now?",
@@ -41,13 +54,12 @@ def draw_sum(chance: random.Random) -> tuple[int, str, int]:
 
 
 def demonstration(chance: random.Random) -> dict[str, Any]:
-    expression = "{} {} {}".format(*draw_sum(chance))
+    a, sign, b = draw_sum(chance)
+    expression, name = f"{a} {sign} {b}", chance.choice(NAMES[sign])
+    question = chance.choice(LESSONS).format(a=a, b=b, name=name, things=chance.choice(THINGS))
     call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
     messages = [
-        {
-            "role": "user",
-            "content": chance.choice(["What is {}?", "Work out {}.", "How many is {}?"]).format(expression),
-        },
+        {"role": "user", "content": question},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": calculate(expression)},
         {"role": "assistant", "content": calculate(expression)},

@@ -1,13 +1,13 @@
 # GRPO on word problems with a calculator as a tool, for two CPU cores. `python make_data.py` writes the data.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, chat_template: template.jinja}
 data: {held_out: 0.15, max_length: 256}
-sft: {batch_size: 8, epochs: 1, learning_rate: 1.0e-4}
+sft: {batch_size: 8, epochs: 1, learning_rate: 5.0e-5}
 reward: {from: none}
 ppo:
   algorithm: grpo
   environment: calculator.py:WordProblem
   max_turns: 3
-  max_new_tokens: 80
+  max_new_tokens: 64
   steps: 12
   rollout_batch_size: 48
   samples_per_prompt: 6

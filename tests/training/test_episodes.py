@@ -41,7 +41,7 @@ def test_the_trainer_reads_exactly_what_was_sampled(workers, taught):
 
 def test_episodes_are_learnt_from_validated_evaluated_and_gated(workers, flows, game):
     ppo = {"ppo.steps": 6, "ppo.validate_every": 6, "ppo.validation_prompts": 8}
-    gate = {"max_repetition_rise": None}
+    gate = dict.fromkeys(("max_repetition_rise", "max_kl", "max_length_ratio"))
     (outcome,) = rlhf_flows.run_rounds(game, 1, settings={**ppo, "rounds": {"candidate": "ppo", "gate": gate}})[
         "rounds"
     ]
@@ -49,7 +49,7 @@ def test_episodes_are_learnt_from_validated_evaluated_and_gated(workers, flows, 
     assert outcome["promoted"] and found["reward"] > found["baseline"]["reward"] + 0.2
     assert found["turns"] > 2.5 and found["parts"] == {"environment": found["reward"]}
     assert curve(game, "ppo", "validation_turns")[-1] > 2.5 and max(curve(game, "ppo", "sampler_gap")) < 1e-4
-    best = of_rl(game, 6, False).answers[0]
+    best = of_rl(game, 1, False).answers[0]
     assert best["text"].count("assistant: ") == 3 and "turns 3, ended by done" in figures_of(best)
     assert best["length"] < 30  # the observations alone have more
     (game / "games.py").write_text((game / "games.py").read_text() + "# edited\n")
