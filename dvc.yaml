@@ -62,6 +62,7 @@ stages:
       - data/links/scoring_imports
       - data/links/ppo_teacher
       - data/links/ppo_environment
+      - data/links/ppo_round
     params: [seed, precision, scoring, ppo]
     outs: [models/ppo]
     metrics: [metrics/ppo.json]

@@ -11,7 +11,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
-from rlhf_core.config.files import Settings, update_settings
+from rlhf_core.config.files import Settings, load_settings, update_settings
 from rlhf_core.config.url_keys import holds_key
 from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.runtime import fork_server
@@ -67,6 +67,8 @@ class StageTasks:
         names = list(self.order)
         for position in range(len(self.states), names.index(last) + 1 if last else len(names)):
             stage = names[position]
+            if stage == "reward":  # the first that reads judgements, of which some may have been retracted by now
+                take_in(self.root, load_settings(self.root).params, new=False)
             run = stage_task.with_options(name=stage, task_run_name=stage)
             earlier = [self.states[need] for need in self.order[stage]]
             self.states[stage] = run(self.root, stage, names[position:], wait_for=earlier, return_state=True)

@@ -32,6 +32,12 @@ class Letters:
         return [{"role": "user", "content": f"{random.randrange(9)}:"}], said.count("a") / 9, self.turns == 3
 
 
+class Down(Letters):
+    def step(self, message):
+        assert not os.path.exists("outage")
+        return [], 0, True
+
+
 class Flaky(Letters):
     def step(self, message):
         if message["content"].endswith("bbb"):

@@ -104,13 +104,17 @@ def retract(
 ) -> None:
     """Take a labeller's judgements out of all later training, and name the models that have learnt from them."""
     root, name = find_workspace(Path.cwd()), labeller_name(labeller)
-    load_settings(root)
+    params = load_settings(root).params
     count = adding.retract(root, name, undo)
-    take_in_if_idle(root)
+    is_idle = take_in_if_idle(root)
     if undo:
         print(f"The {count:,} judgements of {name} count again.")
+        if reason := why_not_refreshed(root, params):
+            print(f"Their pairs are not used yet: {reason}.")
         return
     print(f"The {count:,} judgements of {name} are retracted. No later training uses them.")
+    if not is_idle:
+        print("A run is under way, and may be learning from them. A round then trains again; repeat any other run.")
     models = models_that_learnt_from(root, name)
     print(f"These have learnt from them: {', '.join(models)}." if models else "No model has learnt from them.")
     if CHAMPION in models:

@@ -90,7 +90,7 @@ class WorkerSet:
     def _watch(self, called: Iterable[Any], is_waiting: bool) -> None:
         views = self.look()
         self._heed_notice(views)
-        if stops.state.is_requested:  # the save needs only the learners, and the signal may have ended others
+        if stops.state.is_requested:  # the save needs only those that it calls, and the signal may have ended others
             needed = {self.workers.get(actor) for actor in called}
             views = {worker: view for worker, view in views.items() if worker in needed}
         if any(view.state == "dead" for view in views.values()):

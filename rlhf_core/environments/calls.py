@@ -14,7 +14,7 @@ from typing import Any
 
 from ..datasets.template import Unrenderable
 
-NAME, KEY, VALUE = "probe_tool", "probe_key", "ProbeValue"
+NAME, KEY, VALUE, THOUGHT = "probe_tool", "probe_key", "ProbeValue", "ProbeIdea"
 END_OF_THOUGHT = "</think>"
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 _WORD = r"([\w.-]+)"
@@ -133,10 +133,19 @@ class CallFormat:
     #: The text with which a turn's calls begin.
     start: str
     family: _Family
+    #: What the template writes before a thought, unless its prompt does, and the tag that ends one.
+    thought: tuple[str, str]
+
+    def _after_thought(self, text: str) -> int:
+        opening, closing = self.thought
+        if opening not in text:
+            return text.rfind(END_OF_THOUGHT) + 1
+        end = text.find(closing, text.index(opening))
+        return len(text) if opening and end < 0 else end + 1
 
     def read(self, text: str, tools: list[dict[str, Any]]) -> tuple[str, list[Call]]:
         """Split a turn into what it says and the calls that it makes. One in its thought is only thought about."""
-        at = text.find(self.start, text.rfind(END_OF_THOUGHT) + 1)
+        at = text.find(self.start, self._after_thought(text))
         if at < 0:
             return text, []
         try:
@@ -155,9 +164,11 @@ def infer_format(probe: str, ordinary: str) -> CallFormat:
     before = probe.rpartition(NAME)[0]
     own_tags = [tag for tag in _TAG.findall(before) if tag not in ordinary]
     start = own_tags[0] if own_tags else _TAG.split(before)[-1].strip()
+    opening, _, rest = ordinary.partition(THOUGHT)
+    thought = (opening.strip(), end[0]) if (end := _TAG.search(rest)) else ("", END_OF_THOUGHT)
     for family in _FAMILIES if start else ():
         with suppress(ValueError, IndexError, Malformed):
-            found = CallFormat(start, family(probe))
+            found = CallFormat(start, family(probe), thought)
             if found.read(probe, [])[1] == [(NAME, {KEY: VALUE})]:
                 return found
     raise Unrenderable(

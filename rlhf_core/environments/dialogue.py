@@ -7,10 +7,10 @@ from typing import Any
 
 from ..datasets.chat import Renderer
 from ..datasets.encoding import Encoder
-from ..datasets.template import ANSWER, QUESTION, THOUGHT, Message, Tools, Unrenderable
+from ..datasets.template import ANSWER, QUESTION, Message, Tools, Unrenderable
 from ..datasets.turns import Opening
 from ..errors import InputError
-from .calls import KEY, NAME, VALUE, CallFormat, infer_format
+from .calls import KEY, NAME, THOUGHT, VALUE, CallFormat, infer_format
 
 #: The words of a turn that stands in for the policy's.
 MARK = "ProbeTurn"
@@ -59,10 +59,15 @@ class Dialogue:
             mark += str(len(mark))
         marked = [call | {"function": self._escape(call["function"]) | {"arguments": {KEY: mark}}} for call in calls]
         turn = {**ANSWER, "content": "", "tool_calls": marked} if calls else {**ANSWER, "content": mark}
-        whole = self.chat.template.render([*opening.history, turn, *observations], opening.tools, as_prompt=True)
-        _, found, after = whole.rpartition(mark)
-        if not found or not all(word in after for each in observations for word in each["content"].split()[:1]):
+
+        def followed_by(messages: list[Message]) -> str:
+            whole = self.chat.template.render([*opening.history, turn, *messages], opening.tools, as_prompt=True)
+            return whole.rpartition(mark)[2] if mark in whole else ""
+
+        # A template may quote or escape a text, so whether it writes these roles is tried with a plain word.
+        if followed_by([each | {"content": THOUGHT} for each in observations]).count(THOUGHT) < len(observations):
             raise Unrenderable("the chat template does not write out the environment's messages")
+        after = followed_by(observations)
         own_end = self._written(opening, turn).rpartition(mark)[2]
         return after[len(os.path.commonprefix([own_end, after])) :]  # noqa: RUF071 (of texts)
 

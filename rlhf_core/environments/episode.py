@@ -73,7 +73,8 @@ class Episode:
         request, transcript = self.request, self.transcript
         # A group's episodes are compared with each other, so they all get one task.
         arguments = (request.messages, request.tools, request.fields, request.seeds[0])
-        transcript.messages, transcript.tools = yield Call(hosting.reset, arguments)
+        transcript.messages, transcript.tools, has_step = yield Call(hosting.reset, arguments)
+        transcript.reward = 0.0 if has_step else None
         transcript.opening = len(transcript.messages)
         prompt = self.dialogue.first_prompt(transcript.messages, transcript.tools)
         if len(prompt) > self.spec.prompt_limit:
@@ -117,7 +118,8 @@ class Episode:
             transcript.turns += 1
             is_whole = written.tokens[-1] in self.dialogue.renderer.stop_ids
             message, reply = yield from self._respond(written, is_whole)
-            transcript.reward += reply.reward
+            if transcript.reward is not None:
+                transcript.reward += reply.reward
             transcript.bad_calls += reply.bad_calls
             transcript.tool_error = transcript.tool_error or reply.tool_error
             if is_whole and (reply.done or transcript.turns == self.spec.max_turns):

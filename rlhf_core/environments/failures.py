@@ -23,6 +23,10 @@ class Failures:
             self._told.add(kind)
             self.warn(text)
 
+    def are_too_many(self, problems: Sequence[str | None]) -> bool:
+        failed = sum(map(bool, problems))
+        return failed > self.most_share * len(problems) and (failed >= FEWEST or not self.most_share)
+
     def count(self, batch: Sequence[Transcript]) -> None:
         for each in batch:
             if each.problem:
@@ -35,7 +39,7 @@ class Failures:
         self._recent = deque([*self._recent, *(each.problem for each in batch)], max(WINDOW, len(batch)))
         problems = Counter(filter(None, self._recent))
         failed, seen = problems.total(), len(self._recent)
-        if failed > self.most_share * seen and (failed >= FEWEST or not self.most_share):
+        if self.are_too_many(self._recent):
             ((commonest, times),) = problems.most_common(1)
             raise RunError(
                 f"{failed} of the last {seen} episodes failed, and max_failed_episodes allows {self.most_share:.0%}. "

@@ -116,8 +116,8 @@ def _first_messages(messages: list[Message], fields: dict[str, Any], seed: int) 
 
 def reset(
     messages: list[Message], tools: list[dict[str, Any]] | None, fields: dict[str, Any], seed: int
-) -> tuple[list[Message], list[dict[str, Any]] | None]:
-    """Begin this process's episode. Returns its first messages and its tools' schemas."""
+) -> tuple[list[Message], list[dict[str, Any]] | None, bool]:
+    """Begin this process's episode. Returns its first messages, its tools' schemas, and whether it has `step`."""
     _seed_libraries(seed)
     _Host.loop = asyncio.Runner()
     _Host.environment = _call(_Host.named.load())
@@ -128,9 +128,10 @@ def reset(
         raise RunError(f"The {_Host.named} has {wrong[0]!r:.80} in `tools`, which is no function and no schema.")
     declared = [{"type": "function", "function": each.get("function", each)} for each in own if not callable(each)]
     _Host.declared = [each["function"]["name"] for each in declared]
-    if not (_Host.tools or hasattr(_Host.environment, "step")):
+    has_step = hasattr(_Host.environment, "step")
+    if not (_Host.tools or has_step):
         raise RunError(f"The {_Host.named} has no `step`, and no functions in `tools`.")
-    return messages, _plain([tool.schema for tool in _Host.tools.values()] + declared) or None
+    return messages, _plain([tool.schema for tool in _Host.tools.values()] + declared) or None, has_step
 
 
 def _run_tool(call: dict[str, Any], reply: Reply) -> str:

@@ -10,20 +10,19 @@ from ..config.data import Source
 from ..datasets.reading import words
 from ..datasets.rows import Notices
 from ..errors import InputError
-from .events import Judgement, Retraction, key_of, subject_of
+from .events import ANONYMOUS, Judgement, Retraction, Undo, key_of, subject_of
 from .index import Index, open_index
 from .log import write_all
 from .questions import questions_of
 from .reading import Reader
 
 
-def _is_stored(index: Index, judgement: Judgement) -> bool:
-    """Whether it was added before, or its labeller has made the same choice on the page."""
-    if index.rows("SELECT 1 FROM judgements WHERE id = ?", judgement.id):
-        return True
-    verdict = None if judgement.winner is None else key_of(judgement.answers[judgement.winner])
-    query = "SELECT 1 FROM live WHERE subject = ? AND +labeller = ? AND verdict = ?"
-    return bool(index.rows(query, subject_of(judgement.prompt, judgement.answers), judgement.labeller, verdict))
+def _earlier(index: Index, judgement: Judgement) -> dict[str, bool]:
+    """The labeller's standing judgements of the same answers, by id, each with whether it says the same."""
+    said = judgement.choice if judgement.winner is None else key_of(judgement.answers[judgement.winner])
+    query = "SELECT id, coalesce(verdict, choice) = ? FROM live WHERE subject = ? AND +labeller = ?"
+    rows = index.rows(query, said, subject_of(judgement.prompt, judgement.answers), judgement.labeller)
+    return {id_: bool(is_same) for id_, is_same in rows}
 
 
 def add_file(root: Path, source: Source, labeller: str | None, notices: Notices) -> Counter[str]:
@@ -32,17 +31,23 @@ def add_file(root: Path, source: Source, labeller: str | None, notices: Notices)
     added: Counter[str] = Counter()
     seen: set[str] = set()
 
-    def new_ones(index: Index) -> Iterator[Judgement]:
+    def new_ones(index: Index) -> Iterator[Judgement | Undo]:
         retracted = index.retracted()
         for judgement in reader.read(Path(source.path), notices):
+            earlier = _earlier(index, judgement)
+            is_known = judgement.id in seen or index.rows("SELECT 1 FROM judgements WHERE id = ?", judgement.id)
             if judgement.labeller in retracted:
                 reader.left_out["of_a_retracted_labeller"] += 1
-            elif judgement.id in seen or _is_stored(index, judgement):
+            elif is_known or any(earlier.values()):
                 reader.left_out["already_stored"] += 1
             else:
                 seen.add(judgement.id)
                 added[judgement.kind] += 1
                 yield judgement
+                # One person has changed their mind, but `anonymous` may be many.
+                for id_ in earlier if judgement.labeller != ANONYMOUS else ():
+                    added["corrected"] += 1
+                    yield Undo(labeller=judgement.labeller, id=id_)
 
     with open_index(root) as index:
         judgements = new_ones(index)
@@ -51,6 +56,8 @@ def add_file(root: Path, source: Source, labeller: str | None, notices: Notices)
             index.update()
     if not added and not reader.left_out:
         raise InputError(f"{source.path} has no rows.")
+    if corrected := added.pop("corrected", 0):
+        notices.note(f"{corrected:,} take the place of another verdict by the same labeller.")
     for reason, count in reader.left_out.items():
         notices.note(f"Left out: {count:,} {words(reason)}.")
     return added

@@ -66,8 +66,8 @@ class Transcript:
     turns: int = 0
     #: Tool calls that could not be read or run.
     bad_calls: int = 0
-    #: The sum of the environment's rewards.
-    reward: float = 0.0
+    #: The sum of the environment's rewards. None if it has no `step` to give any.
+    reward: float | None = None
     ending: Ending = "max_turns"
     #: What went wrong, if the environment crashed or hung.
     problem: str | None = None

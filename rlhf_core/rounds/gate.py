@@ -53,6 +53,13 @@ def _reward_check(gains: np.ndarray, gate: Gate) -> Check:
     return Check(name="reward", passed=passed, value=gain, low=low, high=high, finding=finding)
 
 
+def _failures_check(changes: np.ndarray, gate: Gate) -> Check:
+    """Failed episodes have no reward, so a candidate that fails on the hard prompts would look good on the rest."""
+    change, (low, high) = float(changes.mean()), confidence_interval(changes, gate.confidence)
+    finding = f"failed episodes {change:+.1%} over the champion" + (", which is more than chance" if low > 0 else "")
+    return Check(name="failures", passed=low <= 0, value=change, low=low, high=high, finding=finding)
+
+
 def _judge_check(changes: np.ndarray, most_loss: float) -> Check:
     if not len(changes):
         return Check(name="judge", passed=False, value=0, finding="no held-out prompt has a verdict on both answers")
@@ -65,7 +72,10 @@ def judge_candidate(rows: Sequence[Mapping[str, Any]], gate: Gate) -> list[Check
 
     def column(model: str, name: str) -> np.ndarray:
         # Where the champion is the SFT model, it did not answer a second time.
-        return np.array([row.get(model, row["baseline"])[name] for row in rows], dtype=float)
+        answers = [row.get(model, row["baseline"]) for row in rows]
+        if name == "problem":
+            return np.array([bool(answer[name]) for answer in answers], dtype=float)
+        return np.array([None if answer.get("problem") else answer[name] for answer in answers], dtype=float)
 
     def rise(name: str, over: str) -> np.ndarray:
         """Each prompt's mean difference, over the pairs in which both answers are scored."""
@@ -76,11 +86,13 @@ def judge_candidate(rows: Sequence[Mapping[str, Any]], gate: Gate) -> list[Check
         return np.array([np.mean(own) for own in by_prompt.values()])
 
     checks = [_reward_check(rise("reward", "champion"), gate)]
+    if "problem" in rows[0]["policy"]:
+        checks.append(_failures_check(rise("problem", "champion"), gate))
     if gate.max_kl is not None:
-        kl = float(column("policy", "kl").mean())
+        kl = float(np.nanmean(column("policy", "kl")))
         checks.append(_within("kl", kl, None, gate.max_kl, f"KL to the SFT model {kl:.3g}"))
     if (most := gate.max_length_ratio) is not None:
-        ratio = float(column("policy", "length").mean() / column("baseline", "length").mean())
+        ratio = float(np.nanmean(column("policy", "length")) / np.nanmean(column("baseline", "length")))
         checks.append(_within("length", ratio, 1 / most, most, f"length {ratio:.3g} times the SFT model's"))
     if gate.max_repetition_rise is not None:
         more = float(rise("repetition", "baseline").mean())

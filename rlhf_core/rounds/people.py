@@ -9,7 +9,7 @@ from ..config.params import Gate
 from ..datasets.prepared import Record
 from ..feedback.events import key_of
 from ..feedback.index import open_index
-from ..feedback.questions import VERDICT, Batch, Question, read_batch, write_batch
+from ..feedback.questions import VERDICT, Batch, Question, read_batch, unjudged, write_batch
 from ..feedback.statistics import share
 from .gate import Check
 from .history import standing
@@ -71,11 +71,15 @@ def people_check(
     if not questions:
         return Check(name="people", passed=False, value=0.5, finding="the two models' answers are all the same")
     wins, needed = _wins(root, questions), min(gate.people, len(questions))
-    if len(wins) < needed:
+    with open_index(root) as index:
+        can_go_on = bool(unjudged(index, questions))
+    if len(wins) < needed and can_go_on:
         write_batch(
             root / VERDICT, Batch(model=model, size=needed, questions=questions, round=standing(root).next_number)
         )
         raise Waiting(f"people have compared {len(wins)} of the {needed} pairs that its gate needs")
+    if not wins:
+        return Check(name="people", passed=False, value=0.5, finding="people have skipped every pair")
     found = share(sum(wins), len(wins))
     (low, high), passed = found["interval"], found["share"] > gate.min_people_win_rate
     finding = f"people prefer it in {found['share']:.0%} of {len(wins)} pairs, 95% interval {low:.0%} to {high:.0%}"

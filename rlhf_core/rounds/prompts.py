@@ -72,6 +72,12 @@ def gate_prompts(root: Path, this_round: Round, count: int) -> list[Record]:
     return prompts.take(sorted(rows[:count]))
 
 
+def validation_prompts(root: Path, count: int) -> list[Record]:
+    """The held-out prompts that RL validates on. They are the last, since an evaluation begins with the first."""
+    prompts = PreparedSplit(root / "data/prepared/prompts", "held_out")
+    return prompts.take(range(max(0, len(prompts) - count), len(prompts)))
+
+
 def fresh_rows(prompts: PreparedSplit, used: set[str], seed: int) -> list[int]:
     """The rows whose prompts are not used, in a random order that adding other prompts does not disturb."""
     rows: dict[str, int] = {}

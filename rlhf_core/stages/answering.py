@@ -12,7 +12,7 @@ from ..environments.episode import EnvironmentSpec
 from ..environments.failures import Failures
 from ..environments.playing import Player
 from ..errors import InputError
-from ..modeling.groups import Request, Sampling, Trajectory
+from ..modeling.groups import Request, Sampling, Trajectory, Transcript
 from ..runtime.imports import local_modules
 from ..workers.remote import RemoteSampler
 from .context import Context
@@ -36,6 +36,10 @@ def check_environment(root: Path, settings: Settings, renderer: Renderer, record
             raise InputError(first)
 
 
+def _transcripts(samples: Samples) -> list[Transcript]:
+    return [each.transcript for drawn in samples for each in drawn if each.transcript]
+
+
 class Answering:
     def __init__(self, context: Context, sampling: Sampling) -> None:
         self.sampling = sampling
@@ -48,8 +52,11 @@ class Answering:
 
     def checked(self, samples: Samples) -> Samples:
         """Count the failed episodes, and raise if they are too many."""
-        self.failures.count([each.transcript for drawn in samples for each in drawn if each.transcript])
+        self.failures.count(_transcripts(samples))
         return samples
+
+    def would_stop(self, samples: Samples) -> bool:
+        return self.failures.are_too_many([each.problem for each in _transcripts(samples)])
 
     def __call__(self, sampler: RemoteSampler, requests: Sequence[Request]) -> Samples:
         return self.checked(self.start(sampler, requests).result())

@@ -1,9 +1,7 @@
 """What is recorded of sampled answers: a row for each, and statistics over them."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from ..datasets.prepared import Record
 from ..modeling.groups import Trajectory, Transcript
 from ..rewards.totals import Reward, part_means, totals, with_neutral_scores
 from ..storage.samples import Answer
-from .episodes import prompt_text
+from .episodes import prompt_text, with_calls
 
 
 def repetition(tokens: list[int]) -> float:
@@ -32,15 +30,9 @@ def sameness(samples: Sequence[Sequence[Trajectory]]) -> float:
     return (equal_pairs(everything) - sum(map(equal_pairs, samples))) / max(1, pairs)
 
 
-def _said(message: dict[str, Any]) -> str:
-    calls = [call["function"] for call in message.get("tool_calls", ())]
-    lines = [message["content"], *(f"{x['name']}({json.dumps(x['arguments'], ensure_ascii=False)})" for x in calls)]
-    return f"{message['role']}: " + "\n".join(filter(None, lines))
-
-
 def _of_episode(played: Transcript) -> Answer:
     return {
-        "text": "\n\n".join(map(_said, played.messages[played.opening :])),
+        "text": "\n\n".join(f"{each['role']}: {with_calls(each)}" for each in played.messages[played.opening :]),
         "finished": played.ending not in ("max_turns", "max_new_tokens"),
         **{name: getattr(played, name) for name in ("turns", "bad_calls", "ending", "problem", "messages")},
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.params import Params
-from ..datasets.chat import Renderer
+from ..datasets.chat import Message, Renderer
 from ..datasets.prepared import PreparedSplit, Record
 from ..modeling.groups import Group, Trajectory
 from ..rewards.episodes import Episode
@@ -40,13 +40,30 @@ class Scorable:
     asked: str
     record: Record
     group: Group
+    #: The record for a reward model's own template, which may know no tools.
+    for_models: Record
+
+
+def with_calls(message: Message) -> str:
+    """A message's text, and a line for each of its tool calls."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    lines = [message["content"], *(f"{x['name']}({json.dumps(x['arguments'], ensure_ascii=False)})" for x in calls)]
+    return "\n".join(filter(None, lines))
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """Write a conversation as plain turns of the user and the assistant, after any system prompt."""
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    runs = itertools.groupby(messages[len(system) :], lambda x: "assistant" if x["role"] == "assistant" else "user")
+    return system + [{"role": role, "content": "\n\n".join(map(with_calls, run))} for role, run in runs]
 
 
 def _last_turn(record: Record, played: Trajectory) -> Scorable:
     assert played.transcript and played.prompt
     start = max((at + 1 for at, is_own in enumerate(played.mask) if not is_own), default=0)
     before = replace(record, prompt=played.transcript.messages[:-1], tools=played.transcript.tools)
-    return Scorable(prompt_text(record), before, Group(played.prompt + played.tokens[:start], [played.tokens[start:]]))
+    group = Group(played.prompt + played.tokens[:start], [played.tokens[start:]])
+    return Scorable(prompt_text(record), before, group, replace(before, prompt=_alternating(before.prompt), tools=None))
 
 
 def scorables(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]) -> list[Scorable]:
@@ -56,7 +73,8 @@ def scorables(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]
         if drawn[0].transcript:
             found += [_last_turn(record, each) for each in drawn if not each.has_failed]
         else:
-            found.append(Scorable(prompt_text(record), record, Group(record.group.prompt, [x.tokens for x in drawn])))
+            group = Group(record.group.prompt, [each.tokens for each in drawn])
+            found.append(Scorable(prompt_text(record), record, group, record))
     return found
 
 

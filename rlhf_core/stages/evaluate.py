@@ -47,7 +47,7 @@ def _metrics(answers: list[Answer], baseline: list[Answer], scores: list[str], s
     An answer that lacks a score is counted, and left out of that score's mean and of the win rate.
     """
     names = ("reward", "kl", "length", "judge", "finished", "repetition")
-    metrics = {name: _mean(answer[name] for answer in answers) for name in names}
+    metrics = {name: _mean(answer[name] for answer in answers if not answer.get("problem")) for name in names}
     pairs = [(a[by], b[by]) for by in scores[:1] for a, b in zip(answers, baseline, strict=True)]
     win_rate = _mean((np.sign(a - b) + 1) / 2 for a, b in pairs if None not in (a, b))
     unscored = sum(bool(answer.get("unscored")) for answer in answers)

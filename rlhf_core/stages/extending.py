@@ -37,13 +37,13 @@ def has_these_rates(ppo: Ppo, history: Sequence[Mapping[str, float]]) -> bool:
 
 
 def _relatives(context: Context) -> Iterator[tuple[Store, dict[str, Any]]]:
-    """Yield the family's checkpoints that lie before this run's end, with their manifests."""
+    """Yield the family's checkpoints that do not lie beyond this run's end, with their manifests."""
     own, family = context.checkpoints.place, family_of(context)
     for place in own.parent.children():
         for step in steps_in(place) if place != own else ():
             with suppress(FileNotFoundError, DamagedError):
                 manifest = read_manifest(step)
-                if manifest["state"].get("family") == family and manifest["step"] < context.params.ppo.steps:
+                if manifest["state"].get("family") == family and manifest["step"] <= context.params.ppo.steps:
                     yield step, manifest
 
 

@@ -17,10 +17,12 @@ from ..datasets.tokenising import Tokeniser
 from ..feedback.events import Judgement
 from ..feedback.index import open_index
 from .context import Context
-from .pins import JUDGED_PAIRS, read_pin
+from .pins import read_pin
 
 #: The field of a single answer's row that holds its rating.
 IS_GOOD = "is_good"
+#: The field of a pair's row that says whether this workspace asked for it.
+WAS_ASKED = "was_asked"
 BATCH_ROWS = 64
 
 
@@ -36,15 +38,20 @@ def _examples(judgement: Judgement) -> list[Example]:
     """A pair with the better answer first, or each answer that is rated."""
     prompt, answers, tools = judgement.prompt, judgement.answers, judgement.tools
     if (winner := judgement.winner) is not None:
-        return [Example(prompt, [answers[winner], answers[1 - winner]], tools)]
+        return [Example(prompt, [answers[winner], answers[1 - winner]], tools, {WAS_ASKED: bool(judgement.purpose)})]
     return [Example(prompt, [answer], tools, {IS_GOOD: judgement.choice == "good"}) for answer in answers]
 
 
+def _is_held_out(record: Record, share: float) -> bool:
+    """Hold out by the prompt, as all data is. Asked pairs all have training prompts, so theirs is the other end."""
+    place = selection.hashes(Example(record.prompt))[1] / 2**64
+    return place < share or (record.fields.get(WAS_ASKED, False) and place > 1 - share)
+
+
 def judged_rows(context: Context, pin: str, renderer: Renderer) -> Judged:
-    """Tokenise the pinned judgements. Pairs are held out by their prompts, as all data is. Ratings are not."""
+    """Tokenise the pinned judgements, and split them."""
     settings, account = context.params.data, Account()
     tokeniser, ids = Tokeniser(renderer, settings, account), read_pin(context.root, pin)
-    share = settings.held_out if pin == JUDGED_PAIRS else 0
     is_held_out, is_good = [], []
 
     def records() -> Iterator[Record]:
@@ -54,8 +61,8 @@ def judged_rows(context: Context, pin: str, renderer: Renderer) -> Judged:
             while part := list(itertools.islice(judgements, BATCH_ROWS)):
                 batch = [(0, f"the judgement {each.id}", example) for each in part for example in _examples(each)]
                 for _, record in tokeniser.records(batch):
-                    is_held_out.append(selection.hashes(Example(record.prompt))[1] < share * 2**64)
-                    is_good.append(record.fields.get(IS_GOOD, False))
+                    is_held_out.append(_is_held_out(record, settings.held_out))
+                    is_good.append(record.fields.get(IS_GOOD, False) and not is_held_out[-1])
                     yield record
                 context.report.advance(len(part))
 

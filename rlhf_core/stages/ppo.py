@@ -124,7 +124,8 @@ class Trainer:
         for step in range(done, self.ppo.steps):
             self.take_step(step)
             self.validate(step + 1)
-        if done < self.ppo.steps:
+        restored = self.context.checkpoints.restored_from
+        if done < self.ppo.steps or (restored and restored.parent != self.context.checkpoints.place):
             self.offer_checkpoint()  # now with the last validation
 
     def publish(self) -> None:

@@ -17,13 +17,15 @@ from ..rewards.sources import kind_of
 from ..rewards.totals import totals
 from ..workers.specs import Example, Task
 from .context import Context
-from .fitting import fit, in_chunks, infer_all, summary
+from .fitting import fit, in_chunks, infer_all, shuffled, summary
 from .judged import judged_rows, learnt_from
 from .models import INFERENCE_CHUNK
 from .pins import JUDGED_PAIRS
 from .publishing import copy_weights, publish_scorer
 from .scoring import Scorers
 from .sources import REWARD_MODEL, SFT_MODEL
+
+FEWEST_FOR_SCALE = 32
 
 
 def ranking(groups: list[Group]) -> Task:
@@ -95,7 +97,11 @@ def _train(context: Context, source: Path) -> None:
 
     judged_held_out = judged.held_out.take(range(min(len(judged.held_out), settings.eval_pairs)))
     held_out = judged_held_out + (context.held_out("preference", settings.eval_pairs) if own else [])
-    outputs = infer_all(context, model, [record.group for record in held_out or data.take([0])], "evaluating")
+    # The scores' mean and deviation set the reward's scale, which a few pairs would leave to chance.
+    is_short = len(judged.train) and len(held_out) < FEWEST_FOR_SCALE
+    rows = shuffled(len(data), context.params.seed)[: settings.eval_pairs].tolist() if is_short else []
+    scored = held_out + data.take(rows) or data.take([0])
+    outputs = infer_all(context, model, [record.group for record in scored], "evaluating")
     scores = np.array([[output.score for output in pair] for pair in outputs])
     if not np.isfinite(scores).all():
         raise RunError("The reward model gives NaN or infinite scores. Lower reward.learning_rate.")
@@ -106,7 +112,7 @@ def _train(context: Context, source: Path) -> None:
     std = scale * float(scores.std()) or 1.0
     publish_scorer(context, model, REWARD_MODEL, source, renderer, reward_mean=mean, reward_std=std)
     context.write_record(REWARD_MODEL, **learnt_from(context, JUDGED_PAIRS))
-    measured = _accuracy(context, scores) if held_out else {}
+    measured = _accuracy(context, scores[: len(held_out)]) if held_out else {}
     if len(judged.train):
         measured["judged_pairs"] = len(judged.train)
     if count := len(judged_held_out):

@@ -62,9 +62,13 @@ class Learner:
                 )
             scores = scores.clamp(-self.ppo.reward_clip, self.ppo.reward_clip)
         finished = torch.tensor([answer["finished"] for answer in answers])
-        lengths = torch.tensor([0 if each.has_failed else len(each.tokens) for own in drawn.samples for each in own])
+        samples = [each for own in drawn.samples for each in own]
+        lengths = torch.tensor([len(each.tokens) for each in samples])
         too_long = overlong(lengths, self.ppo.max_new_tokens, self.ppo.part("overlong_share"))
-        return scores - self.ppo.missing_eos_penalty * ~finished - self.ppo.overlong_penalty * too_long
+        shaped = scores - self.ppo.missing_eos_penalty * ~finished - self.ppo.overlong_penalty * too_long
+        # Crashing the environment must be no way around a penalty.
+        shaped[torch.tensor([each.has_failed for each in samples])] = torch.nan
+        return torch.tensor(with_neutral_scores(shaped.numpy(), self.ppo.samples), dtype=torch.float32)
 
     def collect(self, step: int, drawn: Draw, state: State) -> tuple[Experience, dict[str, float], list[Answer]]:
         """Have every model read the step's answers. Returns what the losses need, statistics, and a row for each."""

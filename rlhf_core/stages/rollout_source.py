@@ -24,13 +24,14 @@ from .answers import differ
 from .context import Context
 from .fitting import endless_slice
 from .in_flight import InFlight
-from .sampling import as_groups, prove_sync, requests_for
+from .pins import PPO_ROUND, read_pin
+from .sampling import as_groups, log_prob_gap, requests_for, require_small_gap
 from .scoring import Scorers
 
 #: Keeps these random numbers apart from the other stages'.
 PROMPTS = 2
 #: What each engine writes to prove a sync, where the step's own answers are too old for that.
-PROBE_TOKENS = 16
+PROBE_ANSWERS, PROBE_TOKENS = 4, 16
 
 T = TypeVar("T")
 
@@ -66,6 +67,8 @@ class RolloutSource:
         self.answering = Answering(context, Sampling(self.ppo.max_new_tokens, self.ppo.temperature, renderer.stop_ids))
         self.count = self.ppo.rollout_batch_size // self.ppo.samples
         self.most_batches = 1 + self.ppo.part("max_resamples")
+        # Each round whose candidate this is draws other prompts and answers.
+        self.seed = (context.params.seed, PROMPTS, *map(int, read_pin(context.root, PPO_ROUND)[:1]))
         self.in_flight = InFlight(self.ppo.max_staleness)
         #: The first batch of each step that has been started and not yet taken.
         self._ahead: dict[int, _Batch] = {}
@@ -76,8 +79,9 @@ class RolloutSource:
         for lane in range(1 + self.ppo.max_staleness):
             rewards.open_lane(lane)
 
-    def _waiting(self, activity: str, result: Callable[[], T]) -> T:
-        self.context.report.emit("activity", name=activity)
+    def _waiting(self, result: Callable[[], T], activity: str | None = None) -> T:
+        if activity:
+            self.context.report.emit("activity", name=activity)
         began = time.monotonic()
         found = result()
         self._waits["learner_waited"] += time.monotonic() - began
@@ -98,15 +102,15 @@ class RolloutSource:
         self._sync(now)
         self._waits["sampler_waited"] += time.monotonic() - self._idle_since if self._idle_since else 0.0
         self._idle_since = None
-        requests = requests_for(records, first, self.ppo.samples, self.context.params.seed, PROMPTS)
+        requests = requests_for(records, first, self.ppo.samples, *self.seed)
         pending = self.answering.start(self.sampler, requests)
         pending = pending.then(lambda samples: [[replace(each, version=now) for each in own] for own in samples])
-        return replace(pending, result=functools.cache(pending.result))
+        return replace(pending, result=functools.cache(lambda: self._waiting(pending.result)))
 
     def _start(self, step: int, batch: int, now: int, saved: Pending[Samples] | None = None) -> _Batch:
         """Start to sample and score one of a step's batches, with the weights after `now` steps."""
         first = (step * self.most_batches + batch) * self.count
-        rows = endless_slice(len(self.prompts), first, self.count, self.context.params.seed, PROMPTS)
+        rows = endless_slice(len(self.prompts), first, self.count, *self.seed)
         records = self.prompts.take(rows)
         samples = saved or self._sample(records, first, now)
 
@@ -117,19 +121,28 @@ class RolloutSource:
 
         return _Batch(records, samples, in_background(score) if step < self.ppo.steps else None)
 
+    def _saved(self, step: int) -> Pending[Samples] | None:
+        """A checkpoint's batch for this step, unless so much of it failed that every resume would stop at it."""
+        saved = self.in_flight.batches.get(step)
+        if saved and self.answering.would_stop(saved.result()):
+            self.context.report.warn(f"Step {step + 1} is sampled again, by newer weights, as its episodes had failed.")
+            return None
+        return saved
+
     def _start_through(self, last: int, now: int) -> None:
         # A run that may be extended samples past its end, as the longer run would have.
         last = last if self.context.cluster.keep_last_checkpoint else min(last, self.ppo.steps - 1)
         for step in [step for step in range(now, last + 1) if step not in self._ahead]:
-            self._ahead[step] = self._start(step, 0, now, self.in_flight.batches.get(step))
+            self._ahead[step] = self._start(step, 0, now, self._saved(step))
             self.in_flight.batches[step] = self._ahead[step].samples
 
     def _scoring(self, batch: _Batch) -> Pending[list[Reward]]:
         """Wait for a batch's answers, and have the reward models start on them."""
         if batch.rewards is None:
-            samples = self.answering.checked(self._waiting("sampling", batch.samples.result))
+            self.context.report.emit("activity", name="sampling")
+            samples = self.answering.checked(batch.samples.result())
             rewards = self.rewards.score(self.remotes, batch.records, samples, external=batch.external)
-            batch.rewards = Pending(lambda: self._waiting("scoring", rewards.result))
+            batch.rewards = Pending(lambda: self._waiting(rewards.result, "scoring"))
             self._synced = None if self.rewards.models else self._synced
         return batch.rewards
 
@@ -152,15 +165,16 @@ class RolloutSource:
         return Draw([records[i] for i in kept], [samples[i] for i in kept], kept_rewards, first_rewards, number + 1)
 
     def _probe(self, step: int) -> Pending[float]:
-        """Have each engine write a few tokens. The result proves that they have this step's weights."""
+        """Have each engine write a few tokens. The result proves that all of them have this step's weights."""
         self._sync(step)
-        records = self.prompts.take([0]) * len(self.sampler.ranks)
+        records = self.prompts.take([step % len(self.prompts)]) * len(self.sampler.ranks)
         sampling = Sampling(min(PROBE_TOKENS, self.ppo.max_new_tokens), self.ppo.temperature, [])
-        pending = self.sampler.start(requests_for(records, 0, 1, step), sampling)
+        pending = self.sampler.start(requests_for(records, 0, PROBE_ANSWERS, step), sampling)
 
         def prove(samples: Samples) -> float:
-            outputs = self.policy.infer(as_groups(records, samples), self.ppo.temperature)
-            return prove_sync(self.context, samples, outputs.result())
+            outputs = self.policy.infer(as_groups(records, samples), self.ppo.temperature).result()
+            gaps = [log_prob_gap([drawn], [read]) for drawn, read in zip(samples, outputs, strict=True)]
+            return require_small_gap(self.context, float(np.max(gaps)))
 
         return pending.then(prove)
 
@@ -180,4 +194,4 @@ class RolloutSource:
             drawn = Draw(batch.records, batch.samples.result(), rewards)
         self._start_through(last, step)
         del self._ahead[step]
-        return replace(drawn, gap=probe.result() if probe else None)
+        return replace(drawn, gap=self._waiting(probe.result) if probe else None)

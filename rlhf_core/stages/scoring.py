@@ -99,7 +99,7 @@ class ModelScorer:
         return "\n\n".join(message["content"] for message in record.prompt)
 
     def score(self, remotes: Mapping[str, Any], answers: Sequence[Scorable]) -> Scores:
-        pairs = [(each.record, each.group) for each in answers]
+        pairs = [(each.for_models, each.group) for each in answers]
         if self.is_decoder:
             outputs = remotes[self.name].infer([self._tokens(record, group) for record, group in pairs])
             return outputs.then(lambda result: [output.score for group in result for output in group])
@@ -201,7 +201,8 @@ class Scorers:
                     raise RunError(f"The {name} model gave a NaN or infinite score, so nothing was published.")
                 parts[part] = Part(self.weights[part], scores)
             if self._has_environment:
-                parts[ENVIRONMENT] = Part(1.0, [each.transcript.reward for each in sound if each.transcript])
+                earned = [each.transcript.reward for each in sound if each.transcript]
+                parts[ENVIRONMENT] = Part(1.0, earned, may_not_apply=True)
             rewards = rewards_from(parts, len(sound)) if sound else []
             self._note_unscored(rewards)
             in_order = iter(rewards)

@@ -52,7 +52,7 @@ class StageDef:
 
 _PREPARED = [f"data/prepared/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
 _PPO_FUNCTIONS = ["data/links/ppo_loss", "data/links/ppo_advantage", "data/links/ppo_imports"]
-_PPO_OTHERS = ["data/links/ppo_teacher", "data/links/ppo_environment"]
+_PPO_OTHERS = ["data/links/ppo_teacher", "data/links/ppo_environment", PPO_ROUND]
 _SCORERS = ["data/links/scoring", "data/links/judge"]
 _SCORING_IMPORTS = ["data/links/scoring_imports"]
 _SCORER_IMPORTS = [*_SCORING_IMPORTS, "data/links/judge_imports"]

@@ -46,6 +46,8 @@ def single_answers(context: Context, pairs: Rows, renderer: Renderer) -> Rows:
     halves = (len(data) - len(ratings.train)) // 2
     good, bad = halves + ratings.good, halves + len(ratings.train) - ratings.good
     context.report.note(f"{good:,} good and {bad:,} bad answers, of which {len(ratings.train):,} are ratings.")
+    if count := len(ratings.held_out):
+        context.report.note(f"{count:,} ratings are of held-out prompts, and are not trained on.")
     weighted = sorted((good * settings.good_weight, bad * settings.bad_weight))
     if weighted[1] > MOST_IMBALANCE * weighted[0]:
         context.report.warn("One side outweighs the other. dpo.good_weight and dpo.bad_weight can even them out.")

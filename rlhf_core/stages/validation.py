@@ -10,6 +10,7 @@ from ..datasets.prepared import PreparedSplit
 from ..errors import InputError, RunError
 from ..modeling.groups import Sampling
 from ..rewards.totals import Reward, part_means
+from ..rounds.prompts import validation_prompts
 from ..storage.samples import Answer
 from .answering import Answering
 from .answers import describe_all, episode_statistics
@@ -28,8 +29,7 @@ class Validation:
         self.answering = Answering(context, Sampling(self.ppo.max_new_tokens, self.ppo.temperature, renderer.stop_ids))
         held_out = PreparedSplit(context.root / "data/prepared/prompts", "held_out")
         count = min(len(held_out), self.ppo.validation_prompts) if self.ppo.validate_every else 0
-        # The evaluation takes the first held-out prompts, so these are the last.
-        self.records = held_out.take(range(len(held_out) - count, len(held_out)))
+        self.records = validation_prompts(context.root, count)
         if self.ppo.validate_every and not count:
             raise InputError("ppo.validate_every needs held-out prompts, and there are none. Raise data.held_out.")
         shared = min(count, count + context.params.evaluate.prompts - len(held_out))

@@ -68,11 +68,13 @@ def between_runs(root: Path) -> Iterator[None]:
         yield
 
 
-def take_in_if_idle(root: Path) -> None:
-    """Let a plain `dvc repro` see new judgements. A run that is under way keeps those that it began with."""
+def take_in_if_idle(root: Path) -> bool:
+    """Let a plain `dvc repro` see new judgements. Returns False if a run is under way, which keeps those it has."""
     with suppress(BusyError), between_runs(root), workspace_lock(root, "stage"):
         if workspace_format(root) == FORMAT:
             take_in(root, load_settings(root).params)
+        return True
+    return False
 
 
 def models_that_learnt_from(root: Path, labeller: str) -> list[str]:

@@ -15,7 +15,7 @@ from ..rounds.doubts import doubts
 from ..rounds.gate import Check, judge_candidate
 from ..rounds.history import Outcome, standing, tag_of
 from ..rounds.people import people_check
-from ..rounds.prompts import HELD_OUT_FILE, PROMPTS_FILE, gate_prompts, held_out_uses, identity
+from ..rounds.prompts import HELD_OUT_FILE, PROMPTS_FILE, gate_prompts, held_out_uses, identity, validation_prompts
 from ..stages.sources import SFT_MODEL
 from ..storage.lineage import labellers_behind, record_id
 from .graph import locked_outputs
@@ -29,6 +29,13 @@ def _reuse(root: Path, prompts: Sequence[Record], count: int) -> Iterator[str]:
             f"{again} of the gate's {len(prompts)} held-out prompts were used by an earlier round, which flatters the "
             "champion. Add prompts, or lower evaluate.prompts."
         )
+
+
+def _chose_the_step(root: Path, prompts: Sequence[Record], params: Params) -> Iterator[str]:
+    if params.rounds.candidate == "ppo" and params.ppo.keep == "best":
+        validated = set(map(identity, validation_prompts(root, params.ppo.validation_prompts)))
+        if both := sum(identity(record) in validated for record in prompts):
+            yield f"{both} of the gate's prompts also chose the candidate's best step, which flatters it. Add prompts."
 
 
 def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) -> Outcome:
@@ -54,7 +61,11 @@ def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) ->
         model=locked_outputs(root, stage)[candidate],
         sft=record_id(root / SFT_MODEL),
         settings=inputs_digest(root, params),
-        warnings=[*doubts(checks, metrics, agreement), *_reuse(root, prompts, params.evaluate.prompts)],
+        warnings=[
+            *doubts(checks, metrics, agreement),
+            *_reuse(root, prompts, params.evaluate.prompts),
+            *_chose_the_step(root, prompts, params),
+        ],
         judgements=labellers_behind(root / candidate),
     )
     (folder := root / history.FOLDER / tag_of(outcome.number)).mkdir(parents=True, exist_ok=True)

@@ -132,7 +132,9 @@ def sft_has_changed(root: Path) -> str | None:
 def begin_round(root: Path, params: Params) -> int:
     """Point the stages at the next round, and return its number."""
     now, document = standing(root), read_yaml(root / ROUND_FILE)
-    versioning.pin(root, CHAMPION, now.model)
+    # Before the first promotion the champion is the SFT model, and only RL needs it under this name.
+    first = locked_outputs(root, "sft")[SFT_MODEL] if params.ppo.start == "champion" else None
+    versioning.pin(root, CHAMPION, now.model or first)
     versioning.pin(root, PARENT, None if now.champion == SFT else now.model)
     used = used_prompts(root, now.first, now.next_number)
     if document["round"].get("number", 1) != now.next_number:  # one that was begun keeps the prompts that it had
@@ -151,7 +153,8 @@ def begin_round(root: Path, params: Params) -> int:
 
 
 def commit_round(root: Path, outcome: Outcome) -> None:
-    versioning.pin(root, CHAMPION, standing(root).model)
+    if model := standing(root).model:
+        versioning.pin(root, CHAMPION, model)
     subject = f"{'Promote' if outcome.promoted else 'Reject'} {tag_of(outcome.number)}"
     findings = "\n".join(check.line for check in outcome.checks)
     commit_only(root, _own_files(root), versioning.raw_targets(root), f"{subject}\n\n{findings}")

@@ -16,6 +16,7 @@ from ..config.later_settings import LATER_DEFAULTS
 from ..config.params import FORMAT
 from ..config.yaml_files import read_yaml, write_whole, write_yaml
 from ..errors import InputError
+from ..rounds.history import read_outcomes
 from ..stages.inputs import ADOPTED_FILE, adopted_hashes
 from ..stages.table import STAGES, StageDef
 from ..storage.journal import workspace_lock
@@ -24,6 +25,7 @@ from .dvc_records import LOCK_FILE, upgrade_run_cache, upgraded_record, written_
 from .earlier_tokens import corrections
 from .imported import IMPORT_LINKS, imported_files, lock_entry
 from .links import LINKS, refresh_links
+from .own_checks import own_checks
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,14 @@ def _format(root: Path) -> Iterator[Step]:
         yield Step(f"{PARAMS_FILE}: raise the format from {old} to {FORMAT}", write)
 
 
+def _new_checks(root: Path) -> list[str]:
+    """Name the user's stages that the first release's rounds ignored, and that a round now runs."""
+    has_own = read_yaml(root / DVC_FILE).get("stages", {}).keys() - STAGES.keys()
+    names = own_checks(root, load_settings(root).params) if has_own and read_outcomes(root) else []
+    remedy = "on every candidate. To keep them out, set rounds.gate.stages to []"
+    return [f"Rounds now run your stages {', '.join(names)} as checks of the gate, {remedy}."] if names else []
+
+
 def pending_steps(root: Path) -> list[Step]:
     """List what an upgrade would change. Writes nothing."""
     load_settings(root)
@@ -142,5 +152,5 @@ def upgrade(root: Path) -> list[str]:
         was_older = workspace_format(root) < FORMAT
         for step in steps:
             step.apply()
-        kept = corrections(root) if was_older else []
+        kept = [*corrections(root), *_new_checks(root)] if was_older else []
     return [*(step.description for step in steps), *kept]

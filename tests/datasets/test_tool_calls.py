@@ -41,10 +41,12 @@ def test_calls_are_read_back_and_an_observation_is_what_the_template_writes(name
     message, text, stop = written(dialogue, ARGUMENTS)
     assert dialogue.message(text, TOOLS, 0)["tool_calls"] == message["tool_calls"]
     assert dialogue.message("It is {sunny}.", TOOLS, 0) == {"role": "assistant", "content": "It is {sunny}."}
-    assert "tool_calls" not in dialogue.message(f"<think>{text}</think>Sunny.", TOOLS, 0)
+    thinking = dialogue.chat.opening([QUESTION], TOOLS, set()).text_of(ANSWER | {"reasoning": "Hmm"})
+    if "Hmm" in thinking and name != "inkling":  # its calls hold the tag that ends a thought
+        assert "tool_calls" not in dialogue.message(thinking.replace("Hmm", text.rpartition("</think>")[2]), TOOLS, 0)
     with pytest.raises(Malformed):
         dialogue.message(text[: text.index("days") + 5], TOOLS, 0)
-    result = {"role": "tool", "name": "weather", "tool_call_id": "call00000", "content": "Sunny"}
+    result = {"role": "tool", "name": "weather", "tool_call_id": "call00000", "content": '{"sky": "clear"}'}
     observed = renderer.spell(dialogue.observation([QUESTION], TOOLS, message, stop, [result]))
     whole = renderer.spell(renderer.prompt_ids([QUESTION, message, result], TOOLS))
     # OLMo ends its last turn with another token than the earlier ones.

@@ -1,5 +1,6 @@
 """Episodes of several turns, and sampling ahead of learning, in the real stages."""
 
+import itertools
 import shutil
 
 import pytest
@@ -123,3 +124,18 @@ def test_scoring_runs_ahead_of_learning(workers, root):
     settings = {"reward.from": "meet.py:meet", "reward_trial": False, "ppo": {"steps": 3, "max_staleness": 2}}
     workers.run(root, "reward", "ppo", settings=settings | {"reward_timeout_seconds": 20})
     assert curve(root, "ppo", "staleness") == [0, 1, 2]
+
+
+def test_batches_that_failed_in_an_outage_do_not_stop_every_resume(workers, game):
+    ppo = {"environment": "games.py:Down", "max_staleness": 1, "steps": 3, "rollout_batch_size": 16}
+
+    syncs = itertools.count()
+
+    def outage_from_step_two(event):
+        if event.get("name") == "syncing weights" and next(syncs):
+            (game / "outage").touch()
+
+    with pytest.raises(RunError, match="episodes failed"):
+        workers.run(game, "ppo", settings={"ppo": ppo, "checkpoint_every_steps": 1}, listener=outage_from_step_two)
+    (game / "outage").unlink()
+    assert "is sampled again" in said(workers.run(game, "ppo")) and metrics(game, "ppo")["steps"] == 3

@@ -56,6 +56,7 @@ def test_judgements_retrain_the_reward_for_the_next_round_and_a_retraction_undoe
     (third,) = rlhf_flows.run_rounds(line, settings={"rounds.refresh_reward": True})["rounds"]
     used = third["judgements"]["model-one"]
     assert third["parent"] == 2 and used >= metrics(line, "reward")["judged_pairs"] > 20
+    assert metrics(line, "reward")["judged_held_out_pairs"] > 0
     # The champion is scored anew, by the model that scores the candidate.
     assert read_record(line / "models/reward")["judgements"] == {"model-one": used}
     assert third["metrics"]["champion"]["reward"] != read_outcomes(line)[1].metrics["reward"]
@@ -139,6 +140,14 @@ def test_a_ppo_model_is_put_to_the_gate(line):
     assert (outcome["candidate"], outcome["promoted"], standing(line).champion) == ("ppo", True, 3)
     assert outcome["metrics"]["reward"] > outcome["metrics"]["champion"]["reward"]
     assert_same_model(line / "models/champion", line / "models/ppo")
+
+
+def test_ppo_rounds_begin_with_no_champion_and_a_rejected_candidate_is_trained_anew(flows, root):
+    rounds = {"candidate": "ppo", "gate.min_gain": 99}
+    settings = {"rounds": rounds, "ppo": {"start": "champion", "algorithm": "grpo", "steps": 1}}
+    rlhf_flows.run_rounds(root, 2, settings=settings)
+    first, second = read_outcomes(root)
+    assert not first.promoted and first.metrics["baseline"] and first.model != second.model
 
 
 def test_each_gate_takes_the_held_out_prompts_that_were_used_least(two_rounds):

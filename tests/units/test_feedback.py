@@ -200,3 +200,11 @@ def test_a_rise_in_reward_is_doubted_when_others_disagree(gain, judge, people, a
     checks = [Check(name=name, passed=True, value=x, finding="") for name, x in (("reward", gain), ("people", people))]
     found = list(doubts(checks, {"judge": judge, "baseline": {"judge": 0.5}}, {"share": agreement, "of": 50}))
     assert [expected in text for text in found] == ([True] if expected else [])
+
+
+def test_a_later_file_corrects_a_named_labellers_verdict_and_a_tie_counts_once(root):
+    pair = {"prompt": "p", "answer_a": "one", "answer_b": "two", "labeller": "model-one"}
+    add(root, [pair | {"winner": "a"}])
+    assert "take the place of" in add(root, [pair | {"winner": "tie"}])
+    add(root, [pair | {"winner": "tie", "answer_a": "two", "answer_b": "one"}, pair | {"winner": "a"}])
+    assert (counts(root)["pairs"], counts(root)["ties"]) == (1, 1)

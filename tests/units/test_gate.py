@@ -81,3 +81,11 @@ def test_the_champion_follows_from_rounds_and_choices(tmp_path):
         (tmp_path / history.outcome_path(5)).write_text(text)
         with pytest.raises(InputError, match=message):
             now()
+
+
+def test_a_candidate_that_breaks_its_environment_more_often_is_rejected():
+    sound = {"reward": 0, "kl": 0, "length": 5, "repetition": 0, "judge": None, "problem": None}
+    failed = sound | {"reward": None, "length": 1, "problem": "It hung."}
+    rows = [{"baseline": sound, "policy": failed if number < 10 else sound | {"reward": 1}} for number in range(50)]
+    checks = {check.name: check for check in judge_candidate(rows, Gate())}
+    assert [name for name, check in checks.items() if not check.passed] == ["failures"] and checks["length"].value == 1
