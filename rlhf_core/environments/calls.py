@@ -16,7 +16,7 @@ from ..datasets.template import Unrenderable
 
 NAME, KEY, VALUE, THOUGHT = "probe_tool", "probe_key", "ProbeValue", "ProbeIdea"
 END_OF_THOUGHT = "</think>"
-_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
 _WORD = r"([\w.-]+)"
 _JSON = json.JSONDecoder(strict=False)
 

@@ -17,6 +17,8 @@ HEAP_SIZE = 1.25
 #: Host memory of CUDA's and NCCL's libraries in one process.
 CUDA_PROCESS = 2 * GIB
 VLLM_PROCESS = 512 * MIB
+#: One episode's process, before what its environment allocates.
+EPISODE_PROCESS = 12 * MIB
 #: On a GPU, for each process that uses it.
 DEVICE_CONTEXT = 768 * MIB
 #: What torch's allocator reserves beyond its tensors.

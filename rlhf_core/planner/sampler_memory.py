@@ -85,6 +85,9 @@ def sampler_footprint(model: PlannedModel, role: SamplerRole, conditions: Condit
         phases, needs = _vllm_phases(model, role, conditions, sleeps)
     else:
         phases = _builtin_phases(model, role, conditions, sleeps)
+    if model.plays_episodes:
+        size = _answers_at_once(model, role) * overheads.EPISODE_PROCESS
+        phases[SAMPLING] = [*phases[SAMPLING], Part("environments", size, "host")]
     if conditions.sync_bucket:
         shape, width = model.shape, conditions.width
         size = width * shape.elements

@@ -11,7 +11,7 @@ from ..config.data import Data
 from ..config.optimisation import Lora
 from ..config.params import Params
 from .model_shape import Shape, adapter_sizes
-from .uses import Head, ModelUse, Work, role_of
+from .uses import EPISODES, Head, ModelUse, Work, role_of
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class PlannedModel:
     #: The longest prompt and answer that a sampler is started for.
     max_length: int = 0
     is_always_synced: bool = False
+    plays_episodes: bool = False
 
     @property
     def is_quantised(self) -> bool:
@@ -135,6 +136,7 @@ def workload_of(root: Path, params: Params, uses: Sequence[ModelUse], precision:
             keeps_best=use.keeps_best,
             max_length=use.max_length(params),
             is_always_synced=use.is_always_synced,
+            plays_episodes=use.reads.data == EPISODES,
         )
 
     syncs = {"policy", "sampler"} <= {use.name for use in uses}
