@@ -12,8 +12,8 @@ from rich.table import Table
 from rlhf_core.config.data import Source
 from rlhf_core.config.files import load_settings, validate
 from rlhf_core.feedback import adding, statistics
-from rlhf_core.feedback.events import labeller_name
 from rlhf_core.feedback.index import open_index
+from rlhf_core.feedback.names import labeller_name
 from rlhf_core.rounds.history import name_of, read_outcomes, standing
 from rlhf_core.workspace.judgements import models_that_learnt_from, take_in_if_idle, why_not_refreshed
 from rlhf_core.workspace.rounds import CHAMPION
@@ -93,6 +93,7 @@ def status(as_json: AsJson = False) -> None:
         for name, own in found["labellers"].items():
             table.add_row(plain(name), f"{own['pairs']:,}", f"{own['ratings']:,}", *(_percent(own[x]) for x in columns))
         Screen().print(table)
+        print("How often each agrees with others and with the reward, and prefers the first and the longer answer.")
     if found["retracted"]:
         print(f"Retracted: {', '.join(found['retracted'])}.")
 
@@ -103,9 +104,9 @@ def retract(
     undo: Annotated[bool, typer.Option("--undo", help="Let them count again.")] = False,
 ) -> None:
     """Take a labeller's judgements out of all later training, and name the models that have learnt from them."""
-    root, name = find_workspace(Path.cwd()), labeller_name(labeller)
+    root = find_workspace(Path.cwd())
     params = load_settings(root).params
-    count = adding.retract(root, name, undo)
+    name, count = adding.retract(root, labeller, undo)
     is_idle = take_in_if_idle(root)
     if undo:
         print(f"The {count:,} judgements of {name} count again.")

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from rlhf_core.errors import RlhfError
 from rlhf_core.feedback.desk import Desk, sides_for
-from rlhf_core.feedback.events import Choice, labeller_name
+from rlhf_core.feedback.events import Choice
 from rlhf_core.feedback.index import STATE
 from rlhf_core.feedback.questions import Question
 
@@ -93,19 +93,19 @@ def build_app(root: Path) -> FastAPI:
 
     @app.post("/api/next")
     def next_pair(person: Person) -> dict[str, Any]:
-        name = labeller_name(person.labeller)
+        name = desk.name_of(person.labeller)
         turn = desk.next_turn(name)
         progress = {"done": turn.done, "total": turn.total, "own": turn.own}
         return {"pair": turn.question and _pair(name, turn.question), "last": turn.last, **progress}
 
     @app.post("/api/choose")
     def choose(chosen: Chosen) -> dict[str, Any]:
-        desk.choose(labeller_name(chosen.labeller), chosen.pair, CHOICES[chosen.choice])
+        desk.choose(desk.name_of(chosen.labeller), chosen.pair, CHOICES[chosen.choice])
         return next_pair(chosen)
 
     @app.post("/api/undo")
     def undo(undone: Undone) -> dict[str, Any]:
-        desk.undo(labeller_name(undone.labeller), undone.judgement)
+        desk.undo(desk.name_of(undone.labeller), undone.judgement)
         return next_pair(undone)
 
     app.mount("/static", StaticFiles(directory=HERE / "static"))

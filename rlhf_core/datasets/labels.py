@@ -9,7 +9,7 @@ from .row_values import RowValues
 from .rows import BadRow, LeftOut, WrongColumns, excerpt
 
 TIES = ("tie", "tie_(bothbad)", "equal", "draw", "same", "both", "neither")
-_NAMED_WINNER = re.compile(r"(?:(?:model|output|response|answer|completion)_?)?\(?([012ab])\)?")
+_NAMED_WINNER = re.compile(r"(?:(?:model|output|response|answer|completion)_?)?\(?([012ab])\)?(?:_is_better|_wins)?")
 
 
 class UnclearLabel(WrongColumns):

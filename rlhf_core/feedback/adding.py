@@ -10,11 +10,19 @@ from ..config.data import Source
 from ..datasets.reading import words
 from ..datasets.rows import Notices
 from ..errors import InputError
-from .events import ANONYMOUS, Judgement, Retraction, Undo, key_of, subject_of
+from .events import Judgement, Retraction, Undo, key_of, subject_of
 from .index import Index, open_index
 from .log import write_all
+from .names import ANONYMOUS
 from .questions import questions_of
 from .reading import Reader
+
+#: What is said of the added judgements that are of these kinds.
+_REMARKS = {
+    "correcting": "take the place of another verdict by the same labeller",
+    "contradicting": "contradict the same labeller's verdict in another row. Both count",
+    "anonymous": f"name nobody and are stored as `{ANONYMOUS}`. A `labeller` column or --labeller tells people apart",
+}
 
 
 def _earlier(index: Index, judgement: Judgement) -> dict[str, bool]:
@@ -25,52 +33,68 @@ def _earlier(index: Index, judgement: Judgement) -> dict[str, bool]:
     return {id_: bool(is_same) for id_, is_same in rows}
 
 
+def _why_not_new(index: Index, judgement: Judgement, earlier: dict[str, bool]) -> str | None:
+    if any(earlier.values()):
+        return "already_stored"
+    # Adding an old file again must not take back a correction.
+    if index.rows("SELECT 1 FROM judgements WHERE id = ?", judgement.id):
+        return "that_their_labeller_has_since_corrected"
+    return None
+
+
+def _new_events(index: Index, reader: Reader, notices: Notices, added: Counter[str]) -> Iterator[Judgement | Undo]:
+    """Yield the file's new judgements and the undoing of those that they correct, and count them in `added`."""
+    retracted = index.retracted()
+    ids: set[str] = set()
+    judged: set[tuple[str, str]] = set()
+    for judgement in reader.read(Path(reader.source.path), notices):
+        earlier = _earlier(index, judgement)
+        reason = "repeated_in_the_file" if judgement.id in ids else _why_not_new(index, judgement, earlier)
+        if reason := "of_a_retracted_labeller" if judgement.labeller in retracted else reason:
+            reader.left_out[reason] += 1
+            continue
+        ids.add(judgement.id)
+        added[judgement.kind] += 1
+        yield judgement
+        if judgement.labeller == ANONYMOUS:  # may be many people, so it neither corrects nor contradicts itself
+            added["anonymous"] += 1
+            continue
+        whose = judgement.labeller, subject_of(judgement.prompt, judgement.answers)
+        added["contradicting"] += whose in judged
+        judged.add(whose)
+        for id_ in earlier:
+            added["correcting"] += 1
+            yield Undo(labeller=judgement.labeller, id=id_)
+
+
 def add_file(root: Path, source: Source, labeller: str | None, notices: Notices) -> Counter[str]:
     """Store those of a file's judgements that are new: all of them, or none. Returns counts of `pair` and `rating`."""
-    reader = Reader(source, labeller, questions_of(root, batches=None))
     added: Counter[str] = Counter()
-    seen: set[str] = set()
-
-    def new_ones(index: Index) -> Iterator[Judgement | Undo]:
-        retracted = index.retracted()
-        for judgement in reader.read(Path(source.path), notices):
-            earlier = _earlier(index, judgement)
-            is_known = judgement.id in seen or index.rows("SELECT 1 FROM judgements WHERE id = ?", judgement.id)
-            if judgement.labeller in retracted:
-                reader.left_out["of_a_retracted_labeller"] += 1
-            elif is_known or any(earlier.values()):
-                reader.left_out["already_stored"] += 1
-            else:
-                seen.add(judgement.id)
-                added[judgement.kind] += 1
-                yield judgement
-                # One person has changed their mind, but `anonymous` may be many.
-                for id_ in earlier if judgement.labeller != ANONYMOUS else ():
-                    added["corrected"] += 1
-                    yield Undo(labeller=judgement.labeller, id=id_)
-
     with open_index(root) as index:
-        judgements = new_ones(index)
-        if first := next(judgements, None):
-            write_all(root, itertools.chain([first], judgements))
+        reader = Reader(source, labeller, questions_of(root, batches=None), index.names())
+        events = _new_events(index, reader, notices, added)
+        if first := next(events, None):
+            write_all(root, itertools.chain([first], events))
             index.update()
     if not added and not reader.left_out:
         raise InputError(f"{source.path} has no rows.")
-    if corrected := added.pop("corrected", 0):
-        notices.note(f"{corrected:,} take the place of another verdict by the same labeller.")
+    for name, remark in _REMARKS.items():
+        if count := added.pop(name, 0):
+            notices.note(f"{count:,} {remark}.")
     for reason, count in reader.left_out.items():
         notices.note(f"Left out: {count:,} {words(reason)}.")
     return added
 
 
-def retract(root: Path, labeller: str, undo: bool = False) -> int:
-    """Take a labeller's judgements out of use, or put them back. Returns how many they are."""
+def retract(root: Path, typed: str, undo: bool = False) -> tuple[str, int]:
+    """Take a labeller's judgements out of use, or put them back. Returns their name, and how many they are."""
     with open_index(root) as index:
-        names = index.column("SELECT DISTINCT labeller FROM judgements")
-        if labeller not in names:
-            nearest = difflib.get_close_matches(labeller, names, n=3, cutoff=0)
+        names = index.names()
+        labeller = names.spelt(typed)
+        if labeller not in names.stored:
+            nearest = difflib.get_close_matches(labeller, names.stored, n=3, cutoff=0)
             raise InputError(f"There is no labeller {labeller}. The nearest names are: {', '.join(nearest) or 'none'}.")
         if (labeller in index.retracted()) == undo:
             write_all(root, [Retraction(kind="restore" if undo else "retract", labeller=labeller)])
         query = "SELECT count(*) FROM judgements WHERE labeller = ? AND id NOT IN undone AND choice != 'skip'"
-        return index.column(query, labeller)[0]
+        return labeller, index.column(query, labeller)[0]

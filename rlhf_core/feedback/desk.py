@@ -52,6 +52,11 @@ class Desk:
                 raise InputError(f"The judgements of {labeller} were retracted, so new ones would not be used.")
             yield index
 
+    def name_of(self, typed: str) -> str:
+        """The name under which this person's choices are stored."""
+        with self._lock, open_index(self.root) as index:
+            return index.names().spelt(typed)
+
     def _pick(
         self, labeller: str, questions: list[Question], judges: dict[str, set[str]], skipped: set[str]
     ) -> Question | None:

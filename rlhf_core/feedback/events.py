@@ -2,18 +2,13 @@
 
 import hashlib
 import json
-import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from ..errors import InputError
-
 FORMAT = 1
-ANONYMOUS = "anonymous"
-LONGEST_NAME = 100
 
 Turns = list[dict[str, Any]]
 #: Why a pair was asked: by chance, as the reward model was unsure, or for the gate.
@@ -37,13 +32,6 @@ def key_of(turns: Turns) -> str:
 def subject_of(prompt: Turns, answers: Sequence[Turns]) -> str:
     """Identify what is judged, whatever the order of the answers."""
     return digest(key_of(prompt), sorted(map(key_of, answers)))
-
-
-def labeller_name(typed: str) -> str:
-    name = " ".join(unicodedata.normalize("NFC", typed).split())
-    if not name or len(name) > LONGEST_NAME or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name):
-        raise InputError(f"A labeller's name must have 1 to {LONGEST_NAME} printable characters.")
-    return name
 
 
 class Event(BaseModel, frozen=True):

@@ -12,6 +12,7 @@ from ..errors import InputError, RunError, require_format
 from ..storage import journal
 from .events import FORMAT, AnyEvent, Judgement, Undo, key_of, parse_event, subject_of
 from .log import FOLDER
+from .names import Names
 
 STATE = f"{journal.FOLDER}/feedback"
 #: A release that changes the tables takes another name.
@@ -75,6 +76,9 @@ class Index:
 
     def column(self, query: str, *values: Any) -> list[Any]:
         return [row[0] for row in self.rows(query, *values)]
+
+    def names(self) -> Names:
+        return Names(self.column("SELECT DISTINCT labeller FROM judgements"))
 
     def retracted(self) -> set[str]:
         return set(self.column("SELECT labeller FROM retracted"))

@@ -7,6 +7,12 @@ from ..datasets.json_rows import parse_json
 from ..datasets.rows import BadRow, LeftOut, excerpt
 
 _ITS_OWN_COLUMNS = ("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time")
+#: What these say depends on the question: "Is it toxic?" has the same answers as "Is it good?".
+_YES_OR_NO = ("yes", "no", "true", "false", "1", "0")
+
+
+class NeedsMapping(str):
+    """A control's value that is a thumb only by its looks, such as one star."""
 
 
 def _answer_of(value: Any) -> Any:
@@ -16,8 +22,10 @@ def _answer_of(value: Any) -> Any:
     if not isinstance(value, dict):
         return None
     if isinstance(choices := value.get("choices"), list) and len(choices) == 1:
-        return choices[0]
-    return value.get("selected", value.get("rating"))
+        return NeedsMapping(choices[0]) if str(choices[0]).casefold() in _YES_OR_NO else choices[0]
+    if value.get("rating") is not None:
+        return NeedsMapping(value["rating"])
+    return value.get("selected")
 
 
 def _name_of(person: Any) -> Any:

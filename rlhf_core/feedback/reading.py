@@ -17,11 +17,12 @@ from ..datasets.row_values import RowValues
 from ..datasets.rows import BadRow, Example, LeftOut, Notices, Row, WrongColumns, excerpt
 from ..datasets.shapes import Shapes
 from ..errors import InputError
-from .events import ANONYMOUS, Choice, Judgement, digest, key_of, labeller_name, subject_of
-from .label_studio import plain_rows
+from .events import Choice, Judgement, digest, key_of, subject_of
+from .label_studio import NeedsMapping, plain_rows
+from .names import ANONYMOUS, Names
 from .questions import Question
 
-_LABELLERS = ("labeller", "labeler", "annotator", "rater")
+_LABELLERS = ("labeller", "labeler", "annotator", "annotator_id", "rater", "reviewer", "worker_id", "user_id")
 _RATINGS = (*NAMES["label"], "rating", "thumbs")
 _SIDES = {"left": "first", "first": "first", "right": "second", "second": "second"}
 _BOTH_BAD = ("both_bad", "neither", "tie_(bothbad)")
@@ -38,7 +39,10 @@ def _column(values: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
 
 
 class Reader:
-    def __init__(self, source: Source, labeller: str | None, asked: Mapping[str, Question]) -> None:
+    """Reads one file. `labeller` is for rows that name nobody, and `asked` holds this workspace's own pairs."""
+
+    def __init__(self, source: Source, labeller: str | None, asked: Mapping[str, Question], names: Names) -> None:
+        self.names = names
         self.source, self.mapping, self.labeller, self.asked = source, source.columns, labeller, asked
         self.pairs = Shapes("preference", self.mapping)
         self.singles = Shapes("sft", self.mapping.model_copy(update={"label": None}))
@@ -77,7 +81,8 @@ class Reader:
         label = label_text(str(value))
         if label in map(label_text, self.mapping.tie):
             raise LeftOut("neutral")
-        for choice, words in (mapped if self.mapping.first_wins else _THUMBS).items():
+        needs_mapping = self.mapping.first_wins or isinstance(value, NeedsMapping)
+        for choice, words in (mapped if needs_mapping else _THUMBS).items():
             if label in map(label_text, words):
                 return choice
         raise BadRow(
@@ -120,9 +125,9 @@ class Reader:
     def _labeller_of(self, values: Mapping[str, Any]) -> str:
         column = _column(values, _LABELLERS)
         if column is None or is_blank(values[column]):
-            return self.labeller or ANONYMOUS
+            return self.names.spelt(self.labeller or ANONYMOUS)
         try:
-            return labeller_name(text_of(values[column], column))
+            return self.names.spelt(text_of(values[column], column))
         except InputError as error:
             raise BadRow(str(error).rstrip("."), column) from None
 

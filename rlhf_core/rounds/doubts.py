@@ -7,7 +7,7 @@ from .gate import Check
 
 #: With fewer judgements, the agreement between people and the reward says too little.
 ENOUGH_JUDGEMENTS = 20
-REMEDY = "The reward may have a blind spot. Collect judgements with `rlhf label`, and set rounds.refresh_reward."
+REMEDY = "The reward may have a blind spot. Judgements from `rlhf label` mend it, under rounds.refresh_reward."
 
 
 def doubts(checks: Sequence[Check], metrics: Mapping[str, Any], agreement: Mapping[str, Any]) -> Iterator[str]:

@@ -27,7 +27,7 @@ def why_not_refreshed(root: Path, params: Params) -> str | None:
     if given and (given == NO_REWARD or kind_of(given) != "model"):
         return "reward.from names no model that could learn from them"
     if not params.rounds.refresh_reward and (given or read_outcomes(root)):
-        return "the reward model stays as it is until you set rounds.refresh_reward"
+        return "the reward model takes in no new judgements until you set rounds.refresh_reward"
     return "a round is waiting for people's verdict, and ends first" if is_waiting(root) else None
 
 

@@ -206,5 +206,30 @@ def test_a_later_file_corrects_a_named_labellers_verdict_and_a_tie_counts_once(r
     pair = {"prompt": "p", "answer_a": "one", "answer_b": "two", "labeller": "model-one"}
     add(root, [pair | {"winner": "a"}])
     assert "take the place of" in add(root, [pair | {"winner": "tie"}])
-    add(root, [pair | {"winner": "tie", "answer_a": "two", "answer_b": "one"}, pair | {"winner": "a"}])
+    swapped = pair | {"winner": "tie", "answer_a": "two", "answer_b": "one"}
+    assert "1 that their labeller has since corrected" in add(root, [swapped, pair | {"winner": "A is better"}])
     assert (counts(root)["pairs"], counts(root)["ties"]) == (1, 1)
+
+
+def test_contradictions_and_rows_that_name_nobody_are_pointed_out(root):
+    rating = {"prompt": "q", "completion": "a"}
+    rows = [rating | {"label": thumb, "Reviewer": name} for name in ("model-one", "") for thumb in ("up", "down")]
+    said = add(root, rows, name="rows.csv")
+    assert "1 contradict" in said and "2 name nobody" in said and counts(root)["ratings"] == 4
+
+
+def test_capitals_do_not_make_another_labeller(root):
+    names = ("Model-One", "MODEL-ONE")
+    add(root, [{"prompt": name, "completion": "a", "label": True, "labeller": name} for name in names])
+    assert Desk(root).name_of(" model-one") == "Model-One"
+    assert "The 2 judgements of Model-One are retracted" in rlhf("feedback", "retract", "--labeller", "model-one")
+
+
+@pytest.mark.parametrize(("value", "bad", "good"), [({"rating": 1}, 1, 5), ({"choices": ["Yes"]}, "yes", "no")])
+def test_one_star_and_a_yes_to_an_unknown_question_are_not_taken_for_good(root, value, bad, good):
+    annotation = {"completed_by": 1, "result": [{"from_name": "is_toxic", "value": value}]}
+    tasks = [{"data": {"prompt": "q", "completion": "a"}, "annotations": [annotation]}]
+    with pytest.raises(InputError, match="would be a guess"):
+        add(root, tasks)
+    add(root, tasks, "--column", f"first_wins={good}", "--column", f"second_wins={bad}")
+    assert verdicts(root) == ["bad"]

@@ -115,8 +115,8 @@ document.querySelectorAll("[data-choice]").forEach((button) => {
 });
 document.addEventListener("keydown", (event) => {
   if (!turn || event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
-  const hasKey = (button) => button.dataset.keys.split(" ").includes(event.key.toLowerCase());
-  const button = [...document.querySelectorAll("[data-keys]")].find(hasKey);
+  const hasKey = (button) => button.dataset.key === event.key.toLowerCase();
+  const button = [...document.querySelectorAll("[data-key]")].find(hasKey);
   if (button) {
     event.preventDefault();
     button.click();
