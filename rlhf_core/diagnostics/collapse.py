@@ -45,10 +45,18 @@ class Trend:
         return self.now[name] > self.first[name] + by
 
     @property
-    def is_harmed(self) -> bool:
+    def harm(self) -> str:
+        """What has gone wrong beside a figure's change, or nothing."""
         noise = 2 * self.first["reward_std"] / math.sqrt(self.ppo.rollout_batch_size)
-        ignores_prompts = self.now["sameness"] > ONE_ANSWER and self.has_risen("sameness")
-        return ignores_prompts or not self.has_risen("reward", noise)
+        if not self.has_risen("reward", noise):
+            return "the reward has not risen"
+        if self.now["sameness"] > ONE_ANSWER and self.has_risen("sameness"):
+            return "the reward has risen for giving nearly every prompt the same answer"
+        return ""
+
+    @property
+    def is_harmed(self) -> bool:
+        return bool(self.harm)
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class Sign:
     #: The column of `plots/ppo.json` that shows it.
     figure: str
     holds: Callable[[Trend], bool]
-    #: With `{first}` and `{now}` for the figure's values, and `{tie}` for the setting that holds the policy back.
+    #: With `{first}` and `{now}` for the figure's values, `{harm}`, and `{tie}` for the setting that holds the policy back.
     finding: str
     remedy: str
 
@@ -67,7 +75,7 @@ SIGNS = [
         "entropy",
         "entropy",
         lambda t: t.has_fallen("entropy") and t.is_harmed,
-        "Entropy has collapsed from {first:.2f} to {now:.2f}, so the answers are becoming alike",
+        "Entropy has collapsed from {first:.2f} to {now:.2f}, and {harm}",
         "Lower ppo.learning_rate, set ppo.entropy_coef to about 0.01, or {tie}",
     ),
     Sign(
@@ -163,7 +171,7 @@ class Watch:
         alarms = []
         for sign in [sign for sign in SIGNS if sign.holds(trend)]:
             began = _onset(history, sign.figure, now[sign.figure])
-            finding = sign.finding.format(first=history[0][sign.figure], now=now[sign.figure])
+            finding = sign.finding.format(first=history[0][sign.figure], now=now[sign.figure], harm=trend.harm)
             alarms.append(
                 Alarm(sign.name, began, f"{finding}. It began at step {began}. {sign.remedy.format(tie=tie)}.")
             )

@@ -57,3 +57,8 @@ def test_a_constant_reward_is_told_at_once_unless_a_teacher_teaches():
 def test_sameness_compares_only_answers_to_different_prompts():
     a, b, c = (Trajectory([token], [0.0]) for token in range(3))
     assert [sameness(x) for x in ([[a, a], [b, b]], [[a, a], [a, a]], [[a, b], [a, c]], [[a, a]])] == [0, 1, 0.25, 0]
+
+
+def test_an_entropy_alarm_says_what_harm_came_with_it():
+    assert "reward has not risen" in alarms({}, *[{"entropy": 0.2}] * 3)["entropy"].text
+    assert "the same answer" in alarms({}, *[{"entropy": 0.2, "reward": 0.9, "sameness": 0.9}] * 3)["entropy"].text
