@@ -65,7 +65,7 @@ class Sign:
     #: The column of `plots/ppo.json` that shows it.
     figure: str
     holds: Callable[[Trend], bool]
-    #: With `{first}` and `{now}` for the figure's values, `{harm}`, and `{tie}` for the setting that holds the policy back.
+    #: `{first}` and `{now}` are the figure's values, `{harm}` the harm, and `{tie}` what holds the policy back.
     finding: str
     remedy: str
 
