@@ -13,7 +13,14 @@ import ray
 from ..config.cluster import Cluster
 from ..errors import InputError, first_line
 from ..runtime import fork_server, stops
-from ..runtime.patches import killing_at_shutdown, loopback_node, private_node, ray_host, without_uv_upload
+from ..runtime.patches import (
+    killing_at_shutdown,
+    leaving_signals_alone,
+    loopback_node,
+    private_node,
+    ray_host,
+    without_uv_upload,
+)
 from ..runtime.processes import descendants, end_processes, ending_with_us
 from . import forked_worker
 
@@ -38,6 +45,7 @@ def connect(cluster: Cluster, local_gpus: int, weight_bytes: int = 0) -> Iterato
     with ExitStack() as cleanup:
         cleanup.callback(setattr, sys, "excepthook", hook)
         cleanup.enter_context(without_uv_upload())
+        cleanup.enter_context(leaving_signals_alone())
         if cluster.ray_address == "local":
             # Under /tmp and not TMPDIR, because the path of a socket may have only 107 bytes.
             folder = tempfile.mkdtemp(prefix="rlhf-", dir="/tmp")

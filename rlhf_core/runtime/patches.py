@@ -60,6 +60,11 @@ def without_uv_upload() -> AbstractContextManager[Any]:
     return mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
 
 
+def leaving_signals_alone() -> AbstractContextManager[Any]:
+    """Keep Ray's crash handler out of this process. Its removal at shutdown would let SIGTERM kill without a word."""
+    return mock.patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+
+
 def adapt_deepspeed(timeout: timedelta) -> None:
     """Skip an extension that training does not use, allow fp16 on every CPU, and give new groups this timeout."""
     import deepspeed
