@@ -9,9 +9,16 @@ from rlhf_core.errors import InputError
 from rlhf_core.stages.inputs import essential_inputs
 from rlhf_core.storage.checkpoints import digest_of
 from rlhf_core.storage.samples import TRAINING, VALIDATION, Answer, SampleLog, by_reward, sample_log, sample_logs
-from rlhf_core.workspace.graph import input_hashes
+from rlhf_core.workspace.graph import freshness, input_hashes, stages_up_to
 
 EVALUATIONS = ("evaluate_ppo", "evaluate_dpo")
+ENDINGS = {
+    "done": "done",
+    "max_turns": "reached ppo.max_turns",
+    "max_new_tokens": "reached ppo.max_new_tokens",
+    "crashed": "the environment failed",
+    "timeout": "the environment timed out",
+}
 
 
 @dataclass(frozen=True)
@@ -35,9 +42,11 @@ def figures_of(answer: Answer) -> str:
     reward = "unscored" if answer["reward"] is None else f"reward {answer['reward']:.3g}"
     figures = [f"{reward} ({parts})" if parts else reward]
     figures += [f"{name} {answer[name]:.3g}" for name in ("judge", "kl") if answer.get(name) is not None]
-    figures.append(f"{answer['length']} tokens" + ("" if answer["finished"] else ", cut off"))
+    figures.append(
+        f"{answer['length']} token{'s' * (answer['length'] != 1)}" + ("" if answer["finished"] else ", cut off")
+    )
     if "turns" in answer:
-        figures.append(f"turns {answer['turns']}, ended by {answer['ending']}")
+        figures.append(f"turns {answer['turns']}, bad calls {answer['bad_calls']}, {ENDINGS[answer['ending']]}")
     return "; ".join([*figures, *filter(None, [answer.get("problem")])])
 
 
@@ -60,15 +69,15 @@ def of_rl(root: Path, step: int | None, validation: bool) -> Shown:
     log, notice = current_log(root), None
     if log is None:
         log = next((log for log in sample_logs(root) if log.steps()), None)
-        notice = "These are of the latest run here, whose settings or inputs were not the present ones."
+        notice = "No step has finished with the present settings and inputs. These answers are of an earlier run."
     if log is None:
         raise InputError("No answers of ppo are stored here. They are kept where it runs, unless samples_mib is 0.")
     kind = VALIDATION if validation else TRAINING
     if not (steps := log.steps(kind)):
         raise InputError("No step has been validated. ppo.validate_every turns that on.")
     if step is not None and step not in steps:
-        listed = ", ".join(map(str, steps)) if validation else f"{steps[0]} to {steps[-1]}"
-        raise InputError(f"There are no such answers for step {step}. The steps that have them are {listed}.")
+        listed = ", ".join(map(str, steps)) if validation or len(steps) < 3 else f"{steps[0]} to {steps[-1]}"
+        raise InputError(f"There are no such answers for step {step}. These steps have them: {listed}.")
     return of_step(log, step or steps[-1], kind, notice)
 
 
@@ -83,3 +92,11 @@ def of_evaluation(root: Path, stage: str, model: str = "policy") -> Shown:
         raise InputError(f"{stage} has no answers of the {model}, since its round started from the SFT model.")
     answers = [{"group": row.get("group", n), "prompt": row["prompt"], **row[model]} for n, row in enumerate(rows)]
     return Shown(stage, None, len(answers), by_reward(answers))
+
+
+def outdated_notice(root: Path, stage: str) -> str | None:
+    """Say so if a stage, or one that it needs, would run again."""
+    states = freshness(root)
+    if any(states[name] != "done" for name in stages_up_to(root, [stage])):
+        return f"Settings or inputs have changed since these were sampled. `rlhf run {stage}` brings them up to date."
+    return None

@@ -1,6 +1,7 @@
 """`rlhf samples`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,7 +11,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import as_text, plain
-from ..samples import EVALUATIONS, Shown, figures_of, of_evaluation, of_rl
+from ..samples import EVALUATIONS, Shown, figures_of, of_evaluation, of_rl, outdated_notice
 from ..terminal import Screen
 from .options import AsJson
 
@@ -48,7 +49,10 @@ def samples(
         raise InputError(f"--step and --validation go with ppo, and {stage} has no steps.")
     if stage == "ppo" and model != "policy":
         raise InputError("--model goes with an evaluation. In ppo, only the policy answers.")
-    shown = of_rl(root, step, validation) if stage == "ppo" else of_evaluation(root, stage, model)
+    if stage == "ppo":
+        shown = of_rl(root, step, validation)
+    else:
+        shown = replace(of_evaluation(root, stage, model), notice=outdated_notice(root, stage))
     if as_json:
         about = {"stage": stage, "step": shown.step, "sampled": shown.sampled, "notice": shown.notice}
         print(json.dumps({**about, "answers": shown.answers}, indent=2))

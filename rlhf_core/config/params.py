@@ -200,5 +200,5 @@ class Params(Section):
     @model_validator(mode="after")
     def _pairs_can_be_made(self) -> Self:
         if not self.runs_ppo and self.dpo.pairs == ROLLOUT_PAIRS:
-            raise ValueError(NOTHING_RANKS)
+            raise ValueError(f"{NOTHING_RANKS}, or name something to learn from in reward.from or ppo.environment")
         return self

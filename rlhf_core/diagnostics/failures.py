@@ -32,6 +32,12 @@ def write_failure(root: Path, found: Diagnosis) -> None:
         file.write(json.dumps({"format": FORMAT, "diagnosis": found.to_json()}).encode().ljust(path.stat().st_size))
 
 
+def mark_recovered(root: Path, stage: str) -> None:
+    """Note in the last failure, if it is this stage's, that the stage has since finished."""
+    if (found := read_failure(root)) and found.stage == stage:
+        write_failure(root, replace(found, recovered=True))
+
+
 def begin_run(journal: Journal) -> None:
     """Start a stage's journal anew, and set aside the disk space that a diagnosis will need."""
     notice_lost_driver(journal)

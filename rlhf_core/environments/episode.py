@@ -15,6 +15,8 @@ from .dialogue import Dialogue
 
 #: No token is longer, so an observation with more characters for each token that is left need not be tokenised.
 LONGEST_TOKEN = 256
+#: How much is recorded of an observation that did not fit.
+LEFT_OUT_CHARACTERS = 300
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class EnvironmentSpec:
 class Call:
     """A function of `hosting`, to be run in the episode's process."""
 
+    #: Where in the user's code that spends its time.
+    place: str
     function: Callable[..., Any]
     arguments: tuple[Any, ...] = ()
 
@@ -73,7 +77,7 @@ class Episode:
         request, transcript = self.request, self.transcript
         # A group's episodes are compared with each other, so they all get one task.
         arguments = (request.messages, request.tools, request.fields, request.seeds[0])
-        transcript.messages, transcript.tools, has_step = yield Call(hosting.reset, arguments)
+        transcript.messages, transcript.tools, has_step = yield Call("`reset`", hosting.reset, arguments)
         transcript.reward = 0.0 if has_step else None
         transcript.opening = len(transcript.messages)
         prompt = self.dialogue.first_prompt(transcript.messages, transcript.tools)
@@ -94,7 +98,8 @@ class Episode:
             transcript.messages.append(message := {"role": "assistant", "content": text})
             return message, hosting.Reply([{"role": "user", "content": str(fault)}], bad_calls=1)
         transcript.messages.append(message)
-        return message, (yield Call(hosting.respond, (message,)))
+        called = dict.fromkeys(f"`{call['function']['name']}`" for call in message.get("tool_calls", ()))
+        return message, (yield Call(" or ".join(called) or "`step`", hosting.respond, (message,)))
 
     def _observe(self, message: Message, observations: list[Message]) -> bool:
         """Append the observations, if that leaves room for another turn."""
@@ -122,9 +127,12 @@ class Episode:
                 transcript.reward += reply.reward
             transcript.bad_calls += reply.bad_calls
             transcript.tool_error = transcript.tool_error or reply.tool_error
-            if is_whole and (reply.done or transcript.turns == self.spec.max_turns):
+            if not is_whole:
+                return "max_new_tokens"
+            if reply.done or transcript.turns == self.spec.max_turns:
                 return "done" if reply.done else "max_turns"
-            if not (is_whole and self._observe(message, reply.messages)):
+            if not self._observe(message, reply.messages):
+                transcript.left_out = "\n".join(each["content"] for each in reply.messages)[:LEFT_OUT_CHARACTERS]
                 return "max_new_tokens"
             seed = int(np.random.SeedSequence([self.seed, transcript.turns]).generate_state(1)[0])
 
@@ -133,7 +141,7 @@ class Episode:
             yield from self._open()
             if not only_opens:
                 self.transcript.ending = yield from self._take_turns()
-            yield Call(hosting.close)
+            yield Call("`close`", hosting.close)
         except EpisodeFailed as failure:
             self.transcript.ending, self.transcript.problem = failure.ending, str(failure)
         except Unrenderable as error:

@@ -161,6 +161,11 @@ def _step(message: Message, reply: Reply) -> None:
     calls, result = list(message.get("tool_calls", ())), _call(method, message)
     if not (isinstance(result, tuple | list) and len(result) == 3):
         raise RunError(f"The {_Host.named} gave {result!r:.80} from `step`, and not (messages, reward, done).")
+    if isinstance(result[2], float) or result[2] not in (True, False):
+        raise RunError(
+            f"The {_Host.named} gave {result[2]!r:.80} for `done`, and not True or False. `step` returns (messages, "
+            "reward, done), in that order."
+        )
     messages, reply.done = _messages(result[0], "step"), bool(result[2])
     try:
         reply.reward = 0.0 if result[1] is None else float(result[1])

@@ -30,6 +30,8 @@ class _Live:
     seconds_left: float
     #: While it waits for its environment: when that has to have answered.
     deadline: float | None = None
+    #: The last thing that its environment was asked.
+    call: Call | None = None
 
 
 class _UnderWay:
@@ -60,6 +62,7 @@ class _UnderWay:
             return
         live.deadline = time.monotonic() + live.seconds_left if isinstance(wanted, Call) else None
         if isinstance(wanted, Call):
+            live.call = wanted
             live.fork.start(wanted.function, *wanted.arguments)
         else:
             self.turns.append(wanted)
@@ -78,13 +81,14 @@ class _UnderWay:
         ready = wait([each.fork.connection for each in calling.values()], seconds) if calling else []
         now = time.monotonic()
         for number, live in calling.items():
-            assert live.deadline is not None
+            assert live.call and live.deadline is not None
             if live.fork.connection in ready:
                 # An answer is noticed only between two of the sampler's passes, which is not the environment's fault.
                 live.seconds_left = max(live.deadline - now, min(1.0, self.spec.seconds))
                 self.resume(number, self._result(live))
             elif now > live.deadline:
-                problem = f"took more than episode_timeout_seconds ({self.spec.seconds:g}), and was killed"
+                limit = f"episode_timeout_seconds ({self.spec.seconds:g})"
+                problem = f"took more than {limit}, and was killed in {live.call.place}"
                 self.resume(number, EpisodeFailed(f"The environment {self.spec.source} {problem}.", "timeout"))
 
 

@@ -73,6 +73,8 @@ class Transcript:
     problem: str | None = None
     #: The first exception that a tool raised.
     tool_error: str | None = None
+    #: How the observation begins that ended the episode by not fitting.
+    left_out: str | None = None
 
 
 @dataclass(frozen=True)

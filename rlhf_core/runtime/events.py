@@ -11,6 +11,7 @@ class Reporter:
     def __init__(self, *listeners: Callable[[Event], None]) -> None:
         self.listeners = list(listeners)
         self._done = 0
+        self._warned: set[str] = set()
 
     def emit(self, kind: str, **details: Any) -> None:
         event = {"kind": kind, "time": time.time(), **details}
@@ -31,3 +32,9 @@ class Reporter:
 
     def warn(self, text: str) -> None:
         self.emit("warning", text=text)
+
+    def warn_once(self, kind: str, text: str) -> None:
+        """Warn, unless there has been a warning of this kind."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self.warn(text)

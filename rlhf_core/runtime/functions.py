@@ -1,5 +1,6 @@
 """Functions that a setting names, as `file.py:function` or `module:function`. Each gets the arguments that it names."""
 
+import difflib
 import functools
 import importlib
 import inspect
@@ -49,7 +50,9 @@ class Function:
         except (Exception, SystemExit) as error:  # importing runs the user's code
             raise InputError(f"Cannot load the {self} ({first_line(error)}).") from None
         if not callable(function := getattr(loaded, name, None)):
-            raise InputError(f"Cannot load the {self} (its file has no function or class {name}).")
+            near = difflib.get_close_matches(name, [key for key, value in vars(loaded).items() if callable(value)], n=1)
+            hint = f" Did you mean {near[0]}?" if near else ""
+            raise InputError(f"Cannot load the {self} (its file has no function or class {name}).{hint}")
         return function
 
     def takes(self, *names: str) -> bool:

@@ -45,7 +45,7 @@ class Answering:
         self.sampling = sampling
         settings = Settings(context.params, context.cluster)
         self.environment = environment_of(context.root, settings) if context.plays_episodes else None
-        self.failures = Failures(context.cluster.max_failed_episodes, context.report.warn)
+        self.failures = Failures(context.cluster.max_failed_episodes, context.report)
 
     def start(self, sampler: RemoteSampler, requests: Sequence[Request]) -> Pending[Samples]:
         return sampler.start(requests, self.sampling, self.environment)
@@ -56,7 +56,7 @@ class Answering:
         return samples
 
     def would_stop(self, samples: Samples) -> bool:
-        return self.failures.are_too_many([each.problem for each in _transcripts(samples)])
+        return self.failures.are_too_many(_transcripts(samples))
 
     def __call__(self, sampler: RemoteSampler, requests: Sequence[Request]) -> Samples:
         return self.checked(self.start(sampler, requests).result())

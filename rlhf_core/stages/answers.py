@@ -31,8 +31,11 @@ def sameness(samples: Sequence[Sequence[Trajectory]]) -> float:
 
 
 def _of_episode(played: Transcript) -> Answer:
+    turns = [f"{each['role']}: {with_calls(each)}" for each in played.messages[played.opening :]]
+    if played.left_out is not None:
+        turns.append(f"(no room was left for this observation) {played.left_out}")
     return {
-        "text": "\n\n".join(f"{each['role']}: {with_calls(each)}" for each in played.messages[played.opening :]),
+        "text": "\n\n".join(turns),
         "finished": played.ending not in ("max_turns", "max_new_tokens"),
         **{name: getattr(played, name) for name in ("turns", "bad_calls", "ending", "problem", "messages")},
     }

@@ -22,6 +22,8 @@ from .scoring import training_rewards
 from .validation import Validation
 
 OUTPUT = "models/ppo"
+#: The figures of a step that its progress line has.
+SHOWN = ("reward", "kl", "length", "turns", "bad_calls", "failed_episodes")
 
 
 class Trainer:
@@ -86,7 +88,7 @@ class Trainer:
         self.state.waits = {name: self.state.waits.get(name, 0) + seconds for name, seconds in waits.items()}
         context.report.emit("step", values=row | waits)
         pace = ppo.rollout_batch_size / (time.monotonic() - began)
-        context.report.advance(1, {**{name: row[name] for name in ("reward", "kl", "length")}, "answers/s": pace})
+        context.report.advance(1, {**{name: row[name] for name in SHOWN if name in row}, "answers/s": pace})
         for alarm in self.watch.alarms(self.state.history):
             if alarm.sign not in self.state.alarms:
                 self.state.alarms[alarm.sign] = {"began": alarm.began, "text": alarm.text}
@@ -135,6 +137,8 @@ class Trainer:
             context.checkpoints.start_saving()
         kept = best_step(history) if ppo.keep == "best" else None
         details = {"kept_step": kept} if kept else {}
+        if kept:
+            context.report.note(f"Step {kept} of {ppo.steps} had the best validation reward, and is published.")
         if not has_these_rates(ppo, history):
             details["extended_at_other_rates"] = True
         weights = self.best.place(kept) if kept else self.policy
@@ -159,7 +163,7 @@ def _limits(context: Context, engine: str) -> Iterator[str]:
     """Say where the layout gives less than the settings suggest."""
     ppo, cluster = context.params.ppo, context.cluster
     if ppo.max_staleness and pool_of(cluster, "sampler") == pool_of(cluster, "policy"):
-        yield "The sampler takes turns with the policy, so only scoring runs ahead. Give it a roles.sampler.pool."
+        yield "The sampler takes turns with the policy, so only scoring runs ahead. placement=paired separates them."
     if ppo.environment and engine == "vllm" and not cluster.roles.sampler.lockstep:
         yield "vLLM's rounding depends on which episodes it batches. For an exact repeat, set roles.sampler.lockstep."
 

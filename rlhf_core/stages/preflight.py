@@ -34,6 +34,11 @@ def settings_read_by(stages: Collection[StageDef]) -> set[str]:
     return {key for stage in stages for key in stage.settings}
 
 
+def _policy_folder(root: Path, params: Params, stages: Collection[StageDef]) -> Path:
+    """The SFT model or, if these stages have yet to make it, the model that it starts from."""
+    return find_model(root, starting_model(params)) if "sft" in settings_read_by(stages) else root / SFT_MODEL
+
+
 def _named_rewards(params: Params, blocks: Collection[str]) -> list[tuple[str, str, str | None]]:
     """The rewards and the judge that these blocks of settings name, each as its key, its source and its label."""
     named: list[tuple[str, str, str | None]] = []
@@ -75,8 +80,7 @@ def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -
 
         try_rl_functions(root, params.ppo)
     if "ppo" in blocks and params.ppo.needs.teacher:
-        student = find_model(root, starting_model(params)) if "sft" in blocks else root / SFT_MODEL
-        check_teacher(root, params, student)
+        check_teacher(root, params, _policy_folder(root, params, stages))
     if "scoring" in blocks:
         sampler_engine(settings.cluster.roles.sampler)
     for key, source, label in _named_rewards(params, blocks):
@@ -86,6 +90,20 @@ def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -
             load_tokenizer(folder)
         elif label is not None:
             raise InputError(f"evaluate.judge.label goes with a classifier, and {source} is not one.")
+
+
+def check_lengths(root: Path, params: Params, stages: Collection[StageDef], warn: Callable[[str], None]) -> None:
+    """Warn where the stages may sample past the positions that the model was built for."""
+    blocks = settings_read_by(stages)
+    limits = {"ppo": params.ppo.max_new_tokens, "rollout": params.rollout.max_new_tokens}
+    for block in [block for block in limits if block in blocks]:
+        config = load_config(_policy_folder(root, params, stages), "model.name").get_text_config()
+        positions = getattr(config, "max_position_embeddings", None)
+        if positions and params.data.prompt_limit + limits[block] > positions:
+            warn(
+                f"A prompt of {params.data.prompt_limit:,} tokens and {block}.max_new_tokens ({limits[block]:,}) are "
+                f"more than the model's {positions:,} positions. What it writes past those is likely to be nonsense."
+            )
 
 
 def check_data(root: Path, params: Params, stage: StageDef, stages: Collection[StageDef]) -> None:
@@ -113,8 +131,7 @@ def _called_rewards(params: Params, stages: Collection[StageDef]) -> list[str]:
 
 
 def _trial_batches(root: Path, params: Params, stages: Collection[StageDef]) -> list[list[Episode]]:
-    folder = find_model(root, starting_model(params)) if "sft" in settings_read_by(stages) else root / SFT_MODEL
-    answers = TrialAnswers(root, load_tokenizer(folder))
+    answers = TrialAnswers(root, load_tokenizer(_policy_folder(root, params, stages)))
     return answers.batches(params) if answers.records else []
 
 

@@ -15,7 +15,7 @@ from ..config.files import Settings, load_settings
 from ..config.round import load_round
 from ..diagnostics import diagnosis
 from ..diagnostics.diagnosis import Diagnosis, StageFailure
-from ..diagnostics.failures import record_failure, write_failure
+from ..diagnostics.failures import mark_recovered, record_failure
 from ..errors import RlhfError, RunError, first_line
 from ..models.remote_code import consent_to_code
 from ..runtime import heartbeat, stops
@@ -76,6 +76,7 @@ def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
     certain = [] if job.stage == "prepare" else planned or [stage]
     if certain:
         preflight.check_data(job.root, settings.params, stage, certain)
+    preflight.check_lengths(job.root, settings.params, planned or [stage], report.warn)
     preflight.try_environment(job.root, settings, certain)
     preflight.check_rewards(job.root, settings, ahead, certain, report.warn)
     report.advance()
@@ -86,7 +87,7 @@ def _save_on_notice(checkpoints: Checkpoints, report: Reporter) -> None:
         if stops.state.is_overdue:
             raise KeyboardInterrupt
         if step := checkpoints.save_now():
-            report.note(f"The state after step {step} was saved.")
+            report.note(f"The state after step {step} was saved. The same command goes on from there.")
     except KeyboardInterrupt:
         report.warn("stop_grace_seconds passed before a save. The last checkpoint stays.")
 
@@ -135,13 +136,13 @@ def _require_unchanged(job: Job, inputs: dict[str, Any]) -> None:
         )
 
 
-def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> Diagnosis | None:
-    """Run the stage into the staging folder, restarting after failures. Returns the last failure it recovered from."""
+def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> None:
+    """Run the stage into the staging folder, restarting after failures."""
     stage, journal, staging = JOBS[job.stage], Journal(job.root, job.stage), job.root / STAGING
     module = importlib.import_module(f"{__package__}.{stage.module}")
     store = open_store(job.root, settings.cluster)
     place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root))
-    found, restarts_left, awaited_nodes = None, settings.cluster.max_restarts, 0
+    restarts_left, awaited_nodes = settings.cluster.max_restarts, 0
 
     def run(context: Context) -> None:
         module.run(context)
@@ -175,7 +176,7 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
             )
             try:
                 _run_to_the_end(run, context, attempt)
-                return found
+                return
             except StageFailure as failure:
                 found = record_failure(journal, failure.diagnosis)
         report.emit("diagnosis", diagnosis=found.to_json())
@@ -194,11 +195,9 @@ def _make_outputs(job: Job, settings: Settings, report: Reporter, inputs: dict[s
     _preflight(job, settings, report)
     try:
         with _telling_of_outages(report):
-            found = _run_with_restarts(job, settings, report, inputs)
+            _run_with_restarts(job, settings, report, inputs)
     finally:
         shutil.rmtree(job.root / STAGING, ignore_errors=True)
-    if found:
-        write_failure(job.root, replace(found, recovered=True))
 
 
 def _remove_checkpoints(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> None:
@@ -229,6 +228,7 @@ def supervise(job: Job, report: Reporter) -> None:
         _make_outputs(job, settings, report, inputs)
     _require_unchanged(job, inputs)  # again, since ending the workers takes time
     handover.publish(job.root, job.stage, job.outputs)
+    mark_recovered(job.root, job.stage)
     if not job.is_under_dvc:
         handover.forget(job.root, job.stage)
     _remove_checkpoints(job, settings, report, inputs)

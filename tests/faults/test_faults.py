@@ -205,6 +205,7 @@ def test_sigkill_of_the_driver_and_of_dvc_and_a_damaged_checkpoint(root, undistu
     earlier = sorted(newest.parent.glob("*/manifest.json"))[-2].parent
     output = finish(Run(root, "sft").process)
     assert f"{newest.name} is damaged" in output and f"Resuming after step {int(earlier.name[5:])}." in output
+    assert explain(root)["recovered"]
     assert_undisturbed(root, undisturbed, "sft")
 
 

@@ -51,7 +51,7 @@ def test_episodes_are_learnt_from_validated_evaluated_and_gated(workers, flows, 
     assert found["turns"] > 2.5 and found["parts"] == {"environment": found["reward"]}
     assert curve(game, "ppo", "validation_turns")[-1] > 2.5 and max(curve(game, "ppo", "sampler_gap")) < 1e-4
     best = of_rl(game, 1, False).answers[0]
-    assert best["text"].count("assistant: ") == 3 and "turns 3, ended by done" in figures_of(best)
+    assert best["text"].count("assistant: ") == 3 and "turns 3, bad calls 0, done" in figures_of(best)
     assert best["length"] < 30  # the observations alone have more
     (game / "games.py").write_text((game / "games.py").read_text() + "# edited\n")
     assert freshness(game)["ppo"] != "done" and freshness(game)["sft"] == "done"
@@ -81,18 +81,21 @@ def test_the_environments_reward_adds_to_a_function_and_a_model(workers, game):
 
 def test_failed_episodes_are_unscored_and_too_many_stop_the_run(workers, game):
     settings = {"ppo.environment": "games.py:Flaky", "ppo.steps": 1, "max_failed_episodes": 0.9}
-    assert "raised KeyError: 'no such move' (games.py, line" in said(workers.run(game, "ppo", settings=settings))
+    told = said(workers.run(game, "ppo", settings=settings | {"ppo.max_new_tokens": 500}))
+    assert "raised KeyError: 'no such move' (games.py, line" in told and "the model's 512 positions" in told
     failed = [answer for answer in of_rl(game, 1, False).answers if answer["problem"]]
     assert len(failed) == metrics(game, "ppo")["failed_episodes"] > 0
     assert all(answer["reward"] is None and answer["ending"] == "crashed" for answer in failed)
     with pytest.raises(RunError, match=r"of the last 32 episodes failed.*no such move"):
-        workers.run(game, "ppo", settings={"max_failed_episodes": 0.0})
+        workers.run(game, "ppo", settings={"max_failed_episodes": 0.0, "ppo.max_new_tokens": 96})
 
 
 def test_an_environment_that_cannot_work_is_refused_before_any_model_loads(workers, game):
     (game / "bad.py").write_text("class Bad:\n    def reset(self, fields):\n        return fields['task']\n")
     with pytest.raises(InputError, match=r"KeyError: 'task' \(bad.py, line 3"):
         workers.run(game, "ppo", settings={"ppo.environment": "bad.py:Bad"})
+    with pytest.raises(InputError, match="Did you mean Letters"):
+        workers.run(game, "ppo", settings={"ppo.environment": "games.py:Leters"})
     with pytest.raises(InputError, match="nothing can rank"):
         workers.run(game, "rollout")
 

@@ -129,10 +129,11 @@ def test_each_part_of_the_reward_reaches_the_plots_the_samples_the_report_and_pa
     passing = [answer["group"] for answer in answers if "b" not in answer["text"]]
     rates = metrics(root, "evaluate_ppo")["pass_at_k"]
     assert passing and (rates["1"], rates["4"]) == pytest.approx((len(passing) / 36, len(set(passing)) / 9))
-    with pytest.raises(InputError, match="steps that have them are 1 to 2"):
+    with pytest.raises(InputError, match="These steps have them: 1, 2"):
         rlhf("samples", "ppo", "--step", "3")
     update_settings(root, {"ppo.clip": 0.3})
-    assert "not the present ones" in rlhf("samples", "ppo")
+    assert "of an earlier run" in rlhf("samples", "ppo")
+    assert "have changed since" in rlhf("samples", "evaluate_ppo")
 
 
 def test_a_constant_reward_and_a_collapse_are_explained(workers, root, rlhf):

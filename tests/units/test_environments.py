@@ -13,6 +13,7 @@ from rlhf_core.environments.playing import Player
 from rlhf_core.environments.tools import Tool
 from rlhf_core.errors import RunError
 from rlhf_core.modeling.groups import Request, Trajectory, Transcript
+from rlhf_core.runtime.events import Reporter
 from rlhf_core.runtime.processes import is_running
 
 RENDERER = Renderer(tiny_tokenizer(chat=True))
@@ -137,12 +138,14 @@ def test_turns_and_tokens_are_bounded_and_an_episode_ends_with_the_policy(play):
     )
     assert [each.transcript.ending for each in (endless, flooded, cut)] == ["max_turns", *["max_new_tokens"] * 2]
     assert endless.transcript.reward == 8 and len(cut.tokens) == 500
+    assert [each.transcript.left_out for each in (endless, flooded, cut)] == [None, "x" * 300, None]
     assert all(each.mask[-1] and len(each.log_probs) == sum(each.mask) for each in (endless, flooded, cut))
 
 
 def test_each_way_of_failing_is_explained_and_spares_the_others(play, tmp_path):
     faults = {"1 / 0": "ZeroDivisionError", "os._exit(3)": "exit status 3", "os.kill(os.getpid(), 9)": "SIGKILL"}
-    faults |= {"hang()": "episode_timeout_seconds (1)", "7": "not (messages, reward, done)"}
+    faults |= {"hang()": "episode_timeout_seconds (1), and was killed in `step`", "7": "not (messages, reward, done)"}
+    faults |= {"[], True, 0.5": "in that order", "[], True, 1.0": "in that order"}
     faults |= {"[], 1e999, True": "not a finite", "[], 0, False": "must give messages", "[3], 0, True": "A message is"}
     *failed, sound = play("Obeys", *[[code] for code in faults], ["[], 1, True"], seconds=1)
     for played, words in zip(failed, faults.values(), strict=True):
@@ -171,9 +174,11 @@ def test_a_group_gets_one_random_task_also_on_a_node_without_the_workspace(play,
 
 
 def test_a_few_failures_are_told_once_and_many_stop_the_run():
-    warnings, bad = [], Transcript(ending="crashed", problem="It broke.")
-    failures = Failures(0.25, warnings.append)
-    failures.count([bad, bad, Transcript()])
-    assert len(warnings) == 1
-    with pytest.raises(RunError, match=r"4 of the last 5 episodes failed.*It broke"):
+    warnings, turn = [], {"role": "assistant", "content": "Jump"}
+    bad, report = Transcript([turn], turns=1, ending="crashed", problem="It broke."), Reporter(warnings.append)
+    failures = Failures(0.25, report)
+    failures.count([bad, bad, Transcript(left_out="Error: no")])
+    Failures(0.25, report).count([bad])
+    assert [each["text"][:9] for each in warnings] == ["It broke.", "An episod"]
+    with pytest.raises(RunError, match=r"4 of the last 5 episodes failed.*It broke.*was: 'Jump'"):
         failures.count([bad, bad])
