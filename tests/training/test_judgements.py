@@ -55,8 +55,8 @@ def test_judgements_retrain_the_reward_for_the_next_round_and_a_retraction_undoe
 
     (third,) = rlhf_flows.run_rounds(line, settings={"rounds.refresh_reward": True})["rounds"]
     used = third["judgements"]["model-one"]
-    assert third["parent"] == 2 and used >= metrics(line, "reward")["judged_pairs"] > 20
-    assert metrics(line, "reward")["judged_held_out_pairs"] > 0
+    learnt, held_out = (metrics(line, "reward")[name] for name in ("judged_pairs", "judged_held_out_pairs"))
+    assert third["parent"] == 2 and used == learnt + held_out and learnt > held_out > 0
     # The champion is scored anew, by the model that scores the candidate.
     assert read_record(line / "models/reward")["judgements"] == {"model-one": used}
     assert third["metrics"]["champion"]["reward"] != read_outcomes(line)[1].metrics["reward"]
