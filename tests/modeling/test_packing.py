@@ -90,14 +90,18 @@ def test_chunked_logits_and_recomputed_activations_change_nothing(architecture, 
     assert_same_as_alone(model, policy)
 
 
-def test_the_backward_pass_keeps_no_tensor_of_tokens_by_vocabulary(monkeypatch):
+@pytest.mark.parametrize("may_use_kernels", [True, False])
+def test_the_backward_pass_keeps_no_tensor_of_tokens_by_vocabulary(monkeypatch, may_use_kernels):
+    if not may_use_kernels:
+        monkeypatch.setattr(vocabulary, "serves", lambda _: False)
     monkeypatch.setattr(vocabulary, "CHUNK_ELEMENTS_CPU", 7 * 288)
     policy = ready(Policy(tiny_model()))
     shapes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x):
         log_probs = policy(policy.batch(GROUPS, CPU)).tokens
     assert not [shape for shape in shapes if shape[-1:] == (288,)]
-    assert len(log_probs.grad_fn.kept) <= 7
+    last = log_probs.grad_fn
+    assert len((last if hasattr(last, "kept") else last.next_functions[0][0]).kept) <= 7
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

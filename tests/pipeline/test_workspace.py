@@ -80,7 +80,7 @@ def test_the_graph_is_dvcs(example):
 
 def test_each_block_of_params_is_tracked_by_a_stage_and_the_repositorys_graph_is_the_tables(example):
     tracked = {key for stage in STAGES.values() for key in stage.settings}
-    assert set(Params.model_fields) - tracked == {"format", "rounds"} and "rounds.reference" in tracked
+    assert set(Params.model_fields) - tracked == {"format", "rounds", "feedback"} and "rounds.reference" in tracked
     assert (REPOSITORY / "dvc.yaml").read_text() == (example / "dvc.yaml").read_text()
 
 

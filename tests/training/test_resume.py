@@ -185,6 +185,7 @@ def notices(monkeypatch):
     """This process takes SIGTERM as a stage's does."""
     monkeypatch.setattr(stops, "state", stops._State())
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM, *stops.NOTICES)}
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     stops.listen()
     yield
     for number, handler in before.items():
@@ -197,8 +198,8 @@ def test_sigterm_at_any_moment_of_ppo_saves_the_last_whole_step(workers, root, n
     expected, seen = result(root, "ppo"), []
 
     def listener(event):
-        seen.append(event.get("name"))
-        if seen[-1] == moment and seen.count(moment) == 2:
+        seen.append(event["kind"])
+        if event.get("name") == moment and seen.count("step") == 1:
             signal.raise_signal(signal.SIGTERM)
 
     with pytest.raises(KeyboardInterrupt):
