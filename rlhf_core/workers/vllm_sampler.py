@@ -32,12 +32,12 @@ def _cpu_cache_bytes(spec: SamplerSpec, config: Any, element_bytes: int) -> int:
 class _VllmTurns:
     """vLLM's `TurnWriter`. Its prefix cache holds an episode between two turns."""
 
-    def __init__(self, engine: Any, sampling: Sampling) -> None:
-        self.engine, self.sampling = engine, sampling
+    def __init__(self, llm_engine: Any, sampling: Sampling) -> None:
+        self.llm_engine, self.sampling = llm_engine, sampling
 
     @property
     def is_busy(self) -> bool:
-        return self.engine.has_unfinished_requests()
+        return self.llm_engine.has_unfinished_requests()
 
     def add(self, turn: Turn) -> None:
         from vllm import SamplingParams
@@ -54,12 +54,12 @@ class _VllmTurns:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        self.engine.add_request(str(turn.episode), tokens_input(turn.tokens), settings)
+        self.llm_engine.add_request(str(turn.episode), tokens_input(turn.tokens), settings)
 
     def step(self) -> dict[int, Trajectory]:
         beat("sampling")
         ended = {}
-        for result in self.engine.step():
+        for result in self.llm_engine.step():
             tokens, scored = list(result.outputs[0].token_ids), result.outputs[0].logprobs
             log_probs = [at[token].logprob for token, at in zip(tokens, scored, strict=True)]
             ended[int(result.request_id)] = Trajectory(tokens, log_probs)

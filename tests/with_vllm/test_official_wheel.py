@@ -26,7 +26,7 @@ IMPORTED = {
     for alias in node.names
 }
 #: The objects whose methods we call, by our name for each.
-OBJECTS = {"self.llm": ("vllm.entrypoints.llm", "LLM"), "self.engine": ("vllm.v1.engine.llm_engine", "LLMEngine")}
+OBJECTS = {"self.llm": ("vllm.entrypoints.llm", "LLM"), "self.llm_engine": ("vllm.v1.engine.llm_engine", "LLMEngine")}
 OBJECTS |= {name: (module, name) for name, module in IMPORTED.items() if name.endswith("Factory")}
 
 
@@ -102,7 +102,7 @@ def test_every_method_that_we_call_takes_our_arguments():
     checked = set()
     for target, positional, keywords in calls():
         owner, _, method = target.rpartition(".")
-        if owner in OBJECTS and (owner != "engine" or method in ("add_request", "step", "has_unfinished_requests")):
+        if owner in OBJECTS:
             assert_binds(members(*OBJECTS[owner])[method], positional, keywords)
             checked.add(method)
     assert {"init_weight_transfer_engine", "update_weights", "sleep", "add_request", "trainer_init"} <= checked
