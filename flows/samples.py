@@ -42,9 +42,8 @@ def figures_of(answer: Answer) -> str:
     reward = "unscored" if answer["reward"] is None else f"reward {answer['reward']:.3g}"
     figures = [f"{reward} ({parts})" if parts else reward]
     figures += [f"{name} {answer[name]:.3g}" for name in ("judge", "kl") if answer.get(name) is not None]
-    figures.append(
-        f"{answer['length']} token{'s' * (answer['length'] != 1)}" + ("" if answer["finished"] else ", cut off")
-    )
+    length = "1 token" if answer["length"] == 1 else f"{answer['length']} tokens"
+    figures.append(length if answer["finished"] else f"{length}, cut off")
     if "turns" in answer:
         figures.append(f"turns {answer['turns']}, bad calls {answer['bad_calls']}, {ENDINGS[answer['ending']]}")
     return "; ".join([*figures, *filter(None, [answer.get("problem")])])
@@ -76,7 +75,7 @@ def of_rl(root: Path, step: int | None, validation: bool) -> Shown:
     if not (steps := log.steps(kind)):
         raise InputError("No step has been validated. ppo.validate_every turns that on.")
     if step is not None and step not in steps:
-        listed = ", ".join(map(str, steps)) if validation or len(steps) < 3 else f"{steps[0]} to {steps[-1]}"
+        listed = ", ".join(map(str, steps)) if validation or len(steps) == 1 else f"{steps[0]} to {steps[-1]}"
         raise InputError(f"There are no such answers for step {step}. These steps have them: {listed}.")
     return of_step(log, step or steps[-1], kind, notice)
 

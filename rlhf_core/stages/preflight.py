@@ -94,14 +94,15 @@ def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -
 
 def check_lengths(root: Path, params: Params, stages: Collection[StageDef], warn: Callable[[str], None]) -> None:
     """Warn where the stages may sample past the positions that the model was built for."""
-    blocks = settings_read_by(stages)
-    limits = {"ppo": params.ppo.max_new_tokens, "rollout": params.rollout.max_new_tokens}
-    for block in [block for block in limits if block in blocks]:
-        config = load_config(_policy_folder(root, params, stages), "model.name").get_text_config()
-        positions = getattr(config, "max_position_embeddings", None)
-        if positions and params.data.prompt_limit + limits[block] > positions:
+    if not (blocks := sorted(settings_read_by(stages) & {"ppo", "rollout"})):
+        return
+    config = load_config(_policy_folder(root, params, stages), "model.name").get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    for block in blocks:
+        new_tokens = getattr(params, block).max_new_tokens
+        if positions and params.data.prompt_limit + new_tokens > positions:
             warn(
-                f"A prompt of {params.data.prompt_limit:,} tokens and {block}.max_new_tokens ({limits[block]:,}) are "
+                f"A prompt of {params.data.prompt_limit:,} tokens and {block}.max_new_tokens ({new_tokens:,}) are "
                 f"more than the model's {positions:,} positions. What it writes past those is likely to be nonsense."
             )
 

@@ -94,8 +94,6 @@ class RolloutSource:
 
     def _sync(self, step: int) -> None:
         if self._synced != step:
-            if self.ppo.max_staleness:  # the sampler takes new weights only between two batches
-                self._waiting(self.sampler.ranks.finish, "sampling")
             self.context.report.emit("activity", name="syncing weights")
             self.sampler.load_weights(self.policy)
             self._synced = step

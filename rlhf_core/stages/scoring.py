@@ -118,7 +118,7 @@ class Scorers:
         self.models: dict[str, ModelScorer] = {}
         self.external: dict[str, str] = {}
         self._lanes: dict[Hashable, dict[str, ExternalReward]] = {}
-        self._has_environment = self._has_warned = False
+        self._has_environment = False
 
     def __bool__(self) -> bool:
         return bool(self.weights)
@@ -168,11 +168,11 @@ class Scorers:
         return {part: Part(self.weights[part], scores, reward.may_not_apply) for (part, reward), scores in pairs}
 
     def _note_unscored(self, rewards: Sequence[Reward]) -> None:
-        if self and (unscored := sum(reward.total is None for reward in rewards)) and not self._has_warned:
-            self._has_warned = True
-            self.context.report.warn(
+        if self and (unscored := sum(reward.total is None for reward in rewards)):
+            self.context.report.warn_once(
+                f"unscored by {list(self.weights)}",
                 f"{unscored} of {len(rewards)} answers are unscored: no reward applies to them, or a verdict "
-                "could not be read. They are not taken as 0. The metrics count all such answers as `unscored`."
+                "could not be read. They are not taken as 0. The metrics count all such answers as `unscored`.",
             )
 
     def score(

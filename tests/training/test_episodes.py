@@ -12,7 +12,7 @@ import rlhf_flows
 from rlhf_core.config.files import update_settings
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.workspace.graph import freshness
-from rlhf_flows.samples import figures_of, of_rl
+from rlhf_flows.samples import figures_of, of_rl, outdated_notice
 
 from .test_resume import assert_identical, result, resumed_after, stop_after
 from .test_steering import said
@@ -53,7 +53,9 @@ def test_episodes_are_learnt_from_validated_evaluated_and_gated(workers, flows, 
     best = of_rl(game, 1, False).answers[0]
     assert best["text"].count("assistant: ") == 3 and "turns 3, bad calls 0, done" in figures_of(best)
     assert best["length"] < 30  # the observations alone have more
+    assert outdated_notice(game, "evaluate_ppo") is None
     (game / "games.py").write_text((game / "games.py").read_text() + "# edited\n")
+    assert outdated_notice(game, "evaluate_ppo")
     assert freshness(game)["ppo"] != "done" and freshness(game)["sft"] == "done"
 
 

@@ -129,7 +129,7 @@ def test_each_part_of_the_reward_reaches_the_plots_the_samples_the_report_and_pa
     passing = [answer["group"] for answer in answers if "b" not in answer["text"]]
     rates = metrics(root, "evaluate_ppo")["pass_at_k"]
     assert passing and (rates["1"], rates["4"]) == pytest.approx((len(passing) / 36, len(set(passing)) / 9))
-    with pytest.raises(InputError, match="These steps have them: 1, 2"):
+    with pytest.raises(InputError, match="These steps have them: 1 to 2"):
         rlhf("samples", "ppo", "--step", "3")
     update_settings(root, {"ppo.clip": 0.3})
     assert "of an earlier run" in rlhf("samples", "ppo")
