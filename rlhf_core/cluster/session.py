@@ -1,14 +1,17 @@
 """A connection to Ray."""
 
+import os
 import shutil
 import signal
 import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import ray
+from ray.exceptions import AuthenticationError
 
 from ..config.cluster import Cluster
 from ..errors import InputError, first_line
@@ -33,6 +36,46 @@ def _knock(address: str) -> None:
     host, _, port = address.rpartition(":")
     if port.isdigit():
         socket.create_connection((ray_host(host.strip("[]")), int(port)), timeout=20).close()
+
+
+def _token_problem() -> str:
+    """Say why a cluster did not let this process in, and what to do about it. The token itself is never shown."""
+    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        return "It asks for a token, and RAY_AUTH_MODE=disabled keeps this machine from sending one. Unset that."
+    if os.environ.get("RAY_AUTH_TOKEN"):
+        source = "RAY_AUTH_TOKEN"
+        problem = f"It refused the token in {source}."
+    else:
+        source = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(Path.home() / ".ray" / "auth_token")
+        problem = f"Ray needs a token, and there is none to read in {source}."
+        with suppress(OSError):
+            if Path(source).read_bytes().strip():
+                problem = f"It refused the token in {source}."
+    return (
+        f"{problem} Put the cluster's token there, which `ray get-auth-token` prints on the head node. "
+        "If the cluster runs with RAY_AUTH_MODE=disabled, set that here too."
+    )
+
+
+@contextmanager
+def _explaining_private_token() -> Iterator[None]:
+    """Raise an `InputError` if the private Ray that starts inside can neither read a token nor store a new one."""
+    folder = Path.home() / ".ray"
+    try:
+        yield
+    except AuthenticationError:
+        source = os.environ.get("RAY_AUTH_TOKEN_PATH") or folder / "auth_token"
+        raise InputError(
+            f"Ray cannot read a token from {source}. It makes a new one if RAY_AUTH_TOKEN_PATH is unset "
+            f"and {folder / 'auth_token'} does not exist."
+        ) from None
+    except RuntimeError as error:
+        if str(folder) not in str(error):
+            raise
+        raise InputError(
+            f"Ray cannot store its token ({first_line(error)}). "
+            "Set HOME to a folder that you can write to, or RAY_AUTH_TOKEN to a long random string."
+        ) from None
 
 
 @contextmanager
@@ -61,7 +104,7 @@ def connect(cluster: Cluster, local_gpus: int, weight_bytes: int = 0) -> Iterato
             cleanup.callback(stop)
             store_bytes = OBJECT_STORE_BYTES + weight_bytes
             script = forked_worker.__file__ if fork_server.is_enabled() else None
-            with loopback_node(), private_node(script), stops.shielding_children():
+            with loopback_node(), private_node(script), stops.shielding_children(), _explaining_private_token():
                 ray.init(
                     "local",
                     num_gpus=local_gpus,
@@ -79,6 +122,8 @@ def connect(cluster: Cluster, local_gpus: int, weight_bytes: int = 0) -> Iterato
             try:
                 _knock(cluster.ray_address)
                 ray.init(cluster.ray_address)
+            except AuthenticationError:
+                raise InputError(f"ray_address: cannot join {cluster.ray_address}. {_token_problem()}") from None
             except (OSError, ValueError, RuntimeError) as error:
                 raise InputError(f"ray_address: cannot join {cluster.ray_address} ({first_line(error)}).") from None
             cleanup.callback(ray.shutdown)
