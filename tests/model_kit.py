@@ -30,6 +30,10 @@ ARCHITECTURES = {
     "gpt_neox": {**_SIZE, "intermediate_size": 48, "attention_dropout": 0.3, "hidden_dropout": 0.3},
     "mixtral": {**_GATED, "num_local_experts": 4, "num_experts_per_tok": 2, "router_jitter_noise": 0.1},
 }
+#: For single tests, beside those that run on each of the above.
+OTHERS = {
+    "qwen3_moe": {**_GATED, "head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+}
 #: These cannot be packed.
 UNPACKABLE = {
     "gemma2": {**_GATED, "head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
@@ -41,7 +45,10 @@ UNPACKABLE = {
 def tiny_model(architecture="llama", scorer=False, seed=0, **changes):
     """Weights are large enough that attention to a wrong token shows."""
     settings = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "pad_token_id": None, "bos_token_id": None}
-    settings |= {"eos_token_id": tiny_tokenizer().eos_token_id, **{**ARCHITECTURES, **UNPACKABLE}[architecture]}
+    settings |= {
+        "eos_token_id": tiny_tokenizer().eos_token_id,
+        **{**ARCHITECTURES, **UNPACKABLE, **OTHERS}[architecture],
+    }
     config = AutoConfig.for_model(architecture, **{**settings, **({"num_labels": 1} if scorer else {}), **changes})
     torch.manual_seed(seed)
     auto_class = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
@@ -95,6 +102,7 @@ def random_groups(*shapes, seed=0, shared=0):
 
 
 def plain_log_probs(model, prompt, answer, temperature=1.0):
+    answer = list(map(int, answer))
     logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(answer)), answer]
 

@@ -46,10 +46,13 @@ class Rig:
         return self._load(self._group_with(ranks), model, precision)
 
     def _group_with(self, ranks):
-        return "policy" if ranks > 1 and ranks == max(2, self.cluster.roles.policy.workers) else "critic"
+        if ranks == 3 and self.cluster.roles.teacher.workers == 3:
+            return "teacher"
+        return "policy" if ranks > 1 and ranks == max(2, self.cluster.roles.policy.worker_count) else "critic"
 
-    def sampler(self, folder, precision="fp32", transport="store"):
-        spec = SamplerSpec(Store(str(folder)), self.cluster.roles.sampler, 256, transport)
+    def sampler(self, folder, precision="fp32", transport="store", is_always_synced=False, **role):
+        role = self.cluster.roles.sampler.model_copy(update=role)
+        spec = SamplerSpec(Store(str(folder)), role, 256, transport, is_always_synced)
         return self._load("sampler", spec, precision)
 
     def replace_sampler_process(self):

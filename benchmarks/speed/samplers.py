@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from rlhf_core.modeling.groups import Request, Sampling
 from rlhf_core.storage.store import Store
 from rlhf_core.workers import device
 from rlhf_core.workers.sampler import BuiltinSampler
-from rlhf_core.workers.specs import SamplerSpec
+from rlhf_core.workers.specs import SamplerSpec, SamplingJob
 from rlhf_core.workers.vllm_sampler import VllmSampler
 
 #: Answers the prompts with this many tokens each, stopping at none, and counts the tokens.
@@ -42,7 +43,8 @@ def product(engine: str, folder: str, precision: str) -> Answer:
 
     def answer(prompts: list[list[int]], count: int) -> int:
         requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
-        return sum(len(sample.tokens) for (sample,) in sampler.generate(requests, Sampling(count, 1.0, [])))
+        (answered,) = sampler.sample(SamplingJob(uuid.uuid4().hex, [requests]), Sampling(count, 1.0, [])).values()
+        return sum(len(sample.tokens) for (sample,) in answered)
 
     return answer
 

@@ -25,7 +25,7 @@ def plan(
 ) -> None:
     """Say whether the job fits in memory and on disk, and what to change if not. Loads no weights, writes nothing."""
     from rlhf_core.planner.plan import plan_stages
-    from rlhf_core.planner.plan_tables import combined_json, plan_tables, tightest_plan
+    from rlhf_core.planner.plan_tables import combined_json, other_notes, plan_tables, tightest_plan
 
     here = Path.cwd()
     root = next((folder for folder in (here, *here.parents) if (folder / PARAMS_FILE).is_file()), here)
@@ -46,6 +46,6 @@ def plan(
         if settings.cluster.ray_address != "local" and not settings.cluster.nodes:
             print("This plan is for this machine. To plan for the Ray cluster, describe it under `nodes`.")
         # Not through rich, which would break the lines that are meant to be pasted.
-        print(tightest.explain())
+        print(*other_notes(plans), tightest.explain(), sep="\n")
     if not tightest.fits:
         raise typer.Exit(DoesNotFitError.exit_code)

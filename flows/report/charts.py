@@ -66,7 +66,7 @@ def reward_against_kl(
     steps: Sequence[Mapping[str, float]], models: Mapping[str, Mapping[str, Any]], outcomes: Sequence[Outcome]
 ) -> Chart:
     with _drawing(chart := Chart("Reward against KL"), WIDE, "KL to the SFT model, per answer", "reward") as axes:
-        if steps:
+        if any("kl" in row for row in steps):
             axes.plot(*_points(steps, "kl", "reward"), ".-", color=BLUE, alpha=0.35, label="PPO's training steps")
         for name, row in models.items():
             colour = {"PPO": BLUE, "DPO": ORANGE}.get(name, GREY)

@@ -1,9 +1,2 @@
 # One node of 8 x 80 GB. All roles share the GPUs, and vLLM sleeps while the others work.
 nodes: [{count: 1, gpus: 8, gpu_memory: 79GiB, memory: 1TiB}]
-placement: shared
-roles:
-  policy: {workers: 8}
-  critic: {workers: 8}
-  reference: {workers: 8}
-  reward: {workers: 8}
-  sampler: {workers: 8, engine: vllm, memory_share: 0.35}

@@ -3,4 +3,3 @@ nodes: [{count: 1, gpus: 1, gpu_memory: 44GiB, memory: 128GiB}]
 roles:
   reference: {sleep: true}
   reward: {sleep: true}
-  sampler: {engine: vllm, memory_share: 0.45, batch_size: 64}

@@ -19,12 +19,12 @@ def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> T
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation. Returns the advantages and the critic's targets."""
-    deltas = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
-    advantages = torch.zeros_like(rewards)
-    running = torch.zeros(len(rewards))
-    for t in reversed(range(rewards.shape[1])):
-        running = deltas[:, t] + gamma * lam * running
-        advantages[:, t] = running
+    advantages = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
+    # Each pass doubles the number of later errors that a token's sum holds, so 32,000 tokens take 15 passes.
+    reach = 1
+    while reach < rewards.shape[1]:
+        advantages[:, :-reach] += (gamma * lam) ** reach * advantages[:, reach:]
+        reach *= 2
     return advantages, advantages + values
 
 

@@ -29,7 +29,7 @@ def call_checked(
     A loss must also have a finite gradient towards `policy`. Padding, which `offered["mask"]` marks, is not checked.
     """
     # It gets copies, which it may change in place, and the tensors that it makes land on the same device as those.
-    copies = {name: value.clone() for name, value in offered.items() if isinstance(value, Tensor)}
+    copies = {name: x.clone() for name, x in function.arguments(offered).items() if isinstance(x, Tensor)}
     with torch.device("cpu" if policy is None else policy.device):
         result = function(**{**offered, **copies})
     if not isinstance(result, Tensor) or result.shape not in shapes.values():

@@ -6,7 +6,7 @@ The shares add up, over micro-batches and ranks, to means over the whole batch, 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -25,11 +25,16 @@ Shares = tuple[Tensor, dict[str, Tensor]]
 
 
 class Objective(Protocol):
+    #: Whether it compares a group's answers, which must then share a forward pass. Otherwise a group may be cut.
+    compares_answers: ClassVar[bool]
+
     def __call__(self, output: Output, batch: Batch, given: Given) -> Shares: ...
 
 
 @dataclass(frozen=True)
 class LanguageModelling:
+    compares_answers: ClassVar[bool] = False
+
     tokens: int
     weight: float = 1.0
     name: str = "loss"
@@ -41,6 +46,8 @@ class LanguageModelling:
 
 @dataclass(frozen=True)
 class Ranking:
+    compares_answers: ClassVar[bool] = True
+
     pairs: int
 
     def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
@@ -53,6 +60,8 @@ class Ranking:
 @dataclass(frozen=True)
 class Preference:
     """A preference loss. Given, if it needs a reference: `reference`, one summed log-prob per answer."""
+
+    compares_answers: ClassVar[bool] = True
 
     loss: Function
     needs: PreferenceLoss
@@ -92,6 +101,8 @@ class Preference:
 @dataclass(frozen=True)
 class Unpaired:
     """A loss on single answers. Given, for each answer: `reference`, its summed log-prob, and `is_good`."""
+
+    compares_answers: ClassVar[bool] = False
 
     loss: Function
     settings: Dpo

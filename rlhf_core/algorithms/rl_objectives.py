@@ -1,7 +1,7 @@
 """The objectives of RL's policy and critic, and the advantages that the policy learns from."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -17,22 +17,32 @@ from .selection import clip_test
 
 
 def estimate_advantages(
-    function: Function, ppo: Ppo, rewards: Tensor, token_rewards: Tensor, mask: Tensor, **per_token: Tensor | None
+    function: Function,
+    ppo: Ppo,
+    rewards: Tensor,
+    token_rewards: Tensor | None,
+    mask: Tensor,
+    **per_token: Tensor | None,
 ) -> Tensor:
     """Call the advantage function on a whole step's answers. Returns [answers, longest answer]."""
-    offered = {"rewards": rewards, "token_rewards": token_rewards, "mask": mask}
-    offered |= {name: values for name, values in per_token.items() if values is not None}
+    tensors = {"rewards": rewards, "token_rewards": token_rewards, "mask": mask, **per_token}
+    offered = {name: values for name, values in tensors.items() if values is not None}
     settings = {"group_size": ppo.samples, "gamma": ppo.gamma, "lam": ppo.lam}
     # Unless it names them, the KL penalty that they hold goes into the loss, so `**kwargs` must not get them.
-    if "token_rewards" in function.arguments(offered | settings) and not function.takes("token_rewards"):
-        del offered["token_rewards"]
+    if function.may_read("token_rewards") and not function.takes("token_rewards"):
+        offered.pop("token_rewards", None)
     shapes = {"answer": rewards.shape, "token": mask.shape}
     return call_checked(function, offered | settings, shapes).detach().float()
 
 
 @dataclass(frozen=True)
 class PolicyGradient:
-    """An RL loss. Given, per token: `old_log_probs`, `sampled_log_probs`, `reference_log_probs` and `advantages`."""
+    """An RL loss.
+
+    Given, per token: `old_log_probs`, `sampled_log_probs`, `advantages` and, with a reference, `reference_log_probs`.
+    """
+
+    compares_answers: ClassVar[bool] = False
 
     loss: Function
     settings: Ppo
@@ -55,7 +65,7 @@ class PolicyGradient:
         (low, high), mask = self.settings.clip_bounds, batch.mask()
         log_probs = output.tokens.clone()  # taking a gradient towards the engine's own output would fire its hooks
         ratio = losses.probability_ratio(log_probs, given["old_log_probs"])
-        per_token = {name: given[name] for name in ("old_log_probs", "reference_log_probs", "advantages")}
+        per_token = {name: values for name, values in given.items() if name != "sampled_log_probs"}
         per_token |= {"log_probs": log_probs, "ratio": ratio}
         offered: dict[str, Any] = {name: batch.padded(values) for name, values in per_token.items()}
         offered |= {"mask": mask, "clip": self.settings.clip, "clip_low": low, "clip_high": high}
@@ -78,14 +88,17 @@ class PolicyGradient:
 class OnPolicyGradient:
     """`PolicyGradient` for answers that get one optimiser step, whose own forward pass gives the old log-probs."""
 
+    compares_answers: ClassVar[bool] = False
+
     gradient: PolicyGradient
 
     def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
         old, tokens = output.tokens.detach(), self.gradient.tokens
         loss, shares = self.gradient(output, batch, {**given, "old_log_probs": old})
+        if "reference_log_probs" in given:
+            shares["kl"] = (old - given["reference_log_probs"]).sum() / self.gradient.settings.rollout_batch_size
         return loss, {
             **shares,
-            "kl": (old - given["reference_log_probs"]).sum() / self.gradient.settings.rollout_batch_size,
             "entropy": -old.sum() / tokens,
             "sampler_gap": (old - given["sampled_log_probs"]).abs().sum() / tokens,
         }
@@ -94,6 +107,8 @@ class OnPolicyGradient:
 @dataclass(frozen=True)
 class ValueRegression:
     """The critic's clipped loss. Given, per token: `old_values` and `returns`."""
+
+    compares_answers: ClassVar[bool] = False
 
     tokens: int
     clip: float
@@ -111,11 +126,13 @@ class OnPolicyValueRegression:
     Given, per token: `token_rewards`.
     """
 
+    compares_answers: ClassVar[bool] = False
+
     regression: ValueRegression
     gamma: float
     lam: float
 
     def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
         old = output.tokens.detach()
-        _, returns = gae(batch.padded(given["token_rewards"]).cpu(), batch.padded(old).cpu(), self.gamma, self.lam)
-        return self.regression(output, batch, {"old_values": old, "returns": returns.to(old.device)[batch.mask()]})
+        _, returns = gae(batch.padded(given["token_rewards"]), batch.padded(old), self.gamma, self.lam)
+        return self.regression(output, batch, {"old_values": old, "returns": returns[batch.mask()]})

@@ -33,6 +33,13 @@ def rl_function(root: Path, ppo: Ppo, name: str) -> Function:
     return Function(f"ppo.{name} function", f"{__package__}.{ppo.needs.file}:{name}")
 
 
+def rl_needs_reference(root: Path, ppo: Ppo) -> bool:
+    """Whether anything reads the first policy's log-probs: a KL penalty, the KL's figure, or the user's own loss."""
+    if ppo.first_kl_coef or ppo.report_kl:
+        return True
+    return bool(ppo.loss) and rl_function(root, ppo, "loss").may_read("reference_log_probs")
+
+
 def clip_test(ppo: Ppo) -> Function:
     """The function that marks the tokens which count as clipped: the algorithm's `clipped`, if it has one."""
     module = f"{__package__}.{ppo.needs.file}"

@@ -28,7 +28,8 @@ from ..storage.checkpoints import Checkpoints, open_store
 from ..storage.journal import FOLDER
 from ..storage.store import TRANSFERS
 from ..workers import probes
-from ..workers.remote import RemoteModel, sampler_engine
+from ..workers.remote import RemoteModel
+from ..workers.remote_sampler import sampler_engine
 from .planned_job import PlannedJob, planned_job, rate_text, time_text
 from .trial import Trial, rows, write_tiny_model
 
@@ -98,7 +99,7 @@ class _Checks:
         self.settings = replace(self.settings, cluster=cluster)
         self.folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(dir=self.root / FOLDER)))
         self.cleanup.enter_context(self.running)
-        write_tiny_model(self.folder, cluster.roles.sampler.tensor_parallel)
+        write_tiny_model(self.folder, cluster.roles.sampler.layout().tensor_parallel)
         self._start()
         counts = ", ".join(f"{name} {len(remote.ranks)}" for name, remote in self.remotes.items())
         return f"Started {counts}, in {self.trial.precision}.{remark}"

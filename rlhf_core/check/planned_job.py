@@ -8,6 +8,7 @@ from ..config.cluster import Cluster
 from ..config.files import Settings
 from ..config.hardware import NodeSpec
 from ..planner.plan import plan_stages, size_text
+from ..planner.spreading import with_written_workers
 from ..stages.sources import Sources
 from ..stages.table import STAGES
 
@@ -29,8 +30,10 @@ def planned_job(root: Path, settings: Settings, nodes: Sequence[NodeSpec]) -> Pl
     largest = max(plans, key=lambda plan: (plan.checkpoint_bytes, len(plan.forecast.workload.models)))
     if not largest.checkpoint_bytes:
         return None
-    roles = tuple(dict.fromkeys(model.role for plan in plans for model in plan.forecast.workload.models))
-    return PlannedJob(largest.stage, largest.cluster, roles, largest.checkpoint_bytes, largest.disk.model_bytes)
+    roles = tuple(dict.fromkeys(role for plan in plans for role in plan.forecast.workload.roles))
+    # The check starts every stage's roles, so it divides the GPUs among those anew.
+    cluster = with_written_workers(largest.cluster, settings.cluster)
+    return PlannedJob(largest.stage, cluster, roles, largest.checkpoint_bytes, largest.disk.model_bytes)
 
 
 def rate_text(rate: float) -> str:

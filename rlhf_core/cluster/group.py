@@ -11,6 +11,8 @@ from ..diagnostics.observations import WorkerId
 from ..errors import InputError
 from ..planner.pools import pool_of
 from ..runtime import stops
+from ..runtime.threads import once
+from .calls import Call
 from .variables import worker_variables
 from .worker_set import WorkerSet
 
@@ -30,14 +32,9 @@ class Pending(Generic[T]):
         return (self.unwatched or self.result)()
 
     def then(self, function: Callable[[T], U]) -> "Pending[U]":
-        return Pending(lambda: function(self.result()), lambda: function(self.from_thread()))
-
-
-def joined(parts: Sequence[Pending[list[T]]]) -> Pending[list[T]]:
-    return Pending(
-        lambda: [item for part in parts for item in part.result()],
-        lambda: [item for part in parts for item in part.from_thread()],
-    )
+        """Apply a function to the result, once."""
+        apply = once(function)
+        return Pending(lambda: apply(self.result()), lambda: apply(self.from_thread()))
 
 
 class WorkerGroup:
@@ -45,40 +42,47 @@ class WorkerGroup:
         self.worker_set, self.name = worker_set, name
         self.settings: Role = getattr(worker_set.cluster.roles, role)
         self.pool = pool_of(worker_set.cluster, role)
-        each = self.settings.devices // self.settings.workers
-        shares = [worker_set.slots[self.pool][rank * each : (rank + 1) * each] for rank in range(self.settings.workers)]
+        count = self.settings.worker_count
+        each = self.settings.devices // count
+        shares = [worker_set.slots[self.pool][rank * each : (rank + 1) * each] for rank in range(count)]
         if any(slot.node != share[0].node for share in shares for slot in share):
             raise InputError(f"roles.{role}.tensor_parallel wants {each} devices on one node for each engine.")
         self.slots = [share[0] for share in shares]
         self.actors = [worker_set.spawn(share[0], worker_variables(share)) for share in shares]
-        self._outstanding: dict[Any, Any] = {}
+        self._outstanding: list[Call] = []
         #: The calls that a stop cut the wait for short. Only those that the save needs are waited for again.
-        self._interrupted: set[Any] = set()
+        self._interrupted: set[Call] = set()
 
     def __len__(self) -> int:
         return len(self.actors)
 
     def _pending(self, references: list[Any]) -> Pending[list[Any]]:
-        calls = dict(zip(references, self.actors, strict=False))
-        self._outstanding.update(calls)
+        calls = [Call(actor, reference) for actor, reference in zip(self.actors, references, strict=False)]
+        self._outstanding += calls
 
         def result() -> list[Any]:
-            if references[-1] in self._outstanding:
-                self.finish(list(self._outstanding).index(references[-1]) + 1)
-            elif references[-1] in self._interrupted:
+            if calls[-1] in self._outstanding:
+                self.finish(self._outstanding.index(calls[-1]) + 1)
+            elif calls[-1] in self._interrupted:
                 self.worker_set.wait(calls)
-            return ray.get(references)
+            return [call.result() for call in calls]
 
-        return Pending(result, lambda: [reference.future().result() for reference in references])
+        return Pending(result, lambda: [call.result_in_thread() for call in calls])
 
     def finish(self, count: int | None = None) -> None:
         """Wait for the calls so far, or for the first `count` of those."""
-        calls = {reference: self._outstanding.pop(reference) for reference in list(self._outstanding)[:count]}
+        calls = self._outstanding[:count]
+        del self._outstanding[:count]
         try:
             self.worker_set.wait(calls)
         except KeyboardInterrupt:
             self._interrupted = set(calls)
             raise
+
+    @staticmethod
+    def shared(argument: Any) -> Any:
+        """Put a large argument into Ray's object store once, for a call that gives it to every rank."""
+        return ray.put(argument)
 
     def introduce(self, module: str) -> None:
         """Make the processes known to the monitors, and have them start to import `module`."""

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from ..models.remote_code import CONSENT
-from ..runtime.environment import QUIET
+from ..runtime.environment import QUIET, allocator_variable
 from .reservation import Slot
 
 #: The user's variables that go from the driver to every worker: those of the network, the allocator and vLLM.
@@ -42,5 +42,5 @@ def apply_variables(variables: Mapping[str, str]) -> None:
     """Set a worker's variables in its process. The node's own settings of the allocator are added to."""
     os.environ.update(variables)
     if variables.get("CUDA_VISIBLE_DEVICES"):
-        name = "PYTORCH_CUDA_ALLOC_CONF" if "PYTORCH_CUDA_ALLOC_CONF" in os.environ else "PYTORCH_ALLOC_CONF"
+        name = allocator_variable()
         os.environ[name] = ",".join(filter(None, [_EXACT_PINNING, os.environ.get(name)]))

@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..runtime import stops
 from ..runtime.heartbeat import beat
 from ..storage.store import OUTAGE
 from .actor import Failure, WorkerActor
+from .calls import Call
 from .monitor import Monitor
 from .nodes import living_nodes, ping_nodes
 from .reservation import NodeIds, Slot, reserve
@@ -63,24 +64,26 @@ class WorkerSet:
         self.workers[actor] = worker
         self.monitors[worker.node].watch.remote(worker.pid)
 
-    def wait(self, calls: Mapping[Any, Any]) -> None:
-        """Wait until all `calls` are done. It maps each Ray reference to the actor that was called.
+    def wait(self, calls: Sequence[Call]) -> None:
+        """Wait until all `calls` are done.
 
         Raises as soon as any worker fails, dies or stalls, whether or not it is the one waited for.
         """
-        pending = list(calls)
+        by_reference = {call.reference: call for call in calls}
+        pending = list(by_reference)
         self.watchdog.reset(time.monotonic())
         while pending:
             ready, pending = ray.wait(pending, timeout=POLL_SECONDS)
             for reference in ready:
+                call = by_reference[reference]
                 try:
-                    result = ray.get(reference)
+                    result = call.result()
                 except RayError as error:
-                    raise self._death(calls[reference], str(error)) from None
+                    raise self._death(call.actor, str(error)) from None
                 if isinstance(result, Failure):
-                    raise self._failure(calls[reference], result)
+                    raise self._failure(call.actor, result)
             if time.monotonic() - self._polled >= POLL_SECONDS:
-                self._watch(calls.values(), is_waiting=bool(pending))
+                self._watch([call.actor for call in calls], is_waiting=bool(pending))
 
     def _heed_notice(self, views: Mapping[WorkerId, ProcessView]) -> None:
         self.told = self.told or diagnosis.diagnose_notice(views)

@@ -1,26 +1,38 @@
 """`cluster.yaml`: how the result is computed. DVC does not track it, so a change here reruns nothing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_serializer, field_validator, model_validator
+from pydantic import Field, JsonValue, PositiveInt, field_serializer, field_validator, model_validator
 
+from .engine_args import check_engine_args
 from .hardware import NodeSpec
 from .section import Section
 
+Auto = Literal["auto"]
+Offload = tuple[Literal["optimizer", "parameters"], ...]
+Share = Annotated[float, Field(gt=0, lt=1)]
+
 
 class Role(Section):
-    workers: int = Field(1, ge=1, description="Processes, one to a device; for the sampler, engines")
+    workers: PositiveInt | Auto = Field("auto", description="Processes, one to a device; for the sampler, engines")
     pool: str | None = Field(None, description="Roles that name one pool share its devices; overrides `placement`")
     sleep: bool = Field(False, description="Free the device between this role's turns")
 
     @property
+    def worker_count(self) -> int:
+        """The number of workers. The plan resolves `auto` for GPUs, and without them it is one."""
+        return 1 if self.workers == "auto" else self.workers
+
+    @property
     def devices(self) -> int:
-        return self.workers
+        return self.worker_count
 
-
-Offload = tuple[Literal["optimizer", "parameters"], ...]
-Auto = Literal["auto"]
+    def _written(self, layout: type) -> dict[str, Any]:
+        """The role's values for the fields of a layout, without those that are on `auto`."""
+        values = {field.name: getattr(self, field.name) for field in fields(layout)}
+        return {name: value for name, value in values.items() if value != "auto"}
 
 
 @dataclass(frozen=True)
@@ -31,37 +43,57 @@ class Layout:
     offload: Offload = ()
     micro_batch_tokens: int = 4096
     gradient_checkpointing: bool = False
+    offload_activations: bool = False
 
 
 class ModelRole(Role):
     zero_stage: Literal[0, 1, 2, 3] | Auto = Field("auto", description="0 to 3; only 3 shards a model that is frozen")
     offload: Offload | Auto = Field("auto", description="Kept in host memory: a list of `optimizer`, `parameters`")
-    micro_batch_tokens: PositiveInt | Auto = Field("auto", description="In one forward pass; a longer group runs alone")
+    micro_batch_tokens: PositiveInt | Auto = Field(
+        "auto", description="In one forward pass; a longer answer or pair runs alone"
+    )
     gradient_checkpointing: bool | Auto = Field("auto", description="Compute activations again instead of keeping them")
+    offload_activations: bool | Auto = Field("auto", description="What checkpointing keeps waits in host memory")
 
     def layout(self) -> Layout:
         """Resolve the role's settings: what is still on `auto` gets the fastest choice that the others allow."""
-        chosen = {f.name: getattr(self, f.name) for f in fields(Layout) if getattr(self, f.name) != "auto"}
+        chosen = self._written(Layout)
         offload = chosen.get("offload", ())
-        return Layout(**{"zero_stage": 3 if "parameters" in offload else 2 if offload else 0, **chosen})
+        implied = {
+            "zero_stage": 3 if "parameters" in offload else 2 if offload else 0,
+            "gradient_checkpointing": chosen.get("offload_activations", False),
+        }
+        return Layout(**implied | chosen)
 
     @model_validator(mode="after")
-    def _offload_needs_zero(self) -> Self:
+    def _offloading_has_what_it_needs(self) -> Self:
         layout = self.layout()
         if "optimizer" in layout.offload and layout.zero_stage == 0:
             raise ValueError("offloading the optimizer needs zero_stage 1, 2 or 3")
         if "parameters" in layout.offload and layout.zero_stage != 3:
             raise ValueError("offloading parameters needs zero_stage 3")
+        if layout.offload_activations and not layout.gradient_checkpointing:
+            raise ValueError("offload_activations needs gradient_checkpointing")
         return self
+
+
+@dataclass(frozen=True)
+class EngineLayout:
+    """How one of the sampler's engines runs, with nothing left on `auto`. The defaults are those without GPUs."""
+
+    tensor_parallel: int = 1
+    batch_size: int = 128
+    memory_share: float = 0.5
 
 
 class SamplerRole(Role):
     sleep: bool = Field(True, description="Free the device between this role's turns")
     engine: Literal["auto", "vllm", "builtin"] = Field("auto", description="`auto` is vLLM where it is installed")
-    tensor_parallel: int = Field(1, ge=1, description="Devices for each vLLM engine")
-    batch_size: int = Field(128, ge=1, description="Answers that one engine writes at a time")
+    tensor_parallel: PositiveInt | Auto = Field("auto", description="Devices for each vLLM engine")
+    batch_size: PositiveInt | Auto = Field("auto", description="Answers that one engine writes at a time")
     lockstep: bool = Field(False, description="Episodes wait for each other at each turn, so that vLLM repeats exactly")
-    memory_share: float = Field(0.5, gt=0, lt=1, description="Share of each GPU that vLLM takes while awake")
+    memory_share: Share | Auto = Field("auto", description="Share of each GPU that vLLM takes while awake")
+    engine_args: dict[str, JsonValue] = Field({}, description="More arguments of vLLM: `{enforce_eager: true}`")
     sync: Literal["auto", "direct", "store"] = Field(
         "auto", description="How weights reach it; `auto` is direct for vLLM, and else Ray's object store"
     )
@@ -70,14 +102,29 @@ class SamplerRole(Role):
         None, gt=0, description="Largest mean log-prob gap between sampler and trainer; null follows the precision"
     )
 
+    def layout(self) -> EngineLayout:
+        return EngineLayout(**self._written(EngineLayout))
+
     @property
     def devices(self) -> int:
-        return self.workers * self.tensor_parallel
+        return self.worker_count * self.layout().tensor_parallel
+
+    @property
+    def needs_vllm(self) -> bool:
+        """Whether the settings ask for vLLM, or for something that only vLLM does."""
+        return self.engine == "vllm" or self.layout().tensor_parallel > 1 or bool(self.engine_args)
+
+    @field_validator("engine_args")
+    @classmethod
+    def _not_ours(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        check_engine_args(arguments)
+        return arguments
 
     @model_validator(mode="after")
-    def _only_vllm_splits_tensors(self) -> Self:
-        if self.tensor_parallel > 1 and self.engine == "builtin":
-            raise ValueError("tensor_parallel above 1 needs engine: vllm")
+    def _builtin_is_not_asked_too_much(self) -> Self:
+        if self.engine == "builtin" and self.needs_vllm:
+            setting = "engine_args" if self.engine_args else "tensor_parallel above 1"
+            raise ValueError(f"{setting} needs engine: vllm")
         return self
 
 
@@ -115,7 +162,7 @@ class Cluster(Section):
     max_restarts: int = Field(3, ge=0, description="Times that a stage starts again after a worker's death or a stall")
     node_wait_seconds: float = Field(600.0, ge=0, description="How long a stage waits for a lost node's replacement")
     reward_timeout_seconds: float = Field(
-        120.0, gt=0, description="For one call of a reward function, service or judge"
+        120.0, gt=0, description="For a call of a reward function or service, for each 512 answers; or of a judge"
     )
     reward_retries: int = Field(3, ge=0, description="Further tries after a reward service or a judge fails")
     reward_processes: int = Field(4, ge=1, description="For each reward function that scores answers one by one")
@@ -134,6 +181,11 @@ class Cluster(Section):
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a model")
     tracking: Tracking = Tracking()
     roles: Roles = Roles()
+
+    def with_roles(self, changes: Mapping[str, Mapping[str, Any]]) -> Self:
+        """Copy the settings with other values for some roles, given by role and key."""
+        roles = {name: getattr(self.roles, name).model_copy(update=values) for name, values in changes.items()}
+        return self.model_copy(update={"roles": self.roles.model_copy(update=roles)})
 
     @field_validator("nodes", mode="before")
     @classmethod

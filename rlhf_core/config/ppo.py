@@ -46,6 +46,7 @@ class Ppo(Optimisation):
     entropy_coef: float = Field(0.0, ge=0, description="Weight of a bonus for the policy's entropy")
     kl_penalty: bool | None = Field(None, description="Whether `kl_coef` applies; null is the algorithm's choice")
     kl_coef: float = Field(0.02, ge=0, description="Weight of the per-token KL to the first policy")
+    report_kl: bool = Field(False, description="Measure the KL with no penalty too, which takes a reference model")
     kl_target: float | None = Field(None, gt=0, description="Adapt `kl_coef` towards this KL per answer")
     kl_horizon: int = Field(10000, ge=1, description="Answers over which `kl_coef` adapts")
     critic_learning_rate: float = Field(9e-6, ge=0, description="Peak rate of the critic")

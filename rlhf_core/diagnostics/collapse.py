@@ -169,7 +169,7 @@ class Watch:
         trend = Trend(history[0], now, self.ppo, self.sync_tolerance)
         tie = "raise ppo.kl_coef" if self.ppo.part("kl_penalty") else "set ppo.kl_penalty to true"
         alarms = []
-        for sign in [sign for sign in SIGNS if sign.holds(trend)]:
+        for sign in [sign for sign in SIGNS if sign.figure in now and sign.holds(trend)]:
             began = _onset(history, sign.figure, now[sign.figure])
             finding = sign.finding.format(first=history[0][sign.figure], now=now[sign.figure], harm=trend.harm)
             alarms.append(

@@ -66,12 +66,12 @@ class Episode:
         self.log_probs: list[float] = []
 
     def trajectory(self) -> Trajectory:
-        return Trajectory(self.tokens, self.log_probs, self.trained, self.prompt, self.transcript)
+        return Trajectory.of(self.tokens, self.log_probs, self.trained, prompt=self.prompt, transcript=self.transcript)
 
     def add_turn(self, written: Trajectory) -> None:
-        self.tokens += written.tokens
+        self.tokens += written.tokens.tolist()
         self.trained += [True] * len(written.tokens)
-        self.log_probs += written.log_probs
+        self.log_probs += written.log_probs.tolist()
 
     def _open(self) -> Steps:
         request, transcript = self.request, self.transcript
@@ -90,7 +90,7 @@ class Episode:
 
     def _respond(self, written: Trajectory, is_whole: bool) -> Generator[Call, Any, tuple[Message, hosting.Reply]]:
         """Read a turn and get its reply. The calls of one that was cut off are not run."""
-        transcript, text = self.transcript, self.dialogue.renderer.decode(written.tokens)
+        transcript, text = self.transcript, self.dialogue.renderer.decode(written.tokens.tolist())
         earlier_calls = sum(len(each.get("tool_calls", ())) for each in transcript.messages)
         try:
             message = self.dialogue.message(text, transcript.tools if is_whole else None, earlier_calls)
@@ -121,7 +121,7 @@ class Episode:
             written = yield Turn(self.number, self.prompt + self.tokens, self.max_new_tokens - len(self.tokens), seed)
             self.add_turn(written)
             transcript.turns += 1
-            is_whole = written.tokens[-1] in self.dialogue.renderer.stop_ids
+            is_whole = self.tokens[-1] in self.dialogue.renderer.stop_ids
             message, reply = yield from self._respond(written, is_whole)
             if transcript.reward is not None:
                 transcript.reward += reply.reward

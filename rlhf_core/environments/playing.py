@@ -1,8 +1,8 @@
 """Plays many episodes side by side, each in a process of its own, while a sampler writes their turns."""
 
+import itertools
 import time
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
@@ -119,20 +119,24 @@ class Player:
             playing.collect(POLL_SECONDS)
         return episode.transcript.problem
 
-    def _play(self, episodes: Sequence[Episode], writer: TurnWriter, at_once: int, lockstep: bool) -> None:
-        waiting, playing = deque(episodes), _UnderWay(self.spec, self._parent)
+    def _play(self, episodes: Iterator[Episode], writer: TurnWriter, at_once: int, lockstep: bool) -> None:
+        playing = _UnderWay(self.spec, self._parent)
+        may_have_more = True
 
         def may_go_on() -> bool:
             return not (lockstep and (writer.is_busy or playing.calling))
 
-        while waiting or playing.live:
+        while may_have_more or playing.live:
             beat("playing episodes")
-            for _ in range(min(len(waiting), at_once - len(playing.live)) if may_go_on() else 0):
-                episode = waiting.popleft()
-                playing.begin(episode.number, episode.steps())
+            if may_have_more and may_go_on():
+                room = at_once - len(playing.live)
+                new = list(itertools.islice(episodes, room))
+                may_have_more = len(new) == room
+                for episode in new:
+                    playing.begin(episode.number, episode.steps())
             playing.collect(0 if writer.is_busy or (playing.turns and not lockstep) else POLL_SECONDS)
             # In lockstep, as many as there is room for have begun before any turn does.
-            if may_go_on() and not (lockstep and waiting and len(playing.live) < at_once):
+            if may_go_on() and not (lockstep and may_have_more and len(playing.live) < at_once):
                 for turn in sorted(playing.turns, key=lambda turn: turn.episode):
                     writer.add(turn)
                 playing.turns.clear()
@@ -154,17 +158,34 @@ class Player:
             writer.forget(episode.number)
 
     def play(
-        self, requests: Sequence[Request], writer: TurnWriter, max_new_tokens: int, at_once: int, lockstep: bool = False
-    ) -> list[list[Trajectory]]:
-        """Play an episode for each seed of each request. In `lockstep`, timing does not decide what is batched."""
+        self,
+        requests: Sequence[Request],
+        taken: Iterable[int],
+        writer: TurnWriter,
+        max_new_tokens: int,
+        at_once: int,
+        lockstep: bool = False,
+    ) -> dict[int, list[Trajectory]]:
+        """Play an episode for each seed of some of the requests, and return them by the request's number.
+
+        `taken` yields those numbers, and is asked for the next only when there is room for another episode. In
+        `lockstep`, timing does not decide what is batched.
+        """
         groups = self._episodes(requests, max_new_tokens)
+        own: dict[int, list[Episode]] = {}
+
+        def episodes() -> Iterator[Episode]:
+            for number in taken:
+                own[number] = groups[number]
+                yield from groups[number]
+
         try:
-            self._play([episode for group in groups for episode in group], writer, at_once, lockstep)
+            self._play(episodes(), writer, at_once, lockstep)
         except (Crashed, Overdue) as error:
             raise RunError(f"The process that starts the environments {str(error) or 'hung'}.") from None
-        for group in groups:
+        for group in own.values():
             self._stand_in(group, writer)
-        return [[episode.trajectory() for episode in group] for group in groups]
+        return {number: [episode.trajectory() for episode in group] for number, group in own.items()}
 
     def close(self) -> None:
         self._parent.close()

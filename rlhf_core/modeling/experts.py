@@ -5,18 +5,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .packing import Batch
 
-def balance_loss(router_logits: Sequence[Tensor], group_of: Tensor, top_k: int) -> Tensor:
+
+def _sum_by_sequence(values: Tensor, batch: Batch) -> Tensor:
+    """Sum [distinct tokens, experts] over each answer and its prompt, into [answers, experts]."""
+    most_parts = 2 * len(batch.parts)
+    by_part = values.new_zeros(most_parts, values.shape[1]).index_add(0, batch.part_of, values)
+    return by_part[batch.parts].sum(1)
+
+
+def balance_loss(router_logits: Sequence[Tensor], batch: Batch, top_k: int) -> Tensor:
     """The Switch Transformer's loss, experts x sum(share of picks x mean probability), averaged over layers.
 
-    It is 1 when the load is even. It is taken within each group, so that it does not depend on which groups share
-    a forward pass. Each of `router_logits` is [tokens, experts]; the result is [groups].
+    It is 1 when the load is even. It is taken within each answer and its prompt, so that it does not depend on which
+    answers share a forward pass. Each of `router_logits` is [distinct tokens, experts]; the result is [answers].
     """
-    sizes = torch.bincount(group_of)[:, None]
+    sizes = _sum_by_sequence(torch.ones_like(batch.part_of)[:, None], batch)
     layers = []
     for logits in router_logits:
         probs = logits.float().softmax(-1)
         picks = torch.zeros_like(probs).scatter(1, probs.topk(top_k).indices, 1 / top_k)
-        share, mean = (x.new_zeros(len(sizes), x.shape[1]).index_add(0, group_of, x) / sizes for x in (picks, probs))
+        share = _sum_by_sequence(picks, batch) / sizes
+        mean = _sum_by_sequence(probs, batch) / sizes
         layers.append(probs.shape[1] * (share * mean).sum(-1))
     return torch.stack(layers).mean(0)

@@ -151,7 +151,7 @@ def _decode(
             decoder.keep(kept)
             rows, picked, active = rows[kept], picked[kept], active[kept]
         hidden = decoder.step(picked)
-    columns = zip(tokens.tolist(), log_probs.tolist(), lengths.tolist(), strict=True)
+    columns = zip(tokens.int().cpu().numpy(), log_probs.cpu().numpy(), lengths.tolist(), strict=True)
     return [Trajectory(ids[:length], values[:length]) for ids, values, length in columns]
 
 

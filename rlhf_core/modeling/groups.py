@@ -1,24 +1,31 @@
 """The unit that every trainer, scorer and sampler works on."""
 
-import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+import numpy as np
+
+#: An answer's token ids. Prepared rows have lists, and sampled answers, which can be very long, have arrays.
+Tokens = TypeVar("Tokens", list[int], np.ndarray)
 
 
 @dataclass(frozen=True)
-class Group:
+class Group(Generic[Tokens]):
     """A prompt and its answers as token ids: one answer for SFT, chosen then rejected for a pair, n for samples.
 
     The prompt and each answer hold at least one token. A finished answer ends with its terminator.
     """
 
     prompt: list[int]
-    answers: list[list[int]]
+    answers: list[Tokens]
     #: For each answer, which tokens carry a loss. None means all; later user turns of a chat are False.
-    trained: list[list[bool]] | None = None
+    trained: list[Any] | None = None
 
-    def only(self, answer: int) -> "Group":
-        return Group(self.prompt, [self.answers[answer]], self.trained and [self.trained[answer]])
+    def only(self, *answers: int) -> "Group":
+        """The same prompt with only these of its answers."""
+        trained = self.trained and [self.trained[number] for number in answers]
+        return Group(self.prompt, [self.answers[number] for number in answers], trained)
 
     @property
     def tokens(self) -> int:
@@ -26,10 +33,15 @@ class Group:
         return len(self.prompt) + sum(map(len, self.answers))
 
     @property
-    def trained_tokens(self) -> int:
+    def trained_lengths(self) -> list[int]:
+        """Each answer's tokens that carry a loss."""
         if self.trained is None:
-            return sum(map(len, self.answers))
-        return sum(map(sum, self.trained))
+            return [len(answer) for answer in self.answers]
+        return [int(np.count_nonzero(mask)) for mask in self.trained]
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(self.trained_lengths)
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,8 @@ class Sampling:
     #: 0 is greedy, and then log-probs are reported at temperature 1.
     temperature: float
     stop_ids: list[int]
+    #: Whether the engines also decode each answer, which spares the driver that work.
+    with_text: bool = False
 
 
 Ending = Literal["done", "max_turns", "max_new_tokens", "crashed", "timeout"]
@@ -77,31 +91,47 @@ class Transcript:
     left_out: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trajectory:
     """All that follows a prompt: the policy's turns and the observations between them. An answer is one turn.
 
     It ends with a token of the policy, which is a stop token if the last turn finished.
     """
 
-    tokens: list[int]
+    tokens: np.ndarray
     #: Those that the sampler drew the policy's tokens with.
-    log_probs: list[float]
+    log_probs: np.ndarray
     #: Which tokens are the policy's. None means all.
-    trained: list[bool] | None = None
+    trained: np.ndarray | None = None
     #: An episode's own first prompt, and its messages.
     prompt: list[int] | None = None
     transcript: Transcript | None = None
     #: The steps of RL that the sampler's weights had taken.
     version: int = 0
+    #: The policy's last turn, decoded. It is empty unless `Sampling.with_text` asked for it.
+    text: str = ""
+
+    @classmethod
+    def of(
+        cls, tokens: Sequence[int], log_probs: Sequence[float], trained: Sequence[bool] | None = None, **details: Any
+    ) -> "Trajectory":
+        """Make one from lists. In arrays a token and its log-prob take 8 bytes, and in lists about 70."""
+        mask = None if trained is None else np.array(trained, dtype=bool)
+        return cls(np.array(tokens, dtype=np.int32), np.array(log_probs, dtype=np.float32), mask, **details)
 
     @property
-    def mask(self) -> list[bool]:
-        return self.trained or [True] * len(self.tokens)
+    def mask(self) -> np.ndarray:
+        return np.ones(len(self.tokens), dtype=bool) if self.trained is None else self.trained
 
     @property
-    def own_tokens(self) -> list[int]:
-        return list(itertools.compress(self.tokens, self.mask))
+    def own_tokens(self) -> np.ndarray:
+        return self.tokens if self.trained is None else self.tokens[self.trained]
+
+    @property
+    def last_turn_start(self) -> int:
+        """Where among the tokens the policy's last turn begins."""
+        observed = np.flatnonzero(~self.mask)
+        return int(observed[-1]) + 1 if len(observed) else 0
 
     @property
     def has_failed(self) -> bool:

@@ -1,12 +1,14 @@
 """A `transformers` model as a policy or as a scorer, run on either batch layout."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -24,7 +26,7 @@ from .vocabulary import ChunkedHead
 class Output:
     tokens: Tensor  # [trained tokens] a policy's log-probs, or a scorer's values
     scores: Tensor | None = None  # [answers] a scorer's value at each answer's last token
-    balance: Tensor | None = None  # [groups] a mixture of experts' balance loss
+    balance: Tensor | None = None  # [answers] a mixture of experts' balance loss
     entropies: Tensor | None = None  # [trained tokens] a policy's, where they were asked for
 
 
@@ -33,6 +35,13 @@ def _beat_both_ways(layer: nn.Module, inputs: Any, output: Any) -> None:
     beat()
     if isinstance(output, Tensor) and output.requires_grad:
         output.register_hook(lambda _: beat())
+
+
+def _checkpointed(forward: Callable[..., Any], offload: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a layer so that only its inputs are kept for the backward pass: with `offload`, in host memory."""
+    with save_on_cpu(pin_memory=True) if offload else nullcontext():
+        # ZeRO-3 empties parameters between the two passes, which the shape check would take for a fault.
+        return checkpoint(forward, *args, use_reentrant=False, determinism_check="none", **kwargs)
 
 
 class Network(nn.Module):
@@ -67,13 +76,12 @@ class Network(nn.Module):
     def batch(self, groups: Sequence[Group], device: torch.device) -> Batch:
         return (pack if self.packed else pad)(groups, device)
 
-    def recompute_activations(self) -> None:
+    def recompute_activations(self, offload: bool = False) -> None:
         """Turn on gradient checkpointing. The version in `transformers` works only in training mode."""
         if not self._layers:
             raise InputError(f"{type(self.model).__name__} does not support gradient_checkpointing.")
         for layer in self._layers:
-            # ZeRO-3 empties parameters between the two passes, which the shape check would take for a fault.
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, determinism_check="none")
+            layer.forward = functools.partial(_checkpointed, layer.forward, offload)
 
     def hidden(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The last layer's output as [tokens, hidden], and the balance loss if the model has one and is learning."""
@@ -83,7 +91,7 @@ class Network(nn.Module):
         balance = None
         if routed and (router_logits := getattr(output, "router_logits", None)):
             routes = [layer.flatten(0, -2)[batch.distinct] for layer in router_logits]
-            balance = balance_loss(routes, batch.group_of, int(self._experts_per_token or 1))
+            balance = balance_loss(routes, batch, int(self._experts_per_token or 1))
         return output.last_hidden_state.flatten(0, 1), balance
 
     def read(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:

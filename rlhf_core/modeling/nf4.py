@@ -50,13 +50,14 @@ class Nf4Linear(nn.Linear):
         self.register_parameter("bias", layer._parameters.get("bias"))
         down, up = (_frozen(factor.to(weight)) for factor in earlier) if earlier else (None, None)
         self.earlier_down, self.earlier_up = down, up
-        unmerged = (weight.float() - self._earlier_update()).to(weight.dtype).contiguous()
+        unmerged = (weight.float() - self.earlier_update()).to(weight.dtype).contiguous()
         codes, state = quantize_4bit(unmerged, blocksize=BLOCK, quant_type="nf4")
         raw = torch.cat([codes.flatten(), state.absmax.view(torch.uint8)])
         # The bytes pose as numbers of the working precision, so that ZeRO-3 shards them like any other weight.
         self.packed = _frozen(pad(raw, (0, -len(raw) % 4)).view(weight.dtype))
 
-    def _earlier_update(self) -> Tensor | float:
+    def earlier_update(self) -> Tensor | float:
+        """Return, in fp32, what earlier stages' adapters add to the 4-bit weight."""
         if self.earlier_down is None or self.earlier_up is None:
             return 0.0
         return self.earlier_up.float() @ self.earlier_down.float()
@@ -74,7 +75,7 @@ class Nf4Linear(nn.Linear):
 
     def whole(self) -> Tensor:
         """Return, in fp32, the weight that the layer as a whole multiplies by."""
-        return self.unpacked().float() + self._earlier_update()
+        return self.unpacked().float() + self.earlier_update()
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

@@ -148,7 +148,11 @@ class _Writing:
     #: The last layer's output, from which the next token is drawn.
     hidden: Tensor
     chance: np.random.Generator
-    written: Trajectory = field(default_factory=lambda: Trajectory([], []))
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+    def written(self) -> Trajectory:
+        return Trajectory.of(self.tokens, self.log_probs)
 
 
 class BuiltinTurns:
@@ -180,12 +184,12 @@ class BuiltinTurns:
         tokens, log_probs = (x.tolist() for x in next_tokens(self.policy, hidden, self.sampling.temperature, uniforms))
         for row, token, log_prob in zip(rows, tokens, log_probs, strict=True):
             if row:
-                row.written.tokens.append(token)
-                row.written.log_probs.append(log_prob)
+                row.tokens.append(token)
+                row.log_probs.append(log_prob)
         return tokens
 
     def _has_ended(self, row: _Writing) -> bool:
-        return row.written.tokens[-1] in self.sampling.stop_ids or len(row.written.tokens) == row.turn.limit
+        return row.tokens[-1] in self.sampling.stop_ids or len(row.tokens) == row.turn.limit
 
     @torch.no_grad()
     def step(self) -> dict[int, Trajectory]:
@@ -198,7 +202,7 @@ class BuiltinTurns:
                     if episode is not None:
                         self._writing[episode].hidden = hidden
         ended = [episode for episode, row in self._writing.items() if self._has_ended(row)]
-        return {episode: self._writing.pop(episode).written for episode in ended}
+        return {episode: self._writing.pop(episode).written() for episode in ended}
 
     def forget(self, episode: int) -> None:
         self.reader.forget(episode)

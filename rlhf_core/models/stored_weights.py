@@ -10,6 +10,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 from .files import weight_files
+from .fused_experts import parts_in_files
 from .tensor_files import TensorFiles
 
 
@@ -32,7 +33,7 @@ class StoredWeights:
     def read(self, names: list[str]) -> Tensor | None:
         """Read the weight that goes by any of `names`, or return None if the files lack it."""
         for name in names:
-            for way in (self._renamed, self._assembled, self._as_named, self._as_loaded):
+            for way in (self._renamed, self._stacked, self._assembled, self._as_named, self._as_loaded):
                 if (tensor := way(name)) is not None and tensor.shape == self.blanks[name].shape:
                     return tensor
         return None
@@ -53,6 +54,25 @@ class StoredWeights:
     def _renamed(self, name: str) -> Tensor | None:
         saved = revert_weight_conversion(self.model, {name: self.blanks[name]})
         return next((self._copy(self._stored(new), name) for new, x in saved.items() if x is self.blanks[name]), None)
+
+    def _stacked(self, name: str) -> Tensor | None:
+        """Read a weight that the files hold in several parts, as they do experts, by copying each into its place."""
+        blank = self.blanks[name]
+        saved = parts_in_files(self.model, name, blank)
+        if len(saved) < 2 or not all(map(self._stored, saved)):
+            return None
+        whole = torch.empty(blank.shape, dtype=blank.dtype)
+        views = parts_in_files(self.model, name, whole)
+        if any(view._base is not whole for view in views.values()):
+            return None
+        if sum(view.numel() for view in views.values()) != whole.numel():
+            return None
+        for part, view in views.items():
+            tensor = self.files.read(str(self._stored(part)))
+            if tensor.shape != view.shape:
+                return None
+            view.copy_(tensor)
+        return whole
 
     def _assembled(self, name: str) -> Tensor | None:
         """Saving the indices of a weight's elements shows where each lies in the files."""

@@ -31,7 +31,7 @@ class Pass:
 def largest_passes(shape: Shape, batch: Batch, ranks: int, budget: int) -> list[Pass]:
     """Return a call's first forward pass and, if it needs more than one, those of the rest that may be the largest.
 
-    Groups are packed up to the budget, and a longer one runs alone.
+    Answers are packed up to the budget. A longer one runs alone, as does a longer group that must stay whole.
     """
 
     def one(tokens: float, span: int) -> Pass:
@@ -39,10 +39,12 @@ def largest_passes(shape: Shape, batch: Batch, ranks: int, budget: int) -> list[
 
     span = min(batch.sequence, shape.positions or batch.sequence)
     rows = math.ceil(batch.groups / ranks) * batch.answers
+    longest = span * (batch.answers if batch.stays_whole else 1)
     if shape.packs:
-        longest, total = min(batch.longest, batch.answers * span), batch.tokens_per_rank(ranks)
+        longest = min(longest, batch.longest)
+        total = batch.tokens_per_rank(ranks)
     else:  # one row for each answer
-        longest, total = batch.answers * span, rows * span
+        total = rows * span
     passes = [one(max(longest, min(total, budget)), span)]
     if total > passes[0].tokens:  # the first is short of the budget by half a group, on average
         passes.append(one(max(longest, min(total - passes[0].tokens + batch.mean / 2, budget)), span))
@@ -88,8 +90,13 @@ def learning_per_token(shape: Shape, span: int, conditions: Conditions, adapters
         saved = [_llama_saves(shape, conditions, adapters)] * shape.layers
     copies = _attention_copies(shape, conditions) * shape.packs
     if checkpoints:  # each layer keeps its input, and one at a time is computed again
-        return len(saved) * width * shape.hidden + max(saved) + copies + working
+        return checkpointed_per_token(shape, width) + max(saved) + copies + working
     return sum(saved) + len(saved) * copies + working
+
+
+def checkpointed_per_token(shape: Shape, width: int) -> float:
+    """Bytes per token that gradient checkpointing keeps: each layer's input."""
+    return shape.layers * width * shape.hidden
 
 
 def logit_bytes(shape: Shape, answer_tokens: float, conditions: Conditions) -> float:

@@ -50,6 +50,8 @@ class Footprint:
     #: The least that vLLM can run in, and the share of a GPU that it is given.
     vllm_needs: float = 0
     vllm_gets: float = 0
+    #: The part of that least which is the cache of one answer.
+    vllm_row: float = 0
 
 
 @dataclass(frozen=True)

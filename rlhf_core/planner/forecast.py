@@ -1,21 +1,24 @@
 """A stage on given hardware: the layouts that it would run with, and how full each node and device gets."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..config.cluster import Cluster, SamplerRole
+from ..config.cluster import Cluster
 from ..config.files import Settings
 from ..config.hardware import NodeSpec
-from .choices import Option, model_options, sampler_options
+from ..errors import InputError
+from .choices import Option, model_options
 from .footprints import LOADING, Conditions, Place
 from .hardware import cpu_has_bf16
 from .placement import Placement, placements
 from .pools import pool_of, pool_sizes, transport_of
+from .sampler_choices import sampler_options
 from .search import Choice, fastest_within, footprints_of, least_over
+from .spreading import Spread, spreads
 from .usage import MARGIN, Load, MemoryUsage, Site
 from .uses import StageModels
 from .workload import Workload, workload_of
@@ -30,6 +33,8 @@ class Forecast:
     choice: Choice
     loads: Sequence[Load]
     conditions: Conditions
+    #: The rough share that its choices add to a step's time.
+    cost: float = 0.0
 
     @functools.cached_property
     def tightest(self) -> Load | None:
@@ -53,7 +58,8 @@ class Forecast:
         """The host memory in which a node's ranks hold their shares of a checkpoint while they write it."""
         roles = self.cluster.roles
         shares = {
-            model.name: model.checkpoint_bytes / getattr(roles, model.role).workers for model in self.workload.models
+            model.name: model.checkpoint_bytes / getattr(roles, model.role).worker_count
+            for model in self.workload.models
         }
         return sum(count * shares[name] for name, count in site.residents.items())
 
@@ -69,45 +75,42 @@ class Forecast:
         return max(loads, key=lambda load: load.used, default=None)
 
 
-def _with_engine(role: SamplerRole) -> SamplerRole:
+def _with_engine(cluster: Cluster) -> Cluster:
+    """Resolve the sampler's engine. GPUs that the settings describe are taken to have vLLM, whatever is here."""
+    role = cluster.roles.sampler
     if role.engine != "auto":
-        return role
-    return role.model_copy(update={"engine": "vllm" if role.tensor_parallel > 1 or find_spec("vllm") else "builtin"})
-
-
-def _with_roles(cluster: Cluster, roles: Mapping[str, Any]) -> Cluster:
-    return cluster.model_copy(update={"roles": cluster.roles.model_copy(update=roles)})
+        return cluster
+    are_described = any(node.gpus for node in cluster.nodes)
+    uses_vllm = role.needs_vllm or are_described or find_spec("vllm")
+    return cluster.with_roles({"sampler": {"engine": "vllm" if uses_vllm else "builtin"}})
 
 
 def _part_of_room(share: float, site: Site) -> float:
     return site.room if site.sizes_itself else share * site.room
 
 
-class Scenario:
-    """The search for a stage's layouts on given nodes. A role's keys in `free` may change even if the user set them."""
+class _Layouts:
+    """The search for the roles' layouts, once their workers are settled."""
 
     def __init__(
-        self, root: Path, settings: Settings, stage: StageModels, nodes: Sequence[NodeSpec], free: tuple[str, ...] = ()
+        self, spread: Spread, workload: Workload, nodes: Sequence[NodeSpec], precision: str, free: tuple[str, ...]
     ) -> None:
+        self.spread = spread
+        self.workload = workload
+        cluster, sampler = spread.cluster, spread.cluster.roles.sampler
         gpu_memory = min((node.gpu_memory for node in nodes if node.gpus), default=0)
-        precision = settings.params.precision
-        if precision == "auto":
-            precision = "bf16" if gpu_memory or cpu_has_bf16() else "fp32"
-        self.workload = workload = workload_of(root, settings.params, stage.under(settings.params), precision)
-        sampler = _with_engine(settings.cluster.roles.sampler)
-        self.cluster = cluster = _with_roles(settings.cluster, {"sampler": sampler})
         transport = transport_of(cluster, gpu_memory > 0) if workload.syncs else "store"
         conditions = Conditions(precision, gpu_memory, workload.syncs * sampler.sync_bucket_mib * 2**20, transport)
         self.conditions = conditions
-        roles = dict.fromkeys(model.role for model in workload.models)
-        if "sampler" in roles:
+        block = {}
+        if workload.sampler:
             sampler = sampler.model_copy(update={"sync": "store" if transport == "store" else "direct"})
-        block = {pool_of(cluster, "sampler"): sampler.tensor_parallel} if "sampler" in roles else {}
+            block[pool_of(cluster, "sampler")] = sampler.layout().tensor_parallel
         machines = [node for node in nodes for _ in range(node.count)]
-        ways = placements(pool_sizes(cluster, roles), machines, block) if roles else [{}]
+        ways = placements(pool_sizes(cluster, workload.roles), machines, block) if workload.models else [{}]
         self.usages = [MemoryUsage(workload, cluster, machines, placement, conditions) for placement in ways]
         self.options: dict[str, list[Option]] = {}
-        for role in roles:
+        for role in workload.roles:
             models = tuple(model for model in workload.models if model.role == role)
             turns = len(self.usages[0].pools[pool_of(cluster, role)]) > 1
             if role == "sampler":
@@ -115,11 +118,16 @@ class Scenario:
             else:
                 self.options[role] = model_options(getattr(cluster.roles, role), models, conditions, turns, free)
 
+    @property
+    def least_cost(self) -> float:
+        return self.spread.cost + sum(options[0].cost for options in self.options.values())
+
     def _outcome(self, usage: MemoryUsage, choice: Choice) -> Forecast:
         choice = {role: choice[role] for role in self.options}
-        cluster = _with_roles(self.cluster, {role: option.settings for role, option in choice.items()})
+        cluster = self.spread.cluster.with_roles({role: dict(option.settings) for role, option in choice.items()})
         loads = list(usage.loads(footprints_of(choice)))
-        return Forecast(self.workload, cluster, usage.placement, choice, loads, self.conditions)
+        cost = self.spread.cost + sum(option.cost for option in choice.values())
+        return Forecast(self.workload, cluster, usage.placement, choice, loads, self.conditions, cost)
 
     def within(self, ceiling: Callable[[Site], float]) -> Forecast | None:
         """The fastest choice that keeps every site under its ceiling. Pools change nodes only if they have to."""
@@ -128,6 +136,42 @@ class Scenario:
             if (choice := fastest_within(self.options, usage, ceilings)) is not None:
                 return self._outcome(usage, choice)
         return None
+
+    def nearest(self) -> list[Forecast]:
+        return [self._outcome(usage, least_over(self.options, usage)) for usage in self.usages]
+
+
+class Scenario:
+    """The search for a stage's layouts on given nodes. A role's keys in `free` may change even if the user set them."""
+
+    def __init__(
+        self, root: Path, settings: Settings, stage: StageModels, nodes: Sequence[NodeSpec], free: tuple[str, ...] = ()
+    ) -> None:
+        precision = settings.params.precision
+        if precision == "auto":
+            precision = "bf16" if any(node.gpus for node in nodes) or cpu_has_bf16() else "fp32"
+        workload = workload_of(root, settings.params, stage.under(settings.params), precision)
+        self.searches: list[_Layouts] = []
+        refusals = []
+        for spread in spreads(_with_engine(settings.cluster), workload, nodes):
+            try:
+                self.searches.append(_Layouts(spread, workload, nodes, precision, free))
+            except InputError as refusal:  # such as engines that the nodes cannot hold
+                refusals.append(refusal)
+        if not self.searches:
+            raise refusals[0]
+        self.searches.sort(key=lambda search: search.least_cost)
+
+    def within(self, ceiling: Callable[[Site], float]) -> Forecast | None:
+        """The fastest choice that keeps every site under its ceiling."""
+        best = None
+        for search in self.searches:
+            if best and best.cost <= search.least_cost:
+                break
+            found = search.within(ceiling)
+            if found and (best is None or found.cost < best.cost):
+                best = found
+        return best
 
     def fitting(self) -> Forecast | None:
         """The fastest choice that is not marginal or, failing that, one that leaves some room. None if none fits."""
@@ -141,7 +185,7 @@ class Scenario:
 
     def nearest(self) -> Forecast:
         """The choice that comes closest to fitting, for a job that does not fit."""
-        attempts = (self._outcome(usage, least_over(self.options, usage)) for usage in self.usages)
+        attempts = (each for search in self.searches for each in search.nearest())
         return min(attempts, key=lambda forecast: forecast.share)
 
 

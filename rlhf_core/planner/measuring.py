@@ -74,6 +74,7 @@ def shape_of(model: Any, head: Head) -> Shape:
         mlp=max((each.inputs for each in linears), default=hidden) + routed,
         vocabulary=output.out_features if head == "policy" else _size(config, "vocab_size", 0),
         positions=_size(config, "max_position_embeddings", 0) * has_limit,
+        trained_positions=_size(config, "max_position_embeddings", 0),
         tied=head == "policy" and output.weight in set(backbone(model).parameters()),
         has_experts=expert_width > 0,
         has_query_norms=any(name.endswith(".q_norm") for name, _ in model.named_modules()),

@@ -151,7 +151,11 @@ class _Rank:
         size = one.tokens * activations.learning_per_token(self.shape, one.span, self.conditions, adapters, checkpoints)
         # On a CPU, new gradients do not fit the holes that the freed activations leave.
         gradients = self.gradients(repeated or (self.stage < 2 and not self.conditions.on_gpu), summed)
-        return [Part("activations", size), self._logits(one), self.dequantised(), *gradients]
+        parts = [Part("activations", size)]
+        if self.layout.offload_activations:
+            kept = one.tokens * activations.checkpointed_per_token(self.shape, self.width)
+            parts = [Part("activations", size - kept), Part("activations", kept, "host")]
+        return [*parts, self._logits(one), self.dequantised(), *gradients]
 
     def training(self) -> list[Part]:
         """Memory of a step's costliest forward and backward pass. All but the first find gradients already there."""
@@ -165,7 +169,7 @@ class _Rank:
         """Buffers for sending whole weights through host memory. A CPU copies only sharded or adapted weights."""
         is_copy = self.conditions.on_gpu or self.sharded or self.model.lora is not None
         whole = self.width * self.largest * self.sharded
-        merging = 12 * self.shape.largest_linear * (self.model.lora is not None)
+        merging = 8 * self.shape.largest_linear * (self.model.lora is not None)
         return [Part(what, size * is_copy, "host", key), Part("gathered weights", max(whole, merging))]
 
     def syncing(self) -> list[Part]:
@@ -209,7 +213,7 @@ class _Rank:
 
 
 def model_footprint(model: PlannedModel, role: ModelRole, conditions: Conditions, takes_turns: bool) -> Footprint:
-    rank = _Rank(model, role.layout(), role.workers, conditions)
+    rank = _Rank(model, role.layout(), role.worker_count, conditions)
     weights = rank.weights()
     resting = [*weights, *rank.optimiser()]
     sleeps = role.sleep and takes_turns

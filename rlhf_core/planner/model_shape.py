@@ -49,6 +49,8 @@ class Shape:
     vocabulary: int
     #: The longest row that it takes, or 0 if it has no limit.
     positions: int
+    #: The longest row that it was built for, or 0 if its config does not say. Rotary models run on past it.
+    trained_positions: int
     tied: bool
     has_experts: bool
     has_query_norms: bool

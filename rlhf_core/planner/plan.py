@@ -9,15 +9,17 @@ from typing import Any
 from ..config.cluster import Cluster
 from ..config.files import Settings
 from ..config.hardware import NodeSpec
-from .activations import is_guessed
+from .causes import cause
 from .disk import DiskPlan, plan_disk
 from .footprints import MAPPED, Place
 from .forecast import Forecast, Scenario, forecast
 from .hardware import detect_node
+from .notes import assumptions, idle_devices
 from .placement import Placement
 from .remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
 from .search import footprints_of
-from .usage import MARGIN, OBJECT_STORE, Item, Load, Site, itemise
+from .spreading import idle_gpus, with_written_workers
+from .usage import MARGIN, OBJECT_STORE, STORED_ANSWERS, Item, Load, Site, itemise
 from .uses import StageModels
 
 #: After running out of memory, the shares of the planned peak that a new layout should stay under, tried in order.
@@ -43,6 +45,9 @@ class MemoryPlan:
     stage: str
     forecast: Forecast
     disk: DiskPlan
+    #: The GPUs that have no worker, and what to say of those that the settings leave idle at any time.
+    idle_gpus: int
+    idle_notes: list[str]
     #: Searching takes longer than planning, so it waits until someone asks.
     search_remedies: Callable[[], list[Remedy]] = field(repr=False, compare=False)
 
@@ -75,6 +80,11 @@ class MemoryPlan:
         return self.forecast.cluster.model_copy(update={"checkpoint_in_background": self.forecast.saves_in_background})
 
     @property
+    def roles(self) -> dict[str, Any]:
+        """The settings of the stage's roles, with `auto` resolved."""
+        return self.cluster.roles.model_dump(mode="json", include=set(self.forecast.choice))
+
+    @property
     def checkpoint_bytes(self) -> int:
         return self.disk.checkpoint_bytes
 
@@ -105,7 +115,8 @@ class MemoryPlan:
     def private_host_bytes(self) -> int:
         """The host peak as the monitor measures it, which is without mapped weights and the object store."""
         peak = self.forecast.peak("host")
-        return sum(item.size for item in self.items_of(peak) if item.what not in (MAPPED, OBJECT_STORE)) if peak else 0
+        shared = (MAPPED, OBJECT_STORE, STORED_ANSWERS)
+        return sum(item.size for item in self.items_of(peak) if item.what not in shared) if peak else 0
 
     @functools.cached_property
     def remedies(self) -> list[Remedy]:
@@ -122,11 +133,7 @@ class MemoryPlan:
 
     @property
     def notes(self) -> list[str]:
-        unknown = {model.shape.architecture for model in self.forecast.workload.models if is_guessed(model)}
-        return [
-            f"The code of {name} does not run on the meta device, so the plan takes its activations to be like Llama's."
-            for name in sorted(unknown)
-        ]
+        return [*assumptions(self.forecast), *self.idle_notes]
 
     def items_of(self, load: Load) -> list[Item]:
         return itemise(load, footprints_of(self.forecast.choice))
@@ -135,7 +142,6 @@ class MemoryPlan:
         """The plan as JSON. Items with one `site` and `phase` add up to that node's or GPU's peak in the phase."""
         sites = list(dict.fromkeys(load.site for load in self.forecast.loads))
         tightest = self.forecast.tightest
-        roles = self.cluster.roles.model_dump(mode="json")
         return {
             "stage": self.stage,
             "fits": self.fits,
@@ -149,7 +155,8 @@ class MemoryPlan:
             "checkpoint_copy_bytes": self.checkpoint_copy_bytes,
             "disk_bytes": self.disk_bytes,
             "sync": self.forecast.conditions.transport if self.forecast.workload.syncs else None,
-            "roles": {role: roles[role] for role in self.forecast.choice},
+            "roles": self.roles,
+            "idle_gpus": self.idle_gpus,
             "sites": [
                 {"memory": s.place, "nodes": list(s.nodes), "workers": dict(s.residents), "room_bytes": round(s.room)}
                 for s in sites
@@ -221,8 +228,10 @@ class MemoryPlan:
 
     def advice(self) -> str:
         lines = []
-        if not self.fits_in_memory:
-            lines = ["Each of these fits:" if self.remedies else "No change that was tried fits. Take a smaller model."]
+        if self.forecast.tightest and not self.fits_in_memory:
+            if all(remedy.changes_result or remedy.changes_nodes for remedy in self.remedies):
+                lines.append(cause(self.forecast, self.items_of(self.forecast.tightest)))
+            lines.append("Each of these fits:" if self.remedies else "No change that was tried fits.")
         for remedy in self.remedies:
             remarks = " (changes the result)" * remedy.changes_result + " (marginal)" * remedy.marginal
             lines.append(f"  {remedy.summary}{remarks}: {remedy.arguments}")
@@ -232,24 +241,29 @@ class MemoryPlan:
         return "\n".join(filter(None, [self.verdict(), self.writing(), *self.notes, self.advice()]))
 
 
-def _nodes(settings: Settings, nodes: Sequence[NodeSpec] | None) -> Sequence[NodeSpec]:
-    return nodes or settings.cluster.nodes or [detect_node()]
+def _on(settings: Settings, nodes: Sequence[NodeSpec] | None) -> tuple[Settings, Sequence[NodeSpec]]:
+    """Choose the machines to plan for. Those that are really there take the place of any that the settings describe."""
+    if nodes:
+        return replace(settings, cluster=settings.cluster.model_copy(update={"nodes": ()})), nodes
+    return settings, settings.cluster.nodes or [detect_node()]
 
 
 def plan_stages(
     root: Path, settings: Settings, stages: Sequence[StageModels], nodes: Sequence[NodeSpec] | None = None
 ) -> list[MemoryPlan]:
     """Plan each stage's memory. The plans share their remedies, each of which makes all the stages fit."""
-    machines = _nodes(settings, nodes)
+    settings, machines = _on(settings, nodes)
     forecasts = {stage: forecast(root, settings, stage, machines) for stage in stages}
     remedies = functools.cache(functools.partial(find_remedies, root, settings, machines, forecasts))
     plans, earlier_bytes = [], 0
     for stage, each in forecasts.items():
-        disk = plan_disk(root, stage.name, each, earlier_bytes, is_here=bool(nodes) or not settings.cluster.nodes)
+        disk = plan_disk(root, stage.name, each, earlier_bytes, is_here=not settings.cluster.nodes)
         earlier_bytes += disk.model_bytes * (not (root / "models" / stage.name).exists())
         stays = stage.can_be_extended and settings.cluster.keep_last_checkpoint and disk.shares_store
         earlier_bytes += disk.checkpoint_bytes * (stays and not (root / "models" / stage.name).exists())
-        plans.append(MemoryPlan(stage.name, each, disk, remedies))
+        idle = idle_gpus(each.cluster, each.workload, machines) if each.workload.models else 0
+        idle_notes = list(idle_devices(each, settings.cluster, machines))
+        plans.append(MemoryPlan(stage.name, each, disk, idle, idle_notes, remedies))
     return plans
 
 
@@ -273,8 +287,8 @@ def smaller_cluster(
 
     The role that dies of a full host need not be the one that filled it, so `role` only chooses among GPUs.
     """
-    machines = _nodes(settings, nodes)
-    settings = replace(settings, cluster=failed)
+    written = settings.cluster
+    settings, machines = _on(replace(settings, cluster=failed), nodes)
     before = forecast(root, settings, stage, machines)
     scenario = Scenario(root, settings, stage, machines, ALL_KEYS)
     place = limit if before.peak(limit) else "host"
@@ -295,5 +309,5 @@ def smaller_cluster(
 
     for share in CLEARLY_LOWER:
         if after := scenario.within(functools.partial(ceiling, share)):
-            return after.cluster
+            return with_written_workers(after.cluster, written)
     return None

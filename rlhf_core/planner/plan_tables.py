@@ -21,9 +21,19 @@ def tightest_plan(plans: Sequence[MemoryPlan]) -> MemoryPlan:
     return max(plans, key=lambda plan: (not plan.fits, plan.forecast.share))
 
 
+def other_notes(plans: Sequence[MemoryPlan]) -> list[str]:
+    """The notes of the other stages that the tightest one does not have, each with the first stage that has it."""
+    seen = set(tightest_plan(plans).notes)
+    lines = []
+    for plan in plans:
+        lines += [f"{plan.stage}: {note}" for note in plan.notes if note not in seen]
+        seen.update(plan.notes)
+    return lines
+
+
 def combined_json(plans: Sequence[MemoryPlan]) -> dict[str, Any]:
     """The tightest stage's plan, with the highest peaks of all stages and each stage's verdict."""
-    keys = ("fits", "marginal", "limit", "phase", *_PEAKS)
+    keys = ("fits", "marginal", "limit", "phase", *_PEAKS, "roles", "idle_gpus", "notes")
     return {
         **tightest_plan(plans).to_json(),
         **{key: max(getattr(plan, key) for plan in plans) for key in _PEAKS},
@@ -69,8 +79,12 @@ def _layouts(plan: MemoryPlan) -> Table:
         role = getattr(plan.cluster.roles, model.role)
         if isinstance(role, SamplerRole):
             words: list[str] = [role.engine]
-            if role.tensor_parallel > 1:
-                words.append(f"tensor parallel {role.tensor_parallel}")
+            layout = role.layout()
+            if layout.tensor_parallel > 1:
+                words.append(f"tensor parallel {layout.tensor_parallel}")
+            if role.engine == "vllm" and plan.forecast.conditions.on_gpu:
+                words.append(f"{layout.memory_share:.0%} of a GPU")
+            words.append(f"{layout.batch_size} answers at a time")
         else:
             words = ["trained" if model.learns else "frozen"]
             if model.lora:
@@ -80,7 +94,7 @@ def _layouts(plan: MemoryPlan) -> Table:
             words += [f"{what} offloaded" for what in role.offload if model.learns or what == "parameters"]
             words.append(f"{role.micro_batch_tokens} tokens a pass")
             if model.learns and role.gradient_checkpointing:
-                words.append("checkpointing")
+                words.append("checkpointing to the host" if role.offload_activations else "checkpointing")
         if not model.shape.packs and "vllm" not in words:
             words.append("padded")
         count = model.shape.elements

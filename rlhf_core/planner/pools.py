@@ -41,8 +41,12 @@ def transport_of(cluster: Cluster, on_gpu: bool) -> Transport:
         raise InputError("roles.sampler.sync: on GPUs, `direct` needs vLLM.")
     if pool_of(cluster, "sampler") != pool_of(cluster, "policy"):
         return "nccl"
-    if sampler.devices <= cluster.roles.policy.workers:
+    ranks = cluster.roles.policy.worker_count
+    if sampler.devices == ranks:
         return "ipc"
+    # Under IPC, a rank with no engine would export memory that nobody opens, and torch would keep it for ever.
+    if sampler.devices < ranks:
+        return "nccl"
     if sampler.sync == "direct":
         raise InputError(
             "roles.sampler.sync: `direct` needs a rank of the policy on each of the sampler's GPUs, or on none. "
@@ -55,7 +59,7 @@ def refusal(sizes: Mapping[str, int], gpus: int, available: str) -> str:
     pools = ", ".join(f"{pool} {size}" for pool, size in sizes.items())
     return (
         f"The placement wants {sum(sizes.values())} {'GPUs' if gpus else 'CPU workers'} ({pools}), but {available}. "
-        "Lower roles.*.workers, or share devices with `placement: shared`."
+        "Set roles.*.workers to auto or lower them, or share devices with `placement: shared`."
     )
 
 

@@ -11,11 +11,12 @@ from typing import Any
 from ..config.files import Settings, build_settings
 from ..config.hardware import NodeSpec
 from ..errors import InputError
-from .choices import LAYOUT_KEYS, SAMPLER_KEYS
+from .choices import LAYOUT_KEYS
 from .footprints import Place
 from .forecast import Forecast, Scenario
 from .overheads import GIB, RAY_KILLS_AT
 from .pools import pool_sizes
+from .sampler_choices import SAMPLER_KEYS
 from .usage import MARGIN
 from .uses import StageModels
 
@@ -24,6 +25,11 @@ Changes = dict[str, Any]
 ALL_KEYS = (*LAYOUT_KEYS, *SAMPLER_KEYS)
 #: The most times that the nodes are multiplied in search of enough.
 MOST_GROWTH = 64
+#: No node that can be had has more host memory.
+MOST_MEMORY = 32 * 1024 * GIB
+#: By block of settings, the stages that its `max_new_tokens` sizes. No remedy shortens answers below the second.
+ANSWER_LIMITS = {"ppo": {"ppo", "evaluate_ppo"}, "rollout": {"rollout", "dpo", "evaluate_dpo"}}
+SHORTEST_ANSWERS = 2048
 LORA_RANK = 16
 LORA, QLORA = "Train LoRA adapters", "Train LoRA adapters on 4-bit weights"
 
@@ -39,6 +45,10 @@ class Remedy:
     #: Whether it edits `params.yaml`, and so changes the model that is trained.
     changes_result: bool
     nodes: int
+
+    @property
+    def changes_nodes(self) -> bool:
+        return "nodes" in self.changes
 
     @property
     def arguments(self) -> str:
@@ -64,7 +74,7 @@ class _Trials:
         self.roles = list(dict.fromkeys(model.role for model in self.models))
 
     def changed(self, changes: Changes) -> Settings:
-        parts = (self.settings.params, self.settings.cluster.model_copy(update={"nodes": ()}))
+        parts = (self.settings.params, self.settings.cluster)
         return build_settings(*(part.model_dump(mode="json") for part in parts), changes)
 
     def _fitting(self, changes: Changes, stage: StageModels, free: tuple[str, ...] = ()) -> Forecast | None:
@@ -91,7 +101,7 @@ class _Trials:
         settings = self.changed(changes)
         return Remedy(
             changes,
-            summary + ", and sample with vLLM" * ("roles.sampler.engine" in changes),
+            summary,
             peak_bytes(after, "host"),
             peak_bytes(after, "device"),
             max(each.share for each in after) > 1 - MARGIN,
@@ -99,37 +109,32 @@ class _Trials:
             sum(node.count for node in settings.cluster.nodes or self.nodes),
         )
 
-    def _engine_split(self, nodes: Sequence[NodeSpec]) -> int:
-        """Choose vLLM's tensor-parallel size, so that the weights leave room for a KV cache on each GPU."""
-        gpus = [node for node in nodes if node.gpus]
-        shape = next((model.shape for model in self.models if model.kind == "sampler"), None)
-        split = self.settings.cluster.roles.sampler.tensor_parallel
-        if shape and gpus:
-            size = (4 if self.settings.params.precision == "fp32" else 2) * shape.elements
-            room, most = min(node.gpu_memory for node in gpus), min(node.gpus for node in gpus)
-            while size / split > 0.3 * room and 2 * split <= most and not shape.heads % (2 * split):
-                split *= 2
-        return split
-
     def on_every_device(self, nodes: Sequence[NodeSpec], shared: bool) -> Changes:
         """Return the changes that spread workers over all GPUs or, without GPUs, put one on each node."""
         cluster = self.settings.cluster
-        total = sum(node.count * node.gpus for node in nodes) or sum(node.count for node in nodes)
         sizes = pool_sizes(cluster, self.roles)
-        split = self._engine_split(nodes)
         changes: Changes = {}
-        together = shared or len(sizes) == 1
         if shared and len(sizes) > 1:
             changes["placement"] = "shared"
         for name in self.roles:
             role = getattr(cluster.roles, name)
-            devices = total if together else role.devices * total // sum(sizes.values())
-            wanted: Changes = {"workers": max(1, devices), **({"pool": None} if shared else {})}
-            if name == "sampler":
-                wanted |= {"workers": max(1, devices // split), "tensor_parallel": split}
-                wanted |= {"engine": "vllm"} if split > role.tensor_parallel else {}
+            wanted: Changes = {"pool": None} if shared else {}
+            if any(node.gpus for node in nodes):
+                wanted["workers"] = "auto"
+                if name == "sampler":
+                    wanted["tensor_parallel"] = "auto"
+            else:
+                share = 1 if shared or len(sizes) == 1 else role.devices / sum(sizes.values())
+                wanted["workers"] = max(1, int(share * sum(node.count for node in nodes)))
             changes |= {f"roles.{name}.{key}": x for key, x in wanted.items() if x != getattr(role, key)}
         return changes
+
+    def with_vllm(self) -> Changes:
+        """Return the change to vLLM, which can split a model, if a stage samples on GPUs without it."""
+        for each in self.now.values():
+            if each.workload.sampler and each.conditions.on_gpu and each.cluster.roles.sampler.engine != "vllm":
+                return {"roles.sampler.engine": "vllm"}
+        return {}
 
     def sleeping(self) -> Changes:
         roles = self.settings.cluster.roles
@@ -142,7 +147,8 @@ class _Trials:
         summary = f"Use {sum(node.count for node in nodes)} nodes"
         pools = len(pool_sizes(self.settings.cluster, self.roles))
         for shared in (False, True)[:pools]:  # sharing makes no difference to a single pool
-            if remedy := self.attempt(summary, {"nodes": _written(nodes), **self.on_every_device(nodes, shared)}):
+            changes = {"nodes": _written(nodes), **self.on_every_device(nodes, shared), **self.with_vllm()}
+            if remedy := self.attempt(summary, changes):
                 return remedy
         return None
 
@@ -164,6 +170,8 @@ class _Trials:
 
     def more_memory(self) -> Remedy | None:
         size = math.ceil(peak_bytes(list(self.now.values()), "host") / (1 - MARGIN) / RAY_KILLS_AT / GIB) * GIB
+        if size > MOST_MEMORY:
+            return None
         nodes = [node.model_copy(update={"memory": size, "available_memory": None}) for node in self.nodes]
         return self.attempt(f"Use nodes with {size // GIB} GiB of free host memory", {"nodes": _written(nodes)}, ())
 
@@ -183,6 +191,20 @@ class _Trials:
             yield "Do without a critic", {"ppo.algorithm": "reinforce++"}
         if not params.data.max_prompt_length:
             yield "Halve the length of rows", {"data.max_length": params.data.max_length // 2}
+
+    def shorter_answers(self) -> Remedy | None:
+        """Find the longest answers that fit, by halving the limits of the stages that do not."""
+        params = self.settings.params
+        over = {stage.name for stage, each in self.now.items() if each.share > 1}
+        blocks = [block for block, stages in ANSWER_LIMITS.items() if over & stages]
+        tokens = max((getattr(params, block).max_new_tokens for block in blocks), default=0) // 2
+        while tokens >= SHORTEST_ANSWERS:
+            longer = [block for block in blocks if getattr(params, block).max_new_tokens > tokens]
+            changes = {f"{block}.max_new_tokens": tokens for block in longer}
+            if remedy := self.attempt(f"Shorten answers to {tokens:,} tokens", changes):
+                return remedy
+            tokens //= 2
+        return None
 
 
 def _written(nodes: Sequence[NodeSpec]) -> list[dict[str, Any]]:
@@ -204,7 +226,10 @@ def find_remedies(
             found.append(trials.attempt("Shard over all GPUs", wider))
         if shared != wider:
             found.append(trials.attempt("Let all roles share all GPUs", shared))
-    elif several := [name for name in trials.roles if getattr(settings.cluster.roles, name).workers > 1]:
+        if vllm := trials.with_vllm():
+            wider |= vllm
+            found.append(trials.attempt("Sample with vLLM", wider))
+    elif several := [name for name in trials.roles if getattr(settings.cluster.roles, name).worker_count > 1]:
         found.append(trials.attempt("Run fewer workers", {f"roles.{name}.workers": 1 for name in several}))
     host_is_over = any(load.share > 1 and load.site.place == "host" for each in now.values() for load in each.loads)
     if host_is_over or not any(found):
@@ -216,6 +241,7 @@ def find_remedies(
         if remedy is None and wider:
             remedy = trials.attempt(f"{summary}, over all GPUs", wider | changes)
         found.append(remedy)
+    found.append(trials.shorter_answers())
     if host_is_over:
         found.append(trials.more_memory())
     # One that only adds to an earlier one is no help.

@@ -11,15 +11,55 @@ from .workload import PlannedModel
 #: Copies of limits in modules that import torch. A test keeps them equal.
 PREFILL_TOKENS = {False: 1024, True: 4096}
 CPU_BLOCK = 128
-#: Tokens in one of vLLM's forward passes.
-VLLM_BATCH_TOKENS = 8192
+#: Tokens in one of vLLM's forward passes, at most.
+VLLM_BATCH_TOKENS = 16384
+#: The most answers that `auto` has vLLM write at a time, which is vLLM's own default on a large GPU.
+VLLM_LARGEST_BATCH = 1024
+#: The share of `max_new_tokens` that an answer has on average while it is being written. It only sizes batches.
+TYPICAL_LENGTH = 0.25
+
+
+def answers_per_engine(model: PlannedModel, role: SamplerRole) -> int:
+    """Count one engine's answers in a call, if it takes whole prompts wherever there are enough of those."""
+    reads, engines = model.reads, role.worker_count
+    if reads.groups >= engines:
+        return math.ceil(reads.groups / engines) * reads.answers
+    return min(reads.answers, 2 * math.ceil(reads.groups * reads.answers / engines))
 
 
 def _answers_at_once(model: PlannedModel, role: SamplerRole) -> int:
-    """Count the answers that one worker decodes together. A prompt's answers stay together, even beyond the batch."""
+    return min(role.layout().batch_size, answers_per_engine(model, role))
+
+
+def _vllm_row(model: PlannedModel, role: SamplerRole, conditions: Conditions, tokens: int) -> float:
+    """The bytes of one row's cache on each of an engine's devices."""
+    split = min(role.layout().tensor_parallel, model.shape.kv_heads)
+    return activations.cache_per_row(model.shape, tokens, conditions.width) / split
+
+
+def _vllm_weights(model: PlannedModel, role: SamplerRole, conditions: Conditions) -> Part:
+    return Part("weights", conditions.width * model.shape.elements / role.layout().tensor_parallel)
+
+
+def _vllm_work(model: PlannedModel, role: SamplerRole, conditions: Conditions) -> list[Part]:
+    shape, layout = model.shape, role.layout()
+    tokens = min(VLLM_BATCH_TOKENS, _answers_at_once(model, role) * model.reads.prompt)
+    per_token = conditions.width * (3 * shape.mlp / layout.tensor_parallel + 4 * shape.hidden)
+    return [Part("activations", tokens * per_token), Part("logits", 12 * layout.batch_size * shape.vocabulary)]
+
+
+def _vllm_fixed(model: PlannedModel, role: SamplerRole, conditions: Conditions) -> float:
+    """What vLLM holds on a GPU besides its cache, which takes the rest of its share."""
+    parts = [_vllm_weights(model, role, conditions), *_vllm_work(model, role, conditions)]
+    return sum(part.size for part in parts) * (1 + overheads.DEVICE_FRAGMENTATION)
+
+
+def vllm_cached_answers(model: PlannedModel, role: SamplerRole, conditions: Conditions) -> int:
+    """Count the answers of a typical length that vLLM's cache on a GPU holds. It is at least one."""
     reads = model.reads
-    prompts = min(reads.groups, max(1, role.batch_size * role.workers // reads.answers))
-    return math.ceil(prompts / role.workers) * reads.answers
+    tokens = math.ceil(reads.mean_prompt / reads.answers + TYPICAL_LENGTH * reads.answer)
+    cache = role.layout().memory_share * conditions.gpu_memory - _vllm_fixed(model, role, conditions)
+    return max(1, int(cache / _vllm_row(model, role, conditions, tokens)))
 
 
 def _builtin_phases(
@@ -27,14 +67,14 @@ def _builtin_phases(
 ) -> dict[str, list[Part]]:
     shape, reads, width = model.shape, model.reads, conditions.width
     size = width * shape.elements
-    rows = _answers_at_once(model, role) if shape.packs else reads.answers
+    rows = _answers_at_once(model, role) if shape.packs else min(reads.answers, role.layout().batch_size)
     weights = [Part("weights", size) if conditions.sync_bucket else footprints.whole_weights(model, conditions, size)]
     read = footprints.host_copy(model, conditions, size)
     if not conditions.on_gpu and conditions.precision == "bf16" and shape.architecture in LLAMA_LIKE:
         # The weights are packed for the matrix kernel, so a tied embedding cannot serve as the head.
         weights = [Part("weights", size + shape.tied * width * shape.embedding)]
         read = [part for part in [footprints.whole_weights(model, conditions, size)] if part.key]
-    prompts = reads.prompt + (rows // reads.answers - 1) * reads.mean * (1 - reads.answer_share)
+    prompts = reads.prompt + max(0, rows // reads.answers - 1) * reads.mean_prompt
     prefill = max(reads.prompt, min(PREFILL_TOKENS[conditions.on_gpu], prompts))
     if not shape.packs:  # each answer's row reads the prompt for itself
         prefill = rows * reads.prompt
@@ -54,23 +94,15 @@ def _vllm_phases(
     model: PlannedModel, role: SamplerRole, conditions: Conditions, sleeps: bool
 ) -> tuple[dict[str, list[Part]], float]:
     """Return vLLM's memory by phase on each of an engine's devices, and the least GPU memory that it can run in."""
-    shape, width, split = model.shape, conditions.width, role.tensor_parallel
-    weights = Part("weights", width * shape.elements / split)
-    length = model.max_length + (0 if conditions.on_gpu else 2 * CPU_BLOCK)
-    one = activations.cache_per_row(shape, length, width) / min(split, shape.kv_heads)
-    tokens = min(VLLM_BATCH_TOKENS, _answers_at_once(model, role) * model.reads.prompt)
-    work = [
-        Part("activations", tokens * width * (3 * shape.mlp / split + 4 * shape.hidden)),
-        Part("logits", 12 * role.batch_size * shape.vocabulary),
-    ]
+    weights = _vllm_weights(model, role, conditions)
+    one = _vllm_row(model, role, conditions, model.max_length + (0 if conditions.on_gpu else 2 * CPU_BLOCK))
+    work = _vllm_work(model, role, conditions)
     engine = Part("vLLM", overheads.VLLM_PROCESS, "host")
     if not conditions.on_gpu:
-        resting = [engine, weights, Part("KV cache", max(one, min(2**30, one * role.batch_size)))]
+        resting = [engine, weights, Part("KV cache", max(one, min(2**30, one * role.layout().batch_size)))]
         return {IDLE: resting, LOADING: resting, SAMPLING: [*resting, *work]}, 0
-    # The cache takes all of the engine's share that is left.
-    fixed = weights.size + sum(part.size for part in work)
-    fixed *= 1 + overheads.DEVICE_FRAGMENTATION
-    cache = Part("KV cache", max(one, role.memory_share * conditions.gpu_memory - fixed))
+    fixed = _vllm_fixed(model, role, conditions)
+    cache = Part("KV cache", max(one, role.layout().memory_share * conditions.gpu_memory - fixed))
     # Weights that the next sync replaces are dropped. Of others, the pinned host copy stays allocated.
     asleep = [] if model.is_always_synced else footprints.on_host([weights])
     resting = [engine, *asleep] if sleeps else [engine, weights, cache]
@@ -90,11 +122,13 @@ def sampler_footprint(model: PlannedModel, role: SamplerRole, conditions: Condit
         phases[SAMPLING] = [*phases[SAMPLING], Part("environments", size, "host")]
     if conditions.sync_bucket:
         shape, width = model.shape, conditions.width
+        split = role.layout().tensor_parallel
         size = width * shape.elements
         place: Place = "host" if conditions.transport == "store" else "device"
         phases[SYNCING] = [*phases[IDLE], Part("sync buffer", conditions.largest_bucket(shape), place)]
         if role.engine == "vllm" and conditions.on_gpu:  # it wakes its weights, and builds one layer anew at a time
-            layer = width * max(shape.largest_layer, shape.embedding) / role.tensor_parallel
-            phases[SYNCING] += [Part("weights", sleeps * size / role.tensor_parallel), Part("sync buffer", layer)]
+            layer = width * max(shape.largest_layer, shape.embedding) / split
+            phases[SYNCING] += [Part("weights", sleeps * size / split), Part("sync buffer", layer)]
     by_phase = footprints.memory_by_phase(phases, conditions, uses_deepspeed=False)
-    return Footprint(by_phase, needs, role.memory_share * conditions.gpu_memory)
+    row = needs and needs - _vllm_fixed(model, role, conditions)
+    return Footprint(by_phase, needs, role.layout().memory_share * conditions.gpu_memory, row)

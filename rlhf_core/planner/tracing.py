@@ -150,7 +150,7 @@ class Tracer:
         elif task == "sample":
             inputs = {"use_cache": True}
         else:
-            inputs = {"attention_mask": torch.ones(1, tokens, dtype=torch.long, device="meta"), "use_cache": False}
+            inputs = {"use_cache": False}
         return self._run(_infer if task in ("score", "sample") else _learn, tokens, **inputs)
 
     def _loops_over_tokens(self, width: int) -> bool:

@@ -14,6 +14,8 @@ from .pools import pool_of
 from .workload import Workload
 
 OBJECT_STORE = "object store"
+ANSWERS = "answers in the driver"
+STORED_ANSWERS = "answers in the object store"
 #: A plan within this share of a limit, on either side, is marginal. `auto` stays clear of that if it can.
 MARGIN = 0.1
 
@@ -63,7 +65,7 @@ class Item:
     size: int
 
 
-def object_store_bytes(workload: Workload, conditions: Conditions) -> int:
+def _weights_in_store(workload: Workload, conditions: Conditions) -> int:
     """The pages of Ray's object store that weights pass through: a bucket, and the one before until Ray frees it."""
     if not conditions.sync_bucket or conditions.transport != "store":
         return 0
@@ -71,8 +73,24 @@ def object_store_bytes(workload: Workload, conditions: Conditions) -> int:
     return min(conditions.width * shape.elements, 2 * conditions.largest_bucket(shape))
 
 
+def _driver(workload: Workload) -> list[Part]:
+    """The driver's process, with the sampled answers that it holds in its own memory and in the object store."""
+    parts = [Part("driver", overheads.DRIVER, "host")]
+    if sampler := workload.sampler:
+        tokens = sampler.held.answers * sampler.reads.answer
+        parts.append(Part(ANSWERS, tokens * sampler.held.private_bytes, "host"))
+        parts.append(Part(STORED_ANSWERS, tokens * sampler.held.shared_bytes, "host"))
+    return parts
+
+
+def object_store_bytes(workload: Workload, conditions: Conditions) -> int:
+    """The room that Ray's object store needs on the driver's node."""
+    answers = sum(part.size for part in _driver(workload) if part.what == STORED_ANSWERS)
+    return _weights_in_store(workload, conditions) + round(answers)
+
+
 def _services(workload: Workload, conditions: Conditions) -> list[Part]:
-    weights = Part(OBJECT_STORE, object_store_bytes(workload, conditions), "host")
+    weights = Part(OBJECT_STORE, _weights_in_store(workload, conditions), "host")
     return [Part("Ray and the monitor", overheads.RAY_NODE, "host"), weights]
 
 
@@ -108,7 +126,7 @@ class MemoryUsage:
         for (spec, _), same in alike.items():
             free = spec.memory if spec.available_memory is None else spec.available_memory
             room = max(1.0, free - (1 - overheads.RAY_KILLS_AT) * spec.memory)
-            driver = [Part("driver", overheads.DRIVER, "host")] if 0 in same else []
+            driver = _driver(workload) if 0 in same else []
             self.sites.append(Site("host", tuple(same), on_node[same[0]], spec.memory, room, (*services, *driver)))
         if not conditions.on_gpu:
             return
@@ -159,7 +177,9 @@ def itemise(load: Load, footprints: Mapping[str, Footprint]) -> list[Item]:
     """The parts that a load is the sum of, largest first."""
     site = load.site
     if site.is_vllm_share:
-        return [Item("sampler", "weights and one answer's cache", round(load.used))]
+        row = footprints["sampler"].vllm_row
+        parts = {"weights and working memory": load.used - row, "one answer's cache": row}
+        return sorted((Item("sampler", what, round(size)) for what, size in parts.items()), key=lambda item: -item.size)
     sizes: dict[tuple[str, str], float] = {("node", part.what): part.size for part in site.fixed}
     once: dict[str, tuple[str, Part]] = {}
     for name, count in site.residents.items():

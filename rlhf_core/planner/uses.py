@@ -23,6 +23,19 @@ class Work:
     answers: int = 1
     #: The longest answer, where answers are sampled. None where they come with the data.
     new_tokens: int | None = None
+    #: A group's answers are compared within one forward pass. Otherwise a long group is cut between its answers.
+    stays_whole: bool = False
+
+
+@dataclass(frozen=True)
+class Held:
+    """The sampled answers that the driver holds at one time, and the setting that says how many those are."""
+
+    setting: str = ""
+    answers: int = 0
+    #: For each token of an answer: in the driver's own memory, and in Ray's object store.
+    private_bytes: float = 0.0
+    shared_bytes: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,8 @@ class ModelUse:
     keeps_best: bool = False
     #: Of a sampler: it gets the policy's weights before each of its turns.
     is_always_synced: bool = False
+    #: Of a sampler: what the driver holds of its answers, where that grows with the job.
+    held: Held = Held()
 
     def max_length(self, params: Params) -> int:
         """The longest prompt and answer that a sampler is started for."""

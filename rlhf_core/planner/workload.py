@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..config.data import Data
 from ..config.optimisation import Lora
 from ..config.params import Params
 from .model_shape import Shape, adapter_sizes
-from .uses import EPISODES, Head, ModelUse, Work, role_of
+from .uses import EPISODES, Head, Held, ModelUse, Work, role_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Batch:
     #: Tokens in an average group, and the share of them that are answers.
     mean: float
     answer_share: float
+    #: A group's answers share one forward pass, however long they are.
+    stays_whole: bool = False
+    #: The answers come from a sampler, and not with the data.
+    is_sampled: bool = False
 
     @property
     def longest(self) -> int:
@@ -37,6 +41,18 @@ class Batch:
     def mean_sequence(self) -> int:
         """Tokens in an average prompt and one answer."""
         return math.ceil(self.mean * (1 - self.answer_share + self.answer_share / self.answers))
+
+    @property
+    def mean_prompt(self) -> float:
+        return self.mean * (1 - self.answer_share)
+
+    def repeated_share(self, budget: int) -> float:
+        """The tokens that cutting an average group at this budget adds by repeating its prompt, over the group's."""
+        if self.stays_whole:
+            return 0.0
+        mean_answer = self.mean * self.answer_share / self.answers
+        together = max(1, (budget - self.mean_prompt) // mean_answer)
+        return (math.ceil(self.answers / together) - 1) * self.mean_prompt / self.mean
 
     def tokens_per_rank(self, ranks: int) -> float:
         """Tokens on the rank that gets the largest group, if its other groups are average."""
@@ -67,6 +83,7 @@ class PlannedModel:
     max_length: int = 0
     is_always_synced: bool = False
     plays_episodes: bool = False
+    held: Held = field(default_factory=Held)
 
     @property
     def is_quantised(self) -> bool:
@@ -86,6 +103,14 @@ class Workload:
     syncs: bool = False
     #: Lengths are those of the prepared data, and not the longest that the settings allow.
     is_measured: bool = False
+
+    @property
+    def roles(self) -> list[str]:
+        return list(dict.fromkeys(model.role for model in self.models))
+
+    @property
+    def sampler(self) -> PlannedModel | None:
+        return next((model for model in self.models if model.kind == "sampler"), None)
 
 
 def prepared_summary(root: Path) -> dict[str, Any]:
@@ -112,7 +137,9 @@ def _batch(work: Work, data: Data, summary: Mapping[str, Any]) -> Batch:
         answer, mean_answer = lengths("answer", limit - 1, limit - 1)
     mean = min(mean_prompt + mean_answer, limit) + (work.answers - 1) * mean_answer
     answer_share = work.answers * mean_answer / mean
-    return Batch(work.groups, work.answers, prompt, answer, min(prompt + answer, limit), mean, answer_share)
+    sequence = min(prompt + answer, limit)
+    sizes = (work.groups, work.answers, prompt, answer, sequence, mean, answer_share)
+    return Batch(*sizes, stays_whole=work.stays_whole, is_sampled=bool(work.new_tokens))
 
 
 def workload_of(root: Path, params: Params, uses: Sequence[ModelUse], precision: str) -> Workload:
@@ -137,6 +164,7 @@ def workload_of(root: Path, params: Params, uses: Sequence[ModelUse], precision:
             max_length=use.max_length(params),
             is_always_synced=use.is_always_synced,
             plays_episodes=use.reads.data == EPISODES,
+            held=use.held,
         )
 
     syncs = {"policy", "sampler"} <= {use.name for use in uses}

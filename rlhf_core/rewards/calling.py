@@ -13,7 +13,7 @@ from typing import Any
 
 from ..runtime.functions import Function, find_function
 from ..runtime.imports import local_modules
-from .conventions import LISTS, Arguments, as_messages, convention_of, trl_extras
+from .conventions import LISTS, Arguments, as_messages, completion_ids, convention_of, trl_extras
 from .episodes import BadRewards, Episode, checked
 
 KIND = "reward function"
@@ -84,6 +84,9 @@ class Caller:
         mentioned = [*self.parameters, self.code]
         extras = trl_extras(episodes)
         extras = {name: extras[name] for name in extras if takes_messages or any(name in text for text in mentioned)}
+        may_want_ids = takes_messages or any("completion_ids" in text for text in mentioned)
+        if may_want_ids and self.function.may_read("completion_ids"):
+            extras |= completion_ids(episodes)
         return [extras | calls[0] | (as_messages(episodes) if takes_messages else {})]
 
     def rewards(self, offers: list[Arguments], count: int, first: int = 0) -> list[float | None]:

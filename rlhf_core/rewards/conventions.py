@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from .episodes import Episode, columns_of
 
 Arguments = dict[str, Any]
@@ -81,11 +83,17 @@ def as_messages(episodes: Sequence[Episode]) -> Arguments:
     }
 
 
+def completion_ids(episodes: Sequence[Episode]) -> Arguments:
+    """Build TRL's lists of token ids. They share one number for each id, which makes them a fifth of the size."""
+    arrays = [np.asarray(episode.completion_ids, dtype=np.int32) for episode in episodes]
+    numbers = np.arange(1 + max(ids.max(initial=0) for ids in arrays)).astype(object)
+    return {"completion_ids": [numbers[ids].tolist() for ids in arrays]}
+
+
 def trl_extras(episodes: Sequence[Episode]) -> Arguments:
-    """Build what TRL passes besides the data. What a function logs through the two callbacks is not kept."""
+    """Build what else TRL passes besides the data. What a function logs through the two callbacks is not kept."""
     done, steps = episodes[0].progress
     return {
-        "completion_ids": [episode.completion_ids for episode in episodes],
         "trainer_state": SimpleNamespace(global_step=done, max_steps=steps, epoch=done / steps, num_train_epochs=1),
         "log_metric": lambda name, value: None,
         "log_extra": lambda column, values: None,

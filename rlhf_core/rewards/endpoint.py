@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import httpx
 
 from ..errors import InputError, RunError, first_line
-from .episodes import BadRewards
+from .episodes import BadRewards, overdue
 
 FIRST_PAUSE_SECONDS = 1.0
 #: A server that asks for a longer wait stops the run, which can be resumed later.
@@ -73,13 +73,13 @@ class Endpoint:
         error.status = response.status_code
         return error
 
-    async def _post_once(self, client: httpx.AsyncClient, body: Any) -> Any:
+    async def _post_once(self, client: httpx.AsyncClient, body: Any, timeouts: int) -> Any:
         while (pause := self._quiet_until - time.monotonic()) > 0:
             await asyncio.sleep(pause)
         try:
-            response = await asyncio.wait_for(client.post(self.url, json=body), self.timeout)
+            response = await asyncio.wait_for(client.post(self.url, json=body), timeouts * self.timeout)
         except TimeoutError:
-            raise BadRewards(f"did not answer within reward_timeout_seconds ({self.timeout:g})") from None
+            raise BadRewards(overdue(self.timeout, timeouts)) from None
         except httpx.HTTPError as error:
             raise BadRewards(f"could not be reached ({first_line(error)})") from None
         if response.is_server_error or response.status_code in (408, 429):
@@ -91,15 +91,15 @@ class Endpoint:
             return response.json()
         return None
 
-    async def post(self, client: httpx.AsyncClient, body: Any, read: Callable[[Any], T]) -> T:
+    async def post(self, client: httpx.AsyncClient, body: Any, read: Callable[[Any], T], timeouts: int = 1) -> T:
         """Return `read` of the reply's JSON. The request is tried again if `read` raises `BadRewards`, too."""
         for attempt in range(self.retries):
             try:
-                return read(await self._post_once(client, body))
+                return read(await self._post_once(client, body, timeouts))
             except BadRewards as problem:
                 self.warn(f"{self.name} {problem}. Trying again.")
                 self._hold_back(min(30.0, FIRST_PAUSE_SECONDS * 4**attempt))
         try:
-            return read(await self._post_once(client, body))
+            return read(await self._post_once(client, body, timeouts))
         except BadRewards as problem:
             raise RunError(f"{self.name} {problem}, on the last of {self.retries + 1} tries.") from None

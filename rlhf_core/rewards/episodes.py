@@ -2,11 +2,27 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from ..errors import RunError
+
+#: `reward_timeout_seconds` is for a call with up to this many answers, and a larger call gets it for each such share.
+ANSWERS_PER_TIMEOUT = 512
+
+
+def timeouts_for(answers: int) -> int:
+    """How many times `reward_timeout_seconds` a call with this many answers may take."""
+    return max(1, math.ceil(answers / ANSWERS_PER_TIMEOUT))
+
+
+def overdue(timeout: float, timeouts: int) -> str:
+    """Say that a call was late. The sentence lacks its subject."""
+    times = f"{timeouts} times " if timeouts > 1 else ""
+    return f"did not answer within {times}reward_timeout_seconds ({timeout:g})"
 
 
 @dataclass(frozen=True)
@@ -19,7 +35,7 @@ class Episode:
     #: The whole conversation, which ends with the answer.
     messages: list[dict[str, Any]]
     fields: dict[str, Any]
-    completion_ids: list[int] = field(default_factory=list)
+    completion_ids: Sequence[int] | np.ndarray = ()
     #: The prompt as the model read it, template and all, and the text of the stop token if the answer has one.
     rendered_prompt: str | None = None
     ending: str = ""

@@ -12,7 +12,7 @@ from ..errors import RunError
 from ..runtime.isolation import Crashed, IsolatedProcess, Overdue
 from ..runtime.threads import side_by_side
 from . import calling
-from .episodes import BadRewards, Episode, ExternalReward
+from .episodes import BadRewards, Episode, ExternalReward, overdue, timeouts_for
 from .message_probe import wants_messages
 
 #: Importing the function may take this much longer than a call.
@@ -36,11 +36,20 @@ class RewardFunction(ExternalReward):
         #: None while that is not known, and the function then gets strings.
         self.takes_messages = self.traits.takes_messages
 
-    def _ask(self, process: IsolatedProcess, function: Callable[..., T], *arguments: Any, loading: bool = False) -> T:
+    def _ask(
+        self,
+        process: IsolatedProcess,
+        function: Callable[..., T],
+        *arguments: Any,
+        answers: int = 0,
+        loading: bool = False,
+    ) -> T:
+        timeouts = timeouts_for(answers)
+        seconds = timeouts * self.timeout + loading * IMPORT_SECONDS
         try:
-            return process.call(self.timeout + loading * IMPORT_SECONDS, function, self.root, self.source, *arguments)
+            return process.call(seconds, function, self.root, self.source, *arguments)
         except Overdue:
-            problem = f"did not answer within reward_timeout_seconds ({self.timeout:g}), and was killed"
+            problem = f"{overdue(self.timeout, timeouts)}, and was killed"
         except Crashed as crash:
             problem = str(crash)
         raise RunError(f"{self.name} {problem}{' while its file was being imported' * loading}.")
@@ -57,7 +66,7 @@ class RewardFunction(ExternalReward):
         """Find out whether the function takes messages, in a process whose state then reaches no real call."""
         process = self._process(-1)
         try:
-            self.takes_messages = self._ask(process, wants_messages, episodes)
+            self.takes_messages = self._ask(process, wants_messages, episodes, answers=len(episodes))
         finally:
             self._processes.pop(-1, process).close()
 
@@ -76,7 +85,7 @@ class RewardFunction(ExternalReward):
             while (first := _take(waiting)) is not None:
                 part = slice(first, first + size)
                 arguments = (episodes[part], bool(self.takes_messages), first)
-                rewards[part] = self._ask(self._process(number), calling.score, *arguments)
+                rewards[part] = self._ask(self._process(number), calling.score, *arguments, answers=size)
 
         try:
             side_by_side([functools.partial(work, number) for number in range(processes)])

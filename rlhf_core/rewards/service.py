@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .endpoint import Endpoint
-from .episodes import BadRewards, Episode, ExternalReward, checked, columns_of
+from .episodes import BadRewards, Episode, ExternalReward, checked, columns_of, timeouts_for
 
 TOKEN_VARIABLE = "RLHF_REWARD_TOKEN"
 
@@ -23,7 +23,7 @@ class RewardService(ExternalReward):
             return checked(reply["rewards"], len(episodes))
 
         async with self.endpoint.client() as client:
-            return await self.endpoint.post(client, columns_of(episodes), read)
+            return await self.endpoint.post(client, columns_of(episodes), read, timeouts_for(len(episodes)))
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
         return asyncio.run(self._ask(episodes))

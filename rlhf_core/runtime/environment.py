@@ -39,6 +39,11 @@ def import_quickly(module: str) -> None:
         gc.enable()
 
 
+def allocator_variable() -> str:
+    """The variable from which torch reads its allocator's settings. It has two names, and the older one wins."""
+    return "PYTORCH_CUDA_ALLOC_CONF" if "PYTORCH_CUDA_ALLOC_CONF" in os.environ else "PYTORCH_ALLOC_CONF"
+
+
 def scratch_folder() -> Path:
     """Where this node keeps its copies of remote files."""
     folder = Path(os.environ.get("RLHF_SCRATCH") or Path.home() / ".cache" / "rlhf")

@@ -59,6 +59,11 @@ class Function:
         """Whether the function names any of these arguments."""
         return not inspect.signature(self.load()).parameters.keys().isdisjoint(names)
 
+    def may_read(self, name: str) -> bool:
+        """Whether the function would be given this argument: it names it, or takes `**kwargs`."""
+        parameters = inspect.signature(self.load()).parameters.values()
+        return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
+
     def arguments(self, offered: Mapping[str, Any], method: Callable[..., Any] | None = None) -> dict[str, Any]:
         """Choose from `offered` what the function, or this method of a class, names. `**kwargs` takes all of it."""
         parameters = inspect.signature(method or self.load()).parameters.values()

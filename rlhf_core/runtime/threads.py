@@ -8,6 +8,21 @@ from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
+
+
+def once(function: Callable[[T], U]) -> Callable[[T], U]:
+    """Make a function whose later calls, from any thread, return what the first that succeeded did."""
+    lock = threading.Lock()
+    results: list[U] = []
+
+    def first_result(argument: T) -> U:
+        with lock:
+            if not results:
+                results.append(function(argument))
+        return results[0]
+
+    return first_result
 
 
 def _settle(call: Callable[[], T], outcome: Future[T]) -> None:

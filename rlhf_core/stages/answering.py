@@ -14,7 +14,7 @@ from ..environments.playing import Player
 from ..errors import InputError
 from ..modeling.groups import Request, Sampling, Trajectory, Transcript
 from ..runtime.imports import local_modules
-from ..workers.remote import RemoteSampler
+from ..workers.remote_sampler import RemoteSampler
 from .context import Context
 from .sampling import requests_for
 
@@ -41,8 +41,8 @@ def _transcripts(samples: Samples) -> list[Transcript]:
 
 
 class Answering:
-    def __init__(self, context: Context, sampling: Sampling) -> None:
-        self.sampling = sampling
+    def __init__(self, context: Context, renderer: Renderer, max_new_tokens: int, temperature: float) -> None:
+        self.sampling = Sampling(max_new_tokens, temperature, renderer.stop_ids, with_text=True)
         settings = Settings(context.params, context.cluster)
         self.environment = environment_of(context.root, settings) if context.plays_episodes else None
         self.failures = Failures(context.cluster.max_failed_episodes, context.report)

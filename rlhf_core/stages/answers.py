@@ -1,5 +1,6 @@
 """What is recorded of sampled answers: a row for each, and statistics over them."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,21 +14,26 @@ from ..storage.samples import Answer
 from .episodes import prompt_text, with_calls
 
 
-def repetition(tokens: list[int]) -> float:
+def repetition(tokens: np.ndarray) -> float:
     """The share of an answer's trigrams that repeat an earlier one."""
-    trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
-    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
+    if len(tokens) < 3:
+        return 0.0
+    ids = tokens.astype(np.int64)
+    # Three ids of 21 bits make one number.
+    trigrams = np.sort(ids[:-2] << 42 | ids[1:-1] << 21 | ids[2:])
+    return int(np.count_nonzero(trigrams[1:] == trigrams[:-1])) / len(trigrams)
 
 
 def sameness(samples: Sequence[Sequence[Trajectory]]) -> float:
     """The chance that two answers to different prompts are the same, token for token."""
 
-    def equal_pairs(answers: Sequence[Trajectory]) -> int:
-        return sum(count**2 for count in Counter(tuple(answer.own_tokens) for answer in answers).values())
+    def equal_pairs(digests: Sequence[bytes]) -> int:
+        return sum(count**2 for count in Counter(digests).values())
 
-    everything = [sample for drawn in samples for sample in drawn]
+    by_prompt = [[hashlib.sha1(sample.own_tokens.tobytes()).digest() for sample in drawn] for drawn in samples]
+    everything = [digest for digests in by_prompt for digest in digests]
     pairs = len(everything) ** 2 - sum(len(drawn) ** 2 for drawn in samples)
-    return (equal_pairs(everything) - sum(map(equal_pairs, samples))) / max(1, pairs)
+    return (equal_pairs(everything) - sum(map(equal_pairs, by_prompt))) / max(1, pairs)
 
 
 def _of_episode(played: Transcript) -> Answer:
@@ -44,11 +50,11 @@ def _of_episode(played: Transcript) -> Answer:
 def describe(sample: Trajectory, reward: Reward, renderer: Renderer) -> Answer:
     own = sample.own_tokens
     return {
-        "text": renderer.decode(own),
+        "text": sample.text,
         "reward": reward.total,
         "parts": reward.parts,
         "length": len(own),
-        "finished": own[-1] in renderer.stop_ids,
+        "finished": int(own[-1]) in renderer.stop_ids,
         "repetition": repetition(own),
         **(_of_episode(sample.transcript) if sample.transcript else {}),
     }

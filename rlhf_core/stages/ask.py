@@ -12,9 +12,9 @@ from ..feedback.choosing import Chosen, choose_pairs
 from ..feedback.events import key_of
 from ..feedback.index import open_index
 from ..feedback.questions import Batch, Question, read_request, write_batch
-from ..modeling.groups import Sampling
 from ..storage.lineage import record_id
 from ..storage.samples import Answer
+from .answering import Answering
 from .answers import describe_all
 from .context import Context
 from .fitting import in_chunks
@@ -62,14 +62,14 @@ def run(context: Context) -> None:
     renderer = Renderer(load_tokenizer(context.root / request.model))
     rewards = training_rewards(context, renderer) if request.is_scored else Scorers(context, renderer)
     remotes = context.start(**rewards.specs)
-    sampling = Sampling(params.rollout.max_new_tokens, params.rollout.temperature, renderer.stop_ids)
+    answering = Answering(context, renderer, params.rollout.max_new_tokens, params.rollout.temperature)
 
     def answered() -> Iterator[list[Answer]]:
         for chunk in in_chunks(
             context, "sampling", "prompts", len(records), max(1, remotes["sampler"].capacity // size)
         ):
             part = records[chunk.start : chunk.stop]
-            samples = remotes["sampler"].generate(requests_for(part, chunk.start, size, *seed), sampling)
+            samples = answering(remotes["sampler"], requests_for(part, chunk.start, size, *seed))
             rows = describe_all(part, samples, rewards.score(remotes, part, samples).result(), renderer)
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
 

@@ -12,6 +12,7 @@ from ..cluster.session import connect
 from ..cluster.worker_set import WorkerSet
 from ..config.cluster import Cluster
 from ..config.files import Settings
+from ..config.hardware import NodeSpec
 from ..diagnostics.diagnosis import Diagnosis, gib
 from ..errors import DoesNotFitError
 from ..planner.hardware import detect_node
@@ -25,7 +26,14 @@ from ..runtime.timing import in_words
 from ..storage.checkpoints import open_store
 from ..storage.journal import Journal
 from ..workers import device
-from ..workers.remote import Spec, device_peak, learning_seconds, load_workers, open_groups, sampler_engine
+from ..workers.remote import Spec, device_peak, learning_seconds, load_workers, open_groups
+from ..workers.remote_sampler import sampler_engine
+
+
+def _this_node() -> NodeSpec:
+    """Describe this machine. GPUs that torch was not built for count as none."""
+    node = detect_node()
+    return node.model_copy(update={"gpus": min(node.gpus, device.gpu_count())})
 
 
 class Attempt:
@@ -46,7 +54,7 @@ class Attempt:
             uses_vllm = "sampler" in self.uses and sampler_engine(cluster.roles.sampler) == "vllm"
             nodes = survey_nodes(open_store(self.root, cluster), uses_vllm)
         # `nodes` in cluster.yaml describes other hardware, for `rlhf plan`. A launch goes by what is there.
-        self.nodes = list(nodes.values()) or [detect_node()]
+        self.nodes = list(nodes.values()) or [_this_node()]
         self.memory = plan_stage(self.root, self.settings, self.models, self.nodes)
         placement, ids = self.memory.placement, list(nodes)
         if nodes:
@@ -58,6 +66,9 @@ class Attempt:
             raise DoesNotFitError(self.memory.explain())
         if not self.memory.fits or self.memory.marginal:
             self.report.warn(self.memory.explain())
+        else:
+            for note in self.memory.idle_notes:
+                self.report.warn(note)
         return self.memory
 
     def launch(self, specs: Mapping[str, Spec]) -> tuple[dict[str, Any], str]:
@@ -65,8 +76,8 @@ class Attempt:
         self.report.emit("plan", text=plan_text(self.memory))
         if cluster.ray_address == "local":
             self.report.phase("starting Ray", 1, "steps")
-            weight_bytes = object_store_bytes(self.memory.forecast.workload, self.memory.forecast.conditions)
-            self.cleanup.enter_context(connect(cluster, device.gpu_count(), weight_bytes))
+            store_bytes = object_store_bytes(self.memory.forecast.workload, self.memory.forecast.conditions)
+            self.cleanup.enter_context(connect(cluster, device.gpu_count(), store_bytes))
             self.report.advance()
         self.worker_set = WorkerSet(cluster, map(role_of, specs), self.node_ids)
         self.cleanup.callback(self.worker_set.close)
@@ -95,7 +106,7 @@ class Attempt:
                 f"roles.{name}.{key}={value}"
                 for name, keys in after.items()
                 for key, value in keys.items()
-                if value != before[name][key]
+                if value != before[name][key] and key != "workers"
             )
             self.report.note(f"The next attempt needs less memory: {changes}. Put that in cluster.yaml to keep it.")
         return smaller

@@ -40,6 +40,8 @@ class Scorable:
     asked: str
     record: Record
     group: Group
+    #: The group's answers, decoded.
+    texts: list[str]
     #: The record for a reward model's own template, which may know no tools.
     for_models: Record
 
@@ -60,10 +62,11 @@ def _alternating(messages: list[Message]) -> list[Message]:
 
 def _last_turn(record: Record, played: Trajectory) -> Scorable:
     assert played.transcript and played.prompt
-    start = max((at + 1 for at, is_own in enumerate(played.mask) if not is_own), default=0)
+    start = played.last_turn_start
     before = replace(record, prompt=played.transcript.messages[:-1], tools=played.transcript.tools)
-    group = Group(played.prompt + played.tokens[:start], [played.tokens[start:]])
-    return Scorable(prompt_text(record), before, group, replace(before, prompt=_alternating(before.prompt), tools=None))
+    group = Group(played.prompt + played.tokens[:start].tolist(), [played.tokens[start:]])
+    for_models = replace(before, prompt=_alternating(before.prompt), tools=None)
+    return Scorable(prompt_text(record), before, group, [played.text], for_models)
 
 
 def scorables(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]) -> list[Scorable]:
@@ -74,7 +77,7 @@ def scorables(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]
             found += [_last_turn(record, each) for each in drawn if not each.has_failed]
         else:
             group = Group(record.group.prompt, [each.tokens for each in drawn])
-            found.append(Scorable(prompt_text(record), record, group, record))
+            found.append(Scorable(prompt_text(record), record, group, [each.text for each in drawn], record))
     return found
 
 
@@ -82,9 +85,10 @@ def episodes_of(answers: Sequence[Scorable], renderer: Renderer, progress: tuple
     episodes = []
     for each in answers:
         shared = {"rendered_prompt": renderer.spell(each.group.prompt), "progress": progress}
-        for ids in each.group.answers:
-            ending = renderer.spell(ids[-1:]) if ids[-1] in renderer.stop_ids else ""
-            episode = _episode(each.record, renderer.decode(ids), completion_ids=ids, ending=ending, **shared)
+        for ids, text in zip(each.group.answers, each.texts, strict=True):
+            last = int(ids[-1])
+            ending = renderer.spell([last]) if last in renderer.stop_ids else ""
+            episode = _episode(each.record, text, completion_ids=ids, ending=ending, **shared)
             episodes.append(replace(episode, prompt=each.asked))
     return episodes
 

@@ -10,7 +10,6 @@ from ..config.params import Evaluate
 from ..config.round import Round
 from ..datasets.chat import Renderer, load_tokenizer
 from ..errors import InputError
-from ..modeling.groups import Sampling
 from ..rewards.pass_rates import pass_rates
 from ..rewards.totals import part_means
 from ..rounds.prompts import gate_prompts
@@ -99,8 +98,7 @@ def run(context: Context) -> None:
         known = ", ".join(scorers["reward"].weights) or "none"
         raise InputError(f"evaluate.pass_part is {settings.pass_part}, but the reward's parts are: {known}.")
     size = settings.samples_per_prompt
-    sampling = Sampling(context.uses["sampler"].reads.new_tokens or 0, settings.temperature, renderer.stop_ids)
-    answering = Answering(context, sampling)
+    answering = Answering(context, renderer, context.uses["sampler"].reads.new_tokens or 0, settings.temperature)
     # Each model that answers, with its name in the progress bar. All but the first take turns in the policy's workers.
     models = {"baseline": (sft, "the SFT model"), "policy": (trained, "the new model")}
     if this_round.parent != SFT_MODEL:

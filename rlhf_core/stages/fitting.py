@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from ..algorithms.schedule import rate_factor
 from ..config.params import Training
 from ..datasets.prepared import Record, Rows
+from ..diagnostics import throughput
 from ..diagnostics.training import require_finite
 from ..modeling.groups import Group
 from ..runtime import stops
@@ -49,20 +49,19 @@ def fit(
     history = history or []
     context.report.phase("training", steps, "steps", done)
     for step in range(done, steps):
-        began = time.monotonic()
         rows = batch_rows(len(data), settings.batch_size, step, context.params.seed)
         records = data.take(rows)
-        groups = [record.group for record in records]
         rate = settings.learning_rate * rate_factor(settings, step, steps)
         task = task_of(records)
         with stops.deferred():
             statistics = learner.step([task], rate).result()
             require_finite(step + 1, statistics, context.precision)
             history.append({"step": step + 1, "learning_rate": rate, **statistics})
-            context.report.emit("step", values=history[-1])
-            tokens = sum(len(group.prompt) + len(answer) for group in groups for answer in group.answers)
+            # Speeds stay out of the history, which a repeated run gives again exactly.
+            speed = throughput.learning_speed(learner.take_effort())
+            context.report.emit("step", values=history[-1] | speed)
             shown: dict[str, float] = {name: statistics[name] for name in ("loss", "accuracy") if name in statistics}
-            context.report.advance(1, {**shown, "tokens/s": tokens / (time.monotonic() - began)})
+            context.report.advance(1, shown | throughput.shown(speed))
             context.checkpoints.offer(step + 1, history, {"policy": learner}, is_last=step + 1 == steps)
     return history
 

@@ -1,38 +1,73 @@
 """The batches that were sampled ahead, as a part of a checkpoint. The weights that sampled them are gone by then."""
 
+import functools
 import gzip
 import json
+import zipfile
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..cluster.group import Pending
+from ..datasets.chat import Renderer
 from ..errors import require_format
 from ..modeling.groups import Trajectory, Transcript
 from ..runtime import threads
 from ..storage.chunks import DamagedError
 from ..storage.store import Store
+from ..workers.sampler import with_text
 from .answering import Samples
 
-FORMAT = 1
-FILE = "batches.json.gz"
+FORMAT = 2
+#: The answers' arrays, and as `index` a JSON of all else: by step and prompt, each answer with its arrays' names.
+FILE = "batches.npz"
+ARRAYS = ("tokens", "log_probs", "trained")
+
+#: By step and prompt, the fields of each trajectory.
+Stored = dict[str, list[list[dict[str, Any]]]]
 
 
-def _trajectory(stored: dict[str, Any]) -> Trajectory:
-    transcript = stored.pop("transcript")
-    return Trajectory(**stored, transcript=transcript and Transcript(**transcript))
+def _write(batches: Mapping[int, Samples], path: Path) -> None:
+    arrays: dict[str, Any] = {}
+
+    def described(sample: Trajectory) -> dict[str, Any]:
+        fields: dict[str, Any] = {"prompt": sample.prompt, "version": sample.version}
+        fields["transcript"] = sample.transcript and asdict(sample.transcript)
+        for name in ARRAYS:
+            if (values := getattr(sample, name)) is not None:
+                fields[name] = f"{name}-{len(arrays)}"
+                arrays[fields[name]] = values
+        return fields
+
+    index = {step: [list(map(described, drawn)) for drawn in samples] for step, samples in batches.items()}
+    np.savez(path, index=np.frombuffer(json.dumps(index).encode(), dtype=np.uint8), **arrays)
 
 
-def _finished(stored: list[list[dict[str, Any]]]) -> Pending[Samples]:
-    samples = [list(map(_trajectory, group)) for group in stored]
-    return Pending(lambda: samples)
+def _read(source: Store) -> Stored:
+    with (source / FILE).local_file() as path, np.load(path) as arrays:
+        stored = json.loads(arrays["index"].tobytes())
+        for fields in (fields for groups in stored.values() for group in groups for fields in group):
+            fields.update({name: arrays[fields[name]] for name in ARRAYS if name in fields})
+    return stored
+
+
+def _read_format_1(source: Store) -> Stored:
+    return json.loads(gzip.decompress((source / "batches.json.gz").read_bytes()))
+
+
+_READERS = {1: _read_format_1, 2: _read}
 
 
 class InFlight:
     """Is saved and restored as a model is. Only answers are kept, and a resumed run scores them again."""
 
-    def __init__(self, staleness: int) -> None:
+    def __init__(self, staleness: int, renderer: Renderer) -> None:
+        self.renderer = renderer
         self.staleness = staleness
         #: By step.
         self.batches: dict[int, Pending[Samples]] = {}
@@ -47,12 +82,7 @@ class InFlight:
     def start_save(self, target: Store, in_background: bool) -> dict[str, Any]:
         # The next step may have started one more, which a resumed run samples with the same weights.
         batches = {step: batch.result() for step, batch in self.batches.items() if step < self._done + self.staleness}
-
-        def write() -> None:
-            text = json.dumps(batches, default=vars)
-            (target / FILE).write_bytes(gzip.compress(text.encode(), compresslevel=1))
-
-        self._writing = threads.in_background(write)
+        self._writing = threads.in_background(lambda: (target / FILE).write(functools.partial(_write, batches)))
         self.finish_save(block=not in_background)
         return {"format": FORMAT, "indexes": [FILE]}
 
@@ -60,13 +90,22 @@ class InFlight:
         if self._writing and (block or self._writing.done()):
             self._writing.result()
 
+    def _trajectory(self, fields: dict[str, Any]) -> Trajectory:
+        transcript = fields.pop("transcript")
+        sample = Trajectory.of(**fields, transcript=transcript and Transcript(**transcript))
+        return with_text(sample, self.renderer)
+
+    def _finished(self, groups: list[list[dict[str, Any]]]) -> Pending[Samples]:
+        samples = [list(map(self._trajectory, group)) for group in groups]
+        return Pending(lambda: samples)
+
     def restore(self, source: Store, saved: Mapping[str, Any]) -> None:
         require_format(f"The batches in {source.url}", saved["format"], FORMAT)
         try:
-            stored = json.loads(gzip.decompress((source / FILE).read_bytes()))
-        except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error, ValueError):
+            stored = _READERS[saved["format"]](source)
+        except (FileNotFoundError, gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error, ValueError):
             raise DamagedError("its batches in flight cannot be read") from None
-        self.batches = {int(step): _finished(groups) for step, groups in stored.items()}
+        self.batches = {int(step): self._finished(groups) for step, groups in stored.items()}
 
     def reset(self) -> None:
         self.batches = {}

@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 
-from ..algorithms.selection import preference_loss
+from ..algorithms.selection import preference_loss, rl_needs_reference
 from ..config.params import NO_REWARD, OWN_PAIRS, Params
 from ..feedback.questions import read_request
 from ..models.files import ModelSource
+from ..planner import driver_memory
 from ..planner.uses import EPISODES, ModelUse, Work
 from ..rewards.sources import kind_of
 from .pins import JUDGED_PAIRS, RATINGS, read_pin
@@ -50,8 +51,9 @@ def reward(params: Params, sources: Sources) -> list[ModelUse]:
         if not is_model or not sources.summary.get("preference", {}).get("held_out", 1):
             return []
         return [ModelUse("reward", source, "scorer", Work("preference", INFERENCE_CHUNK, 2))]
-    step = _with_judgements(Work("preference", sources.at_most("preference", "train", size), 2), judged, size)
-    held_out = replace(step, groups=max(step.groups, INFERENCE_CHUNK))
+    pairs = Work("preference", sources.at_most("preference", "train", size), 2, stays_whole=True)
+    step = _with_judgements(pairs, judged, size)
+    held_out = replace(step, groups=max(step.groups, INFERENCE_CHUNK), stays_whole=False)
     return [ModelUse("policy", source, "scorer", held_out, (step,), params.reward, new_head=not given)]
 
 
@@ -68,12 +70,16 @@ def ppo(params: Params, sources: Sources) -> list[ModelUse]:
     step = replace(samples, groups=math.ceil(samples.groups / settings.minibatches))
     terms = (step, Work("pretrain", settings.ptx_batch_size)) if settings.ptx_coef else (step,)
     policy = ModelUse("policy", sources.start, "policy", samples, terms, settings)
+    reward_models = _reward_models(sources, samples)
+    needs_reference = rl_needs_reference(sources.root, settings)
+    held = driver_memory.rl_step(settings, needs_reference, len(reward_models))
     uses = [
-        ModelUse("sampler", sources.start, "sampler", samples, is_always_synced=True),
+        ModelUse("sampler", sources.start, "sampler", samples, is_always_synced=True, held=held),
         replace(policy, ema_decay=settings.ema_decay, keeps_best=settings.keep == "best"),
-        *_reward_models(sources, samples),
+        *reward_models,
     ]
-    if not settings.lora.rank:  # otherwise the policy with its adapters off is the reference
+    # With its adapters off, a LoRA policy is its own reference.
+    if needs_reference and not settings.lora.rank:
         uses.append(ModelUse("reference", sources.start, "policy", samples))
     if settings.needs.teacher:
         uses.append(ModelUse("teacher", teacher_of(params), "policy", samples))
@@ -88,7 +94,8 @@ def rollout(params: Params, sources: Sources) -> list[ModelUse]:
         return []
     prompts = sources.at_most("prompts", "train", params.rollout.prompts)
     samples = Work("prompts", prompts, params.rollout.samples_per_prompt, params.rollout.max_new_tokens)
-    return [ModelUse("sampler", sources.parent, "sampler", samples), *_reward_models(sources, samples)]
+    sampler = ModelUse("sampler", sources.parent, "sampler", samples, held=driver_memory.pairs(prompts))
+    return [sampler, *_reward_models(sources, samples)]
 
 
 def _single_answers(params: Params, sources: Sources, pairs: Work) -> Work:
@@ -109,7 +116,7 @@ def dpo(params: Params, sources: Sources) -> list[ModelUse]:
     else:
         step = Work("prompts", min(settings.batch_size, params.rollout.prompts), answers, params.rollout.max_new_tokens)
     step = _single_answers(params, sources, step) if needs.unpaired else step
-    uses = [ModelUse("policy", sources.parent, "policy", step, (step,), settings)]
+    uses = [ModelUse("policy", sources.parent, "policy", step, (replace(step, stays_whole=True),), settings)]
     reference = sources.parent if params.rounds.reference == "previous" else sources.sft
     # With its adapters off, a LoRA policy is exactly the model that it started from.
     if needs.reference and not (settings.lora.rank and reference == sources.parent):
@@ -121,7 +128,8 @@ def ask(params: Params, sources: Sources) -> list[ModelUse]:
     request = read_request(sources.root)
     prompts = sources.at_most("prompts", "train", request.prompts)
     samples = Work("prompts", prompts, params.feedback.samples_per_prompt, params.rollout.max_new_tokens)
-    sampler = ModelUse("sampler", ModelSource(request.model, request.model), "sampler", samples)
+    held = driver_memory.texts("feedback.pairs", prompts * samples.answers)
+    sampler = ModelUse("sampler", ModelSource(request.model, request.model), "sampler", samples, held=held)
     return [sampler, *(_reward_models(sources, samples) if request.is_scored else ())]
 
 
@@ -131,8 +139,10 @@ def _evaluation(
     settings = params.evaluate
     prompts = sources.at_most("prompts", "held_out", settings.prompts)
     samples = Work(data, prompts, settings.samples_per_prompt, settings.max_new_tokens or new_tokens)
+    # The SFT model, the new one and a champion answer.
+    held = driver_memory.texts("evaluate.prompts", 3 * prompts * samples.answers)
     uses = [
-        ModelUse("sampler", sources.sft, "sampler", samples),
+        ModelUse("sampler", sources.sft, "sampler", samples, held=held),
         ModelUse("policy", sources.output(trained, sources.sft), "policy", samples),
         ModelUse("reference", sources.sft, "policy", samples),
         *_reward_models(sources, samples),

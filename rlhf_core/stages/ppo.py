@@ -6,9 +6,11 @@ from dataclasses import asdict
 
 from ..algorithms.advantages import adapted_kl_coef
 from ..datasets.chat import Renderer, load_tokenizer
+from ..diagnostics import throughput
 from ..diagnostics.collapse import Watch
 from ..diagnostics.training import require_finite
-from ..planner.pools import pool_of
+from ..planner.pools import pool_of, pool_sizes
+from ..planner.uses import role_of
 from ..runtime import stops
 from ..storage.samples import TRAINING, VALIDATION, sample_log
 from .best_step import BestStep, best_step
@@ -72,7 +74,13 @@ class Trainer:
         self.source.in_flight.advance(done)
         self.context.checkpoints.offer(done, asdict(self.state), self.learners, is_last=done == self.ppo.steps)
 
-    def end_step(self, row: dict[str, float], began: float) -> None:
+    def speed(self, tokens: int, seconds: float) -> dict[str, float]:
+        """Measure the policy's updates, and the whole step over all of the stage's devices."""
+        devices = sum(pool_sizes(self.context.cluster, map(role_of, self.remotes)).values())
+        speed = throughput.learning_speed(self.policy.take_effort())
+        return speed | {"step_tokens_per_device_second": tokens / seconds / devices}
+
+    def end_step(self, row: dict[str, float], tokens: int, began: float) -> None:
         """Check a step's statistics, update what follows from them, and report them."""
         context, ppo = self.context, self.ppo
         require_finite(int(row["step"]), row, context.precision)
@@ -86,9 +94,11 @@ class Trainer:
         self.state.history.append(row)
         waits = self.source.take_waits()
         self.state.waits = {name: self.state.waits.get(name, 0) + seconds for name, seconds in waits.items()}
-        context.report.emit("step", values=row | waits)
-        pace = ppo.rollout_batch_size / (time.monotonic() - began)
-        context.report.advance(1, {**{name: row[name] for name in SHOWN if name in row}, "answers/s": pace})
+        seconds = time.monotonic() - began
+        speed = self.speed(tokens, seconds)
+        context.report.emit("step", values=row | waits | speed)
+        shown = {name: row[name] for name in SHOWN if name in row}
+        context.report.advance(1, shown | {"answers/s": ppo.rollout_batch_size / seconds} | throughput.shown(speed))
         for alarm in self.watch.alarms(self.state.history):
             if alarm.sign not in self.state.alarms:
                 self.state.alarms[alarm.sign] = {"began": alarm.began, "text": alarm.text}
@@ -98,9 +108,10 @@ class Trainer:
         began = time.monotonic()
         experience, row, answers = self.learner.collect(step, self.source.take(step), self.state)
         self.samples.write(TRAINING, step + 1, answers, self.room_for_samples)
+        tokens = sum(len(group.prompt) + len(answer) for group in experience.groups for answer in group.answers)
         with stops.deferred():
             row |= self.learner.learn(step, experience, self.state)
-            self.end_step({"step": step + 1, "learning_rate": learning_rate(self.ppo, step), **row}, began)
+            self.end_step({"step": step + 1, "learning_rate": learning_rate(self.ppo, step), **row}, tokens, began)
             self.offer_checkpoint()
 
     def validate(self, done: int) -> None:
@@ -176,7 +187,10 @@ def run(context: Context) -> None:
         return
     ppo = context.params.ppo
     if ppo.kl_coef and ppo.kl_penalty is None and not ppo.needs.kl_penalty:
-        context.report.note(f"{ppo.algorithm} has no KL penalty. ppo.kl_penalty=true adds one, weighed by ppo.kl_coef.")
+        context.report.note(
+            f"{ppo.algorithm} has no KL penalty. ppo.kl_penalty=true adds one, weighed by ppo.kl_coef, and "
+            "ppo.report_kl=true only measures the KL."
+        )
     trainer = Trainer(context)
     for note in _limits(context, trainer.remotes["sampler"].engine):
         context.report.note(note)

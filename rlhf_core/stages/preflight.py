@@ -17,7 +17,7 @@ from ..rewards.heads import has_score_head, inspect_reward_model
 from ..rewards.sources import kind_of
 from ..rounds.history import NEW_LINE
 from ..storage.lineage import record_id
-from ..workers.remote import sampler_engine
+from ..workers.remote_sampler import sampler_engine
 from .answering import check_environment
 from .context import open_data
 from .episodes import TrialAnswers, varied_prompts

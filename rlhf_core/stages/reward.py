@@ -15,6 +15,7 @@ from ..models.files import ModelSource, find_model, load_config
 from ..rewards.heads import convert, inspect_reward_model
 from ..rewards.sources import kind_of
 from ..rewards.totals import totals
+from ..workers.sampler import with_text
 from ..workers.specs import Example, Task
 from .context import Context
 from .fitting import fit, in_chunks, infer_all, shuffled, summary
@@ -68,7 +69,7 @@ def _adopt(context: Context, source: str, renderer: Renderer) -> None:
         scores = []
         for chunk in in_chunks(context, "evaluating", "rows", len(records), INFERENCE_CHUNK):
             part = records[chunk.start : chunk.stop]
-            pairs = [[Trajectory(ids, []) for ids in record.group.answers] for record in part]
+            pairs = [[with_text(Trajectory.of(ids, []), renderer) for ids in row.group.answers] for row in part]
             scores.append(totals(scorers.score(remotes, part, pairs).result()))
         metrics |= _accuracy(context, np.concatenate(scores).reshape(-1, 2))
     context.write_record(REWARD_MODEL, given=source)

@@ -8,15 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..algorithms.advantages import Moments, overlong, token_rewards
+from ..algorithms.advantages import Moments, overlong
 from ..algorithms.rl_objectives import estimate_advantages
-from ..algorithms.selection import rl_function
+from ..algorithms.selection import rl_function, rl_needs_reference
+from ..cluster.group import Pending
 from ..datasets.chat import Renderer
+from ..modeling.groups import Group
 from ..rewards.totals import totals, with_neutral_scores
 from ..storage.samples import Answer
+from ..workers.specs import AnswerOutput
 from .answers import answer_statistics, describe_all, reward_statistics, sameness
 from .context import Context
-from .experience import Experience, padded, per_token
+from .experience import Experience, PerToken, padded, per_token
 from .rollout_source import Draw
 from .sampling import as_groups, prove_sync
 from .scoring import Scorers
@@ -39,11 +42,25 @@ class State:
     waits: dict[str, float] = field(default_factory=dict)
 
 
+def _total(rows: PerToken) -> float:
+    return sum(float(row.sum(dtype=np.float64)) for row in rows)
+
+
+def _token_statistics(experience: Experience, is_stale: bool) -> dict[str, float]:
+    """Measure the entropy and, with a reference, the KL. Both are those of the policy that drew the answers."""
+    log_prob = _total(experience.sampled_log_probs if is_stale else experience.old_log_probs)
+    statistics = {}
+    if experience.reference_log_probs is not None:
+        statistics["kl"] = (log_prob - _total(experience.reference_log_probs)) / len(experience.lengths)
+    return statistics | {"kl_coef": experience.kl_coef, "entropy": -log_prob / sum(experience.lengths)}
+
+
 class Learner:
     def __init__(self, context: Context, remotes: Mapping[str, Any], renderer: Renderer, rewards: Scorers) -> None:
         self.context, self.ppo = context, context.params.ppo
         self.remotes, self.renderer, self.rewards = remotes, renderer, rewards
         self.advantage = rl_function(context.root, self.ppo, "advantage")
+        self.needs_reference = rl_needs_reference(context.root, self.ppo)
         self.policy = remotes["policy"]
         self.policy_updates = PolicyUpdates(context, self.policy)
         self.critic_updates = CriticUpdates(context, remotes["critic"], self.policy) if "critic" in remotes else None
@@ -70,6 +87,14 @@ class Learner:
         shaped[torch.tensor([each.has_failed for each in samples])] = torch.nan
         return torch.tensor(with_neutral_scores(shaped.numpy(), self.ppo.samples), dtype=torch.float32)
 
+    def _reference_pass(self, groups: list[Group]) -> Pending[list[list[AnswerOutput]]] | None:
+        """Start the pass for the first policy's log-probs, if anything reads them."""
+        if not self.needs_reference:
+            return None
+        if "reference" in self.remotes:
+            return self.remotes["reference"].infer(groups, self.ppo.temperature)
+        return self.policy.infer(groups, self.ppo.temperature, without_adapters=True)
+
     def collect(self, step: int, drawn: Draw, state: State) -> tuple[Experience, dict[str, float], list[Answer]]:
         """Have every model read the step's answers. Returns what the losses need, statistics, and a row for each."""
         ppo, records, samples = self.ppo, drawn.records, drawn.samples
@@ -78,8 +103,7 @@ class Learner:
         self.context.report.emit("activity", name="scoring")
         by_policy = self.policy_updates.old_log_probs(step, groups)
         by_critic = self.critic_updates.values(step, groups) if self.critic_updates else None
-        reference = self.remotes.get("reference", self.policy)
-        by_reference = reference.infer(groups, ppo.temperature, without_adapters=reference is self.policy)
+        by_reference = self._reference_pass(groups)
         by_teacher = self.remotes["teacher"].infer(groups, ppo.temperature) if "teacher" in self.remotes else None
         rewards = drawn.rewards.result()
         if by_teacher:
@@ -90,55 +114,47 @@ class Learner:
         gap = drawn.gap
         if gap is None:
             gap = prove_sync(self.context, samples, by_policy.result()) if by_policy else 0.0
-        sampled_log_probs = padded([sample.log_probs for group in samples for sample in group])
-        old_log_probs = per_token(by_policy.result()) if by_policy else sampled_log_probs
-        reference_log_probs = per_token(by_reference.result())
-        kl = old_log_probs - reference_log_probs
-        lengths = torch.tensor([answer["length"] for answer in answers])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        sampled_log_probs = [sample.log_probs for group in samples for sample in group]
         scores = torch.tensor(with_neutral_scores(totals(rewards), ppo.samples), dtype=torch.float32)
         shaped = self._shaped(state, scores, answers, drawn)
         experience = Experience(
             groups=groups,
-            mask=mask,
             sampled_log_probs=sampled_log_probs,
-            old_log_probs=old_log_probs,
-            reference_log_probs=reference_log_probs,
+            old_log_probs=per_token(by_policy.result()) if by_policy else sampled_log_probs,
             rewards=shaped,
-            token_rewards=token_rewards(shaped, kl, mask, state.kl_coef),
-            values=by_critic.result() if by_critic else None,
+            kl_coef=state.kl_coef,
+            reference_log_probs=per_token(by_reference.result()) if by_reference else None,
             teacher_log_probs=per_token(by_teacher.result()) if by_teacher else None,
+            values=by_critic.result() if by_critic else None,
         )
-        # KL and entropy are means over samples, so they are those of the policy that drew them.
-        drawn_with = sampled_log_probs if ppo.max_staleness else old_log_probs
         statistics = {
             **reward_statistics(drawn.first_rewards or rewards, ppo.samples),
             **({"batches": drawn.batches} if ppo.part("max_resamples") else {}),
             "shaped_reward": float(shaped.mean()),
             **answer_statistics(answers),
             "sameness": sameness(samples),
-            "kl": float((drawn_with - reference_log_probs).sum(1).mean()),
-            "kl_coef": state.kl_coef,
-            "entropy": float(-drawn_with.sum() / lengths.sum()),
+            **_token_statistics(experience, is_stale=ppo.max_staleness > 0),
             "sampler_gap": gap,
             "staleness": step - float(np.mean([each.version for own in samples for each in own])),
         }
         return experience, statistics, answers
 
+    def _advantages(self, experience: Experience, values: PerToken | None) -> Tensor:
+        """Call the advantage function. Only what it reads is padded for it."""
+        available = {
+            "values": values,
+            "old_log_probs": experience.old_log_probs,
+            "teacher_log_probs": experience.teacher_log_probs,
+        }
+        read = {name: padded(rows) for name, rows in available.items() if rows and self.advantage.may_read(name)}
+        token_rewards = experience.token_rewards if self.advantage.takes("token_rewards") else None
+        return estimate_advantages(self.advantage, self.ppo, experience.rewards, token_rewards, experience.mask, **read)
+
     def learn(self, step: int, experience: Experience, state: State) -> dict[str, float]:
         """Update the critic and the policy. Returns the means of their statistics."""
         self.context.report.emit("activity", name="learning")
         values, updates = self.critic_updates.start(step, experience) if self.critic_updates else (None, [])
-        advantages = estimate_advantages(
-            self.advantage,
-            self.ppo,
-            experience.rewards,
-            experience.token_rewards,
-            experience.mask,
-            values=values,
-            old_log_probs=experience.old_log_probs,
-            teacher_log_probs=experience.teacher_log_probs,
-        )
+        advantages = self._advantages(experience, values)
         if step == 0 and not advantages.any() and experience.rewards.std() > 0:
             self.context.report.warn(
                 "Every advantage is 0, so the reward teaches nothing. Check that the rewards differ and, if the "

@@ -8,11 +8,12 @@ from ..config.params import ROLLOUT_PAIRS
 from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import write_prepared
 from ..errors import InputError, RunError
-from ..modeling.groups import Group, Sampling
+from ..modeling.groups import Group
 from ..rewards.totals import totals
 from ..rounds.prompts import PROMPTS_FILE, fresh_rows, identity, used_prompts
+from .answering import Answering
 from .context import Context
-from .sampling import as_groups, requests_for
+from .sampling import requests_for
 from .scoring import training_rewards
 
 #: Keeps this stage's random numbers apart from the others'.
@@ -35,7 +36,7 @@ def run(context: Context) -> None:
     renderer = Renderer(load_tokenizer(parent))
     rewards = training_rewards(context, renderer)
     remotes = context.start(**rewards.specs)
-    sampling = Sampling(settings.max_new_tokens, settings.temperature, renderer.stop_ids)
+    answering = Answering(context, renderer, settings.max_new_tokens, settings.temperature)
 
     # One entry per prompt: its best and worst answers, and the scores of all.
     batches, ranked = context.checkpoints.restore({})
@@ -46,13 +47,12 @@ def run(context: Context) -> None:
         requests = requests_for(
             part, len(ranked), settings.samples_per_prompt, params.seed, STREAM, context.round.number
         )
-        samples = remotes["sampler"].generate(requests, sampling)
-        groups = as_groups(part, samples)
+        samples = answering(remotes["sampler"], requests)
         # Unscored answers are masked, so that they are neither the best nor the worst.
         scores = np.ma.masked_invalid(totals(rewards.score(remotes, part, samples).result()).reshape(len(part), -1))
         new = [
-            {"pair": [group.answers[row.argmax()], group.answers[row.argmin()]], "scores": row.tolist()}
-            for group, row in zip(groups, scores, strict=True)
+            {"pair": [drawn[row.argmax()].tokens.tolist(), drawn[row.argmin()].tokens.tolist()], "scores": row.tolist()}
+            for drawn, row in zip(samples, scores, strict=True)
         ]
         ranked = ranked + new
         context.report.advance(len(part), {"reward": float(scores.mean())} if scores.count() else {})

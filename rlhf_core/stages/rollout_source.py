@@ -64,12 +64,12 @@ class RolloutSource:
         self.context, self.ppo, self.remotes, self.rewards = context, context.params.ppo, remotes, rewards
         self.sampler, self.policy = remotes["sampler"], remotes["policy"]
         self.prompts = context.training_data("prompts")
-        self.answering = Answering(context, Sampling(self.ppo.max_new_tokens, self.ppo.temperature, renderer.stop_ids))
+        self.answering = Answering(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
         self.count = self.ppo.rollout_batch_size // self.ppo.samples
         self.most_batches = 1 + self.ppo.part("max_resamples")
         # Each round whose candidate this is draws other prompts and answers.
         self.seed = (context.params.seed, PROMPTS, *map(int, read_pin(context.root, PPO_ROUND)[:1]))
-        self.in_flight = InFlight(self.ppo.max_staleness)
+        self.in_flight = InFlight(self.ppo.max_staleness, renderer)
         #: The first batch of each step that has been started and not yet taken.
         self._ahead: dict[int, _Batch] = {}
         #: The step whose weights the sampler holds. It drops them if it sleeps while a reward model scores.

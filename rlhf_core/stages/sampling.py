@@ -27,9 +27,14 @@ def _as_group(record: Record, drawn: Sequence[Trajectory]) -> Group:
     shared = list(os.path.commonprefix(prompts))  # noqa: RUF071 (of lists)
     if not shared:
         raise RunError("Two episodes of one prompt begin with different roles, so they cannot be compared.")
-    pairs = [(prompt[len(shared) :], each) for prompt, each in zip(prompts, drawn, strict=True)]
-    masks = [[False] * len(rest) + each.mask for rest, each in pairs]
-    return Group(shared, [rest + each.tokens for rest, each in pairs], None if all(map(all, masks)) else masks)
+    rests = [prompt[len(shared) :] for prompt in prompts]
+    if not any(rests) and all(each.trained is None for each in drawn):
+        return Group(shared, [each.tokens for each in drawn])
+    answers, masks = [], []
+    for rest, each in zip(rests, drawn, strict=True):
+        answers.append(np.concatenate([np.array(rest, dtype=np.int32), each.tokens]))
+        masks.append(np.concatenate([np.zeros(len(rest), dtype=bool), each.mask]))
+    return Group(shared, answers, masks)
 
 
 def as_groups(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]) -> list[Group]:
@@ -38,9 +43,10 @@ def as_groups(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]
 
 def log_prob_gap(samples: Sequence[Sequence[Trajectory]], outputs: Sequence[Sequence[AnswerOutput]]) -> float:
     """The mean gap between the sampler's log-probs and the policy's for the same tokens."""
-    theirs = np.concatenate([sample.log_probs for drawn in samples for sample in drawn])
-    ours = np.concatenate([output.tokens for group in outputs for output in group])
-    return float(np.abs(theirs - ours).mean())
+    theirs = [sample.log_probs for drawn in samples for sample in drawn]
+    ours = [output.tokens for group in outputs for output in group]
+    gaps = [float(np.abs(one - other).sum()) for one, other in zip(theirs, ours, strict=True)]
+    return sum(gaps) / sum(map(len, ours))
 
 
 def prove_sync(

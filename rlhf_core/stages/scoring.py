@@ -63,8 +63,8 @@ class ModelScorer:
             layout = context.cluster.roles.reward.layout()
             self.spec = ClassifierSpec(context.share(folder), layout, label_index(model, label, name))
 
-    def _retokenised(self, record: Record, group: Group) -> Group:
-        answers = [[{"role": "assistant", "content": self.policy.decode(ids)}] for ids in group.answers]
+    def _retokenised(self, record: Record, texts: Sequence[str]) -> Group:
+        answers = [[{"role": "assistant", "content": text}] for text in texts]
         if self.reads_terminator:
             prompt = record.prompt
             if not self.renderer.is_chat and len(prompt) > 1:
@@ -80,13 +80,18 @@ class ModelScorer:
         shared = next((at for at in range(shortest) if len({row[at] for row in rows}) > 1), shortest)
         return Group(rows[0][:shared], [row[shared:] for row in rows])
 
-    def _tokens(self, record: Record, group: Group) -> Group:
+    def _terminated(self, ids: np.ndarray) -> np.ndarray:
+        """Give an answer that was cut off the terminator too, since that is where the model learnt to score."""
+        if int(ids[-1]) in self.policy.stop_ids:
+            return ids
+        return np.append(ids, np.int32(self.policy.terminator))
+
+    def _tokens(self, scorable: Scorable) -> Group:
+        group: Group
         if self.shares_tokens and self.reads_terminator:
-            # An answer that was cut off gets the terminator too, since that is where the model learnt to score.
-            ends = [[] if ids[-1] in self.policy.stop_ids else [self.policy.terminator] for ids in group.answers]
-            group = Group(group.prompt, [ids + end for ids, end in zip(group.answers, ends, strict=True)])
+            group = Group(scorable.group.prompt, [self._terminated(ids) for ids in scorable.group.answers])
         else:
-            group = self._retokenised(record, group)
+            group = self._retokenised(scorable.for_models, scorable.texts)
         text_config = self.config.get_text_config()
         limit = getattr(text_config, "max_position_embeddings", None)
         if limit is None or getattr(text_config, "rope_parameters", None):
@@ -99,11 +104,10 @@ class ModelScorer:
         return "\n\n".join(message["content"] for message in record.prompt)
 
     def score(self, remotes: Mapping[str, Any], answers: Sequence[Scorable]) -> Scores:
-        pairs = [(each.for_models, each.group) for each in answers]
         if self.is_decoder:
-            outputs = remotes[self.name].infer([self._tokens(record, group) for record, group in pairs])
+            outputs = remotes[self.name].infer([self._tokens(each) for each in answers])
             return outputs.then(lambda result: [output.score for group in result for output in group])
-        texts = [(self._transcript(r), self.policy.decode(ids)) for r, group in pairs for ids in group.answers]
+        texts = [(self._transcript(each.for_models), text) for each in answers for text in each.texts]
         # A base model continues its prompt, so the two are one text.
         return remotes[self.name].score(texts if self.policy.is_chat else [("".join(text),) for text in texts])
 

@@ -17,7 +17,7 @@ from ..modeling.groups import Group
 from ..workers.remote import RemoteModel
 from ..workers.specs import AnswerOutput, Example, Task
 from .context import Context
-from .experience import Experience, per_token
+from .experience import Experience, PerToken, padded, per_token
 from .extending import learning_rate
 from .fitting import endless_slice, shuffled
 
@@ -75,12 +75,11 @@ class PolicyUpdates:
         ppo = self.ppo
         if step < ppo.critic_warmup_steps:
             return []
-        given = {
-            "old_log_probs": experience.old_log_probs,
-            "sampled_log_probs": experience.sampled_log_probs,
-            "reference_log_probs": experience.reference_log_probs,
-            "advantages": advantages,
-        }
+        given = {"sampled_log_probs": experience.sampled_log_probs, "advantages": experience.unpadded(advantages)}
+        if not updates_once(ppo, step):
+            given["old_log_probs"] = experience.old_log_probs
+        if experience.reference_log_probs is not None:
+            given["reference_log_probs"] = experience.reference_log_probs
         rate = learning_rate(ppo, step)
         parts = minibatches(self.context, step, len(experience.groups))
         updates = []
@@ -99,28 +98,28 @@ class CriticUpdates:
         self.context, self.ppo, self.critic = context, context.params.ppo, critic
         self.takes_turns = critic.ranks.pool == policy.ranks.pool
 
-    def values(self, step: int, groups: list[Group]) -> Pending[Tensor] | None:
+    def values(self, step: int, groups: list[Group]) -> Pending[PerToken] | None:
         """Start the pass for the values, unless the update will give them.
 
         The policy's update then waits for the critic's, which costs nothing only where the two take turns anyway.
         """
         return None if updates_once(self.ppo, step) and self.takes_turns else self.critic.infer(groups).then(per_token)
 
-    def start(self, step: int, experience: Experience) -> tuple[Tensor, Updates]:
+    def start(self, step: int, experience: Experience) -> tuple[PerToken, Updates]:
         """Start the step's updates. Also returns the values from before them."""
         ppo = self.ppo
         rate = ppo.critic_learning_rate * rate_factor(ppo, step, ppo.steps)
         if experience.values is None:
             everything = range(len(experience.groups))
             regression = ValueRegression(experience.tokens(everything), ppo.value_clip)
-            examples = experience.examples(everything, token_rewards=experience.token_rewards)
+            examples = experience.examples(everything, token_rewards=experience.unpadded(experience.token_rewards))
             task = Task(OnPolicyValueRegression(regression, ppo.gamma, ppo.lam), examples)
             statistics, outputs = self.critic.step_with_outputs(task, rate)
             return per_token(outputs), [Pending(lambda: _as_critics(statistics))]
-        _, returns = gae(experience.token_rewards, experience.values, ppo.gamma, ppo.lam)
+        _, returns = gae(experience.token_rewards, padded(experience.values), ppo.gamma, ppo.lam)
         updates = []
         for part in minibatches(self.context, step, len(experience.groups)):
-            examples = experience.examples(part, old_values=experience.values, returns=returns)
+            examples = experience.examples(part, old_values=experience.values, returns=experience.unpadded(returns))
             task = Task(ValueRegression(experience.tokens(part), ppo.value_clip), examples)
             updates.append(self.critic.step([task], rate).then(_as_critics))
         return experience.values, updates

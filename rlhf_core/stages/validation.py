@@ -8,7 +8,6 @@ import numpy as np
 from ..datasets.chat import Renderer
 from ..datasets.prepared import PreparedSplit
 from ..errors import InputError, RunError
-from ..modeling.groups import Sampling
 from ..rewards.totals import Reward, part_means
 from ..rounds.prompts import validation_prompts
 from ..storage.samples import Answer
@@ -26,7 +25,7 @@ STREAM = 6
 class Validation:
     def __init__(self, context: Context, renderer: Renderer, rewards: Scorers) -> None:
         self.context, self.ppo, self.renderer, self.rewards = context, context.params.ppo, renderer, rewards
-        self.answering = Answering(context, Sampling(self.ppo.max_new_tokens, self.ppo.temperature, renderer.stop_ids))
+        self.answering = Answering(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
         held_out = PreparedSplit(context.root / "data/prepared/prompts", "held_out")
         count = min(len(held_out), self.ppo.validation_prompts) if self.ppo.validate_every else 0
         self.records = validation_prompts(context.root, count)

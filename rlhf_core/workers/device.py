@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ import torch
 import torch.distributed as dist
 
 from ..modeling.cpu import library
+from ..runtime import patches
+from ..runtime.environment import allocator_variable
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -37,6 +40,11 @@ def current() -> torch.device:
 
 def is_gpu() -> bool:
     return current().type == "cuda"
+
+
+def name() -> str:
+    """The GPU's name, as its driver gives it, or `cpu`."""
+    return torch.cuda.get_device_name() if is_gpu() else "cpu"
 
 
 def set_up(threads: int) -> str:
@@ -84,6 +92,34 @@ def release_memory() -> None:
         torch.cuda.reset_peak_memory_stats()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+@contextmanager
+def keeping_stream() -> Iterator[None]:
+    """Make the CUDA stream that is current before the block the current one after it."""
+    stream = torch.cuda.current_stream()
+    try:
+        yield
+    finally:
+        torch.cuda.set_stream(stream)
+
+
+@contextmanager
+def shareable_allocations() -> Iterator[None]:
+    """Turn the allocator's expandable segments off inside the block.
+
+    Another process can open such memory only through `pidfd_getfd`, which containers deny.
+    """
+    settings = os.environ.get(allocator_variable(), "")
+    without = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    if without == settings:
+        yield
+        return
+    patches.set_allocator_settings(without)
+    try:
+        yield
+    finally:
+        patches.set_allocator_settings(settings)
 
 
 def _tune_allocator(options: Mapping[int, int]) -> None:

@@ -102,9 +102,12 @@ def start_engine(network: nn.Module, spec: ModelSpec, precision: str) -> Any:
     config = deepspeed_config(spec, precision, device.is_gpu(), parameters, largest_layer(network))
     with patches.half_precision_optimizer(PiecewiseOptimizer):
         engine = deepspeed.initialize(model=network, optimizer=optimizer, config=config)[0]
+    uses_pieces = optimizer and precision != "fp32" and spec.layout.zero_stage == 0
+    if uses_pieces and not isinstance(engine.optimizer, PiecewiseOptimizer):
+        raise patches.unsupported(f"DeepSpeed takes 16-bit steps with {type(engine.optimizer).__name__}")
     if torch.distributed.get_world_size() == 1 and spec.layout.zero_stage == 0:
-        engine.enable_backward_allreduce = False
-    if spec.layout.zero_stage == 2 and spec.layout.offload:
+        patches.replace(engine, "enable_backward_allreduce", False)
+    if optimizer and spec.layout.zero_stage == 2 and spec.layout.offload:
         patches.sum_offloaded_in_fp32(engine.optimizer)
     if precision == "fp16":
         patches.set_loss_scale(engine, 2.0**LOSS_SCALE_POWER)
@@ -112,14 +115,15 @@ def start_engine(network: nn.Module, spec: ModelSpec, precision: str) -> Any:
 
 
 def backward(engine: Any, loss: torch.Tensor) -> None:
-    """Run the backward pass, making up for DeepSpeed's scaling.
-
-    Without ZeRO, DeepSpeed divides fp16's gradients by the loss scale but never multiplies the loss by it.
-    """
-    needs_scaling = engine.fp16_enabled() and not engine.zero_optimization()
-    scale = engine.optimizer.loss_scale_config.cur_scale if needs_scaling else 1
+    """Run the backward pass, making up for DeepSpeed's scaling."""
     # DeepSpeed averages gradients over ranks, and ours are shares that have to add up.
-    engine.backward(loss * (scale * torch.distributed.get_world_size()))
+    loss = loss * torch.distributed.get_world_size()
+    if engine.fp16_enabled() and not engine.zero_optimization():
+        loss = loss * engine.optimizer.loss_scale_config.cur_scale
+        with patches.expecting_no_loss_scale(loss):
+            engine.backward(loss)
+    else:
+        engine.backward(loss)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One rank of a policy, critic, reference or reward model. With optimiser settings it learns, under DeepSpeed."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -9,8 +10,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..diagnostics.throughput import Effort
 from ..errors import InputError
 from ..modeling.cpu import fused_layers
+from ..modeling.flops import FlopCounter
 from ..modeling.groups import Group
 from ..modeling.layout_check import choose_layout
 from ..modeling.lora import adapters_off, add_adapters
@@ -65,7 +68,7 @@ class ModelWorker:
         if device.has_kernels(precision):
             fused_layers.use_in(self.network)
         if spec.optimisation and spec.layout.gradient_checkpointing:
-            self.network.recompute_activations()
+            self.network.recompute_activations(spec.layout.offload_activations)
         beat("building the optimiser")
         self.engine: Any = start_engine(self.network, spec, precision) if uses_engine else self.network.to(self.device)
         for buffer in self.network.buffers():
@@ -75,6 +78,8 @@ class ModelWorker:
             from .training_state import TrainingState
 
             self.state = TrainingState(self.engine, spec.ema_decay)
+            self.flops = FlopCounter(model)
+        self.effort = Effort(device.name() if device.is_gpu() and precision != "fp32" else None)
         self.has_stepped = False
         self.sender: senders.Sender | None = None
         self.kept_outputs: list[list[AnswerOutput]] = []
@@ -139,7 +144,7 @@ class ModelWorker:
                 outputs += _by_answer(part, batch, self.engine(batch, temperature))
         return outputs
 
-    def _backward(self, task: Task, run: range, groups_in_step: int) -> dict[str, torch.Tensor]:
+    def _backward(self, task: Task, run: range, answers_in_step: int) -> dict[str, torch.Tensor]:
         assert self.spec.optimisation
         examples = [task.examples[i] for i in run]
         groups = [example.group for example in examples]
@@ -157,26 +162,39 @@ class ModelWorker:
             }
             loss, shares = task.objective(output, batch, given)
         if output.balance is not None:
-            shares["balance"] = output.balance.sum() * bool(examples) / groups_in_step
+            shares["balance"] = output.balance.sum() * bool(examples) / answers_in_step
             loss = loss + self.spec.optimisation.balance_coef * shares["balance"]
         with timed("backward", device.finish_work):
             backward(self.engine, loss)
         return shares
 
-    def step(self, tasks: Sequence[Task], rate: float, groups_in_step: int) -> dict[str, float]:
+    def step(self, tasks: Sequence[Task], rate: float, answers_in_step: int) -> dict[str, float]:
         """One optimiser step. Returns this rank's share of each statistic."""
         self._wake()
+        began = time.monotonic()
         totals: Counter[str] = Counter()
         runs = [self._micro_batches([example.group for example in task.examples], in_step=True) for task in tasks]
         passes = [(task, run) for task, own in zip(tasks, runs, strict=True) for run in own]
         with summing_in_fp32(self.engine, len(passes)):
             for task, run in _with_beats(passes):
-                totals.update({name: x.item() for name, x in self._backward(task, run, groups_in_step).items()})
+                totals.update({name: x.item() for name, x in self._backward(task, run, answers_in_step).items()})
         with timed("optimiser", device.finish_work):
             norm = self._optimise(rate)
+        self._count_effort(tasks, time.monotonic() - began)
         if dist.get_rank() != 0:
             return dict(totals)
         return {**totals, "skipped": 1} if norm is None else {**totals, "skipped": 0, "grad_norm": norm}
+
+    def _count_effort(self, tasks: Sequence[Task], seconds: float) -> None:
+        groups = [example.group for task in tasks for example in task.examples]
+        self.effort.tokens += sum(len(group.prompt) + len(answer) for group in groups for answer in group.answers)
+        self.effort.flops += self.flops.count(groups)
+        self.effort.seconds += seconds
+
+    def take_effort(self) -> Effort:
+        effort = self.effort
+        self.effort = Effort(effort.gpu)
+        return effort
 
     def take_outputs(self) -> list[list[AnswerOutput]]:
         outputs, self.kept_outputs = self.kept_outputs, []

@@ -1,56 +1,36 @@
 """The driver's side of the workers: it starts them, divides work among ranks and puts the results together."""
 
-import heapq
+import itertools
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
-from ..cluster.group import Pending, WorkerGroup, joined
-from ..cluster.peers import Peers
+from ..cluster.group import Pending, WorkerGroup
 from ..cluster.worker_set import WorkerSet
-from ..config.cluster import SamplerRole
-from ..environments.episode import EnvironmentSpec
-from ..errors import InputError
-from ..modeling.groups import Group, Request, Sampling, Trajectory
+from ..diagnostics.throughput import Effort
+from ..modeling.groups import Group
 from ..models.adapters import Base
 from ..planner.uses import role_of
 from ..runtime.events import Reporter
 from ..runtime.threads import side_by_side
 from ..storage.chunks import DamagedError, index_format_1
 from ..storage.store import TRANSFERS, Store
+from .dealing import Piece, balance, deal, regroup
+from .remote_sampler import RemoteSampler, sampler_engine
 from .specs import AnswerOutput, ClassifierSpec, ModelSpec, SamplerSpec, Task
-from .sync.link import Link
 
-T = TypeVar("T")
 Spec = ModelSpec | ClassifierSpec | SamplerSpec
 
 _DEVICE = f"{__package__}.device"
+#: How the workers of a group find each other. A classifier's have no need to.
+_JOIN: dict[type, str] = {ModelSpec: f"{_DEVICE}:join_group", SamplerSpec: f"{__package__}.shared_queue:join_engines"}
 
 
-def balance(costs: Sequence[int], ranks: int) -> list[list[int]]:
-    """Divide items among ranks so that their costs add up about equally. Returns each rank's indices."""
-    loads = [(0, rank) for rank in range(ranks)]
-    shards: list[list[int]] = [[] for _ in range(ranks)]
-    for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
-        load, rank = heapq.heappop(loads)
-        shards[rank].append(index)
-        heapq.heappush(loads, (load + costs[index], rank))
-    return [sorted(shard) for shard in shards]
-
-
-def _in_order(shards: list[list[int]], results: list[list[T]]) -> list[T]:
-    placed = {i: x for shard, result in zip(shards, results, strict=True) for i, x in zip(shard, result, strict=True)}
-    return [placed[index] for index in range(len(placed))]
-
-
-def _map(ranks: WorkerGroup, method: str, items: Sequence[T], cost: Callable[[T], int], *args: Any) -> Pending[Any]:
-    """Call `method` with each rank's share of the items. The results come back in the items' order."""
-    shards = balance([cost(item) for item in items], len(ranks))
-    pending = ranks.each(method, [([items[i] for i in shard], *args) for shard in shards])
-    return pending.then(lambda results: _in_order(shards, results))
+def _by_group(shards: list[list[Piece]], results: list[list[list[AnswerOutput]]]) -> list[list[AnswerOutput]]:
+    """Put each rank's outputs for its pieces together, by group."""
+    return regroup(list(itertools.chain(*shards)), list(itertools.chain(*results)))
 
 
 def _added(shares: list[dict[str, float]]) -> dict[str, float]:
@@ -63,6 +43,8 @@ def _added(shares: list[dict[str, float]]) -> dict[str, float]:
 class RemoteModel:
     def __init__(self, ranks: WorkerGroup, spec: ModelSpec, precision: str) -> None:
         self.ranks, self.spec, self.precision = ranks, spec, precision
+        #: Whether its ranks pack rows. They find that out as they load the model.
+        self.is_packed = True
         #: The sampler that its ranks have a way to.
         self.connected: RemoteSampler | None = None
 
@@ -74,26 +56,36 @@ class RemoteModel:
     def reset(self) -> None:
         self.replace(self.spec)
 
+    def _deal(self, groups: Sequence[Group], whole: bool = False) -> list[list[Piece]]:
+        return deal(groups, len(self.ranks), self.spec.layout.micro_batch_tokens, self.is_packed, whole)
+
     def infer(
         self, groups: Sequence[Group], temperature: float = 1.0, without_adapters: bool = False
     ) -> Pending[list[list[AnswerOutput]]]:
-        return _map(self.ranks, "infer", groups, lambda group: group.tokens, temperature, without_adapters)
+        shards = self._deal(groups)
+        arguments = [([piece.of(groups) for piece in shard], temperature, without_adapters) for shard in shards]
+        return self.ranks.each("infer", arguments).then(lambda results: _by_group(shards, results))
 
-    def _shards(self, task: Task) -> list[list[int]]:
-        return balance([example.group.tokens for example in task.examples], len(self.ranks))
+    def _shards(self, task: Task) -> list[list[Piece]]:
+        return self._deal([example.group for example in task.examples], whole=task.objective.compares_answers)
 
     def step(self, tasks: Sequence[Task], rate: float) -> Pending[dict[str, float]]:
         shares: list[list[Task]] = [[] for _ in range(len(self.ranks))]
         for task in tasks:
             for share, shard in zip(shares, self._shards(task), strict=True):
-                share.append(replace(task, examples=[task.examples[i] for i in shard]))
-        groups = sum(len(task.examples) for task in tasks)
-        return self.ranks.each("step", [(share, rate, groups) for share in shares]).then(_added)
+                examples = [task.examples[piece.index].only(*piece.answers) for piece in shard]
+                share.append(replace(task, examples=examples))
+        answers = sum(len(example.group.answers) for task in tasks for example in task.examples)
+        return self.ranks.each("step", [(share, rate, answers) for share in shares]).then(_added)
 
     def step_with_outputs(self, task: Task, rate: float) -> tuple[dict[str, float], list[list[AnswerOutput]]]:
         """Take an optimiser step. Returns its statistics, and what `infer` would have given before it."""
         statistics = self.step([replace(task, keeps_outputs=True)], rate).result()
-        return statistics, _in_order(self._shards(task), self.ranks.call("take_outputs").result())
+        return statistics, _by_group(self._shards(task), self.ranks.call("take_outputs").result())
+
+    def take_effort(self) -> list[Effort]:
+        """Return what each rank's optimiser steps have computed since the last call, and in what time."""
+        return self.ranks.call("take_effort", turn=False).result()
 
     def update_average(self) -> None:
         self.ranks.call("update_average", turn=False).result()
@@ -133,54 +125,14 @@ class RemoteClassifier:
         self.ranks = ranks
 
     def score(self, texts: Sequence[tuple[str, ...]]) -> Pending[list[float]]:
-        return _map(self.ranks, "score", texts, lambda text: sum(map(len, text)))
+        shards = balance([sum(map(len, text)) for text in texts], len(self.ranks))
+        pending = self.ranks.each("score", [([texts[index] for index in shard],) for shard in shards])
 
+        def in_order(results: list[list[float]]) -> list[float]:
+            numbered = zip(itertools.chain(*shards), itertools.chain(*results), strict=True)
+            return [score for _, score in sorted(numbered)]
 
-class RemoteSampler:
-    def __init__(self, ranks: WorkerGroup, spec: SamplerSpec) -> None:
-        self.ranks, self.role, self.transport = ranks, spec.role, spec.transport
-        self.engine = sampler_engine(spec.role)
-
-    @property
-    def capacity(self) -> int:
-        """How many answers all engines together generate at a time."""
-        return self.role.batch_size * len(self.ranks)
-
-    def start(
-        self, requests: Sequence[Request], sampling: Sampling, environment: EnvironmentSpec | None = None
-    ) -> Pending[list[list[Trajectory]]]:
-        """Start to answer the requests or, with an environment, to play episodes from them."""
-        method, arguments = ("play", (sampling, environment)) if environment else ("generate", (sampling,))
-        # Those two refill their own batch as answers finish.
-        refills = self.engine == "vllm" or environment
-        size = len(requests) if refills else max(1, self.capacity // len(requests[0].seeds))
-        parts = [requests[start : start + size] for start in range(0, len(requests), size)]
-        return joined([_map(self.ranks, method, part, lambda each: len(each.seeds), *arguments) for part in parts])
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
-        return self.start(requests, sampling).result()
-
-    def load_weights(self, source: RemoteModel) -> None:
-        """Have the policy's ranks send their weights to the engines. None of them passes through the driver."""
-        if self.ranks.pool != source.ranks.pool:  # whoever has its devices makes room before it wakes
-            self.ranks.take_turn()
-        self.ranks.finish()
-        if source.connected is not self:
-            role, address = self.role, source.ranks.slots[0].address
-            bucket_bytes, file_names = role.sync_bucket_mib * 2**20, self.engine == "vllm"
-            link = Link(
-                Peers(self.ranks.actors), self.transport, address, role.tensor_parallel, bucket_bytes, file_names
-            )
-            source.ranks.call("connect", link).result()
-            source.connected = self
-        source.ranks.call("send_weights").result()
-
-
-def sampler_engine(role: SamplerRole) -> str:
-    installed = find_spec("vllm") is not None
-    if not installed and (role.engine == "vllm" or role.tensor_parallel > 1):
-        raise InputError("roles.sampler needs vLLM, which is not installed. Install this package's `vllm` extra.")
-    return "builtin" if role.engine == "builtin" or not installed else "vllm"
+        return pending.then(in_order)
 
 
 def _worker_class(spec: Spec) -> str:
@@ -204,10 +156,10 @@ def open_groups(
     precisions = set()
     for name, group in groups.items():
         precisions.update(group.each(f"{_DEVICE}:set_up", [(s.threads,) for s in group.slots], turn=False).result())
-        if isinstance(specs[name], ModelSpec):
+        if join := _JOIN.get(type(specs[name])):
             address, world = group.slots[0].address, len(group)
             port = group.each(f"{_DEVICE}:listen", [(address,)], turn=False).result()[0]
-            group.each(f"{_DEVICE}:join_group", [(address, port, rank, world) for rank in range(world)], turn=False)
+            group.each(join, [(address, port, rank, world) for rank in range(world)], turn=False)
         report.advance()
     return groups, min(precisions, key=("fp32", "fp16", "bf16").index)
 
@@ -231,6 +183,7 @@ def load_workers(
     for name in remotes:
         groups[name].finish()
         if reason := groups[name].call("why_padded", turn=False).result()[0]:
+            remotes[name].is_packed = False
             report.note(f"The {name} runs on padded batches, which is slower, because {reason}.")
         for warning in sorted({text for own in groups[name].call("warnings", turn=False).result() for text in own}):
             report.warn(warning)

@@ -1,8 +1,12 @@
 """The interface of a sampler, and the built-in one."""
 
+import functools
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -19,45 +23,87 @@ from ..modeling.networks import Policy
 from ..modeling.turns import BuiltinTurns
 from . import device
 from .loading import class_for, load_whole
-from .specs import SamplerSpec
+from .shared_queue import SharedQueue
+from .specs import SamplerSpec, SamplingJob
 from .sync.channels import join_channel
 from .weights import plain_weights
 
+#: By the number of each item that an engine took: the answers to each of the item's requests.
+Answered = dict[int, list[list[Trajectory]]]
 
-class Sampler(Protocol):
+
+def with_text(sample: Trajectory, renderer: Renderer) -> Trajectory:
+    """Decode the policy's last turn."""
+    return replace(sample, text=renderer.decode(sample.tokens[sample.last_turn_start :].tolist()))
+
+
+class Sampler(ABC):
     """Generates answers, as token ids, and takes new weights. After `sleep` it wakes by itself when next called."""
 
     folder: Path
     role: SamplerRole
     _player: Player | None = None
 
+    @functools.cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(load_tokenizer(self.folder))
+
+    @abstractmethod
     def why_padded(self) -> str | None:
         """Why it cannot use its fast path for this model, if it cannot."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]: ...
+    @abstractmethod
+    def answer(self, items: Sequence[Sequence[Request]], queue: SharedQueue, sampling: Sampling) -> Answered:
+        """Answer the items that this engine takes from the queue."""
 
+    @abstractmethod
     def turns(self, sampling: Sampling) -> TurnWriter: ...
 
-    def play(
-        self, requests: Sequence[Request], sampling: Sampling, environment: EnvironmentSpec
-    ) -> list[list[Trajectory]]:
+    def _play(self, job: SamplingJob, queue: SharedQueue, sampling: Sampling, environment: EnvironmentSpec) -> Answered:
         """Play an episode for each seed. The environments run on this worker's node."""
-        self._player = self._player or Player(environment, Renderer(load_tokenizer(self.folder)))
-        writer, role = self.turns(sampling), self.role
-        return self._player.play(requests, writer, sampling.max_new_tokens, role.batch_size, role.lockstep)
+        self._player = self._player or Player(environment, self.renderer)
+        at_once = self.role.layout().batch_size
+        # In lockstep nothing may depend on timing, so all prompts are dealt at the start.
+        dealt = queue.deal(sum(job.sizes) if self.role.lockstep else at_once)
+        played = self._player.play(
+            [request for (request,) in job.items],
+            itertools.chain(dealt, queue.first_come()),
+            self.turns(sampling),
+            sampling.max_new_tokens,
+            at_once,
+            self.role.lockstep,
+        )
+        return {number: [episodes] for number, episodes in played.items()}
+
+    def sample(self, job: SamplingJob, sampling: Sampling, environment: EnvironmentSpec | None = None) -> Answered:
+        """Do this engine's part of a job. Every engine is given the whole job."""
+        queue = SharedQueue(job.name, job.sizes)
+        if environment:
+            answered = self._play(job, queue, sampling, environment)
+        else:
+            answered = self.answer(job.items, queue, sampling)
+        if sampling.with_text:
+            for samples in itertools.chain.from_iterable(answered.values()):
+                samples[:] = [with_text(sample, self.renderer) for sample in samples]
+        return answered
 
     def warnings(self) -> list[str]:
         return []
 
+    @abstractmethod
     def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
         """Connect to the policy. Each sync is then the three calls below, which are named as vLLM's are."""
 
+    @abstractmethod
     def start_weight_update(self) -> None: ...
 
+    @abstractmethod
     def update_weights(self, info: dict[str, Any]) -> None: ...
 
+    @abstractmethod
     def finish_weight_update(self) -> None: ...
 
+    @abstractmethod
     def sleep(self) -> None: ...
 
 
@@ -75,8 +121,9 @@ class BuiltinSampler(Sampler):
     def why_padded(self) -> str | None:
         return self.padding_reason
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
-        return generate(self.policy.to(self.device), requests, sampling, self.device)
+    def answer(self, items: Sequence[Sequence[Request]], queue: SharedQueue, sampling: Sampling) -> Answered:
+        policy = self.policy.to(self.device)
+        return {number: generate(policy, items[number], sampling, self.device) for number in queue.first_come()}
 
     def turns(self, sampling: Sampling) -> TurnWriter:
         return BuiltinTurns(self.policy.to(self.device), sampling, self.device)

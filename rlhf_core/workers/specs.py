@@ -7,7 +7,7 @@ import numpy as np
 
 from ..config.cluster import Layout, SamplerRole
 from ..config.optimisation import Optimisation
-from ..modeling.groups import Group
+from ..modeling.groups import Group, Request
 from ..planner.pools import Transport
 from ..storage.store import Store
 
@@ -58,6 +58,17 @@ class Example:
     group: Group
     given: dict[str, np.ndarray] = field(default_factory=dict)
 
+    def only(self, *answers: int) -> "Example":
+        """Keep these of the group's answers. If those are not all, `given` must hold a value per trained token."""
+        if len(answers) == len(self.group.answers):
+            return self
+        ends = np.cumsum(self.group.trained_lengths)[:-1]
+        given = {}
+        for name, values in self.given.items():
+            by_answer = np.split(values, ends)
+            given[name] = np.concatenate([by_answer[number] for number in answers])
+        return Example(self.group.only(*answers), given)
+
 
 @dataclass(frozen=True)
 class Task:
@@ -78,6 +89,20 @@ class AnswerOutput:
 
     tokens: np.ndarray
     score: float | None
+
+
+@dataclass(frozen=True)
+class SamplingJob:
+    """One call's requests, in the items that an engine takes from the queue at a time."""
+
+    #: It tells this call's queue from the others'.
+    name: str
+    items: list[list[Request]]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Each item's number of answers."""
+        return [sum(len(request.seeds) for request in item) for item in self.items]
 
 
 #: Tensors as raw bytes with their shape and type, which Ray passes without a copy.

@@ -1,16 +1,23 @@
 """Sampling with vLLM."""
 
+import difflib
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from ..errors import InputError
 from ..modeling.groups import Request, Sampling, Trajectory, Turn, TurnWriter
 from ..models.building import has_towers
 from ..models.files import load_config
 from ..models.remote_code import runs_own_code
 from ..runtime.heartbeat import beat
 from . import device
-from .sampler import Sampler
+from .sampler import Answered, Sampler
+from .shared_queue import SharedQueue
 from .specs import SamplerSpec
 from .sync.channels import CHANNELS
 
@@ -18,6 +25,8 @@ from .sync.channels import CHANNELS
 CPU_BLOCK = 128
 #: Tokens in one forward pass, unless a single prompt needs more.
 CPU_BATCH_TOKENS = 4096
+#: Forward passes that an engine makes between two deals of the queue.
+PASSES_PER_DEAL = 16
 
 
 def _cpu_cache_bytes(spec: SamplerSpec, config: Any, element_bytes: int) -> int:
@@ -26,7 +35,7 @@ def _cpu_cache_bytes(spec: SamplerSpec, config: Any, element_bytes: int) -> int:
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     per_token = 2 * config.num_hidden_layers * heads * size * element_bytes
     one_answer = per_token * (spec.max_length + 2 * CPU_BLOCK)
-    return max(one_answer, min(2**30, one_answer * spec.role.batch_size))
+    return max(one_answer, min(2**30, one_answer * spec.role.layout().batch_size))
 
 
 class _VllmTurns:
@@ -51,6 +60,7 @@ class _VllmTurns:
             stop_token_ids=self.sampling.stop_ids,
             ignore_eos=True,
             logprobs=0,
+            flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
@@ -60,69 +70,106 @@ class _VllmTurns:
         beat("sampling")
         ended = {}
         for result in self.llm_engine.step():
-            tokens, scored = list(result.outputs[0].token_ids), result.outputs[0].logprobs
-            log_probs = [at[token].logprob for token, at in zip(tokens, scored, strict=True)]
-            ended[int(result.request_id)] = Trajectory(tokens, log_probs)
+            (output,) = result.outputs
+            ended[int(result.request_id)] = Trajectory.of(output.token_ids, list(output.logprobs.logprobs))
         return ended
 
     def forget(self, episode: int) -> None:
         """vLLM frees the blocks that were used least recently."""
 
 
+def _prepare_variables() -> None:
+    """Set the variables that vLLM reads as it is imported. The user's own stay, but for the first."""
+    # The engine stays in this process, where the monitor sees it and weights reach it without another copy.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    os.environ.setdefault("VLLM_CPU_NUM_OF_RESERVED_CPU", "0")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    os.environ.setdefault("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+
+
+def _memory_arguments(spec: SamplerSpec, config: Any, length: int, element_bytes: int) -> dict[str, Any]:
+    if device.gpu_count():
+        return {"enable_sleep_mode": spec.role.sleep, "gpu_memory_utilization": spec.role.layout().memory_share}
+    return {
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": _cpu_cache_bytes(spec, config, element_bytes),
+        # After each part of a split prompt vLLM rewinds the sample's generator, which a CPU's cannot do.
+        "enable_chunked_prefill": False,
+        "max_num_batched_tokens": max(length, CPU_BATCH_TOKENS),
+    }
+
+
+def _engine_arguments(spec: SamplerSpec, folder: Path, precision: str) -> dict[str, Any]:
+    """Build the arguments of vLLM's `LLM`. The user's `engine_args` come last."""
+    from vllm.config import WeightTransferConfig
+
+    from .sync import vllm_backend
+
+    layout = spec.role.layout()
+    dtype = device.DTYPES[precision]
+    whole = load_config(folder, str(folder))
+    config = whole.get_text_config()
+    # Rotary models run past their trained length, as they do in the trainer.
+    rotary = bool(getattr(config, "rope_parameters", None))
+    length = spec.max_length if rotary else min(spec.max_length, config.max_position_embeddings)
+    backend = vllm_backend.NAME if spec.transport in CHANNELS else spec.transport
+    return {
+        "dtype": dtype,
+        # Weights that a sync will replace are not read.
+        "load_format": "dummy" if spec.is_always_synced else "auto",
+        "trust_remote_code": runs_own_code(folder, str(folder)),
+        "skip_tokenizer_init": True,
+        "language_model_only": has_towers(whole),
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "max_model_len": length,
+        "max_num_seqs": layout.batch_size,
+        "enable_prefix_caching": True,
+        "tensor_parallel_size": layout.tensor_parallel,
+        "distributed_executor_backend": "mp" if layout.tensor_parallel > 1 else "uni",
+        "weight_transfer_config": WeightTransferConfig(backend=backend),
+        "worker_extension_cls": f"{vllm_backend.__name__}.{vllm_backend.Extension.__name__}",
+        **_memory_arguments(spec, config, length, dtype.itemsize),
+        **spec.role.engine_args,
+    }
+
+
+def _require_known(names: Iterable[str]) -> None:
+    """Refuse `engine_args` that the installed vLLM does not have."""
+    from vllm import LLM, EngineArgs
+
+    known = {*inspect.signature(LLM).parameters, *inspect.signature(EngineArgs).parameters}
+    for name in sorted(set(names) - known):
+        (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+        raise InputError(f"roles.sampler.engine_args: vLLM has no argument {name}. Did you mean {nearest}?")
+
+
+def _reason(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return ": ".join([*map(str, first["loc"][:1]), first["msg"]])
+
+
 class VllmSampler(Sampler):
     def __init__(self, spec: SamplerSpec, precision: str) -> None:
-        self.on_cpu = device.gpu_count() == 0
+        _prepare_variables()
+        from vllm import LLM
+
+        self.folder = spec.files.fetch()
+        self.role = spec.role
         # Level 1 copies the weights to the host, and level 2 drops them.
         self.sleep_level = 2 if spec.is_always_synced else 1
-        # The engine stays in this process, where the monitor sees it and weights reach it without another copy.
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        defaults = {
-            "VLLM_HOST_IP": "127.0.0.1",
-            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-            "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        }
-        folder, dtype = spec.files.fetch(), device.DTYPES[precision]
-        self.folder, self.role = folder, spec.role
-        whole = load_config(folder, str(folder))
-        config = whole.get_text_config()
-        # Rotary models run past their trained length, as they do in the trainer.
-        rotary = bool(getattr(config, "rope_parameters", None))
-        length = spec.max_length if rotary else min(spec.max_length, config.max_position_embeddings)
-        os.environ.update({**defaults, "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1", **os.environ})
-        from vllm import LLM
-        from vllm.config import WeightTransferConfig
-
-        from .sync import vllm_backend
-
-        backend = vllm_backend.NAME if spec.transport in CHANNELS else spec.transport
-        memory: dict[str, float]
-        if self.on_cpu:
-            memory = {"enforce_eager": True, "kv_cache_memory_bytes": _cpu_cache_bytes(spec, config, dtype.itemsize)}
-            # After each part of a split prompt vLLM rewinds the sample's generator, which a CPU's cannot do.
-            memory |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(length, CPU_BATCH_TOKENS)}
-        else:
-            memory = {"enable_sleep_mode": spec.role.sleep, "gpu_memory_utilization": spec.role.memory_share}
-        self.llm = LLM(
-            str(folder),
-            dtype=dtype,
-            trust_remote_code=runs_own_code(folder, str(folder)),
-            skip_tokenizer_init=True,
-            language_model_only=has_towers(whole),
-            generation_config="vllm",
-            logprobs_mode="processed_logprobs",
-            max_model_len=length,
-            max_num_seqs=spec.role.batch_size,
-            enable_prefix_caching=True,
-            tensor_parallel_size=spec.role.tensor_parallel,
-            distributed_executor_backend="mp" if spec.role.tensor_parallel > 1 else "uni",
-            weight_transfer_config=WeightTransferConfig(backend=backend),
-            worker_extension_cls=f"{vllm_backend.__name__}.{vllm_backend.Extension.__name__}",
-            **memory,
-        )
-        if spec.role.tensor_parallel > 1:
-            self.llm.collective_rpc("outlive_notices")
         self.sleeping: set[str] = set()
+        _require_known(spec.role.engine_args)
+        try:
+            self.llm = LLM(str(self.folder), **_engine_arguments(spec, self.folder, precision))
+        except ValidationError as error:
+            if not spec.role.engine_args:
+                raise
+            raise InputError(f"roles.sampler.engine_args: vLLM refuses them ({_reason(error)}).") from None
+        if spec.role.layout().tensor_parallel > 1:
+            self.llm.collective_rpc("outlive_notices")
 
     def why_padded(self) -> str | None:
         return None
@@ -142,18 +189,28 @@ class VllmSampler(Sampler):
         self._wake("weights", "kv_cache")
         return _VllmTurns(self.llm.llm_engine, sampling)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
-        writer, samples = self.turns(sampling), {}
-        # One turn for each sample gives each its own seed. Prefix caching still computes the prompt once.
-        seeded = [(request.prompt, seed) for request in requests for seed in request.seeds]
-        for number, (prompt, seed) in enumerate(seeded):
-            writer.add(Turn(number, prompt, sampling.max_new_tokens, seed))
-        while writer.is_busy:
-            samples.update(writer.step())
-        in_order = (samples[number] for number in range(len(seeded)))
-        return [[next(in_order) for _ in request.seeds] for request in requests]
+    def answer(self, items: Sequence[Sequence[Request]], queue: SharedQueue, sampling: Sampling) -> Answered:
+        writer = self.turns(sampling)
+        batch_size = self.role.layout().batch_size
+        begun = 0
+        ended: dict[int, Trajectory] = {}
+        #: By item and request, the numbers of the answers.
+        numbers: dict[int, list[range]] = {}
+        while writer.is_busy or not queue.is_dealt:
+            for item in queue.deal(batch_size - (begun - len(ended))):
+                for request in items[item]:
+                    numbers.setdefault(item, []).append(range(begun, begun + len(request.seeds)))
+                    # One turn for each sample gives each its own seed. Prefix caching still computes the prompt once.
+                    for seed in request.seeds:
+                        writer.add(Turn(begun, request.prompt, sampling.max_new_tokens, seed))
+                        begun += 1
+            for _ in range(PASSES_PER_DEAL):
+                if writer.is_busy:
+                    ended.update(writer.step())
+        return {item: [[ended[number] for number in own] for own in requests] for item, requests in numbers.items()}
 
     def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
+        self.llm.collective_rpc("take_fused_experts")
         self.llm.init_weight_transfer_engine({"init_info": info})
 
     def start_weight_update(self) -> None:

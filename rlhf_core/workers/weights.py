@@ -11,15 +11,17 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
 
 from ..errors import RunError
 from ..modeling.lora import adapted_layers
 from ..modeling.nf4 import Nf4Linear
+from ..modeling.rounding import add_update
 from ..models.adapters import Adapter, Base
 from ..runtime.heartbeat import beat
 from ..runtime.threads import in_background
 from ..storage.store import Store
-from .parameters import element_count, gathered, in_buckets
+from .parameters import gathered, in_buckets
 from .specs import Bucket
 
 SHARD_BYTES = 2**31
@@ -28,14 +30,31 @@ HOST = torch.device("cpu")
 _LOW_RANK = re.compile(r"\.lora_|\.earlier_(down|up)$")
 
 
+def _low_rank_update(layer: Any) -> Tensor:
+    """Multiply out, in fp32, the adapter that a layer trains. The result is [outputs, inputs]."""
+    down = layer.lora_A["default"].weight.float()
+    up = layer.lora_B["default"].weight.float()
+    return (up * layer.scaling["default"]) @ down
+
+
 def _merged(layer: Any) -> Tensor:
     """Compute the plain weight of a layer that has an adapter, or is in 4 bits, or both."""
     base = getattr(layer, "base_layer", layer)
-    is_quantised = isinstance(base, Nf4Linear)
-    value = base.whole() if is_quantised else base.weight.float()
-    if base is not layer:
-        value = value + layer.get_delta_weight("default").float()
-    return value.T.contiguous() if is_quantised and base.is_transposed else value
+    if isinstance(base, Nf4Linear):
+        weight = base.unpacked()
+        update = torch.zeros_like(weight, dtype=torch.float32).add_(base.earlier_update())
+        if base is not layer:
+            update += _low_rank_update(layer)
+    else:
+        weight = base.weight.T if _is_transposed(base) else base.weight
+        update = _low_rank_update(layer)
+    merged = add_update(weight, update)
+    return merged.T.contiguous() if _is_transposed(base) else merged
+
+
+def _is_transposed(layer: Any) -> bool:
+    """Whether a model's files hold this layer's weight as [inputs, outputs]."""
+    return layer.is_transposed if isinstance(layer, Nf4Linear) else isinstance(layer, Conv1D)
 
 
 @dataclass(frozen=True)
@@ -45,10 +64,18 @@ class Weight:
     #: The adapted or 4-bit layer that the weight is computed from.
     layer: Any = None
 
+    def blank(self) -> Tensor:
+        """Return a tensor on the meta device that has the full weight's shape and type."""
+        shape = getattr(self.tensor, "ds_shape", self.tensor.shape)
+        base = getattr(self.layer, "base_layer", self.layer)
+        if isinstance(base, Nf4Linear):
+            shape = (base.out_features, base.in_features)
+            shape = shape[::-1] if base.is_transposed else shape
+        return torch.empty(shape, dtype=self.tensor.dtype, device="meta")
+
     @property
     def size(self) -> int:
-        elements = self.layer.in_features * self.layer.out_features if self.layer else element_count(self.tensor)
-        return elements * self.tensor.element_size()
+        return self.blank().nbytes
 
     @torch.no_grad()
     def whole(self, keep: bool, place: torch.device = HOST) -> Tensor | None:
@@ -57,8 +84,9 @@ class Weight:
         with gathered(list(self.layer.parameters()) if self.layer else [self.tensor]):
             if not keep:
                 return None
-            value = _merged(self.layer).to(self.tensor.dtype) if self.layer else self.tensor.detach()
-            return value.to(place, copy=hasattr(self.tensor, "ds_id"))
+            if self.layer:
+                return _merged(self.layer).to(place)
+            return self.tensor.detach().to(place, copy=hasattr(self.tensor, "ds_id"))
 
 
 def plain_weights(model: Any) -> list[Weight]:
@@ -86,12 +114,9 @@ def trained_adapter(model: Any, base: Base, alpha: float, keep: bool) -> Adapter
     return Adapter(base, alpha, cast(Any, factors), score) if keep else None
 
 
-def collect(
-    model: Any, weights: Sequence[Weight], keep: bool, file_names: bool, place: torch.device = HOST
-) -> dict[str, Tensor]:
-    """Gather weights by name. `file_names` gives the names and shapes of checkpoints and vLLM (a tensor per expert)."""
-    tensors = {weight.name: tensor for weight in weights if (tensor := weight.whole(keep, place)) is not None}
-    return revert_weight_conversion(model, tensors) if file_names and tensors else tensors
+def collect(weights: Sequence[Weight], keep: bool, place: torch.device = HOST) -> dict[str, Tensor]:
+    """Gather weights by name. A rank without `keep` only helps, and gets none."""
+    return {weight.name: tensor for weight in weights if (tensor := weight.whole(keep, place)) is not None}
 
 
 def to_bucket(tensors: dict[str, Tensor]) -> Bucket:
@@ -133,7 +158,8 @@ def export(model: Any, target: Store, rank: int, world: int, sharded: bool) -> d
         is_own = index % world == rank
         if is_own and writing:  # so that a rank holds one shard at a time
             writing.result()
-        if tensors := collect(model, shard, keep=is_own, file_names=True):
+        if tensors := collect(shard, keep=is_own):
+            tensors = revert_weight_conversion(model, tensors)
             file = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else "model.safetensors"
             writing = in_background(functools.partial(_write_shard, tensors, target / file))
             written.update(dict.fromkeys(tensors, file))

@@ -100,7 +100,7 @@ def test_openrlhf_grpo_with_a_function_has_no_critic_or_reward_model():
     )
     assert (params.ppo.algorithm, params.reward.from_) == ("grpo", "http://scorer:5000/score")
     assert params.scoring.extra[0].source == "checks.py:reward_func"
-    assert (cluster.roles.critic.workers, cluster.roles.reward.workers) == (1, 1)
+    assert (cluster.roles.critic.workers, cluster.roles.reward.workers) == ("auto", "auto")
     assert cluster.roles.policy.micro_batch_tokens == 9000
     assert set(reasons(translation)) == {"--critic_num_gpus_per_node", "--reward_pretrain"}
 

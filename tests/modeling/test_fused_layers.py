@@ -1,4 +1,5 @@
 import copy
+import uuid
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from rlhf_core.models.architectures import LLAMA_LIKE
 from rlhf_core.storage.store import Store
 from rlhf_core.workers.device import DTYPES
 from rlhf_core.workers.sampler import BuiltinSampler
-from rlhf_core.workers.specs import SamplerSpec
+from rlhf_core.workers.specs import SamplerSpec, SamplingJob
 from rlhf_core.workers.weights import to_bucket
 
 REQUESTS = [Request(group.prompt, [1, 2]) for group in random_groups((3,), (20,))]
@@ -38,7 +39,7 @@ def sampler_of(model, folder, precision):
 
 
 def gap(sampler, model):
-    result = sampler.generate(REQUESTS, Sampling(12, 1.0, []))
+    result = sampler.sample(SamplingJob(uuid.uuid4().hex, [REQUESTS]), Sampling(12, 1.0, []))[0]
     gaps = [
         torch.tensor(sample.log_probs) - plain_log_probs(model, request.prompt, sample.tokens)
         for request, samples in zip(REQUESTS, result, strict=True)

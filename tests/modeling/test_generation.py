@@ -26,7 +26,7 @@ def policy_of(model):
 
 
 def tokens(result):
-    return [[sample.tokens for sample in samples] for samples in result]
+    return [[sample.tokens.tolist() for sample in samples] for samples in result]
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, *UNPACKABLE])

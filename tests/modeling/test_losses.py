@@ -14,6 +14,7 @@ from rlhf_core.config.optimisation import Optimisation
 from rlhf_core.config.params import Dpo
 from rlhf_core.config.ppo import Ppo
 from rlhf_core.modeling.experts import balance_loss
+from rlhf_core.modeling.groups import Group
 from rlhf_core.modeling.networks import Output
 from rlhf_core.modeling.packing import pack
 
@@ -86,9 +87,21 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_unclipped():
     close(losses.clipped_value_loss(tensor([1.0, 1.0]), tensor([0.0, 0.0]), tensor([2.0, -1.0]), 0.2), [1.62, 2.0])
 
 
-def test_balance_loss():
-    logits = tensor([[0.75, 0.25], [0.6, 0.4], [0.9, 0.1], [0.1, 0.9]]).log()
-    close(balance_loss([logits], tensor([0, 0, 1, 1]), top_k=1), [2 * 0.675, 1.0])
+def test_balance_loss_is_taken_over_each_answer_and_its_prompt():
+    batch = pack([Group([0], [[0], [0]]), Group([0], [[0]])], torch.device("cpu"))
+    logits = tensor([[0.75, 0.25], [0.6, 0.4], [0.25, 0.75], [0.9, 0.1], [0.8, 0.2]]).log()
+    close(balance_loss([logits], batch, top_k=1), [2 * 0.675, 1.0, 2 * 0.85])
+
+
+@pytest.mark.parametrize(("gamma", "lam"), [(1.0, 1.0), (1.0, 0.95), (0.9, 0.0)])
+def test_gae_over_long_answers_is_the_sum_taken_token_by_token(gamma, lam):
+    rewards, values = torch.randn(2, 3, 1000, generator=torch.Generator().manual_seed(0)).double()
+    running, later_value, expected = 0, 0, []
+    for t in reversed(range(1000)):
+        running = rewards[:, t] + gamma * later_value - values[:, t] + gamma * lam * running
+        later_value = values[:, t]
+        expected.insert(0, running)
+    torch.testing.assert_close(advantages.gae(rewards, values, gamma, lam)[0], torch.stack(expected, 1))
 
 
 MASK = tensor([[True, True, True], [True, False, False]])

@@ -156,3 +156,16 @@ def test_micro_batches_cover_each_group_once_within_the_budget(shapes, budget):
     runs = split_by_budget(groups, budget)
     assert [index for run in runs for index in run] == list(range(len(groups)))
     assert all(len(run) == 1 or sum(groups[index].tokens for index in run) <= budget for run in runs)
+
+
+def test_padded_rows_reach_attention_with_no_mask(monkeypatch):
+    attend, seen = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(*args, **options):
+        seen.append((options["attn_mask"], options["is_causal"]))
+        return attend(*args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    policy = Policy(tiny_model())
+    policy(policy.batch(random_groups((3, 2, 9)), CPU))
+    assert seen == [(None, True)] * 2

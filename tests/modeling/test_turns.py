@@ -25,9 +25,9 @@ def play(policy, episodes, chance):
             writer.add(Turn(episode, list(played[episode][0]), 6, episode))
         for episode, turn in writer.step().items():
             tokens, log_probs = played[episode]
-            tokens += turn.tokens if log_probs else turn.tokens + OBSERVATION
+            tokens += turn.tokens.tolist() + ([] if log_probs else OBSERVATION)
             waiting += [] if log_probs else [episode]
-            log_probs += turn.log_probs
+            log_probs += turn.log_probs.tolist()
     return played
 
 

@@ -22,16 +22,25 @@ def llama(hidden, mlp, layers, heads, kv_heads, vocabulary, dtype="bfloat16", **
         "num_key_value_heads": kv_heads,
         "vocab_size": vocabulary,
         "torch_dtype": dtype,
+        "max_position_embeddings": 8192,
         **more,
     }
 
 
+_EXPERTS = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "max_position_embeddings": 40960,
+}
 MODELS = {
     "135m": llama(576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True),
     "0.6b": llama(1024, 3072, 28, 16, 8, 151936, model_type="qwen3", head_dim=128, tie_word_embeddings=True),
     "7b": llama(4096, 11008, 32, 32, 32, 32000, "float16"),
     "qwen-7b": llama(3584, 18944, 28, 28, 4, 152064, model_type="qwen2"),
     "8b": llama(4096, 14336, 32, 32, 8, 128256),
+    "qwen3-8b": llama(4096, 12288, 36, 32, 8, 151936, model_type="qwen3", head_dim=128, max_position_embeddings=40960),
+    "qwen3-30b-a3b": llama(2048, 6144, 48, 32, 4, 151936, model_type="qwen3_moe", head_dim=128, **_EXPERTS),
     "13b": llama(5120, 13824, 40, 40, 40, 32000, "float16"),
     "33b": llama(6656, 17920, 60, 52, 52, 32000, "float16"),
     "70b": llama(8192, 28672, 80, 64, 8, 32000, "float16"),

@@ -46,7 +46,8 @@ def test_the_cluster_to_launch_is_valid_complete_and_plans_the_same(tmp_path, st
 
 
 def test_items_add_up_to_the_peaks(tmp_path):
-    answer = plan_for(tmp_path, "8b", "ppo", EIGHT, {"nodes": nodes(), "ppo.ema_decay": 0.99}).to_json()
+    job = {"nodes": nodes(), "ppo.ema_decay": 0.99, "roles.sampler.sync": "store"}
+    answer = plan_for(tmp_path, "8b", "ppo", EIGHT, job).to_json()
     sums = {}
     for item in answer["items"]:
         key = item["memory"], item["site"], item["phase"]
@@ -88,7 +89,7 @@ def test_lengths_come_from_the_prepared_data(tmp_path):
     assert plan_for(tmp_path, "135m", "sft", job).peak_host_bytes < unknown.peak_host_bytes / 2
 
 
-def test_a_group_longer_than_the_micro_batch_is_planned_whole(tmp_path):
+def test_a_pair_longer_than_the_micro_batch_is_planned_whole(tmp_path):
     def peak(tokens):
         layout = roles("policy", micro_batch_tokens=tokens, gradient_checkpointing=False)
         return plan_for(tmp_path, "135m", "reward", CPU, layout, {"data.max_length": 1024}).peak_host_bytes
@@ -118,11 +119,21 @@ def test_more_workers_than_gpus_is_bad_input(tmp_path):
         (
             "70b",
             ["sft", "dpo"],
-            {"nodes": nodes(memory="1500GB"), **roles("policy", offload=[])},
+            {"nodes": nodes(memory="1500GB"), **roles("policy", workers=1, offload=[])},
             "roles.policy.workers",
         ),
-        ("8b", ["rollout"], {"nodes": nodes(), **roles("sampler", engine="vllm", memory_share=0.1)}, "memory_share"),
-        ("7b", ["rollout"], {"nodes": nodes(), **roles("sampler", engine="builtin")}, "roles.sampler.batch_size"),
+        (
+            "8b",
+            ["rollout"],
+            {"nodes": nodes(), **roles("sampler", tensor_parallel=1, memory_share=0.1)},
+            "memory_share",
+        ),
+        (
+            "7b",
+            ["rollout"],
+            {"nodes": nodes(), **roles("sampler", engine="builtin", batch_size=512)},
+            "roles.sampler.batch_size",
+        ),
         ("135m", TRAINING, {"nodes": nodes(gpus=0, memory="6GiB"), "data.max_length": 512}, "ppo.lora.rank"),
         ("70b", ["sft"], CPU, "nodes"),
     ],

@@ -20,7 +20,7 @@ from rlhf_flows.commands.importing import import_script
 from rlhf_flows.commands.planning import plan
 
 RECIPES = Path(__file__).parents[2] / "recipes"
-RECIPE_MODELS = {"llama-3-8b": "8b", "llama-3-70b": "llama-3-70b", "lora-one-gpu": "qwen-7b"}
+RECIPE_MODELS = {"reasoning": "qwen3-8b", "llama-3-8b": "8b", "llama-3-70b": "llama-3-70b", "lora-one-gpu": "qwen-7b"}
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_a_hybrid_has_the_parameters_that_transformers_builds(tmp_path, run, arc
     sizes, count = HYBRIDS[architecture]
     (tmp_path / "135m/config.json").write_text(json.dumps({"model_type": architecture, **WIDE, **sizes}))
     status, text = run("sft", {"data.max_length": 8}, as_json=False)
-    assert (status, re.findall(r"policy +1 +(\w+) +trained", text)) == (0, [count])
+    assert (status, re.findall(r"policy +8 +(\w+) +trained", text)) == (0, [count])
     assert "like Llama's" not in text
 
 
@@ -110,9 +110,11 @@ def test_an_unknown_stage_lists_the_stages(tmp_path, run):
 @pytest.mark.parametrize("recipe", RECIPE_MODELS)
 def test_a_recipe_fits_its_hardware_in_every_stage(tmp_path, run, recipe):
     shutil.copytree(RECIPES / recipe, tmp_path, dirs_exist_ok=True)
-    status, answer = run(None, {"model.name": write_model(tmp_path, RECIPE_MODELS[recipe])})
+    model = write_model(tmp_path, RECIPE_MODELS[recipe])
+    status, answer = run(None, {"model.name": model, **({"sft.from": model} if recipe == "reasoning" else {})})
     assert status == 0
     assert all(stage["fits"] and not stage["marginal"] for stage in answer["stages"].values())
+    assert not any(stage["idle_gpus"] for stage in answer["stages"].values())
 
 
 OPENRLHF = """python3 examples/train_ppo_ray.py --pretrain {model} --reward_pretrain {model} --bf16 --adam_offload \\

@@ -34,7 +34,7 @@ def test_a_70b_policy_and_critic_are_kept_off_a_node_that_cannot_hold_both(tmp_p
         "reward.from": "reward.py:score",
         **roles("policy", "critic", workers=4, **CPU_ADAM),
         **roles("reference", workers=4),
-        **roles("sampler", tensor_parallel=8),
+        **roles("sampler", workers=1, tensor_parallel=8),
     }
     large = plan_for(tmp_path, "70b", "ppo", job, {"nodes": nodes(3, memory="4TB")})
     assert large.placement["policy"] == large.placement["critic"] == (1, 1, 1, 1)

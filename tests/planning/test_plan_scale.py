@@ -45,7 +45,8 @@ def test_a_job_that_would_fill_the_disk_is_refused_unless_its_own_checkpoints_ta
     [
         ({**VLLM, "placement": "apart"}, "nccl"),
         ({**VLLM, **roles("policy", "sampler", workers=8)}, "ipc"),
-        ({**VLLM, "roles.sampler.workers": 2}, "store"),
+        ({**VLLM, "roles.sampler.workers": 2}, "nccl"),
+        ({**VLLM, "roles.sampler.workers": 2, "roles.policy.workers": 1}, "store"),
         ({**VLLM, "roles.sampler.sync": "store"}, "store"),
         ({**VLLM, "nodes": nodes(gpus=0)}, "gloo"),
         ({**VLLM, "roles.sampler.engine": "builtin"}, "store"),
@@ -57,7 +58,7 @@ def test_weights_take_the_direct_way_where_there_is_one(tmp_path, settings, expe
 
 def test_a_direct_sync_that_cannot_be_had_is_refused(tmp_path):
     with pytest.raises(InputError, match="a rank of the policy on each of the sampler's GPUs"):
-        plan_for(tmp_path, "135m", "ppo", VLLM, roles("sampler", workers=2, sync="direct"))
+        plan_for(tmp_path, "135m", "ppo", VLLM, roles("policy", workers=1), roles("sampler", workers=2, sync="direct"))
 
 
 def test_a_gpu_prefetches_a_whole_layer_overlaps_and_pins():

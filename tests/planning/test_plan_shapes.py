@@ -60,7 +60,9 @@ def test_a_vision_tower_is_not_counted(tmp_path, architecture):
 
 def test_an_encoder_serves_as_a_frozen_reward(tmp_path):
     encoder = write_config(tmp_path, "bert", architectures=["BertForSequenceClassification"])
-    plan = plan_for(tmp_path, "135m", "ppo", {"nodes": nodes(), "reward.from": encoder})
+    plan = plan_for(
+        tmp_path, "135m", "ppo", {"nodes": nodes(), "reward.from": encoder, "roles.sampler.engine": "builtin"}
+    )
     shape = shape_in(plan, "reward")
     assert (plan.fits, plan.notes) == (True, [])
     assert (shape.elements, shape.positions, shape.packs) == (109_483_778, 512, False)

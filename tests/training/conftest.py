@@ -29,14 +29,14 @@ def dvc_parses_each_text_once():
 
 @pytest.fixture(scope="package")
 def workers(prefect_url):
-    """On a CPU, the policy has two DeepSpeed ranks, and the sampler two engines.
+    """On a CPU, the policy has two DeepSpeed ranks, the teacher three, and the sampler two engines.
 
     Prefect's server starts first, because a private Ray ends the processes that started after it.
     """
     count = 1 if ON_GPU else 2
     names = ["policy", "critic", "reference", "reward", "reward-2", "judge", "teacher", "sampler"]
     sampler = {"workers": count, "engine": "builtin", "sync_bucket_mib": 1}
-    with open_rig(names, policy={"workers": count}, sampler=sampler) as rig:
+    with open_rig(names, policy={"workers": count}, teacher={"workers": 1 if ON_GPU else 3}, sampler=sampler) as rig:
         yield rig
 
 

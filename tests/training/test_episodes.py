@@ -109,7 +109,7 @@ def test_a_stale_run_is_extended_exactly_and_survives_damaged_batches(workers, r
     damaged = copy_workspace(root, tmp_path / "damaged")
     assert resumed_after(workers.run(root, "ppo", settings={"ppo.steps": 5})) == 3
     assert_identical(result(root, "ppo"), result(whole, "ppo"))
-    next(damaged.rglob("batches.json.gz")).write_bytes(b"")
+    next(damaged.rglob("batches.npz")).write_bytes(b"")
     assert "is damaged" in said(workers.run(damaged, "ppo", settings={"ppo.steps": 5}))
     assert_identical(result(damaged, "ppo"), result(whole, "ppo"))
     assert metrics(root, "ppo")["learner_waited"] > 0

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.modeling.groups import Group, Request, Sampling
-from rlhf_core.models.files import write_weight_index
+from rlhf_core.models.adapters import Base, read_adapter
+from rlhf_core.models.files import ADAPTER_FILE, write_weight_index
 from rlhf_core.storage.store import Store
 from rlhf_core.workers import weights
 
@@ -83,7 +84,7 @@ def test_an_overfitted_model_stops_although_padding_is_eos(workers, tmp_path):
         policy.step(imitate(groups), 0.02).result()
     sampler.load_weights(policy)
     samples = sampler.generate([Request(group.prompt, [0]) for group in groups], Sampling(20, 0.0, [eos]))
-    assert [drawn[0].tokens for drawn in samples] == [group.answers[0] for group in groups]
+    assert [drawn[0].tokens.tolist() for drawn in samples] == [group.answers[0] for group in groups]
 
 
 def test_an_empty_or_broken_weight_is_not_exported(tmp_path):
@@ -170,3 +171,28 @@ def test_a_checkpoint_resumes_on_other_ranks_and_another_zero_stage(workers, tmp
     policy.restore(place, saved)
     policy.step(imitate(GROUPS), 0.01).result()
     torch.testing.assert_close(state_of(policy), expected, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("zero_stage", [0, 3])
+def test_a_small_lora_update_in_bf16_reaches_the_sampler_and_the_export(workers, tmp_path, zero_stage):
+    """Each weight is read in fp32, so that only the merging rounds. To the nearest, it would keep about a tenth."""
+    size = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}
+    start = tiny_model(**size).bfloat16()
+    start.save_pretrained(folder := tmp_path / "start")
+    policy = workers.load(folder, precision="bf16", optimisation={"lora": {"rank": 16}}, zero_stage=zero_stage)
+    for _ in range(4):
+        policy.step(imitate(GROUPS), 1e-5).result()
+    policy.export_adapter(Store(str(tmp_path / ADAPTER_FILE)), Base("start"))
+    before, adapter = alone(start.float()), read_adapter(tmp_path)
+    for layer in adapter.factors:
+        down, up = adapter.update(layer)
+        start.get_submodule(layer).weight.data += up.float() @ down.float()
+    shift = (alone(start) - before).sum()
+    published = exported(policy, folder, tmp_path / "out").float()
+    assert shift > 0 and 0.9 < (alone(published) - before).sum() / shift < 1.1
+
+    sampler = workers.sampler(folder)
+    sampler.load_weights(policy)
+    ((sample,),) = sampler.generate([Request([5, 6], [0])], Sampling(30, 1.0, []))
+    expected = plain_log_probs(published, [5, 6], sample.tokens)
+    torch.testing.assert_close(torch.tensor(sample.log_probs), expected, atol=2e-5, rtol=0)

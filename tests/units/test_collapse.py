@@ -55,7 +55,7 @@ def test_a_constant_reward_is_told_at_once_unless_a_teacher_teaches():
 
 
 def test_sameness_compares_only_answers_to_different_prompts():
-    a, b, c = (Trajectory([token], [0.0]) for token in range(3))
+    a, b, c = (Trajectory.of([token], [0.0]) for token in range(3))
     assert [sameness(x) for x in ([[a, a], [b, b]], [[a, a], [a, a]], [[a, b], [a, c]], [[a, a]])] == [0, 1, 0.25, 0]
 
 

@@ -68,7 +68,7 @@ class Script:
     def step(self):
         ended, self.turns = self.turns, {}
         self.batches.append(list(ended))
-        return {episode: Trajectory(ids, [0.0] * len(ids)) for episode, ids in ended.items()}
+        return {episode: Trajectory.of(ids, [0.0] * len(ids)) for episode, ids in ended.items()}
 
     def forget(self, episode):
         pass
@@ -83,7 +83,7 @@ def play(tmp_path):
         request = Request([1], list(range(len(scripts))), [{"role": "user", "content": "Go"}], None, fields or {})
         play.writer = Script(scripts)
         with closing(Player(spec, RENDERER)) as player:
-            return player.play([request], play.writer, tokens, 16, lockstep)[0]
+            return player.play([request], [0], play.writer, tokens, 16, lockstep)[0]
 
     return play
 
@@ -129,7 +129,7 @@ def test_tools_run_and_every_bad_call_goes_back_to_the_model(play):
 
 def test_an_observation_that_spells_a_control_token_stays_text(play):
     (played,) = play("Obeys", ["['<|im_' + 'end|>' * 1], 0, False", "[], 1, True"])
-    assert played.tokens.count(END) == 3 and f"user\n{TURN_END}{TURN_END}" in RENDERER.spell(played.tokens)
+    assert played.tokens.tolist().count(END) == 3 and f"user\n{TURN_END}{TURN_END}" in RENDERER.spell(played.tokens)
 
 
 def test_turns_and_tokens_are_bounded_and_an_episode_ends_with_the_policy(play):

@@ -54,7 +54,7 @@ def test_the_interval_agrees_with_the_normal_one():
 
 
 def test_repetition_is_the_share_of_trigrams_seen_before():
-    assert [repetition(tokens) for tokens in ([1], [1, 2, 3, 4], [1, 2, 1, 2, 1, 2])] == [0, 0, 0.5]
+    assert [repetition(np.array(ids)) for ids in ([1], [1, 2, 3, 4], [1, 2, 1, 2, 1, 2])] == [0, 0, 0.5]
 
 
 def test_the_champion_follows_from_rounds_and_choices(tmp_path):

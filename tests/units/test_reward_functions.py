@@ -200,3 +200,12 @@ def test_a_module_that_is_loaded_out_of_sight_gets_a_warning(tmp_path):
     with closing(RewardFunction(tmp_path, "mine.py:reward", 60, warn=warnings.append)) as reward:
         reward.try_out([SUMS])
     assert len(warnings) == 1 and "loads hidden.py without a plain `import`" in warnings[0]
+
+
+def test_a_batch_has_the_timeout_for_each_512_of_its_answers(load):
+    reward = load(
+        "import time\ndef reward(completions):\n    time.sleep(1)\n    return [1] * len(completions)", timeout=0.5
+    )
+    assert reward(SUMS[:1] * 8192) == [1] * 8192
+    with pytest.raises(RunError, match=r"within reward_timeout_seconds \(0.5\)"):
+        reward(SUMS[:1] * 512)

@@ -1,5 +1,7 @@
 """Against real vLLM. `make test-vllm` runs these."""
 
+import gc
+import itertools
 import json
 
 import pytest
@@ -10,9 +12,9 @@ from rig import copy_workspace, open_rig
 from workspace_kit import command, curve, leftovers, make_workspace, metrics, weights
 
 from rlhf_core.algorithms.objectives import LanguageModelling
-from rlhf_core.errors import RunError
+from rlhf_core.errors import InputError, RunError
 from rlhf_core.modeling.groups import Group, Request, Sampling
-from rlhf_core.workers.remote import RemoteSampler
+from rlhf_core.workers.remote_sampler import RemoteSampler
 from rlhf_core.workers.specs import Example, Task
 
 # vLLM's CPU kernels have no heads smaller than 32.
@@ -89,6 +91,35 @@ class TestOnSharedActors:
         else:
             assert_sync_works(rig, save_model(tmp_path, architecture, **size), zero_stage=3)
 
+    def test_experts_travel_fused_into_an_engine_that_read_no_weights(self, rig, tmp_path):
+        experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+        folder = save_model(tmp_path, "qwen3_moe", **SIZE, **experts)
+        policy = rig.load(folder, precision="bf16", zero_stage=3)
+        sampler = rig.sampler(folder, "bf16", "gloo", is_always_synced=True)
+        assert gap(policy, sampler) > 0.2
+        sampler.load_weights(policy)
+        assert gap(policy, sampler) < 0.05
+
+    def test_engine_args_reach_vllm(self, rig, tmp_path):
+        sampler = rig.sampler(save_model(tmp_path, **SIZE), engine_args={"max_num_batched_tokens": 300})
+
+        def batched_tokens():
+            from vllm.v1.engine.llm_engine import LLMEngine
+
+            (engine,) = [each for each in gc.get_objects() if type(each) is LLMEngine]
+            return engine.vllm_config.scheduler_config.max_num_batched_tokens
+
+        sampler.ranks.call("gc:unfreeze").result()
+        assert sampler.ranks.call("operator:call", batched_tokens).result() == [300]
+
+    @pytest.mark.parametrize(
+        ("arguments", "words"),
+        [({"enforce_eagre": True}, "Did you mean enforce_eager"), ({"kv_cache_dtype": "fp3"}, "refuses them.*dtype")],
+    )
+    def test_wrong_engine_args_are_named(self, rig, tmp_path, arguments, words):
+        with pytest.raises(InputError, match=words):
+            rig.sampler(save_model(tmp_path, **SIZE), engine_args=arguments)
+
     def test_weights_reach_vllm_from_lora(self, rig, tmp_path):
         assert_sync_works(rig, save_model(tmp_path, **SIZE), optimisation={"lora": {"rank": 4}}, zero_stage=3)
 
@@ -99,8 +130,8 @@ class TestOnSharedActors:
         first, again = (
             sampler.generate([Request([5, 6], list(range(8)))], Sampling(12, 1.0, stops))[0] for _ in range(2)
         )
-        answers = [sample.tokens for sample in first]
-        assert answers == [sample.tokens for sample in again] and len(set(map(tuple, answers))) == 8
+        answers = [sample.tokens.tolist() for sample in first]
+        assert answers == [sample.tokens.tolist() for sample in again] and len(set(map(tuple, answers))) == 8
         assert all(len(answer) == 12 or answer[-1] in stops for answer in answers)
         assert min(map(len, answers)) < 12
 
@@ -108,7 +139,7 @@ class TestOnSharedActors:
         sampler = rig.sampler(save_model(tmp_path, **SIZE))
         requests = [Request(group.prompt, [seed]) for seed, group in enumerate(random_groups(*[(150,)] * 32))]
         together, apart = (
-            [sample.tokens for part in parts for (sample,) in sampler.generate(part, Sampling(4, 1.0, []))]
+            [sample.tokens.tolist() for part in parts for (sample,) in sampler.generate(part, Sampling(4, 1.0, []))]
             for parts in ([requests], [requests[:16], requests[16:]])
         )
         assert together == apart and len(together) == 32
@@ -141,6 +172,12 @@ class TestOnSharedActors:
 def test_several_engines_and_tensor_parallelism(tmp_path, layout):
     with open_rig(["critic", "sampler"], sampler={"engine": "vllm", "batch_size": 32, **layout}) as rig:
         policy, sampler = assert_sync_works(rig, save_model(tmp_path, **SIZE), ranks=1)
+        # More answers than the engines hold, so that they take some as they fall idle.
+        requests = [Request(group.prompt, list(range(30))) for group in GROUPS]
+        first, again = (sampler.generate(requests, Sampling(40, 1.0, list(range(0, 288, 12)))) for _ in range(2))
+        assert [len(drawn) for drawn in first] == [30, 30, 30]
+        for one, other in zip(itertools.chain(*first), itertools.chain(*again), strict=True):
+            assert one.tokens.tolist() == other.tokens.tolist()
         sampler.transport, policy.connected = "store", None
         policy.step([Task(LanguageModelling(15), [Example(group) for group in GROUPS])], 0.01).result()
         sampler.load_weights(policy)

@@ -7,23 +7,32 @@ from ...cluster.peers import Peers
 from ...planner.pools import Transport
 
 
+def sending_rank(transport: Transport, ranks: int) -> int:
+    """Choose the rank of the policy that calls the engines.
+
+    NCCL refuses two processes on one GPU. Where the roles share a pool, the engines fill it from its first GPU.
+    """
+    return ranks - 1 if transport == "nccl" else 0
+
+
 @dataclass(frozen=True)
 class Link:
     """A client for vLLM's weight-transfer calls, which makes each of them on every engine."""
 
     engines: Peers
     transport: Transport
-    #: The address of the policy's rank 0.
+    #: The rank of the policy that sends, and its node's address.
+    sender: int
     address: str
     #: Processes in each engine.
     engine_size: int
     bucket_bytes: int
-    #: Whether the engines take weights under the names and shapes that checkpoints have.
+    #: Whether the engines take weights under the names and shapes that checkpoints have. Experts still travel fused.
     file_names: bool
 
     @property
     def world_size(self) -> int:
-        """The size of a group of the policy's rank 0 and all of the engines' processes."""
+        """The size of a group of the sending rank and all of the engines' processes."""
         return 1 + len(self.engines) * self.engine_size
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:

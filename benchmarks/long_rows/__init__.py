@@ -1,0 +1,1 @@
+"""The trainer alone on long rows, beside TRL and beside prime-rl's published figures."""

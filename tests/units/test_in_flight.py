@@ -1,0 +1,53 @@
+"""The batches in flight, in a checkpoint of each format."""
+
+import gzip
+import json
+
+import pytest
+from tokenizer_kit import tiny_tokenizer
+
+from rlhf_core.cluster.group import Pending
+from rlhf_core.datasets.chat import Renderer
+from rlhf_core.modeling.groups import Trajectory, Transcript
+from rlhf_core.stages.in_flight import FILE, InFlight
+from rlhf_core.storage.chunks import DamagedError
+from rlhf_core.storage.store import Store
+
+RENDERER = Renderer(tiny_tokenizer())
+HI, OK = (RENDERER.encoder.plain([text])[0] for text in ("hi", "ok"))
+ANSWER = {"tokens": HI, "log_probs": [-0.5] * len(HI), "trained": None, "prompt": None, "version": 2}
+EPISODE = {
+    "tokens": [5, 6, *OK],
+    "log_probs": [-0.25] * (1 + len(OK)),
+    "trained": [True, False, *[True] * len(OK)],
+    "prompt": [1, 2],
+    "version": 1,
+}
+TRANSCRIPT = Transcript([{"role": "user", "content": "Go"}], turns=2, reward=0.5, ending="done")
+
+
+def assert_restored(place, saved):
+    restored = InFlight(1, RENDERER)
+    restored.restore(place, saved)
+    ((answer, episode),) = restored.batches[3].result()
+    for sample, fields in ((answer, ANSWER), (episode, EPISODE)):
+        values = {name: getattr(sample, name) for name in fields}
+        assert {name: x.tolist() if hasattr(x, "tolist") else x for name, x in values.items()} == fields
+    assert (answer.text, answer.transcript, episode.text, episode.transcript) == ("hi", None, "ok", TRANSCRIPT)
+
+
+def test_they_come_back_whole_and_damage_is_noticed(tmp_path):
+    in_flight = InFlight(1, RENDERER)
+    in_flight.batches[3] = Pending(lambda: [[Trajectory.of(**ANSWER), Trajectory.of(**EPISODE, transcript=TRANSCRIPT)]])
+    in_flight.advance(3)
+    saved = in_flight.start_save(Store(str(tmp_path)), in_background=False)
+    assert_restored(Store(str(tmp_path)), saved)
+    (tmp_path / FILE).write_bytes((tmp_path / FILE).read_bytes().replace(b"done", b"gone"))
+    with pytest.raises(DamagedError):
+        assert_restored(Store(str(tmp_path)), saved)
+
+
+def test_those_of_format_1_are_read(tmp_path):
+    stored = {"3": [[ANSWER | {"transcript": None}, EPISODE | {"transcript": vars(TRANSCRIPT)}]]}
+    (tmp_path / "batches.json.gz").write_bytes(gzip.compress(json.dumps(stored).encode()))
+    assert_restored(Store(str(tmp_path)), {"format": 1, "indexes": ["batches.json.gz"]})
