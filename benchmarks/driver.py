@@ -3,14 +3,15 @@
 python benchmarks/driver.py [--answers 512] [--tokens 16384] [--algorithm grpo]
 
 The stage, Ray and the reward's process are real. The sampler draws random tokens, and the models make up log-probs.
-Time is the driver's processor time for a step. Memory is the growth of its peak resident size over the steps, with the
-pages of Ray's object store that it touches. Linux only.
+Time is the driver's processor time for a step. Memory is the growth of its resident size over two steps, at the
+peak, sampled every 5 ms. Linux only.
 """
 
 import argparse
 import os
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -85,20 +86,34 @@ def resident(line: str) -> int:
     return 1024 * int(re.findall(rf"{line}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def watch(peaks: dict[str, int]) -> None:
+    """Keep the highest value of each of these lines of the process's status."""
+    while True:
+        for line in peaks:
+            peaks[line] = max(peaks[line], resident(line))
+        time.sleep(0.005)
+
+
 def measured_steps(trainer: Trainer) -> None:
     trainer.restore()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, began = resident("VmRSS"), time.process_time()
+    before = {line: resident(line) for line in ("RssAnon", "RssShmem", "VmRSS")}
+    peaks = dict(before)
+    watcher = threading.Thread(target=watch, args=(peaks,), daemon=True)
+    watcher.start()
+    began = time.process_time()
     for step in range(STEPS):
         trainer.take_step(step)
-    seconds, growth = (time.process_time() - began) / STEPS, resident("VmHWM") - before
-    print(f"A step takes {seconds:.2f} s. Memory grows by {growth / 2**20:,.0f} MiB, from {before / 2**20:,.0f} MiB.")
+    watching = time.clock_gettime(time.pthread_getcpuclockid(watcher.ident or 0))
+    seconds = (time.process_time() - began - watching) / STEPS
+    own, shared, both = (f"{(peaks[line] - before[line]) / 2**20:,.0f} MiB" for line in peaks)
+    print(f"A step takes {seconds:.2f} s. The driver's own memory grows by {own}, from {before['RssAnon'] >> 20} MiB.")
+    print(f"It touches {shared} of the object store. Together they peak at {both}.")
     raise Measured
 
 
 def make_workspace(folder: Path, arguments: argparse.Namespace) -> Path:
     model = save_random_llama(str(folder / "model"), **TINY, max_position_embeddings=2 * arguments.tokens)
-    ppo = {"algorithm": arguments.algorithm, "steps": STEPS, "samples_per_prompt": 16}
+    ppo = {"algorithm": arguments.algorithm, "samples_per_prompt": 16}
     ppo |= {"rollout_batch_size": arguments.answers, "max_new_tokens": arguments.tokens}
     settings = {"model.name": model, "sft.from": model, "reward.from": "reward.py:length", "ppo": ppo}
     settings |= {"memory_check": "warn", "roles.sampler.engine": "builtin", "data.max_length": 64}

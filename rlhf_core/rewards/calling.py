@@ -30,6 +30,8 @@ class Traits:
     #: Whether a batch may be split over several processes.
     is_independent: bool
     is_async: bool
+    #: Whether it can be given the answers' token ids at all.
+    may_read_ids: bool
     #: The workspace's modules that it loaded in a way that reading its code does not show.
     untracked: list[str]
 
@@ -72,6 +74,7 @@ class Caller:
             may_be_trl=takes_all or "content" in self.code,
             is_independent=getattr(self.loaded, "independent", self.convention.per_answer),
             is_async=inspect.iscoroutinefunction(self.loaded),
+            may_read_ids=self.function.may_read("completion_ids"),
             untracked=self._untracked(),
         )
 

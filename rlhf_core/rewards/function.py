@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,6 +79,8 @@ class RewardFunction(ExternalReward):
         processes = min(self.most_processes, len(episodes)) if self.traits.is_independent else 1
         # Answers go out one at a time, so that a slow one holds up no others. Async calls overlap within a process.
         size = 1 if self.traits.is_independent and not self.traits.is_async else math.ceil(len(episodes) / processes)
+        if not self.traits.may_read_ids:  # they are as large as the texts
+            episodes = [replace(episode, completion_ids=()) for episode in episodes]
         waiting = deque(range(0, len(episodes), size))
         rewards: list[float | None] = [None] * len(episodes)
 

@@ -68,8 +68,9 @@ class Experience:
         return token_rewards(self.rewards, kl, self.mask, self.kl_coef)
 
     def unpadded(self, values: Tensor) -> PerToken:
-        """Turn a tensor [answers, longest answer] into a row for each answer, with no copy."""
-        return [row[:length] for row, length in zip(values.numpy(), self.lengths, strict=True)]
+        """Turn a tensor [answers, longest answer], or [answers, 1], into a row for each answer, with no copy."""
+        rows = values.expand(-1, max(self.lengths)).numpy()
+        return [row[:length] for row, length in zip(rows, self.lengths, strict=True)]
 
     def tokens(self, indices: Sequence[int]) -> int:
         return sum(self.groups[index].trained_tokens for index in indices)

@@ -139,7 +139,7 @@ class Learner:
         }
         return experience, statistics, answers
 
-    def _advantages(self, experience: Experience, values: PerToken | None) -> Tensor:
+    def _advantages(self, experience: Experience, values: PerToken | None) -> PerToken:
         """Call the advantage function. Only what it reads is padded for it."""
         available = {
             "values": values,
@@ -148,14 +148,19 @@ class Learner:
         }
         read = {name: padded(rows) for name, rows in available.items() if rows and self.advantage.may_read(name)}
         token_rewards = experience.token_rewards if self.advantage.takes("token_rewards") else None
-        return estimate_advantages(self.advantage, self.ppo, experience.rewards, token_rewards, experience.mask, **read)
+        if read or token_rewards is not None or self.advantage.may_read("mask"):
+            mask = experience.mask
+        else:  # it gives one advantage for each answer
+            mask = torch.ones(len(experience.rewards), 1, dtype=torch.bool)
+        advantages = estimate_advantages(self.advantage, self.ppo, experience.rewards, token_rewards, mask, **read)
+        return experience.unpadded(advantages)
 
     def learn(self, step: int, experience: Experience, state: State) -> dict[str, float]:
         """Update the critic and the policy. Returns the means of their statistics."""
         self.context.report.emit("activity", name="learning")
         values, updates = self.critic_updates.start(step, experience) if self.critic_updates else (None, [])
         advantages = self._advantages(experience, values)
-        if step == 0 and not advantages.any() and experience.rewards.std() > 0:
+        if step == 0 and not any(row.any() for row in advantages) and experience.rewards.std() > 0:
             self.context.report.warn(
                 "Every advantage is 0, so the reward teaches nothing. Check that the rewards differ and, if the "
                 f"advantage compares a prompt's answers, ppo.samples_per_prompt ({self.ppo.samples})."

@@ -4,7 +4,6 @@ With one epoch and one minibatch, a model's only update computes what a pass bef
 """
 
 import numpy as np
-from torch import Tensor
 
 from ..algorithms.advantages import gae
 from ..algorithms.objectives import LanguageModelling
@@ -70,12 +69,12 @@ class PolicyUpdates:
         objective = LanguageModelling(sum(group.trained_tokens for group in groups), self.ppo.ptx_coef, "ptx_loss")
         return [Task(objective, [Example(group) for group in groups])]
 
-    def start(self, step: int, experience: Experience, advantages: Tensor, kl_coef: float) -> Updates:
+    def start(self, step: int, experience: Experience, advantages: PerToken, kl_coef: float) -> Updates:
         """Start the step's updates. `kl_coef` weighs a KL term in the loss."""
         ppo = self.ppo
         if step < ppo.critic_warmup_steps:
             return []
-        given = {"sampled_log_probs": experience.sampled_log_probs, "advantages": experience.unpadded(advantages)}
+        given = {"sampled_log_probs": experience.sampled_log_probs, "advantages": advantages}
         if not updates_once(ppo, step):
             given["old_log_probs"] = experience.old_log_probs
         if experience.reference_log_probs is not None:
