@@ -27,7 +27,7 @@ from ..runtime.patches import (
 from ..runtime.processes import descendants, end_processes, ending_with_us
 from . import forked_worker
 
-#: The size of a private Ray's object store, besides the room for weights.
+#: The size of a private Ray's object store, besides the room that a plan asks for.
 OBJECT_STORE_BYTES = 2**29
 
 
@@ -79,10 +79,10 @@ def _explaining_private_token() -> Iterator[None]:
 
 
 @contextmanager
-def connect(cluster: Cluster, local_gpus: int, weight_bytes: int = 0) -> Iterator[None]:
+def connect(cluster: Cluster, local_gpus: int, extra_bytes: int = 0) -> Iterator[None]:
     """Join the configured cluster, or start a private Ray that ends with the block.
 
-    Its object store gets room for `weight_bytes` of weights on their way to the sampler.
+    Its object store gets room for `extra_bytes` of sampled answers, and of weights on their way to the sampler.
     """
     hook, on_sigterm = sys.excepthook, signal.getsignal(signal.SIGTERM)
     with ExitStack() as cleanup:
@@ -102,7 +102,7 @@ def connect(cluster: Cluster, local_gpus: int, weight_bytes: int = 0) -> Iterato
                 end_processes(started, grace=0)
 
             cleanup.callback(stop)
-            store_bytes = OBJECT_STORE_BYTES + weight_bytes
+            store_bytes = OBJECT_STORE_BYTES + extra_bytes
             script = forked_worker.__file__ if fork_server.is_enabled() else None
             with loopback_node(), private_node(script), stops.shielding_children(), _explaining_private_token():
                 ray.init(

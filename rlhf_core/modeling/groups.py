@@ -33,6 +33,11 @@ class Group(Generic[Tokens]):
         return len(self.prompt) + sum(map(len, self.answers))
 
     @property
+    def unshared_tokens(self) -> int:
+        """Tokens with the prompt counted once for each answer, as other tools count them."""
+        return sum(len(self.prompt) + len(answer) for answer in self.answers)
+
+    @property
     def trained_lengths(self) -> list[int]:
         """Each answer's tokens that carry a loss."""
         if self.trained is None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -18,6 +17,7 @@ from ..runtime.heartbeat import beat
 from .attention import IMPLEMENTATION
 from .experts import balance_loss
 from .groups import Group
+from .offloading import HostActivations
 from .packing import Batch, pack, pad
 from .vocabulary import ChunkedHead
 
@@ -37,9 +37,11 @@ def _beat_both_ways(layer: nn.Module, inputs: Any, output: Any) -> None:
         output.register_hook(lambda _: beat())
 
 
-def _checkpointed(forward: Callable[..., Any], offload: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a layer so that only its inputs are kept for the backward pass: with `offload`, in host memory."""
-    with save_on_cpu(pin_memory=True) if offload else nullcontext():
+def _checkpointed(forward: Callable[..., Any], host: HostActivations | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a layer so that only its inputs are kept for the backward pass, on the device or on the `host`."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    with host.saving() if host else nullcontext():
         # ZeRO-3 empties parameters between the two passes, which the shape check would take for a fault.
         return checkpoint(forward, *args, use_reentrant=False, determinism_check="none", **kwargs)
 
@@ -56,6 +58,7 @@ class Network(nn.Module):
         self._own_attention = "eager" if capped else model.config._attn_implementation
         self._experts_per_token = getattr(config, "num_experts_per_tok", None)
         self.use_packing(False)
+        self._host: HostActivations | None = None
         self._layers = [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
         for layer in self._layers:
             layer.register_forward_hook(_beat_both_ways)
@@ -76,15 +79,18 @@ class Network(nn.Module):
     def batch(self, groups: Sequence[Group], device: torch.device) -> Batch:
         return (pack if self.packed else pad)(groups, device)
 
-    def recompute_activations(self, offload: bool = False) -> None:
+    def recompute_activations(self, host: HostActivations | None = None) -> None:
         """Turn on gradient checkpointing. The version in `transformers` works only in training mode."""
         if not self._layers:
             raise InputError(f"{type(self.model).__name__} does not support gradient_checkpointing.")
+        self._host = host
         for layer in self._layers:
-            layer.forward = functools.partial(_checkpointed, layer.forward, offload)
+            layer.forward = functools.partial(_checkpointed, layer.forward, host)
 
     def hidden(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The last layer's output as [tokens, hidden], and the balance loss if the model has one and is learning."""
+        if self._host and torch.is_grad_enabled():
+            self._host.begin_pass(batch.inputs["input_ids"].numel())
         routed = self._experts_per_token and torch.is_grad_enabled()
         extra = {"output_router_logits": True} if routed else {}
         output = self.backbone(**batch.inputs, use_cache=False, **extra)

@@ -73,6 +73,13 @@ class Nf4Linear(nn.Linear):
         state = QuantState(scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=self.packed.dtype)
         return dequantize_4bit(raw[:codes, None], state).view(shape)
 
+    @staticmethod
+    def is_scale(unpacked: Tensor) -> Tensor:
+        """Mark the weights that are the largest of their block. Quantising takes the block's scale from those."""
+        blocks = pad(unpacked.abs().flatten(), (0, -unpacked.numel() % BLOCK)).view(-1, BLOCK)
+        is_largest = blocks == blocks.amax(1, keepdim=True)
+        return is_largest.flatten()[: unpacked.numel()].view(unpacked.shape)
+
     def whole(self) -> Tensor:
         """Return, in fp32, the weight that the layer as a whole multiplies by."""
         return self.unpacked().float() + self.earlier_update()

@@ -1,7 +1,7 @@
 """A stage on given hardware: the layouts that it would run with, and how full each node and device gets."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +17,7 @@ from .hardware import cpu_has_bf16
 from .placement import Placement, placements
 from .pools import pool_of, pool_sizes, transport_of
 from .sampler_choices import sampler_options
-from .search import Choice, fastest_within, footprints_of, least_over
+from .search import Ceiling, Choice, fastest_within, footprints_of, least_over
 from .spreading import Spread, spreads
 from .usage import MARGIN, Load, MemoryUsage, Site
 from .uses import StageModels
@@ -85,8 +85,10 @@ def _with_engine(cluster: Cluster) -> Cluster:
     return cluster.with_roles({"sampler": {"engine": "vllm" if uses_vllm else "builtin"}})
 
 
-def _part_of_room(share: float, site: Site) -> float:
-    return site.room if site.sizes_itself else share * site.room
+def _part_of_room(share: float, load: Load) -> float:
+    """A ceiling at this share of a site's room. What vLLM fills on purpose may be full."""
+    site = load.site
+    return site.room if site.sizes_itself or site.is_vllm_share else share * site.room
 
 
 class _Layouts:
@@ -129,11 +131,10 @@ class _Layouts:
         cost = self.spread.cost + sum(option.cost for option in choice.values())
         return Forecast(self.workload, cluster, usage.placement, choice, loads, self.conditions, cost)
 
-    def within(self, ceiling: Callable[[Site], float]) -> Forecast | None:
+    def within(self, ceiling: Ceiling) -> Forecast | None:
         """The fastest choice that keeps every site under its ceiling. Pools change nodes only if they have to."""
         for usage in self.usages:
-            ceilings = {site: ceiling(site) for site in usage.sites}
-            if (choice := fastest_within(self.options, usage, ceilings)) is not None:
+            if (choice := fastest_within(self.options, usage, ceiling)) is not None:
                 return self._outcome(usage, choice)
         return None
 
@@ -162,7 +163,7 @@ class Scenario:
             raise refusals[0]
         self.searches.sort(key=lambda search: search.least_cost)
 
-    def within(self, ceiling: Callable[[Site], float]) -> Forecast | None:
+    def within(self, ceiling: Ceiling) -> Forecast | None:
         """The fastest choice that keeps every site under its ceiling."""
         best = None
         for search in self.searches:
@@ -175,7 +176,7 @@ class Scenario:
 
     def fitting(self) -> Forecast | None:
         """The fastest choice that is not marginal or, failing that, one that leaves some room. None if none fits."""
-        fits = self.within(lambda site: site.room)
+        fits = self.within(lambda load: load.site.room)
         for share in (1 - MARGIN * quarters / 4 for quarters in (4, 3, 2, 1)):
             if fits is None or fits.share <= share:
                 break

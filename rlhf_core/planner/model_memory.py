@@ -56,6 +56,13 @@ class _Rank:
         # DeepSpeed's first broadcast writes to the mapped weights of every rank but the first, which copies them.
         return [whole, adapters, Part("weights", size * (1 - 1 / self.ranks) * (whole.what == footprints.MAPPED))]
 
+    def _host_activations(self) -> Part:
+        """The pinned buffers for each layer's input, which hold a full micro-batch or the longest pass."""
+        budget = self.layout.micro_batch_tokens
+        passes = (activations.largest_passes(self.shape, term, self.ranks, budget)[0] for term in self.model.learns)
+        tokens = max(budget, *(one.tokens for one in passes))
+        return Part("activations", tokens * activations.checkpointed_per_token(self.shape, self.width), "host")
+
     def optimiser(self, stepped: bool = True) -> list[Part]:
         """The optimiser's state and buffers, which stay allocated between steps."""
         if not self.trained:
@@ -67,6 +74,8 @@ class _Rank:
             Part("Adam's moments", 8 * self.shard * (stepped or (self.stage == 0 and self.width == 2)), place),
             Part("moving average", 4 * self.trained / self.ranks * self.model.keeps_average, "host"),
         ]
+        if self.layout.offload_activations:
+            parts.append(self._host_activations())
         if self.sharded:
             parts += [Part("gradients", 4 * self.shard, place), Part("buckets", 4 * self.bucket)]
         if self.offloads:
@@ -153,8 +162,9 @@ class _Rank:
         gradients = self.gradients(repeated or (self.stage < 2 and not self.conditions.on_gpu), summed)
         parts = [Part("activations", size)]
         if self.layout.offload_activations:
-            kept = one.tokens * activations.checkpointed_per_token(self.shape, self.width)
-            parts = [Part("activations", size - kept), Part("activations", kept, "host")]
+            parts = [
+                Part("activations", size - one.tokens * activations.checkpointed_per_token(self.shape, self.width))
+            ]
         return [*parts, self._logits(one), self.dequantised(), *gradients]
 
     def training(self) -> list[Part]:

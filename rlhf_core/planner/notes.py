@@ -32,6 +32,22 @@ def idle_devices(forecast: Forecast, written: Cluster, nodes: Sequence[NodeSpec]
             )
 
 
+def small_steps(stage: str, forecast: Forecast) -> Iterator[str]:
+    """Say when an optimiser step has too few rows to give one to each of the policy's GPUs."""
+    policy = next((model for model in forecast.workload.models if model.name == "policy"), None)
+    if policy is None or not policy.learns or not forecast.conditions.on_gpu:
+        return
+    step = policy.learns[0]
+    rows = step.groups if step.stays_whole else step.groups * step.answers
+    ranks = forecast.cluster.roles.policy.worker_count
+    setting = "ppo.rollout_batch_size" if stage == "ppo" else f"{stage}.batch_size"
+    if rows < ranks:
+        yield (
+            f"An optimiser step has only {rows} rows, so {ranks - rows} of the policy's {ranks} GPUs hold their shards "
+            f"and compute nothing. Raise {setting}."
+        )
+
+
 def _lengths(forecast: Forecast) -> Iterator[str]:
     for model in forecast.workload.models:
         positions, tokens = model.shape.trained_positions, model.reads.sequence

@@ -11,10 +11,10 @@ from ..config.files import Settings
 from ..config.hardware import NodeSpec
 from .causes import cause
 from .disk import DiskPlan, plan_disk
-from .footprints import MAPPED, Place
+from .footprints import IDLE, MAPPED, STARTED, Place
 from .forecast import Forecast, Scenario, forecast
 from .hardware import detect_node
-from .notes import assumptions, idle_devices
+from .notes import assumptions, idle_devices, small_steps
 from .placement import Placement
 from .remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
 from .search import footprints_of
@@ -262,7 +262,7 @@ def plan_stages(
         stays = stage.can_be_extended and settings.cluster.keep_last_checkpoint and disk.shares_store
         earlier_bytes += disk.checkpoint_bytes * (stays and not (root / "models" / stage.name).exists())
         idle = idle_gpus(each.cluster, each.workload, machines) if each.workload.models else 0
-        idle_notes = list(idle_devices(each, settings.cluster, machines))
+        idle_notes = list(idle_devices(each, settings.cluster, machines)) + list(small_steps(stage.name, each))
         plans.append(MemoryPlan(stage.name, each, disk, idle, idle_notes, remedies))
     return plans
 
@@ -285,7 +285,8 @@ def smaller_cluster(
 ) -> Cluster | None:
     """Find the fastest layouts that need clearly less `limit` memory than `failed`, where `role` ran out of it.
 
-    The role that dies of a full host need not be the one that filled it, so `role` only chooses among GPUs.
+    The role that dies of a full host need not be the one that filled it, so `role` counts only on GPUs. There the
+    phases in which it works have to shrink.
     """
     written = settings.cluster
     settings, machines = _on(replace(settings, cluster=failed), nodes)
@@ -294,18 +295,23 @@ def smaller_cluster(
     place = limit if before.peak(limit) else "host"
     names = {model.name for model in before.workload.models if model.role == role}
 
-    def is_short(site: Site) -> bool:
-        return site.place == place and (place == "host" or not names or not names.isdisjoint(site.residents))
+    def is_short(load: Load) -> bool:
+        if load.site.place != place or load.site.is_vllm_share:
+            return False
+        if place == "host" or not names:
+            return True
+        # A smaller share for a sampler that sleeps meanwhile would do nothing for the role that ran out.
+        return any(name in load.site.residents and load.states[name] not in (IDLE, STARTED) for name in names)
 
-    peak = max((load.used for load in before.loads if is_short(load.site)), default=0)
+    peak = max((load.used for load in before.loads if is_short(load)), default=0)
     if not peak:
         return None
     # Elsewhere nothing may go over its room, or further over than it was.
     others = {p: max([1, *(1.001 * x.share for x in before.loads if x.site.place == p)]) for p in ("host", "device")}
 
-    def ceiling(share: float, site: Site) -> float:
-        allowed = others[site.place] * site.room
-        return min(allowed, share * peak) if is_short(site) else allowed
+    def ceiling(share: float, load: Load) -> float:
+        allowed = others[load.site.place] * load.site.room
+        return min(allowed, share * peak) if is_short(load) else allowed
 
     for share in CLEARLY_LOWER:
         if after := scenario.within(functools.partial(ceiling, share)):

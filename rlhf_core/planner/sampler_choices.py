@@ -17,7 +17,7 @@ _SHARES = [tenths / 10 for tenths in range(9, 0, -1)]
 _BUILTIN_LARGEST_BATCH = 512
 
 # Rough shares that each choice adds to a step's time. They only rank layouts.
-#: For each halving of the answers that an engine writes at a time.
+#: For each further batch that an engine needs for its answers.
 _SMALLER_BATCH_COST = 0.15
 #: For each doubling of an engine's GPUs, which then wait for each other in every layer.
 _TENSOR_PARALLEL_COST = 0.15
@@ -29,7 +29,9 @@ def _vllm_on_gpus(
     role: SamplerRole, model: PlannedModel, conditions: Conditions, free: Collection[str]
 ) -> Iterator[dict[str, Any]]:
     """Yield the shares to try. A batch on `auto` is as large as the cache of each holds."""
-    shares = _SHARES if role.memory_share == "auto" else [role.memory_share, *_SHARES * ("memory_share" in free)]
+    shares = [] if role.memory_share == "auto" else [role.memory_share]
+    if role.memory_share == "auto" or "memory_share" in free:
+        shares += _SHARES
     for share in dict.fromkeys(shares):
         batch_size = role.batch_size
         if batch_size == "auto":

@@ -1,14 +1,16 @@
 """Choosing one option for each role."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from .choices import Option
 from .footprints import Footprint, PhaseMemory
-from .usage import MemoryUsage, Site
+from .usage import Load, MemoryUsage
 
 Choice = Mapping[str, Option]
 Options = Mapping[str, Sequence[Option]]
+#: The most bytes that a site may hold in a phase.
+Ceiling = Callable[[Load], float]
 
 #: A slower layout is not worth it for less than this share of a node or device.
 LEAST_GAIN = 0.01
@@ -28,13 +30,13 @@ def _least(footprints: Sequence[Footprint]) -> Footprint:
     return Footprint(by_phase, min(f.vllm_needs for f in footprints), max(f.vllm_gets for f in footprints))
 
 
-def fastest_within(options: Options, usage: MemoryUsage, ceilings: Mapping[Site, float]) -> Choice | None:
-    """The choice of least cost under the ceilings, by branch and bound. Each role's options come fastest first."""
+def fastest_within(options: Options, usage: MemoryUsage, ceiling: Ceiling) -> Choice | None:
+    """Find the choice of least cost that stays under the ceiling, by branch and bound. Options come fastest first."""
     best: Choice | None = None
     bound = math.inf
 
     def holds(footprints: Mapping[str, Footprint]) -> bool:
-        return all(load.used <= ceilings.get(load.site, load.site.room) for load in usage.loads(footprints))
+        return all(load.used <= ceiling(load) for load in usage.loads(footprints))
 
     def extend(chosen: Choice, cost: float, left: Options) -> None:
         nonlocal best, bound

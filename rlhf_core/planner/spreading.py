@@ -21,14 +21,18 @@ class Spread:
 
 def _by_work(model: PlannedModel) -> float:
     """Weigh a model by the time that it takes for a token. A backward pass is two forward ones."""
-    passes = 4 if model.kind == "sampler" else 3 if model.learns else 1
-    return passes * model.shape.elements
+    if model.kind == "sampler":
+        return 4 * model.shape.elements
+    return (3 if model.learns else 1) * model.shape.elements
 
 
 def _by_memory(model: PlannedModel) -> float:
-    """Weigh a model by its weights and, if it learns, its gradients and its optimiser."""
-    cache = 2 * model.shape.elements * (model.kind == "sampler")
-    return 2 * model.shape.elements + cache + 4 / 3 * model.checkpoint_bytes
+    """Weigh a model by its 16-bit weights, with a sampler's cache or a learner's gradients and optimiser."""
+    weights = 2 * model.shape.elements
+    if model.kind == "sampler":
+        return 2 * weights
+    # Gradients take a third as much again as a checkpoint's three fp32 numbers.
+    return weights + 4 / 3 * model.checkpoint_bytes
 
 
 #: The ways to divide GPUs among pools, each with its cost.

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..config.cluster import Cluster
+from ..config.cluster import Cluster, SamplerRole
 from ..config.hardware import NodeSpec
 from . import overheads
+from .driver_memory import SAMPLED, TEXT, call_size
 from .footprints import BUILDING, IDLE, LOADING, PHASES, STARTED, SYNCING, Conditions, Footprint, Part, Place
 from .placement import Placement
 from .pools import pool_of
+from .sampler_memory import VLLM_LARGEST_BATCH
 from .workload import Workload
 
 OBJECT_STORE = "object store"
@@ -73,19 +75,25 @@ def _weights_in_store(workload: Workload, conditions: Conditions) -> int:
     return min(conditions.width * shape.elements, 2 * conditions.largest_bucket(shape))
 
 
-def _driver(workload: Workload) -> list[Part]:
+def _driver(workload: Workload, role: SamplerRole) -> list[Part]:
     """The driver's process, with the sampled answers that it holds in its own memory and in the object store."""
     parts = [Part("driver", overheads.DRIVER, "host")]
     if sampler := workload.sampler:
-        tokens = sampler.held.answers * sampler.reads.answer
-        parts.append(Part(ANSWERS, tokens * sampler.held.private_bytes, "host"))
-        parts.append(Part(STORED_ANSWERS, tokens * sampler.held.shared_bytes, "host"))
+        held, reads = sampler.held, sampler.reads
+        private = held.answers * held.private_bytes
+        shared = held.answers * held.shared_bytes
+        if not held.is_whole_call:
+            in_call = min(reads.groups * reads.answers, call_size(role, role.engine, reads.answer))
+            private += in_call * TEXT
+            shared += in_call * SAMPLED
+        parts.append(Part(ANSWERS, reads.answer * private, "host"))
+        parts.append(Part(STORED_ANSWERS, reads.answer * shared, "host"))
     return parts
 
 
-def object_store_bytes(workload: Workload, conditions: Conditions) -> int:
-    """The room that Ray's object store needs on the driver's node."""
-    answers = sum(part.size for part in _driver(workload) if part.what == STORED_ANSWERS)
+def object_store_bytes(workload: Workload, role: SamplerRole, conditions: Conditions) -> int:
+    """The room that Ray's object store needs on the driver's node, with this sampler."""
+    answers = sum(part.size for part in _driver(workload, role) if part.what == STORED_ANSWERS)
     return _weights_in_store(workload, conditions) + round(answers)
 
 
@@ -122,11 +130,14 @@ class MemoryUsage:
         for node, counts in sorted(on_node.items()):
             alike.setdefault((nodes[node], frozenset(counts.items())), []).append(node)
         services = _services(workload, conditions)
+        sampler = cluster.roles.sampler
+        if sampler.batch_size == "auto" and conditions.on_gpu:  # the search has yet to choose
+            sampler = sampler.model_copy(update={"batch_size": VLLM_LARGEST_BATCH})
         self.sites: list[Site] = []
         for (spec, _), same in alike.items():
             free = spec.memory if spec.available_memory is None else spec.available_memory
             room = max(1.0, free - (1 - overheads.RAY_KILLS_AT) * spec.memory)
-            driver = _driver(workload) if 0 in same else []
+            driver = _driver(workload, sampler) if 0 in same else []
             self.sites.append(Site("host", tuple(same), on_node[same[0]], spec.memory, room, (*services, *driver)))
         if not conditions.on_gpu:
             return

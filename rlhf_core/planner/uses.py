@@ -36,6 +36,8 @@ class Held:
     #: For each token of an answer: in the driver's own memory, and in Ray's object store.
     private_bytes: float = 0.0
     shared_bytes: float = 0.0
+    #: They include the answers of the sampler's call that is under way.
+    is_whole_call: bool = False
 
 
 @dataclass(frozen=True)

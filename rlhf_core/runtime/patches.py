@@ -133,6 +133,8 @@ def adapt_deepspeed(timeout: timedelta) -> None:
     # DeepSpeed's collectives run in groups of its own, in which NCCL would give up after 10 minutes.
     dist.new_group = functools.partial(dist.new_group, timeout=timeout)
     # Only an extension for inference looks here. Filling this in takes a second, and building that most of a minute.
+    # Asking whether the attribute exists would fill it in, so the check is for the function that does.
+    require(deepspeed.ops, "_probe_compatible_ops")
     deepspeed.ops.__compatible_ops__ = {}
     accelerator = deepspeed.accelerator.get_accelerator()
     if accelerator.device_name() == "cpu":

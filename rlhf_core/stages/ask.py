@@ -65,9 +65,8 @@ def run(context: Context) -> None:
     answering = Answering(context, renderer, params.rollout.max_new_tokens, params.rollout.temperature)
 
     def answered() -> Iterator[list[Answer]]:
-        for chunk in in_chunks(
-            context, "sampling", "prompts", len(records), max(1, remotes["sampler"].capacity // size)
-        ):
+        at_once = remotes["sampler"].prompts_per_call(size, params.rollout.max_new_tokens)
+        for chunk in in_chunks(context, "sampling", "prompts", len(records), at_once):
             part = records[chunk.start : chunk.stop]
             samples = answering(remotes["sampler"], requests_for(part, chunk.start, size, *seed))
             rows = describe_all(part, samples, rewards.score(remotes, part, samples).result(), renderer)

@@ -76,7 +76,8 @@ class Attempt:
         self.report.emit("plan", text=plan_text(self.memory))
         if cluster.ray_address == "local":
             self.report.phase("starting Ray", 1, "steps")
-            store_bytes = object_store_bytes(self.memory.forecast.workload, self.memory.forecast.conditions)
+            forecast = self.memory.forecast
+            store_bytes = object_store_bytes(forecast.workload, cluster.roles.sampler, forecast.conditions)
             self.cleanup.enter_context(connect(cluster, device.gpu_count(), store_bytes))
             self.report.advance()
         self.worker_set = WorkerSet(cluster, map(role_of, specs), self.node_ids)

@@ -107,7 +107,7 @@ def run(context: Context) -> None:
     sampler, temperature = remotes["sampler"], settings.temperature or 1.0
 
     def answer(role: str, start: int) -> list[Answer]:
-        part = records[start : start + max(1, sampler.capacity // size)]
+        part = records[start : start + sampler.prompts_per_call(size, answering.sampling.max_new_tokens)]
         samples = answering(sampler, requests_for(part, start, size, params.seed, STREAM))
         groups = as_groups(part, samples)
         pending = {name: remotes[name].infer(groups, temperature) for name in dict.fromkeys((role, "reference"))}

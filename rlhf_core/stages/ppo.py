@@ -108,7 +108,7 @@ class Trainer:
         began = time.monotonic()
         experience, row, answers = self.learner.collect(step, self.source.take(step), self.state)
         self.samples.write(TRAINING, step + 1, answers, self.room_for_samples)
-        tokens = sum(len(group.prompt) + len(answer) for group in experience.groups for answer in group.answers)
+        tokens = sum(group.unshared_tokens for group in experience.groups)
         with stops.deferred():
             row |= self.learner.learn(step, experience, self.state)
             self.end_step({"step": step + 1, "learning_rate": learning_rate(self.ppo, step), **row}, tokens, began)

@@ -41,7 +41,7 @@ def run(context: Context) -> None:
     # One entry per prompt: its best and worst answers, and the scores of all.
     batches, ranked = context.checkpoints.restore({})
     ranked = ranked or []
-    size = max(1, remotes["sampler"].capacity // settings.samples_per_prompt)
+    size = remotes["sampler"].prompts_per_call(settings.samples_per_prompt, settings.max_new_tokens)
     context.report.phase("sampling", count, "prompts", len(ranked))
     while part := records[len(ranked) : len(ranked) + size]:
         requests = requests_for(

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Piece:
+class GroupPiece:
     """Answers to one prompt that go through a model together, with the prompt computed once."""
 
     #: The group's place in the call, and the places of these answers in the group.
@@ -54,7 +54,7 @@ def cut(group: Group, budget: int, packed: bool) -> list[tuple[int, ...]]:
     return [tuple(sorted(answers)) for answers in sets]
 
 
-def _one_for_each_rank(pieces: list[Piece], groups: Sequence[Group], ranks: int) -> list[Piece]:
+def _one_for_each_rank(pieces: list[GroupPiece], groups: Sequence[Group], ranks: int) -> list[GroupPiece]:
     """Halve the longest pieces until every rank has one, or all are single answers."""
     pieces = list(pieces)
     while len(pieces) < ranks:
@@ -63,23 +63,25 @@ def _one_for_each_rank(pieces: list[Piece], groups: Sequence[Group], ranks: int)
             break
         longest = max(divisible, key=lambda piece: piece.of(groups).tokens)
         pieces.remove(longest)
-        pieces.append(Piece(longest.index, longest.answers[0::2]))
-        pieces.append(Piece(longest.index, longest.answers[1::2]))
+        pieces.append(GroupPiece(longest.index, longest.answers[0::2]))
+        pieces.append(GroupPiece(longest.index, longest.answers[1::2]))
     return pieces
 
 
-def deal(groups: Sequence[Group], ranks: int, budget: int, packed: bool, whole: bool = False) -> list[list[Piece]]:
+def deal(groups: Sequence[Group], ranks: int, budget: int, packed: bool, whole: bool = False) -> list[list[GroupPiece]]:
     """Return each rank's pieces, with about as many tokens on every rank. With `whole`, no group is cut."""
     if whole:
-        pieces = [Piece(index, tuple(range(len(group.answers)))) for index, group in enumerate(groups)]
+        pieces = [GroupPiece(index, tuple(range(len(group.answers)))) for index, group in enumerate(groups)]
     else:
-        pieces = [Piece(index, answers) for index, group in enumerate(groups) for answers in cut(group, budget, packed)]
+        pieces = [
+            GroupPiece(index, answers) for index, group in enumerate(groups) for answers in cut(group, budget, packed)
+        ]
         pieces = _one_for_each_rank(pieces, groups, ranks)
     shards = balance([piece.of(groups).tokens for piece in pieces], ranks)
     return [[pieces[number] for number in shard] for shard in shards]
 
 
-def regroup(pieces: Sequence[Piece], results: Sequence[Sequence[T]]) -> list[list[T]]:
+def regroup(pieces: Sequence[GroupPiece], results: Sequence[Sequence[T]]) -> list[list[T]]:
     """Put the pieces' results, one for each answer, back in the order of the groups and of their answers."""
     by_group: dict[int, dict[int, T]] = {}
     for piece, result in zip(pieces, results, strict=True):

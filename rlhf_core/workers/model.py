@@ -18,6 +18,7 @@ from ..modeling.groups import Group
 from ..modeling.layout_check import choose_layout
 from ..modeling.lora import adapters_off, add_adapters
 from ..modeling.networks import Network, Output, Policy, Scorer
+from ..modeling.offloading import HostActivations
 from ..modeling.packing import Batch, split_by_budget
 from ..models.adapters import Base, read_adapter
 from ..runtime import patches
@@ -68,7 +69,8 @@ class ModelWorker:
         if device.has_kernels(precision):
             fused_layers.use_in(self.network)
         if spec.optimisation and spec.layout.gradient_checkpointing:
-            self.network.recompute_activations(spec.layout.offload_activations)
+            host = HostActivations(spec.layout.micro_batch_tokens) if spec.layout.offload_activations else None
+            self.network.recompute_activations(host)
         beat("building the optimiser")
         self.engine: Any = start_engine(self.network, spec, precision) if uses_engine else self.network.to(self.device)
         for buffer in self.network.buffers():
@@ -187,7 +189,7 @@ class ModelWorker:
 
     def _count_effort(self, tasks: Sequence[Task], seconds: float) -> None:
         groups = [example.group for task in tasks for example in task.examples]
-        self.effort.tokens += sum(len(group.prompt) + len(answer) for group in groups for answer in group.answers)
+        self.effort.tokens += sum(group.unshared_tokens for group in groups)
         self.effort.flops += self.flops.count(groups)
         self.effort.seconds += seconds
 

@@ -17,7 +17,7 @@ from ..runtime.events import Reporter
 from ..runtime.threads import side_by_side
 from ..storage.chunks import DamagedError, index_format_1
 from ..storage.store import TRANSFERS, Store
-from .dealing import Piece, balance, deal, regroup
+from .dealing import GroupPiece, balance, deal, regroup
 from .remote_sampler import RemoteSampler, sampler_engine
 from .specs import AnswerOutput, ClassifierSpec, ModelSpec, SamplerSpec, Task
 
@@ -28,7 +28,7 @@ _DEVICE = f"{__package__}.device"
 _JOIN: dict[type, str] = {ModelSpec: f"{_DEVICE}:join_group", SamplerSpec: f"{__package__}.shared_queue:join_engines"}
 
 
-def _by_group(shards: list[list[Piece]], results: list[list[list[AnswerOutput]]]) -> list[list[AnswerOutput]]:
+def _by_group(shards: list[list[GroupPiece]], results: list[list[list[AnswerOutput]]]) -> list[list[AnswerOutput]]:
     """Put each rank's outputs for its pieces together, by group."""
     return regroup(list(itertools.chain(*shards)), list(itertools.chain(*results)))
 
@@ -56,7 +56,7 @@ class RemoteModel:
     def reset(self) -> None:
         self.replace(self.spec)
 
-    def _deal(self, groups: Sequence[Group], whole: bool = False) -> list[list[Piece]]:
+    def _deal(self, groups: Sequence[Group], whole: bool = False) -> list[list[GroupPiece]]:
         return deal(groups, len(self.ranks), self.spec.layout.micro_batch_tokens, self.is_packed, whole)
 
     def infer(
@@ -66,7 +66,7 @@ class RemoteModel:
         arguments = [([piece.of(groups) for piece in shard], temperature, without_adapters) for shard in shards]
         return self.ranks.each("infer", arguments).then(lambda results: _by_group(shards, results))
 
-    def _shards(self, task: Task) -> list[list[Piece]]:
+    def _shards(self, task: Task) -> list[list[GroupPiece]]:
         return self._deal([example.group for example in task.examples], whole=task.objective.compares_answers)
 
     def step(self, tasks: Sequence[Task], rate: float) -> Pending[dict[str, float]]:

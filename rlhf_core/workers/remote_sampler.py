@@ -12,17 +12,16 @@ from ..config.cluster import SamplerRole
 from ..environments.episode import EnvironmentSpec
 from ..errors import InputError
 from ..modeling.groups import Request, Sampling, Trajectory
-from .dealing import Piece, balance, regroup
+from ..planner.driver_memory import call_size
+from .dealing import GroupPiece, balance, regroup
 from .specs import SamplerSpec, SamplingJob
 from .sync.link import Link, sending_rank
 
 #: Answers to one prompt go to vLLM's engines in sets that may write this many times the prompt's tokens.
 WRITTEN_PER_PROMPT = 4
-#: The batches that keep vLLM's engines busy for most of a call, before its longest answers end it.
-VLLM_BATCHES = 4
 
-#: What an engine takes from the queue at a time. A piece's answers are the places of its request's seeds.
-Item = list[Piece]
+#: What an engine takes from the queue at a time. A request has one seed for each of its answers.
+Item = list[GroupPiece]
 
 
 class RemotePolicy(Protocol):
@@ -39,10 +38,10 @@ def sampler_engine(role: SamplerRole) -> str:
     return "builtin" if role.engine == "builtin" or not installed else "vllm"
 
 
-def _pieces(index: int, request: Request, size: int) -> list[Piece]:
+def _pieces(index: int, request: Request, size: int) -> list[GroupPiece]:
     """Cut a request into pieces of `size` answers, and one with the rest."""
     places = range(len(request.seeds))
-    return [Piece(index, tuple(places[start : start + size])) for start in places[::size]]
+    return [GroupPiece(index, tuple(places[start : start + size])) for start in places[::size]]
 
 
 def _even_share(requests: Sequence[Request], engines: int, batch_size: int) -> int:
@@ -75,7 +74,7 @@ def small_items(requests: Sequence[Request], engines: int, batch_size: int, new_
     return items
 
 
-def _request_of(piece: Piece, requests: Sequence[Request]) -> Request:
+def _request_of(piece: GroupPiece, requests: Sequence[Request]) -> Request:
     """The request for a piece's answers, without what only an environment reads."""
     request = requests[piece.index]
     return Request(request.prompt, [request.seeds[place] for place in piece.answers])
@@ -89,11 +88,10 @@ class RemoteSampler:
         self.transport = spec.transport
         self.engine = sampler_engine(spec.role)
 
-    @property
-    def capacity(self) -> int:
-        """How many answers a call should ask for, to keep all engines busy."""
-        batches = VLLM_BATCHES if self.engine == "vllm" else 1
-        return batches * self.layout.batch_size * len(self.ranks)
+    def prompts_per_call(self, answers: int, new_tokens: int) -> int:
+        """How many prompts a call should have, each with so many answers of up to this length."""
+        role = self.role.model_copy(update={"workers": len(self.ranks)})
+        return max(1, call_size(role, self.engine, new_tokens) // answers)
 
     def _items(self, requests: Sequence[Request], sampling: Sampling) -> list[Item]:
         if self.engine == "vllm":

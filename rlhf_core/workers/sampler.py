@@ -123,7 +123,9 @@ class BuiltinSampler(Sampler):
 
     def answer(self, items: Sequence[Sequence[Request]], queue: SharedQueue, sampling: Sampling) -> Answered:
         policy = self.policy.to(self.device)
-        return {number: generate(policy, items[number], sampling, self.device) for number in queue.first_come()}
+        # Every engine begins with an item of its own, so that a proof of the sync covers all of them.
+        taken = itertools.chain(queue.deal(room=1), queue.first_come())
+        return {number: generate(policy, items[number], sampling, self.device) for number in taken}
 
     def turns(self, sampling: Sampling) -> TurnWriter:
         return BuiltinTurns(self.policy.to(self.device), sampling, self.device)

@@ -37,18 +37,22 @@ def _low_rank_update(layer: Any) -> Tensor:
     return (up * layer.scaling["default"]) @ down
 
 
+def _merged_4_bit(layer: Any, base: Nf4Linear) -> Tensor:
+    weight = base.unpacked()
+    update = torch.zeros_like(weight, dtype=torch.float32).add_(base.earlier_update())
+    if base is not layer:
+        update += _low_rank_update(layer)
+    # A later stage takes the update out again, and must find the same scales. The nearest number gives those back.
+    return torch.where(base.is_scale(weight), (weight + update).to(weight.dtype), add_update(weight, update))
+
+
 def _merged(layer: Any) -> Tensor:
     """Compute the plain weight of a layer that has an adapter, or is in 4 bits, or both."""
     base = getattr(layer, "base_layer", layer)
     if isinstance(base, Nf4Linear):
-        weight = base.unpacked()
-        update = torch.zeros_like(weight, dtype=torch.float32).add_(base.earlier_update())
-        if base is not layer:
-            update += _low_rank_update(layer)
+        merged = _merged_4_bit(layer, base)
     else:
-        weight = base.weight.T if _is_transposed(base) else base.weight
-        update = _low_rank_update(layer)
-    merged = add_update(weight, update)
+        merged = add_update(base.weight.T if _is_transposed(base) else base.weight, _low_rank_update(layer))
     return merged.T.contiguous() if _is_transposed(base) else merged
 
 

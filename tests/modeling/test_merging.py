@@ -8,6 +8,7 @@ from model_kit import save_model, tiny_model
 
 from rlhf_core.config.optimisation import Lora
 from rlhf_core.modeling.lora import add_adapters
+from rlhf_core.modeling.nf4 import Nf4Linear
 from rlhf_core.modeling.rounding import add_update
 from rlhf_core.models.fused_experts import parts_in_files
 from rlhf_core.models.stored_weights import StoredWeights
@@ -27,6 +28,17 @@ def test_an_update_far_below_the_precision_survives_on_average(dtype):
     assert (change.abs() <= torch.finfo(dtype).eps).all() and (change * update >= 0).all()
     assert torch.equal(add_update(weight, update), merged)
     assert torch.equal(add_update(weight, 0 * update), weight)
+
+
+def test_a_later_stage_finds_the_same_4_bit_weights_under_an_update_that_survives():
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(512, 512, bias=False)
+    factors = [(0.005 * torch.randn(shape)).bfloat16() for shape in ((16, 512), (512, 16))]
+    layer = Nf4Linear(plain, (0.02 * torch.randn(512, 512)).bfloat16(), factors)
+    merged = weights._merged(layer)
+    assert torch.equal(Nf4Linear(plain, merged, factors).unpacked(), layer.unpacked())
+    change, update = merged.float() - layer.unpacked(), layer.earlier_update()
+    assert 0.95 < (change * update).sum() / update.square().sum() < 1.03
 
 
 def outgoing(model, file_names=True):

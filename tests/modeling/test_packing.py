@@ -19,6 +19,7 @@ from rlhf_core.modeling import attention, blocks, vocabulary
 from rlhf_core.modeling.groups import Group
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy, Scorer
+from rlhf_core.modeling.offloading import HostActivations
 from rlhf_core.modeling.packing import pack, split_by_budget
 
 # Short groups that share a block, and long ones whose answers attend one by one.
@@ -169,3 +170,18 @@ def test_padded_rows_reach_attention_with_no_mask(monkeypatch):
     policy = Policy(tiny_model())
     policy(policy.batch(random_groups((3, 2, 9)), CPU))
     assert seen == [(None, True)] * 2
+
+
+def test_offloaded_activations_of_any_length_use_the_same_buffers_and_give_the_same_gradients():
+    plain, offloading, host = Policy(tiny_model()), Policy(tiny_model()), HostActivations(budget=40)
+    offloading.recompute_activations(host)
+    buffers = []
+    for length in (5, 37, 12, 30, 60, 50):
+        groups = random_groups((3, length))
+        ours, theirs = (gradients(each, each(each.batch(groups, CPU)).tokens.sum()) for each in (offloading, plain))
+        torch.testing.assert_close(ours, theirs)
+        with torch.no_grad():
+            offloading(offloading.batch(random_groups((3, 99)), CPU))
+        buffers.append(list(host.buffers))
+    assert [[len(each) // (4 * 32) for each in own] for own in buffers] == [[40, 40]] * 4 + [[63, 63]] * 2
+    assert len({id(each) for own in buffers for each in own}) == 4

@@ -98,6 +98,24 @@ def test_written_workers_hold_and_the_plan_says_what_they_leave_idle(tmp_path):
     assert devices(plan)["policy"] == 8 and "6 of 8 GPUs idle while the critic works" in plan.explain()
 
 
+def test_a_step_with_fewer_rows_than_gpus_is_named(tmp_path):
+    few, enough = (plan_for(tmp_path, "8b", "dpo", h100s(4), {"dpo.batch_size": size}) for size in (8, 32))
+    assert "24 of the policy's 32 GPUs hold their shards and compute nothing. Raise dpo.batch_size" in few.explain()
+    assert not enough.idle_notes
+
+
+def test_a_policy_that_ran_out_of_memory_gets_a_smaller_layout_itself(tmp_path):
+    job = {"ppo.algorithm": "grpo", "ppo.max_new_tokens": 16384}
+    settings = settings_for(tmp_path, "qwen3-8b", REASONING, h100s(), job)
+    failed = plan_named(tmp_path, settings, "ppo")
+    smaller = smaller_cluster(tmp_path, settings, ahead(tmp_path, settings, "ppo"), failed.cluster, "device", "policy")
+
+    def in_training(plan):
+        return max(load.used for load in plan.peaks if (load.phase, load.site.place) == ("training", "device"))
+
+    assert in_training(plan_named(tmp_path, replace(settings, cluster=smaller), "ppo")) <= 0.85 * in_training(failed)
+
+
 def test_after_a_death_the_workers_still_follow_the_nodes(tmp_path):
     settings = settings_for(tmp_path, "8b", h100s(2))
     stage = ahead(tmp_path, settings, "sft")
@@ -126,6 +144,12 @@ def test_the_driver_is_planned_at_the_size_of_a_step(tmp_path):
     plan = plan_for(tmp_path, "qwen3-8b", "ppo", REASONING, h100s(), job)
     held = sum(size_of(plan, "node", f"answers in the {place}", "host") for place in ("driver", "object store"))
     assert 4 * GIB < held < 10 * GIB
+
+
+def test_a_rollout_of_long_answers_comes_in_calls_that_the_plan_counts(tmp_path):
+    plan = plan_for(tmp_path, "qwen3-8b", "rollout", REASONING, h100s(), {"rollout.max_new_tokens": 32768})
+    engines = plan.roles["sampler"]["workers"]
+    assert size_of(plan, "node", "answers in the object store", "host") == engines * 128 * 32768 * 16
 
 
 def test_rows_beyond_the_models_positions_are_named(tmp_path):

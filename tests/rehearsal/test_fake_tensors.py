@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from rlhf_core.modeling import flash
 from rlhf_core.modeling.networks import Policy, Scorer
+from rlhf_core.modeling.offloading import HostActivations
 
 GPU = torch.device("cuda", 0)
 GROUPS = random_groups((3, 40, 5), (2, 6))
@@ -52,7 +53,7 @@ def network(monkeypatch):
 @pytest.mark.parametrize("offload", [False, True])
 def test_a_packed_pass_takes_flash_attention_and_offloads_only_each_layers_input(network, kind, offload):
     model = network(kind)
-    model.recompute_activations(offload)
+    model.recompute_activations(HostActivations(64) if offload else None)
     with Calls() as calls:
         output = model(model.batch(GROUPS, GPU))
     assert (output.tokens.device, output.tokens.shape, output.tokens.dtype) == (GPU, (TRAINED,), torch.float32)

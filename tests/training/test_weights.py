@@ -12,8 +12,10 @@ from rlhf_core.errors import InputError, RunError
 from rlhf_core.modeling.groups import Group, Request, Sampling
 from rlhf_core.models.adapters import Base, read_adapter
 from rlhf_core.models.files import ADAPTER_FILE, write_weight_index
+from rlhf_core.stages.sampling import log_prob_gap
 from rlhf_core.storage.store import Store
 from rlhf_core.workers import weights
+from rlhf_core.workers.specs import SamplerSpec
 
 GROUPS = random_groups((3, 4), (2, 9), (6, 2))
 
@@ -196,3 +198,18 @@ def test_a_small_lora_update_in_bf16_reaches_the_sampler_and_the_export(workers,
     ((sample,),) = sampler.generate([Request([5, 6], [0])], Sampling(30, 1.0, []))
     expected = plain_log_probs(published, [5, 6], sample.tokens)
     torch.testing.assert_close(torch.tensor(sample.log_probs), expected, atol=2e-5, rtol=0)
+
+
+def test_a_prompt_for_each_engine_shows_the_one_that_is_stale(workers, tmp_path):
+    folder = save_model(tmp_path)
+    policy, sampler = workers.load(folder), workers.sampler(folder)
+    policy.step(imitate(GROUPS), 0.01).result()
+    sampler.load_weights(policy)
+    # The first engine gets its old weights back, and is slow to begin.
+    spec = SamplerSpec(Store(str(folder)), sampler.role, 256)
+    sampler.ranks.each("rlhf_core.workers.sampler:BuiltinSampler", [(spec, "fp32")])
+    sampler.ranks.each("time:sleep", [(0.5,)])
+    samples = sampler.generate([Request([5, 6], [0, 1])] * len(sampler.ranks), Sampling(6, 1.0, []))
+    outputs = policy.infer([Group([5, 6], [each.tokens for each in drawn]) for drawn in samples]).result()
+    gaps = [log_prob_gap([drawn], [read]) for drawn, read in zip(samples, outputs, strict=True)]
+    assert [gap > 0.01 for gap in gaps] == [rank == 0 for rank in range(len(sampler.ranks))]
