@@ -145,7 +145,7 @@ class Tracking(Section):
 class Cluster(Section):
     ray_address: str = Field("local", min_length=1, description="`local` starts a private Ray; or `host:port`")
     placement: Literal["shared", "paired", "apart"] = Field(
-        "shared", description="All roles on the same devices; policy with reference and critic with reward; or none"
+        "shared", description="All roles on the same devices; policy with reference, critic with reward; each alone"
     )
     store: str = Field(".rlhf/store", min_length=1, description="Holds checkpoints: a folder, or `s3://bucket/prefix`")
     store_wait_seconds: float = Field(1800.0, ge=0, description="How long a stage waits out an outage of S3")

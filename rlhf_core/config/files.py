@@ -58,6 +58,7 @@ def _unknown(key: str, file: str | None) -> str:
     block, _, leaf = key.rpartition(".")
     siblings = [known.rpartition(".")[2] for known in owners if known.rpartition(".")[0] == block]
     near = [f"{block}.{name}".lstrip(".") for name in difflib.get_close_matches(leaf, siblings, n=1)]
+    near = near or [known for known in owners if known.endswith(f".{key}")]
     nearest = (near or difflib.get_close_matches(key, owners, n=1, cutoff=0))[0]
     elsewhere = f" in {owners[nearest]}" if file and owners[nearest] != file else ""
     return f"unknown key {without_keys(key)}. Did you mean {nearest}{elsewhere}?"
@@ -74,11 +75,11 @@ def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
             reason = item["msg"].removeprefix("Value error, ")
             if item["type"] != "extra_forbidden" and key and key not in keys:
                 # A setting that may also be `auto` fails once for each alternative, under a longer name.
-                key = key.rpartition(".")[0]
+                key = max((known for known in keys if key.startswith(f"{known}.")), key=len, default=key)
                 if key in reported:
                     continue
                 reported.add(key)
-                reason += ", or auto"
+                reason = reason.partition(", unable to ")[0] + ", or auto"
             if item["type"] == "extra_forbidden":
                 problems.append(_unknown(key, file))
             elif item["type"] == "model_type":

@@ -55,9 +55,14 @@ def _cache(forecast: Forecast, item: Item) -> str:
 def _large_model(forecast: Forecast, item: Item) -> str:
     model = _model_of(forecast, item)
     size = f"{model.shape.elements / 1e9:,.1f}B parameters"
-    if model.kind == "sampler" and forecast.cluster.roles.sampler.engine != "vllm" and forecast.conditions.on_gpu:
+    if model.kind != "sampler" or not forecast.conditions.on_gpu:
+        return f"The cause is the size of the {model.name}, which has {size}. Add devices, or take a smaller model."
+    if forecast.cluster.roles.sampler.engine != "vllm":
         return f"The cause is the built-in sampler, which holds all {size} on each GPU. vLLM can split them."
-    return f"The cause is the size of the {model.name}, which has {size}. Add devices, or take a smaller model."
+    return (
+        f"The cause is the size of the sampler, which splits {size} over the GPUs of one node. "
+        "Take larger GPUs, more of them on a node, or a smaller model."
+    )
 
 
 _CAUSES = {

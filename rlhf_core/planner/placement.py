@@ -49,7 +49,8 @@ def placements(sizes: Mapping[str, int], nodes: Sequence[NodeSpec], block: Mappi
             found.append(placement)
     if not found:
         raise InputError(
-            f"roles.sampler.tensor_parallel wants {max(block.values())} GPUs on one node for each engine, "
-            f"which nodes of {max(gpus)} GPUs cannot give."
+            f"roles.sampler.tensor_parallel wants {max(block.values())} GPUs on one node for each engine, and the "
+            f"sampler's pool cannot be cut into such blocks on nodes of {max(gpus)} GPUs. Take a number that divides "
+            "a node's GPUs, or give the sampler a pool of its own."
         )
     return found

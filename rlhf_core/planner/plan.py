@@ -14,7 +14,7 @@ from .disk import DiskPlan, plan_disk
 from .footprints import IDLE, MAPPED, STARTED, Place
 from .forecast import Forecast, Scenario, forecast
 from .hardware import detect_node
-from .notes import assumptions, idle_devices, small_steps
+from .notes import assumptions, waste
 from .placement import Placement
 from .remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
 from .search import footprints_of
@@ -45,9 +45,9 @@ class MemoryPlan:
     stage: str
     forecast: Forecast
     disk: DiskPlan
-    #: The GPUs that have no worker, and what to say of those that the settings leave idle at any time.
+    #: The GPUs that have no worker, and what to say of those that are idle or held back at any time.
     idle_gpus: int
-    idle_notes: list[str]
+    waste_notes: list[str]
     #: Searching takes longer than planning, so it waits until someone asks.
     search_remedies: Callable[[], list[Remedy]] = field(repr=False, compare=False)
 
@@ -133,7 +133,7 @@ class MemoryPlan:
 
     @property
     def notes(self) -> list[str]:
-        return [*assumptions(self.forecast), *self.idle_notes]
+        return [*assumptions(self.forecast), *self.waste_notes]
 
     def items_of(self, load: Load) -> list[Item]:
         return itemise(load, footprints_of(self.forecast.choice))
@@ -262,8 +262,8 @@ def plan_stages(
         stays = stage.can_be_extended and settings.cluster.keep_last_checkpoint and disk.shares_store
         earlier_bytes += disk.checkpoint_bytes * (stays and not (root / "models" / stage.name).exists())
         idle = idle_gpus(each.cluster, each.workload, machines) if each.workload.models else 0
-        idle_notes = list(idle_devices(each, settings.cluster, machines)) + list(small_steps(stage.name, each))
-        plans.append(MemoryPlan(stage.name, each, disk, idle, idle_notes, remedies))
+        waste_notes = list(waste(stage.name, each, settings.cluster, machines))
+        plans.append(MemoryPlan(stage.name, each, disk, idle, waste_notes, remedies))
     return plans
 
 

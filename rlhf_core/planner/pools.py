@@ -57,9 +57,10 @@ def transport_of(cluster: Cluster, on_gpu: bool) -> Transport:
 
 def refusal(sizes: Mapping[str, int], gpus: int, available: str) -> str:
     pools = ", ".join(f"{pool} {size}" for pool, size in sizes.items())
+    fewer = "Set roles.*.workers to auto or lower them, or share" if max(sizes.values()) > 1 else "Share"
     return (
         f"The placement wants {sum(sizes.values())} {'GPUs' if gpus else 'CPU workers'} ({pools}), but {available}. "
-        "Set roles.*.workers to auto or lower them, or share devices with `placement: shared`."
+        f"{fewer} devices with `placement: shared`."
     )
 
 

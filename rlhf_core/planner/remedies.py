@@ -30,6 +30,8 @@ MOST_MEMORY = 32 * 1024 * GIB
 #: By block of settings, the stages that its `max_new_tokens` sizes. No remedy shortens answers below the second.
 ANSWER_LIMITS = {"ppo": {"ppo", "evaluate_ppo"}, "rollout": {"rollout", "dpo", "evaluate_dpo"}}
 SHORTEST_ANSWERS = 2048
+#: No remedy makes an RL step smaller.
+FEWEST_ANSWERS = 256
 LORA_RANK = 16
 LORA, QLORA = "Train LoRA adapters", "Train LoRA adapters on 4-bit weights"
 
@@ -172,7 +174,11 @@ class _Trials:
         size = math.ceil(peak_bytes(list(self.now.values()), "host") / (1 - MARGIN) / RAY_KILLS_AT / GIB) * GIB
         if size > MOST_MEMORY:
             return None
-        nodes = [node.model_copy(update={"memory": size, "available_memory": None}) for node in self.nodes]
+        larger = {"memory": size, "available_memory": None}
+        nodes = [
+            node if (node.available_memory or node.memory) >= size else node.model_copy(update=larger)
+            for node in self.nodes
+        ]
         return self.attempt(f"Use nodes with {size // GIB} GiB of free host memory", {"nodes": _written(nodes)}, ())
 
     def other_results(self) -> Iterator[tuple[str, Changes]]:
@@ -204,6 +210,18 @@ class _Trials:
             if remedy := self.attempt(f"Shorten answers to {tokens:,} tokens", changes):
                 return remedy
             tokens //= 2
+        return None
+
+    def fewer_answers(self) -> Remedy | None:
+        """Find the largest RL step that fits, by halving it."""
+        ppo = self.settings.params.ppo
+        if not any(stage.name == "ppo" and each.share > 1 for stage, each in self.now.items()):
+            return None
+        answers = ppo.rollout_batch_size // 2
+        while answers >= FEWEST_ANSWERS:
+            if remedy := self.attempt(f"Take {answers:,} answers a step", {"ppo.rollout_batch_size": answers}):
+                return remedy
+            answers //= 2
         return None
 
 
@@ -243,7 +261,7 @@ def find_remedies(
         found.append(remedy)
     found.append(trials.shorter_answers())
     if host_is_over:
-        found.append(trials.more_memory())
+        found += [trials.fewer_answers(), trials.more_memory()]
     # One that only adds to an earlier one is no help.
     remedies: list[Remedy] = []
     for remedy in filter(None, found):

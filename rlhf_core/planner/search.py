@@ -73,7 +73,11 @@ def least_over(options: Options, usage: MemoryUsage) -> Choice:
 
     def excess(choice: Choice) -> float:
         # Every phase counts, or two roles that are as large as each other would both see nothing to gain.
-        return math.hypot(*(max(0.0, load.share - 1) for load in usage.loads(footprints_of(choice))))
+        over: dict[str, list[float]] = {"host": [], "device": []}
+        for load in usage.loads(footprints_of(choice)):
+            over[load.site.place].append(max(0.0, load.share - 1))
+        # Each kind of memory counts by itself, so that a host that is far too small does not hide a gain on the GPUs.
+        return sum(math.hypot(*shares) for shares in over.values())
 
     choice = {role: each[0] for role, each in options.items()}
     for _ in range(3):

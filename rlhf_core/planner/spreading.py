@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from ..config.cluster import Cluster
 from ..config.hardware import NodeSpec
+from ..errors import InputError
+from .model_shape import Shape
 from .pools import pool_of, pool_sizes
 from .workload import PlannedModel, Workload
 
@@ -52,15 +54,29 @@ def idle_gpus(cluster: Cluster, workload: Workload, nodes: Sequence[NodeSpec]) -
     return max(0, gpu_count(nodes) - sum(pool_sizes(cluster, workload.roles).values()))
 
 
+def _splits_heads(shape: Shape, size: int) -> bool:
+    """Whether vLLM can divide the attention heads among `size` devices. It copies key and value heads that are few."""
+    return shape.heads % size == 0 and (shape.kv_heads % size == 0 or size % shape.kv_heads == 0)
+
+
+def _require_possible_engines(cluster: Cluster, workload: Workload) -> None:
+    size = cluster.roles.sampler.layout().tensor_parallel
+    if workload.sampler and not _splits_heads(shape := workload.sampler.shape, size):
+        raise InputError(
+            f"roles.sampler.tensor_parallel is {size}, but vLLM cannot split the model's {shape.heads} attention "
+            f"heads and {shape.kv_heads} key and value heads over that many devices."
+        )
+
+
 def _engine_sizes(cluster: Cluster, workload: Workload, nodes: Sequence[NodeSpec]) -> list[int]:
-    """List the numbers of GPUs that one engine may have: those that divide every node and the model's heads."""
+    """List the numbers of GPUs that one engine may have: those of one node that divide the model."""
     role = cluster.roles.sampler
     if role.tensor_parallel != "auto" or role.engine != "vllm" or workload.sampler is None:
         return [role.layout().tensor_parallel]
     shape = workload.sampler.shape
-    most = math.gcd(shape.heads, shape.hidden, shape.mlp, *(node.gpus for node in nodes))
-    sizes = [size for size in range(1, most + 1) if most % size == 0]
-    return [size for size in sizes if shape.kv_heads % size == 0 or size % shape.kv_heads == 0]
+    widths = math.gcd(shape.hidden, shape.mlp)
+    sizes = range(1, max(node.gpus for node in nodes) + 1)
+    return [size for size in sizes if widths % size == 0 and _splits_heads(shape, size)]
 
 
 def _is_fixed(cluster: Cluster, roles: Sequence[str]) -> bool:
@@ -118,6 +134,7 @@ def _waste(cluster: Cluster, workload: Workload, nodes: Sequence[NodeSpec]) -> f
 
 def spreads(cluster: Cluster, workload: Workload, nodes: Sequence[NodeSpec]) -> Iterator[Spread]:
     """Yield the ways to give the stage's roles their workers. Without GPUs, a role on `auto` has one."""
+    _require_possible_engines(cluster, workload)
     if not gpu_count(nodes):
         counts = {role: {"workers": getattr(cluster.roles, role).worker_count} for role in workload.roles}
         yield Spread(cluster.with_roles(counts))

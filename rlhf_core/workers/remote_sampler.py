@@ -34,7 +34,10 @@ class RemotePolicy(Protocol):
 def sampler_engine(role: SamplerRole) -> str:
     installed = find_spec("vllm") is not None
     if role.needs_vllm and not installed:
-        raise InputError("roles.sampler needs vLLM, which is not installed. Install this package's `vllm` extra.")
+        raise InputError(
+            "roles.sampler needs vLLM for its engine, tensor_parallel or engine_args, but vLLM is not installed. "
+            "Install this package's `vllm` extra."
+        )
     return "builtin" if role.engine == "builtin" or not installed else "vllm"
 
 

@@ -70,7 +70,7 @@ def test_short_answers_to_a_long_prompt_get_a_micro_batch_that_keeps_it_shared(t
 @pytest.mark.parametrize(("model", "count"), [("135m", 1), ("8b", 2), ("llama-3-70b", 12)])
 def test_pools_divide_all_gpus_between_them(tmp_path, model, count, placement):
     plan = plan_for(tmp_path, model, "ppo", h100s(count, memory="2TiB"), {"placement": placement})
-    assert plan.fits and not plan.idle_notes
+    assert plan.fits and not plan.waste_notes
     assert sum(map(len, plan.placement.values())) == 8 * count
 
 
@@ -98,10 +98,43 @@ def test_written_workers_hold_and_the_plan_says_what_they_leave_idle(tmp_path):
     assert devices(plan)["policy"] == 8 and "6 of 8 GPUs idle while the critic works" in plan.explain()
 
 
+def test_an_engine_may_leave_gpus_of_a_node_over_rather_than_crawl(tmp_path):
+    job = {"ppo.lora.rank": 16, "ppo.max_new_tokens": 8192}
+    plan = plan_for(tmp_path, "llama-3-70b", "ppo", REASONING, h100s(gpus=6), job)
+    assert plan.fits and plan.roles["sampler"]["tensor_parallel"] == 4
+    assert "While the sampler works, 2 of 6 GPUs are idle" in plan.explain()
+
+
+def test_engines_that_cannot_split_the_heads_are_refused(tmp_path):
+    with pytest.raises(InputError, match="cannot split the model's 32 attention heads"):
+        plan_for(tmp_path, "qwen3-8b", "ppo", REASONING, h100s(gpus=6), roles("sampler", tensor_parallel=3))
+
+
+def test_a_cache_for_a_few_answers_is_named(tmp_path):
+    written = roles("sampler", tensor_parallel=1, memory_share=0.4)
+    plan = plan_for(tmp_path, "qwen3-8b", "ppo", REASONING, h100s(), written)
+    assert "so sampling is slow. Try --set roles.sampler.tensor_parallel=auto" in plan.explain()
+    assert not plan_for(tmp_path, "qwen3-8b", "ppo", REASONING, h100s()).waste_notes
+
+
+def test_small_gpus_among_large_ones_are_named(tmp_path):
+    mixed = {"nodes": nodes(gpus=4, gpu_memory="24GiB") + nodes()}
+    assert "made for the smallest, of 24 GiB" in plan_for(tmp_path, "0.6b", "sft", mixed).explain()
+
+
+def test_a_small_head_node_is_all_that_is_blamed_and_grown(tmp_path):
+    machines = {"nodes": [{"count": 1, "memory": "8GiB"}, *h100s()["nodes"]]}
+    plan = plan_for(tmp_path, "qwen3-8b", "ppo", REASONING, machines, {"ppo.rollout_batch_size": 8192})
+    assert plan.limit == "host" and "It also needs" not in plan.explain()
+    changes = {key: value for remedy in plan.remedies for key, value in remedy.changes.items()}
+    assert NodeSpec(**changes["nodes"][1]).memory == 1024 * GIB
+    assert changes["ppo.rollout_batch_size"] < 8192
+
+
 def test_a_step_with_fewer_rows_than_gpus_is_named(tmp_path):
     few, enough = (plan_for(tmp_path, "8b", "dpo", h100s(4), {"dpo.batch_size": size}) for size in (8, 32))
     assert "24 of the policy's 32 GPUs hold their shards and compute nothing. Raise dpo.batch_size" in few.explain()
-    assert not enough.idle_notes
+    assert not enough.waste_notes
 
 
 def test_a_policy_that_ran_out_of_memory_gets_a_smaller_layout_itself(tmp_path):
@@ -189,6 +222,7 @@ def test_there_is_a_reference_only_where_something_reads_it(tmp_path, ppo, expec
         ({"engine_args": {"enforce_eager": True}, "engine": "builtin"}, "engine_args needs engine: vllm"),
         ({"memory_share": 1.5}, "less than 1, or auto"),
         ({"workers": 0}, "greater than 0, or auto"),
+        ({"workers": "Auto"}, "should be a valid integer, or auto"),
     ],
 )
 def test_a_samplers_wrong_settings_are_named(sampler, words):
