@@ -67,7 +67,7 @@ class Attempt:
         if not self.memory.fits or self.memory.marginal:
             self.report.warn(self.memory.explain())
         else:
-            for note in self.memory.idle_notes:
+            for note in self.memory.waste_notes:
                 self.report.warn(note)
         return self.memory
 

@@ -102,6 +102,7 @@ class LLM:
         )
         self.worker = resolve_obj_by_qualname(settings.worker_extension_cls)()
         self.worker.model_config = config.model_config
+        self.worker.vllm_config = config
         self.worker.get_model = lambda: self.model
 
     def collective_rpc(self, method):

@@ -1,10 +1,12 @@
 """A weight-transfer backend of vLLM that reads from our channels. Importing this module registers it."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -46,21 +48,23 @@ class ChannelEngine(NCCLWeightTransferEngine):
             repack_for_cpu(self.model)
 
 
-def split_experts_on_loading(engine_model: Any, folder: Path) -> None:
+def split_experts_on_loading(engine_model: Any, folder: Path, vllm_config: Any) -> None:
     """Have vLLM's model take a layer's experts as one tensor, which is how they travel.
 
     Only some of vLLM's models do so themselves, and all of them take the tensors that their files have.
     """
-    model = build_empty(load_config(folder, str(folder)), "policy", str(folder))
-    fused = fused_experts(model, dict(model.named_parameters()))
-    if not fused:
-        return
     load = engine_model.load_weights
+
+    @functools.cache
+    def empty_model() -> Any:
+        # Where vLLM runs the code of `transformers`, it has changed those classes, and they read its config.
+        with set_current_vllm_config(vllm_config):
+            return build_empty(load_config(folder, str(folder)), "policy", str(folder))
 
     def as_in_files(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
-            if name in fused:
-                yield from parts_in_files(model, name, tensor).items()
+            if tensor.ndim == 3 and fused_experts(empty_model(), {name: tensor}):
+                yield from parts_in_files(empty_model(), name, tensor).items()
             else:
                 yield name, tensor
 
@@ -71,7 +75,7 @@ class Extension:
     """Added to vLLM's workers, so that each of an engine's processes imports this module."""
 
     def take_fused_experts(self: Any) -> None:
-        split_experts_on_loading(self.get_model(), Path(self.model_config.model))
+        split_experts_on_loading(self.get_model(), Path(self.model_config.model), self.vllm_config)
 
     def outlive_notices(self) -> None:
         """Live on after a scheduler's signal. A sync that broke off would leave the policy's ranks unable to save."""
