@@ -13,8 +13,9 @@ from contextlib import suppress
 import psutil
 
 from ..errors import InputError
+from ..planner.hardware import visible_gpus
 from ..runtime import stops
-from ..runtime.environment import prepare_environment
+from ..runtime.environment import heap_variables, prepare_environment
 from ..runtime.processes import descendants
 
 
@@ -23,6 +24,8 @@ def run_shielded(command: list[str]) -> None:
 
     `env --block-signal` does the same, but needs coreutils 8.31.
     """
+    if not visible_gpus():
+        os.environ.update(heap_variables())
     with stops.shielding_children():
         os.execvp(command[0], command)
 

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import ray
 from ray.exceptions import AuthenticationError
@@ -16,6 +17,7 @@ from ray.exceptions import AuthenticationError
 from ..config.cluster import Cluster
 from ..errors import InputError, first_line
 from ..runtime import fork_server, stops
+from ..runtime.environment import heap_variables
 from ..runtime.patches import (
     killing_at_shutdown,
     leaving_signals_alone,
@@ -104,7 +106,13 @@ def connect(cluster: Cluster, local_gpus: int, extra_bytes: int = 0) -> Iterator
             cleanup.callback(stop)
             store_bytes = OBJECT_STORE_BYTES + extra_bytes
             script = forked_worker.__file__ if fork_server.is_enabled() else None
-            with loopback_node(), private_node(script), stops.shielding_children(), _explaining_private_token():
+            with (
+                mock.patch.dict(os.environ, {} if local_gpus else heap_variables()),
+                loopback_node(),
+                private_node(script),
+                stops.shielding_children(),
+                _explaining_private_token(),
+            ):
                 ray.init(
                     "local",
                     num_gpus=local_gpus,

@@ -44,6 +44,16 @@ def allocator_variable() -> str:
     return "PYTORCH_CUDA_ALLOC_CONF" if "PYTORCH_CUDA_ALLOC_CONF" in os.environ else "PYTORCH_ALLOC_CONF"
 
 
+def heap_variables() -> dict[str, str]:
+    """The variable with which a process that computes on a CPU starts. glibc reads it only then.
+
+    glibc keeps the small offcuts of an aligned block in caches. A freed tensor's place is then slightly too small for
+    the next of its size, and the heap grows with every pass. The user's own tunables come last, and so hold.
+    """
+    tunables = ["glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0", os.environ.get("GLIBC_TUNABLES")]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
+
+
 def scratch_folder() -> Path:
     """Where this node keeps its copies of remote files."""
     folder = Path(os.environ.get("RLHF_SCRATCH") or Path.home() / ".cache" / "rlhf")

@@ -23,6 +23,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from .environment import heap_variables
+
 #: Names the server, as `PID-TOKEN`. It lives as long as that process does. `off` turns it off.
 SERVER = "RLHF_FORK_SERVER"
 #: In a fork, its client's process id.
@@ -158,7 +160,13 @@ def start(preload: str) -> None:
         command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), preload]
         quiet = subprocess.DEVNULL
         subprocess.run(
-            command, stdin=quiet, stdout=quiet, stderr=quiet, pass_fds=[listener.fileno()], start_new_session=True
+            command,
+            stdin=quiet,
+            stdout=quiet,
+            stderr=quiet,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+            env=os.environ | heap_variables(),
         )
 
 

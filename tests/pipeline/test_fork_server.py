@@ -21,6 +21,9 @@ def report():
     print(hasattr(os, "preloaded"), os.environ["NOTE"], os.getcwd(), sys.argv[1:])
     sys.exit(3)
 
+def show_start():
+    print(open("/proc/self/environ").read())
+
 def keep_a_pool():
     os.pool = concurrent.futures.ProcessPoolExecutor(1)
     print(os.pool.submit(os.getpid).result())
@@ -94,6 +97,10 @@ def test_a_client_that_a_fork_could_not_stand_in_for_does_its_own_work(folder):
     for prefix in (["nice"], ["env", "HF_HOME=elsewhere"]):
         output = command(folder, *prefix, sys.executable, "-c", CLIENT, "report", expect=3, environment={"NOTE": ""})
         assert output.startswith("False")
+
+
+def test_a_fork_has_a_heap_that_reuses_freed_tensors(folder):
+    assert "glibc.malloc.tcache_count=0" in command(folder, sys.executable, "-c", CLIENT, "show_start")
 
 
 def test_a_fork_ends_the_pool_that_a_users_function_keeps(folder):
