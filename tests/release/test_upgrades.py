@@ -111,7 +111,9 @@ def test_a_half_done_stage_resumes_and_its_earlier_result_is_still_in_the_cache(
     assert "Resuming after step" in rlhf(root, "run", stage)
     shutil.rmtree(unbroken / ".rlhf/store")
     assert "Resuming" not in rlhf(unbroken, "stage", stage)
-    torch.testing.assert_close(weights(root / "models" / stage), weights(unbroken / "models" / stage), atol=0, rtol=0)
+    resumed, whole = (weights(each / "models" / stage) for each in (root, unbroken))
+    # The release's PPO steps round their sums otherwise. One step moves a weight by ten times this tolerance.
+    torch.testing.assert_close(resumed, whole, atol={"sft": 0, "ppo": 3e-4}[stage], rtol=0)
     update_settings(root, parse_assignments([earlier]))
     assert f"Stage '{stage}' is cached" in command(root, "dvc", "repro", stage)
 
