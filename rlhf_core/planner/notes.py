@@ -19,7 +19,7 @@ _MUCH_LARGER = 1.25
 
 
 def _back_to_auto(written: Cluster, roles: Sequence[str], keys: Sequence[str] = ("workers", "tensor_parallel")) -> str:
-    """Write the arguments that put those of the roles' `keys` on `auto` that the user has set."""
+    """Write a `--set KEY=auto` for each of these keys that the user has set."""
     arguments = []
     for role in roles:
         values = dict(getattr(written.roles, role))

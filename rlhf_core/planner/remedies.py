@@ -30,7 +30,7 @@ MOST_MEMORY = 32 * 1024 * GIB
 #: By block of settings, the stages that its `max_new_tokens` sizes. No remedy shortens answers below the second.
 ANSWER_LIMITS = {"ppo": {"ppo", "evaluate_ppo"}, "rollout": {"rollout", "dpo", "evaluate_dpo"}}
 SHORTEST_ANSWERS = 2048
-#: No remedy makes an RL step smaller.
+#: The smallest `ppo.rollout_batch_size` that a remedy offers.
 FEWEST_ANSWERS = 256
 LORA_RANK = 16
 LORA, QLORA = "Train LoRA adapters", "Train LoRA adapters on 4-bit weights"

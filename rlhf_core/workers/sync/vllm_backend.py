@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from ...models.building import build_empty
 from ...models.files import load_config
-from ...models.fused_experts import fused_experts, parts_in_files
+from ...models.fused_experts import parts_in_files
 from ...runtime import patches, stops
 from .channels import join_channel
 
@@ -63,8 +63,9 @@ def split_experts_on_loading(engine_model: Any, folder: Path, vllm_config: Any) 
 
     def as_in_files(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
-            if tensor.ndim == 3 and fused_experts(empty_model(), {name: tensor}):
-                yield from parts_in_files(empty_model(), name, tensor).items()
+            parts = parts_in_files(empty_model(), name, tensor) if tensor.ndim == 3 else {}
+            if len(parts) > 1:
+                yield from parts.items()
             else:
                 yield name, tensor
 
