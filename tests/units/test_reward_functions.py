@@ -86,7 +86,8 @@ def load(tmp_path):
         *("catches", "checks_the_type", "takes_both", "on_strings", "told"),
     ],
 )
-def test_a_function_runs_as_it_was_written(load, name):
+def test_a_function_runs_as_it_was_written(load, name, monkeypatch):
+    monkeypatch.delitem(sys.modules, "rlhf_user_mine", raising=False)  # another test's loss may have that name
     assert load(AS_WRITTEN, name, processes=1)(SUMS) == [1, 0]
     assert "rlhf_user_mine" not in sys.modules
 
