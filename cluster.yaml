@@ -1,6 +1,6 @@
 # How it is computed. DVC does not track these settings: a change reruns nothing.
 ray_address: local                  # `local` starts a private Ray; or `host:port`
-placement: shared                   # All roles on the same devices; policy with reference and critic with reward; or none
+placement: shared                   # All roles on the same devices; policy with reference, critic with reward; each alone
 store: .rlhf/store                  # Holds checkpoints: a folder, or `s3://bucket/prefix`
 store_wait_seconds: 1800.0          # How long a stage waits out an outage of S3
 git_remote: null                    # A git remote's name, that rounds are pushed to

@@ -13,7 +13,11 @@ stages:
       - data/raw/pretrain
       - data/links/model
       - data/links/template
-    params: [model, data, sft.from]
+    params:
+      - model
+      - data
+      - sft.from
+      - data/links/targets.yaml: [model, template]
     outs:
       - data/prepared/sft
       - data/prepared/preference
@@ -24,7 +28,12 @@ stages:
   sft:
     cmd: rlhf stage sft
     deps: [data/prepared/sft, data/links/model, data/links/template]
-    params: [seed, precision, model, sft]
+    params:
+      - seed
+      - precision
+      - model
+      - sft
+      - data/links/targets.yaml: [model, template]
     outs: [models/sft]
     metrics: [metrics/sft.json]
     plots:
@@ -40,7 +49,11 @@ stages:
       - data/links/reward
       - data/links/reward_imports
       - data/links/judged_pairs
-    params: [seed, precision, reward]
+    params:
+      - seed
+      - precision
+      - reward
+      - data/links/targets.yaml: [reward]
     outs: [models/reward]
     metrics: [metrics/reward.json]
     plots:
@@ -63,7 +76,12 @@ stages:
       - data/links/ppo_teacher
       - data/links/ppo_environment
       - data/links/ppo_round
-    params: [seed, precision, scoring, ppo]
+    params:
+      - seed
+      - precision
+      - scoring
+      - ppo
+      - data/links/targets.yaml: [scoring, ppo_loss, ppo_advantage, ppo_environment, ppo_teacher]
     outs: [models/ppo]
     metrics: [metrics/ppo.json]
     plots:
@@ -83,7 +101,15 @@ stages:
       - data/links/scoring_imports
       - data/links/judge_imports
       - data/links/ppo_round
-    params: [seed, precision, scoring, evaluate, ppo.max_new_tokens]
+    params:
+      - seed
+      - precision
+      - scoring
+      - evaluate
+      - ppo.max_new_tokens
+      - ppo.validate_every
+      - ppo.validation_prompts
+      - data/links/targets.yaml: [scoring, judge]
     outs: [samples/evaluate_ppo.jsonl]
     metrics: [metrics/evaluate_ppo.json]
 
@@ -101,8 +127,8 @@ stages:
       - scoring
       - rollout
       - dpo.pairs
-      - data/round.yaml:
-          - round
+      - data/round.yaml: [round]
+      - data/links/targets.yaml: [scoring]
     outs: [data/rollout/pairs]
     metrics: [metrics/rollout.json]
 
@@ -115,7 +141,12 @@ stages:
       - data/links/dpo_loss
       - data/links/dpo_imports
       - data/links/ratings
-    params: [seed, precision, dpo, rounds.reference]
+    params:
+      - seed
+      - precision
+      - dpo
+      - rounds.reference
+      - data/links/targets.yaml: [dpo_loss]
     outs: [models/dpo]
     metrics: [metrics/dpo.json]
     plots:
@@ -135,6 +166,14 @@ stages:
       - data/links/judge
       - data/links/scoring_imports
       - data/links/judge_imports
-    params: [seed, precision, scoring, evaluate, rollout.max_new_tokens]
+    params:
+      - seed
+      - precision
+      - scoring
+      - evaluate
+      - rollout.max_new_tokens
+      - ppo.validate_every
+      - ppo.validation_prompts
+      - data/links/targets.yaml: [scoring, judge]
     outs: [samples/evaluate_dpo.jsonl]
     metrics: [metrics/evaluate_dpo.json]

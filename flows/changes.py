@@ -6,13 +6,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rlhf_core.config.files import SCHEMAS, Settings, load_settings, update_settings, workspace_format
+from rlhf_core.config.files import SCHEMAS, Settings, load_settings, update_settings
 from rlhf_core.config.yaml_files import write_whole
 from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.errors import DoesNotFitError, InputError
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
-from rlhf_core.workspace.dvc_file import update_chosen
 from rlhf_core.workspace.links import refresh_links
 
 
@@ -44,8 +43,8 @@ def _is_valid(root: Path) -> bool:
 
 
 def _is_unedited(root: Path, written: Settings) -> bool:
-    """Whether the files still hold what this run wrote. An upgrade may have raised the format."""
-    return _is_valid(root) and load_settings(root, {"format": written.params.format}) == written
+    """Whether the files still hold what this run wrote."""
+    return _is_valid(root) and load_settings(root) == written
 
 
 def _used(root: Path, changes: Mapping[str, Any], since: float) -> dict[str, Any]:
@@ -64,13 +63,9 @@ def _used(root: Path, changes: Mapping[str, Any], since: float) -> dict[str, Any
 
 
 def _put_back(root: Path, texts: Mapping[str, str], kept: Mapping[str, Any]) -> None:
-    upgraded = workspace_format(root)
     for name, text in texts.items():
         write_whole(root / name, text)
     with suppress(InputError):  # the refusal is the error to show
-        if workspace_format(root) != upgraded:
-            update_settings(root, {"format": upgraded})
         params = (update_settings(root, kept) if kept else load_settings(root)).params
-        update_chosen(root)
         refresh_links(root, params)
         refresh_pins(root, params.data)

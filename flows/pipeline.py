@@ -23,6 +23,7 @@ from rlhf_core.workspace.links import refresh_links
 from rlhf_core.workspace.repro import reproduce
 from rlhf_core.workspace.rounds import require_start
 from rlhf_core.workspace.scaffold import find_workspace
+from rlhf_core.workspace.targets import pin_hub_models
 from rlhf_core.workspace.upgrade import upgrade
 
 from .artifacts import Artifacts
@@ -75,16 +76,23 @@ class StageTasks:
             self.states[stage].result()
 
 
-def apply_settings(root: Path) -> Settings:
-    """Upgrade the workspace, and bring what follows from the settings up to date."""
-    settings = update_settings(root, {})
+def upgrade_workspace(root: Path) -> None:
     for change in upgrade(root):
         print(f"upgrade: {change}", flush=True)
         get_run_logger().info("upgrade: %s", change)
+
+
+def apply_settings(root: Path) -> Settings:
+    """Bring what follows from the settings up to date."""
+    settings = update_settings(root, {})
     refresh_links(root, settings.params)
+    for line in pin_hub_models(root, settings.params):
+        print(line, flush=True)
     refresh_pins(root, settings.params.data)
     take_in(root, settings.params)
-    if (reason := why_not_refreshed(root, settings.params)) and (count := judgements_not_taken_in(root)):
+    if (reason := why_not_refreshed(root, settings.params)) and (
+        count := judgements_not_taken_in(root, settings.params)
+    ):
         print(f"{count:,} judged pairs are not used: {reason}.", flush=True)
     return settings
 
@@ -110,10 +118,12 @@ def pipeline(
     prepare_environment()
     forget_keys()
     root = find_workspace(Path(workspace))
-    with run_lock(root), fork_server.shared(), changed_settings(root, settings or {}):
-        params = apply_settings(root).params
-        tasks = StageTasks(root, stages or [])
-        if "ppo" in tasks.order:
-            require_start(root, params)
-        tasks.run()
+    with run_lock(root), fork_server.shared():
+        upgrade_workspace(root)
+        with changed_settings(root, settings or {}):
+            params = apply_settings(root).params
+            tasks = StageTasks(root, stages or [])
+            if "ppo" in tasks.order:
+                require_start(root, params)
+            tasks.run()
         return read_metrics(root, tasks.order)

@@ -12,7 +12,7 @@ from rlhf_core.rounds.history import tag_of
 from rlhf_core.storage.lineage import RECORD_FILE, Record, read_ancestors, read_record, record_id
 
 from .display import as_text
-from .results import COLUMNS, figures_of
+from .results import COLUMNS, algorithm_of, baseline_of, figures_of
 
 
 def trace(folder: Path) -> dict[str, Record]:
@@ -34,7 +34,9 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 def _title(record: Record) -> str:
     number = record.get("round")
-    return record["stage"] + (f" of {tag_of(number)}" if number else "")
+    stage, algorithm = record["stage"], algorithm_of(record)
+    title = stage if algorithm == stage else f"{stage} ({algorithm})"
+    return f"{title} of {tag_of(number)}" if number else title
 
 
 def lineage_lines(records: Mapping[str, Record]) -> Iterator[str]:
@@ -43,6 +45,7 @@ def lineage_lines(records: Mapping[str, Record]) -> Iterator[str]:
         policy = record.get("roles", {}).get("policy", {})
         parts = {
             "made from": [f"{_title(records[parent])} [{parent}]" for parent in record["parents"].values()],
+            "sources": list(_flat(record.get("sources", {}))),
             "raw data": list(_flat(record["raw_data"])),
             "judged by": list(_flat(record.get("judgements", {}))),
             "inputs": list(_flat(record["inputs"])),
@@ -68,7 +71,7 @@ def _results(metrics: Mapping[str, Any]) -> Iterator[str]:
     if "baseline" in metrics:
         yield f"On {metrics['prompts']} held-out prompts. The reward is the one that training optimised.\n"
         yield f"| Model | {' | '.join(COLUMNS)} |\n|---|{'---:|' * len(COLUMNS)}"
-        for name, row in (("SFT", metrics["baseline"]), ("This model", metrics)):
+        for name, row in ((baseline_of(metrics).upper(), metrics["baseline"]), ("This model", metrics)):
             yield f"| {name} | {' | '.join(figures_of(row))} |"
     else:
         yield as_text("\n".join(_flat(metrics))) if metrics else "No evaluation of this very model is on record."
@@ -89,7 +92,7 @@ def model_card(records: Mapping[str, Record], metrics: Mapping[str, Any], usage:
     header = {
         "library_name": usage.library,
         "pipeline_tag": "text-classification" if is_scorer else "text-generation",
-        "tags": ["rlhf", own["stage"]],
+        "tags": ["rlhf", algorithm_of(own)],
     }
     # A folder is no name that the hub could follow.
     if not sft["inputs"]["data/links/model"].endswith(".dir"):

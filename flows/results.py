@@ -11,7 +11,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from rlhf_core.diagnostics.training import NOTHING_LEARNT
 from rlhf_core.rounds.history import name_of, read_outcomes, standing, tag_of
+from rlhf_core.storage.lineage import read_record
 
 from .display import plain
 
@@ -19,7 +21,7 @@ SHOWN_SAMPLES = 4
 SHOWN_CHARACTERS = 240
 COLUMNS = ("reward", "judge", "win_rate", "kl", "length")
 #: The models that may have answered in a row of samples.
-MODEL_NAMES = {"baseline": "SFT", "champion": "Champion", "policy": "New"}
+MODEL_NAMES = {"baseline": "Baseline", "champion": "Champion", "policy": "New"}
 SHOWN_ROUNDS = 10
 
 
@@ -35,6 +37,26 @@ def read_samples(root: Path, stage: str, count: int = SHOWN_SAMPLES) -> list[dic
     with path.open(encoding="utf-8") as lines:
         groups = itertools.groupby(enumerate(map(json.loads, lines)), lambda pair: pair[1].get("group", pair[0]))
         return [next(rows)[1] for _, rows in itertools.islice(groups, count)]
+
+
+def algorithm_of(record: Mapping[str, Any]) -> str:
+    """Name the algorithm that made a model, from its record. A loss of the user's goes by its stage."""
+    stage, settings = record["stage"], record["settings"]
+    name = {"ppo": settings.get("ppo", {}).get("algorithm"), "dpo": settings.get("dpo", {}).get("loss")}.get(stage)
+    return name if name and ":" not in name else stage
+
+
+def model_title(root: Path, model: str) -> str:
+    """What tables call a model in `models/`, such as GRPO for `ppo`."""
+    if model == "champion":
+        return "Champion"
+    record = read_record(root / "models" / model)
+    return (algorithm_of(record) if record else model).upper()
+
+
+def baseline_of(metrics: Mapping[str, Any]) -> str:
+    """The model in `models/` that an evaluation compares with."""
+    return metrics.get("baseline_model", "sft")
 
 
 def _short(text: str) -> Any:
@@ -75,17 +97,21 @@ def print_results(console: Console, root: Path, metrics: dict[str, dict[str, Any
     if "accuracy" in metrics.get("reward", {}):
         reward = metrics["reward"]
         console.print(f"\nReward model: accuracy {reward['accuracy']:.2f} on {reward['held_out_pairs']} held-out pairs")
-    evaluated = {stage: values for stage, values in metrics.items() if "baseline" in values}
-    if not evaluated:
-        return
-    names = {stage: stage.removeprefix("evaluate_").upper() for stage in evaluated}
+    if evaluated := {stage: values for stage, values in metrics.items() if "baseline" in values}:
+        _print_evaluations(console, root, evaluated)
+    if alarm := metrics.get("ppo", {}).get("alarms", {}).get(NOTHING_LEARNT):
+        console.print(plain(f"warning: ppo: {alarm['text']}", "yellow"), soft_wrap=True)
+
+
+def _print_evaluations(console: Console, root: Path, evaluated: dict[str, dict[str, Any]]) -> None:
+    names = {stage: model_title(root, stage.removeprefix("evaluate_")) for stage in evaluated}
     first = next(iter(evaluated.values()))
     figures = Table("model", *COLUMNS, title=f"On {first['prompts']} held-out prompts", box=box.SIMPLE_HEAD)
     baseline, rows = None, []
     for stage, values in evaluated.items():
-        # The two evaluations share a baseline unless their answers have different length limits.
+        # The two evaluations share a baseline unless they began with other models, or have other length limits.
         if values["baseline"] != baseline:
-            rows.append(("SFT", values["baseline"]))
+            rows.append((model_title(root, baseline_of(values)), values["baseline"]))
         rows.append((names[stage], values))
         baseline = values["baseline"]
     ks = shown_ks(values for _, values in rows)
@@ -93,7 +119,7 @@ def print_results(console: Console, root: Path, metrics: dict[str, dict[str, Any
     for name, values in rows:
         figures.add_row(name, *figures_of(values))
         passes.add_row(name, *(pass_figures(values, k) for k in ks))
-    answers = Table("prompt", "before (SFT)", *(f"after {name}" for name in names.values()), show_lines=True)
+    answers = Table("prompt", f"before ({rows[0][0]})", *(f"after {name}" for name in names.values()), show_lines=True)
     for same in zip(*(read_samples(root, stage) for stage in evaluated), strict=False):
         texts = [same[0]["prompt"], same[0]["baseline"]["text"], *(row["policy"]["text"] for row in same)]
         answers.add_row(*map(_short, texts))

@@ -36,7 +36,7 @@ from rlhf_core.workspace.scaffold import find_workspace
 
 from .artifacts import Artifacts
 from .changes import changed_settings
-from .pipeline import StageTasks, apply_settings, forget_keys, stage_task
+from .pipeline import StageTasks, apply_settings, forget_keys, stage_task, upgrade_workspace
 
 #: The pauses before an upload is tried again.
 UPLOAD_PAUSES = [2.0, 10.0, 30.0, 120.0]
@@ -226,6 +226,7 @@ def dpo_round(
             raise
         stack.callback(lambda: note_end_of_run(root, stop and str(stop), waiting))
         stack.enter_context(fork_server.shared())
+        upgrade_workspace(root)
         stack.enter_context(changed_settings(root, settings or {}))
         apply_settings(root)
         try:

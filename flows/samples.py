@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf_core.errors import InputError
-from rlhf_core.stages.inputs import essential_inputs
-from rlhf_core.storage.checkpoints import digest_of
 from rlhf_core.storage.samples import TRAINING, VALIDATION, Answer, SampleLog, by_reward, sample_log, sample_logs
 from rlhf_core.workspace.graph import freshness, input_hashes, stages_up_to
 
@@ -52,7 +50,7 @@ def figures_of(answer: Answer) -> str:
 def current_log(root: Path) -> SampleLog | None:
     """The answers of the RL run that has the workspace's present settings and inputs."""
     with suppress(InputError):  # an input is missing
-        log = sample_log(root, digest_of(essential_inputs("ppo", input_hashes(root, "ppo"), root)))
+        log = sample_log(root, input_hashes(root, "ppo"))
         return log if log.steps() else None
     return None
 
@@ -77,7 +75,7 @@ def of_rl(root: Path, step: int | None, validation: bool) -> Shown:
     if step is not None and step not in steps:
         listed = ", ".join(map(str, steps)) if validation or len(steps) == 1 else f"{steps[0]} to {steps[-1]}"
         raise InputError(f"There are no such answers for step {step}. These steps have them: {listed}.")
-    return of_step(log, step or steps[-1], kind, notice)
+    return of_step(log, steps[-1] if step is None else step, kind, notice)
 
 
 def of_evaluation(root: Path, stage: str, model: str = "policy") -> Shown:

@@ -35,6 +35,9 @@ class Server:
 @contextmanager
 def start_server(listener: socket.socket, database: Path, log: Path, settings: Mapping[str, str]) -> Iterator[Server]:
     """Start a Prefect server on this socket. It ends with the block or with this process."""
+    # A key in a run's parameters is refused only once it is in the database, whose files keep deleted text.
+    database.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    database.parent.chmod(0o700)
     environment = {
         **os.environ,
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database}",
@@ -81,7 +84,7 @@ def private_server(log: Path) -> AbstractContextManager[Server]:
 
     Prefect's own temporary server would get the terminal's Ctrl-C, outlive a kill and use the user's database.
     """
-    database = scratch_folder() / f"prefect-{prefect.__version__}.db"
+    database = scratch_folder() / "prefect" / f"{prefect.__version__}.db"
     return start_server(socket.create_server(("127.0.0.1", 0)), database, log, {"PREFECT__SERVER_EPHEMERAL": "1"})
 
 
@@ -93,7 +96,7 @@ def workspace_server(root: Path, host: str, port: int | None) -> AbstractContext
         if port is not None:
             raise InputError(f"Cannot listen on {host}:{port} ({error.strerror}).") from None
         return workspace_server(root, host, 0)
-    (folder := root / FOLDER / "prefect").mkdir(parents=True, exist_ok=True)
+    folder = root / FOLDER / "prefect"
     settings = {
         "PREFECT_UI_API_URL": "/api",  # so that it also works through a tunnel
         "PREFECT_UI_STATIC_DIRECTORY": str(folder / "ui"),

@@ -1,6 +1,7 @@
 """A stage's metrics, sent on to TensorBoard and to Weights & Biases. Neither can fail the stage once it trains."""
 
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
@@ -17,6 +18,9 @@ from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import FOLDER
 
 from .results import read_metrics
+
+#: How long a stage's end waits for W&B. What is not uploaded by then stays in `.rlhf/wandb`, for `wandb sync`.
+FINISH_SECONDS = 30.0
 
 #: Takes values by name, and their step.
 Write = Callable[[Mapping[str, float], int], None]
@@ -52,14 +56,16 @@ def _wandb(root: Path, settings: Settings, stage: str, name: str) -> Iterator[Wr
     config = json.loads(settings.params.model_dump_json())
     project = settings.cluster.tracking.wandb_project
     # What the stage prints can quote users' data, so only numbers and settings are sent.
-    quiet = wandb.Settings(console="off", disable_git=True, x_disable_meta=True)
+    quiet = wandb.Settings(console="off", disable_git=True, x_disable_meta=True, finish_timeout=FINISH_SECONDS)
     run = wandb.init(project=project, name=name, job_type=stage, config=config, dir=root / FOLDER, settings=quiet)
+    exit_code = 1
     try:
-        with run:
-            run.define_metric("*", step_metric="step")
-            yield lambda values, step: run.log({**values, "step": step})
+        run.define_metric("*", step_metric="step")
+        yield lambda values, step: run.log({**values, "step": step})
+        exit_code = 0
     finally:
-        wandb.teardown()
+        run.finish(exit_code)
+        wandb.teardown(exit_code)
 
 
 @contextmanager
@@ -107,5 +113,7 @@ def tracking(root: Path, stage: str, settings: Settings, report: Reporter) -> It
             send(_numbers(read_metrics(root, [stage])[stage], f"{stage}/result/"))
     finally:
         report.listeners.remove(listen)
+        # The trackers are told of the stage's error, and an error of theirs must not take its place.
+        error = sys.exception()
         with suppress(Exception):
-            opened.close()
+            opened.__exit__(type(error) if error else None, error, None)

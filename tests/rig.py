@@ -22,7 +22,7 @@ from rlhf_core.storage.store import Store
 from rlhf_core.workers.remote import load_workers, open_groups
 from rlhf_core.workers.specs import ModelSpec, SamplerSpec
 from rlhf_core.workspace.graph import freshness, open_repository
-from rlhf_core.workspace.jobs import job_of, keep_earlier_outputs
+from rlhf_core.workspace.jobs import after_stage, job_of
 from rlhf_core.workspace.links import refresh_links
 from rlhf_core.workspace.repro import reproduce
 
@@ -89,7 +89,7 @@ class Rig:
         with mock.patch.object(Attempt, "launch", launch):
             for stage in stages:
                 supervise(job_of(root, stage, [stage]), Reporter(events.append, *filter(None, [listener])))
-                keep_earlier_outputs(root, stage)
+                after_stage(root, stage)
         return events
 
     def reproduce(self, root, stage, planned=(), listener=None):

@@ -1,6 +1,7 @@
 """A real S3 server on loopback: SeaweedFS, from `micromamba create -p ./.venv-s3 -c conda-forge seaweedfs`."""
 
 import contextlib
+import http.client
 import json
 import os
 import select
@@ -12,6 +13,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -96,6 +98,46 @@ class Outage(socketserver.ThreadingTCPServer):
 
     def __exit__(self, *_):
         self.down = True
+        self.shutdown()
+        self.server_close()
+
+
+class _Passing(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def answer(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if refusal := self.server.rule(self):
+            status, code = refusal
+            content = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            content = b"<DeleteResult>%s</DeleteResult>" % content if status == 200 else content
+            headers = [("Content-Length", len(content))]
+        else:
+            with contextlib.closing(http.client.HTTPConnection(self.server.target)) as upstream:
+                upstream.request(self.command, self.path, body, dict(self.headers))
+                reply = upstream.getresponse()
+                status, content = reply.status, reply.read()
+                headers = [pair for pair in reply.getheaders() if pair[0].lower() != "transfer-encoding"]
+                headers += [] if reply.getheader("Content-Length") else [("Content-Length", len(content))]
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+
+class Refusing(ThreadingHTTPServer):
+    """A way to the server. Where `rule` gives a status and an error's code for a request, that is the answer."""
+
+    def __init__(self, server):
+        super().__init__(("127.0.0.1", 0), _Passing)
+        self.target, self.rule = server.endpoint.removeprefix("http://"), lambda request: None
+        self.environment = S3Server(f"http://127.0.0.1:{self.server_port}").environment | {"AWS_MAX_ATTEMPTS": "1"}
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
         self.shutdown()
         self.server_close()
 

@@ -1,7 +1,6 @@
 """`rlhf import`."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +17,7 @@ def import_script(
     command: Annotated[int | None, typer.Option(min=1, help="Which of several training commands to take.")] = None,
 ) -> None:
     """Turn another tool's launch command into the two settings files. The script is read, never run."""
-    from rlhf_core.config.files import build_settings, workspace_format
+    from rlhf_core.config.files import build_settings
     from rlhf_core.importers.files import MAX_BYTES, decode, read_text, reader_near
     from rlhf_core.importers.saving import replace_settings
     from rlhf_core.importers.summary import summarise
@@ -35,9 +34,5 @@ def import_script(
         raise InputError(f"{name}: {error}") from None
     root = Path.cwd()
     in_workspace = (root / "dvc.yaml").exists()
-    kept = {}
-    if in_workspace:
-        with suppress(InputError):  # the settings file that is being replaced may be broken
-            kept["format"] = workspace_format(root)
-    backups = replace_settings(root, build_settings(translation.changes, kept))
+    backups = replace_settings(root, build_settings(translation.changes))
     print(summarise(translation, backups, in_workspace))

@@ -9,8 +9,10 @@ import typer
 from rlhf_core.config.files import load_settings, parse_assignments
 from rlhf_core.errors import InputError
 from rlhf_core.rounds.history import name_of, parse_round
+from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace import cleaning
 from rlhf_core.workspace.scaffold import find_workspace
+from rlhf_core.workspace.upgrade import upgrade
 
 from .. import api
 from ..results import print_rounds
@@ -60,11 +62,20 @@ def serve(
 def clean(
     remote: Annotated[bool, typer.Option("--remote", help="Clean the DVC remote too. Fetch all tags first.")] = False,
     keep_rounds: Annotated[bool, typer.Option("--keep-rounds", help="Keep old rounds that the remote holds.")] = False,
+    others: Annotated[
+        bool, typer.Option("--others", help="Delete all that other workspaces have in the store.")
+    ] = False,
 ) -> None:
     """Delete abandoned checkpoints, and data that neither the workspace, a branch nor a tagged round needs."""
     root = find_workspace(Path.cwd())
-    folders, freed = cleaning.clean(root, remote)
-    print(f"Removed {folders} folders from the store, and {freed / 2**20:,.1f} MiB from DVC's cache.")
+    with workspace_lock(root, "run"):  # the checkpoints of an earlier release would not be recognised
+        for change in upgrade(root):
+            print(f"upgrade: {change}")
+    cleaned = cleaning.clean(root, remote, others)
+    mib = cleaned.cache_bytes / 2**20
+    print(f"Removed {cleaned.folders} folders from the store, and {mib:,.1f} MiB from DVC's cache.")
+    if cleaned.folders_of_others:
+        print(f"{cleaned.folders_of_others} folders there are of other workspaces. If those are gone, add --others.")
     try:
         if not keep_rounds and (freed := cleaning.free_old_rounds(root)):
             print(f"Removed {freed:,} bytes of earlier rounds. `rlhf rollback` fetches them from the remote.")

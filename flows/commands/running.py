@@ -43,10 +43,10 @@ def run(
 
 
 def upgrade(check: Annotated[bool, typer.Option("--check", help="Only say what would change.")] = False) -> None:
-    """Bring the workspace to this release, with nothing retrained. `run` and `round` do so by themselves."""
+    """Bring the workspace to this release, and name the stages that a correction makes stale."""
     root = find_workspace(Path.cwd())
     if check:
-        changes = [step.description for step in upgrading.pending_steps(root)]
+        changes = upgrading.check_upgrade(root)
     else:
         with workspace_lock(root, "run"):
             changes = upgrading.upgrade(root)

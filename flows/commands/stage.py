@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rlhf_core.errors import RlhfError
+from rlhf_core.errors import InputError
 from rlhf_core.runtime import fork_server, stops
 from rlhf_core.runtime.environment import import_quickly
 
@@ -72,14 +72,31 @@ def load_libraries() -> None:
     import_quickly("rlhf_core.stages.supervisor")
 
 
-def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> None:
+def _upgrade_first(root: Path, is_under_dvc: bool) -> None:
+    """Upgrade a workspace of an earlier release. DVC has read the old files by now, so it has to start anew."""
+    from rlhf_core.storage.journal import workspace_lock
+    from rlhf_core.workspace.upgrade import needs_upgrade, upgrade
+
+    if not needs_upgrade(root):
+        return
+    files = [root / "dvc.yaml", root / "dvc.lock"]
+    before = [file.read_bytes() for file in files if file.exists()]
+    with workspace_lock(root, "run"):
+        for change in upgrade(root):
+            print(f"upgrade: {change}", flush=True)
+    if is_under_dvc and before != [file.read_bytes() for file in files if file.exists()]:
+        raise InputError("The workspace was of an earlier release, and is upgraded now. Run `dvc repro` again.")
+
+
+def _work(journal: "Journal", planned: list[str] | None, report: "Reporter", is_forced: bool) -> None:
     from rlhf_core.config.files import load_settings
     from rlhf_core.datasets.sources import refresh_pins
     from rlhf_core.runtime.timing import PhaseClock
-    from rlhf_core.workspace.jobs import job_of, keep_earlier_outputs
+    from rlhf_core.workspace.jobs import after_stage, job_of
     from rlhf_core.workspace.judgements import take_in
     from rlhf_core.workspace.links import refresh_links
     from rlhf_core.workspace.scaffold import mixed_with_example
+    from rlhf_core.workspace.targets import pin_hub_models
     from rlhf_core.workspace.weight_links import share_weights
 
     from ..tracking import tracking
@@ -90,6 +107,8 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
     params = settings.params
     for link in refresh_links(root, params):
         report.note(f"{link} did not match the settings, and now does.")
+    for line in pin_hub_models(root, params):
+        report.note(line)
     if name == "prepare":
         for change in refresh_pins(root, params.data):
             report.note(change)
@@ -101,18 +120,12 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter") -> 
     report.phase("loading libraries", 1, "steps")
     load_libraries()
 
-    from rlhf_core.stages.supervisor import as_failure, supervise
+    from rlhf_core.stages.supervisor import supervise
 
     report.advance()
-    try:
-        with tracking(root, name, settings, report):
-            supervise(job_of(root, name, planned, "DVC_STAGE" in os.environ), report)
-        for warning in keep_earlier_outputs(root, name):
-            report.warn(warning)
-    except Exception as error:
-        with suppress(OSError):
-            traceback.print_exc()
-        raise as_failure(error, journal, report) from None
+    with tracking(root, name, settings, report):
+        supervise(job_of(root, name, planned, "DVC_STAGE" in os.environ, is_forced), report)
+    after_stage(root, name)
     report.note(f"Time by phase: {clock}.")
 
 
@@ -123,7 +136,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
         os.environ.setdefault(fork_server.SERVER, f"{dvc[-1].pid}-{dvc[-1].create_time():.0f}")
         fork_server.run_in_fork("rlhf_flows.cli:main")
 
-    from rlhf_core.diagnostics.failures import begin_run, record_lost_driver
+    from rlhf_core.diagnostics.failures import begin_run, record_error, record_lost_driver, record_stop
     from rlhf_core.runtime.events import Reporter
     from rlhf_core.stages.table import JOBS
     from rlhf_core.storage.journal import Journal, start_details
@@ -136,6 +149,8 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
 
     require_known(name, list(JOBS))
     journal = Journal(find_workspace(Path.cwd()), name)
+    _upgrade_first(journal.root, is_under_dvc=bool(dvc))
+    is_forced = bool(dvc) and not {"--force", "-f"}.isdisjoint(dvc[-1].cmdline())
     planned = os.environ[PLANNED_STAGES].split(",") if PLANNED_STAGES in os.environ else None
     orphaned = threading.Event()
     with ExitStack() as stack:
@@ -151,13 +166,18 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
             threading.Thread(target=_end_with, args=(dvc, orphaned), daemon=True).start()
         report.emit("start", **start_details())
         try:
-            _work(journal, planned, report)
-        except RlhfError as error:
-            report.emit("end", outcome="failed", exit_code=error.exit_code, message=str(error))
-            raise
+            _work(journal, planned, report, is_forced)
+        except Exception as error:
+            with suppress(OSError):
+                traceback.print_exc()
+            failure = record_error(error, journal, report)
+            report.emit("end", outcome="failed", exit_code=failure.exit_code, message=str(failure))
+            raise failure from None
         except KeyboardInterrupt:
             if orphaned.is_set() and planned is None:
                 record_lost_driver(journal, dvc_signal=None)
+            else:
+                record_stop(journal, stops.state.received)
             report.emit("end", outcome="interrupted", exit_code=1, message=f"{name} was interrupted.")
             raise
         report.emit("end", outcome="finished", exit_code=0, message="")

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from rlhf_core.config.algorithms import RL_ALGORITHMS
 from rlhf_core.rounds.history import Outcome
 
 BLUE, GREEN, RED, ORANGE, GREY = "#2563c9", "#1a7f4b", "#c2372f", "#c46a00", "#667085"
@@ -65,11 +66,11 @@ def curve(title: str, rows: Sequence[Mapping[str, float]], name: str) -> Chart:
 def reward_against_kl(
     steps: Sequence[Mapping[str, float]], models: Mapping[str, Mapping[str, Any]], outcomes: Sequence[Outcome]
 ) -> Chart:
-    with _drawing(chart := Chart("Reward against KL"), WIDE, "KL to the SFT model, per answer", "reward") as axes:
+    with _drawing(chart := Chart("Reward against KL"), WIDE, "KL to the baseline, per answer", "reward") as axes:
         if any("kl" in row for row in steps):
-            axes.plot(*_points(steps, "kl", "reward"), ".-", color=BLUE, alpha=0.35, label="PPO's training steps")
+            axes.plot(*_points(steps, "kl", "reward"), ".-", color=BLUE, alpha=0.35, label="RL's training steps")
         for name, row in models.items():
-            colour = {"PPO": BLUE, "DPO": ORANGE}.get(name, GREY)
+            colour = BLUE if name.lower() in RL_ALGORITHMS else ORANGE if "baseline" in row else GREY
             axes.plot(row["kl"], row["reward"], "D", color=colour, label=f"{name}, held out")
         for promoted, colour, marker, label in ((True, GREEN, "o", "promoted"), (False, RED, "X", "rejected")):
             if own := [outcome.metrics for outcome in outcomes if outcome.promoted == promoted]:

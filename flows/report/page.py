@@ -19,7 +19,7 @@ from rlhf_core.storage.samples import TRAINING, VALIDATION
 from rlhf_core.workspace.graph import freshness
 
 from .. import samples
-from ..results import COLUMNS, figures_of, pass_figures, read_metrics, read_samples, shown_ks
+from ..results import COLUMNS, baseline_of, figures_of, model_title, pass_figures, read_metrics, read_samples, shown_ks
 from . import charts
 
 SHOWN_ANSWERS = 20
@@ -50,13 +50,15 @@ def _read(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def _answers(root: Path, names: dict[str, str]) -> tuple[list[str], list[tuple[str, list[Any]]]]:
+def _answers(
+    root: Path, names: dict[str, str], baselines: dict[str, str]
+) -> tuple[list[str], list[tuple[str, list[Any]]]]:
     """Return the answer table: column titles, and each prompt with its answers (None where a model gave none)."""
     titles: dict[str, None] = {}
     by_prompt: dict[str, dict[str, Any]] = {}
     for stage, name in names.items():
         for row in read_samples(root, stage, SHOWN_ANSWERS):
-            for key, title in (("baseline", "SFT"), ("champion", "DPO's parent"), ("policy", name)):
+            for key, title in (("baseline", baselines[stage]), ("champion", "DPO's parent"), ("policy", name)):
                 if key in row:
                     titles[title] = None
                     by_prompt.setdefault(row["prompt"], {}).setdefault(title, row[key])
@@ -83,10 +85,13 @@ def _extremes(root: Path, evaluations: Iterable[str]) -> list[samples.Shown]:
 
 def _summary(models: dict[str, Any], outcomes: list[Outcome], champion: int) -> dict[str, Any]:
     """Return the results table's rows. The champion replaces the latest round's model, which may have been rejected."""
-    rows = dict(models)
-    if "DPO" in rows and any(rows["DPO"] == outcome.metrics for outcome in outcomes):
-        del rows["DPO"]
+    rows = {name: row for name, row in models.items() if not any(row == outcome.metrics for outcome in outcomes)}
     return rows | {f"Champion, {tag_of(o.number)}": o.metrics for o in outcomes if o.number == champion}
+
+
+def _baseline_title(root: Path, evaluation: dict[str, Any]) -> str:
+    baseline = baseline_of(evaluation)
+    return "SFT" if baseline == "sft" else f"{model_title(root, baseline)}, RL's start"
 
 
 def _gather(root: Path) -> dict[str, Any]:
@@ -95,10 +100,14 @@ def _gather(root: Path) -> dict[str, Any]:
         raise InputError(
             "No stage has finished in this workspace, so there is nothing to report. `rlhf run` runs them."
         )
-    names = {stage: stage.removeprefix("evaluate_").upper() for stage in metrics if "baseline" in metrics[stage]}
+    evaluated = [stage for stage in metrics if "baseline" in metrics[stage]]
+    names = {stage: model_title(root, stage.removeprefix("evaluate_")) for stage in evaluated}
+    baselines = {stage: _baseline_title(root, metrics[stage]) for stage in evaluated}
     # A clone that has not pulled its metrics still has the rounds' own.
     evaluations = [metrics[stage] for stage in names] + [outcome.metrics for outcome in reversed(outcomes)]
-    models = {"SFT": evaluations[0]["baseline"]} if evaluations else {}
+    models: dict[str, Any] = {}
+    for evaluation in evaluations:
+        models.setdefault(_baseline_title(root, evaluation), evaluation["baseline"])
     models |= {name: metrics[stage] for stage, name in names.items()}
     histories = {stage: _read(root / "plots" / f"{stage}.json") or [] for stage in CURVES}
     peaks = {stage: peak for stage in STAGES if (peak := _read(Journal(root, stage).folder / "memory.json"))}
@@ -125,7 +134,7 @@ def _gather(root: Path) -> dict[str, Any]:
         "rl": metrics.get("ppo", {}),
         "ks": shown_ks(models.values()),
         "extremes": [(shown.title, shown.extremes(EXTREMES)) for shown in _extremes(root, names)],
-        "answers": _answers(root, names),
+        "answers": _answers(root, names, baselines),
         "memory": [
             charts.memory(place, peaks)
             for place in ("host", "device")

@@ -30,7 +30,18 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tens
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
     real = values[mask]
+    if real.min() == real.max():  # their mean may be rounded, and the division would magnify that
+        return torch.zeros_like(values)
     return (values - real.mean()) * torch.rsqrt(real.var(correction=0) + 1e-8) * mask
+
+
+def zero_where_equal(advantages: Tensor, groups: Tensor) -> Tensor:
+    """Make the advantages exactly 0 in each group of equal rewards. Adam would turn their rounding into a full step.
+
+    Both tensors are [prompts, answers to each].
+    """
+    differ = groups.amax(1, keepdim=True) > groups.amin(1, keepdim=True)
+    return advantages * differ
 
 
 def adapted_kl_coef(coef: float, kl: float, target: float, answers: int, horizon: int) -> float:

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .advantages import zero_where_equal
 from .losses import clipped_policy_loss
 
 loss = clipped_policy_loss
@@ -10,4 +11,5 @@ loss = clipped_policy_loss
 def advantage(rewards: Tensor, group_size: int) -> Tensor:
     """Each reward, less the mean of the answers to its prompt."""
     groups = rewards.view(-1, group_size)
-    return (groups - groups.mean(1, keepdim=True)).flatten()
+    centred = groups - groups.mean(1, keepdim=True)
+    return zero_where_equal(centred, groups).flatten()

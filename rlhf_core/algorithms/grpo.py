@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .advantages import zero_where_equal
 from .losses import clipped_policy_loss
 
 loss = clipped_policy_loss
@@ -11,4 +12,5 @@ def advantage(rewards: Tensor, group_size: int) -> Tensor:
     """Each reward, standardised among the answers to its prompt."""
     groups = rewards.view(-1, group_size)
     centred = groups - groups.mean(1, keepdim=True)
-    return (centred / (groups.std(1, keepdim=True) + 1e-4)).flatten()
+    standardised = centred / (groups.std(1, keepdim=True) + 1e-4)
+    return zero_where_equal(standardised, groups).flatten()

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .advantages import zero_where_equal
 from .losses import clipped_policy_loss
 
 loss = clipped_policy_loss
@@ -11,4 +12,4 @@ def advantage(token_rewards: Tensor, group_size: int) -> Tensor:
     """Each answer's total reward, less the mean of the other answers to its prompt."""
     groups = token_rewards.sum(1).view(-1, group_size)
     others = (groups.sum(1, keepdim=True) - groups) / (group_size - 1)
-    return (groups - others).flatten()
+    return zero_where_equal(groups - others, groups).flatten()

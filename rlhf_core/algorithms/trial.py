@@ -49,7 +49,7 @@ def try_rl_functions(root: Path, ppo: Ppo) -> None:
     batch, log_probs = _made_up(prompts=2, answers=ppo.samples)
     numbers, mask = log_probs.detach(), batch.mask()
     rewards = torch.linspace(0.1, 0.9, len(mask))
-    per_token = token_rewards(rewards, batch.padded(-0.01 * numbers), mask, ppo.kl_coef)
+    per_token = token_rewards(rewards, batch.padded(-0.01 * numbers), mask, ppo.first_kl_coef)
     others = {
         "values": 0.5 * mask if ppo.needs.critic else None,
         "old_log_probs": batch.padded(numbers),

@@ -24,8 +24,9 @@ from ..planner.plan import size_text
 from ..runtime.events import Reporter
 from ..stages.sampling import SYNC_TOLERANCE, log_prob_gap
 from ..storage.access import probe_store
-from ..storage.checkpoints import Checkpoints, open_store
+from ..storage.checkpoints import Checkpoints
 from ..storage.journal import FOLDER
+from ..storage.runs import WorkspaceStore, open_store
 from ..storage.store import TRANSFERS
 from ..workers import probes
 from ..workers.remote import RemoteModel
@@ -50,7 +51,7 @@ class _Checks:
     def __init__(self, root: Path, settings: Settings, plans_job: bool, cleanup: ExitStack) -> None:
         self.root, self.settings, self.plans_job, self.cleanup = root, settings, plans_job, cleanup
         self.store = replace(open_store(root, settings.cluster), patience=0)
-        self.place = self.store / "checks" / uuid.uuid4().hex[:12]
+        self.place = WorkspaceStore(root, self.store).area("checks") / uuid.uuid4().hex[:12]
         self.job: PlannedJob | None = None
         self.running = ExitStack()
 

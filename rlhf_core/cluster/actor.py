@@ -36,7 +36,7 @@ class WorkerActor:
         heartbeat.listeners.append(self.trace.beat)
         # These write to a file that outlives the process, and work while the interpreter is stuck in native code.
         faulthandler.enable(self.stacks)
-        faulthandler.register(signal.SIGUSR2, self.stacks)
+        faulthandler.register(stops.DUMP_STACKS, self.stacks)
         # On notice a worker lives on. The driver hears of it, has the state saved, and then ends the worker.
         stops.handle(stops.NOTICES, lambda number, _: self.trace.leave(notice=signal.Signals(number).name))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stops.NOTICES)

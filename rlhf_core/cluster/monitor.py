@@ -1,7 +1,6 @@
 """The monitor of one node. It is a process of its own, so that it still has the history when a worker is gone."""
 
 import shutil
-import signal
 import threading
 import time
 from collections import defaultdict, deque
@@ -105,7 +104,7 @@ class Monitor:
         if dump_stacks:
             for process in self.workers.values():
                 with suppress(psutil.NoSuchProcess):
-                    process.send_signal(signal.SIGUSR2)
+                    process.send_signal(stops.DUMP_STACKS)
             time.sleep(1)
         self._sample()
         with self.lock:

@@ -38,6 +38,10 @@ class RLAlgorithm:
     teacher: bool = False
     #: Its advantage reads a number for each token, and not only each answer's reward.
     by_token: bool = False
+    #: Its advantage reads `ppo.gamma`.
+    discounts: bool = False
+    #: Its loss has a lower bound on the probability ratio.
+    clips_below: bool = True
     #: The default of `ppo.samples_per_prompt`. Above 1, the algorithm compares a prompt's answers with each other.
     group_size: int = 1
     #: The defaults of the `ppo` settings of these names. With no bounds of its own, it takes `ppo.clip` for both.
@@ -59,13 +63,13 @@ PREFERENCE_LOSSES = {
 }
 
 RL_ALGORITHMS = {
-    "ppo": RLAlgorithm("ppo", critic=True, by_token=True),
+    "ppo": RLAlgorithm("ppo", critic=True, by_token=True, discounts=True),
     "grpo": RLAlgorithm("grpo", group_size=4),
     "rloo": RLAlgorithm("rloo", by_token=True, group_size=4),
-    "reinforce++": RLAlgorithm("reinforce_plus_plus", by_token=True),
+    "reinforce++": RLAlgorithm("reinforce_plus_plus", by_token=True, discounts=True),
     "dapo": RLAlgorithm("dapo", group_size=8, clip_high=0.28, max_resamples=3, overlong_share=0.2, kl_penalty=False),
     "dr_grpo": RLAlgorithm("dr_grpo", group_size=8, averaging="constant", kl_penalty=False),
     "gspo": RLAlgorithm("gspo", group_size=8, clip_low=3e-4, clip_high=4e-4, averaging="answer", kl_penalty=False),
-    "cispo": RLAlgorithm("cispo", group_size=8, clip_high=4.0, kl_penalty=False),
+    "cispo": RLAlgorithm("cispo", clips_below=False, group_size=8, clip_high=4.0, kl_penalty=False),
     "distill": RLAlgorithm("distill", teacher=True, by_token=True, kl_penalty=False),
 }

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,11 @@ from ruamel.yaml.comments import CommentedMap
 
 from ..errors import InputError, require_format
 from .cluster import Cluster
-from .later_settings import without_unused
+from .documents import assign, fill
+from .migrations import migrate_cluster, migrate_params
 from .params import FORMAT, Params
 from .section import Section, fields_by_key
+from .unused import unused_formula_settings
 from .url_keys import holds_key, without_keys
 from .yaml_files import PARSE_ERRORS, read_yaml, write_yaml
 from .yaml_limits import TOO_DEEP, LimitError, is_too_deep, limited_yaml
@@ -91,33 +94,72 @@ def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
         raise InputError("\n".join(f"{file}: {without_keys(problem)}" for problem in problems)) from None
 
 
-def _assign(document: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key. A mapping is merged into the block, so that the block's other keys stay written out."""
-    head, _, rest = key.partition(".")
-    if rest:
-        if not isinstance(document.get(head), dict):
-            document[head] = CommentedMap()
-        _assign(document[head], rest, value)
-    elif isinstance(value, Mapping) and value and isinstance(document.get(head), dict):
-        for name, item in value.items():
-            _assign(document[head], str(name), item)
-    else:
-        document[head] = value
+def _require_effect(params: Params) -> None:
+    problems = [
+        f"{PARAMS_FILE}: {key} is {json.dumps(unused.value)}, but has no effect, because {unused.reason}. "
+        f"Set it to {json.dumps(unused.default)}."
+        for key, unused in unused_formula_settings(params).items()
+    ]
+    if problems:
+        raise InputError(without_keys("\n".join(problems)))
 
 
-def _apply(documents: dict[str, dict[str, Any]], *changes: Mapping[str, Any]) -> Settings:
+def _is_older(params: Mapping[str, Any]) -> bool:
+    stated = params.get("format")
+    return isinstance(stated, int) and stated < FORMAT
+
+
+def migrate_documents(documents: Mapping[str, dict[str, Any]]) -> None:
+    """Bring both settings files of an earlier format to this one, in memory."""
+    migrate_params(documents[PARAMS_FILE])
+    migrate_cluster(documents[CLUSTER_FILE])
+
+
+def settings_of(documents: Mapping[str, dict[str, Any]]) -> Settings:
+    """Check both settings files. Those of an earlier format are read as they will be after their upgrade."""
+    # Before all else, since a later release's keys would only be unknown.
+    require_format(PARAMS_FILE, documents[PARAMS_FILE].get("format"), FORMAT)
+    if _is_older(documents[PARAMS_FILE]):
+        documents = copy.deepcopy(documents)
+        migrate_documents(documents)
+    params = validate(Params, documents[PARAMS_FILE], PARAMS_FILE)
+    return Settings(params, validate(Cluster, documents[CLUSTER_FILE], CLUSTER_FILE))
+
+
+def _change(documents: Mapping[str, dict[str, Any]], *changes: Mapping[str, Any]) -> None:
     for key, value in (item for mapping in changes for item in mapping.items()):
         owner = next((name for name, schema in SCHEMAS.items() if key.split(".")[0] in schema.model_fields), None)
         if owner is None:
             raise InputError(_unknown(key, None))
         if is_too_deep(value, above=key.count(".") + 1):
             raise InputError(f"A value under {key.partition('.')[0]} is {TOO_DEEP}.")
-        _assign(documents[owner], key, copy.deepcopy(value))
-    # Before all else, since a later release's keys would only be unknown.
-    require_format(PARAMS_FILE, documents[PARAMS_FILE].get("format"), FORMAT)
-    return Settings(
-        validate(Params, documents[PARAMS_FILE], PARAMS_FILE), validate(Cluster, documents[CLUSTER_FILE], CLUSTER_FILE)
-    )
+        assign(documents[owner], key, copy.deepcopy(value))
+
+
+def _apply(documents: Mapping[str, dict[str, Any]], *changes: Mapping[str, Any]) -> Settings:
+    _change(documents, *changes)
+    settings = settings_of(documents)
+    _require_effect(settings.params)
+    return settings
+
+
+def read_documents(root: Path) -> dict[str, dict[str, Any]]:
+    """Read both settings files as they are, by name."""
+    return {name: read_yaml(root / name) for name in SCHEMAS}
+
+
+def fill_in_defaults(document: dict[str, Any], params: Params) -> None:
+    """Write out the settings that `params.yaml` leaves out. DVC compares whole blocks, and knows no defaults."""
+    fill(document, params.model_dump(mode="json", exclude={"format"}))
+
+
+def without_unused(changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Split changes of the defaults into those that take effect, and the reason for each of the others."""
+    documents: dict[str, dict[str, Any]] = {name: {} for name in SCHEMAS}
+    _change(documents, changes)
+    unused = unused_formula_settings(settings_of(documents).params)
+    kept = {key: value for key, value in changes.items() if key not in unused}
+    return kept, {key: each.reason for key, each in unused.items()}
 
 
 def build_settings(*changes: Mapping[str, Any]) -> Settings:
@@ -127,31 +169,34 @@ def build_settings(*changes: Mapping[str, Any]) -> Settings:
 
 def load_settings(root: Path, changes: Mapping[str, Any] | None = None) -> Settings:
     """A workspace's settings, as they would be with `changes`. Writes nothing."""
-    return _apply({name: read_yaml(root / name) for name in SCHEMAS}, changes or {})
-
-
-def _fill(document: dict[str, Any], complete: Mapping[str, Any]) -> None:
-    for key, value in complete.items():
-        if key not in document:
-            document[key] = value
-        elif isinstance(value, dict) and isinstance(document[key], dict):
-            _fill(document[key], value)
+    return _apply(read_documents(root), changes or {})
 
 
 def update_settings(root: Path, changes: Mapping[str, Any]) -> Settings:
     """Write `changes` to the files that own them, once all is valid. Comments stay.
 
-    The first release's settings that `params.yaml` leaves out are written with their defaults, because `dvc.yaml`
-    names some of them. Later settings stay left out.
+    The settings that `params.yaml` leaves out are written with their defaults. For an earlier format, its upgrade does
+    that, and DVC's records follow.
     """
-    before = {name: read_yaml(root / name) for name in SCHEMAS}
-    documents = {name: read_yaml(root / name) for name in SCHEMAS}
+    before = read_documents(root)
+    documents = read_documents(root)
     settings = _apply(documents, changes)
-    _fill(documents[PARAMS_FILE], without_unused(settings.params.model_dump(mode="json", exclude={"format"})))
+    if not _is_older(documents[PARAMS_FILE]):
+        fill_in_defaults(documents[PARAMS_FILE], settings.params)
     for name, document in documents.items():
         if document != before[name]:
             write_yaml(root / name, document)
     return settings
+
+
+def adopt_settings(root: Path, changes: Mapping[str, Any]) -> Settings:
+    """Make the settings files that a folder holds those of a new workspace, with these changes."""
+    documents = read_documents(root)
+    if _is_older(documents[PARAMS_FILE]):
+        migrate_documents(documents)
+        for name, document in documents.items():
+            write_yaml(root / name, document)
+    return update_settings(root, {**changes, "format": FORMAT})
 
 
 def _commented(section: BaseModel) -> CommentedMap:
@@ -166,8 +211,8 @@ def _commented(section: BaseModel) -> CommentedMap:
 
 
 def workspace_format(root: Path) -> int:
-    """The format that `params.yaml` states. One that states none is from the first release."""
-    return validate(Params, {"format": read_yaml(root / PARAMS_FILE).get("format", 1)}, PARAMS_FILE).format
+    """The format that `params.yaml` states. One that states none, as people write it, has the present one."""
+    return validate(Params, {"format": read_yaml(root / PARAMS_FILE).get("format", FORMAT)}, PARAMS_FILE).format
 
 
 def write_settings(root: Path, settings: Settings) -> None:

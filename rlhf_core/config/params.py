@@ -14,13 +14,13 @@ ROLLOUT_PAIRS = "data/rollout/pairs"
 OWN_PAIRS = "data/prepared/preference"
 NO_REWARD = "none"
 NOTHING_RANKS = f"with reward.from: none nothing can rank sampled answers; set dpo.pairs to {OWN_PAIRS}"
-#: The workspace's format. It rises when `dvc.yaml` gains a stage or a dependency, and not for a new setting.
-FORMAT = 2
+#: The workspace's format. It rises in each release that adds a setting, changes `dvc.yaml` or corrects a result.
+FORMAT = 3
 
 
 class Model(Section):
     name: str = Field("Qwen/Qwen2.5-1.5B-Instruct", min_length=1, description="A hub name or a folder")
-    revision: str = Field("main", min_length=1, description="Branch, tag or commit of a hub model")
+    revision: str = Field("main", min_length=1, description="Branch, tag or commit of a hub model; a branch is pinned")
     chat_template: str | None = Field(None, description="A Jinja file that replaces the model's own template")
     template_args: dict[str, JsonValue] = Field({}, description="For the chat template: `{enable_thinking: true}`")
 

@@ -8,6 +8,9 @@ from .algorithms import RL_ALGORITHMS, Averaging, RLAlgorithm
 from .optimisation import Optimisation
 from .section import OwnClass, OwnFunction, choice
 
+#: The weight of the KL penalty where there is one, and `kl_coef` is null.
+USUAL_KL_COEF = 0.02
+
 
 class Ppo(Optimisation):
     algorithm: Annotated[str, choice(RL_ALGORITHMS)] = Field("ppo", description="A built-in RL algorithm")
@@ -44,8 +47,10 @@ class Ppo(Optimisation):
     gamma: float = Field(1.0, gt=0, le=1, description="Discount")
     lam: float = Field(0.95, ge=0, le=1, description="GAE's lambda")
     entropy_coef: float = Field(0.0, ge=0, description="Weight of a bonus for the policy's entropy")
-    kl_penalty: bool | None = Field(None, description="Whether `kl_coef` applies; null is the algorithm's choice")
-    kl_coef: float = Field(0.02, ge=0, description="Weight of the per-token KL to the first policy")
+    kl_penalty: bool | None = Field(None, description="Turns the KL penalty on or off; null follows `kl_coef`")
+    kl_coef: float | None = Field(
+        None, ge=0, description="Weight of the per-token KL to the first policy; null is the algorithm's, 0.02 or 0"
+    )
     report_kl: bool = Field(False, description="Measure the KL with no penalty too, which takes a reference model")
     kl_target: float | None = Field(None, gt=0, description="Adapt `kl_coef` towards this KL per answer")
     kl_horizon: int = Field(10000, ge=1, description="Answers over which `kl_coef` adapts")
@@ -53,14 +58,14 @@ class Ppo(Optimisation):
     critic_warmup_steps: int = Field(0, ge=0, description="First steps in which only the critic learns")
     value_clip: float = Field(0.2, gt=0, description="Clip range of the critic's values")
     normalise_reward: bool = Field(False, description="Standardise rewards by their running mean and deviation")
-    reward_clip: float | None = Field(10.0, gt=0, description="Rewards are kept within plus and minus this")
+    reward_clip: float | None = Field(None, gt=0, description="Rewards are kept within plus and minus this")
     missing_eos_penalty: float = Field(0.0, ge=0, description="Taken from the reward of an unfinished answer")
     importance_cap: float = Field(2.0, ge=1, description="Cap on the trainer-to-sampler importance weight")
     ptx_coef: float = Field(0.0, ge=0, description="Weight of a language-model loss on `data/raw/pretrain`")
     ptx_batch_size: int = Field(16, ge=1, description="Pretraining rows in each optimiser step")
     ema_decay: float | None = Field(None, gt=0, lt=1, description="Also export a moving average of the weights")
     validate_every: int | None = Field(None, ge=1, description="Steps between two validations on held-out prompts")
-    validation_prompts: int = Field(256, ge=1, description="Most held-out prompts that a validation answers")
+    validation_prompts: int = Field(256, ge=1, description="Held-out prompts kept for it, up to half of them")
     keep: Literal["last", "best"] = Field("last", description="The step to publish; `best` is by validation")
 
     @property
@@ -86,7 +91,12 @@ class Ppo(Optimisation):
 
     @property
     def first_kl_coef(self) -> float:
-        return self.kl_coef if self.part("kl_penalty") else 0.0
+        """The weight of the KL penalty in the first step."""
+        if self.kl_penalty is False:
+            return 0.0
+        if self.kl_coef is not None:
+            return self.kl_coef
+        return USUAL_KL_COEF if self.part("kl_penalty") else 0.0
 
     @model_validator(mode="after")
     def _parts_have_what_they_need(self) -> Self:
@@ -94,8 +104,8 @@ class Ppo(Optimisation):
             raise ValueError(f"{self.algorithm} learns from another model, so teacher must name one")
         if self.needs.teacher and self.max_resamples:
             raise ValueError(f"{self.algorithm} does not compare rewards, so max_resamples must be 0")
-        if self.kl_target and not self.part("kl_penalty"):
-            raise ValueError("kl_target adapts the KL penalty, so kl_penalty must be true")
+        if self.kl_target and not self.first_kl_coef:
+            raise ValueError("kl_target adapts the KL penalty, so kl_coef must be above 0, and kl_penalty not false")
         if self.keep == "best" and not self.validate_every:
             raise ValueError("keep: best chooses among the validated steps, so validate_every must be set")
         return self
@@ -122,6 +132,4 @@ class Ppo(Optimisation):
             raise ValueError(f"{self.algorithm} has no critic, so critic_warmup_steps must be 0")
         if self.critic_warmup_steps >= self.steps:
             raise ValueError("critic_warmup_steps must be fewer than steps, or the policy never learns")
-        if self.kl_target and not self.kl_coef:
-            raise ValueError("kl_target scales kl_coef, which must then be above 0")
         return self

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from ..errors import require_format
 from .files import validate
+from .migrations import migrate_round
 from .section import Section
 from .yaml_files import read_yaml
 
@@ -24,11 +25,10 @@ class Round(Section):
     #: The prompts of the rounds since this one are not used again. `used` is their digest, for DVC to see.
     first: int = Field(1, ge=1)
     used: str | None = None
-    #: The gate takes the held-out prompts that earlier rounds used least. Otherwise it takes the first.
-    fresh_held_out: bool = False
 
 
 def load_round(root: Path) -> Round:
     stored = read_yaml(root / ROUND_FILE).get("round", {})
     require_format(ROUND_FILE, isinstance(stored, dict) and stored.get("format"), 1)
+    migrate_round(stored)
     return validate(Round, stored, ROUND_FILE)

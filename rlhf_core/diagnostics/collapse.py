@@ -167,7 +167,7 @@ class Watch:
         shared = set(history[0]).intersection(*history[-WINDOW:])
         now = {name: fmean(row[name] for row in history[-WINDOW:]) for name in shared}
         trend = Trend(history[0], now, self.ppo, self.sync_tolerance)
-        tie = "raise ppo.kl_coef" if self.ppo.part("kl_penalty") else "set ppo.kl_penalty to true"
+        tie = "raise ppo.kl_coef" if self.ppo.first_kl_coef else "add a KL penalty with ppo.kl_coef"
         alarms = []
         for sign in [sign for sign in SIGNS if sign.figure in now and sign.holds(trend)]:
             began = _onset(history, sign.figure, now[sign.figure])

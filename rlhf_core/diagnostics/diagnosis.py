@@ -11,7 +11,7 @@ from .observations import NodeView, ProcessView, WorkerId
 
 Cause = Literal[
     "host_oom", "device_oom", "killed", "crashed", "node_lost", "stalled", "error", "unknown",
-    "device_fault", "network_fault", "engine_fault",
+    "device_fault", "network_fault", "engine_fault", "stopped",
 ]  # fmt: skip
 
 #: A node this full when a worker is killed makes memory the likely cause.
@@ -28,6 +28,7 @@ REMEDIES: dict[Cause, str] = {
     "device_fault": "Look for Xid errors in that node's `dmesg`, and take the GPU out of service if they recur.",
     "network_fault": "Run `rlhf check` with NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, the links and /dev/shm.",
     "engine_fault": "The stage's log has the engine's own error. If it recurs, lower roles.sampler.memory_share.",
+    "stopped": "Run the same command again. It goes on from the last checkpoint.",
     "error": "Mend what the message names, then run again.",
     "unknown": "Read the stage's log and the node's system log. A new run resumes from the last checkpoint.",
 }

@@ -3,17 +3,21 @@
 import json
 import signal
 import time
+import traceback
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import require_format
+from ..errors import RlhfError, RunError, first_line, require_format
+from ..runtime.events import Reporter
 from ..runtime.host_memory import oom_kills
 from ..storage.journal import FOLDER, Journal
-from .diagnosis import Cause, Diagnosis, make
+from .diagnosis import Cause, Diagnosis, StageFailure, make, with_disk_remedy
 
 FAILURE_FILE = f"{FOLDER}/failure.json"
 FORMAT = 1
+#: Marks the event in which a stage that ends early says whether it has saved.
+LAST_SAVE = "last save"
 
 
 def read_failure(root: Path) -> Diagnosis | None:
@@ -54,6 +58,34 @@ def record_failure(journal: Journal, found: Diagnosis) -> Diagnosis:
         found = replace(found, evidence=[f"The stage was at: {found.phase}: {activity}", *found.evidence])
     write_failure(journal.root, found)
     return found
+
+
+def record_error(error: Exception, journal: Journal, report: Reporter) -> RlhfError:
+    """Record for `rlhf explain` why the stage failed, unless that is done, and return the error to show."""
+    if isinstance(error, StageFailure):
+        return error
+    evidence = _about_the_last_save(journal)
+    if isinstance(error, RlhfError):
+        summary = str(error)
+    else:
+        summary = f"The stage failed: {first_line(error)}"
+        evidence.append("".join(traceback.format_exception(error)[-3:]).strip())
+    found = record_failure(journal, with_disk_remedy(make("error", summary, evidence, role="driver")))
+    if isinstance(error, RunError) or not isinstance(error, RlhfError):  # a refusal needs no report of its own
+        report.emit("diagnosis", diagnosis=found.to_json())
+    return error if isinstance(error, RlhfError) else StageFailure(found)
+
+
+def _about_the_last_save(journal: Journal) -> list[str]:
+    return [event["text"] for event in journal.read() if event.get("about") == LAST_SAVE][-1:]
+
+
+def record_stop(journal: Journal, number: int | None) -> None:
+    """Record that a signal has stopped the stage, with all that the stage said about its last save."""
+    name = signal.Signals(number or signal.SIGINT).name
+    how = "Ctrl-C (SIGINT)" if name == "SIGINT" else name
+    evidence = _about_the_last_save(journal)
+    record_failure(journal, make("stopped", f"The stage was stopped by {how}.", evidence, role="driver", signal=name))
 
 
 def notice_lost_driver(journal: Journal) -> None:

@@ -1,9 +1,12 @@
 """Signs in the training curves that a run is going wrong."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..errors import RunError
+
+#: The alarm of an RL run that has not improved its model.
+NOTHING_LEARNT = "nothing learnt"
 
 
 def require_finite(step: int, metrics: Mapping[str, float], precision: str) -> None:
@@ -16,6 +19,19 @@ def require_finite(step: int, metrics: Mapping[str, float], precision: str) -> N
             f"At step {step}, {broken[0]} is NaN or infinite, so nothing was published. "
             "Lower the learning rate, or raise `precision`."
         )
+
+
+def why_nothing_was_learnt(history: Sequence[Mapping[str, float]], steps_without_signal: int = 0) -> str | None:
+    """Say so if no step of a finished run could improve the model."""
+    if all(row.get("learning_rate") == 0 for row in history):
+        reason = "the learning rate was 0 in every step"
+    elif steps_without_signal >= len(history):
+        reason = "in every step, the answers that were compared had equal rewards. `rlhf samples ppo` shows them"
+    elif all(row.get("grad_norm") == 0 or row.get("skipped") == 1 for row in history):
+        reason = "every step had a gradient of 0, or was skipped"
+    else:
+        return None
+    return f"This run learnt nothing: {reason}."
 
 
 def chance_warning(accuracy: float, pairs: int) -> str | None:

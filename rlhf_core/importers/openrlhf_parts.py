@@ -15,7 +15,6 @@ def put_loss_parts(draft: Draft, estimator: Value[str]) -> None:
     else:
         draft.drop(loss, "GSPO's loss goes with the estimator group_norm")
     if draft.settings["ppo.algorithm"].value in ("gspo", "dr_grpo"):  # there, each part is a flag of its own
-        draft.put("ppo.kl_penalty", True)
         for side in ("low", "high"):
             draft.put(f"ppo.clip_{side}", draft.settings["ppo.clip"])
     bounds = flags.items("eps_clip_low_high")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..config.files import build_settings
+from ..config.files import without_unused
 from ..config.url_keys import HOLDS_A_KEY, holds_key
 from ..errors import InputError
 from . import deepspeed_chat, llama_factory, llama_factory_v1, openrlhf, other_jobs
@@ -177,12 +177,14 @@ def _changes(draft: Draft, secrets: set[str]) -> dict[str, Any]:
         if changes[key] != value:
             draft.note(f"{key} held a token or a password, which was left out.")
     try:
-        build_settings(changes)
+        changes, unused = without_unused(changes)
     except InputError as error:
         named = [key for key in changes if re.search(rf"\b{key}\b", str(error))]
         named = named or [key for key in changes if re.search(rf"\b{key.rpartition('.')[2]}\b", str(error))]
         sources = spell(Value(None).gives(None, *(draft.settings[key] for key in named)).sources)
         raise InputError(f"it gives settings that cannot be used. Check {sources or 'its flags'}.\n{error}") from None
+    for key, reason in unused.items():
+        draft.drop(draft.settings.pop(key), f"{key} would have no effect, because {reason}")
     return changes
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ..errors import InputError, first_line
 from . import hub
+from .hub_commits import pinned_commit
 from .remote_code import runs_own_code
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -33,6 +34,11 @@ def local_path(root: Path, name: str) -> Path | None:
     """The file or folder that a setting names, relative to the workspace, if there is one."""
     path = root / Path(name).expanduser()
     return path if path.exists() else None
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether a name that is no folder can be that of a model on the hub."""
+    return bool(_HUB_NAME.fullmatch(name)) and not name.startswith("models/")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -65,14 +71,16 @@ def find_model(root: Path, source: ModelSource, needs: Literal["config", "tokeni
     where = f"{source.key}: cannot load {source.name}"
     folder = local_path(root, source.name)
     if folder is None:
-        if not _HUB_NAME.fullmatch(source.name) or source.name.startswith("models/"):
+        if not is_hub_name(source.name):
             raise InputError(f"{where}: there is no such folder.")
+        commit = pinned_commit(root, source.name, source.revision)
         try:
-            folder = hub.download(source.name, source.revision, needs)
+            folder = hub.download(source.name, source.revision, needs, commit)
         except InputError:
             raise
         except Exception as error:  # the hub client raises its own errors, its HTTP library's and the system's
-            raise InputError(f"{where}: it is no folder, and the hub did not give it ({first_line(error)}).") from None
+            reason = hub.refusal(error) or f"it is no folder, and the hub did not give it ({first_line(error)})"
+            raise InputError(f"{where}: {reason}.") from None
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise InputError(f"{where}: it is only a LoRA adapter. Merge it into its base model first.")
     if not (folder / "config.json").exists():

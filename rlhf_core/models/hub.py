@@ -84,15 +84,63 @@ def _download_weights(name: str, revision: str, folder: Path) -> None:
             list(pool.map(functools.partial(_fetch, name, revision, folder), shards_of(folder, found)))
 
 
-def download(name: str, revision: str, needs: str) -> Path:
-    """Download the `config`, or also the `tokenizer`, or also the `weights`. Returns their folder in the cache."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+def refusal(error: BaseException | None) -> str | None:
+    """Say why the hub refused a model, and what to do, if that is what an error or its cause means."""
+    from huggingface_hub import errors
+
+    login = "run `hf auth login` or set HF_TOKEN"
+    while error:
+        if isinstance(error, errors.GatedRepoError):
+            return f"it is gated. Accept its terms on its page on the hub, and then {login}"
+        if isinstance(error, errors.RevisionNotFoundError):
+            return "the hub has no such revision of it"
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return f"it is no folder, and the hub has no such model. If it is private, {login}"
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            return f"the hub refused access. If the model is gated or private, get access to it, and then {login}"
+        error = error.__cause__
+    return None
+
+
+def current_commit(name: str, revision: str) -> str:
+    """The commit that a branch or a tag is at. Where the hub cannot be reached, it is the one that was last fetched."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+
+
+def cached_commit(name: str, revision: str) -> str | None:
+    """The commit of this branch or tag that this machine last fetched."""
+    from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(cached).parent.name if isinstance(cached, str) else None
+
+
+def _name_for(name: str, revision: str, commit: str) -> str:
+    """What to ask the hub for, to get this commit. Some mirrors know only the branch, so that goes first."""
+    with suppress(Exception):  # the branch may be gone. If the hub is, asking for the commit says so
+        if current_commit(name, revision) == commit:
+            return revision
+    return commit
+
+
+def download(name: str, revision: str, needs: str, commit: str | None = None) -> Path:
+    """Download the `config`, or also the `tokenizer`, or also the `weights`. Returns their folder in the cache.
+
+    With a `commit`, the files are that commit's, wherever `revision` is by now.
+    """
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "config.json", revision=commit or revision)
     if needs == "config" and isinstance(cached, str):
         return Path(cached).parent
+    if commit:
+        revision = _name_for(name, revision, commit)
     try:
         folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        if commit and folder.name != commit:
+            folder = Path(hf_hub_download(name, "config.json", revision=commit)).parent
     except errors.RemoteEntryNotFoundError:
         with suppress(errors.EntryNotFoundError):
             return Path(hf_hub_download(name, "adapter_config.json", revision=revision)).parent

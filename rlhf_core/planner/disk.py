@@ -4,7 +4,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..storage.checkpoints import KEEP, has_ended, open_store
+from ..storage.checkpoints import KEEP, has_ended
+from ..storage.runs import open_store
 from .forecast import Forecast
 
 

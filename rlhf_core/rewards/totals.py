@@ -63,5 +63,8 @@ def with_neutral_scores(scores: np.ndarray, group_size: int) -> np.ndarray:
         raise RunError(
             f"None of a step's {len(scores)} answers has a reward: each function gave None for them, or they failed."
         )
-    means = groups.mean(axis=1, keepdims=True).filled(groups.mean())
-    return np.where(np.ma.getmaskarray(groups), means, groups.data).flatten()
+    # The mean of equal numbers can round to another number, which would then look like a better answer.
+    lowest, highest = groups.min(axis=1, keepdims=True), groups.max(axis=1, keepdims=True)
+    of_prompts = np.ma.clip(groups.mean(axis=1, keepdims=True), lowest, highest)
+    of_batch = np.clip(groups.mean(), groups.min(), groups.max())
+    return np.where(np.ma.getmaskarray(groups), of_prompts.filled(of_batch), groups.data).flatten()

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..config.params import Params
+from ..config.ppo import Ppo
 from ..config.round import Round
 from ..datasets.prepared import PreparedSplit, Record
 from ..errors import InputError
@@ -62,20 +64,26 @@ def held_out_uses(root: Path, this_round: Round, count: int) -> Counter[str]:
     return uses
 
 
-def gate_prompts(root: Path, this_round: Round, count: int) -> list[Record]:
-    """The held-out prompts that a round's candidate is measured on: the first of those that were used least."""
+def kept_for_validation(held_out: int, ppo: Ppo) -> int:
+    """How many held-out prompts RL validates on. They are the last, and no evaluation or gate uses them."""
+    return min(ppo.validation_prompts, held_out // 2) if ppo.validate_every else 0
+
+
+def gate_prompts(root: Path, this_round: Round, params: Params) -> list[Record]:
+    """The held-out prompts that a model is evaluated on: the first of those that earlier rounds used least."""
     prompts = PreparedSplit(root / "data/prepared/prompts", "held_out")
-    rows = list(range(len(prompts)))
-    if this_round.fresh_held_out:
-        uses = held_out_uses(root, this_round, count)
+    rows = list(range(len(prompts) - kept_for_validation(len(prompts), params.ppo)))
+    if uses := held_out_uses(root, this_round, params.evaluate.prompts):
         rows.sort(key=[uses[name] for name in _identities(prompts)].__getitem__)
-    return prompts.take(sorted(rows[:count]))
+    validated = set(map(identity, validation_prompts(root, params.ppo)))
+    records = prompts.take(sorted(rows[: params.evaluate.prompts]))
+    # Rows can repeat a prompt. If they all do, the data was split by row, and no prompt is unseen anyway.
+    return [record for record in records if identity(record) not in validated] or records
 
 
-def validation_prompts(root: Path, count: int) -> list[Record]:
-    """The held-out prompts that RL validates on. They are the last, since an evaluation begins with the first."""
+def validation_prompts(root: Path, ppo: Ppo) -> list[Record]:
     prompts = PreparedSplit(root / "data/prepared/prompts", "held_out")
-    return prompts.take(range(max(0, len(prompts) - count), len(prompts)))
+    return prompts.take(range(len(prompts) - kept_for_validation(len(prompts), ppo), len(prompts)))
 
 
 def fresh_rows(prompts: PreparedSplit, used: set[str], seed: int) -> list[int]:

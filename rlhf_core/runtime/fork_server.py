@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .environment import heap_variables
+from .stops import NOTICES
 
 #: Names the server, as `PID-TOKEN`. It lives as long as that process does. `off` turns it off.
 SERVER = "RLHF_FORK_SERVER"
@@ -80,7 +81,7 @@ def run_in_fork(function: str) -> None:
             if number == signal.SIGTSTP:
                 os.kill(os.getpid(), signal.SIGSTOP)
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP, signal.SIGCONT):
+        for number in (signal.SIGINT, *NOTICES, signal.SIGTSTP, signal.SIGCONT):
             signal.signal(number, forward)
         status = replies.read()
     if not status:

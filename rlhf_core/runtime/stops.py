@@ -1,23 +1,29 @@
-"""Requests to stop. Ctrl-C interrupts at once. SIGTERM and SIGHUP wait until the state can be saved.
+"""Requests to stop. Ctrl-C and a scheduler's signals wait until the state can be saved. A second Ctrl-C does not.
 
 Each of them arrives in the main thread as `KeyboardInterrupt`, the one exception that Ray's waits let through.
 """
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-#: How schedulers, spot machines and closed terminals give notice.
-NOTICES = (signal.SIGTERM, signal.SIGHUP)
+#: How schedulers, spot machines and closed terminals give notice. Each would otherwise end a process at once.
+NOTICES = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+#: Has a worker write its stacks. No scheduler sends it.
+DUMP_STACKS = signal.SIGVTALRM
+#: One Ctrl-C can arrive twice within this time: for the process, and for its group.
+ECHO_SECONDS = 0.1
 
 
 @dataclass
 class _State:
     #: The first signal that this process got. Later ones must not cut its clean-up short.
     received: int | None = None
+    received_at: float = 0.0
     is_requested: bool = False
     is_overdue: bool = False
     grace_seconds: float = 0.0
@@ -40,9 +46,12 @@ def handle(numbers: tuple[int, ...], handler: Callable[[int, FrameType | None], 
 def _on_signal(number: int, _: FrameType | None) -> None:
     if state.received is None:
         state.received = number
-        if number == signal.SIGINT:
-            raise KeyboardInterrupt
+        state.received_at = time.monotonic()
         request()
+        return
+    is_another_ctrl_c = number == signal.SIGINT and time.monotonic() - state.received_at > ECHO_SECONDS
+    if is_another_ctrl_c and state.grace_seconds and not state.is_overdue:
+        _give_up()
 
 
 def listen() -> None:
@@ -54,14 +63,20 @@ def _give_up(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def request() -> None:
-    """Ask for a stop: now, or at the end of the `deferred` block. After the grace time, nothing is waited for."""
-    if state.is_requested:
-        return
+def begin_ending() -> None:
+    """Start the grace time, for a stage that ends by itself and still has to save."""
     state.is_requested = True
     if state.grace_seconds:
         signal.signal(signal.SIGALRM, _give_up)
         signal.setitimer(signal.ITIMER_REAL, state.grace_seconds)
+
+
+def request() -> None:
+    """Ask for a stop: now, or at the end of the `deferred` block. After the grace time, nothing is waited for."""
+    if state.is_requested:
+        return
+    begin_ending()
+    if state.grace_seconds:
         threading.Thread(target=state.announce, daemon=True).start()  # this thread may be in the middle of a write
     state.is_waiting = state.depth > 0
     if not state.is_waiting:
@@ -95,10 +110,15 @@ def grace(seconds: float, announce: Callable[[], None]) -> Iterator[None]:
 
 
 @contextmanager
-def ignoring_signals() -> Iterator[None]:
+def ignoring_signals(on_ctrl_c: Callable[[], None]) -> Iterator[None]:
     """Let no further signal cut the block short, whoever has installed a handler for it."""
+
+    def on_signal(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            on_ctrl_c()
+
     numbers = (signal.SIGINT, *NOTICES) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    before = {number: signal.signal(number, on_signal) for number in numbers}
     try:
         yield
     finally:

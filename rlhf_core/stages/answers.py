@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..config.ppo import Ppo
 from ..datasets.chat import Renderer
 from ..datasets.prepared import Record
 from ..modeling.groups import Trajectory, Transcript
@@ -71,17 +72,20 @@ def describe_all(
     ]
 
 
-def differ(rewards: Sequence[Reward], group_size: int) -> np.ndarray:
-    """Whether each prompt's answers have different rewards. Otherwise comparing them teaches nothing."""
-    return np.ma.masked_invalid(totals(rewards).reshape(-1, group_size)).ptp(axis=1).filled(0) > 0
+def differ(rewards: Sequence[Reward], ppo: Ppo) -> np.ndarray:
+    """Whether each prompt's answers have different rewards, as training sees them. Otherwise they teach nothing."""
+    scores = totals(rewards).astype(np.float32)
+    if ppo.reward_clip and not ppo.normalise_reward:
+        scores = scores.clip(-ppo.reward_clip, ppo.reward_clip)
+    return np.ma.masked_invalid(scores.reshape(-1, ppo.samples)).ptp(axis=1).filled(0) > 0
 
 
-def reward_statistics(rewards: Sequence[Reward], group_size: int) -> dict[str, float]:
-    scores = with_neutral_scores(totals(rewards), group_size)
+def reward_statistics(rewards: Sequence[Reward], ppo: Ppo) -> dict[str, float]:
+    scores = with_neutral_scores(totals(rewards), ppo.samples)
     statistics = {"reward": float(scores.mean()), "reward_std": float(scores.std()) if np.ptp(scores) else 0.0}
     statistics |= {f"reward/{name}": mean for name, mean in part_means([each.parts for each in rewards]).items()}
-    if group_size > 1:
-        statistics["equal_groups"] = float(1 - differ(rewards, group_size).mean())
+    if ppo.samples > 1:
+        statistics["equal_groups"] = float(1 - differ(rewards, ppo).mean())
     return statistics
 
 

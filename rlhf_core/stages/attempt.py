@@ -23,8 +23,8 @@ from ..planner.usage import object_store_bytes
 from ..planner.uses import StageModels, role_of
 from ..runtime.events import Reporter
 from ..runtime.timing import in_words
-from ..storage.checkpoints import open_store
 from ..storage.journal import Journal
+from ..storage.runs import open_store
 from ..workers import device
 from ..workers.remote import Spec, device_peak, learning_seconds, load_workers, open_groups
 from ..workers.remote_sampler import sampler_engine

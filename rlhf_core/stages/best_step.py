@@ -8,6 +8,7 @@ from ..storage.store import TRANSFERS, Store
 from ..workers.remote import RemoteModel
 from .context import Context
 from .publishing import export_to_store
+from .rl_step import State
 
 PREFIX = "model-"
 History = Sequence[Mapping[str, float]]
@@ -39,7 +40,7 @@ class BestStep:
 
     def prune(self, history: History) -> None:
         """Delete the weights of the steps that are the best neither now nor in any checkpoint."""
-        histories = [history, *(state["history"] for state in self.checkpoints.states())]
+        histories = [history, *(State.of(saved).rows for saved in self.checkpoints.states())]
         needed = {self.place(best_step(each)) for each in histories}
         for place in self.checkpoints.place.children():
             if place.name.startswith(PREFIX) and place not in needed:

@@ -18,6 +18,7 @@ from ..planner.uses import EPISODES, ModelUse, role_of
 from ..runtime.events import Reporter
 from ..storage.checkpoints import Checkpoints
 from ..storage.lineage import write_lineage
+from ..storage.runs import WorkspaceStore
 from ..storage.store import Store
 from ..workers.remote import Spec
 from ..workers.specs import ModelSpec, SamplerSpec
@@ -46,7 +47,7 @@ class Context:
     uses: Mapping[str, ModelUse]
     transport: Transport
     report: Reporter
-    store: Store
+    store: WorkspaceStore
     checkpoints: Checkpoints
     #: Outputs are written here under their workspace paths, and moved into place only once all are whole.
     staging: Path
@@ -56,6 +57,8 @@ class Context:
     inputs: Mapping[str, Any]
     #: Ends what the stage has started, when this attempt at it is over.
     cleanup: ExitStack
+    #: Whether the user has asked for a finished run to be made anew. It then goes on from no other run.
+    is_repeat: bool = False
     #: How the result was computed, for the record in its folder.
     made_with: dict[str, Any] = field(default_factory=dict)
 
@@ -78,7 +81,7 @@ class Context:
         return remotes
 
     def share(self, folder: Path) -> Store:
-        return (self.store / "models").share(folder)
+        return self.store.area("models").share(folder)
 
     def spec_of(self, use: ModelUse, folder: Path | None = None) -> ModelSpec | SamplerSpec:
         """Build the spec from which workers load a model, from its source or from another `folder`."""

@@ -1,7 +1,8 @@
-"""A trained policy against the SFT model and, in a later round, the champion, on prompts that training never saw."""
+"""A trained policy against its baseline and, in a later round, the champion, on prompts that training never saw."""
 
 from collections.abc import Iterable
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,12 @@ from ..errors import InputError
 from ..rewards.pass_rates import pass_rates
 from ..rewards.totals import part_means
 from ..rounds.prompts import gate_prompts
+from ..storage.lineage import read_record, record_id
 from ..storage.samples import Answer
 from .answering import Answering
 from .answers import describe, episode_statistics
 from .context import Context
 from .episodes import prompt_text
-from .pins import PPO_ROUND, read_pin
 from .sampling import as_groups, prove_sync, requests_for
 from .scoring import Scorers, training_rewards
 from .sources import SFT_MODEL
@@ -68,12 +69,11 @@ def _skip(context: Context, reason: str) -> None:
     context.write_samples([])
 
 
-def _round_of(context: Context) -> Round:
-    """The round that the model is a candidate in. Outside one, it is measured as in a first round."""
-    is_candidate = STAGES[context.stage].in_round or read_pin(context.root, PPO_ROUND)[:1] == [
-        str(context.round.number)
-    ]
-    return context.round if is_candidate else Round()
+def _require_first_policy(context: Context, baseline: str) -> None:
+    """Refuse to take a model for RL's first policy that is not, as when this stage is run alone after a change."""
+    began_with = read_record(context.root / "models/ppo").get("parents", {}).get(baseline)
+    if began_with != record_id(context.root / baseline):
+        raise InputError(f"models/ppo did not begin with {baseline} as it is now. Run `rlhf run evaluate_ppo`.")
 
 
 def run(context: Context) -> None:
@@ -83,8 +83,11 @@ def run(context: Context) -> None:
     if not context.uses:
         _skip(context, f"{branch} was")
         return
-    this_round = _round_of(context)
-    records = gate_prompts(context.root, this_round, settings.prompts)
+    this_round, baseline = context.round, context.uses["reference"].source.name
+    if not (STAGES[context.stage].in_round or context.sources.is_ppo_round):
+        this_round = Round()  # outside a round, a model is measured as in a first one
+        _require_first_policy(context, baseline)
+    records = gate_prompts(context.root, this_round, params)
     if not records:
         _skip(context, "no prompts are held out. That takes data.held_out above 0, and at least two prompts")
         return
@@ -100,7 +103,7 @@ def run(context: Context) -> None:
     size = settings.samples_per_prompt
     answering = Answering(context, renderer, context.uses["sampler"].reads.new_tokens or 0, settings.temperature)
     # Each model that answers, with its name in the progress bar. All but the first take turns in the policy's workers.
-    models = {"baseline": (sft, "the SFT model"), "policy": (trained, "the new model")}
+    models = {"baseline": (context.root / baseline, "the baseline"), "policy": (trained, "the new model")}
     if this_round.parent != SFT_MODEL:
         models["champion"] = (context.root / this_round.parent, "the champion")
     remotes = context.start(**scorers["reward"].specs, **scorers["judge"].specs)
@@ -140,6 +143,7 @@ def run(context: Context) -> None:
             context.checkpoints.offer(batches, answers, {})
 
     metrics = {name: _metrics(own, answers["baseline"], scored_by, settings) for name, own in answers.items()}
-    context.write_results({**metrics.pop("policy"), "prompts": len(records), **metrics})
+    about = {"prompts": len(records), "baseline_model": Path(baseline).name}
+    context.write_results({**metrics.pop("policy"), **about, **metrics})
     prompts = [{"group": n, "prompt": prompt_text(row)} for n, row in enumerate(records) for _ in range(size)]
     context.write_samples([row | {name: answers[name][i] for name in models} for i, row in enumerate(prompts)])

@@ -10,9 +10,8 @@ from ..algorithms.schedule import rate_factor
 from ..config.params import Training
 from ..datasets.prepared import Record, Rows
 from ..diagnostics import throughput
-from ..diagnostics.training import require_finite
+from ..diagnostics.training import require_finite, why_nothing_was_learnt
 from ..modeling.groups import Group
-from ..runtime import stops
 from ..workers.remote import RemoteModel
 from ..workers.specs import AnswerOutput, Task
 from .context import Context
@@ -53,7 +52,7 @@ def fit(
         records = data.take(rows)
         rate = settings.learning_rate * rate_factor(settings, step, steps)
         task = task_of(records)
-        with stops.deferred():
+        with context.checkpoints.taking_step():
             statistics = learner.step([task], rate).result()
             require_finite(step + 1, statistics, context.precision)
             history.append({"step": step + 1, "learning_rate": rate, **statistics})
@@ -63,6 +62,8 @@ def fit(
             shown: dict[str, float] = {name: statistics[name] for name in ("loss", "accuracy") if name in statistics}
             context.report.advance(1, shown | throughput.shown(speed))
             context.checkpoints.offer(step + 1, history, {"policy": learner}, is_last=step + 1 == steps)
+    if warning := why_nothing_was_learnt(history):
+        context.report.warn(warning)
     return history
 
 

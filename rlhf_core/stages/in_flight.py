@@ -18,7 +18,7 @@ from ..datasets.chat import Renderer
 from ..errors import require_format
 from ..modeling.groups import Trajectory, Transcript
 from ..runtime import threads
-from ..storage.chunks import DamagedError
+from ..storage.chunks import DamagedError, damage_or_outage
 from ..storage.store import Store
 from ..workers.sampler import with_text
 from .answering import Samples
@@ -103,7 +103,9 @@ class InFlight:
         require_format(f"The batches in {source.url}", saved["format"], FORMAT)
         try:
             stored = _READERS[saved["format"]](source)
-        except (FileNotFoundError, gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error, ValueError):
+        except FileNotFoundError as error:
+            raise damage_or_outage(source / saved["indexes"][0], error) from None
+        except (gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error, ValueError):
             raise DamagedError("its batches in flight cannot be read") from None
         self.batches = {int(step): self._finished(groups) for step, groups in stored.items()}
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ..datasets import selection
 from ..datasets.chat import Renderer
 from ..datasets.prepared import PreparedSplit, Record, write_rows, write_splits
 from ..datasets.reading import Account
@@ -17,6 +16,7 @@ from ..datasets.tokenising import Tokeniser
 from ..feedback.events import Judgement
 from ..feedback.index import open_index
 from .context import Context
+from .held_out import prompt_hash
 from .pins import read_pin
 
 #: The field of a single answer's row that holds its rating.
@@ -44,7 +44,7 @@ def _examples(judgement: Judgement) -> list[Example]:
 
 def _is_held_out(record: Record, share: float) -> bool:
     """Hold out by the prompt, as all data is. Asked pairs all have training prompts, so theirs is the other end."""
-    place = selection.hashes(Example(record.prompt))[1] / 2**64
+    place = prompt_hash(record.prompt) / 2**64
     return place < share or (record.fields.get(WAS_ASKED, False) and place > 1 - share)
 
 

@@ -134,17 +134,17 @@ def ask(params: Params, sources: Sources) -> list[ModelUse]:
 
 
 def _evaluation(
-    params: Params, sources: Sources, trained: str, new_tokens: int, data: str = "prompts"
+    params: Params, sources: Sources, trained: str, baseline: ModelSource, new_tokens: int, data: str = "prompts"
 ) -> list[ModelUse]:
     settings = params.evaluate
     prompts = sources.at_most("prompts", "held_out", settings.prompts)
     samples = Work(data, prompts, settings.samples_per_prompt, settings.max_new_tokens or new_tokens)
-    # The SFT model, the new one and a champion answer.
+    # The baseline, the new model and a champion answer.
     held = driver_memory.texts("evaluate.prompts", 3 * prompts * samples.answers)
     uses = [
-        ModelUse("sampler", sources.sft, "sampler", samples, held=held),
+        ModelUse("sampler", baseline, "sampler", samples, held=held),
         ModelUse("policy", sources.output(trained, sources.sft), "policy", samples),
-        ModelUse("reference", sources.sft, "policy", samples),
+        ModelUse("reference", baseline, "policy", samples),
         *_reward_models(sources, samples),
     ]
     if settings.judge and kind_of(settings.judge.model) == "model":
@@ -155,8 +155,8 @@ def _evaluation(
 def evaluate_ppo(params: Params, sources: Sources) -> list[ModelUse]:
     if not sources.runs_ppo:
         return []
-    return _evaluation(params, sources, "models/ppo", params.ppo.max_new_tokens, _rl_data(params))
+    return _evaluation(params, sources, "models/ppo", sources.ppo_baseline, params.ppo.max_new_tokens, _rl_data(params))
 
 
 def evaluate_dpo(params: Params, sources: Sources) -> list[ModelUse]:
-    return _evaluation(params, sources, "models/dpo", params.rollout.max_new_tokens)
+    return _evaluation(params, sources, "models/dpo", sources.sft, params.rollout.max_new_tokens)

@@ -3,19 +3,19 @@
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 from ..algorithms.advantages import adapted_kl_coef
 from ..datasets.chat import Renderer, load_tokenizer
 from ..diagnostics import throughput
 from ..diagnostics.collapse import Watch
-from ..diagnostics.training import require_finite
+from ..diagnostics.training import NOTHING_LEARNT, require_finite, why_nothing_was_learnt
 from ..planner.pools import pool_of, pool_sizes
 from ..planner.uses import role_of
-from ..runtime import stops
 from ..storage.samples import TRAINING, VALIDATION, sample_log
 from .best_step import BestStep, best_step
 from .context import Context
-from .extending import family_of, has_these_rates, learning_rate, starting_points
+from .extending import has_these_rates, learning_rate, starting_points
 from .publishing import publish_policy
 from .rl_step import Learner, State
 from .rollout_source import RolloutSource
@@ -35,7 +35,7 @@ class Trainer:
         self.renderer = Renderer(load_tokenizer(self.start))
         rewards = training_rewards(context, self.renderer)
         self.validation = Validation(context, self.renderer, rewards)
-        self.starting_points = starting_points(context)
+        context.checkpoints.others += starting_points(context)
         self.remotes = context.start(**rewards.specs)
         self.policy = self.remotes["policy"]
         self.source = RolloutSource(context, self.remotes, self.renderer, rewards)
@@ -46,20 +46,20 @@ class Trainer:
         self.state = State(self.ppo.first_kl_coef)
         self.best = BestStep(context)
         self.watch = Watch(self.ppo, sync_tolerance(context))
-        self.samples = sample_log(context.root, context.checkpoints.place.name)
+        self.samples = sample_log(context.root, context.inputs)
         files = self.ppo.steps + sum(map(self.validation.is_due, range(self.ppo.steps + 1)))
         self.room_for_samples = int(context.cluster.samples_mib * 2**20) // files
 
     def restore(self) -> int:
         """Load the newest checkpoint of this run, or of a shorter one. Returns the steps that are done."""
         context, checkpoints = self.context, self.context.checkpoints
-        done, saved = checkpoints.restore(self.learners, self.starting_points)
-        self.state = State(**saved) if saved else self.state
-        self.state.family = family_of(context)
+        done, saved = checkpoints.restore(self.learners)
+        self.state = State.of(saved) if saved else self.state
         origin = checkpoints.restored_from.parent if checkpoints.restored_from else checkpoints.place
-        self.samples.begin(sample_log(context.root, origin.name), done, self.room_for_samples)
+        earlier = sample_log(context.root, context.store.run_at(origin).inputs or context.inputs)
+        self.samples.begin(earlier, done, self.room_for_samples)
         if origin != checkpoints.place:
-            self.best.adopt(origin, self.state.history)
+            self.best.adopt(origin, self.state.rows)
         if not has_these_rates(self.ppo, self.state.history):
             context.report.note(
                 f"The first steps had the warm-up or decay of a run of another length, so the result will differ from "
@@ -109,24 +109,28 @@ class Trainer:
         experience, row, answers = self.learner.collect(step, self.source.take(step), self.state)
         self.samples.write(TRAINING, step + 1, answers, self.room_for_samples)
         tokens = sum(group.unshared_tokens for group in experience.groups)
-        with stops.deferred():
+        with self.context.checkpoints.taking_step():
             row |= self.learner.learn(step, experience, self.state)
             self.end_step({"step": step + 1, "learning_rate": learning_rate(self.ppo, step), **row}, tokens, began)
             self.offer_checkpoint()
 
     def validate(self, done: int) -> None:
-        """Validate the last step, if that is due and its checkpoint does not hold the result already."""
-        history = self.state.history
-        if not self.validation.is_due(done) or "validation_reward" in history[-1]:
+        """Validate the policy after `done` steps, if that is due and no checkpoint has brought the result."""
+        state = self.state
+        if not self.validation.is_due(done) or (done and "validation_reward" in state.history[-1]):
             return
         statistics, answers = self.validation(self.remotes, done)
         self.samples.write(VALIDATION, done, answers, self.room_for_samples)
-        is_best = best_step([*history[:-1], history[-1] | statistics]) == done
+        validated = {"step": done, **statistics}
+        is_best = best_step([*state.rows, validated]) == done
         if is_best and self.ppo.keep == "best":
-            self.best.prune(history)
+            self.best.prune(state.rows)
             self.best.save(self.policy, done)
-        history[-1] = history[-1] | statistics
-        self.context.report.emit("step", values={"step": done, **statistics})
+        if done:
+            state.history[-1] = state.history[-1] | validated
+        else:
+            state.first_validation = validated
+        self.context.report.emit("step", values=validated)
         remark = ", the best so far" if is_best else ""
         self.context.report.note(f"Validation reward after step {done}: {statistics['validation_reward']:.3g}{remark}.")
 
@@ -146,18 +150,34 @@ class Trainer:
         # The average will take the weights' place, so a stop could not save them later.
         if context.cluster.keep_last_checkpoint or ppo.ema_decay:
             context.checkpoints.start_saving()
-        kept = best_step(history) if ppo.keep == "best" else None
-        details = {"kept_step": kept} if kept else {}
-        if kept:
+        kept = best_step(self.state.rows) if ppo.keep == "best" else None
+        details = {} if kept is None else {"kept_step": kept}
+        if kept is not None:
             context.report.note(f"Step {kept} of {ppo.steps} had the best validation reward, and is published.")
         if not has_these_rates(ppo, history):
             details["extended_at_other_rates"] = True
-        weights = self.best.place(kept) if kept else self.policy
+        weights = self.policy if kept is None else self.best.place(kept)
         publish_policy(context, weights, OUTPUT, self.start, self.renderer, averaged=False, **details)
         if ppo.ema_decay:
             publish_policy(context, self.policy, f"{OUTPUT}/ema", self.start, self.renderer, averaged=True)
-        self.best.prune(history)
-        row = history[(kept or ppo.steps) - 1]
+        self.best.prune(self.state.rows)
+        self.write_results(ppo.steps if kept is None else kept)
+
+    def final_alarms(self, kept: int) -> dict[str, dict[str, Any]]:
+        """Warn if the published model is no better than the one that the run began with."""
+        text = why_nothing_was_learnt(self.state.history, self.state.steps_without_signal)
+        if not text and kept == 0:
+            text = "This run learnt nothing: no step validated better than step 0, so the first policy is published."
+        if not text:
+            return {}
+        self.context.report.emit("warning", sign=NOTHING_LEARNT, began=1, text=text)
+        return {NOTHING_LEARNT: {"began": 1, "text": text}}
+
+    def write_results(self, kept: int) -> None:
+        context, ppo, history = self.context, self.ppo, self.state.history
+        row = next(row for row in self.state.rows if row["step"] == kept)
+        if kept == 0:  # the first step's answers are that policy's
+            row = history[0] | row
         figures: dict[str, float] = {
             name: row[name] for name in ("reward", "kl", "length", "validation_reward") if name in row
         }
@@ -167,7 +187,10 @@ class Trainer:
             counts["failed_episodes"] = sum(row["failed_episodes"] for row in history)
         if ppo.max_staleness:
             figures |= self.state.waits
-        context.write_results({**counts, **figures, "alarms": self.state.alarms}, history)
+        if self.state.first_validation:
+            figures["first_validation_reward"] = self.state.first_validation["validation_reward"]
+        alarms = self.state.alarms | self.final_alarms(kept)
+        context.write_results({**counts, **figures, "alarms": alarms}, history)
 
 
 def _limits(context: Context, engine: str) -> Iterator[str]:
@@ -186,10 +209,9 @@ def run(context: Context) -> None:
         context.write_results({"skipped": True}, [])
         return
     ppo = context.params.ppo
-    if ppo.kl_coef and ppo.kl_penalty is None and not ppo.needs.kl_penalty:
+    if ppo.kl_coef is None and ppo.kl_penalty is None and not ppo.needs.kl_penalty:
         context.report.note(
-            f"{ppo.algorithm} has no KL penalty. ppo.kl_penalty=true adds one, weighed by ppo.kl_coef, and "
-            "ppo.report_kl=true only measures the KL."
+            f"{ppo.algorithm} has no KL penalty. ppo.kl_coef adds one, and ppo.report_kl=true only measures the KL."
         )
     trainer = Trainer(context)
     for note in _limits(context, trainer.remotes["sampler"].engine):

@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from ..datasets.chat import Renderer
 from ..models.adapters import Base
 from ..models.files import ADAPTER_FILE, load_config, weight_files, write_weight_index
+from ..models.hub_commits import pinned_commit
 from ..models.remote_code import copy_code
 from ..models.towers import copy_processor_files, copy_towers
 from ..rewards.heads import classifier_class
@@ -34,11 +35,11 @@ def _base_of(context: Context) -> Base:
     assert use.optimisation
     name, record = use.source.name, read_record(context.root / use.source.name)
     if "given" in record:
-        base = Base(record["given"])
+        base = Base(record["given"], pinned_commit(context.root, record["given"], "main"))
     elif record:
         base = Base(name, record=record_id(context.root / name))
     else:
-        base = Base(name, None if use.source.revision == "main" else use.source.revision)
+        base = Base(name, pinned_commit(context.root, name, use.source.revision))
     return replace(base, quantize=use.optimisation.lora.quantize)
 
 
@@ -70,7 +71,7 @@ def _export_weights(
     if isinstance(model, Store):
         file_of = _fetch_export(model, folder, keep=True)
     else:
-        place = context.store / "exports" / uuid.uuid4().hex
+        place = context.store.area("exports") / uuid.uuid4().hex
         try:
             export_to_store(context, model, place, averaged)
             file_of = _fetch_export(place, folder, keep=False)

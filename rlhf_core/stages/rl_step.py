@@ -1,8 +1,8 @@
 """One step of every RL algorithm: from scored answers to advantages, and from those to updates."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -34,12 +34,24 @@ class State:
     kl_coef: float
     moments: list[Any] = field(default_factory=list)
     history: list[dict[str, float]] = field(default_factory=list)
-    #: The same for all runs that can go on from each other.
-    family: str | None = None
+    #: The validation of the policy that the run began with, as a row of step 0.
+    first_validation: dict[str, float] | None = None
+    #: The steps in which no answer's reward gave it an advantage over another.
+    steps_without_signal: int = 0
     #: By sign: the step where it `began`, and its `text`.
     alarms: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: The seconds that the learner and the sampler have waited, by name.
     waits: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> Self:
+        """Read the state from a checkpoint, which may hold more than this."""
+        return cls(**{each.name: saved[each.name] for each in fields(cls) if each.name in saved})
+
+    @property
+    def rows(self) -> list[dict[str, float]]:
+        """The history, after the row of step 0 if that was validated."""
+        return [self.first_validation, *self.history] if self.first_validation else self.history
 
 
 def _total(rows: PerToken) -> float:
@@ -72,10 +84,11 @@ class Learner:
             scores = moments.standardise(scores)
         if self.ppo.reward_clip:
             share = float((scores.abs() > self.ppo.reward_clip).float().mean())
-            if share > 0.5 and not state.history and not self.ppo.needs.teacher:
-                self.context.report.warn(
+            if share > 0.5:
+                self.context.report.warn_once(
+                    "clipped",
                     f"{share:.0%} of the rewards lie beyond ppo.reward_clip ({self.ppo.reward_clip:g}), and so count "
-                    "as equal. Raise it, lower the reward's weight, or set ppo.normalise_reward."
+                    "as equal. Raise it, lower the reward's weight, or set ppo.normalise_reward.",
                 )
             scores = scores.clamp(-self.ppo.reward_clip, self.ppo.reward_clip)
         finished = torch.tensor([answer["finished"] for answer in answers])
@@ -128,7 +141,7 @@ class Learner:
             values=by_critic.result() if by_critic else None,
         )
         statistics = {
-            **reward_statistics(drawn.first_rewards or rewards, ppo.samples),
+            **reward_statistics(drawn.first_rewards or rewards, ppo),
             **({"batches": drawn.batches} if ppo.part("max_resamples") else {}),
             "shaped_reward": float(shaped.mean()),
             **answer_statistics(answers),
@@ -155,12 +168,22 @@ class Learner:
         advantages = estimate_advantages(self.advantage, self.ppo, experience.rewards, token_rewards, mask, **read)
         return experience.unpadded(advantages)
 
+    def _differ(self, experience: Experience) -> bool:
+        """Whether any answers that the algorithm compares have different rewards. A lone answer has none to equal."""
+        size = self.ppo.samples if self.ppo.needs.group_size > 1 else len(experience.rewards)
+        groups = experience.rewards.view(-1, size)
+        return size == 1 or bool((groups != groups[:, :1]).any())
+
     def learn(self, step: int, experience: Experience, state: State) -> dict[str, float]:
         """Update the critic and the policy. Returns the means of their statistics."""
         self.context.report.emit("activity", name="learning")
         values, updates = self.critic_updates.start(step, experience) if self.critic_updates else (None, [])
         advantages = self._advantages(experience, values)
-        if step == 0 and not any(row.any() for row in advantages) and experience.rewards.std() > 0:
+        has_advantages = any(row.any() for row in advantages)
+        # A critic's errors and the KL penalty give advantages too, which say nothing about the reward.
+        has_signal = has_advantages and (self.ppo.needs.teacher or bool(self.ppo.advantage) or self._differ(experience))
+        state.steps_without_signal += not has_signal
+        if step == 0 and not has_advantages and experience.rewards.std() > 0:
             self.context.report.warn(
                 "Every advantage is 0, so the reward teaches nothing. Check that the rewards differ and, if the "
                 f"advantage compares a prompt's answers, ppo.samples_per_prompt ({self.ppo.samples})."

@@ -157,9 +157,9 @@ class RolloutSource:
             rewards += self._scoring(batch).result()
             records += batch.records
             samples += batch.samples.result()
-            if differ(rewards, size).sum() >= self.count:
+            if differ(rewards, self.ppo).sum() >= self.count:
                 break
-        kept = np.argsort(~differ(rewards, size), kind="stable")[: self.count]
+        kept = np.argsort(~differ(rewards, self.ppo), kind="stable")[: self.count]
         kept_rewards = Pending(lambda: [reward for i in kept for reward in rewards[i * size : (i + 1) * size]])
         first_rewards = rewards[: self.ppo.rollout_batch_size]
         return Draw([records[i] for i in kept], [samples[i] for i in kept], kept_rewards, first_rewards, number + 1)

@@ -11,6 +11,7 @@ from ..models.files import ModelSource, find_origin, load_config, local_path
 from ..planner.workload import prepared_summary
 from ..rewards.sources import kind_of
 from ..storage.lineage import read_record
+from .pins import PPO_ROUND, read_pin
 
 SFT_MODEL = "models/sft"
 REWARD_MODEL = "models/reward"
@@ -58,6 +59,17 @@ class Sources:
         """The model that RL starts from."""
         path = f"models/{self.params.ppo.start}"
         return self.sft if path == SFT_MODEL else self.output(path, self.sft)
+
+    @cached_property
+    def is_ppo_round(self) -> bool:
+        """Whether the RL model is the candidate of the present round."""
+        pinned = read_pin(self.root, PPO_ROUND)
+        return bool(pinned) and pinned[0] == str(load_round(self.root).number)
+
+    @cached_property
+    def ppo_baseline(self) -> ModelSource:
+        """The model that RL's result is compared with: the one that it began with. A gate's limits need SFT's."""
+        return self.sft if self.is_ppo_round else self.start
 
     @cached_property
     def reward(self) -> str:

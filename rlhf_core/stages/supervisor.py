@@ -4,7 +4,6 @@ import importlib
 import math
 import shutil
 import time
-import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,27 +12,25 @@ from typing import Any
 
 from ..config.files import Settings, load_settings
 from ..config.round import load_round
-from ..diagnostics import diagnosis
 from ..diagnostics.diagnosis import Diagnosis, StageFailure
-from ..diagnostics.failures import mark_recovered, record_failure
-from ..errors import RlhfError, RunError, first_line
+from ..diagnostics.failures import LAST_SAVE, mark_recovered, record_failure
+from ..errors import RunError, first_line
 from ..models.remote_code import consent_to_code
 from ..runtime import heartbeat, stops
 from ..runtime.events import Reporter
 from ..storage.access import probe_store
-from ..storage.checkpoints import Checkpoints, checkpoint_place, keep_as_ended, open_store, prune_abandoned, prune_ended
+from ..storage.checkpoints import Checkpoints, has_ended, keep_as_ended, steps_in
 from ..storage.journal import FOLDER, Journal
-from ..storage.store import OUTAGE
+from ..storage.runs import WorkspaceStore, open_store
+from ..storage.store import OUTAGE, Store
 from . import handover, preflight
 from .attempt import Attempt
 from .context import Context
-from .inputs import essential_inputs, require_tracked
 from .sources import Sources
 from .table import JOBS
+from .unchanged import require_effect
 
 STAGING = f"{FOLDER}/staging"
-#: After Ctrl-C, the time that a checkpoint which is being written gets.
-INTERRUPT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,8 @@ class Job:
     planned: Collection[str] | None
     #: Whether DVC has started the stage, and will record its outputs.
     is_under_dvc: bool = False
+    #: Whether DVC was told to run it with `--force`.
+    is_forced: bool = False
 
 
 @contextmanager
@@ -70,6 +69,7 @@ def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
     report.phase("checking inputs", 1, "steps")
     stage, table = JOBS[job.stage], list(JOBS.values())
     planned = [each for each in table if each.name in (job.planned or ())]
+    require_effect(job.root, stage, settings.params, report)
     probe_store(open_store(job.root, settings.cluster))
     ahead = planned or table[table.index(stage) :]
     preflight.check_models(job.root, settings, ahead)
@@ -82,36 +82,44 @@ def _preflight(job: Job, settings: Settings, report: Reporter) -> None:
     report.advance()
 
 
-def _save_on_notice(checkpoints: Checkpoints, report: Reporter) -> None:
+def _save_last_step(checkpoints: Checkpoints, report: Reporter) -> None:
+    """Save the last whole step of a stage that ends early, and say how that went."""
     try:
         if stops.state.is_overdue:
             raise KeyboardInterrupt
         if step := checkpoints.save_now():
-            report.note(f"The state after step {step} was saved. The same command goes on from there.")
+            text = f"The state after step {step} was saved. The same command goes on from there."
+            report.emit("note", text=text, about=LAST_SAVE)
     except KeyboardInterrupt:
-        report.warn("stop_grace_seconds passed before a save. The last checkpoint stays.")
+        text = "A second Ctrl-C came, or stop_grace_seconds passed, before a save. The last checkpoint stays."
+        report.emit("warning", text=text, about=LAST_SAVE)
+    except Exception as error:  # why the stage ends matters more than this
+        text = f"The last step could not be saved ({first_line(error)}). The last checkpoint stays."
+        report.emit("warning", text=text, about=LAST_SAVE)
 
 
 def _run_to_the_end(run: Callable[[Context], None], context: Context, attempt: Attempt) -> None:
     """Run the stage's function. However that ends, keep as much of its progress as can be kept."""
-    checkpoints, patience = context.checkpoints, 0.0
+    checkpoints, report = context.checkpoints, context.report
     grace = context.cluster.stop_grace_seconds
+    notice = f"Told to stop. Saving may take up to {grace:g} s. Ctrl-C now leaves at once."
     try:
-        with stops.grace(grace, lambda: context.report.note(f"Told to stop. Saving may take up to {grace:g} s.")):
+        with stops.grace(grace, lambda: report.note(notice)):
             try:
                 run(context)
             except KeyboardInterrupt:
-                patience = 0 if stops.state.is_requested else INTERRUPT_SECONDS
-                if stops.state.is_requested:
-                    _save_on_notice(checkpoints, context.report)
-                if attempt.worker_set and attempt.worker_set.told:
+                _save_last_step(checkpoints, report)
+                if attempt.worker_set and attempt.worker_set.told and not stops.state.received:
                     raise StageFailure(attempt.worker_set.told) from None
+                raise
+            except Exception as error:
+                if not isinstance(error, StageFailure) or _spares_learners(error.diagnosis, context):
+                    stops.begin_ending()
+                    _save_last_step(checkpoints, report)
                 raise
     except Exception as error:
         if stops.state.received:  # a scheduler's signal may have reached the workers too
             raise KeyboardInterrupt from error
-        writers_are_well = not isinstance(error, StageFailure) or _spares_learners(error.diagnosis, context)
-        patience = grace * writers_are_well
         raise
     else:
         # The result is kept by now, so a worker that fails here costs only these figures.
@@ -120,7 +128,7 @@ def _run_to_the_end(run: Callable[[Context], None], context: Context, attempt: A
             attempt.record_memory(Journal(context.root, context.stage), checkpoints.has_saved)
             attempt.report_seconds()
     finally:
-        checkpoints.close(patience)
+        checkpoints.close()
 
 
 def _spares_learners(found: Diagnosis, context: Context) -> bool:
@@ -136,12 +144,30 @@ def _require_unchanged(job: Job, inputs: dict[str, Any]) -> None:
         )
 
 
+def _begin_run(job: Job, store: WorkspaceStore, inputs: dict[str, Any]) -> tuple[Store, bool]:
+    """Label the folder for the run's checkpoints. Returns it, and whether a finished run is repeated on purpose."""
+    place = store.place_for(job.stage, inputs)
+    is_repeat = job.is_forced or handover.locked_inputs(job.root, job.stage) == inputs
+    if has_ended(place):
+        is_repeat = True
+        place.remove()
+    store.label(place, inputs)
+    return place, is_repeat
+
+
+def _left_by_others(store: WorkspaceStore, stage: str, inputs: dict[str, Any]) -> list[Store]:
+    """The checkpoints of this very run that another workspace has left unfinished, as a clone on a lost machine."""
+    same = [run.place for run in store.runs(stage) if run.inputs == inputs and not run.is_own]
+    return [step for place in same if not has_ended(place) for step in steps_in(place)]
+
+
 def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> None:
     """Run the stage into the staging folder, restarting after failures."""
     stage, journal, staging = JOBS[job.stage], Journal(job.root, job.stage), job.root / STAGING
     module = importlib.import_module(f"{__package__}.{stage.module}")
-    store = open_store(job.root, settings.cluster)
-    place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root))
+    store = WorkspaceStore(job.root, open_store(job.root, settings.cluster))
+    place, is_repeat = _begin_run(job, store, inputs)
+    others = [] if is_repeat else _left_by_others(store, job.stage, inputs)
     restarts_left, awaited_nodes = settings.cluster.max_restarts, 0
 
     def run(context: Context) -> None:
@@ -156,7 +182,7 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
             sources = Sources(job.root, settings.params)
             attempt = Attempt(job.root, stage.planned(sources), settings, report, cleanup)
             plan = attempt.plan(awaited_nodes)
-            checkpoints = Checkpoints(place, plan.cluster, report)
+            checkpoints = Checkpoints(place, plan.cluster, report, others)
             context = Context(
                 stage=job.stage,
                 root=job.root,
@@ -173,6 +199,7 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: d
                 launch=attempt.launch,
                 inputs=inputs,
                 cleanup=cleanup,
+                is_repeat=is_repeat,
             )
             try:
                 _run_to_the_end(run, context, attempt)
@@ -202,15 +229,14 @@ def _make_outputs(job: Job, settings: Settings, report: Reporter, inputs: dict[s
 
 def _remove_checkpoints(job: Job, settings: Settings, report: Reporter, inputs: dict[str, Any]) -> None:
     """Delete a finished stage's checkpoints, but for the last of a run that can be extended."""
-    store = replace(open_store(job.root, settings.cluster), patience=0)
-    place = checkpoint_place(store, job.stage, essential_inputs(job.stage, inputs, job.root))
+    store = WorkspaceStore(job.root, replace(open_store(job.root, settings.cluster), patience=0))
     try:
+        place = store.place_for(job.stage, inputs)
         if JOBS[job.stage].can_be_extended and settings.cluster.keep_last_checkpoint:
             keep_as_ended(place)
         else:
             place.remove()
-        prune_ended(store, job.stage, place)
-        prune_abandoned(store, job.stage)
+        store.prune(job.stage, place)
     except (RunError, OSError) as error:  # the result is published, and must not be lost over this
         report.warn(f"The stage's checkpoints were not removed: {error} `rlhf clean` does that.")
 
@@ -220,7 +246,6 @@ def supervise(job: Job, report: Reporter) -> None:
     inputs = job.input_hashes()
     settings = load_settings(job.root)
     consent_to_code(settings.cluster.trust_remote_code)
-    require_tracked(job.root, job.stage, settings.params, inputs, report.warn)
     handover.forget_recorded(job.root)
     if job.is_under_dvc and handover.is_finished(job.root, job.stage, inputs):
         report.note("It had finished when it was cut short, so its result is published again.")
@@ -232,15 +257,3 @@ def supervise(job: Job, report: Reporter) -> None:
     if not job.is_under_dvc:
         handover.forget(job.root, job.stage)
     _remove_checkpoints(job, settings, report, inputs)
-
-
-def as_failure(error: Exception, journal: Journal, report: Reporter) -> RlhfError:
-    """Convert any exception to an `RlhfError`. A failure while running is also recorded for `rlhf explain`."""
-    if isinstance(error, StageFailure) or (isinstance(error, RlhfError) and not isinstance(error, RunError)):
-        return error
-    ours = isinstance(error, RunError)
-    evidence = [] if ours else ["".join(traceback.format_exception(error)[-3:]).strip()]
-    found = diagnosis.make("error", str(error) if ours else f"The stage failed: {first_line(error)}", evidence)
-    found = record_failure(journal, diagnosis.with_disk_remedy(replace(found, role="driver")))
-    report.emit("diagnosis", diagnosis=found.to_json())
-    return error if isinstance(error, RunError) else StageFailure(found)

@@ -1,7 +1,7 @@
-"""The one table of stages. `dvc.yaml`, the memory plan, the launcher and `rlhf upgrade` all follow from it."""
+"""The one table of stages. `dvc.yaml`, the memory plan and the launcher all follow from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ..config.params import OWN_PAIRS, Params
@@ -12,6 +12,11 @@ from .pins import JUDGED_PAIRS, PPO_ROUND, RATINGS
 from .sources import Sources
 
 PARENT = "${round.parent}"
+#: The links in `data/links` that stand for what a setting names.
+NAMED_LINKS = (
+    *("model", "template", "reward", "scoring", "judge"),
+    *("ppo_loss", "ppo_advantage", "ppo_environment", "ppo_teacher", "dpo_loss"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,19 +33,18 @@ class StageDef:
     models: Callable[[Params, Sources], Sequence[ModelUse]] = lambda params, sources: ()
     #: Each kind of prepared data, and whether the stage needs training rows of it.
     data: Callable[[Params], Mapping[str, Any]] = lambda params: {}
-    #: The workspace format that brought the stage.
-    since: int = 1
-    #: Those of `deps` and `params` that came after its release. Such a dependency is a link, and a setting is new.
-    added: Sequence[str] = ()
     #: Its last checkpoint is kept, for a run with more steps.
     can_be_extended: bool = False
-    #: Those of `deps` that a later setting chooses: each default, with that setting's key. See `dvc_file.py`.
-    chosen: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def settings(self) -> list[str]:
         """The keys of `params.yaml` that the stage depends on."""
         return [key for key in self.params if isinstance(key, str)]
+
+    @property
+    def named_links(self) -> list[str]:
+        """The keys of `data/links/targets.yaml` that the stage depends on."""
+        return [link for link in NAMED_LINKS if f"data/links/{link}" in self.deps]
 
     @property
     def in_round(self) -> bool:
@@ -57,6 +61,8 @@ _SCORERS = ["data/links/scoring", "data/links/judge"]
 _SCORING_IMPORTS = ["data/links/scoring_imports"]
 _SCORER_IMPORTS = [*_SCORING_IMPORTS, "data/links/judge_imports"]
 _DPO_FUNCTIONS = ["data/links/dpo_loss", "data/links/dpo_imports"]
+#: These decide which held-out prompts are left for an evaluation.
+_VALIDATION = ["ppo.validate_every", "ppo.validation_prompts"]
 
 _TABLE = [
     StageDef(
@@ -85,7 +91,6 @@ _TABLE = [
         plot="loss",
         models=models.reward,
         data=lambda params: {"preference": not params.reward.from_},
-        added=["data/links/reward_imports", JUDGED_PAIRS],
     ),
     StageDef(
         "ppo",
@@ -93,7 +98,7 @@ _TABLE = [
         deps=[
             "data/prepared/prompts",
             "data/prepared/pretrain",
-            "models/sft",
+            "models/${ppo.start}",
             "models/reward",
             "data/links/scoring",
             *_PPO_FUNCTIONS,
@@ -105,9 +110,7 @@ _TABLE = [
         plot="reward",
         models=models.ppo,
         data=lambda params: {"prompts": params.runs_ppo, "pretrain": params.runs_ppo and params.ppo.ptx_coef},
-        added=[*_PPO_FUNCTIONS, *_SCORING_IMPORTS, *_PPO_OTHERS],
         can_be_extended=True,
-        chosen={"models/sft": "ppo.start"},
     ),
     StageDef(
         "evaluate_ppo",
@@ -121,10 +124,9 @@ _TABLE = [
             *_SCORER_IMPORTS,
             PPO_ROUND,
         ],
-        params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens"],
+        params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens", *_VALIDATION],
         outs=["samples/evaluate_ppo.jsonl"],
         models=models.evaluate_ppo,
-        added=[*_SCORER_IMPORTS, PPO_ROUND],
     ),
     StageDef(
         "rollout",
@@ -134,7 +136,6 @@ _TABLE = [
         outs=["data/rollout/pairs"],
         models=models.rollout,
         data=lambda params: {"prompts": params.dpo.pairs != OWN_PAIRS},
-        added=_SCORING_IMPORTS,
     ),
     StageDef(
         "dpo",
@@ -146,7 +147,6 @@ _TABLE = [
         plot="loss",
         models=models.dpo,
         data=lambda params: {"preference": params.dpo.pairs == OWN_PAIRS and not params.dpo.is_unpaired},
-        added=[*_DPO_FUNCTIONS, RATINGS],
     ),
     StageDef(
         "evaluate_dpo",
@@ -160,10 +160,9 @@ _TABLE = [
             *_SCORERS,
             *_SCORER_IMPORTS,
         ],
-        params=["seed", "precision", "scoring", "evaluate", "rollout.max_new_tokens"],
+        params=["seed", "precision", "scoring", "evaluate", "rollout.max_new_tokens", *_VALIDATION],
         outs=["samples/evaluate_dpo.jsonl"],
         models=models.evaluate_dpo,
-        added=_SCORER_IMPORTS,
     ),
 ]
 STAGES = {stage.name: stage for stage in _TABLE}

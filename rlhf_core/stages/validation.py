@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ..datasets.chat import Renderer
-from ..datasets.prepared import PreparedSplit
 from ..errors import InputError, RunError
 from ..rewards.totals import Reward, part_means
 from ..rounds.prompts import validation_prompts
@@ -26,21 +25,16 @@ class Validation:
     def __init__(self, context: Context, renderer: Renderer, rewards: Scorers) -> None:
         self.context, self.ppo, self.renderer, self.rewards = context, context.params.ppo, renderer, rewards
         self.answering = Answering(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
-        held_out = PreparedSplit(context.root / "data/prepared/prompts", "held_out")
-        count = min(len(held_out), self.ppo.validation_prompts) if self.ppo.validate_every else 0
-        self.records = validation_prompts(context.root, count)
-        if self.ppo.validate_every and not count:
-            raise InputError("ppo.validate_every needs held-out prompts, and there are none. Raise data.held_out.")
-        shared = min(count, count + context.params.evaluate.prompts - len(held_out))
-        if self.ppo.keep == "best" and shared > 0:
-            context.report.warn(
-                f"{shared} of the {len(held_out)} held-out prompts both choose the best step and evaluate it, which "
-                "flatters it. Lower ppo.validation_prompts or evaluate.prompts, or raise data.held_out."
+        self.records = validation_prompts(context.root, self.ppo)
+        if self.ppo.validate_every and not self.records:
+            raise InputError(
+                "ppo.validate_every needs at least two held-out prompts, since the evaluation gets others than "
+                "validation does. Raise data.held_out."
             )
 
     def is_due(self, done: int) -> bool:
         every = self.ppo.validate_every
-        return bool(every and done and (done % every == 0 or done == self.ppo.steps))
+        return bool(every and (done % every == 0 or done == self.ppo.steps))
 
     def _score(self, remotes: Mapping[str, Any], first: int, done: int) -> list[Answer]:
         """Answer and score as many prompts as a training step has answers, which is what the memory plan counts."""

@@ -28,3 +28,5 @@ def probe_store(store: Store) -> None:
         trial.write_text(name)
         trial.read_text()
         trial.remove()
+        if trial.exists():  # s3fs does not report a refused deletion
+            raise InputError(f"store: {store.url} does not let files be deleted, so checkpoints would pile up there.")

@@ -1,15 +1,13 @@
 """A stage's checkpoints in the store. One exists only once its manifest is written."""
 
 import functools
-import hashlib
 import json
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 from ..config.cluster import Cluster
@@ -26,8 +24,6 @@ MANIFEST = "manifest.json"
 ENDED = "ended"
 #: Checkpoints to keep. If the newest is damaged, the one before it is used.
 KEEP = 2
-#: Checkpoints of other inputs than the present ones are kept for this long, in case the change is undone.
-ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 class Saveable(Protocol):
@@ -59,19 +55,6 @@ def read_manifest(place: Store) -> dict[str, Any]:
         raise DamagedError("its manifest cannot be read") from None
 
 
-def open_store(root: Path, cluster: Cluster) -> Store:
-    address = cluster.store if "://" in cluster.store else str(root / Path(cluster.store).expanduser())
-    return Store(address, cluster.store_wait_seconds)
-
-
-def digest_of(inputs: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:24]
-
-
-def checkpoint_place(store: Store, stage: str, inputs: Mapping[str, Any]) -> Store:
-    return store / "checkpoints" / stage / digest_of(inputs)
-
-
 def steps_in(place: Store) -> list[Store]:
     """List the checkpoints in a place, whole or not, oldest first."""
     return [child for child in place.children() if child.name.startswith("step-")]
@@ -91,34 +74,17 @@ def keep_as_ended(place: Store) -> None:
             step.remove()
     if newest:
         (newest / ENDED).write_text("")
-
-
-def prune_ended(store: Store, stage: str, latest: Store) -> None:
-    """Delete what the stage's earlier finished runs have left."""
-    for place in (store / "checkpoints" / stage).children():
-        if place != latest and has_ended(place):
-            place.remove()
-
-
-def prune_abandoned(store: Store, stage: str) -> None:
-    def saved_at(place: Store) -> float:
-        try:
-            return json.loads((place / MANIFEST).read_text())["time"]
-        except (FileNotFoundError, ValueError, KeyError):
-            return 0.0
-
-    for place in (store / "checkpoints" / stage).children():
-        # With no manifest at all, its first checkpoint may be being written by another workspace.
-        if 0 < max(map(saved_at, place.children()), default=0) < time.time() - ABANDONED_SECONDS:
-            place.remove()
+    else:
+        place.remove()
 
 
 class Checkpoints:
     """The checkpoints of one attempt at a stage. Training goes on while the ranks write one."""
 
-    def __init__(self, place: Store, cluster: Cluster, report: Reporter) -> None:
-        """Keep checkpoints in `place`. It is named by a hash of the stage's inputs, so other inputs never use it."""
+    def __init__(self, place: Store, cluster: Cluster, report: Reporter, others: Sequence[Store] = ()) -> None:
+        """Keep checkpoints in `place`. The run may also go on from one of the `others`, which it only reads."""
         self.place, self.cluster, self.report = place, cluster, report
+        self.others = list(others)
         self._saved_at = time.monotonic()
         #: The last step that was offered, unless it is saved or being saved.
         self._unsaved: _Step | None = None
@@ -137,14 +103,13 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         return manifest["step"], manifest["state"]
 
-    def restore(self, learners: Mapping[str, Saveable], others: Sequence[Store] = ()) -> tuple[int, Any]:
-        """Load the newest whole checkpoint, here or among `others`. Returns its step and the state, or 0 and None."""
-        if has_ended(self.place):  # the stage is run again on purpose
-            self.place.remove()
+    def restore(self, learners: Mapping[str, Saveable]) -> tuple[int, Any]:
+        """Load the newest whole checkpoint. Returns its step and the state, or 0 and None."""
+        own = steps_in(self.place)
         is_half_loaded = False
-        for place in sorted([*steps_in(self.place), *others], key=lambda place: place.name, reverse=True):
+        for place in sorted([*own, *self.others], key=lambda place: place.name, reverse=True):
             try:
-                if (place / MANIFEST).exists():
+                if MANIFEST in place.sizes():
                     loaded, self.restored_from = self._load(place, learners), place
                     return loaded
             except DamagedError as error:
@@ -152,16 +117,27 @@ class Checkpoints:
                 self.report.warn(
                     f"The checkpoint {place.name} is damaged ({error}), so an earlier one is used if there is one."
                 )
-            place.remove()
+            if place in own:
+                place.remove()
         for learner in learners.values() if is_half_loaded else ():
             learner.reset()
         return 0, None
+
+    @contextmanager
+    def taking_step(self) -> Iterator[None]:
+        """Change the learners inside the block, which ends by offering the step.
+
+        A stop waits for the block's end. After an error inside it they are between two steps, and are not saved.
+        """
+        with stops.deferred():
+            self._unsaved = None
+            yield
 
     def offer(self, step: int, state: Any, learners: Mapping[str, Saveable], is_last: bool = False) -> None:
         """Note a finished step, and start to save it if a checkpoint is due. `state` must be JSON.
 
         A stop saves the last step that was offered. So until the next one is, `state` and the learners may change
-        only inside `stops.deferred`.
+        only inside `taking_step`.
         """
         self._unsaved = _Step(step, state, learners)
         self.finish(block=False)
@@ -226,9 +202,8 @@ class Checkpoints:
         self.finish()
         return number
 
-    def close(self, seconds: float = 0.0) -> None:
-        """Give a checkpoint that is being written this long to become whole. No worker is asked, as one may be dead."""
+    def close(self) -> None:
+        """Give up a checkpoint that is still being written. No worker is asked, as one may be dead."""
         if self._writing:
-            wait([self._writing[1]], seconds)
             self._abandoned.set()
             wait([self._writing[1]], 5)

@@ -1,6 +1,5 @@
 """The files of one rank's share of a checkpoint: raw fp32 numbers, and an index that says where each chunk lies."""
 
-import errno
 import gzip
 import json
 import math
@@ -8,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..errors import RunError
+from ..errors import RunError, first_line
 from .store import Store, checksum
 
 #: Bytes of one number.
@@ -19,7 +18,25 @@ SMALLEST_BLOCK = 256
 
 
 class DamagedError(RunError):
-    """A checkpoint cannot be read."""
+    """A checkpoint is proven to be damaged. No error of the store or of the way to it is taken for that."""
+
+
+def damage_or_outage(file: Store, error: OSError, needed_bytes: int = 0) -> RunError:
+    """Tell why a checkpoint's file could not be read. It is damage only if a listing shows it missing or too short."""
+    sizes = file.parent.sizes()
+    # An empty listing may also be that of a store which has lost its bucket or its mount for a while.
+    is_listed = bool(sizes or file.parent.parent.sizes())
+    if is_listed and sizes.get(file.name, -1) < needed_bytes:
+        return DamagedError(f"{file.name} is missing or cut short")
+    return RunError(f"{file.url} cannot be read ({first_line(error)}). The checkpoint is kept.")
+
+
+def read_file(file: Store, start: int | None = None, end: int | None = None) -> bytes:
+    """Read a checkpoint's file, or a range of it."""
+    try:
+        return file.read_bytes(start, end)
+    except OSError as error:
+        raise damage_or_outage(file, error, end or 0) from None
 
 
 class Chunk(NamedTuple):
@@ -55,17 +72,12 @@ def read_chunk(source: Store, chunk: Chunk, first: int, count: int) -> bytearray
     block = _block_bytes(chunk.length)
     blocks = range(WIDTH * first // block, math.ceil(WIDTH * (first + count) / block))
     start, end = blocks.start * block, min(blocks.stop * block, WIDTH * chunk.length)
-    try:
-        data = memoryview((source / chunk.file).read_bytes(chunk.offset + start, chunk.offset + end))
-    except OSError as error:
-        # S3 answers a range past the end of a file that was cut short with "invalid argument".
-        if not isinstance(error, FileNotFoundError) and error.errno != errno.EINVAL:
-            raise
-        raise DamagedError(f"{chunk.file} is missing or cut short") from None
     expected = chunk.checksums[8 * blocks.start : 8 * blocks.stop]
-    if len(data) != end - start or (expected and _checksums(data, block) != expected):
-        raise DamagedError(f"{chunk.file} does not match its checksum")
-    return bytearray(data[WIDTH * first - start :][: WIDTH * count])
+    for _ in range(2):  # the first copy may have been spoilt on its way
+        data = memoryview(read_file(source / chunk.file, chunk.offset + start, chunk.offset + end))
+        if len(data) == end - start and (not expected or _checksums(data, block) == expected):
+            return bytearray(data[WIDTH * first - start :][: WIDTH * count])
+    raise DamagedError(f"{chunk.file} does not match its checksum")
 
 
 def encode_index(chunks: Iterable[Chunk]) -> bytes:
@@ -85,7 +97,7 @@ def index_format_1(source: Store, checksums: Mapping[str, int]) -> bytes:
     chunks = []
     for name, expected in checksums.items():
         if not (source / name).exists():
-            raise DamagedError(f"{name} is missing")
+            raise damage_or_outage(source / name, FileNotFoundError(name))
         with (source / name).local_file() as path, path.open("rb") as file:
             if checksum(path) != expected:
                 raise DamagedError(f"{name} does not match its checksum")

@@ -15,6 +15,7 @@ from typing import Any
 from ..config.yaml_files import write_whole
 from ..errors import require_format
 from .journal import FOLDER
+from .runs import digest_of
 
 FORMAT = 1
 #: Runs whose answers are kept.
@@ -122,6 +123,6 @@ def sample_logs(root: Path) -> list[SampleLog]:
     return _logs_in(root / FOLDER / "samples")
 
 
-def sample_log(root: Path, run: str) -> SampleLog:
-    """The log of the run whose inputs have this digest."""
-    return SampleLog(root / FOLDER / "samples" / run)
+def sample_log(root: Path, inputs: Mapping[str, Any]) -> SampleLog:
+    """The log of the run that has these inputs."""
+    return SampleLog(root / FOLDER / "samples" / digest_of(inputs))

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fsspec import get_filesystem_class
 from fsspec.callbacks import Callback
 from fsspec.core import url_to_fs
 
@@ -55,7 +56,28 @@ def _is_outage(error: Exception) -> bool:
         return True
     # s3fs turns the server's answer into an OSError, and keeps the original as its cause.
     status = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    return status >= 500 or getattr(error, "errno", None) == errno.EBUSY
+    return status >= 500 or status in (408, 429) or getattr(error, "errno", None) == errno.EBUSY
+
+
+def _credentials_stamp() -> tuple[int, ...]:
+    """When each of AWS's files of credentials was last written."""
+    names = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+    paths = [Path(os.environ.get(variable, default)).expanduser() for variable, default in names.items()]
+    return tuple(path.stat().st_mtime_ns for path in paths if path.is_file())
+
+
+@functools.lru_cache(maxsize=1)
+def _reconnect(protocol: str, credentials_stamp: tuple[int, ...]) -> None:
+    """Drop the connections that fsspec keeps. Being cached, this runs once for each new stamp."""
+    get_filesystem_class(protocol).clear_instance_cache()
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    """Return the file system of a URL, and the path in it. A connection lasts until its credentials are rewritten."""
+    if "://" in url:
+        _reconnect(url.partition("://")[0], _credentials_stamp())
+    # Other processes write here too, so a listing is never reused.
+    return url_to_fs(url, use_listings_cache=False)
 
 
 def _beating() -> Callback:
@@ -88,12 +110,10 @@ class Store:
 
     def _do(self, operation: Callable[[Any, str], Any]) -> Any:
         """Call `operation` with the file system and this place's path in it."""
-        # Other processes write here too, so a listing is never reused.
-        files, path = url_to_fs(self.url, use_listings_cache=False)
         deadline, waited = time.monotonic() + self.patience, False
         while True:
             try:
-                result = operation(files, path)
+                result = operation(*_connect(self.url))
                 break
             except Exception as error:
                 if self.is_local or not _is_outage(error):
@@ -114,12 +134,24 @@ class Store:
     def exists(self) -> bool:
         return self._do(lambda files, path: files.exists(path))
 
-    def children(self) -> list["Store"]:
+    def sizes(self) -> dict[str, int]:
+        """List the files and folders in this place, with each one's size.
+
+        A file has none. S3 may also list a place within itself, as the marker that consoles make for a folder.
+        """
+
+        def listed(files: Any, path: str) -> dict[str, int]:
+            entries = {entry["name"].rstrip("/"): entry["size"] for entry in files.ls(path, detail=True)}
+            entries.pop(path.rstrip("/"), None)
+            return {name.rpartition("/")[2]: size for name, size in entries.items()}
+
         try:
-            names = self._do(lambda files, path: files.ls(path, detail=False))
-        except FileNotFoundError:
-            return []
-        return [self / name.rpartition("/")[2] for name in sorted(names)]
+            return self._do(listed)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+
+    def children(self) -> list["Store"]:
+        return [self / name for name in sorted(self.sizes())]
 
     def remove(self) -> None:
         self._do(lambda files, path: files.exists(path) and files.rm(path, recursive=True))

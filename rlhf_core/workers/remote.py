@@ -5,6 +5,7 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..cluster.group import Pending, WorkerGroup
@@ -15,7 +16,7 @@ from ..models.adapters import Base
 from ..planner.uses import role_of
 from ..runtime.events import Reporter
 from ..runtime.threads import side_by_side
-from ..storage.chunks import DamagedError, index_format_1
+from ..storage.chunks import index_format_1, read_file
 from ..storage.store import TRANSFERS, Store
 from .dealing import GroupPiece, balance, deal, regroup
 from .remote_sampler import RemoteSampler, sampler_engine
@@ -103,10 +104,7 @@ class RemoteModel:
             files, ranks = sorted(saved["files"].items()), len(self.ranks)
             shares = [(source, dict(files[rank::ranks])) for rank in range(ranks)]
             return self.ranks.each(f"{index_format_1.__module__}:{index_format_1.__name__}", shares).result()
-        try:
-            return side_by_side([(source / name).read_bytes for name in saved["indexes"]], TRANSFERS)
-        except FileNotFoundError:
-            raise DamagedError("an index is missing") from None
+        return side_by_side([partial(read_file, source / name) for name in saved["indexes"]], TRANSFERS)
 
     def restore(self, source: Store, saved: Mapping[str, Any]) -> None:
         self.ranks.call("load_state", source, self._indexes(source, saved), saved).result()

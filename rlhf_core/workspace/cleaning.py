@@ -1,16 +1,18 @@
 """Freeing space, without losing a round or the progress of an interrupted stage."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..config.files import load_settings
 from ..errors import InputError
 from ..rounds.history import read_outcomes, tag_of
 from ..stages.handover import forget_recorded
-from ..stages.inputs import essential_inputs
 from ..storage.access import probe_store
-from ..storage.checkpoints import checkpoint_place, has_ended, open_store
+from ..storage.checkpoints import has_ended
 from ..storage.journal import workspace_lock
+from ..storage.runs import AREAS, WorkspaceStore, family_of, open_store
+from ..storage.store import Store
 from .git import tags
 from .graph import input_hashes
 from .scaffold import stage_names
@@ -18,8 +20,36 @@ from .versioning import collect_garbage, free_uploaded, has_remote, probe_remote
 from .weight_links import share_weights
 
 
-def clean(root: Path, on_remote: bool) -> tuple[int, int]:
-    """Delete what nothing needs. Returns the number of folders removed from the store, and the cache bytes freed."""
+@dataclass(frozen=True)
+class Cleaned:
+    #: The folders that were removed from the store, and those of other workspaces that stay there.
+    folders: int
+    folders_of_others: int
+    cache_bytes: int
+
+
+def _unwanted_runs(store: WorkspaceStore, stage: str, keeps_ended: bool) -> list[Store]:
+    """The folders of the workspace's runs that can be neither resumed nor extended."""
+    runs = store.own_runs(stage)
+    ended = [run for run in runs if has_ended(run.place)]
+    unwanted = [] if keeps_ended else list(ended)
+    if unfinished := [run for run in runs if run not in ended]:
+        with suppress(InputError):  # an input is missing, so it is not known which of them will be resumed
+            family = family_of(input_hashes(store.root, stage))
+            unwanted += [run for run in unfinished if family_of(run.inputs or {}) != family]
+    return [run.place for run in unwanted]
+
+
+def _of_other_workspaces(store: WorkspaceStore) -> list[Store]:
+    if store.is_private:
+        return []
+    areas = [place for name in AREAS for place in (store.store / name).children() if place != store.area(name)]
+    stages = [place.name for place in (store.store / "checkpoints").children()]
+    return areas + [run.place for stage in stages for run in store.runs(stage) if not run.is_own]
+
+
+def clean(root: Path, on_remote: bool, of_others: bool = False) -> Cleaned:
+    """Delete what nothing needs. With `of_others`, that includes all that other workspaces have in the store."""
     with workspace_lock(root, "run"), workspace_lock(root, "stage"):
         if untagged := sorted({tag_of(outcome.number) for outcome in read_outcomes(root)} - tags(root)):
             raise InputError(
@@ -31,25 +61,19 @@ def clean(root: Path, on_remote: bool) -> tuple[int, int]:
                 raise InputError("DVC has no default remote to clean.")
             probe_remote(root)
         cluster = load_settings(root).cluster
-        store = open_store(root, cluster)
-        probe_store(store)
-        unwanted = [place for name in ("models", "exports", "checks") for place in (store / name).children()]
+        store = WorkspaceStore(root, open_store(root, cluster))
+        probe_store(store.store)
+        unwanted = [place for name in AREAS for place in store.area(name).children()]
         for stage in stage_names(root):
-            places = (store / "checkpoints" / stage).children()
-            ended = [place for place in places if has_ended(place)]
-            unwanted += [] if cluster.keep_last_checkpoint else ended
-            places = [place for place in places if place not in ended]
-            if not places:
-                continue
-            with suppress(InputError):  # an input is missing, so nothing of this stage can be resumed now
-                resumable = checkpoint_place(store, stage, essential_inputs(stage, input_hashes(root, stage), root))
-                places = [place for place in places if place != resumable]
-            unwanted += places
+            unwanted += _unwanted_runs(store, stage, cluster.keep_last_checkpoint)
+        others = _of_other_workspaces(store)
+        if of_others:
+            unwanted += others
         for place in unwanted:
             place.remove()
         forget_recorded(root)
         share_weights(root)
-        return len(unwanted), collect_garbage(root, on_remote)
+        return Cleaned(len(unwanted), 0 if of_others else len(others), collect_garbage(root, on_remote))
 
 
 def free_old_rounds(root: Path) -> int:

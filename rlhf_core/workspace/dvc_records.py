@@ -1,63 +1,79 @@
-"""Bringing DVC's records of finished stages up to this release, so that DVC still takes those stages for done."""
+"""DVC's records of finished runs: those in `dvc.lock`, and those in its run cache."""
 
 import copy
-import functools
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..config.files import PARAMS_FILE
-from ..config.later_settings import LATER_DEFAULTS, spelled_like
 from ..config.yaml_files import read_yaml, write_yaml
-from ..stages.table import StageDef
 from .graph import open_repository
-from .imported import lock_entry
 
 LOCK_FILE = "dvc.lock"
 
-
-def written_value(params: Mapping[str, Any], key: str) -> Any:
-    """Look a dotted key up in `params.yaml`. One that is left out gives `...`."""
-    return functools.reduce(
-        lambda block, name: block.get(name, ...) if isinstance(block, Mapping) else ..., key.split("."), params
-    )
+#: A stage's entry in `dvc.lock`, or a file of the run cache.
+Record = Mapping[str, Any]
+#: Each dependency's hash by its path, and for each settings file the values that were read.
+Inputs = dict[str, Any]
 
 
-def upgraded_record(
-    root: Path, record: Mapping[str, Any], stage: StageDef, params: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return a stage's entry of `dvc.lock` as this release would have written it for the same run.
-
-    That run used none of the links and settings that came later, so they get their placeholders and defaults.
-    The modules that its functions imported are taken to have been as they are now.
-    """
-    record = copy.deepcopy(dict(record))
-    known = {dependency["path"] for dependency in record.get("deps", ())}
-    for path in stage.added:
-        if path in stage.deps and path not in known:
-            entry = lock_entry(root, path, record.get("params", {}).get(PARAMS_FILE, {}))
-            record["deps"] = sorted([*record.get("deps", ()), entry], key=lambda dependency: dependency["path"])
-    if locked := record.get("params", {}).get(PARAMS_FILE):
-        written = {key: written_value(params, key) for key in {*locked, *stage.settings}}
-        # One that `dvc.yaml` names is always written, though the upgrade may not have got that far.
-        written = {key: LATER_DEFAULTS.get(key) if value is ... else value for key, value in sorted(written.items())}
-        record["params"][PARAMS_FILE] = spelled_like(locked, written)
-    return record
+def read_lock(root: Path) -> dict[str, Any]:
+    return read_yaml(root / LOCK_FILE) if (root / LOCK_FILE).exists() else {}
 
 
-def upgrade_run_cache(root: Path, stage: StageDef, command: str, params: Mapping[str, Any]) -> None:
-    """File a stage's earlier runs under their upgraded inputs too, so that their settings still restore them."""
-    from dvc.stage.cache import _get_cache_hash
+def inputs_in(record: Record) -> Inputs:
+    hashes = {dependency["path"]: dependency["md5"] for dependency in record.get("deps", ())}
+    return json.loads(json.dumps(hashes | dict(record.get("params", {}))))
 
+
+def with_inputs(record: Record, inputs: Inputs) -> dict[str, Any]:
+    """Copy a record, with other inputs."""
+    known = {dependency["path"]: dependency for dependency in record.get("deps", ())}
+    deps = [
+        known.get(path) or {"path": path, "hash": "md5", "md5": value}
+        for path, value in sorted(inputs.items())
+        if isinstance(value, str)
+    ]
+    params = {path: dict(sorted(values.items())) for path, values in inputs.items() if not isinstance(values, str)}
+    return copy.deepcopy({"cmd": record["cmd"], "deps": deps, "params": params, "outs": list(record.get("outs", ()))})
+
+
+@dataclass(frozen=True)
+class Cache:
+    """DVC's cache, of files and of runs."""
+
+    files: Any
+    runs_folder: Path
+
+    def _read(self, md5: str) -> bytes | None:
+        path = Path(self.files.oid_to_path(md5))
+        return path.read_bytes() if path.exists() else None
+
+    def read_output(self, record: Record, path: str) -> bytes | None:
+        """Read an output of a recorded run, or a file directly inside one. None if the cache does not have it."""
+        hashes = {output["path"]: output["md5"] for output in record.get("outs", ())}
+        if path in hashes:
+            return self._read(hashes[path])
+        folder, _, name = path.rpartition("/")
+        listing = self._read(hashes[folder]) if folder in hashes else None
+        inside = {entry["relpath"]: entry["md5"] for entry in json.loads(listing or "[]")}
+        return self._read(inside[name]) if name in inside else None
+
+    def runs(self) -> Iterator[Record]:
+        """Yield the cached runs, the oldest first. Of those with the same inputs, DVC restores the newest."""
+        paths = [path for path in self.runs_folder.glob("*/*/[!.]*") if not path.suffix]
+        yield from map(read_yaml, sorted(paths, key=lambda path: path.stat().st_mtime))
+
+    def add_run(self, record: Record) -> None:
+        from dvc.stage.cache import _get_cache_hash
+
+        key = _get_cache_hash(dict(record), key=True)
+        target = self.runs_folder / key[:2] / key / _get_cache_hash(record)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_yaml(target, record)
+
+
+def open_cache(root: Path) -> Cache:
     with open_repository(root) as repository:
-        folder = Path(repository.stage_cache.cache_dir)
-    # DVC takes the newest of the runs that have the same inputs, so their order is kept.
-    for path in sorted(folder.glob("*/*/[!.]*"), key=lambda path: path.stat().st_mtime):
-        if path.suffix or (old := read_yaml(path)).get("cmd") != command:
-            continue
-        record = upgraded_record(root, old, stage, params)
-        inputs = _get_cache_hash(dict(record), key=True)
-        target = folder / inputs[:2] / inputs / _get_cache_hash(record)
-        if not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            write_yaml(target, record)
+        return Cache(repository.cache.local, Path(repository.stage_cache.cache_dir))

@@ -89,7 +89,8 @@ def freshness(root: Path) -> dict[str, str]:
             if not all(output.hash_info for output in stage.outs):
                 states[name] = "pending"
             else:
-                states[name] = "stale" if any(path.status() for path in (*stage.deps, *stage.outs)) else "done"
+                has_changed = stage.cmd_changed or any(path.status() for path in (*stage.deps, *stage.outs))
+                states[name] = "stale" if has_changed else "done"
     return states
 
 

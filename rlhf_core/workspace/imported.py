@@ -3,8 +3,6 @@
 Each link of `IMPORT_LINKS` is a folder of links to those files or, while there are none, the usual placeholder.
 """
 
-import hashlib
-import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,8 +10,6 @@ from typing import Any
 
 from ..rewards.sources import kind_of, local_files
 from ..runtime.imports import local_modules
-from ..stages.inputs import PLACEHOLDER_MD5
-from ..stages.pins import PLACEHOLDER
 from ..stages.table import OUTPUTS
 
 #: Each link's block of settings, and the sources in that block as `params.yaml` or `dvc.lock` spells it.
@@ -40,17 +36,3 @@ def imported_files(root: Path, link: str, params: Mapping[str, Any]) -> dict[str
                     name = file.relative_to(root if file.is_relative_to(root) else file.anchor)
                     files["-".join(name.parts)] = file
     return files
-
-
-def _md5(content: bytes) -> str:
-    return hashlib.md5(content, usedforsecurity=False).hexdigest()
-
-
-def lock_entry(root: Path, link: str, params: Mapping[str, Any]) -> dict[str, Any]:
-    """What DVC would record of a link that came later, under these settings and with the modules as they are now."""
-    contents = {name: file.read_bytes() for name, file in sorted(imported_files(root, link, params).items())}
-    if not contents:
-        return {"path": link, "hash": "md5", "md5": PLACEHOLDER_MD5, "size": len(PLACEHOLDER)}
-    listing = json.dumps([{"md5": _md5(content), "relpath": name} for name, content in contents.items()])
-    size = sum(map(len, contents.values()))
-    return {"path": link, "hash": "md5", "md5": f"{_md5(listing.encode())}.dir", "size": size, "nfiles": len(contents)}

@@ -11,6 +11,7 @@ from ..feedback.index import open_index
 from ..rewards.sources import kind_of
 from ..rounds.history import read_outcomes, tag_of
 from ..rounds.people import is_waiting
+from ..stages.held_out import without_held_out
 from ..stages.pins import JUDGED_PAIRS, RATINGS, read_pin, write_pin
 from ..storage.journal import BusyError, workspace_lock
 from ..storage.lineage import labellers_behind
@@ -32,7 +33,7 @@ def why_not_refreshed(root: Path, params: Params) -> str | None:
 
 
 def take_in(root: Path, params: Params, new: bool = True) -> bool:
-    """Bring the pins up to date, and return whether one has changed. What was taken back always leaves them."""
+    """Bring the pins up to date, and return whether one has changed. What is taken back or held out leaves them."""
     if not (root / RAW).exists():  # a clone that has not pulled its data
         return False
     takes_new = {JUDGED_PAIRS: not why_not_refreshed(root, params), RATINGS: not is_waiting(root)}
@@ -42,14 +43,26 @@ def take_in(root: Path, params: Params, new: bool = True) -> bool:
             ids = index.column(_USABLE.format(choices)) if pin != RATINGS or params.dpo.is_unpaired else []
             if not (new and takes_new[pin]):
                 ids = sorted(set(ids).intersection(read_pin(root, pin)))
-            changed |= write_pin(root, pin, ids)
+            changed |= write_pin(root, pin, without_held_out(root, index, ids, params.data.held_out))
     return changed
 
 
-def judgements_not_taken_in(root: Path) -> int:
-    """Count the judged pairs that the reward model's pin does not list."""
+def drop_held_out(root: Path, params: Params) -> list[str]:
+    """Take the judgements of held-out prompts out of the pins, and return the pins that had any."""
+    changed = []
+    for pin in _CHOICES:
+        if (ids := read_pin(root, pin)) and (root / RAW).exists():
+            with open_index(root) as index:
+                if write_pin(root, pin, without_held_out(root, index, ids, params.data.held_out)):
+                    changed.append(pin)
+    return changed
+
+
+def judgements_not_taken_in(root: Path, params: Params) -> int:
+    """Count the judged pairs that the reward model could learn from, and that its pin does not list."""
     with open_index(root) as index:
-        return len(set(index.column(_USABLE.format(_CHOICES[JUDGED_PAIRS]))) - set(read_pin(root, JUDGED_PAIRS)))
+        waiting = set(index.column(_USABLE.format(_CHOICES[JUDGED_PAIRS]))) - set(read_pin(root, JUDGED_PAIRS))
+        return len(without_held_out(root, index, sorted(waiting), params.data.held_out))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from ..rounds.doubts import doubts
 from ..rounds.gate import Check, judge_candidate
 from ..rounds.history import Outcome, standing, tag_of
 from ..rounds.people import people_check
-from ..rounds.prompts import HELD_OUT_FILE, PROMPTS_FILE, gate_prompts, held_out_uses, identity, validation_prompts
+from ..rounds.prompts import HELD_OUT_FILE, PROMPTS_FILE, gate_prompts, held_out_uses, identity
 from ..stages.sources import SFT_MODEL
 from ..storage.lineage import labellers_behind, record_id
 from .graph import locked_outputs
@@ -31,17 +31,10 @@ def _reuse(root: Path, prompts: Sequence[Record], count: int) -> Iterator[str]:
         )
 
 
-def _chose_the_step(root: Path, prompts: Sequence[Record], params: Params) -> Iterator[str]:
-    if params.rounds.candidate == "ppo" and params.ppo.keep == "best":
-        validated = set(map(identity, validation_prompts(root, params.ppo.validation_prompts)))
-        if both := sum(identity(record) in validated for record in prompts):
-            yield f"{both} of the gate's prompts also chose the candidate's best step, which flatters it. Add prompts."
-
-
 def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) -> Outcome:
     """Run the gate. People are asked only if the candidate has passed all else. That may raise `Waiting`."""
     now, this_round, gate, stage = standing(root), load_round(root), params.rounds.gate, params.rounds.candidate
-    candidate, prompts = f"models/{stage}", gate_prompts(root, this_round, params.evaluate.prompts)
+    candidate, prompts = f"models/{stage}", gate_prompts(root, this_round, params)
     with (root / f"samples/evaluate_{stage}.jsonl").open(encoding="utf-8") as lines:
         rows = [json.loads(line) for line in lines]
     checks = [*judge_candidate(rows, gate), *own_checks]
@@ -64,7 +57,6 @@ def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) ->
         warnings=[
             *doubts(checks, metrics, agreement),
             *_reuse(root, prompts, params.evaluate.prompts),
-            *_chose_the_step(root, prompts, params),
         ],
         judgements=labellers_behind(root / candidate),
     )

@@ -18,6 +18,7 @@ from ..rewards.sources import local_files
 from ..stages.pins import PINS, PLACEHOLDER
 from ..stages.table import OUTPUTS
 from .imported import IMPORT_LINKS, imported_files
+from .targets import write_targets
 
 LINKS = "data/links"
 
@@ -90,4 +91,5 @@ def refresh_links(root: Path, params: Params) -> list[str]:
             link.symlink_to(wanted)
         else:
             write_whole(link, PLACEHOLDER)
+    write_targets(root, params)
     return changed

@@ -86,12 +86,18 @@ class _Follower:
                     self.listener(self.events[-1])
 
 
-def _give_notice(process: subprocess.Popen[bytes], follower: _Follower, seconds: float) -> None:
-    """Pass a SIGTERM on to the stage alone, and wait while it saves. DVC then ends by itself."""
+def _stop_and_save(process: subprocess.Popen[bytes], follower: _Follower, number: int, seconds: float) -> None:
+    """Pass a signal on to the stage alone, and wait while it saves. DVC then ends by itself."""
     progress = follower.journal.progress()
-    if progress.get("state") == "running":
+    if progress.get("state") != "running":
+        return
+
+    def send(number: int) -> None:
         with suppress(ProcessLookupError):
-            os.kill(progress["start"]["pid"], signal.SIGTERM)
+            os.kill(progress["start"]["pid"], number)
+
+    with stops.ignoring_signals(on_ctrl_c=lambda: send(signal.SIGINT)):
+        send(number)
         with suppress(Exception):  # the terminal or the Prefect server that shows the events may be gone
             follower.until_end_of(process, seconds)
         follower.journal.wait_until_idle(seconds)
@@ -137,9 +143,10 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
             follower.until_end_of(process)
     except BaseException as error:
         # Inside a flow, Prefect raises an exception of its own for SIGTERM.
-        with stops.ignoring_signals():
-            if not isinstance(error, KeyboardInterrupt) or stops.state.received in stops.NOTICES:
-                _give_notice(process, follower, grace + GRACE_SECONDS)
+        number = signal.SIGTERM
+        if isinstance(error, KeyboardInterrupt):
+            number = signal.Signals(stops.state.received or signal.SIGINT)
+        _stop_and_save(process, follower, number, grace + GRACE_SECONDS)
         raise
     finally:
         if process.returncode != 0:

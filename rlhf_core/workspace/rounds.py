@@ -11,7 +11,6 @@ from typing import Any
 from pydantic_core import to_json
 
 from ..config.files import CLUSTER_FILE, PARAMS_FILE, Settings
-from ..config.later_settings import without_unused
 from ..config.params import NO_REWARD, ROLLOUT_PAIRS, Params
 from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml, write_yaml
@@ -43,12 +42,12 @@ def _own_files(root: Path) -> list[str]:
 
 
 def settings_digest(params: Params, judgements: Sequence[str] = ()) -> str:
-    """Digest the settings and judgements that can change a round's verdict. Every release gives the same for them."""
+    """Digest the settings and judgements that can change a round's verdict."""
     unused: dict[str, Any] = {"feedback": True, "rounds": {"stop_after_rejections"}}
     if params.rounds.candidate != "ppo":
         unused["ppo"] = True
     values = params.model_dump(mode="json", exclude=unused)
-    return digest(to_json(without_unused(values) | {"format": 1}).decode() + "".join(judgements))
+    return digest(to_json(values).decode() + "".join(judgements))
 
 
 def inputs_digest(root: Path, params: Params) -> str:
@@ -137,8 +136,6 @@ def begin_round(root: Path, params: Params) -> int:
     versioning.pin(root, CHAMPION, now.model or first)
     versioning.pin(root, PARENT, None if now.champion == SFT else now.model)
     used = used_prompts(root, now.first, now.next_number)
-    if document["round"].get("number", 1) != now.next_number:  # one that was begun keeps the prompts that it had
-        document["round"]["fresh_held_out"] = True
     document["round"].update(
         number=now.next_number,
         parent=SFT_MODEL if now.champion == SFT else PARENT,

@@ -11,9 +11,9 @@ from ..config.data import Kind
 from ..config.files import (
     CLUSTER_FILE,
     PARAMS_FILE,
+    adopt_settings,
     build_settings,
     load_settings,
-    update_settings,
     workspace_format,
     write_settings,
 )
@@ -88,7 +88,7 @@ def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> boo
     except OSError as error:
         raise InputError(f"Cannot write to {root}: {error.strerror}.") from None
     if has_settings:
-        settings = update_settings(root, {**changes, "format": FORMAT})
+        settings = adopt_settings(root, changes)
     else:
         write_settings(root, settings)
     refresh_links(root, settings.params)

@@ -1,156 +1,226 @@
-"""Bringing a workspace that an earlier release made up to this one, with no stage made stale.
+"""Brings a workspace that an earlier release made up to this one. Only what a correction changes becomes stale.
 
-The steps come in an order in which DVC finds every stage as fresh after each of them as before. What is still to do
-is read from the files themselves, so an upgrade that was killed is simply run again.
+All is worked out before anything is written. The files that say that an upgrade is due come last, so one that was
+killed is simply run again.
 """
 
-import functools
-import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import copy
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..config.files import PARAMS_FILE, load_settings, update_settings, workspace_format
-from ..config.later_settings import LATER_DEFAULTS
+from ..config.files import (
+    PARAMS_FILE,
+    fill_in_defaults,
+    migrate_documents,
+    read_documents,
+    settings_of,
+    workspace_format,
+)
+from ..config.migrations import migrate_round
 from ..config.params import FORMAT
-from ..config.yaml_files import read_yaml, write_whole, write_yaml
-from ..errors import InputError
-from ..rounds.history import read_outcomes
-from ..stages.inputs import ADOPTED_FILE, adopted_hashes
-from ..stages.table import STAGES, StageDef
+from ..config.round import ROUND_FILE
+from ..config.yaml_files import read_yaml, write_yaml
+from ..models import hub
+from ..models.hub_commits import UNKNOWN, look_up, read_commits, write_commits
+from ..runtime.environment import scratch_folder
+from ..stages.pins import JUDGED_PAIRS
 from ..storage.journal import workspace_lock
-from .dvc_file import DVC_FILE, respell_chosen, stage_entry, update_chosen
-from .dvc_records import LOCK_FILE, upgrade_run_cache, upgraded_record, written_value
-from .earlier_tokens import corrections
-from .imported import IMPORT_LINKS, imported_files, lock_entry
+from ..storage.runs import WorkspaceStore, open_store
+from .dvc_file import DVC_FILE
+from .dvc_records import LOCK_FILE, Record, open_cache, read_lock
+from .graph import stages_up_to
+from .judgements import drop_held_out
 from .links import LINKS, refresh_links
-from .own_checks import own_checks
+from .migrations import MIGRATIONS, runs, tokens
+from .migrations.format_3 import has_targets
+from .migrations.old_checkpoints import ADOPTED_FILE
+from .migrations.upgraded import Upgraded
+from .targets import hub_models
+
+Documents = dict[str, dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class Step:
-    """A change to one file."""
-
-    description: str
-    apply: Callable[[], Any]
-
-
-def _new_inputs(root: Path) -> Iterator[Step]:
-    """Make the links, and write the settings, that `dvc.yaml` is about to name."""
-    params = read_yaml(root / PARAMS_FILE)
-    for stage in STAGES.values():
-        for path in stage.deps:
-            if path.startswith(LINKS) and not ((root / path).exists() or (root / path).is_symlink()):
-                yield Step(f"{path}: create it", lambda: refresh_links(root, load_settings(root).params))
-        for key in stage.settings:
-            if key in LATER_DEFAULTS and written_value(params, key) is ...:
-                write = functools.partial(update_settings, root, {key: LATER_DEFAULTS[key]})
-                yield Step(f"{PARAMS_FILE}: add {key}, with its default", write)
+@dataclass
+class Plan:
+    #: In order.
+    writes: list[Callable[[], Any]] = field(default_factory=list)
+    #: What the writes do, for the user.
+    changes: list[str] = field(default_factory=list)
+    #: What was wrong with each stage's last run.
+    corrections: dict[str, list[str]] = field(default_factory=dict)
+    #: The folders of prepared data that change.
+    wrong_data: list[str] = field(default_factory=list)
 
 
-def _imports(root: Path) -> Iterator[Step]:
-    """Note the imported modules that `dvc.yaml` is about to track, so that a half-done stage finds its checkpoints."""
-    params, entries = read_yaml(root / PARAMS_FILE), read_yaml(root / DVC_FILE).get("stages", {})
-    lacking = {
-        link
-        for name, stage in STAGES.items()
-        for link in stage.added
-        if "cmd" in entries.get(name, ()) and link not in entries[name].get("deps", ())
-    }
-    used = [link for link in IMPORT_LINKS if link in lacking and imported_files(root, link, params)]
-    hashes = adopted_hashes(root) | {link: lock_entry(root, link, params)["md5"] for link in used}
-
-    def write() -> None:
-        refresh_links(root, load_settings(root).params)
-        write_whole(root / ADOPTED_FILE, json.dumps(hashes, indent=2) + "\n")
-
-    if hashes != adopted_hashes(root):
-        yield Step(f"{ADOPTED_FILE}: take the modules that your functions import as they are now", write)
+def _old_entries(graph: Mapping[str, Any]) -> dict[str, Any]:
+    """Our stages in `dvc.yaml` that have an earlier format. One that the user has removed stays out."""
+    entries = graph.get("stages", {}).items()
+    return {name: entry for name, entry in entries if runs.stage_of(entry) == name and not has_targets(entry)}
 
 
-def _upgrade_records(root: Path, stage: StageDef) -> None:
-    params, lock = read_yaml(root / PARAMS_FILE), read_yaml(root / LOCK_FILE)
-    record = lock["stages"][stage.name]
-    upgrade_run_cache(root, stage, record["cmd"], params)
-    lock["stages"][stage.name] = upgraded_record(root, record, stage, params)
-    write_yaml(root / LOCK_FILE, lock)
+def _old_records(root: Path) -> dict[str, Record]:
+    records = read_lock(root).get("stages", {}).items()
+    return {name: record for name, record in records if runs.stage_of(record) == name and runs.is_old(record)}
 
 
-def _records(root: Path) -> Iterator[Step]:
-    """Update `dvc.lock`. DVC ignores a dependency there that `dvc.yaml` does not have yet."""
-    params = read_yaml(root / PARAMS_FILE)
-    records = read_yaml(root / LOCK_FILE).get("stages", {}) if (root / LOCK_FILE).exists() else {}
-    for name, record in records.items():
-        stage = STAGES.get(name) or StageDef(name, "", (), (), ())  # the user's own may track our settings too
-        if upgraded_record(root, record, stage, params) != record:
-            description = f"{LOCK_FILE}: keep the last run of {name} valid under its new dependencies"
-            yield Step(description, functools.partial(_upgrade_records, root, stage))
+def needs_upgrade(root: Path) -> bool:
+    """Whether any file is of an earlier format. After a `git pull`, that may be `dvc.lock` alone."""
+    return workspace_format(root) < FORMAT or bool(_old_entries(read_yaml(root / DVC_FILE)) or _old_records(root))
 
 
-def _graph(root: Path) -> Iterator[Step]:
-    """Add to `dvc.yaml`. A stage or a dependency that the user took out, of those that they had, stays out."""
-    document, additions = read_yaml(root / DVC_FILE), []
-    entries = document.get("stages", {})
-    for name, stage in STAGES.items():
-        if stage.since > workspace_format(root):
-            new = stage_entry(stage, read_yaml(root / PARAMS_FILE))
-            if name not in entries:
-                entries[name] = new
-                additions.append(f"the stage {name}")
-            elif entries[name].get("cmd") != new["cmd"]:
-                raise InputError(
-                    f"This release has a stage {name} of its own. Rename yours in {DVC_FILE} and {LOCK_FILE}."
-                )
-        for item in stage.added if "cmd" in entries.get(name, ()) else ():
-            key = "deps" if item in stage.deps else "params"
-            if item not in (listed := entries[name].setdefault(key, [])):
-                if getattr(listed, "anchor", None) and listed.anchor.value:  # other stages share that list
-                    listed = entries[name][key] = list(listed)
-                listed.append(item)
-                additions.append(f"{item} to {name}")
-    if additions:
-        write = functools.partial(write_yaml, root / DVC_FILE, document, indent_lists=True)
-        yield Step(f"{DVC_FILE}: add {', '.join(additions)}", write)
+def _replaced_values(before: Mapping[str, Any], after: Mapping[str, Any], block: str = "") -> Iterator[str]:
+    for name, old in before.items():
+        if isinstance(old, Mapping):
+            yield from _replaced_values(old, after[name], f"{block}{name}.")
+        elif old != after[name]:
+            yield f"{block}{name} from {old} to {'null' if after[name] is None else after[name]}"
 
 
-def _chosen(root: Path) -> Iterator[Step]:
-    for change in respell_chosen(read_yaml(root / DVC_FILE).get("stages", {}), read_yaml(root / PARAMS_FILE)):
-        yield Step(f"{DVC_FILE}: {change}", functools.partial(update_chosen, root))
+def _upgraded_documents(root: Path, has_old_graph: bool) -> Documents:
+    documents = read_documents(root)
+    if documents[PARAMS_FILE].get("format", 1 if has_old_graph else FORMAT) < FORMAT:
+        migrate_documents(documents)
+        documents[PARAMS_FILE]["format"] = FORMAT
+    fill_in_defaults(documents[PARAMS_FILE], settings_of(documents).params)
+    return documents
 
 
-def _format(root: Path) -> Iterator[Step]:
-    def write() -> None:
-        params = read_yaml(root / PARAMS_FILE)
-        params["format"] = FORMAT
-        write_yaml(root / PARAMS_FILE, params)
-
-    if (old := workspace_format(root)) != FORMAT:
-        yield Step(f"{PARAMS_FILE}: raise the format from {old} to {FORMAT}", write)
-
-
-def _new_checks(root: Path) -> list[str]:
-    """Name the user's stages that the first release's rounds ignored, and that a round now runs."""
-    has_own = read_yaml(root / DVC_FILE).get("stages", {}).keys() - STAGES.keys()
-    names = own_checks(root, load_settings(root).params) if has_own and read_outcomes(root) else []
-    remedy = "on every candidate. To keep them out, set rounds.gate.stages to []"
-    return [f"Rounds now run your stages {', '.join(names)} as checks of the gate, {remedy}."] if names else []
+def _commits_in_use(root: Path, params: Mapping[str, Any]) -> dict[str, str]:
+    """Find the commits that the results so far were made from: those that this machine last fetched."""
+    recorded = [record.get("params", {}).get(PARAMS_FILE, {}) for record in _old_records(root).values()]
+    used = {model for values in recorded for model in hub_models(root, values)}
+    commits = read_commits(root)
+    for model in sorted({*used, *hub_models(root, params)} - commits.keys()):
+        name, _, revision = model.partition("@")
+        if cached := hub.cached_commit(name, revision):
+            commits[model] = cached
+        elif model in used:  # pinning it later would make those results stale
+            commits[model] = look_up(model) or UNKNOWN
+    return commits
 
 
-def pending_steps(root: Path) -> list[Step]:
-    """List what an upgrade would change. Writes nothing."""
-    load_settings(root)
-    return [*_new_inputs(root), *_imports(root), *_records(root), *_graph(root), *_chosen(root), *_format(root)]
+def _plan_checkpoints(plan: Plan, workspace: Upgraded, old_records: list[Record]) -> None:
+    root = workspace.root
+    store = WorkspaceStore(root, replace(open_store(root, workspace.settings.cluster), patience=0))
+    for stage, place, migrated in runs.unlabelled_checkpoints(workspace, store, old_records):
+        plan.writes.append(partial(store.label, place, migrated.inputs))
+        if migrated.wrong_settings:
+            plan.corrections.setdefault(stage, migrated.wrong_settings)
+
+
+def _plan_runs(plan: Plan, workspace: Upgraded, before: Documents, after: Documents, scratch: Path) -> None:
+    """Plan the changes to checkpoints, to DVC's records and to the prepared data."""
+    root, cache = workspace.root, open_cache(workspace.root)
+    lock = read_lock(root)
+    records = lock.get("stages", {})
+    old_records = [*cache.runs(), *copy.deepcopy(list(records.values()))]
+    plan.corrections = runs.migrate_lock(records, workspace, cache, (before[PARAMS_FILE], after[PARAMS_FILE]))
+    comparison = tokens.prepare_again(workspace, scratch)
+    plan.wrong_data = [f"{tokens.PREPARED}/{kind}" for kind in comparison.wrong_kinds]
+    if comparison.fault and (comparison.wrong_kinds or "prepare" in records):
+        plan.corrections["prepare"] = [comparison.fault]
+    if comparison.fault and "prepare" in records:
+        runs.mark_outdated(records["prepare"])
+    _plan_checkpoints(plan, workspace, old_records)
+    plan.writes += [
+        partial(runs.copy_samples, workspace, cache, old_records),
+        partial(runs.migrate_unrecorded, workspace),
+        partial(runs.migrate_run_cache, workspace, cache, records),
+    ]
+    if records:
+        plan.writes.append(partial(write_yaml, root / LOCK_FILE, lock))
+        plan.changes.append(f"{LOCK_FILE}, DVC's run cache and the checkpoints: file each run under its new inputs")
+    plan.writes.append(partial(tokens.replace_wrong_tokens, root, comparison, scratch))
+
+
+def _drop_held_out_judgements(plan: Plan, workspace: Upgraded) -> None:
+    for pin in drop_held_out(workspace.root, workspace.settings.params):
+        stage = "reward" if pin == JUDGED_PAIRS else "dpo"
+        plan.corrections.setdefault(stage, []).append("it learnt from judgements of held-out prompts")
+
+
+def _plan_files(plan: Plan, workspace: Upgraded, before: Documents, after: Documents) -> None:
+    """Plan the changes to the links, the settings and the graph."""
+    root = workspace.root
+    plan.writes.append(partial(refresh_links, root, workspace.settings.params))
+    plan.writes.append(partial(_drop_held_out_judgements, plan, workspace))
+    plan.writes.append(partial((root / ADOPTED_FILE).unlink, missing_ok=True))
+    plan.changes.append(f"{LINKS}: add the new links, what each stands for, and the commits of hub models")
+
+    this_round = read_yaml(root / ROUND_FILE)
+    migrate_round(this_round.get("round"))
+    if this_round != read_yaml(root / ROUND_FILE):
+        plan.writes.append(partial(write_yaml, root / ROUND_FILE, this_round))
+
+    for name in reversed(after):
+        if after[name] != before[name]:
+            plan.writes.append(partial(write_yaml, root / name, after[name]))
+            replaced = ", ".join(_replaced_values(before[name], after[name]))
+            plan.changes.append(f"{name}: change {replaced}" if replaced else f"{name}: write every setting out")
+
+    graph = read_yaml(root / DVC_FILE)
+    if entries := _old_entries(graph):
+        for name, entry in entries.items():
+            for migration in MIGRATIONS:
+                migration.migrate_entry(name, entry)
+        plan.writes.append(partial(write_yaml, root / DVC_FILE, graph, indent_lists=True))
+        plan.changes.append(f"{DVC_FILE}: add the new dependencies of {', '.join(entries)}")
+
+
+@contextmanager
+def _planned(root: Path) -> Iterator[Plan]:
+    before = read_documents(root)
+    after = _upgraded_documents(root, has_old_graph=bool(_old_entries(read_yaml(root / DVC_FILE))))
+    workspace = Upgraded(root, settings_of(after), _commits_in_use(root, after[PARAMS_FILE]))
+    plan = Plan([partial(write_commits, root, workspace.commits)])
+    with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
+        _plan_runs(plan, workspace, before, after, Path(scratch) / "prepared")
+        _plan_files(plan, workspace, before, after)
+        yield plan
+
+
+def _stages_after(root: Path, plan: Plan) -> list[str]:
+    """The finished stages that read what a corrected stage makes, directly or not."""
+    records = read_lock(root).get("stages", {})
+    changing, later = list(plan.wrong_data), []
+    for name in stages_up_to(root, []):
+        record = records.get(name, {})
+        reads = [Path(dependency["path"]) for dependency in record.get("deps", ())]
+        follows = any(path.is_relative_to(output) for path in reads for output in changing)
+        if follows and name not in plan.corrections:
+            later.append(name)
+        if follows or (name in plan.corrections and name != "prepare"):
+            changing += [output["path"] for output in record.get("outs", ())]
+    return later
+
+
+def _what_runs_again(root: Path, plan: Plan) -> list[str]:
+    if not plan.corrections:
+        return ["No correction touches a result here, so nothing runs again."]
+    lines = [f"{name} will run again: {'; '.join(reasons)}." for name, reasons in plan.corrections.items()]
+    if later := _stages_after(root, plan):
+        lines.append(f"These follow from that, and will run again too: {', '.join(later)}.")
+    return lines
+
+
+def check_upgrade(root: Path) -> list[str]:
+    """Say what an upgrade would change, and which stages would then run again. Writes nothing."""
+    if not needs_upgrade(root):
+        return []
+    with _planned(root) as plan:
+        return plan.changes + _what_runs_again(root, plan)
 
 
 def upgrade(root: Path) -> list[str]:
-    """Upgrade the workspace, whose `run` lock the caller holds, and say what was changed and what was kept."""
-    if not pending_steps(root):
+    """Upgrade the workspace, whose `run` lock the caller holds, and say what was changed and what will run again."""
+    if not needs_upgrade(root):
         return []
-    with workspace_lock(root, "stage", wait=10):  # plain `dvc repro` holds only this one
-        steps = pending_steps(root)
-        was_older = workspace_format(root) < FORMAT
-        for step in steps:
-            step.apply()
-        kept = [*corrections(root), *_new_checks(root)] if was_older else []
-    return [*(step.description for step in steps), *kept]
+    with workspace_lock(root, "stage", wait=10), _planned(root) as plan:  # plain `dvc repro` holds only this lock
+        for write in plan.writes:
+            write()
+        return plan.changes + _what_runs_again(root, plan)

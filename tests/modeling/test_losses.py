@@ -2,6 +2,7 @@
 
 from math import exp, log, sqrt
 
+import numpy as np
 import pytest
 import torch
 from model_kit import CPU, random_groups
@@ -17,6 +18,7 @@ from rlhf_core.modeling.experts import balance_loss
 from rlhf_core.modeling.groups import Group
 from rlhf_core.modeling.networks import Output
 from rlhf_core.modeling.packing import pack
+from rlhf_core.rewards.totals import with_neutral_scores
 
 # One pair: a chosen answer of two tokens and a rejected one of three.
 PAIR = pack(random_groups((2, 2, 3)), CPU)
@@ -178,3 +180,15 @@ def test_the_rate_warms_up_and_decays_to_a_tenth():
     settings = Optimisation(schedule="linear", warmup=0.25)
     expected = [1 / 3, 2 / 3, 1.0, 0.82, 0.64, 0.46, 0.28, 0.1]
     assert [rate_factor(settings, step, 8) for step in range(8)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "dr_grpo", "rloo", "reinforce++"])
+@pytest.mark.parametrize("reward", [7.3, 0.1, -1234.567])
+def test_equal_rewards_give_advantages_of_exactly_zero(algorithm, reward):
+    ppo = Ppo(algorithm=algorithm, samples_per_prompt=7, rollout_batch_size=14, minibatches=1)
+    scores = with_neutral_scores(np.array([reward] * 6 + [np.nan] * 8), 7)
+    rewards, mask = torch.tensor(scores, dtype=torch.float32), torch.ones(14, 3, dtype=torch.bool)
+    by_token = advantages.token_rewards(rewards, torch.zeros(14, 3), mask, 0.0)
+    function = rl_function(None, ppo, "advantage")
+    assert set(scores) == {reward}
+    assert not rl_objectives.estimate_advantages(function, ppo, rewards, by_token, mask).any()

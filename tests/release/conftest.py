@@ -1,5 +1,6 @@
 """Workspaces that the real earlier releases made."""
 
+import functools
 import os
 import re
 import signal
@@ -11,15 +12,18 @@ import pytest
 from rig import copy_workspace
 from workspace_kit import ROUNDS, command, finish, make_workspace, start
 
+from rlhf_core.workspace.graph import freshness
+
 #: The commit of each release. Add one whenever main is released with a new format of anything stored.
-RELEASES = ["3434c49"]
+RELEASES = ["3434c49", "1bf2abb"]
+FIRST, LAST = RELEASES[0], RELEASES[-1]
 REPOSITORY = Path(__file__).parents[2]
 OWN_STAGE = """
   # Our own check
   size:
     cmd: "wc -c < models/sft/config.json > size.txt"  # in bytes
     deps: [models/sft]
-    params: [ppo]
+    params: [ppo, sft.epochs]
     outs: [size.txt]
 """
 
@@ -50,30 +54,54 @@ class Release:
         finish(process, expect=130)
 
 
-@pytest.fixture(scope="package", params=RELEASES)
-def release(request, tmp_path_factory, prefect_url):
-    return Release(request.param, tmp_path_factory.mktemp("release"), prefect_url)
+@pytest.fixture(scope="package")
+def install(tmp_path_factory, prefect_url):
+    return functools.cache(lambda commit: Release(commit, tmp_path_factory.mktemp("release"), prefect_url))
 
 
 @pytest.fixture(scope="package")
-def finished(release, tmp_path_factory):
-    """Every stage is done, and a round is tagged. The user has added comments and a stage."""
+def finish_with(install, tmp_path_factory):
+    """Makes a workspace in which every stage is done and a round is tagged. The user has added comments and a stage."""
 
-    def init(root, blank, settings):
-        release.python(
-            root.parent, f"import rlhf_flows; rlhf_flows.init({str(root)!r}, blank=True, settings={settings!r})"
-        )
+    @functools.cache
+    def make(commit):
+        release = install(commit)
 
-    root = make_workspace(tmp_path_factory.mktemp("old") / "workspace", ROUNDS, init=init)
-    (root / "dvc.yaml").write_text((root / "dvc.yaml").read_text() + OWN_STAGE)
-    (root / "params.yaml").write_text(
-        re.sub(r"(?m)^dpo:", "# Tuned on Monday\ndpo:", (root / "params.yaml").read_text())
-    )
-    release.run(root, "rlhf", "round")
-    release.run(root, "dvc", "repro")
-    return root
+        def init(root, blank, settings):
+            script = f"import rlhf_flows; rlhf_flows.init({str(root)!r}, blank=True, settings={settings!r})"
+            release.python(root.parent, script)
+
+        root = make_workspace(tmp_path_factory.mktemp("old") / "workspace", ROUNDS, init=init)
+        (root / "dvc.yaml").write_text((root / "dvc.yaml").read_text() + OWN_STAGE)
+        params = (root / "params.yaml").read_text()
+        (root / "params.yaml").write_text(re.sub(r"(?m)^dpo:", "# Tuned on Monday\ndpo:", params))
+        release.run(root, "rlhf", "round")
+        release.run(root, "dvc", "repro")
+        return root
+
+    return make
 
 
 @pytest.fixture
-def root(finished, tmp_path):
-    return copy_workspace(finished, tmp_path / "workspace")
+def commit():
+    """A test that depends on the release has this as a parameter."""
+    return LAST
+
+
+@pytest.fixture
+def release(install, commit):
+    return install(commit)
+
+
+@pytest.fixture
+def root(finish_with, commit, tmp_path):
+    return copy_workspace(finish_with(commit), tmp_path / "workspace")
+
+
+@pytest.fixture
+def rlhf(prefect_url):
+    return lambda root, *arguments: command(root, "rlhf", *arguments, environment={"PREFECT_API_URL": prefect_url})
+
+
+def not_done(root):
+    return {stage for stage, state in freshness(root).items() if state != "done"}

@@ -1,12 +1,11 @@
-"""What an earlier release stored goes on under this one, with nothing retrained."""
+"""What an earlier release stored goes on under this one. Where no correction touches it, nothing is retrained."""
 
 import itertools
 import json
-import os
 import re
 import shutil
-import signal
-import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,83 +13,56 @@ from rig import copy_workspace
 from typer.testing import CliRunner
 from workspace_kit import command, weights
 
-from rlhf_core.config.files import load_settings, parse_assignments, update_settings, workspace_format
-from rlhf_core.config.later_settings import without_unused
-from rlhf_core.config.params import FORMAT, Params
-from rlhf_core.config.yaml_files import read_yaml
+from rlhf_core.config.files import load_settings, parse_assignments, update_settings
+from rlhf_core.config.params import FORMAT
+from rlhf_core.config.yaml_files import read_yaml, write_yaml
 from rlhf_core.errors import InputError
-from rlhf_core.rounds.history import read_outcomes
 from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.dvc_file import stage_entry
-from rlhf_core.workspace.graph import freshness, stages_up_to
-from rlhf_core.workspace.rounds import settings_digest
-from rlhf_core.workspace.upgrade import pending_steps, upgrade
+from rlhf_core.workspace.graph import stages_up_to
+from rlhf_core.workspace.upgrade import needs_upgrade, upgrade
 from rlhf_flows.cli import build_app
 
-#: Runs `rlhf upgrade`, and is killed just before its Nth file would take its place. The new links count as one.
-KILLED = """
-import os, signal, sys
-from rlhf_flows import cli
-
-left, links = [int(sys.argv.pop())], []
-def watch(event, arguments):
-    if event == "os.rename" and "data/links" in str(arguments[1]):
-        links.append(arguments[1])
-        if len(links) != 2:
-            return
-    if event == "os.rename":
-        left[0] -= 1
-        if left[0] < 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-sys.addaudithook(watch)
-cli.main()
-"""
-
-
-@pytest.fixture
-def rlhf(prefect_url):
-    return lambda root, *arguments: command(root, "rlhf", *arguments, environment={"PREFECT_API_URL": prefect_url})
-
-
-def all_done(root):
-    return set(freshness(root).values()) == {"done"}
+from .conftest import FIRST, LAST, RELEASES, not_done
 
 
 def content(root):
-    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file() and ".dvc/tmp" not in str(path)}
 
 
-def test_every_setting_of_the_release_has_kept_its_default(release, tmp_path):
-    theirs = json.loads(
-        release.python(tmp_path, "from rlhf_core.config.params import Params; print(Params().model_dump_json())")
-    )
-    assert without_unused(Params(format=theirs["format"]).model_dump(mode="json")) == without_unused(theirs)
+def comments(path):
+    return set(re.findall(r"#.*", path.read_text()))
 
 
+@pytest.mark.parametrize("commit", RELEASES)
 def test_plain_dvc_has_nothing_to_do_before_or_after_an_upgrade_that_keeps_the_users_lines(root, release, rlhf):
     assert "Running stage" not in command(root, "dvc", "repro")
-    before, old = content(root), {name: (root / name).read_text() for name in ("dvc.yaml", "params.yaml")}
-    assert "data/links/dpo_loss to dpo" in rlhf(root, "upgrade", "--check") and content(root) == before
-    assert f"to {FORMAT}" in rlhf(root, "upgrade")
-    assert "is up to date" in rlhf(root, "upgrade")
+    before = content(root)
+    old = {name: comments(root / name) for name in ("dvc.yaml", "params.yaml", "cluster.yaml")}
+    said = rlhf(root, "upgrade", "--check")
+    assert "ppo.reward_clip from 10.0 to null" in said and "nothing runs again" in said and content(root) == before
+    assert "nothing runs again" in rlhf(root, "upgrade") and not needs_upgrade(root)
     assert json.loads(command(root, "dvc", "status", "--json")) == {}
-    for name, text in old.items():
-        kept = [line for line in text.splitlines() if not line.startswith("format:") and "data/links" not in line]
-        assert set(kept) <= set((root / name).read_text().splitlines())
+    assert all(comments(root / name) == kept for name, kept in old.items())
+
+    settings = update_settings(root, {})
+    assert not not_done(root)
+    assert settings.params.ppo.reward_clip is settings.params.ppo.kl_coef is None
+    assert settings.cluster.roles.policy.workers == settings.cluster.roles.sampler.memory_share == "auto"
     stages = read_yaml(root / "dvc.yaml")["stages"]
-    assert stages.pop("size") and stages == {name: stage_entry(stage, {}) for name, stage in STAGES.items()}
+    assert stages.pop("size") and stages == {name: stage_entry(stage) for name, stage in STAGES.items()}
     assert f"format {FORMAT}" in release.run(root, "rlhf", "run", expect=2)
 
+    update_settings(root, {"ppo.start": "dpo"})
+    assert "dpo" in stages_up_to(root, ["ppo"])
 
+
+@pytest.mark.parametrize("commit", RELEASES)
 def test_a_run_upgrades_by_itself_and_the_next_round_follows(root, rlhf):
-    (first,) = read_outcomes(root)
-    assert settings_digest(load_settings(root).params) == first.settings
     output = rlhf(root, "round")
     assert "upgrade: params.yaml" in output and "round-0002 starts from round-0001" in output
     assert re.findall(r"(?m)^(\w+): done in", output) == ["rollout", "dpo", "evaluate_dpo"]
     assert not command(root, "git", "status", "--short", "dvc.yaml", "dvc.lock", "params.yaml", "data/links")
-    # A later setting that is written out with its default changes nothing either, for the user's stage too.
-    assert "done in" not in rlhf(root, "run", "--set", "ppo.loss=null")
     records = json.loads(rlhf(root, "lineage", "round-0002", "--json"))["records"].values()
     assert len({record["version"] for record in records}) == 2
     rlhf(root, "export", "round-0001", str(root.parent / "exported"))
@@ -99,7 +71,8 @@ def test_a_run_upgrades_by_itself_and_the_next_round_follows(root, rlhf):
 
 
 @pytest.mark.parametrize(
-    ("stage", "setting", "earlier"), [("sft", "sft.epochs=12", "sft.epochs=3"), ("ppo", "ppo.steps=24", "ppo.steps=8")]
+    ("commit", "stage", "setting", "earlier"),
+    [(FIRST, "sft", "sft.epochs=12", "sft.epochs=3"), (LAST, "ppo", "ppo.steps=24", "ppo.steps=8")],
 )
 def test_a_half_done_stage_resumes_and_its_earlier_result_is_still_in_the_cache(
     root, release, rlhf, tmp_path, stage, setting, earlier
@@ -108,7 +81,7 @@ def test_a_half_done_stage_resumes_and_its_earlier_result_is_still_in_the_cache(
     update_settings(root, {"checkpoint_every_steps": None})
     unbroken = copy_workspace(root, tmp_path / "unbroken")
     assert "Removed 0 folders" in rlhf(root, "clean")
-    assert "Resuming after step" in rlhf(root, "run", stage)
+    assert "Resuming after step" in command(root, "dvc", "repro", "--single-item", stage)
     shutil.rmtree(unbroken / ".rlhf/store")
     assert "Resuming" not in rlhf(unbroken, "stage", stage)
     resumed, whole = (weights(each / "models" / stage) for each in (root, unbroken))
@@ -118,49 +91,80 @@ def test_a_half_done_stage_resumes_and_its_earlier_result_is_still_in_the_cache(
     assert f"Stage '{stage}' is cached" in command(root, "dvc", "repro", stage)
 
 
-def test_an_upgrade_that_is_killed_at_any_write_leaves_every_stage_done_and_is_finished_by_the_next(finished, tmp_path):
-    whole = copy_workspace(finished, tmp_path / "whole")
+def test_plain_dvc_upgrades_and_asks_to_be_run_again_and_a_finished_run_can_be_extended(root, rlhf):
+    update_settings(root, {"ppo.steps": 9})
+    assert "Run `dvc repro` again" in command(root, "dvc", "repro", expect=255)
+    said = command(root, "dvc", "repro", "ppo")
+    assert re.findall(r"Running stage '(\w+)'", said) == ["ppo"] and "Resuming after step 8" in said
+    assert json.loads(rlhf(root, "samples", "ppo", "--step", "1", "--json"))["notice"] is None
+
+
+def test_an_upgrade_that_is_killed_at_any_write_is_finished_by_the_next(root, tmp_path, monkeypatch):
+    whole = copy_workspace(root, tmp_path / "whole")
     upgrade(whole)
+    replace = Path.replace
+
+    def killed_after(writes):
+        left = itertools.count(writes, -1)
+
+        def write(path, target):
+            if "/runs/" not in str(target) and not next(left):  # the run cache only gains files
+                raise SystemExit
+            return replace(path, target)
+
+        return write
+
     for writes in itertools.count():
-        root = copy_workspace(finished, tmp_path / str(writes))
-        status = os.spawnv(
-            os.P_WAIT,
-            "/bin/sh",
-            ["sh", "-c", 'cd "$0" && exec "$@"', root, sys.executable, "-c", KILLED, "upgrade", str(writes)],
-        )
-        assert all_done(root)
-        upgrade(root)
-        assert all_done(root) and not pending_steps(root)
-        for name in ("dvc.yaml", "dvc.lock", "params.yaml"):
-            assert (root / name).read_text() == (whole / name).read_text()
-        assert command(root, "git", "status", "--short") == command(whole, "git", "status", "--short")
-        if status != -signal.SIGKILL:
+        copy = copy_workspace(root, tmp_path / str(writes))
+        with monkeypatch.context() as patch, suppress(SystemExit):
+            patch.setattr(Path, "replace", killed_after(writes))
+            upgrade(copy)
             break
-    assert status == 0 and writes >= 7
+        upgrade(copy)
+        assert not not_done(copy) and not needs_upgrade(copy)
+        for name in ("dvc.yaml", "dvc.lock", "params.yaml", "cluster.yaml"):
+            assert (copy / name).read_text() == (whole / name).read_text()
+    assert writes >= 7
 
 
-def test_a_function_that_the_old_graph_would_not_track_asks_for_the_upgrade(root):
-    (root / "own.py").write_text("def loss(chosen, rejected):\n    return rejected - chosen\n")
-    update_settings(root, {"dpo.loss": "own.py:loss"})
-    assert "Run `rlhf upgrade` first" in command(root, "rlhf", "stage", "dpo", expect=2)
+def test_a_lock_file_catches_up_with_files_that_came_from_git(root, tmp_path):
+    lock = (root / "dvc.lock").read_text()
     upgrade(root)
-    assert [stage for stage, state in freshness(root).items() if state != "done"] == ["dpo"]
+    (root / "dvc.lock").write_text(lock)
+    assert upgrade(root) and not_done(root) <= {"size"}
 
 
-def test_the_graph_follows_ppo_start_once_it_is_written(root):
-    update_settings(root, {"ppo.start": "sft"})
+@pytest.mark.parametrize("commit", [FIRST])
+def test_a_stage_that_the_user_removed_stays_out_and_a_shared_list_is_left_alone(root):
+    graph = read_yaml(root / "dvc.yaml")
+    del graph["stages"]["evaluate_ppo"]
+    shared = graph["stages"]["ppo"]["deps"]
+    shared.yaml_set_anchor("inputs")
+    graph["stages"]["mine"] = {"cmd": "true", "deps": shared}
+    write_yaml(root / "dvc.yaml", graph)
     upgrade(root)
-    assert all_done(root)
-    update_settings(root, {"ppo.start": "dpo"})
-    assert "dpo" in stages_up_to(root, ["ppo"])
+    stages = read_yaml(root / "dvc.yaml")["stages"]
+    assert stages["mine"]["deps"] == shared and stages["ppo"]["deps"] == STAGES["ppo"].deps
+    assert "evaluate_ppo" not in stages and not_done(root) == {"mine"} and not needs_upgrade(root)
 
 
-def test_an_import_leaves_the_format_for_the_upgrade_to_raise(root, monkeypatch):
-    monkeypatch.chdir(root)
-    before = workspace_format(root)
-    script = "deepspeed --module openrlhf.cli.train_sft --pretrain org/model --dataset org/rows"
-    CliRunner().invoke(build_app(), ["import", "-", "--gpus", "1"], script, catch_exceptions=False)
-    assert load_settings(root).params.model.name == "org/model" and workspace_format(root) == before
+@pytest.mark.parametrize("commit", [FIRST])
+def test_imported_modules_are_tracked_from_the_upgrade_on(root, release):
+    (root / "first.py").write_text("from first_kit import share_of_a as reward\n")
+    (root / "first_kit.py").write_text("from letters import share_of_a\n")
+    update_settings(root, {"reward.from": "first.py:reward"})
+    release.run(root, "dvc", "repro", "reward")
+    upgrade(root)
+    assert "reward" not in not_done(root)
+    (root / "first_kit.py").write_text("from letters import wanted_letter as share_of_a\n")
+    assert "reward" in not_done(root)
+
+
+def test_a_layout_that_the_user_has_chosen_stays(root):
+    update_settings(root, {"roles.policy.workers": 2})
+    upgrade(root)
+    roles = load_settings(root).cluster.roles
+    assert (roles.policy.workers, roles.sampler.workers, roles.sampler.memory_share) == (2, 1, 0.5)
 
 
 @pytest.mark.parametrize(

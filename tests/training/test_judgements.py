@@ -11,8 +11,11 @@ from workspace_kit import ROUNDS, make_workspace, metrics, weights, write_rows
 import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.errors import InputError
+from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.questions import questions_of
 from rlhf_core.rounds.history import read_outcomes, standing
+from rlhf_core.stages.held_out import prompt_hash
+from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
 from rlhf_core.storage.lineage import read_record
 from rlhf_core.workspace import asking
 from rlhf_core.workspace.git import git, tags
@@ -156,3 +159,20 @@ def test_each_gate_takes_the_held_out_prompts_that_were_used_least(two_rounds):
     assert len(first) == len(second) == 64 and len(first | second) == held_out > 64
     one, two = (" ".join(outcome.warnings) for outcome in read_outcomes(two_rounds))
     assert "earlier round" not in one and f"{len(first & second)} of the gate's 64 held-out prompts" in two
+
+
+def test_nothing_learns_from_judgements_of_prompts_that_a_named_split_holds_out(workers, root, tmp_path, rlhf):
+    (root / "split").mkdir()
+    write_rows(root / "split/train.jsonl", [{"prompt": f"seen {n}:"} for n in range(40)])
+    write_rows(root / "split/test.jsonl", [{"prompt": f"unseen {n}:"} for n in range(40)])
+    prompts = [f"{word} {n}:" for word in ("seen", "unseen") for n in range(40)]
+    write_rows(tmp_path / "pairs.jsonl", [{"prompt": each, "chosen": " aa", "rejected": " bb"} for each in prompts])
+    rlhf(root, "feedback", "add", str(tmp_path / "pairs.jsonl"), "--labeller", "model-one")
+    sources = [{"kind": "prompts", "path": "split", "held_out_split": "test"}]
+    workers.run(root, "prepare", "reward", settings={"data.sources": sources, "reward.max_steps": 1})
+    share = load_settings(root).params.data.held_out
+    with open_index(root) as index:
+        pinned = [each.prompt for each in index.read(read_pin(root, JUDGED_PAIRS))]
+    trained = [prompt[0]["content"] for prompt in pinned if prompt_hash(prompt) / 2**64 >= share]
+    assert len(trained) == metrics(root, "reward")["judged_pairs"] > 30
+    assert not any("unseen" in prompt for prompt in trained)

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from model_kit import save_model
+from rig import copy_workspace
 from workspace_kit import weights, write_rows
 
+from rlhf_core.config.files import update_settings
 from rlhf_core.diagnostics.diagnosis import StageFailure, make
-from rlhf_core.errors import DoesNotFitError, InputError
+from rlhf_core.errors import DoesNotFitError, InputError, RunError
 from rlhf_core.runtime import stops
 from rlhf_core.stages.fitting import batch_rows
 from rlhf_core.workers.remote import RemoteModel
@@ -20,7 +22,7 @@ class Stop(KeyboardInterrupt):
 
 
 def stop_after(workers, root, stage, saves, settings=None):
-    """Run until that many more checkpoints have been begun. Ctrl-C lets the last become whole."""
+    """Run until that many more checkpoints have been begun. The stop lets the last become whole."""
     count = 0
 
     def listener(event):
@@ -192,15 +194,18 @@ def notices(monkeypatch):
         signal.signal(number, handler)
 
 
-@pytest.mark.parametrize(("moment", "saved"), [("scoring", 1), ("learning", 2)])
-def test_sigterm_at_any_moment_of_ppo_saves_the_last_whole_step(workers, root, notices, moment, saved):
+@pytest.mark.parametrize(
+    ("number", "moment", "saved"),
+    [(signal.SIGTERM, "scoring", 1), (signal.SIGUSR1, "learning", 2), (signal.SIGINT, "learning", 2)],
+)
+def test_a_signal_at_any_moment_of_ppo_saves_the_last_whole_step(workers, root, notices, number, moment, saved):
     workers.run(root, "ppo", settings={"ppo": {"steps": 3, "normalise_reward": True}})
     expected, seen = result(root, "ppo"), []
 
     def listener(event):
         seen.append(event["kind"])
         if event.get("name") == moment and seen.count("step") == 1:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(number)
 
     with pytest.raises(KeyboardInterrupt):
         workers.run(root, "ppo", listener=listener)
@@ -228,17 +233,69 @@ def test_sigterm_while_sharded_ranks_export_saves_the_last_step(workers, root, n
     assert_identical(result(root, "sft"), expected)
 
 
-def test_a_step_that_outlasts_the_grace_time_is_not_saved(workers, root, notices):
+@pytest.mark.parametrize(("grace", "numbers"), [(0.1, [signal.SIGHUP]), (300, [signal.SIGINT, signal.SIGINT])])
+def test_a_step_is_not_waited_for_past_the_grace_time_or_a_second_ctrl_c(workers, root, notices, grace, numbers):
     texts = []
 
     def listener(event):
         texts.append(event.get("text", ""))
         if event["kind"] == "step" and event["values"]["step"] == 2:
-            signal.raise_signal(signal.SIGHUP)
+            for number in numbers:
+                signal.raise_signal(number)
+                time.sleep(2 * stops.ECHO_SECONDS)
             time.sleep(60)
 
     with pytest.raises(KeyboardInterrupt):
-        workers.run(root, "sft", settings={"stop_grace_seconds": 0.1}, listener=listener)
+        workers.run(root, "sft", settings={"stop_grace_seconds": grace}, listener=listener)
     assert any("stop_grace_seconds passed" in text for text in texts) and not list(
-        root.glob(".rlhf/store/checkpoints/sft/*/*")
+        root.glob(".rlhf/store/checkpoints/sft/*/step-*")
     )
+
+
+FAILS_WHILE_TOLD = """
+from pathlib import Path
+
+def reward(completions, trainer_state):
+    if trainer_state.global_step == 2 and Path(__file__).with_name("outage").exists():
+        raise OSError("the budget is spent")
+    return [text.count("a") for text in completions]
+"""
+
+
+def test_a_reward_that_fails_costs_no_finished_step(workers, root):
+    (root / "failing.py").write_text(FAILS_WHILE_TOLD)
+    workers.run(root, "reward", "ppo", settings={"reward.from": "failing.py:reward", "ppo.steps": 3})
+    expected = result(root, "ppo")
+    (root / "outage").touch()
+    with pytest.raises(RunError, match="the budget is spent"):
+        workers.run(root, "ppo")
+    (root / "outage").unlink()
+    assert resumed_after(workers.run(root, "ppo")) == 2
+    assert_identical(result(root, "ppo"), expected)
+
+
+def test_a_step_that_fails_half_way_is_not_saved(workers, root):
+    def listener(event):
+        if event["kind"] == "step" and event["values"]["step"] == 2:
+            raise RunError("after the update, and before its end")
+
+    with pytest.raises(RunError):
+        workers.run(root, "sft", listener=listener)
+    assert not list(root.glob(".rlhf/store/checkpoints/sft/*/step-*"))
+
+
+def test_a_clone_goes_on_from_anothers_checkpoint_and_leaves_it_there(workers, root, tmp_path):
+    update_settings(root, {"store": str(tmp_path / "store"), "sft.max_steps": 4})
+    clone = copy_workspace(root, tmp_path / "clone")
+    stop_after(workers, root, "sft", 2)
+    assert resumed_after(workers.run(clone, "sft")) == 2
+    assert resumed_after(workers.run(root, "sft")) == 2
+    assert_identical(result(root, "sft"), result(clone, "sft"))
+    assert not list(tmp_path.glob("store/checkpoints/sft/*"))
+
+
+def test_a_run_that_is_repeated_goes_on_from_no_other(workers, root):
+    stop_after(workers, root, "ppo", 2, {"ppo.algorithm": "grpo"})
+    assert resumed_after(workers.run(root, "ppo", settings={"ppo.steps": 2})) == 2
+    assert resumed_after(workers.run(root, "ppo")) is None
+    assert len(list(root.glob(".rlhf/store/checkpoints/ppo/*/step-*"))) == 1

@@ -18,6 +18,8 @@ from rlhf_core.workspace.cleaning import clean
 from rlhf_core.workspace.graph import stages_up_to
 from rlhf_flows.cli import build_app
 from rlhf_flows.report.page import render
+from rlhf_flows.results import print_results
+from rlhf_flows.terminal import Screen
 
 from .test_resume import assert_identical, result, resumed_after, stop_after
 
@@ -31,6 +33,15 @@ def drifting(completions):
 
 def best_at_step_two(completions, trainer_state):
     return [text.count("a") + 100 * (len(completions) == 7 and trainer_state.global_step == 2) for text in completions]
+
+def best_at_first(completions, trainer_state):
+    return [text.count("a") + 100 * (trainer_state.global_step == 0) for text in completions]
+
+def far_below_zero(completions):
+    return [-20 - len(text) - text.count("a") for text in completions]
+
+def equal_or_none(completions):
+    return [7.3 if number % 8 else None for number in range(len(completions))]
 
 def constant(completions):
     return [0.5] * len(completions)
@@ -69,9 +80,9 @@ def test_three_steps_and_then_five_are_five_at_once(workers, root, tmp_path, rlh
     assert_identical(result(root, "ppo"), result(at_once, "ppo"))
     torch.testing.assert_close(weights(root / "models/ppo/ema"), weights(at_once / "models/ppo/ema"), atol=0, rtol=0)
     assert len(json.loads(rlhf("samples", "ppo", "--step", "1", "--json"))["answers"]) == 32
-    assert [path.name for path in root.glob(".rlhf/store/checkpoints/ppo/*/*")] == ["step-00000005"]
+    assert [path.name for path in root.glob(".rlhf/store/checkpoints/ppo/*/step-*")] == ["step-00000005"]
     update_settings(root, {"keep_last_checkpoint": False})
-    assert clean(root, on_remote=False)[0] == 1
+    assert clean(root, on_remote=False).folders == 1
 
 
 def test_with_a_decaying_rate_the_user_chooses(workers, root):
@@ -85,16 +96,16 @@ def test_with_a_decaying_rate_the_user_chooses(workers, root):
 
 
 def test_validation_changes_nothing_that_is_trained_even_if_the_reward_has_state(workers, root, rlhf):
-    settings = {"reward.from": "mine.py:drifting", "ppo": {"steps": 3, "algorithm": "rloo", "reward_clip": None}}
+    settings = {"reward.from": "mine.py:drifting", "ppo": {"steps": 3, "algorithm": "rloo"}}
     workers.run(root, "reward", "ppo", settings=settings)
     expected = weights(root / "models/ppo")
-    workers.run(root, "ppo", settings={"ppo": {"validate_every": 2, "validation_prompts": 40}})
+    workers.run(root, "ppo", settings={"ppo": {"validate_every": 2, "validation_prompts": 30}})
     torch.testing.assert_close(weights(root / "models/ppo"), expected, atol=0, rtol=0)
     validated = curve(root, "ppo", "validation_reward")
     assert [value is not None for value in validated] == [False, True, True] and metrics(root, "ppo")["kept_step"] == 3
     shown = json.loads(rlhf("samples", "ppo", "--validation", "--step", "2", "--json"))["answers"]
-    assert len({answer["prompt"] for answer in shown}) == 40
-    assert sum(answer["reward"] for answer in shown) / 40 == pytest.approx(validated[1])
+    assert len({answer["prompt"] for answer in shown}) == 30
+    assert sum(answer["reward"] for answer in shown) / 30 == pytest.approx(validated[1])
 
 
 def test_the_best_step_is_published_through_stops_and_extensions(workers, root, rlhf):
@@ -108,6 +119,42 @@ def test_the_best_step_is_published_through_stops_and_extensions(workers, root, 
         torch.testing.assert_close(weights(root / "models/ppo"), expected, atol=0, rtol=0)
     assert (root / "models/ppo/adapter.lora").exists()
     assert [path.name for path in root.glob(".rlhf/store/checkpoints/ppo/*/model-*")] == ["model-2"]
+
+
+def test_the_first_policy_can_be_the_best_and_is_evaluated_on_other_prompts(workers, root, rlhf):
+    ppo = {"steps": 1, "algorithm": "grpo", "validate_every": 1, "keep": "best"}
+    workers.run(root, "reward", "ppo", "evaluate_ppo", settings={"reward.from": "mine.py:best_at_first", "ppo": ppo})
+    assert metrics(root, "ppo")["kept_step"] == 0 and "learnt nothing" in rlhf("explain")
+    torch.testing.assert_close(weights(root / "models/ppo"), weights(root / "models/sft"), atol=0, rtol=0)
+    validated, evaluated = (
+        {answer["prompt"] for answer in json.loads(rlhf("samples", *words, "--json"))["answers"]}
+        for words in (["ppo", "--validation", "--step", "0"], ["evaluate_ppo"])
+    )
+    assert (
+        validated.isdisjoint(evaluated)
+        and len(validated | evaluated) == metrics(root, "prepare")["prompts"]["held_out"]
+    )
+
+
+def test_rewards_are_clipped_only_on_request_and_a_run_that_learnt_nothing_says_so(workers, root, rlhf):
+    ppo = {"steps": 1, "algorithm": "grpo"}
+    workers.run(root, "reward", "ppo", settings={"reward.from": "mine.py:far_below_zero", "ppo": ppo})
+    assert curve(root, "ppo", "grad_norm")[0] > 0.01 and not metrics(root, "ppo")["alarms"]
+    events = workers.run(root, "ppo", settings={"ppo.reward_clip": 10})
+    assert curve(root, "ppo", "equal_groups") == [1] and "This run learnt nothing" in said(events)
+
+
+def test_equal_rewards_beside_an_unscored_answer_teach_nothing(workers, root, rlhf):
+    ppo = {"steps": 1, "algorithm": "grpo", "samples_per_prompt": 8, "kl_coef": 0}
+    workers.run(root, "reward", "ppo", settings={"reward.from": "mine.py:equal_or_none", "ppo": ppo})
+    assert (curve(root, "ppo", "equal_groups"), curve(root, "ppo", "grad_norm")) == ([1], [0])
+
+
+def test_a_change_of_a_part_that_is_switched_off_is_refused(workers, root):
+    events = workers.run(root, "ppo", settings={"ppo": {"steps": 1, "algorithm": "grpo"}})
+    assert "ppo.critic_learning_rate has no effect" in said(events)
+    with pytest.raises(InputError, match=r"because this algorithm has no critic. Set it back to 0.001"):
+        workers.run(root, "ppo", settings={"ppo.critic_learning_rate": 0.5})
 
 
 def test_each_part_of_the_reward_reaches_the_plots_the_samples_the_report_and_pass_at_k(workers, root, rlhf):
@@ -138,7 +185,7 @@ def test_each_part_of_the_reward_reaches_the_plots_the_samples_the_report_and_pa
 
 def test_a_constant_reward_and_a_collapse_are_explained(workers, root, rlhf):
     events = workers.run(root, "reward", "ppo", settings={"reward.from": "mine.py:constant", "ppo.steps": 1})
-    assert "every answer of step 1 got 0.5" in said(events)
+    assert "every answer of step 1 got 0.5" in said(events) and "This run learnt nothing" in rlhf("explain")
     ppo = {"algorithm": "dr_grpo", "steps": 12, "learning_rate": 0.05}
     events = workers.run(root, "reward", "ppo", settings={"reward.from": "mine.py:short", "ppo": ppo})
     alarm = metrics(root, "ppo")["alarms"]["entropy"]
@@ -163,8 +210,14 @@ def test_distillation_needs_no_reward_and_resumes_exactly(workers, root, tmp_pat
         workers.run(root, "ppo", settings={"ppo.teacher": str(save_model(tmp_path / "other", tokenizer=tokenizer))})
 
 
-def test_rl_starts_from_the_champion_or_after_dpo(flows, trained, line, tmp_path):
-    rlhf_flows.run(line, ["ppo"], settings={"ppo": {"start": "champion", "steps": 1, "learning_rate": 0}})
+def test_rl_starts_from_the_champion_or_after_dpo(flows, trained, line, tmp_path, capsys):
+    ppo = {"algorithm": "grpo", "start": "champion", "steps": 1, "learning_rate": 0}
+    results = rlhf_flows.run(line, ["evaluate_ppo"], settings={"ppo": ppo})
+    assert abs(results["evaluate_ppo"]["kl"]) < 1e-4 and results["evaluate_ppo"]["win_rate"] == 0.5
+    capsys.readouterr()
+    print_results(Screen(), line, results)
+    shown = capsys.readouterr().out
+    assert all(word in shown for word in ("Champion", "GRPO", "learnt nothing")) and "SFT" not in shown
     torch.testing.assert_close(weights(line / "models/ppo"), weights(line / "models/champion"), atol=0, rtol=0)
     assert abs(curve(line, "ppo", "kl")[0]) < 1e-4 and "models/champion" in read_record(line / "models/ppo")["parents"]
     update_settings(root := copy_workspace(trained, tmp_path / "no rounds"), {"ppo.start": "dpo"})

@@ -46,7 +46,7 @@ def test_learning_short_right_answers_is_no_collapse_however_few_there_are(same)
 
 
 def test_an_algorithm_without_a_kl_penalty_is_told_to_turn_it_on():
-    assert "ppo.kl_penalty" in alarms({}, *[{"kl": 50}] * 3, algorithm="dapo")["kl"].text
+    assert "add a KL penalty" in alarms({}, *[{"kl": 50}] * 3, algorithm="dapo")["kl"].text
 
 
 def test_a_constant_reward_is_told_at_once_unless_a_teacher_teaches():

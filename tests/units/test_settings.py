@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from rlhf_core.config import later_settings
 from rlhf_core.config.files import (
     build_settings,
     load_settings,
@@ -13,7 +12,7 @@ from rlhf_core.config.files import (
     workspace_format,
     write_settings,
 )
-from rlhf_core.config.later_settings import spelled_like, without_unused
+from rlhf_core.config.params import FORMAT
 from rlhf_core.config.yaml_files import read_yaml, write_yaml
 from rlhf_core.errors import InputError
 from rlhf_core.planner.pools import pool_sizes
@@ -88,14 +87,57 @@ def test_the_settings_page_is_current():
     assert (REPOSITORY / "docs/settings.md").read_text() == page, "python scripts/settings_page.py > docs/settings.md"
 
 
-def test_a_later_setting_counts_only_once_it_is_used(monkeypatch):
-    later = {"ppo.extra": None, "ppo.extra.size": 1, "memo": {"size": 1}, "memo.size": 1, "data.sources.tag": None}
-    monkeypatch.setattr(later_settings, "LATER_DEFAULTS", later)
-    switched_on = {"ppo": {"extra": {"size": 1}}}
-    assert without_unused({"ppo": {"extra": None}, "memo": {}}) == {"ppo": {}} != without_unused(switched_on)
-    assert spelled_like(switched_on, {"ppo": {}}) == switched_on
-    plain, written = ({"data": {"sources": [{"path": "a", **more}]}} for more in ({}, {"tag": None}))
-    assert spelled_like(plain, written) == written and spelled_like(written, plain) == plain
+@pytest.mark.parametrize(
+    ("others", "key", "value"),
+    [
+        ({}, "ppo.teacher", "org/model"),
+        ({}, "sft.lora.alpha", 8),
+        ({}, "dpo.lora.targets", ["q_proj"]),
+        ({}, "dpo.margin", 1.0),
+        ({}, "dpo.good_weight", 2.0),
+        ({}, "ppo.kl_horizon", 5),
+        ({}, "ppo.overlong_penalty", 2.0),
+        ({}, "rounds.gate.min_people_win_rate", 0.7),
+        ({"ppo.kl_penalty": False}, "ppo.kl_coef", 0.1),
+        ({"ppo.algorithm": "grpo"}, "ppo.gamma", 0.9),
+        ({"ppo.algorithm": "reinforce++"}, "ppo.lam", 0.9),
+        ({"ppo.algorithm": "rloo"}, "ppo.value_clip", 0.5),
+        ({"ppo.algorithm": "gspo"}, "ppo.clip", 0.3),
+        ({"ppo.algorithm": "cispo"}, "ppo.clip_low", 0.3),
+        ({"ppo.algorithm": "distill", "ppo.teacher": "org/model"}, "ppo.missing_eos_penalty", 1.0),
+    ],
+)
+def test_a_setting_that_would_have_no_effect_is_refused(others, key, value):
+    build_settings(others)
+    with pytest.raises(InputError, match=f"{key} is .*, but has no effect, because"):
+        build_settings(others, {key: value})
+
+
+def test_a_setting_that_the_users_own_function_may_read_is_taken():
+    build_settings({"ppo": {"algorithm": "gspo", "advantage": "a.py:f", "loss": "a.py:g", "lam": 0.5, "clip": 0.3}})
+    build_settings({"dpo": {"loss": "a.py:f", "margin": 2.0}})
+
+
+@pytest.mark.parametrize(
+    ("ppo", "coef"),
+    [
+        ({}, 0.02),
+        ({"algorithm": "dr_grpo"}, 0),
+        ({"algorithm": "dr_grpo", "kl_coef": 5}, 5),
+        ({"algorithm": "dr_grpo", "kl_coef": 0.02}, 0.02),
+        ({"algorithm": "dr_grpo", "kl_penalty": True}, 0.02),
+        ({"kl_penalty": False}, 0),
+    ],
+)
+def test_a_written_kl_coefficient_applies_to_every_algorithm(ppo, coef):
+    assert build_settings({"ppo": ppo}).params.ppo.first_kl_coef == coef
+
+
+def test_only_an_earlier_formats_old_defaults_are_replaced(tmp_path):
+    (tmp_path / "cluster.yaml").write_text("")
+    for stated, clip in (("format: 2\n", None), ("format: 3\n", 10), ("", 10)):
+        (tmp_path / "params.yaml").write_text(stated + "ppo: {reward_clip: 10.0}")
+        assert load_settings(tmp_path).params.ppo.reward_clip == clip
 
 
 @pytest.mark.parametrize(
@@ -112,7 +154,7 @@ def test_a_file_is_written_back_with_its_own_indentation(tmp_path, text):
     assert path.read_text() == text
 
 
-@pytest.mark.parametrize(("text", "number"), [("seed: 0", 1), ('format: "2"', 2), ("format: 99\nlater: 1", 99)])
+@pytest.mark.parametrize(("text", "number"), [("seed: 0", FORMAT), ('format: "2"', 2), ("format: 99\nlater: 1", 99)])
 def test_the_workspaces_format(tmp_path, text, number):
     (tmp_path / "params.yaml").write_text(text)
     assert workspace_format(tmp_path) == number

@@ -1,0 +1,10 @@
+model: HuggingFaceTB/SmolLM2-135M@main
+template: null
+reward: null
+scoring: null
+judge: distilbert/distilbert-base-uncased-finetuned-sst-2-english@main
+ppo_loss: null
+ppo_advantage: null
+ppo_environment: null
+ppo_teacher: null
+dpo_loss: null

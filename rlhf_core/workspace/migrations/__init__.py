@@ -1,0 +1,6 @@
+"""One module for each workspace format, which brings the format before it forward. Each step can be repeated."""
+
+from . import format_2, format_3
+
+#: In order. Each has `migrate_entry` for a stage in `dvc.yaml`, and `migrate_inputs` for the inputs of one of its runs.
+MIGRATIONS = (format_2, format_3)
