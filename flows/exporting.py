@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,27 @@ if TYPE_CHECKING:
 
 #: The files that an adapter goes without. With a `config.json`, loaders would take it for a whole model.
 _OF_THE_WHOLE_MODEL = ("*.safetensors", "*.bin", "*.index.json", "config.json", "*.py", ADAPTER_FILE)
+#: How an address starts once `Path` has made one slash of two: `hf:/`, `s3:/`, or git's `user@host:`.
+_ADDRESS = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):(?:/|$)|[\w.-]+@[\w.-]+:")
+_UPLOADS = {
+    "hf": "hf upload ORG/NAME {}",
+    "s3": "aws s3 cp --recursive {} s3://BUCKET/KEY",
+    "gs": "gcloud storage cp --recursive {} gs://BUCKET/KEY",
+}
+
+
+def require_local_folder(folder: Path) -> None:
+    """Refuse a URL as the place to export to, and say how to get the model there."""
+    address = _ADDRESS.match(folder.as_posix())
+    if not address:
+        return
+    scheme = (address["scheme"] or "ssh").lower()
+    upload = _UPLOADS.get("hf" if {"huggingface.co", "hf.co"} & set(folder.parts) else scheme)
+    then = f"run `{upload.format('exported')}`" if upload else "copy that folder there"
+    raise InputError(
+        f"`rlhf export` writes a local folder and uploads nothing, but DIR is a URL ({scheme}://). "
+        f"Run `rlhf export MODEL exported`, read its README.md, and then {then}."
+    )
 
 
 def write_merged(model: FoundModel, folder: Path) -> Usage:

@@ -52,7 +52,7 @@ def show(
 ) -> None:
     """Print rows as they are understood, as JSON Lines, before duplicates are removed or text is cut.
 
-    In a workspace, the file's entry in data.sources applies.
+    In a workspace, the file's entry in data.sources applies, and --tokens also says which rows are too long.
     """
     from rlhf_core.datasets.showing import shown_lines
 
@@ -77,6 +77,7 @@ def show(
         limit=limit,
         fields=fields,
         renderer=_renderer(model, chat_template, params) if tokens or model or chat_template else None,
+        settings=params.data if params else None,
     )
     for line in lines:
         sys.stdout.buffer.write(escaped(line).encode(errors="replace") + b"\n")

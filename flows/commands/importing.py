@@ -20,13 +20,19 @@ def import_script(
     """Turn another tool's launch command into the two settings files. The script is read, never run."""
     from rlhf_core.config.files import build_settings, workspace_format
     from rlhf_core.importers.files import MAX_BYTES, decode, read_text, reader_near
+    from rlhf_core.importers.other_files import refuse_by_content, refuse_by_name
     from rlhf_core.importers.saving import replace_settings
     from rlhf_core.importers.summary import summarise
     from rlhf_core.importers.translation import translate
 
     is_piped = str(script) == "-"
     name = "standard input" if is_piped else str(script)
-    text = decode(sys.stdin.buffer.read(MAX_BYTES + 1), name) if is_piped else read_text(script)
+    if is_piped:
+        text = decode(sys.stdin.buffer.read(MAX_BYTES + 1), name)
+    else:
+        refuse_by_name(script)
+        text = read_text(script)
+    refuse_by_content(text, name)
     try:
         translation = translate(
             text, origin=str(script.absolute()), read=reader_near(script), gpus=gpus, command=command

@@ -15,7 +15,7 @@ from rlhf_core.workspace.models import open_model
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import plain
-from ..exporting import write_adapter, write_merged
+from ..exporting import require_local_folder, write_adapter, write_merged
 from ..provenance import lineage_lines, model_card, trace
 from .options import AsJson
 
@@ -82,12 +82,13 @@ def chat(
 
 def export(
     model: Model,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty local folder.")],
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write the LoRA adapter alone, for peft and vLLM.")
     ] = False,
 ) -> None:
     """Write a model's merged weights, its tokenizer and a model card, to hand over."""
+    require_local_folder(folder)
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Nothing is overwritten.")

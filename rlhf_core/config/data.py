@@ -84,7 +84,7 @@ class Source(Section):
 
 
 class Data(Section):
-    max_length: int = Field(2048, ge=8, description="Tokens in a prompt and one answer; longer rows are cut")
+    max_length: int = Field(2048, ge=8, description="Tokens in a prompt and one answer. A question is never cut to fit")
     max_prompt_length: int | None = Field(
         None, ge=1, description="Tokens in a prompt that is to be answered; null is half of `max_length`"
     )
@@ -92,7 +92,7 @@ class Data(Section):
     max_samples: int | None = Field(None, ge=1, description="Most rows of each kind, held-out ones included")
     deduplicate: bool = Field(True, description="Keep only the first of identical rows")
     bad_rows: Literal["error", "drop"] = Field("error", description="What a malformed row does; `drop` counts it")
-    max_dropped: float = Field(0.2, ge=0, le=1, description="Share of a kind's rows that may be unusable")
+    max_dropped: float = Field(0.2, ge=0, le=1, description="Share of a kind's rows that may be unusable or too long")
     sources: tuple[Source, ...] = Field((), description="More data, and column mappings: `{kind: ..., path: ...}`")
 
     @property

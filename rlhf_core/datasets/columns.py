@@ -39,7 +39,6 @@ NAMES = {
     "chosen_reasoning": tuple(f"chosen_{name}" for name in reasoning.NAMES),
     "rejected_reasoning": tuple(f"rejected_{name}" for name in reasoning.NAMES),
 }
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 #: A table may have any number of columns such as `score`, and they do not show that it holds data.
 _KNOWN = {name for role, names in NAMES.items() if role not in ("scores", "ranks", "reasoning") for name in names}
 CANDIDATE = re.compile(r"(output|response|answer|completion|conversation)_?([012abjk])")
@@ -104,6 +103,7 @@ class Plan:
     renamed: Roles = field(default_factory=dict)
     #: (taken, passed over), where two columns could have had one role.
     rivals: list[tuple[str, str]] = field(default_factory=list)
+    #: Those of `others` that might hold an image, a video or a sound.
     media: list[str] = field(default_factory=list)
     unused_reasoning: list[str] = field(default_factory=list)
 

@@ -9,21 +9,30 @@ from .row_values import RowValues
 from .rows import BadRow, LeftOut, WrongColumns, excerpt
 
 TIES = ("tie", "tie_(bothbad)", "equal", "draw", "same", "both", "neither")
+_THUMBS_DOWN = ("false", "bad", "thumbs_down", "thumbs-down", "dislike", "undesirable", "\N{THUMBS DOWN SIGN}")
 _NAMED_WINNER = re.compile(r"(?:(?:model|output|response|answer|completion)_?)?\(?([012ab])\)?(?:_is_better|_wins)?")
 
 
 class UnclearLabel(WrongColumns):
-    """A preference label names neither answer. Never dropped as a bad row, as it casts doubt on the other labels."""
+    """A label's meaning would be a guess. Never dropped as a bad row, as it casts doubt on the other labels."""
 
 
-def check_thumb(row: RowValues, mapping: Columns) -> str | None:
-    """Raise `LeftOut` for a thumbs-down. Returns a remark if the label may be one."""
+def check_thumb(row: RowValues, mapping: Columns) -> None:
+    """Raise `LeftOut` for a thumbs-down, and `UnclearLabel` for a label that may be one."""
     label = label_text(str(row.raw("label")))
-    if label in map(label_text, mapping.second_wins or ["false"]):
+    if label in map(label_text, mapping.second_wins or _THUMBS_DOWN):
         raise LeftOut("thumbs_down")
-    if label in ("0", "-1") and not mapping.second_wins:
-        return f"have the label {label} and are trained on; `second_wins` names the labels to leave out"
-    return None
+    if label not in ("0", "-1") or mapping.second_wins:
+        return
+    column = row.plan.roles["label"]
+    if normalised(column.key) == "kto_tag":
+        raise LeftOut("thumbs_down")
+    role = "answer" if "answer" in row.plan.roles else "messages"
+    raise UnclearLabel(
+        f"whether the label {label} marks a bad answer would be a guess. If it does, give first_wins=1 and "
+        f"second_wins={label} {HOW_TO_MAP}. If it does not, give {role}={row.plan.roles.get(role, 'NAME')} alone",
+        str(column),
+    )
 
 
 def better_first(row: RowValues, mapping: Columns, unmapped: set[str]) -> list[str]:

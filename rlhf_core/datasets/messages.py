@@ -12,6 +12,7 @@ from . import reasoning
 from .chat import Message, Tools
 from .json_rows import check_nesting, parse_json
 from .limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
+from .media import refuse_media
 from .rows import BadRow, Number, as_list, excerpt
 
 ROLES = {
@@ -28,6 +29,9 @@ _MARKS = {
     "masked": 1,
 }
 _FLAGS = {"0": 0, "0.0": 0, "-0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
+_PARTLY_MARKED = "marks only a part of the turn for training, and a turn is trained whole or not at all"
+#: The keys of a message, or of a part of one, that hold what is said.
+_SAID = ("content", "value", "text", "tool_calls", "function_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_PARTS = ("tool_call", "function_call", "tool_use")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -107,7 +111,36 @@ def messages_of(value: Any, field: str, role: str) -> list[Message]:
     if not isinstance(value, list):
         text = text_of(value, field)
         return transcript(text) or [{"role": role, "content": text}]
-    return [_message(item, f"{field}[{index}]") for index, item in enumerate(value)]
+    messages: list[Message] = []
+    for index, item in enumerate(value):
+        place = f"{field}[{index}]"
+        message = _message(item, place)
+        if messages and _goes_on_with_calls(messages[-1], message):
+            messages[-1] = _one_turn(messages[-1], message, place)
+        else:
+            messages.append(message)
+    return messages
+
+
+def _goes_on_with_calls(before: Message, message: Message) -> bool:
+    """Whether `message` is more of the assistant's turn `before`. Several tools write each call as its own message."""
+    if not (before["role"] == message["role"] == "assistant" and "tool_calls" in message):
+        return False
+    called = {call["function"]["name"] for each in (before, message) for call in each.get("tool_calls", ())}
+    speakers = {each["name"] for each in (before, message) if "name" in each} - called
+    return len(speakers) < 2
+
+
+def _one_turn(before: Message, message: Message, field: str) -> Message:
+    """Join two messages of the assistant: their reasoning, their text and their calls."""
+    if before.get("weight") != message.get("weight"):
+        raise BadRow(_PARTLY_MARKED, field)
+    turn = before | message
+    for key in ("content", "reasoning_content", "thinking"):
+        if key in turn:
+            turn[key] = "\n\n".join(filter(None, [before.get(key), message.get(key)]))
+    turn["tool_calls"] = before.get("tool_calls", []) + message["tool_calls"]
+    return turn
 
 
 def turns_of(value: Any, field: str) -> list[Message]:
@@ -131,6 +164,8 @@ def _message(item: Any, field: str) -> Message:
         raise BadRow(f"must be a message with `role` and `content`, not {excerpt(item)}", field)
     # Parquet gives each message the keys of all of them, with nulls.
     item = {key.strip().lower(): value for key, value in item.items() if value is not None}
+    item = _from_responses_item(item)
+    refuse_media(item, [key for key in item if key not in _SAID and key != "role"], field)
     speaker = item.get("role", item.get("from", item.get("speaker")))
     role = ROLES.get(str(speaker).strip().lower())
     if role is None:
@@ -159,6 +194,19 @@ def _message(item: Any, field: str) -> Message:
     return message
 
 
+def _from_responses_item(item: dict[str, Any]) -> dict[str, Any]:
+    """Give a role to the items of OpenAI's Responses API that have none: a call and its result."""
+    if "role" in item:
+        return item
+    if item.get("type") == "function_call" and "name" in item:
+        call = {"id": item.get("call_id"), "name": item["name"], "arguments": item.get("arguments")}
+        marks = {key: value for key, value in item.items() if key in _MARKS}
+        return {"role": "assistant", "tool_calls": [call], **marks}
+    if item.get("type") == "function_call_output":
+        return {"role": "tool", "content": item.get("output", ""), "tool_call_id": item.get("call_id")}
+    return item
+
+
 def _is_marked_off(item: dict[str, Any], field: str) -> bool:
     """Whether a message, or a part of one, has a mark that keeps it from being trained."""
     if _FLAGS.get(str(item.get("mask")).lower()) is not None:
@@ -179,7 +227,7 @@ def _is_trained(item: dict[str, Any], parts: list[Any], field: str) -> bool:
         return False
     marks = {isinstance(part, dict) and _is_marked_off(part, f"{field}.content") for part in parts}
     if len(marks) > 1 or item.get("train_detail") or item.get("training_detail"):
-        raise BadRow("marks only a part of the turn for training, and a turn is trained whole or not at all", field)
+        raise BadRow(_PARTLY_MARKED, field)
     return marks != {True}
 
 
@@ -209,6 +257,8 @@ def _content(content: Any, field: str) -> str:
     for part in (part for part in content if not (reasoning.is_reasoning(part) or _is_call(part))):
         if isinstance(part, dict) and part.get("type", "text") not in _TEXT_PARTS:
             raise BadRow(f"has a part of type {excerpt(part['type'])}, and only text is supported", field)
+        if isinstance(part, dict):
+            refuse_media(part, [key for key in part if key not in _SAID], field)
         texts.append(text_of(_payload(part) if isinstance(part, dict) else part, field))
     return "".join(texts)
 

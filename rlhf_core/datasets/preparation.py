@@ -20,6 +20,7 @@ from ..config.data import Data, Kind, Source
 from ..errors import InputError
 from . import selection
 from .chat import Renderer
+from .leaks import Sides, held_out_elsewhere, warn_of_shared_prompts
 from .listing import Listing
 from .prepared import BATCH_ROWS, Record, write_rows, write_splits
 from .reading import Account, flaw, read_examples, words
@@ -29,7 +30,6 @@ from .sources import KINDS, sources_of
 from .tokenising import Numbered, Tokeniser
 
 Sources = list[tuple[Source, Listing]]
-SplitPrompts = tuple[Hashes, Hashes]  # of the training rows, and of the held-out rows
 
 _BATCH_BYTES = 2**21
 #: Where a kind has no data of its own, the kinds that stand in, in order.
@@ -53,6 +53,19 @@ class _Index:
     given_held_out: Mask
 
 
+@dataclass
+class _Tokenised:
+    """A kind whose rows are written. Its splits are written once those of all kinds are known."""
+
+    account: Account
+    tokeniser: Tokeniser
+    sides: Sides
+    #: For each record, the number of its source.
+    origins: Hashes
+    sources: int
+    taken_from: Kind | None = None
+
+
 @contextlib.contextmanager
 def _old_objects_not_collected() -> Iterator[None]:
     """Freeze existing objects, or the garbage collector rescans transformers and torch every few thousand rows."""
@@ -68,60 +81,85 @@ def prepare_data(root: Path, out: Path, settings: Data, renderer: Renderer, prog
     """Write `out/KIND` for every kind, and return the counts and lengths of each."""
     own = {kind: sources_of(root, kind, settings) for kind in KINDS}
     out.mkdir(parents=True, exist_ok=True)
-    summary: dict[str, Any] = {}
-    splits: dict[Kind, SplitPrompts] = {}
+    done: dict[Kind, _Tokenised] = {}
     # Pairs come first, so that a fault in them is not reported as one of a kind that they stand in for.
     for kind in sorted(KINDS, key=lambda kind: kind != "preference"):
-        summary[kind], splits[kind] = _prepare_kind(kind, own[kind], out / kind, settings, renderer, progress)
-        stand_in = next((other for other in STAND_INS.get(kind, ()) if summary[other]["train"]), None)
-        if stand_in and not summary[kind]["read"]:
+        done[kind] = _tokenise_kind(kind, own[kind], out / kind, settings, renderer, progress)
+        stand_in = next((other for other in STAND_INS.get(kind, ()) if done[other].sides.train.any()), None)
+        if stand_in and not done[kind].account.read:
             progress.note(f"There is no {kind} data, so it is taken from the {stand_in} data.")
             sources = [
                 (source.model_copy(update={"kind": kind}), Listing(found.files)) for source, found in own[stand_in]
             ]
-            summary[kind], splits[kind] = _prepare_kind(kind, sources, out / kind, settings, renderer, progress)
-            summary[kind]["taken_from"] = stand_in
-    _warn_of_leaks(splits, progress)
+            done[kind] = _tokenise_kind(kind, sources, out / kind, settings, renderer, progress)
+            done[kind].taken_from = stand_in
+    _keep_kinds_apart(done, settings, progress)
+    summary = {}
+    for kind, each in done.items():
+        write_splits(out / kind, np.flatnonzero(each.sides.train), np.flatnonzero(each.sides.held_out))
+        summary[kind] = _summary(each)
+        _report(kind, each, progress)
     return {kind: summary[kind] for kind in KINDS}
 
 
-def _prepare_kind(
+def _tokenise_kind(
     kind: Kind, sources: Sources, folder: Path, settings: Data, renderer: Renderer, progress: Progress
-) -> tuple[dict[str, Any], SplitPrompts]:
-    """Write one kind's prepared data to `folder`. Returns its summary, and the prompt hashes of its two splits."""
+) -> _Tokenised:
+    """Write one kind's rows to `folder`, and decide which of them it holds out."""
     account = Account()
     tokeniser = Tokeniser(renderer, settings, account)
     with tempfile.TemporaryFile(dir=folder.parent) as spool:
         index = _spool(kind, sources, spool, settings, account, progress)
         unusable = account.dropped.total()
         usable = 1 - unusable / max(unusable + len(index.whole), 1)
-        _check_drops(kind, 1 - usable, account, settings)
+        account.require_few_drops(kind, 1 - usable, settings)
         selected = _select(index, sources, settings, account)
         kept = array("q")  # for each record, the number of its example
         write_rows(folder, _records(kind, spool, selected, tokeniser, kept, progress))
     # What tokenising drops is known only for the selected rows, and is taken to hold for the others.
     usable *= 1 - (account.dropped.total() - unusable) / max(int(selected.sum()), 1)
-    _check_drops(kind, 1 - usable, account, settings)
+    account.require_few_drops(kind, 1 - usable, settings)
     if account.read and not kept:
         reasons = [*account.drops(), *(f"{count:,} {words(why)}" for why, count in account.left_out.items())]
         raise InputError(f"None of the {account.read:,} rows of {kind} data is left: {'; '.join(reasons)}.")
     numbers = np.asarray(kept)
-    held_out, prompts = _split(kind, index, numbers, sources, settings, progress)
-    write_splits(folder, np.flatnonzero(~held_out), np.flatnonzero(held_out))
+    sides = _split(kind, index, numbers, sources, settings, progress)
+    return _Tokenised(account, tokeniser, sides, index.source[numbers], len(sources))
+
+
+def _keep_kinds_apart(done: dict[Kind, _Tokenised], settings: Data, progress: Progress) -> None:
+    """Take out of each kind's training rows those whose prompt another kind holds out."""
+    sides: dict[Kind, Sides] = {kind: each.sides for kind, each in done.items() if kind != "pretrain"}
+    leaks = {kind: held_out_elsewhere(kind, sides, settings.held_out) for kind in sides}
+    for kind, leaked in leaks.items():
+        if not leaked.any():
+            continue
+        sides[kind].train &= ~leaked
+        done[kind].account.left_out["in_held_out_split"] += int(leaked.sum())
+        if not sides[kind].train.any():
+            raise InputError(
+                f"No {kind} data is left to train on: another kind of data holds out every one of its prompts. "
+                f"Add {kind} data on other prompts, or remove it."
+            )
+    warn_of_shared_prompts(sides, progress)
+
+
+def _summary(done: _Tokenised) -> dict[str, Any]:
     summary = {
-        "read": account.read,
-        "train": int((~held_out).sum()),
-        "held_out": int(held_out.sum()),
-        "dropped": dict(sorted(account.dropped.items())),
-        "left_out": dict(sorted(account.left_out.items())),
-        **tokeniser.summary(),
+        "read": done.account.read,
+        "train": int(done.sides.train.sum()),
+        "held_out": int(done.sides.held_out.sum()),
+        "dropped": dict(sorted(done.account.dropped.items())),
+        "left_out": dict(sorted(done.account.left_out.items())),
+        **done.tokeniser.summary(),
     }
-    if len(sources) > 1:
-        counts = np.bincount(index.source[numbers].astype(np.int64), minlength=len(sources))
+    if done.sources > 1:
+        origins = done.origins[done.sides.train | done.sides.held_out]
+        counts = np.bincount(origins.astype(np.int64), minlength=done.sources)
         summary["sources"] = {str(number): int(count) for number, count in enumerate(counts, 1)}
-    _report(kind, summary, account, progress)
-    tokeniser.remarks.tell(progress, f"{kind}: ")
-    return summary, prompts
+    if done.taken_from:
+        summary["taken_from"] = done.taken_from
+    return summary
 
 
 def _spool(
@@ -198,54 +236,37 @@ def _batches(spool: IO[bytes], selected: Mask) -> Iterator[list[Numbered]]:
         yield batch
 
 
-def _check_drops(kind: Kind, share: float, account: Account, settings: Data) -> None:
-    if share > settings.max_dropped + 1e-9:
-        reasons = "".join(f"\n  {line}" for line in account.drops())
-        raise InputError(
-            f"{share:.0%} of the {kind} data cannot be used, and data.max_dropped allows "
-            f"{settings.max_dropped:.0%}:{reasons}"
-        )
-
-
-def _split(
-    kind: Kind, index: _Index, numbers: Any, sources: Sources, settings: Data, progress: Progress
-) -> tuple[Mask, SplitPrompts]:
-    prompts, nothing = index.prompt[numbers], index.prompt[:0]
+def _split(kind: Kind, index: _Index, numbers: Any, sources: Sources, settings: Data, progress: Progress) -> Sides:
+    """Split the records, of which `numbers` gives the examples: as the user's files say, or else by hash."""
+    prompts = index.prompt[numbers]
     given = index.given_held_out[numbers]
     if kind == "pretrain":  # nothing is measured on it
-        return given, (nothing, nothing)
+        return Sides(prompts, ~given, given)
     if any(file.held_out for _, listing in sources for file in listing.files):
         if not given.any():
-            progress.warn(f"{kind}: no row of the `held_out_split` can be used, so nothing is held out.")
-        return given, (prompts[~given], prompts[given])
+            progress.warn(f"{kind}: no row of the held-out files can be used, so nothing is held out.")
+        return Sides(prompts, ~given, given, named=index.prompt[index.given_held_out])
     split = selection.split(prompts, index.row[numbers], settings.held_out)
     if split.by_row:
         progress.note(
             f"{kind}: only {split.distinct_prompts} distinct prompt(s), so the data is split by row, and held-out "
             "rows share their prompts with training."
         )
-        return split.held_out, (nothing, nothing)
-    if len(numbers) >= 100 and split.held_out.mean() > settings.held_out + 0.25:
+    elif len(numbers) >= 100 and split.held_out.mean() > settings.held_out + 0.25:
         progress.warn(f"{kind}: {split.held_out.mean():.0%} of the rows are held out, as many share a few prompts.")
-    return split.held_out, (prompts[~split.held_out], prompts[split.held_out])
+    return Sides(prompts, ~split.held_out, split.held_out, by_prompt=not split.by_row)
 
 
-def _report(kind: Kind, summary: dict[str, Any], account: Account, progress: Progress) -> None:
+def _report(kind: Kind, done: _Tokenised, progress: Progress) -> None:
+    account = done.account
     if not account.read:
         return
-    parts = [f"{summary['train']:,} to train on", f"{summary['held_out']:,} held out"]
+    parts = [f"{done.sides.train.sum():,} to train on", f"{done.sides.held_out.sum():,} held out"]
     parts += [f"{count:,} left out ({words(reason)})" for reason, count in account.left_out.items()]
-    parts += [f"{count:,} with the {part} cut" for part, count in summary["cut"].items() if count]
     progress.note(f"{kind}: {account.read:,} rows read; {', '.join(parts)}.")
     for line in account.drops():
         progress.warn(f"{kind}: dropped {line}.")
-    if count := summary["spell_control_tokens"]:
+    if count := done.tokeniser.spell_control_tokens:
         progress.warn(f"{kind}: {count:,} rows spell out a control token of the tokenizer, which is encoded as text.")
-
-
-def _warn_of_leaks(splits: dict[Kind, SplitPrompts], progress: Progress) -> None:
-    """Warn of prompts held out in one kind and trained on in another. Only tiny datasets or given splits cause it."""
-    for kind, (_, held_out) in splits.items():
-        for other, (train, _) in splits.items():
-            if count := len(np.intersect1d(held_out, train)):
-                progress.warn(f"{count:,} held-out prompt(s) of the {kind} data are trained on in the {other} data.")
+    done.tokeniser.tell_of_cuts(progress, f"{kind}: ")
+    done.tokeniser.remarks.tell(progress, f"{kind}: ")

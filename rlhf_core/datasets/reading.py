@@ -1,11 +1,12 @@
 """Reads a file's examples, and counts every row that gives none."""
 
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
-from ..config.data import Source
+from ..config.data import Data, Source
 from ..errors import InputError
 from .columns import HOW_TO_MAP
 from .containers import file_rows
@@ -13,6 +14,31 @@ from .labels import UnclearLabel
 from .listing import DataFile
 from .rows import BadRow, Example, LeftOut, Notices, WrongColumns
 from .shapes import Shapes
+
+
+@dataclass
+class LengthsNeeded:
+    """The limits under which the rows that are too long would fit."""
+
+    settings: Data
+    #: Whether the rows are prompts alone, which `data.max_prompt_length` limits.
+    of_prompts: bool
+    lengths: list[int] = field(default_factory=list)
+
+    def advice(self) -> str:
+        """Say which setting to raise, and to what."""
+        longest = max(self.lengths)
+        median = statistics.median_low(self.lengths)
+        if self.of_prompts:
+            text = f"Raise data.max_prompt_length from {self.settings.prompt_limit} to {longest}"
+        else:
+            text = f"Raise data.max_length from {self.settings.max_length} to {longest}"
+        text += " to keep them all"
+        if median < longest:
+            text += f", or to {median} to keep half"
+        if self.of_prompts and longest >= self.settings.max_length:
+            text += f". data.max_length, now {self.settings.max_length}, has to stay above it"
+        return text
 
 
 @dataclass
@@ -26,13 +52,31 @@ class Account:
     left_out: Counter[str] = field(default_factory=Counter)
     #: For each reason in `dropped`, the first row and what is wrong with it.
     first: dict[str, str] = field(default_factory=dict)
+    #: For each reason in `dropped` that is a matter of length, what would keep the rows.
+    needed: dict[str, LengthsNeeded] = field(default_factory=dict)
 
     def drop(self, reason: str, example: str) -> None:
         self.dropped[reason] += 1
         self.first.setdefault(reason, example)
 
     def drops(self) -> list[str]:
-        return [f"{count:,} {words(reason)} (first: {self.first[reason]})" for reason, count in self.dropped.items()]
+        """Describe the dropped rows, in a line for each reason."""
+        lines = []
+        for reason, count in self.dropped.items():
+            line = f"{count:,} {words(reason)} (first: {self.first[reason]})"
+            if reason in self.needed:
+                line += f". {self.needed[reason].advice()}"
+            lines.append(line)
+        return lines
+
+    def require_few_drops(self, name: str, share: float, settings: Data) -> None:
+        """Raise `InputError` if `share`, the part of the `name` data that was dropped, is above `data.max_dropped`."""
+        if share > settings.max_dropped + 1e-9:
+            reasons = "".join(f"\n  {line}" for line in self.drops())
+            raise InputError(
+                f"{share:.0%} of the {name} data cannot be used, and data.max_dropped allows "
+                f"{settings.max_dropped:.0%}:{reasons}"
+            )
 
 
 def words(reason: str) -> str:

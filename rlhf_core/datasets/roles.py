@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..config.data import Columns
 from . import reasoning
-from .columns import CANDIDATE, HOW_TO_MAP, MEDIA, NAMES, Column, Plan, Roles, found, normalised
+from .columns import CANDIDATE, HOW_TO_MAP, NAMES, Column, Plan, Roles, found, normalised
 from .rows import WrongColumns
 
 #: The roles whose columns reward functions get too: they may want a label, and the answers that came with a prompt.
@@ -42,7 +42,8 @@ def plan_columns(keys: Sequence[str], kind: str, mapping: Columns) -> Plan:
     if kind in ("sft", "preference"):
         unused = [key for key in plan.others if all(key != column.key for column in plan.roles.values())]
         plan.unused_reasoning = [key for key in unused if reasoning.LIKELY_NAME.search(normalised(key))]
-    plan.media = [key for key in plan.others if normalised(key) in MEDIA]
+    with_a_role = {column.key for column in roles.values() if not column.inner}
+    plan.media = [key for key in plan.others if key not in with_a_role]
     for taken, other in plan.rivals:
         if normalised(taken) == normalised(other):
             raise WrongColumns(f"the columns {taken!r} and {other!r} have one name. Rename one, or map it")

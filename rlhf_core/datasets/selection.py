@@ -85,6 +85,11 @@ class Split:
     by_row: bool
 
 
+def is_in_lowest_share(keys: Hashes, share: float) -> Mask:
+    """Mask the hashes that lie in the lowest `share` of all possible ones."""
+    return keys < np.uint64(min(int(share * 2**64), 2**64 - 1))
+
+
 def split(prompts: Hashes, rows: Hashes, share: float) -> Split:
     """Hold out the prompts whose hash is in the lowest `share`."""
     distinct = len(np.unique(prompts))
@@ -94,7 +99,7 @@ def split(prompts: Hashes, rows: Hashes, share: float) -> Split:
     keys = rows if by_row else prompts
     if keys.min() == keys.max():
         keys = np.arange(len(keys), dtype=np.uint64) * np.uint64(2**64 // len(keys))
-    held_out = keys < np.uint64(min(int(share * 2**64), 2**64 - 1))
+    held_out = is_in_lowest_share(keys, share)
     # Neither split of a tiny dataset stays empty: the key nearest to the border crosses it.
     if not held_out.any():
         held_out = keys == keys.min()

@@ -9,6 +9,7 @@ from ..config.data import Columns
 from . import labels, scored
 from .chat import Message
 from .columns import HOW_TO_MAP, Plan
+from .media import refuse_media
 from .messages import structure_of, text_of
 from .reasoning import with_reasoning
 from .roles import plan_columns
@@ -56,9 +57,7 @@ class Shapes:
                 self.plans.popitem()
             self.plans[keys] = plan_columns(keys, self.kind, self.mapping)
         plan = self.plans[keys]
-        for key in plan.media:
-            if isinstance(values[key], list | dict) and values[key]:
-                raise BadRow("only text is supported, and the row would lose its meaning without this", key)
+        refuse_media(values, plan.media)
         if "instances" in plan.roles:
             return self._instances(plan, values)
         fields = {key: values[key] for key in plan.others}
@@ -95,13 +94,14 @@ class Shapes:
 
     def in_order(self, row: RowValues) -> Example:
         """Parse a row with a first and a second answer, whatever its label says of them."""
+        refuse_media(row.values, row.plan.media)
         prompt, answers = self._pair(row, row.opening(), [row.answer("first"), row.answer("second")])
         return Example(_with_system(row, prompt), answers, row.tools())
 
     def _demonstration(self, row: RowValues, turns: list[Message], has_system: bool) -> PromptAndAnswers:
         roles = row.plan.roles
-        if "label" in roles and (remark := labels.check_thumb(row, self.mapping)):
-            self.remarks[remark] += 1
+        if "label" in roles:
+            labels.check_thumb(row, self.mapping)
         if "text" in roles and len(turns) == 1:
             raise WrongColumns("plain text has no prompt and answer; it is data of the kind pretrain", row.main_field)
         # The turns of a prompt are given, not to be learnt.

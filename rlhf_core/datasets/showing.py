@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..config.data import Source
+from ..config.data import Data, Source
 from ..errors import InputError
 from ..modeling.groups import Group
 from .chat import Renderer, Unrenderable
@@ -14,7 +14,7 @@ from .listing import Listing
 from .locations import list_files
 from .reading import Account, flaw, read_examples, words
 from .rows import Example, Notices
-from .tokenising import Remarks
+from .tokenising import Remarks, Tokeniser
 
 #: Valid inside a JSON string, but many programs would take them for the end of the line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -29,11 +29,16 @@ def shown_lines(
     limit: int | None = None,
     fields: bool = False,
     renderer: Renderer | None = None,
+    settings: Data | None = None,
 ) -> Iterator[str]:
-    """Yield a line of JSON for each row of a source. With `renderer`, each has its tokens too."""
+    """Yield a line of JSON for each row of a source.
+
+    With `renderer`, each has its tokens too. With `settings` as well, `notices` hears which rows do not fit them.
+    """
     listing = list_files(root, source)
     account, unusable = Account(), Account()
     remarks = Remarks()
+    tokeniser = Tokeniser(renderer, settings, unusable) if renderer and settings else None
     for note in listing.notes:
         notices.note(note)
     examples = _examples(listing, source, drop_bad_rows, account, notices)
@@ -47,6 +52,8 @@ def shown_lines(
             reason, where, row["tokens"] = "not_renderable", f"{where}: {error}", None
         if reason:
             unusable.drop(reason, where)
+        elif tokeniser:
+            list(tokeniser.records([(shown, where, example)]))  # counts what `prepare` would drop or cut
         shown += 1
         yield json.dumps(row, ensure_ascii=False, default=str).translate(_LINE_BREAKS)
     examples.close()  # a file that the limit cut short says now how it was read
@@ -57,6 +64,8 @@ def shown_lines(
     for line in unusable.drops():
         notices.warn(f"shown, but dropped before training: {line}.")
     remarks.tell(notices)
+    if tokeniser:
+        tokeniser.tell_of_cuts(notices, "shown whole, but ")
     if not shown:
         raise InputError(f"{source.path} holds no rows of {source.kind} data.")
     notices.note(f"{account.read:,} rows read, {shown:,} shown.")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..config.data import Data, Kind, Source
 from ..errors import InputError
 from .listing import DataFile, Listing, Unreachable
 from .locations import list_files, local_file, names_under
-from .splits import DATASET_DICT, is_data, split_of
+from .splits import DATASET_DICT, is_data, named_as_held_out
 
 KINDS: tuple[Kind, ...] = ("sft", "preference", "prompts", "pretrain")
 RAW = "data/raw"
@@ -38,13 +39,24 @@ def sources_of(root: Path, kind: Kind, settings: Data) -> list[tuple[Source, Lis
             listing = list_files(root, Source(kind=kind, path=path.relative_to(root).as_posix()))
             rest.files += [file for file in listing.files if file.path not in claimed]
             rest.notes += listing.notes
-    splits = {split_of(file.name.removeprefix(f"{RAW}/{kind}/")) for file in rest.files}
-    if "train" in splits and splits & {"test", "validation"}:
-        rest.notes.append(
-            f"{RAW}/{kind}: files named as a test or validation split are read like all others. To keep splits "
-            "apart, put them together in a folder of their own."
-        )
+    _hold_out_test_files(rest, sources, folder)
     return [*sources, (Source(kind=kind, path=f"{RAW}/{kind}"), rest)] if rest.files else sources
+
+
+def _hold_out_test_files(rest: Listing, sources: list[tuple[Source, Listing]], folder: Path) -> None:
+    """Mark as held out the files of `rest`, in a kind's `folder`, that are named as a test or validation split."""
+
+    def short_name(file: DataFile) -> str:
+        if file.path and file.path.is_relative_to(folder):
+            return file.path.relative_to(folder).as_posix()
+        return file.name.rpartition("/")[2]
+
+    named_in_settings = [file for _, listing in sources for file in listing.files]
+    held_out = named_as_held_out([short_name(file) for file in [*named_in_settings, *rest.files]])
+    rest.files = [replace(file, held_out=short_name(file) in held_out) for file in rest.files]
+    for file in rest.files:
+        if file.held_out:
+            rest.notes.append(f"{file.name} is held out, as it is named as a test or validation split.")
 
 
 def refresh_pins(root: Path, settings: Data) -> list[str]:

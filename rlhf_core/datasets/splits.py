@@ -7,8 +7,11 @@ from pathlib import PurePosixPath
 from ..config.data import Source
 from ..errors import InputError
 
-_SPLIT_WORD = re.compile(r"(?:^|[-_./ ])(train|training|validation|valid|val|dev|test|testing|eval)(?=[-_./ 0-9])")
-_SAME_SPLIT = {"training": "train", "valid": "validation", "val": "validation", "testing": "test"}
+_SPLIT_WORD = re.compile(
+    r"(?:^|[-_./ ])(train|training|validation|valid|val|dev|test|testing|eval|evaluation)(?=[-_./ 0-9])"
+)
+_SAME_SPLIT = {"training": "train", "valid": "validation", "val": "validation", "testing": "test", "evaluation": "test"}
+_SHARD_NUMBER = re.compile(r"[-_ ]?\d+(-of-\d+.*)?$")
 _SHARD = re.compile(r"(?:^|/)data/(\w+)-\d{5}-of-\d{5}")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini|_success|~\$.*|.*\.(dvc|md|py)"
@@ -29,6 +32,39 @@ def split_of(name: str) -> str | None:
         return shard[1]
     word = _SPLIT_WORD.search(name.lower())
     return _SAME_SPLIT.get(word[1], word[1]) if word else None
+
+
+def named_as_held_out(names: Sequence[str]) -> set[str]:
+    """Pick the files that their names set aside for testing or validation, from files that were put side by side.
+
+    Beside a file that is named for training, any word for such a split counts. Otherwise the word must be all that
+    the name has, or all that it adds to another's: `test.csv` and `chats_test.csv` beside `chats.csv`, but not
+    `unit_test_questions.csv`. Something is always left to train on.
+    """
+    splits = {name: _innermost_split(name) for name in names}
+    candidates = {name for name, split in splits.items() if split not in (None, "train")}
+    if "train" in splits.values():
+        return candidates
+    others = {_stem(name) for name in names if name not in candidates}
+    if not others:
+        return set()
+    return {name for name in candidates if _stem(name) == "" or _stem(name) in others or _is_in_split_folder(name)}
+
+
+def _innermost_split(name: str) -> str | None:
+    """The split that a file's own name gives, or else the nearest of its folders."""
+    splits = (split_of(part + "/") for part in reversed(PurePosixPath(name).parts))
+    return next(filter(None, splits), None)
+
+
+def _stem(name: str) -> str:
+    """A file's or folder's own name without its suffixes, its word for a split and its shard's number."""
+    bare = _SPLIT_WORD.sub("", PurePosixPath(name).name.lower().partition(".")[0] + ".")
+    return _SHARD_NUMBER.sub("", bare.rstrip(".")).strip("-_ ")
+
+
+def _is_in_split_folder(name: str) -> bool:
+    return any(split_of(folder + "/") and not _stem(folder) for folder in PurePosixPath(name).parts[:-1])
 
 
 def by_split(names: Sequence[str]) -> dict[str, list[str]]:

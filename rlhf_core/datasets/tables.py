@@ -25,6 +25,8 @@ Line = tuple[int, list[str]]
 HEADER_SEARCH = 20
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
+_END: Line = (0, [])
+_FIGURE = re.compile(r"[\W\d]+")
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum):?\s*", re.IGNORECASE)
 
 
@@ -67,21 +69,28 @@ def _rows(lines: Iterable[Line], unit: str, name: str, source: Source, notices: 
         if count > 1 and count_known([repeated], mapped_names(source.columns)):
             raise InputError(f"{name}: {count} columns are named {repeated!r}. Rename or remove all but one.")
     keys = [cell if cell and header.index(cell) == i else f"column {i + 1}" for i, cell in enumerate(header)]
-    cells: list[str] = []
-    for number, cells in itertools.chain(top, filled):
+    for (number, cells), following in itertools.pairwise(itertools.chain(top, filled, [_END])):
         place = f"{unit} {number}"
         if len(keys) > 1 and [cell.replace("\ufeff", "").strip() for cell in cells] == header:
             notices.note(f"{name}, {place}: the header again, which is not read as a row.")
         elif unit == "line" and cells == ["```"]:
             notices.note(f"{name}, {place}: the end of a Markdown fence, which is not read as a row.")
+        elif following is _END and len(keys) > 1 and _is_totals(cells):
+            notices.note(f"{name}, {place}: a row of totals, which is not read as a row.")
         elif unit == "line" and _filled(cells[len(keys) :]):
             problem = f"{len(cells)} cells under {len(keys)} column names. Text with the delimiter in it needs quotes"
             yield Row(place, BadRow(problem))
         else:
             values = dict(itertools.zip_longest(keys, cells[: len(keys)], fillvalue=None if unit == "line" else ""))
             yield Row(place, values, cells=True)
-    if len(keys) > 1 and _TOTAL.fullmatch(next((cell for cell in cells if cell.strip()), "")):
-        notices.warn(f"{name}, {unit} {number} looks like a row of totals, and is read as data. Remove it if it is.")
+
+
+def _is_totals(cells: list[str]) -> bool:
+    """Whether a row holds a word such as `Total`, and after it only figures."""
+    first, *rest = [cell for cell in cells if cell.strip()]
+    return bool(_TOTAL.fullmatch(first)) and all(
+        isinstance(cell, Unreadable) or _FIGURE.fullmatch(cell) for cell in rest
+    )
 
 
 def csv_rows(file: TextIO, name: str, tabs_expected: bool, source: Source, notices: Notices) -> Iterator[Row]:

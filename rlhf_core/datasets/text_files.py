@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import chardet
 
@@ -16,38 +16,35 @@ _MARKED = ["utf-8-sig", "utf-16", "utf-32"]
 _UNMARKED = ["ascii", "utf-8", "utf-16-le", "utf-16-be"]
 _LEGACY = [*(f"cp{n}" for n in (*range(1250, 1258), 874, 932, 949)), "gb18030", "big5hkscs", "euc_jis_2004"]
 SAMPLE_BYTES = 2**24
+_NAME_IT = "name the encoding: `encoding` in data.sources, --encoding on the command line"
 
 
 def detect_encoding(sample: bytes) -> tuple[str, bool]:
-    """Return the likeliest encoding, and whether it is more than a guess. Windows-1252 wins unless it is far behind."""
-    options: dict[str, Any] = {"include_encodings": [*_MARKED, *_UNMARKED, *_LEGACY], "compat_names": False}
-    guesses = chardet.detect_all(sample, ignore_threshold=True, max_bytes=len(sample) + 1, **options)
-    best, confidence = guesses[0]["encoding"], guesses[0]["confidence"]
-    if best not in _LEGACY:
-        return best if best and best != "ascii" else "utf-8", True
-    if any(guess["encoding"] == "cp1252" and 10 * guess["confidence"] > confidence for guess in guesses):
-        return "cp1252", True
-    return str(best), confidence > 0.15 and len(sample) > 100
+    """Return the encoding that chardet finds, and whether chardet trusts it. ASCII counts as UTF-8."""
+    candidates = [*_MARKED, *_UNMARKED, *_LEGACY]
+    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=candidates, compat_names=False)
+    codec = found["encoding"] or "ascii"
+    return codec.replace("ascii", "utf-8"), found["confidence"] > chardet.MINIMUM_THRESHOLD
 
 
 def open_text(path: Path, name: str, encoding: str | None, notices: Notices) -> TextIO:
     """Open a file, with every line ending read as `\\n`. All of it is known to decode before any row is used."""
     with path.open("rb") as file:
         sample = file.read(SAMPLE_BYTES) + file.readline(SAMPLE_BYTES)  # so that no character is cut in two
-    codec, is_sure = detect_encoding(sample)
+    codec, is_trusted = detect_encoding(sample)
     if encoding and codec not in _MARKED:
         codec = encoding
     elif codec in _LEGACY:
-        as_utf8 = sample.decode(errors="replace")
-        line = _first_undecodable_line(path, "utf-8")
-        if 2 * as_utf8.count("\ufffd") <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):
-            raise InputError(f"{name}, line {line}: not valid UTF-8, though other lines are. Mend or remove that line.")
-        if not is_sure:
+        where = f"{name}, line {_first_undecodable_line(path, 'utf-8')}"
+        if any(map(_is_utf8_beyond_ascii, sample.splitlines())):
+            raise InputError(f"{where}: not valid UTF-8, though other lines are. Mend that line, or {_NAME_IT}.")
+        # English with a few accents gives chardet little to go by. Windows-1252 is its own choice for such text.
+        if not is_trusted and codec != "cp1252":
             raise InputError(
-                f"{name}, line {line}: not UTF-8, and its encoding would be a guess ({codec}?). Save the file as "
-                "UTF-8, or name the encoding: `encoding` in data.sources, --encoding on the command line."
+                f"{where}: not UTF-8, and its encoding would be a guess ({codec}? cp1252?). Save the file as UTF-8, "
+                f"or {_NAME_IT}."
             )
-        notices.warn(f"{name} is not UTF-8 and is read as {codec}. If its text looks wrong, set `encoding`.")
+        notices.warn(f"{name} is not UTF-8 and is read as {codec}. If its text looks wrong, {_NAME_IT}.")
     if "\0" in (start := sample[:4096].decode(codec, errors="replace")):
         line = start.partition("\0")[0].count("\n") + 1
         raise InputError(f"{name}, line {line}: a NUL byte, so this is not a text file.")
@@ -61,6 +58,10 @@ def bounded_lines(file: TextIO, name: str) -> Iterator[str]:
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{name}, line {number}: {ROW_TOO_LONG}.")
         yield line
+
+
+def _is_utf8_beyond_ascii(line: bytes) -> bool:
+    return not line.isascii() and "\ufffd" not in line.decode(errors="replace")
 
 
 def _first_undecodable_line(path: Path, codec: str) -> int | None:

@@ -13,10 +13,10 @@ from ..modeling.groups import Group
 from .chat import RenderedRow, Renderer, Unrenderable
 from .encoding import BREAK
 from .prepared import Record
-from .reading import Account
+from .reading import Account, LengthsNeeded
 from .rows import Example, Notices
 from .sequences import Sequence as TextSequence
-from .truncation import document_pieces, fit
+from .truncation import TooLong, document_pieces, fit_demonstration, fit_prompt, fit_whole_answers
 
 #: An example with its number, and the file and line that it came from.
 Numbered = tuple[int, str, Example]
@@ -50,8 +50,16 @@ class Remarks:
 
 
 class Tokeniser:
-    def __init__(self, renderer: Renderer, settings: Data, account: Account) -> None:
-        self.renderer, self.settings, self.account = renderer, settings, account
+    """Turns examples into records, and counts in `account` those that give none.
+
+    With `rated`, a single answer carries a verdict, as the answers of a pair do, and so it is never cut.
+    """
+
+    def __init__(self, renderer: Renderer, settings: Data, account: Account, *, rated: bool = False) -> None:
+        self.renderer = renderer
+        self.settings = settings
+        self.account = account
+        self.rated = rated
         self.lengths = {"prompt": array("i"), "answer": array("i")}
         self.cut = {"prompt": 0, "answer": 0}
         self.tokens = 0
@@ -75,6 +83,16 @@ class Tokeniser:
                 summary[f"{part}_length"] = {"mean": mean, "median": median, "p95": p95, "max": longest}
         return summary
 
+    def tell_of_cuts(self, notices: Notices, prefix: str = "") -> None:
+        """Say how many rows lost earlier turns, or the end of their answer, to fit."""
+        if count := self.cut["prompt"]:
+            notices.note(f"{prefix}{count:,} rows lose their oldest turns to fit. No question is cut.")
+        if count := self.cut["answer"]:
+            notices.warn(
+                f"{prefix}{count:,} rows are longer than data.max_length ({self.settings.max_length}), and only "
+                "their start is trained on."
+            )
+
     def _documents(self, batch: Sequence[Numbered]) -> Iterator[tuple[int, Record]]:
         documents = self.renderer.documents([example.text or "" for _, _, example in batch])
         for (number, _, example), ids in zip(batch, documents, strict=True):
@@ -84,7 +102,7 @@ class Tokeniser:
                 yield number, Record(group, [], [], None, example.fields)
 
     def _conversations(self, batch: Sequence[Numbered]) -> Iterator[tuple[int, Record]]:
-        parts = []
+        rows = []
         for number, where, example in batch:
             try:
                 row = self.renderer.layout(example.prompt, example.answers, example.tools)
@@ -92,11 +110,40 @@ class Tokeniser:
                 self.account.drop("not_renderable", f"{where}: {error}")
                 continue
             self._count(row, where)
-            parts += [(number, where, example, sequences) for sequences in row.groups]
-        groups = self.renderer.encode([sequences for *_, sequences in parts])
-        for (number, where, example, sequences), whole in zip(parts, groups, strict=True):
-            if record := self._record(whole, _part_of(example, sequences), sequences, where):
+            rows.append((number, where, example, row.groups))
+        groups = iter(self.renderer.encode([sequences for *_, parts in rows for sequences in parts]))
+        for number, where, example, parts in rows:
+            encoded = [(next(groups), sequences) for sequences in parts]
+            for record in self._records_of_row(example, encoded, where):
                 yield number, record
+
+    def _records_of_row(
+        self, example: Example, parts: list[tuple[Group, list[TextSequence]]], where: str
+    ) -> list[Record]:
+        """Fit each of a row's groups to length. The row counts as dropped if none of them is left."""
+        records = []
+        needed = []
+        for whole, sequences in parts:
+            self.lengths["prompt"].append(len(whole.prompt))
+            self.lengths["answer"].extend(map(len, whole.answers))
+            if len(whole.answers) == 2 and whole.answers[0] == whole.answers[1]:
+                self.account.drop("identical_answers", where)
+                return []
+            try:
+                records.append(self._record(whole, _part_of(example, sequences), sequences))
+            except TooLong as problem:
+                needed.append(problem.needed)
+        if records:
+            self.cut["answer"] += len(needed)
+        else:
+            self._drop_as_too_long(example, max(needed), where)
+        return records
+
+    def _drop_as_too_long(self, example: Example, needed: int, where: str) -> None:
+        is_prompt = not example.answers
+        reason = "prompt_too_long" if is_prompt else "too_long"
+        self.account.drop(reason, f"{where}, with {needed} tokens")
+        self.account.needed.setdefault(reason, LengthsNeeded(self.settings, is_prompt)).lengths.append(needed)
 
     def _count(self, row: RenderedRow, where: str) -> None:
         sequences = [sequence for group in row.groups for sequence in group]
@@ -104,23 +151,19 @@ class Tokeniser:
         self.spell_control_tokens += any(BREAK in text for text in texts)
         self.remarks.add(row, where)
 
-    def _record(self, whole: Group, example: Example, sequences: list[TextSequence], where: str) -> Record | None:
-        """Cut a group to length. A pair whose answers are then the same is dropped."""
-        self.lengths["prompt"].append(len(whole.prompt))
-        self.lengths["answer"].extend(map(len, whole.answers))
+    def _record(self, whole: Group, example: Example, sequences: list[TextSequence]) -> Record:
+        """Fit a group to length. Raises `TooLong`."""
         # A prompt can lose its oldest turns only if it is the rendering of just those messages.
         is_rendered_prompt = all(sequence.start == len(example.prompt) for sequence in sequences)
         turns = example if is_rendered_prompt else Example()
-        group = fit(whole, turns, self.renderer, self.settings.max_length, self.settings.prompt_limit)
-        if len(group.answers) == 2 and group.answers[0] == group.answers[1]:
-            if whole.answers[0] == whole.answers[1]:
-                self.account.drop("identical_answers", where)
-            else:
-                self.account.drop("identical_once_cut", f"{where}: the answers differ only beyond data.max_length")
-            return None
-        if group is not whole:
-            self.cut["prompt"] += group.prompt != whole.prompt
-            self.cut["answer"] += group.answers != whole.answers
+        if not whole.answers:
+            group = fit_prompt(whole, turns, self.renderer, self.settings.prompt_limit)
+        elif self.rated or len(whole.answers) > 1:
+            group = fit_whole_answers(whole, turns, self.renderer, self.settings.max_length)
+        else:
+            group = fit_demonstration(whole, turns, self.renderer, self.settings.max_length)
+        self.cut["prompt"] += group.prompt != whole.prompt
+        self.cut["answer"] += group.answers != whole.answers
         return Record(group, example.prompt, example.answers, example.tools, example.fields)
 
 

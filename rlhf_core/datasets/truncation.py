@@ -1,31 +1,59 @@
-"""Truncates rows to `data.max_length`. The prompt is cut before the answer is."""
+"""Fits rows to `data.max_length`. Whole earlier turns may go, but a question is never cut."""
 
+import itertools
 from collections.abc import Iterator
 
 from ..modeling.groups import Group
-from .chat import Renderer, Unrenderable
+from .chat import Message, Renderer, Unrenderable
 from .rows import Example
 
-#: However long the answer, the prompt keeps this share of the length: an answer to nothing teaches nothing.
-PROMPT_FLOOR = 0.25
+#: An answer is cut only after a prompt that takes at most this share of the length, so no mere stump is trained.
+PROMPT_SHARE_OF_A_CUT_ROW = 0.25
 
 
-def fit(group: Group, example: Example, renderer: Renderer, max_length: int, prompt_limit: int) -> Group:
-    """Truncate `group`, or return it as is if it fits. A cut answer has no terminator, so it teaches no early stop."""
-    if not group.answers:
-        if len(group.prompt) <= prompt_limit:
-            return group
-        return Group(_shorter_prompt(group.prompt, example, renderer, prompt_limit), [])
-    if len(group.prompt) + max(map(len, group.answers)) <= max_length:
+class TooLong(Exception):
+    """A row does not fit, even without its earlier turns. `needed` is the limit under which it would."""
+
+    def __init__(self, needed: int) -> None:
+        super().__init__(needed)
+        self.needed = needed
+
+
+def fit_prompt(group: Group, example: Example, renderer: Renderer, limit: int) -> Group:
+    """Fit a prompt that is yet to be answered into `limit` tokens. Raises `TooLong`."""
+    prompt = _without_oldest_turns(group.prompt, example, renderer, limit)
+    if len(prompt) > limit:
+        raise TooLong(len(prompt))
+    return Group(prompt, [])
+
+
+def fit_whole_answers(group: Group, example: Example, renderer: Renderer, max_length: int) -> Group:
+    """Fit answers that were compared or rated. None is cut, as the verdict may rest on its end. Raises `TooLong`."""
+    longest = max(map(len, group.answers))
+    prompt = _without_oldest_turns(group.prompt, example, renderer, max_length - longest)
+    if len(prompt) + longest > max_length:
+        raise TooLong(len(prompt) + longest)
+    return Group(prompt, group.answers, group.trained)
+
+
+def fit_demonstration(group: Group, example: Example, renderer: Renderer, max_length: int) -> Group:
+    """Fit one answer that is to be imitated. Raises `TooLong`.
+
+    A conversation loses its last exchanges first, and then the oldest exchanges of its prompt. After a short prompt,
+    the answer may then lose its end. It has no terminator in that case, so it teaches no early stop.
+    """
+    (answer,) = group.answers
+    if len(group.prompt) + len(answer) <= max_length:
         return group
-    masks = group.trained or [[True] * len(answer) for answer in group.answers]
-    lengths = [_whole_turns(mask, max_length - len(group.prompt)) for mask in masks]
-    room = max(max_length - max(lengths), int(max_length * PROMPT_FLOOR))
-    prompt = _shorter_prompt(group.prompt, example, renderer, room)
-    lengths = [min(length, max_length - len(prompt)) for length in lengths]
-    masks = [mask[:length] for mask, length in zip(masks, lengths, strict=True)]
-    answers = [answer[:length] for answer, length in zip(group.answers, lengths, strict=True)]
-    return Group(prompt, answers, None if all(map(all, masks)) else masks)
+    mask = group.trained[0] if group.trained else [True] * len(answer)
+    length = _whole_turns(mask, max_length - len(group.prompt))
+    room = max(max_length - length, int(max_length * PROMPT_SHARE_OF_A_CUT_ROW))
+    prompt = _without_oldest_turns(group.prompt, example, renderer, room)
+    if len(prompt) > room:
+        raise TooLong(len(prompt) + length)
+    length = min(length, max_length - len(prompt))
+    mask = mask[:length]
+    return Group(prompt, [answer[:length]], None if all(mask) else [mask])
 
 
 def _whole_turns(mask: list[bool], room: int) -> int:
@@ -34,21 +62,38 @@ def _whole_turns(mask: list[bool], room: int) -> int:
     return max((end for end in ends if end <= room), default=ends[0])
 
 
-def _shorter_prompt(ids: list[int], example: Example, renderer: Renderer, room: int) -> list[int]:
-    """Cut a prompt to `room` tokens: first the oldest exchanges, then the middle, as the ends hold task and cue."""
-    system = [message for message in example.prompt[:1] if message["role"] == "system"]
-    user_turns = [index for index, message in enumerate(example.prompt) if message["role"] == "user"]
-    for start in user_turns[1:]:
-        if len(ids) <= room:
-            break
+def _without_oldest_turns(ids: list[int], example: Example, renderer: Renderer, room: int) -> list[int]:
+    """Drop a prompt's oldest exchanges until it fits `room`. The system prompt and the last exchange always stay."""
+    if len(ids) <= room:
+        return ids
+    system = list(itertools.takewhile(lambda message: message["role"] == "system", example.prompt))
+    for start in _later_questions(example.prompt):
         try:
             ids = renderer.prompt_ids(system + example.prompt[start:], example.tools)
         except Unrenderable:
             break
-    if len(ids) <= room:
-        return ids
-    head = room // 2
-    return ids[:head] + ids[head - room :]
+        if len(ids) <= room:
+            break
+    return ids
+
+
+def _later_questions(messages: list[Message]) -> Iterator[int]:
+    """Yield the index at which each question after the first begins.
+
+    Several messages of the user in a row are one question. A message that follows a tool call is that call's result.
+    """
+    was_asked = False
+    was_answered = False
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            if was_asked and was_answered:
+                yield index
+            was_asked = True
+            was_answered = False
+        elif message["role"] == "assistant":
+            was_answered = not message.get("tool_calls")
+        elif message["role"] == "tool":
+            was_answered = True
 
 
 def document_pieces(ids: list[int], bos: list[int], max_length: int) -> Iterator[Group]:

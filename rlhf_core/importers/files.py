@@ -9,6 +9,7 @@ from ..config.yaml_files import PARSE_ERRORS
 from ..config.yaml_limits import LimitError, limited_yaml
 from ..datasets.text_files import detect_encoding
 from ..errors import InputError
+from .other_files import WHAT_IS_READ
 
 MAX_BYTES = 1 << 20
 
@@ -21,7 +22,7 @@ def decode(raw: bytes, name: str) -> str:
         raise InputError(f"{name} is larger than {MAX_BYTES >> 20} MiB, which no launch script is.")
     text = raw.decode(detect_encoding(raw)[0], errors="replace")
     if "\0" in text:
-        raise InputError(f"{name} is not a text file.")
+        raise InputError(f"{name} is not a text file. {WHAT_IS_READ}.")
     return text
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..errors import InputError
 from .credentials import names_a_secret
+from .other_files import WHAT_IS_READ
 from .shell_syntax import (
     ASSIGNMENT,
     Block,
@@ -257,5 +258,9 @@ class _Reader:
 
 def read_script(text: str) -> Script:
     reader = _Reader()
-    reader.follow(parse(text))
+    try:
+        nodes = parse(text)
+    except ShellSyntaxError as error:
+        raise ShellSyntaxError(f"{error} It was read as a shell script. {WHAT_IS_READ}.") from None
+    reader.follow(nodes)
     return reader.script

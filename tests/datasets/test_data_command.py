@@ -62,3 +62,14 @@ def test_a_workspace_gives_the_mapping_the_model_and_the_pins(tmp_path, monkeypa
     assert [run["text"] for run in runs if run["trained"]] == [f"b{TURN_END}", f"d{TURN_END}"]
     assert CliRunner().invoke(app, ["pin"]).stdout == "own/*.jsonl is new (sft data).\n"
     assert CliRunner().invoke(app, ["pin"]).stdout == "No source has changed.\n"
+
+
+def test_tokens_come_with_word_of_the_rows_that_are_too_long(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    write(tmp_path / "a.jsonl", [{"prompt": "short"}, {"prompt": "x" * 40}])
+    write_settings(tmp_path, build_settings({"model.name": "model", "data.max_length": 64}))
+    result = CliRunner().invoke(app, ["show", "a.jsonl", "--kind=prompts", "--tokens"])
+    assert len(result.stdout.splitlines()) == 2
+    assert "dropped before training: 1 prompt too long (first: a.jsonl, line 2" in result.stderr
+    assert "Raise data.max_prompt_length from 32 to 40" in result.stderr

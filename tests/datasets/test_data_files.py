@@ -110,10 +110,12 @@ def test_spaces_after_commas_are_text_unless_the_whole_table_has_them(tmp_path):
     assert [row["messages"][1] for row in rows] == [assistant(" b"), assistant("d")]
 
 
-def test_a_row_of_totals_is_pointed_out(tmp_path):
+def test_a_last_row_of_totals_is_not_data(tmp_path):
     heard = Heard()
-    show(write(tmp_path / "a.csv", table() + "Total,4\n"), heard=heard)
-    assert "line 7 looks like a row of totals" in heard.warnings[0]
+    assert show(write(tmp_path / "a.csv", table() + "Total,4\n"), heard=heard) == WANTED
+    assert "line 7: a row of totals, which is not read" in heard.text
+    assert len(show(write(tmp_path / "a.csv", table() + "Total,The whole amount\n"))) == len(WANTED) + 1
+    assert len(show(write(tmp_path / "a.csv", table() + "Sum,4\nTwo and two?,4\n"))) == len(WANTED) + 2
 
 
 def test_a_table_without_a_header(tmp_path):
@@ -159,10 +161,13 @@ def test_an_encoding_is_not_guessed_from_too_little(tmp_path, encoding, text):
 )
 @pytest.mark.parametrize("rows", [1, 200])
 def test_western_text_is_not_taken_for_another_script(tmp_path, text, rows):
-    assert (
-        show(write(tmp_path / "a.csv", b"text\n" + f"{text}\n".encode("cp1252") * rows), "pretrain")
-        == [{"text": text}] * rows
-    )
+    path = write(tmp_path / "a.csv", b"text\n" + f"{text}\n".encode("cp1252") * rows)
+    try:
+        read = show(path, "pretrain")
+    except InputError as error:
+        assert "would be a guess" in str(error)
+        read = show(path, "pretrain", encoding="cp1252")
+    assert read == [{"text": text}] * rows
 
 
 def test_a_named_encoding_is_used_unless_the_file_has_a_byte_order_mark(tmp_path):

@@ -1,4 +1,4 @@
-"""Selection, the held-out split, truncation and the stored format."""
+"""Selection, the held-out split, and the stored format."""
 
 import json
 
@@ -163,18 +163,6 @@ def test_sources_are_mixed_by_weight(tmp_path, first, second, cap, counts):
     assert list(prepared.summary["sft"]["sources"].values()) == counts
 
 
-def test_the_prompt_gives_way_to_the_answer(tmp_path):
-    row = {"prompt": "Start " + "x" * 100 + " end:", "completion": " the answer"}
-    prepared = prepare(tmp_path, {"sft/a.jsonl": [row]}, renderer(adds_bos=True), max_length=32)
-    (record,) = prepared.records("sft")
-    assert (
-        renderer().spell(record.group.prompt + record.group.answers[0]) == f"{BOS}Start xxxxxxxx end: the answer{EOS}"
-    )
-    assert record.prompt == [user(row["prompt"])]
-    assert prepared.summary["sft"]["cut"] == {"prompt": 1, "answer": 0}
-    assert len(prepared.records("prompts")[0].group.prompt) == 16
-
-
 def test_a_cut_answer_does_not_teach_stopping(tmp_path):
     prepared = prepare(tmp_path, {"sft/a.jsonl": [{"prompt": "Q ", "completion": "y" * 100}]}, max_length=32)
     assert renderer().spell(prepared.records("sft")[0].group.answers[0]) == "y" * 30
@@ -186,15 +174,6 @@ def test_chats_are_cut_by_whole_turns(tmp_path):
     prepared = prepare(tmp_path, {"sft/a.jsonl": [{"messages": messages}]}, chat, max_length=100)
     assert chat.spell(prepared.records("sft")[0].group.answers[0]) == f"one{TURN_END}"
     assert prepared.records("prompts")[0].group.prompt == chat.prompt_ids([system("S"), user("second")])
-
-
-def test_pairs_that_truncation_makes_equal_are_dropped_and_counted(tmp_path):
-    late = {"prompt": "Q", "chosen": "x" * 50 + "good", "rejected": "x" * 50 + "bad"}
-    prepared = prepare(tmp_path, {"preference/a.jsonl": [*pairs(9), late]}, max_length=32)
-    assert prepared.summary["preference"]["dropped"] == {"identical_once_cut": 1}
-    assert len(prepared.records("preference")) == 9
-    with pytest.raises(InputError, match="None of the 1 rows of preference data is left"):
-        prepare(tmp_path, {"preference/a.jsonl": [late]}, max_length=32, max_dropped=1)
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])

@@ -4,14 +4,16 @@ import contextlib
 import itertools
 
 import pytest
-from data_kit import CONTAINERS, Heard, assistant, prepare, renderer, show, system, user, write
+from data_kit import CONTAINERS, Heard, assistant, renderer, show, system, user, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf_core.config.data import Source
+from rlhf_core.config.data import Data, Source
 from rlhf_core.datasets.locations import local_file
 from rlhf_core.datasets.reading import Account, read_examples
+from rlhf_core.datasets.rows import Example
 from rlhf_core.datasets.selection import quotas
+from rlhf_core.datasets.tokenising import Tokeniser
 from rlhf_core.errors import InputError
 
 AWKWARD = ["007", "NA", "None", "1.50", "null", " lead", "trail ", 'a,"b";c\td', "two\n\nlines", "=1+1", "[1]", "é中😀"]
@@ -110,14 +112,20 @@ def test_a_pair_gives_the_same_tokens_in_every_shape_and_container(folder, rule,
 
 
 @seeded(40)
-@given(histories, texts, texts, st.integers(8, 150))
-def test_a_cut_row_fits_and_trains_on_the_start_of_its_answers(folder, history, question, answer, max_length):
+@given(histories, texts, texts, st.integers(8, 250))
+def test_a_cut_row_fits_and_trains_on_the_start_of_its_answers(history, question, answer, max_length):
     chat, messages = renderer(chat=True), turns([*history, (question, answer)])
-    prepared = prepare(folder / "cut", {"sft/a.jsonl": [{"messages": messages}]}, chat, max_length=max_length)
-    group, whole = prepared.records("sft")[0].group, chat.group(messages[:1], [messages[1:]])
+    account = Account()
+    examples = [(0, "a", Example(messages[:1], [messages[1:]]))]
+    records = [record for _, record in Tokeniser(chat, Data(max_length=max_length), account).records(examples)]
+    whole = chat.group(messages[:1], [messages[1:]])
+    if not records:
+        assert account.dropped == {"too_long": 1} and whole.tokens > max_length
+        return
+    group = records[0].group
     assert len(group.prompt) >= 1 and group.tokens <= max_length and group.trained_tokens >= 1
     assert group.answers[0] == whole.answers[0][: len(group.answers[0])]
-    assert group.prompt[-1] == whole.prompt[-1]
+    assert group.prompt == whole.prompt
     assert group.trained is None or (
         group.trained[0][-1] and group.trained[0] == whole.trained[0][: len(group.answers[0])]
     )

@@ -128,10 +128,13 @@ def test_thumbs_are_not_pairs_and_only_good_answers_are_imitated(read):
     assert "1 thumbs down" in heard.text
 
 
-def test_a_thumb_written_as_a_number_is_pointed_out_or_mapped(read):
-    rows, heard = [{"messages": [Q, A], "label": 1}, {"messages": [Q, B], "label": 0}], Heard()
-    assert len(read("sft", *rows, heard=heard)) == 2
-    assert "1 rows have the label 0" in heard.warnings[0]
+def test_a_thumb_written_as_a_number_needs_a_mapping(read):
+    rows = [{"messages": [Q, A], "label": 1}, {"messages": [Q, B], "label": 0}]
+    with pytest.raises(InputError, match="whether the label 0 marks a bad answer would be a guess"):
+        read("sft", *rows)
+    assert len(read("sft", *rows, columns={"messages": "messages"})) == 2
+    for bad in ({"kto_tag": 0}, {"label": "Thumbs down"}):
+        assert read("sft", rows[0], {"messages": [Q, B], **bad}) == [{"messages": [Q, A]}]
     assert read("sft", *rows, columns={"first_wins": 1, "second_wins": 0}) == [{"messages": [Q, A]}]
 
 

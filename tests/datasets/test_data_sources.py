@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,10 +12,12 @@ import pytest
 from data_kit import demonstrations, prepare, show, write
 from huggingface_hub import constants
 
-from rlhf_core.config.data import Data
+from rlhf_core.config.data import Data, Source
+from rlhf_core.datasets.locations import list_files
 from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.errors import InputError
 
+REVISIONS = ("v1", "refs/pr/1", "refs/convert/parquet", "feature/x")
 PIN = "data/raw/sft/.sources.json"
 
 
@@ -110,7 +113,7 @@ class Hub(BaseHTTPRequestHandler):
         name = path.removeprefix(f"/datasets/org/chats/resolve/{commit}/")
         if self.server.down:
             self.reply(503, b"")
-        elif path in ("/api/datasets/org/chats", "/api/datasets/org/chats/revision/v1"):
+        elif path.removeprefix("/api/datasets/org/chats") in ("", *(f"/revision/{name}" for name in REVISIONS)):
             siblings = [{"rfilename": name, "size": len(files[name]), "blobId": blobs[name]} for name in files]
             info = {"id": "org/chats", "sha": commit, "siblings": siblings, "cardData": self.server.card}
             self.reply(200, json.dumps(info).encode())
@@ -206,3 +209,55 @@ def test_a_pin_outlasts_an_outage(tmp_path, hub):
     assert (tmp_path / PIN).read_bytes() == pinned
     with pytest.raises(InputError, match="Cannot read hf://datasets/org/chats"):
         refresh_pins(tmp_path / "new", settings)
+
+
+TREE = [
+    *("top.jsonl", "data/a.jsonl", "data/b1.jsonl", "data/config.json", "data/.hidden.jsonl", "data/test/a.jsonl"),
+    *("data/test/deep/c.jsonl", "data/__old__/d.jsonl", "more/data/e.jsonl"),
+]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("data/*.jsonl", "data/*", "*.jsonl", "*/*.jsonl", "**", "data/**", "**/a.jsonl", "data/**/*.jsonl"),
+        *("./data/?.jsonl", "data/[ab]*", "data/[!a]*", "data/*/*", "data/__old__/*", "data/config.json"),
+    ],
+)
+def test_patterns_match_as_in_datasets(tmp_path, hub, pattern):
+    data_files = pytest.importorskip("datasets.data_files")
+    for name in TREE:
+        hub.put(name, demonstrations(1))
+    folder = str(tmp_path / "hub")
+    wanted = sorted(os.path.relpath(path, folder) for path in data_files.resolve_pattern(pattern, folder))
+    hub.card = {"configs": [{"config_name": "default", "data_files": [{"split": "train", "path": pattern}]}]}
+    for address in ("hf://datasets/org/chats", f"hf://datasets/org/chats/{pattern}"):
+        files = list_files(tmp_path, Source(kind="sft", path=address)).files
+        assert [file.name.removeprefix("hf://datasets/org/chats/") for file in files] == wanted
+
+
+@pytest.mark.parametrize(("pattern", "message"), [("gone/*", "for the split 'train'"), ("**.jsonl", "the pattern")])
+def test_a_test_split_never_stands_in_for_a_cards_missing_train_files(hub, pattern, message):
+    hub.put("test/a.jsonl", demonstrations(1))
+    hub.card = {"configs": [{"config_name": "default", "data_files": {"train": pattern, "test": "test/*"}}]}
+    with pytest.raises(InputError, match=message):
+        show("hf://datasets/org/chats")
+
+
+@pytest.mark.parametrize("rest", ["refs/pr/1", "refs/pr/1/data/", "refs%2Fpr%2F1/data/*.jsonl", "feature%2Fx"])
+def test_a_revision_may_hold_slashes(hub, rest):
+    hub.put("data/a.jsonl", demonstrations(2))
+    assert len(show(f"hf://datasets/org/chats@{rest}")) == 2
+
+
+def test_the_hubs_parquet_branch_has_a_folder_for_each_subset_and_split(hub):
+    address = "hf://datasets/org/chats@refs/convert/parquet"
+    hub.card = {"configs": [{"config_name": "en", "data_files": "on-main/*"}]}
+    hub.put("en/partial-train/0000.parquet", demonstrations(2))
+    hub.put("en/unseen/0000.parquet", demonstrations(3))
+    assert len(show(address)) == len(show(f"{address}/en")) == 2
+    assert len(show(address, split="unseen")) == len(show(f"{address}/en/unseen")) == 3
+    hub.put("de/train/0000.parquet", demonstrations(4))
+    assert len(show(address, subset="de")) == 4
+    with pytest.raises(InputError, match="has the subsets de, en"):
+        show(address)

@@ -161,7 +161,7 @@ def test_bad_input_names_its_cause_and_writes_nothing(run, content, cause):
 
 @pytest.mark.parametrize("name", ["absent.sh", "."])
 def test_a_path_that_is_no_file(run, name):
-    with pytest.raises(InputError, match="cannot be read"):
+    with pytest.raises(InputError, match=r"cannot be read|is a folder"):
         import_script(Path(name))
 
 
@@ -179,3 +179,37 @@ def test_any_text_gives_settings_or_a_refusal(start, pieces, gap):
         assert translate(start + gap.join(pieces)).changes["model.name"]
     except InputError as refusal:
         assert str(refusal)
+
+
+PYTHON = "from trl import GRPOTrainer\n\nfor seed in range(3):\n    GRPOTrainer(model='m').train()\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("grpo.py", PYTHON, "is a Python script, not a launch script.*rlhf init"),
+        ("broken.PY", "print 'a'", "is a Python script"),
+        ("train", PYTHON, "is a Python script"),
+        ("train", "#!/usr/bin/env python3\nprint 'a'", "is a Python script"),
+        ("grpo.ipynb", "{}", "is a notebook"),
+        ("grpo.json", '{"cells": [], "nbformat": 4}', "is a notebook"),
+        ("rows.csv", "prompt\nIt's", "is a data file.*rlhf data show"),
+        ("rows.json", '[{"prompt": "a"}]', "is a data file"),
+        ("rl.toml", "[model]", "settings file of another program.*rlhf init"),
+        ("notes.txt", "It's a note", "as a shell script.*`rlhf import` reads"),
+        ("blob", "\0\1\2\0\0\3\0", "not a text file.*`rlhf import` reads"),
+    ],
+)
+def test_a_file_of_another_kind_is_refused_by_its_name(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.chdir(tmp_path)
+    Path(name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        import_script(Path(name))
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_folder_and_a_url_are_not_imported(tmp_path):
+    with pytest.raises(InputError, match="is a folder"):
+        import_script(tmp_path)
+    with pytest.raises(InputError, match="Download it"):
+        import_script(Path("https://example.invalid/train.sh"))
