@@ -46,8 +46,8 @@ def open_text(path: Path, name: str, encoding: str | None, notices: Notices) -> 
             )
         notices.warn(f"{name} is not UTF-8 and is read as {codec}. If its text looks wrong, {_NAME_IT}.")
     if "\0" in (start := sample[:4096].decode(codec, errors="replace")):
-        line = start.partition("\0")[0].count("\n") + 1
-        raise InputError(f"{name}, line {line}: a NUL byte, so this is not a text file.")
+        number = start.partition("\0")[0].count("\n") + 1
+        raise InputError(f"{name}, line {number}: a NUL byte, so this is not a text file.")
     if line := _first_undecodable_line(path, codec):
         raise InputError(f"{name}, line {line}: not valid {codec.removesuffix('-sig')}. Save the file as UTF-8.")
     return path.open(encoding=codec)
