@@ -12,7 +12,7 @@ TOLERANCE = 1e-3
 
 def losses(bench: Bench) -> None:
     short = {job: {"max_steps": STEPS, "batch_size": 2, "learning_rate": 3e-6} for job in JOBS}
-    root = bench.workspace("losses", short, {"precision": "fp32", "data.max_length": 160})
+    root = bench.workspace("losses", short, {"precision": "fp32", "data.max_length": 256})
     choice = {"precision": "fp32", "micro_batch": 1, "pad_to_multiple_of": None}
     rows, gaps = [], []
     for job in JOBS:

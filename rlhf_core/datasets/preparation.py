@@ -91,7 +91,9 @@ def prepare_data(root: Path, out: Path, settings: Data, renderer: Renderer, prog
             sources = [
                 (source.model_copy(update={"kind": kind}), Listing(found.files)) for source, found in own[stand_in]
             ]
-            done[kind] = _tokenise_kind(kind, sources, out / kind, settings, renderer, progress)
+            # Only a stage that samples needs such prompts, and that one refuses them if too many are dropped.
+            is_optional = kind == "prompts"
+            done[kind] = _tokenise_kind(kind, sources, out / kind, settings, renderer, progress, is_optional)
             done[kind].taken_from = stand_in
     _keep_kinds_apart(done, settings, progress)
     summary = {}
@@ -103,7 +105,13 @@ def prepare_data(root: Path, out: Path, settings: Data, renderer: Renderer, prog
 
 
 def _tokenise_kind(
-    kind: Kind, sources: Sources, folder: Path, settings: Data, renderer: Renderer, progress: Progress
+    kind: Kind,
+    sources: Sources,
+    folder: Path,
+    settings: Data,
+    renderer: Renderer,
+    progress: Progress,
+    is_optional: bool = False,
 ) -> _Tokenised:
     """Write one kind's rows to `folder`, and decide which of them it holds out."""
     account = Account()
@@ -118,8 +126,9 @@ def _tokenise_kind(
         write_rows(folder, _records(kind, spool, selected, tokeniser, kept, progress))
     # What tokenising drops is known only for the selected rows, and is taken to hold for the others.
     usable *= 1 - (account.dropped.total() - unusable) / max(int(selected.sum()), 1)
-    account.require_few_drops(kind, 1 - usable, settings)
-    if account.read and not kept:
+    if not is_optional:
+        account.require_few_drops(kind, 1 - usable, settings)
+    if account.read and not kept and not is_optional:
         reasons = [*account.drops(), *(f"{count:,} {words(why)}" for why, count in account.left_out.items())]
         raise InputError(f"None of the {account.read:,} rows of {kind} data is left: {'; '.join(reasons)}.")
     numbers = np.asarray(kept)

@@ -16,7 +16,7 @@ from .prepared import Record
 from .reading import Account, LengthsNeeded
 from .rows import Example, Notices
 from .sequences import Sequence as TextSequence
-from .truncation import TooLong, document_pieces, fit_demonstration, fit_prompt, fit_whole_answers
+from .truncation import TooLong, document_pieces, fit_answers, fit_prompt
 
 #: An example with its number, and the file and line that it came from.
 Numbered = tuple[int, str, Example]
@@ -50,16 +50,12 @@ class Remarks:
 
 
 class Tokeniser:
-    """Turns examples into records, and counts in `account` those that give none.
+    """Turns examples into records, and counts in `account` those that give none."""
 
-    With `rated`, a single answer carries a verdict, as the answers of a pair do, and so it is never cut.
-    """
-
-    def __init__(self, renderer: Renderer, settings: Data, account: Account, *, rated: bool = False) -> None:
+    def __init__(self, renderer: Renderer, settings: Data, account: Account) -> None:
         self.renderer = renderer
         self.settings = settings
         self.account = account
-        self.rated = rated
         self.lengths = {"prompt": array("i"), "answer": array("i")}
         self.cut = {"prompt": 0, "answer": 0}
         self.tokens = 0
@@ -158,10 +154,10 @@ class Tokeniser:
         turns = example if is_rendered_prompt else Example()
         if not whole.answers:
             group = fit_prompt(whole, turns, self.renderer, self.settings.prompt_limit)
-        elif self.rated or len(whole.answers) > 1:
-            group = fit_whole_answers(whole, turns, self.renderer, self.settings.max_length)
         else:
-            group = fit_demonstration(whole, turns, self.renderer, self.settings.max_length)
+            group = fit_answers(whole, turns, self.renderer, self.settings.max_length)
+        if len(group.answers) == 2 and group.answers[0] == group.answers[1]:  # they differ only in what was cut
+            raise TooLong(len(group.prompt) + max(map(len, whole.answers)))
         self.cut["prompt"] += group.prompt != whole.prompt
         self.cut["answer"] += group.answers != whole.answers
         return Record(group, example.prompt, example.answers, example.tools, example.fields)

@@ -27,33 +27,24 @@ def fit_prompt(group: Group, example: Example, renderer: Renderer, limit: int) -
     return Group(prompt, [])
 
 
-def fit_whole_answers(group: Group, example: Example, renderer: Renderer, max_length: int) -> Group:
-    """Fit answers that were compared or rated. None is cut, as the verdict may rest on its end. Raises `TooLong`."""
-    longest = max(map(len, group.answers))
-    prompt = _without_oldest_turns(group.prompt, example, renderer, max_length - longest)
-    if len(prompt) + longest > max_length:
-        raise TooLong(len(prompt) + longest)
-    return Group(prompt, group.answers, group.trained)
-
-
-def fit_demonstration(group: Group, example: Example, renderer: Renderer, max_length: int) -> Group:
-    """Fit one answer that is to be imitated. Raises `TooLong`.
+def fit_answers(group: Group, example: Example, renderer: Renderer, max_length: int) -> Group:
+    """Fit a prompt with its answer, or with a pair of them. Raises `TooLong`.
 
     A conversation loses its last exchanges first, and then the oldest exchanges of its prompt. After a short prompt,
-    the answer may then lose its end. It has no terminator in that case, so it teaches no early stop.
+    an answer may then lose its end. It has no terminator in that case, so it teaches no early stop.
     """
-    (answer,) = group.answers
-    if len(group.prompt) + len(answer) <= max_length:
+    if len(group.prompt) + max(map(len, group.answers)) <= max_length:
         return group
-    mask = group.trained[0] if group.trained else [True] * len(answer)
-    length = _whole_turns(mask, max_length - len(group.prompt))
-    room = max(max_length - length, int(max_length * PROMPT_SHARE_OF_A_CUT_ROW))
+    masks = group.trained or [[True] * len(answer) for answer in group.answers]
+    lengths = [_whole_turns(mask, max_length - len(group.prompt)) for mask in masks]
+    room = max(max_length - max(lengths), int(max_length * PROMPT_SHARE_OF_A_CUT_ROW))
     prompt = _without_oldest_turns(group.prompt, example, renderer, room)
     if len(prompt) > room:
-        raise TooLong(len(prompt) + length)
-    length = min(length, max_length - len(prompt))
-    mask = mask[:length]
-    return Group(prompt, [answer[:length]], None if all(mask) else [mask])
+        raise TooLong(len(prompt) + max(lengths))
+    lengths = [min(length, max_length - len(prompt)) for length in lengths]
+    masks = [mask[:length] for mask, length in zip(masks, lengths, strict=True)]
+    answers = [answer[:length] for answer, length in zip(group.answers, lengths, strict=True)]
+    return Group(prompt, answers, None if all(map(all, masks)) else masks)
 
 
 def _whole_turns(mask: list[bool], room: int) -> int:

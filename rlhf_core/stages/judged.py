@@ -68,12 +68,13 @@ def judged_rows(context: Context, pin: str, renderer: Renderer) -> Judged:
 
     folder = context.folder(f".judged/{pin}")
     write_rows(folder, records() if ids else ())
+    dropped = account.dropped.total()
+    account.require_few_drops("judged", dropped / max(1, dropped + len(is_held_out)), settings)
     held_out = np.array(is_held_out, dtype=bool)
     write_splits(folder, np.flatnonzero(~held_out), np.flatnonzero(held_out))
     for line in account.drops():
         context.report.warn(f"judgements: dropped {line}.")
-    if cut := sum(tokeniser.cut.values()):
-        context.report.note(f"judgements: {cut:,} prompts or answers were cut to fit data.max_length.")
+    tokeniser.tell_of_cuts(context.report, "judgements: ")
     return Judged(PreparedSplit(folder, "train"), PreparedSplit(folder, "held_out"), sum(is_good))
 
 

@@ -12,6 +12,7 @@ from ..datasets.chat import Renderer, load_tokenizer
 from ..errors import InputError, RunError
 from ..models.building import model_class
 from ..models.files import ModelSource, find_model, load_config, local_path
+from ..planner.workload import prepared_summary
 from ..rewards.external import Episode, open_reward
 from ..rewards.heads import has_score_head, inspect_reward_model
 from ..rewards.sources import kind_of
@@ -107,6 +108,21 @@ def check_lengths(root: Path, params: Params, stages: Collection[StageDef], warn
             )
 
 
+def _require_enough_stand_ins(root: Path, params: Params, stage: str) -> None:
+    """Apply `data.max_dropped` to prompts that were taken from other data, once a stage needs them."""
+    prompts = prepared_summary(root).get("prompts", {})
+    too_long = prompts.get("dropped", {}).get("prompt_too_long", 0)
+    if "taken_from" not in prompts or not too_long:
+        return
+    share = too_long / (too_long + prompts["train"] + prompts["held_out"])
+    if share > params.data.max_dropped:
+        raise InputError(
+            f"{stage} takes its prompts from the {prompts['taken_from']} data. {share:.0%} of them are too long, and "
+            f"data.max_dropped allows {params.data.max_dropped:.0%}. Raise data.max_prompt_length from "
+            f"{params.data.prompt_limit} to {prompts['prompt_length']['max']} to keep them all."
+        )
+
+
 def check_data(root: Path, params: Params, stage: StageDef, stages: Collection[StageDef]) -> None:
     """Check, before `stage` runs, that the prepared data serves all of `stages`."""
     this_round = load_round(root)
@@ -115,6 +131,8 @@ def check_data(root: Path, params: Params, stage: StageDef, stages: Collection[S
     for later in stages:
         if later.name == "rollout" and later.data(params)["prompts"] and not params.has_reward:
             raise InputError(f"rollout: {NOTHING_RANKS}, or run only RL with `rlhf run evaluate_ppo`.")
+        if later.data(params).get("prompts"):
+            _require_enough_stand_ins(root, params, later.name)
         for kind, is_needed in later.data(params).items():
             if is_needed and not (JUDGED_PAIRS in later.deps and read_pin(root, JUDGED_PAIRS)):
                 open_data(root, kind, later.name)

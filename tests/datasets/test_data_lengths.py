@@ -17,8 +17,8 @@ LONG = {"prompt": "Start " + "x" * 100 + " end:", "chosen": " yes", "rejected": 
 CALL = {"type": "function", "function": {"name": "look", "arguments": {}}}
 
 
-def fitted(example, rated=False, **data):
-    tokeniser = Tokeniser(renderer(chat=True), Data(**data), Account(), rated=rated)
+def fitted(example, **data):
+    tokeniser = Tokeniser(renderer(chat=True), Data(**data), Account())
     return [record.group for _, record in tokeniser.records([(0, "a row", example)])]
 
 
@@ -46,15 +46,18 @@ def test_the_error_names_the_least_limit_that_keeps_every_row(tmp_path, kind, se
         assert len(prepared.records(kind)) == kept
 
 
-def test_a_judged_answer_is_never_cut(tmp_path):
-    late = {"prompt": "Q", "chosen": "a" * 50 + "good", "rejected": "b" * 50 + "bad"}
+def test_a_pair_whose_answers_differ_only_past_the_limit_is_dropped(tmp_path):
+    late = {"prompt": "Q", "chosen": "a" * 50 + "good", "rejected": "a" * 50 + "bad"}
     prepared = prepare(tmp_path, {"preference/a.jsonl": [*pairs(9), late]}, max_length=32)
     assert prepared.summary["preference"]["dropped"] == {"too_long": 1}
     with pytest.raises(InputError, match="None of the 1 rows of preference data is left"):
         prepare(tmp_path, {"preference/a.jsonl": [late]}, max_length=32, max_dropped=1)
-    example = Example([user("Q")], [[assistant("a" * 300)]])
-    assert len(fitted(example, max_length=200)) == 1
-    assert fitted(example, rated=True, max_length=200) == []
+
+
+def test_long_prompts_that_only_stand_in_do_not_stop_supervised_training(tmp_path):
+    rows = [{"prompt": f"{n} " + "x" * 20, "completion": " y"} for n in range(10)]
+    summary = prepare(tmp_path, {"sft/a.jsonl": rows}, max_length=32).summary
+    assert not summary["sft"]["dropped"] and summary["prompts"]["dropped"] == {"prompt_too_long": 10}
 
 
 def test_a_cut_demonstration_is_warned_of(tmp_path):
