@@ -5,106 +5,117 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+from .announcements import LONGEST_ANSWER
 from .equivalence import same_value
-from .final_answer import EXPRESSION, NUMBER, marked, unmarked
+from .final_answer import Kind, final_answer, reference_answer
+from .notation import SCALES, Quantity, bare, choice_of, exact_value, in_digits, plain, quantity_of, unwrapped
+from .thoughts import opens_thought, without_thoughts
 
-#: What changes no value: dollar signs, bold, thin spaces, LaTeX's delimiters, and separators of thousands.
-_DECORATION = re.compile(r"\\?\$|\*\*(?![\d(])|^\*\*|(?<!\\)\\[!,()\[\]]|(?<=\d)(?:\{,\}|\\? )(?=\d{3}\b)")
-#: A unit after a value, such as `\text{ square feet}`, ` cm^2` or `kg`.
-_UNIT = re.compile(
-    r"(?<=[\w})])[\\ ~]{0,4}\\(?:text|textrm|mathrm|mbox)\{(?![eij]\})[^{}\d]+\}(?:\^\{?[23]\}?)?$"
-    r"|(?<=\d)(?: ?\\?%| m| ?(?:[cmk]m|[km]g|ml|mph|ft|in|oz|lbs?|[ap]m|st|nd|rd|th))(?:\^?[23²³])?$"
-)
-#: Units that are never two spellings of one. Any others may be, as "feet" and "ft" are.
-_DISTINCT_UNITS = {"mm", "cm", "m", "km", "in", "ft", "mg", "g", "kg", "oz", "lb", "ml", "am", "pm"}
-_MIXED_NUMBER = re.compile(r"(?<=\d) (\d+)/(\d+)\b")
-_PERCENT = re.compile(r"(?<=\d) ?\\?%$")
-#: The letter of a choice before its value, as in "(C) 12".
-_CHOICE = re.compile(r"^(?:\\\w+\{)?\([A-E]\) ?\}?\\? *(?=[-\d\\])")
 #: The base of a numeral, or a time of day. math-verify would drop the one, and divide the other.
 _NOTATION = re.compile(r"\d_\{?(\d+)|(\d+:\d\d)\b")
-_TEXT = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_WORDS = re.compile(r"[^\W\d_]+(?:[ ',.-]+[^\W\d_]{2,})*")
-#: A number among words, perhaps with a remark in brackets: "The answer is 18 dollars (9 * 2)".
-_AMONG_WORDS = re.compile(rf"(?:[^\W\d]|[ :=€£¥'])*?({NUMBER.pattern})(?![a-z])(?:[^\W\d]|[ %.,'/°])*(?: \([^()]*\))?")
-#: Words that make a bound or a denial of a value.
-_HEDGE = re.compile(r"\b(?:or (?:more|less|fewer)|at (?:least|most)|(?:more|less|fewer|greater) than|not)\b")
-#: An answer that is announced, and then fills the rest of its line: "Answer: 42", "The answer is B."
-_ANNOUNCED = re.compile(r"(?im)\banswer(?:\*\*)?(?::| is:?)(?:\*\*)? *(\S+) *$")
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-#: No answer is longer, and the patterns would be slow on one that is.
-LONGEST_ANSWER = 1000
+_WORDS = re.compile(r"(?!pi$|inf(?:inity)?$)[^\W\d_]+(?:[ ',.-]+[^\W\d_]{2,}|[ ,.]+[^\W\d_]\b)*")
+#: Words that make a bound, a denial or a guess of a value.
+_HEDGE = re.compile(
+    r"\b(?:or (?:more|less|fewer)|at (?:least|most)|(?:more|less|fewer|greater) than(?= \d)"
+    r"|not|maybe|perhaps|probably)\b"
+)
+#: Text that has digits and is no formula: a name such as "Apollo 11" or "H2O", or a date.
+_NAME_OR_DATE = re.compile(r"[A-Z][a-z]{2,}(?:,? \w+)+|(?:[A-Z][a-z]?\d*){2,}|\d{1,4}([-/])\d\d?\1\d{2,4}")
+#: Units that may also be read as a factor: 10% stands for 10 as often as for 0.1.
+_COUNTS = {"percent": Fraction(1, 100), "dozen": Fraction(12)}
 
 
-def _bare(text: str) -> str:
-    text = _MIXED_NUMBER.sub(r"\\frac{\1}{\2}", text.strip())
-    return _DECORATION.sub("", text).strip().rstrip(".")
+def _kind_of(wanted: str) -> Kind:
+    if choice_of(wanted) and not re.fullmatch(r"[a-z]", wanted):
+        return "choice"
+    is_spelt_number = all(word.isdigit() or word in SCALES for word in in_digits(plain(wanted)).split())
+    if (_WORDS.fullmatch(plain(wanted)) or _NAME_OR_DATE.fullmatch(wanted)) and not is_spelt_number:
+        return "words"
+    quantity = quantity_of(wanted)
+    return "number" if quantity and exact_value(unwrapped(quantity.value)) is not None else "formula"
 
 
-def _plain(text: str) -> str:
-    """Normalise an answer as text: without case, LaTeX's text commands, or the brackets of a choice such as (C)."""
-    words = " ".join(_TEXT.sub(r"\1", text).replace("\\%", "%").casefold().split()).rstrip(".")
-    return re.sub(r"^\((\w)\)$", r"\1", words)
+def _same_amount(wanted: Quantity, given: Quantity, factor: Fraction) -> bool:
+    """Whether the wanted value is `factor` times the given one."""
+    one = exact_value(unwrapped(wanted.value))
+    other = exact_value(unwrapped(given.value))
+    if one is not None and other is not None:
+        return one == other * factor
+    if factor == 1:
+        return same_value(wanted.value, given.value)
+    return same_value(wanted.value, f"\\frac{{{factor.numerator}}}{{{factor.denominator}}} \\cdot ({given.value})")
 
 
-def _value(number: str) -> Fraction:
-    top, _, bottom = number.replace(",", "").partition("/")
-    return Fraction(top) / int(bottom or 1)
-
-
-def _unit(text: str) -> str:
-    found = _UNIT.search(text)
-    return "".join(filter(str.isalpha, _plain(found[0]))) if found else ""
-
-
-def _has_the_value(wanted: str, given: str) -> bool:
-    if _HEDGE.findall(_plain(wanted)) != _HEDGE.findall(_plain(given)):
+def _same_quantity(wanted: Quantity, given: Quantity) -> bool:
+    if any(one and other and one != other for one, other in zip(wanted.units, given.units, strict=False)):
         return False
-    if len({_unit(wanted), _unit(given)} & _DISTINCT_UNITS) > 1:
-        return False
-    wanted, given = _UNIT.sub("", wanted), _UNIT.sub("", _CHOICE.sub("", given))
-    notations = [_NOTATION.findall(text) for text in (wanted, given)]
+    notations = [_NOTATION.findall(each.value) for each in (wanted, given)]
     if all(notations) and notations[0] != notations[1]:
         return False
-    number = None if EXPRESSION.search(_plain(given)) else _AMONG_WORDS.fullmatch(_plain(given))
-    if number and NUMBER.fullmatch(wanted):
-        return _value(number[1]) == _value(wanted)
-    return same_value(wanted, given)
+    factors = [Fraction(given.scale, wanted.scale)]
+    if given.units[0] != wanted.units[0]:
+        factors.append(factors[0] * _COUNTS.get(given.units[0], 1) / _COUNTS.get(wanted.units[0], 1))
+    return any(_same_amount(wanted, given, factor) for factor in dict.fromkeys(factors))
 
 
-def _is_right(completion: str, answer: str) -> bool:
-    completion, answer = (text.replace("\N{MINUS SIGN}", "-") for text in (completion, answer))
-    wanted = _bare(marked(answer, skip_headings=False) or answer)
-    is_number, is_words = bool(NUMBER.fullmatch(wanted)), bool(_WORDS.fullmatch(_plain(wanted)))
-    text = completion.rpartition("</think>")[2].partition("<think>")[0].strip()
-    text = (_TAGGED.findall(text) or [text])[-1]
-    if _plain(_bare(text)) == _plain(wanted):
-        return True
-    given = marked(text, skip_headings=not is_words)
-    if given is None:
-        text = (_ANNOUNCED.findall(text) or [text])[-1]
-        given = text if is_words else unmarked(text, is_number)
-    given = _bare(given)
-    if len(given) > LONGEST_ANSWER:
+def _matches(wanted: str, given: str) -> bool:
+    """Whether two bare answers say the same."""
+    if not wanted or not given:
         return False
-    if _plain(given) == _plain(wanted):
+    if plain(wanted) == plain(given):
         return True
+    wanted_letter, wanted_value = choice_of(wanted) or ("", wanted)
+    given_letter, given_value = choice_of(given) or ("", given)
+    if wanted_letter and given_letter:
+        both_have_values = wanted_value and given_value
+        return wanted_letter == given_letter and (not both_have_values or _matches(wanted_value, given_value))
+    if wanted_letter or given_letter:
+        return _matches(wanted_value, given_value)
     # As formulas, words are products of their letters, and "listen" would equal "silent".
-    if is_words:
+    if _kind_of(wanted) == "words" or _HEDGE.findall(plain(wanted)) != _HEDGE.findall(plain(given)):
         return False
-    # 10% stands for 10 as often as for 0.1.
-    readings = dict.fromkeys([(wanted, given), (_PERCENT.sub("/100", wanted), _PERCENT.sub("/100", given))])
-    return any(_has_the_value(*reading) for reading in readings)
+    one = quantity_of(wanted)
+    other = quantity_of(given)
+    return one is not None and other is not None and _same_quantity(one, other)
 
 
-def exact_answer(completions: Sequence[str], answer: Sequence[Any]) -> list[float]:
-    """1 where a completion's final answer has the value of the row's `answer` field, else 0.
+def _is_right(said: str, answer: str) -> bool:
+    said = said.replace("\N{MINUS SIGN}", "-")
+    answer = answer.replace("\N{MINUS SIGN}", "-")
+    wanted = bare(reference_answer(without_thoughts(answer)[0]))
+    if wanted and plain(bare(said)) == plain(wanted):
+        return True
+    if len(wanted) > LONGEST_ANSWER:
+        return False
 
-    A final answer follows `####`, as in GSM8K, or stands in `\\boxed{}`; or it is the last formula or number.
+    def is_wanted(value: str) -> bool:
+        return len(value) <= LONGEST_ANSWER and _matches(wanted, bare(value))
+
+    final = final_answer(said, _kind_of(wanted), wanted)
+    return bool(final.values) and all(map(is_wanted, final.values)) and not any(map(is_wanted, final.denied))
+
+
+def exact_answer(
+    completions: Sequence[str],
+    answer: Sequence[Any],
+    rendered_prompts: Sequence[str] | None = None,
+    endings: Sequence[str] | None = None,
+) -> list[float | None]:
+    """Give 1 where a completion's final answer has the value of the row's `answer` field, and otherwise 0.
+
+    The final answer is the last one that is announced outside any thought, or else the last formula or number.
+    A row with no answer gets None. The last two lists show where the template opened a thought that was cut off.
     """
-    if any(wanted is None for wanted in answer):
-        raise ValueError("a prompt has no `answer` field")
-    return [float(_is_right(text, str(wanted))) for text, wanted in zip(completions, answer, strict=True)]
+    blanks = [""] * len(completions)
+    rows = zip(completions, answer, rendered_prompts or blanks, endings or blanks, strict=True)
+    rewards: list[float | None] = []
+    for completion, wanted, prompt, ending in rows:
+        if wanted is None or not str(wanted).strip():
+            rewards.append(None)
+            continue
+        said, _ = without_thoughts(completion, starts_inside=opens_thought(prompt) and not ending)
+        rewards.append(float(_is_right(said, str(wanted))))
+    return rewards
 
 
 exact_answer.independent = True  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..runtime.functions import Function, find_function
 from ..runtime.imports import local_modules
-from .conventions import LISTS, Arguments, as_messages, completion_ids, convention_of, trl_extras
+from .conventions import LISTS, Arguments, as_messages, completion_ids, convention_of, renderings, trl_extras
 from .episodes import BadRewards, Episode, checked
 
 KIND = "reward function"
@@ -78,15 +78,24 @@ class Caller:
             untracked=self._untracked(),
         )
 
+    def _keeping_defaults(self, call: Arguments, episode: Episode) -> Arguments:
+        """Leave out a field that the row lacks, where the function has a default for it."""
+        with_default = {name for name, each in self.parameters.items() if each.default is not each.empty}
+        lacking = with_default - episode.fields.keys()
+        return {name: value for name, value in call.items() if value is not None or name not in lacking}
+
     def offers(self, episodes: Sequence[Episode], takes_messages: bool) -> list[Arguments]:
         """Build the arguments of each call."""
         calls = self.convention.calls(episodes)
+        if self.convention.per_answer:
+            return [self._keeping_defaults(call, episode) for call, episode in zip(calls, episodes, strict=True)]
         if self.convention is not LISTS:
             return calls
         # A function on strings may take all of its `**kwargs` for lists, so it gets only the extras that it mentions.
         mentioned = [*self.parameters, self.code]
         extras = trl_extras(episodes)
         extras = {name: extras[name] for name in extras if takes_messages or any(name in text for text in mentioned)}
+        extras |= {name: texts for name, texts in renderings(episodes).items() if name in self.parameters}
         may_want_ids = takes_messages or any("completion_ids" in text for text in mentioned)
         if may_want_ids and self.function.may_read("completion_ids"):
             extras |= completion_ids(episodes)
@@ -111,6 +120,12 @@ caller_of = functools.cache(Caller)
 
 def describe(root: Path, source: str) -> Traits:
     return caller_of(root, source).traits()
+
+
+def require_arguments(root: Path, source: str, episode: Episode) -> None:
+    """Refuse a function that asks for something that it can never be given, without calling it."""
+    caller = caller_of(root, source)
+    caller.function.arguments(caller.offers([episode], takes_messages=False)[0])
 
 
 def score(root: Path, source: str, episodes: Sequence[Episode], takes_messages: bool, first: int) -> list[float | None]:

@@ -7,31 +7,43 @@ from typing import Any
 
 import numpy as np
 
-from .episodes import Episode, columns_of
+from .episodes import REFERENCE_FIELDS, Episode, columns_of
 
 Arguments = dict[str, Any]
 
 
+def field_names(episodes: Sequence[Episode]) -> list[str]:
+    """Name the fields that these rows have, and those that other prompts are known to have."""
+    return list(dict.fromkeys(name for episode in episodes for name in (*episode.fields, *episode.known_fields)))
+
+
 def _fields(episodes: Sequence[Episode]) -> Arguments:
-    names = dict.fromkeys(name for episode in episodes for name in episode.fields)
-    return {name: [episode.fields.get(name) for episode in episodes] for name in names}
+    return {name: [episode.fields.get(name) for episode in episodes] for name in field_names(episodes)}
+
+
+def _has_references(episodes: Sequence[Episode]) -> bool:
+    """Whether any prompt has a field for its right answer."""
+    return not {"reward_model", *REFERENCE_FIELDS}.isdisjoint(field_names(episodes))
+
+
+def _reference(episode: Episode, own_field: str) -> Any:
+    """Return the row's right answer: that in `own_field`, or else its first. None if it has none."""
+    own = episode.fields.get(own_field)
+    return next(iter(episode.references), None) if own is None else own
 
 
 def _lists(episodes: Sequence[Episode]) -> list[Arguments]:
-    right = [episode.references[0] for episode in episodes if episode.references]
-    answer = {"answer": right} if len(right) == len(episodes) else {}
-    return [answer | _fields(episodes) | columns_of(episodes)]
+    arguments = _fields(episodes) | columns_of(episodes)
+    if _has_references(episodes):
+        arguments["answer"] = [_reference(episode, "answer") for episode in episodes]
+    return [arguments]
 
 
 def _verl_row(episode: Episode) -> Arguments:
-    has_own = episode.fields.get("ground_truth") is not None
-    return {
-        "data_source": None,
-        **episode.fields,
-        **({"ground_truth": episode.references[0]} if episode.references and not has_own else {}),
-        "solution_str": episode.completion,
-        "extra_info": episode.fields.get("extra_info") or {},
-    }
+    arguments = {"data_source": None, **dict.fromkeys(episode.known_fields), **episode.fields}
+    if _has_references([episode]):
+        arguments["ground_truth"] = _reference(episode, "ground_truth")
+    return arguments | {"solution_str": episode.completion, "extra_info": episode.fields.get("extra_info") or {}}
 
 
 def _verl(episodes: Sequence[Episode]) -> list[Arguments]:
@@ -41,7 +53,7 @@ def _verl(episodes: Sequence[Episode]) -> list[Arguments]:
 def _verl_batch(episodes: Sequence[Episode]) -> list[Arguments]:
     rows = _verl(episodes)
     names = [name for name in ("data_source", "solution_str", "ground_truth", "extra_info") if name in rows[0]]
-    return [{f"{name}s": [row.get(name) for row in rows] for name in names}]
+    return [_fields(episodes) | {f"{name}s": [row.get(name) for row in rows] for name in names}]
 
 
 def _openrlhf(episodes: Sequence[Episode]) -> list[Arguments]:
@@ -88,6 +100,14 @@ def completion_ids(episodes: Sequence[Episode]) -> Arguments:
     arrays = [np.asarray(episode.completion_ids, dtype=np.int32) for episode in episodes]
     numbers = np.arange(1 + max(ids.max(initial=0) for ids in arrays)).astype(object)
     return {"completion_ids": [numbers[ids].tolist() for ids in arrays]}
+
+
+def renderings(episodes: Sequence[Episode]) -> Arguments:
+    """Build the texts around each answer: its prompt as the model read it, and its stop token if it has one."""
+    return {
+        "rendered_prompts": [episode.rendered_prompt or episode.prompt for episode in episodes],
+        "endings": [episode.ending for episode in episodes],
+    }
 
 
 def trl_extras(episodes: Sequence[Episode]) -> Arguments:

@@ -12,6 +12,8 @@ from ..errors import RunError
 
 #: `reward_timeout_seconds` is for a call with up to this many answers, and a larger call gets it for each such share.
 ANSWERS_PER_TIMEOUT = 512
+#: The fields in which a row may keep its right answer, after verl's `reward_model.ground_truth`.
+REFERENCE_FIELDS = ("answer", "ground_truth", "label", "labels", "solution")
 
 
 def timeouts_for(answers: int) -> int:
@@ -41,13 +43,15 @@ class Episode:
     ending: str = ""
     #: The steps of training that are done, and all of them.
     progress: tuple[int, int] = (0, 1)
+    #: The fields that any prompt has. A function may name them, and gets None for those that this row lacks.
+    known_fields: tuple[str, ...] = ()
 
     @property
     def references(self) -> list[Any]:
         """The right answer, from each place where the row keeps one."""
         verl = self.fields.get("reward_model")
         nested = verl.get("ground_truth") if isinstance(verl, Mapping) else None
-        flat = [self.fields.get(name) for name in ("answer", "ground_truth", "label", "labels", "solution")]
+        flat = [self.fields.get(name) for name in REFERENCE_FIELDS]
         return [value for value in (nested, *flat) if value is not None]
 
 
@@ -68,7 +72,7 @@ class ExternalReward:
         self(batches[0])
 
     def close(self) -> None:
-        """End its processes, if it has any."""
+        """End its processes and its waits, if it has any."""
 
 
 class Detailed(float):

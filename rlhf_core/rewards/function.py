@@ -13,6 +13,7 @@ from ..errors import RunError
 from ..runtime.isolation import Crashed, IsolatedProcess, Overdue
 from ..runtime.threads import side_by_side
 from . import calling
+from .conventions import field_names
 from .episodes import BadRewards, Episode, ExternalReward, overdue, timeouts_for
 from .message_probe import wants_messages
 
@@ -36,6 +37,7 @@ class RewardFunction(ExternalReward):
         self._process(0)
         #: None while that is not known, and the function then gets strings.
         self.takes_messages = self.traits.takes_messages
+        self._known_fields: tuple[str, ...] = ()
 
     def _ask(
         self,
@@ -71,9 +73,20 @@ class RewardFunction(ExternalReward):
         finally:
             self._processes.pop(-1, process).close()
 
-    def adapt_to(self, episodes: Sequence[Episode]) -> None:
-        if episodes and self.takes_messages is None and self.traits.may_be_trl:
+    def _with_known_fields(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Tell each episode of all the fields seen so far, so that a call is offered them whatever its batch."""
+        self._known_fields = tuple(sorted({*self._known_fields, *field_names(episodes)}))
+        return [replace(episode, known_fields=self._known_fields) for episode in episodes]
+
+    def _probe_if_in_doubt(self, episodes: Sequence[Episode]) -> None:
+        if self.takes_messages is None and self.traits.may_be_trl:
             self._probe(episodes)
+
+    def adapt_to(self, episodes: Sequence[Episode]) -> None:
+        if episodes:
+            episodes = self._with_known_fields(episodes)
+            self._ask(self._process(0), calling.require_arguments, episodes[0])
+            self._probe_if_in_doubt(episodes)
 
     def _score(self, episodes: Sequence[Episode]) -> list[float | None]:
         processes = min(self.most_processes, len(episodes)) if self.traits.is_independent else 1
@@ -102,7 +115,8 @@ class RewardFunction(ExternalReward):
     def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
         if not episodes:
             return []
-        self.adapt_to(episodes)
+        episodes = self._with_known_fields(episodes)
+        self._probe_if_in_doubt(episodes)
         try:
             return self._score(episodes)
         except BadRewards:

@@ -12,6 +12,7 @@ from ..datasets.chat import Message, Renderer
 from ..datasets.prepared import PreparedSplit, Record
 from ..modeling.groups import Group, Trajectory
 from ..rewards.episodes import Episode
+from .prompt_fields import prompt_fields
 
 #: A trial chooses its rows among this many, which are spread evenly over the prompts.
 SCANNED_ROWS = 1000
@@ -113,13 +114,17 @@ class TrialAnswers:
     """Answers to real prompts, from before there is a model to write any."""
 
     def __init__(self, root: Path, tokenizer: Any) -> None:
-        self.root, self.tokenizer, self.records = root, tokenizer, varied_prompts(root)
+        self.root = root
+        self.tokenizer = tokenizer
+        self.records = varied_prompts(root)
+        self.known_fields = prompt_fields(root)
 
     def _answered(self, record: Record, texts: Sequence[str]) -> list[Episode]:
         prompt = self.tokenizer.decode(record.group.prompt)
         encoded = self.tokenizer(list(texts), add_special_tokens=False)["input_ids"]
         pairs = zip(texts, encoded, strict=True)
-        return [_episode(record, text, completion_ids=ids, rendered_prompt=prompt) for text, ids in pairs]
+        shared = {"rendered_prompt": prompt, "known_fields": self.known_fields}
+        return [_episode(record, text, completion_ids=ids, **shared) for text, ids in pairs]
 
     @staticmethod
     def _styled(record: Record) -> list[str]:

@@ -6,11 +6,15 @@ from dataclasses import replace
 import psutil
 import pytest
 from reward_kit import episodes
+from tokenizer_kit import tiny_tokenizer
 
+from rlhf_core.datasets.prepared import Record, write_prepared
 from rlhf_core.errors import InputError, RunError
+from rlhf_core.modeling.groups import Group
 from rlhf_core.rewards import function as functions
 from rlhf_core.rewards.external import RewardFunction
 from rlhf_core.runtime.processes import descendants, is_running
+from rlhf_core.stages.episodes import TrialAnswers
 
 SUMS = episodes("12", "13", answer="12", data_source="sums", reward_model={"ground_truth": "12"})
 #: Each gives 1 for "12" and 0 for "13".
@@ -122,6 +126,62 @@ def reward(completions, task, **kwargs):
 """)
     assert reward(episodes("abc", task="code")) == [None]
     assert reward(episodes("abc", task="math")) == [3]
+
+
+RARE_FIELDS = """
+def ours(completions, rare):
+    return rare
+def trl(completions, **kwargs):
+    return kwargs["rare"]
+def verl(solution_str, rare):
+    return rare
+def verl_batch(solution_strs, rare):
+    return rare
+def openrlhf(queries, rare):
+    return rare
+def reference(completions, answer):
+    return answer
+def verl_reference(solution_str, ground_truth):
+    return ground_truth
+def verl_batch_reference(solution_strs, ground_truths):
+    return ground_truths
+def with_default(solution_str, rare=5):
+    return rare
+def misspelt(completions, raer):
+    return raer
+"""
+
+
+@pytest.fixture
+def trial(tmp_path):
+    """A trial on prompts of which only one has fields, and that one is not among those that a trial looks at."""
+    rows = [Record(Group([5], []), [{"role": "user", "content": "Hi"}], [], None, {}) for _ in range(2500)]
+    rows[2499] = replace(rows[0], fields={"rare": 3, "solution": 3})
+    write_prepared(tmp_path / "data/prepared/prompts", rows)
+    return TrialAnswers(tmp_path, tiny_tokenizer()).made_up()
+
+
+@pytest.mark.parametrize(
+    "name", ["ours", "trl", "verl", "verl_batch", "openrlhf", "reference", "verl_reference", "verl_batch_reference"]
+)
+def test_a_field_is_none_for_rows_that_lack_it_even_if_all_of_a_batch_do(load, trial, name):
+    reward = load(RARE_FIELDS, name, processes=1)
+    reward.adapt_to(trial)
+    assert reward(episodes("a", "b")) == [None, None]
+    assert reward(episodes("a") + episodes("b", rare=3, solution=3)) == [None, 3]
+
+
+def test_a_function_for_one_answer_keeps_its_default_for_a_field_that_the_row_lacks(load, trial):
+    assert load(RARE_FIELDS, "with_default", processes=1)(trial[:1] + episodes("b", rare=3)) == [5, 3]
+
+
+def test_a_field_that_no_prompt_has_is_refused_before_training(load, trial):
+    load(RARE_FIELDS, "ours").try_out([trial])
+    reward = load(RARE_FIELDS, "misspelt")
+    with pytest.raises(InputError, match=r"asks for `raer`.*rare"):
+        reward.try_out([trial])
+    with pytest.raises(InputError, match=r"asks for `raer`.*rare"):
+        reward.adapt_to(trial)
 
 
 def test_a_batch_function_keeps_its_batch_and_its_state_and_no_probe_changes_that(load):
