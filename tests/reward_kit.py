@@ -15,11 +15,14 @@ def episodes(*texts, **fields):
 
 @contextmanager
 def serving(respond):
-    """Yields a URL. `respond(request, body)` returns a status, a text and, if it likes, headers."""
+    """Yields a URL. `respond(request, body)` returns a status, a text and, if it likes, headers. None hangs up."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            status, text, *headers = respond(self, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            reply = respond(self, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            if reply is None:
+                return
+            status, text, *headers = reply
             with suppress(ConnectionError):
                 self.send_response(status)
                 for name, value in dict(*headers).items():

@@ -165,6 +165,9 @@ class Cluster(Section):
         120.0, gt=0, description="For a call of a reward function or service, for each 512 answers; or of a judge"
     )
     reward_retries: int = Field(3, ge=0, description="Further tries after a reward service or a judge fails")
+    reward_wait_seconds: float = Field(
+        3600.0, ge=0, description="How long a stage waits out an outage of a reward service or a judge"
+    )
     reward_processes: int = Field(4, ge=1, description="For each reward function that scores answers one by one")
     reward_trial: bool = Field(True, description="Try each reward on a few rows before any model loads")
     judge_requests: int = Field(8, ge=1, description="Requests that a language-model judge is sent at a time")

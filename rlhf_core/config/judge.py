@@ -19,6 +19,7 @@ class JudgeFile(Section):
     scale: tuple[float, float] = Field((1.0, 10.0), description="The worst and the best score")
     temperature: float | None = Field(0.0, ge=0, description="null leaves it to the server")
     max_tokens: int | None = Field(None, ge=1, description="Longest reply, reasoning included; null is the server's")
+    max_completion_tokens: int | None = Field(None, ge=1, description="The same, under OpenAI's and Azure's name")
     max_unreadable: float = Field(0.25, ge=0, le=1, description="Share of unreadable verdicts that stops a stage")
     request: dict[str, JsonValue] = Field({}, description="More keys for the body of each request")
 
@@ -28,6 +29,12 @@ class JudgeFile(Section):
         base = parts.path.rstrip("/").removesuffix("/chat/completions")
         return parts._replace(path=f"{base}/chat/completions").geturl()
 
+    @property
+    def body(self) -> dict[str, JsonValue]:
+        """The body of each request, without its messages."""
+        body = self.model_dump(include={"model", "temperature", "max_tokens", "max_completion_tokens"}) | self.request
+        return {key: value for key, value in body.items() if value is not None}
+
     @model_validator(mode="after")
     def _can_be_asked(self) -> Self:
         parts = urlsplit(self.endpoint)
@@ -35,6 +42,8 @@ class JudgeFile(Section):
             raise ValueError("endpoint must be a URL that starts with http:// or https://")
         if self.scale[0] >= self.scale[1]:
             raise ValueError("scale must be the worst score and then a higher best one, such as [1, 10]")
+        if self.max_tokens and self.max_completion_tokens:
+            raise ValueError("max_tokens and max_completion_tokens are one limit, so give only one of them")
         return self
 
 

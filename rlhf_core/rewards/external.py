@@ -15,10 +15,15 @@ __all__ = ["Episode", "ExternalReward", "Judge", "RewardFunction", "RewardServic
 
 def open_reward(root: Path, source: str, cluster: Cluster, warn: Callable[[str], None]) -> ExternalReward:
     """Load the reward that a setting names. The caller closes it."""
-    timeout, retries = cluster.reward_timeout_seconds, cluster.reward_retries
+    timeout = cluster.reward_timeout_seconds
+    retries = cluster.reward_retries
+    wait_seconds = cluster.reward_wait_seconds
     kinds: dict[str, Callable[[], ExternalReward]] = {
         "function": lambda: RewardFunction(root, source, timeout, cluster.reward_processes, warn),
-        "service": lambda: RewardService(source, timeout, retries, warn),
-        "judge": lambda: Judge(root, source, timeout, retries, cluster.judge_requests, warn),
+        "service": lambda: RewardService(source, timeout, retries, warn, wait_seconds),
+        "judge": lambda: Judge(root, source, timeout, retries, cluster.judge_requests, warn, wait_seconds),
     }
-    return kinds[kind_of(source)]()
+    reward = kinds[kind_of(source)]()
+    if isinstance(reward, RewardService | Judge):
+        reward.endpoint.has_had_trial = cluster.reward_trial
+    return reward

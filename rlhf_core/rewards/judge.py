@@ -1,8 +1,9 @@
 """A reward from a language model behind an OpenAI-compatible server."""
 
 import asyncio
-import functools
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import httpx
 
 from ..config.judge import load_judge
 from ..errors import RunError
-from .endpoint import Endpoint, Refused
+from .endpoint import DEFAULT_WAIT_SECONDS, Endpoint, Refused
 from .episodes import BadRewards, Episode, ExternalReward
 from .verdicts import question, read_verdict
 
@@ -20,48 +21,102 @@ BAD_PROMPT = (400, 413, 422)
 #: `max_unreadable` is a share of at least this many verdicts, so that an early accident does not stop a run.
 FEWEST_VERDICTS = 20
 TRIAL_ANSWERS = 8
+#: What servers call the end of a reply that the model finished. Some give no reason at all.
+NORMAL_STOPS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
 
 
-def _reply_of(body: Any) -> tuple[str, bool]:
-    """Take a chat completion's text, and whether that was cut off. Reasoning that comes apart from it is left out."""
+def _reply_of(body: Any) -> tuple[str, str]:
+    """Take a chat completion's text, and why that ended. Reasoning that comes apart from it is left out."""
     try:
         choice = body["choices"][0]
         content = choice["message"].get("content") or ""
         text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-        return text, choice.get("finish_reason") == "length"
+        return text, str(choice.get("finish_reason") or "stop").lower()
     except (LookupError, TypeError, AttributeError):
         raise BadRewards("did not answer with a chat completion") from None
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """The form of request that a server takes."""
+
+    #: All of the body but the messages.
+    body: dict[str, Any]
+    #: Whether the token goes in Azure's `api-key` header.
+    as_api_key: bool = False
 
 
 class Judge(ExternalReward):
     """Asks for one verdict on each answer. One that cannot be read gives None."""
 
     def __init__(
-        self, root: Path, source: str, timeout: float, retries: int, requests: int, warn: Callable[[str], None]
+        self,
+        root: Path,
+        source: str,
+        timeout: float,
+        retries: int,
+        requests: int,
+        warn: Callable[[str], None],
+        wait_seconds: float = DEFAULT_WAIT_SECONDS,
     ) -> None:
-        self.settings, self.name, self.requests = load_judge(root, source), f"The judge {source}", requests
-        # Many requests may fail in the same way, and that is said once.
-        self.endpoint = Endpoint("judge", self.settings.url, TOKEN_VARIABLE, timeout, retries, functools.cache(warn))
+        self.settings = load_judge(root, source)
+        self.name = f"The judge {source}"
+        self.requests = requests
+        self.endpoint = Endpoint("judge", self.settings.url, TOKEN_VARIABLE, timeout, retries, wait_seconds, warn)
         self.asked = self.unreadable = 0
         self._last_failure = ""
+        self._dialect = _Dialect(self.settings.body)
+        #: Why the bearer token was refused, which says more than the refusal of a header that the server may not know.
+        self._first_denial: Refused | None = None
+
+    def _dialect_after(self, refusal: Refused, used: _Dialect) -> _Dialect | None:
+        """Find the form of request that a refusal points to. None if it is about something else."""
+        body = dict(used.body)
+        if refusal.status == 401 and self.endpoint.token and not (used.as_api_key or self.endpoint.has_answered):
+            return replace(used, as_api_key=True)
+        if refusal.status != 400 or not re.search(r"(?i)unsupported|not support", str(refusal)):
+            return None
+        if "max_completion_tokens" in str(refusal) and "max_tokens" in body:
+            body.setdefault("max_completion_tokens", body.pop("max_tokens"))
+        elif "temperature" in str(refusal) and "temperature" not in self.settings.model_fields_set:
+            body.pop("temperature", None)
+        return None if body == used.body else replace(used, body=body)
+
+    async def _ask(self, client: httpx.AsyncClient, episode: Episode) -> tuple[str, str]:
+        """Ask for one verdict, in the form of request that this server turns out to take."""
+        messages = [{"role": "user", "content": question(self.settings, episode)}]
+        while True:
+            used = self._dialect
+            try:
+                body = used.body | {"messages": messages}
+                return await self.endpoint.post(client, body, _reply_of, as_api_key=used.as_api_key)
+            except Refused as refusal:
+                if self._dialect is not used:  # another request has found the cure meanwhile
+                    continue
+                better = self._dialect_after(refusal, used)
+                if better is None:
+                    is_denied_again = refusal.status == 401 and not self.endpoint.has_answered
+                    raise (self._first_denial or refusal) if is_denied_again else refusal from None
+                if refusal.status == 401:
+                    self._first_denial = refusal
+                self._dialect = better
 
     async def _verdict(self, client: httpx.AsyncClient, turns: asyncio.Semaphore, episode: Episode) -> float | None:
-        settings = self.settings
-        body: dict[str, Any] = settings.model_dump(include={"model", "temperature", "max_tokens"})
-        body |= {**settings.request, "messages": [{"role": "user", "content": question(settings, episode)}]}
-        body = {key: value for key, value in body.items() if value is not None}
         try:
             async with turns:
-                reply, is_cut_off = await self.endpoint.post(client, body, _reply_of)
+                reply, finish_reason = await self._ask(client, episode)
         except Refused as refusal:
             if refusal.status not in BAD_PROMPT:
                 raise
             self._last_failure = str(refusal)
             return None
-        if is_cut_off:
+        if finish_reason == "length":
             self._last_failure = "A reply was cut off: raise `max_tokens` in the judge's file."
             return None
-        verdict = read_verdict(reply, episode.completion, settings.scale)
+        if finish_reason not in NORMAL_STOPS:
+            self._last_failure = f"The server ended a reply with the finish_reason {finish_reason[:40]!r}."
+            return None
+        verdict = read_verdict(reply, episode.completion, self.settings.scale)
         if verdict is None:
             self._last_failure = f"One reply ended with {reply[-120:]!r}."
         return verdict
@@ -87,6 +142,10 @@ class Judge(ExternalReward):
         return verdicts
 
     def try_out(self, batches: Sequence[Sequence[Episode]]) -> None:
+        self.endpoint.is_on_trial = True
         verdicts = asyncio.run(self._verdicts(batches[0][:TRIAL_ANSWERS]))
         if set(verdicts) == {None}:
             raise RunError(f"{self.name} gave {len(verdicts)} verdicts, and none can be read. {self._last_failure}")
+
+    def close(self) -> None:
+        self.endpoint.close()

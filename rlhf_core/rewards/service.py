@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .endpoint import Endpoint
+from .endpoint import DEFAULT_WAIT_SECONDS, Endpoint
 from .episodes import BadRewards, Episode, ExternalReward, checked, columns_of, timeouts_for
 
 TOKEN_VARIABLE = "RLHF_REWARD_TOKEN"
@@ -13,8 +13,15 @@ TOKEN_VARIABLE = "RLHF_REWARD_TOKEN"
 class RewardService(ExternalReward):
     """It is POSTed the lists of `columns_of` as JSON, and answers `{"rewards": [...]}`."""
 
-    def __init__(self, url: str, timeout: float, retries: int, warn: Callable[[str], None]) -> None:
-        self.endpoint = Endpoint("reward service", url, TOKEN_VARIABLE, timeout, retries, warn)
+    def __init__(
+        self,
+        url: str,
+        timeout: float,
+        retries: int,
+        warn: Callable[[str], None],
+        wait_seconds: float = DEFAULT_WAIT_SECONDS,
+    ) -> None:
+        self.endpoint = Endpoint("reward service", url, TOKEN_VARIABLE, timeout, retries, wait_seconds, warn)
 
     async def _ask(self, episodes: Sequence[Episode]) -> list[float | None]:
         def read(reply: Any) -> list[float | None]:
@@ -27,3 +34,10 @@ class RewardService(ExternalReward):
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
         return asyncio.run(self._ask(episodes))
+
+    def try_out(self, batches: Sequence[Sequence[Episode]]) -> None:
+        self.endpoint.is_on_trial = True
+        self(batches[0])
+
+    def close(self) -> None:
+        self.endpoint.close()

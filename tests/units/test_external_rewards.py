@@ -1,3 +1,4 @@
+import signal
 import threading
 import time
 from email.utils import formatdate
@@ -6,11 +7,13 @@ import numpy as np
 import pytest
 from reward_kit import episodes, serving
 
+from rlhf_core.config.cluster import Cluster
 from rlhf_core.errors import RunError
-from rlhf_core.rewards import endpoint
-from rlhf_core.rewards.external import RewardService
+from rlhf_core.rewards import endpoint, server_errors
+from rlhf_core.rewards.external import RewardService, open_reward
 from rlhf_core.rewards.sources import kind_of
 from rlhf_core.rewards.totals import Part, weighted_sum, with_neutral_scores
+from rlhf_core.runtime.threads import in_background
 
 EPISODES = episodes(" 4", " 7", answer="#### 4")
 GOOD = (200, '{"rewards": [0.5, -1]}')
@@ -53,9 +56,9 @@ def service(monkeypatch):
         requests.append((request.headers["Authorization"], body, time.monotonic()))
         return replies.pop(0) or (over.wait(30) and GOOD)
 
-    def make(*given, retries):
+    def make(*given, retries, wait_seconds=0, warn=print):
         replies.extend(given)
-        return RewardService(f"{url}/?key=hidden", 2, retries, print), requests
+        return RewardService(f"{url}/?key=private", 2, retries, warn, wait_seconds), requests
 
     with serving(respond) as url:
         yield make
@@ -74,8 +77,8 @@ def test_a_service_is_retried_until_it_answers_well(service, monkeypatch):
 def test_a_service_is_left_alone_for_as_long_as_it_asks(service):
     reward, requests = service((429, "", {"Retry-After": "0.3"}), GOOD, retries=1)
     assert reward(EPISODES) == [0.5, -1] and requests[1][2] - requests[0][2] >= 0.3
-    assert endpoint.retry_after(formatdate(time.time() + 900, usegmt=True)) == pytest.approx(900, abs=60)
-    assert endpoint.retry_after("soon") == 0
+    assert server_errors.retry_after(formatdate(time.time() + 900, usegmt=True)) == pytest.approx(900, abs=60)
+    assert server_errors.retry_after("soon") == 0
 
 
 @pytest.mark.parametrize(
@@ -83,6 +86,8 @@ def test_a_service_is_left_alone_for_as_long_as_it_asks(service):
     [
         ((200, '{"rewards": [null, 1]}'), 3, "None for answer 0.*last of 3"),
         ((401, ""), 1, "status 401. Check RLHF_REWARD_TOKEN"),
+        ((403, "No access for key private."), 1, "status 403 .*No access for key"),
+        ((500, '{"detail": "The disk is full."}'), 3, "The disk is full.*longer than reward_wait_seconds"),
         ((503, "", {"Retry-After": "86400"}), 1, "a wait of 86400 seconds"),
     ],
 )
@@ -90,4 +95,54 @@ def test_a_service_that_stays_bad_stops_the_run(service, reply, tries, message):
     reward, requests = service(*[reply] * 3, retries=2)
     with pytest.raises(RunError, match=message) as raised:
         reward(EPISODES)
-    assert len(requests) == tries and "hidden" not in str(raised.value)
+    assert len(requests) == tries and "private" not in str(raised.value)
+
+
+def test_an_outage_is_waited_out_and_the_user_is_told(service):
+    warnings = []
+    outage = [(503, "Restarting."), (502, ""), (429, ""), (500, "")] * 2
+    reward, _ = service(*outage, GOOD, retries=0, wait_seconds=60, warn=warnings.append)
+    assert reward(EPISODES) == [0.5, -1]
+    assert len(warnings) == 1 and "Restarting." in warnings[0] and "reward_wait_seconds (60)" in warnings[0]
+
+
+def test_a_lost_connection_is_waited_for_only_if_the_server_has_ever_answered(monkeypatch):
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE_SECONDS", 0.01)
+    is_up = iter([False, False, True, False, False, False, False, True])
+    with serving(lambda *_: GOOD if next(is_up) else None) as url:
+        reward = RewardService(url, 5, 1, print, wait_seconds=60)
+        with pytest.raises(RunError, match=r"could not be reached.*last of 2 tries"):
+            reward(EPISODES)
+        assert reward(EPISODES) == reward(EPISODES) == [0.5, -1]
+
+
+def test_a_stage_waits_for_a_server_that_is_lost_after_its_trial(tmp_path, monkeypatch):
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE_SECONDS", 0.01)
+    is_up = iter([False, False, False, True])
+    cluster = Cluster(reward_retries=0)
+    with serving(lambda *_: GOOD if next(is_up) else None) as url:
+        with pytest.raises(RunError, match="could not be reached"):
+            open_reward(tmp_path, url, cluster, print).try_out([EPISODES])
+        assert open_reward(tmp_path, url, cluster, print)(EPISODES) == [0.5, -1]
+
+
+def test_a_trial_does_not_wait_for_a_server_that_has_never_worked(service):
+    reward, _ = service(*[(500, "KeyError: 'answer'")] * 2, retries=1, wait_seconds=60)
+    with pytest.raises(RunError, match=r"KeyError.*last of 2 tries"):
+        reward.try_out([EPISODES])
+
+
+def test_a_wait_ends_with_ctrl_c_or_with_the_stage(service):
+    def interrupt(_):
+        threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+
+    reward, _ = service((503, "", {"Retry-After": "50"}), retries=0, wait_seconds=60, warn=interrupt)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            reward(EPISODES)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    waiting = in_background(lambda: reward(EPISODES))
+    reward.close()
+    assert "no longer waited for" in str(waiting.exception(10))
