@@ -50,7 +50,7 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL_NUMBERS.split())}
 _NUMBER_WORDS |= {word: 10 * tens for tens, word in enumerate(_TENS.split(), 2)}
 _NUMBER_IN_WORDS = re.compile(
-    rf"(?i)^({'|'.join(_NUMBER_WORDS)})(?:(?<=ty)[- ]({'|'.join(_SMALL_NUMBERS.split()[1:10])}))?(?= |$)"
+    rf"(?ai)^({'|'.join(_NUMBER_WORDS)})(?:(?<=ty)[- ]({'|'.join(_SMALL_NUMBERS.split()[1:10])}))?(?= |$)"
 )
 
 #: Each unit's spellings. Two answers whose units are both here must have the same one.

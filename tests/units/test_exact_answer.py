@@ -170,6 +170,7 @@ def test_right_answers_are_paid_and_near_misses_are_not(completion, answer, expe
         ("The answer is Apollo 11. It flew in 1969.", ["Apollo 11"], ["Gemini 11"]),
         ("Answer: 2024-03-05", ["2024-03-05"], ["2024-05-03"]),
         ("Answer: 2 thirds", [], ["2"]),
+        ("Answer: ſix", [], ["6"]),
         ("The answer is pi/4", ["\\frac{\\pi}{4}", "π/4"], ["4"]),
         ("The answer is 2*sqrt(3).", ["2\\sqrt{3}", "2√3"], ["3", "2"]),
         ("\\boxed{2\\times10^{5}}", ["2e5", "200000", "2 × 10⁵", "2 x 10^5"], ["2e4", "2"]),
