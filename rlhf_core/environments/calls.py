@@ -1,10 +1,12 @@
-"""Reads tool calls in the format in which a chat template writes them, which is found by rendering a probe.
+"""Finds the tool calls in a turn, in the format in which the chat template writes them.
 
-Templates have four families of format: JSON that holds the name, a name and then JSON, a Python call, and tags around
-each key and value. No model is known by name.
+A turn is read once from left to right, as thoughts, calls and the text between them. Each call is read to its end
+before anything else is looked for, so a tag inside a value is part of that value. `syntaxes` reads single calls.
+
+`transformers.parse_response` is not used. It needs a `response_template` for each model, and it cuts a turn at the
+first closing tag before it parses a value, so it gives a tool the stump of a value that holds one.
 """
 
-import ast
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -13,162 +15,203 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..datasets.template import Unrenderable
+from . import syntaxes
+from .syntaxes import KEY, NAME, TAG, VALUE, Call, Offered, Syntax
 
-NAME, KEY, VALUE, THOUGHT = "probe_tool", "probe_key", "ProbeValue", "ProbeIdea"
-END_OF_THOUGHT = "</think>"
-_TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
-_WORD = r"([\w.-]+)"
-_JSON = json.JSONDecoder(strict=False)
-
-#: A tool's name and its arguments.
-Call = tuple[Any, Any]
-#: Whether this tool's argument is declared as text.
-IsText = Callable[[str, str], bool]
+THOUGHT = "ProbeIdea"
+#: Models write thoughts between these tags also under templates that know nothing of them.
+THINK, END_OF_THINK = "<think>", "</think>"
+_UNREADABLE = (ValueError, SyntaxError, IndexError, TypeError, RecursionError, MemoryError)
 
 
 class Malformed(Exception):
     """A turn has begun a call that cannot be read. The message is for the model."""
 
 
-def _lead(before: str) -> str:
-    """The end of a text, from its last opening of a tag."""
-    return before[max(0, before.rfind("<"), before.rfind("[")) :].lstrip()
+def _names_a_tool(text: str, tools: Offered) -> bool:
+    return not tools.keys().isdisjoint(re.findall(r"[\w.-]+", text))
 
 
-def _literal(text: str) -> Any:
-    for parse in (_JSON.decode, ast.literal_eval):
-        with suppress(ValueError, SyntaxError):
-            return parse(text.strip())
-    return text
+class _CallTags:
+    """The tags that only calls have. Outside a call, one is either talked about or what is left of a broken call."""
 
+    _IN_A_SENTENCE = re.compile(r"(?:\w[,:]? |>, |[`'\"(*])\Z")
+    _END_OF_ARGUMENTS = re.compile(r"""(?:\w|\w ?["'])[)\]}]+\s*\Z""")
+    _ONLY_JSON = re.compile(
+        r'\s*+[\w.-]*+\{\s*"name":\s*"([\w.-]+)",\s*"(?:arguments|parameters|args)":.*\}\s*', re.DOTALL
+    )
 
-class _NamedJson:
-    """`{"name": "add", "arguments": {"a": 1}}`"""
+    def __init__(self, probe: str, ordinary: str) -> None:
+        def own(part: str) -> list[str]:
+            tags = [re.split(f"{NAME}|{KEY}", tag)[0] for tag in TAG.findall(part)]
+            return [tag for tag in tags if tag not in ordinary]
 
-    def __init__(self, probe: str) -> None:
-        self.name_key = re.findall(rf'"(\w+)":\s*"{NAME}"', probe)[0]
-        self.arguments_key = re.findall(rf'"(\w+)":\s*"?\{{\s*\\?"{KEY}', probe)[0]
+        def pattern(tags: list[str]) -> str:
+            return "|".join(map(re.escape, tags)) or "(?!)"
 
-    def read(self, text: str, is_text: IsText) -> Iterator[Call]:
-        end = 0
-        while (start := text.find("{", end)) >= 0:
-            call, end = _JSON.raw_decode(text, start)
-            arguments = call.get(self.arguments_key, call.get("arguments", {}))
-            yield call.get(self.name_key), _literal(arguments) if isinstance(arguments, str) else arguments
+        before, _, after = probe.partition(VALUE)
+        name = before.rindex(NAME)
+        self.opening = [tag for tag in own(before) if before.index(tag) < name]
+        end_of_value = TAG.match(after.lstrip())
+        inner = [tag for tag in own(before) if tag not in self.opening] + own(end_of_value[0] if end_of_value else "")
+        self.closing = [tag for tag in own(after) if tag not in inner]
+        self._any = re.compile(pattern([*self.opening, *inner, *self.closing]))
+        self._empty_pair = re.compile(rf"(?<=[ `])(?:{pattern(self.opening)})[ .…]*+(?:{pattern(self.closing)})")
+        self._rest_of_a_call = re.compile(rf"\s*+(?:{pattern([*inner, *self.closing])})")
 
+    def _is_talked_about(self, text: str, tag: re.Match[str]) -> bool:
+        in_a_sentence = self._IN_A_SENTENCE.search(text[max(0, tag.start() - 3) : tag.start()])
+        return bool(in_a_sentence) and not self._rest_of_a_call.match(text, tag.end())
 
-class _NameThenJson:
-    """`[TOOL_CALLS]add[ARGS]{"a": 1}`, also with bare keys and a token for the quotation mark."""
+    def _has_arguments(self, text: str, tools: Offered) -> bool:
+        """Whether the text before a closing tag is part of a call, so that the tag is not merely one too many."""
+        return _names_a_tool(text, tools) or bool(self._END_OF_ARGUMENTS.search(text[-100:]))
 
-    def __init__(self, probe: str) -> None:
-        self.name = re.compile(re.escape(_lead(probe[: probe.rindex(NAME)])) + _WORD)
-        self.quote = re.findall(rf'\{{\s*"?{KEY}"?:\s*(.+?){VALUE}', probe)[0]
-
-    def _as_json(self, text: str) -> str:
-        if self.quote == '"':
-            return text
-        texts_and_keys = re.compile(rf"{re.escape(self.quote)}(.*?){re.escape(self.quote)}|([\w-]+)(?=:)", re.DOTALL)
-        return texts_and_keys.sub(lambda found: json.dumps(found[2] or found[1]), text)
-
-    def read(self, text: str, is_text: IsText) -> Iterator[Call]:
-        for found in self.name.finditer(text):
-            yield found[1], _JSON.raw_decode(self._as_json(text[text.index("{", found.end()) :]))[0]
-
-
-class _PythonCall:
-    """`[add(a=1)]`, where a value may also be JSON."""
-
-    def __init__(self, probe: str) -> None:
-        before, after = probe.split(f"{NAME}({KEY}")
-        self.opening, self.closing = _TAG.findall(before)[-1], _TAG.findall(after)[0]
-
-    def read(self, text: str, is_text: IsText) -> Iterator[Call]:
-        code = text[: text.index(self.closing)].partition(self.opening)[2].strip()
-        for line in ast.parse(code).body:
-            value = getattr(line, "value", line)
-            for call in value.elts if isinstance(value, ast.List) else [value]:
-                if not isinstance(call, ast.Call) or call.args:
-                    raise ValueError("every argument needs its name")
-                values = {each.arg: _literal(ast.get_source_segment(code, each.value) or "") for each in call.keywords}
-                yield ast.unparse(call.func), values
-
-
-class _Tagged:
-    """`<function=add><parameter=a>1</parameter></function>`, where only the schema says which values are text."""
-
-    def __init__(self, probe: str) -> None:
-        before_name, after_name = probe.rsplit(NAME, 1)
-        before_key, between, after = re.split(f"{KEY}|{VALUE}", after_name)
-        self.name_lead, self.key_lead = _lead(before_name), _lead(before_key)
-        end_of_value, self.end_of_call = _TAG.findall(after)[:2]
-        middle = r"\s*".join(map(re.escape, between.split())).replace("true", "(?:true|false)")
-        line = r"\n?" if between.endswith("\n") else ""
-        value = f"{line}(.*?){line}{re.escape(end_of_value)}"
-        self.argument = re.compile(re.escape(self.key_lead) + _WORD + middle + value, re.DOTALL)
-
-    def read(self, text: str, is_text: IsText) -> Iterator[Call]:
-        for call in text.split(self.name_lead)[1:]:
-            name, pairs = re.findall(_WORD, call)[0], self.argument.findall(call)
-            rest = self.argument.sub("", call)
-            if self.end_of_call not in rest or self.key_lead in rest:
-                raise ValueError("a tag is not closed")
-            yield name, {key: value if is_text(name, key) else _literal(value) for key, value in pairs}
-
-
-_Family = _NamedJson | _NameThenJson | _PythonCall | _Tagged
-_FAMILIES: tuple[Callable[[str], _Family], ...] = (_NamedJson, _PythonCall, _NameThenJson, _Tagged)
-
-
-def _is_text(tools: list[dict[str, Any]]) -> IsText:
-    def is_text(name: str, key: str) -> bool:
-        tool: dict[str, Any] = next((each["function"] for each in tools if each["function"]["name"] == name), {})
-        schema = tool.get("parameters", {}).get("properties", {}).get(key, {})
-        return any("string" in each.get("type", ()) for each in schema.get("anyOf", [schema]))
-
-    return is_text
+    def check(self, text: str, tools: Offered, follows_a_call: bool, precedes_a_call: bool) -> None:
+        """Raise `ValueError` if a text outside the calls holds a part of one."""
+        for part in TAG.split(text):
+            unmarked = self._ONLY_JSON.fullmatch(part)
+            if unmarked and unmarked[1] in tools and self.opening and not (follows_a_call or precedes_a_call):
+                raise ValueError(f"it must begin with {self.opening[0]}")
+        text = self._empty_pair.sub("", text)
+        opened = None
+        start = 0
+        for tag in self._any.finditer(text):
+            if self._is_talked_about(text, tag):
+                continue
+            if tag[0] in self.opening:
+                opened = opened or tag
+            elif opened:
+                raise ValueError(f"what follows {opened[0]} is no call")
+            elif not (follows_a_call and tag[0] in self.closing) or self._has_arguments(
+                text[start : tag.start()], tools
+            ):
+                raise ValueError(f"{tag[0]} stands outside a call")
+            start = tag.end()
+        if opened and (not precedes_a_call or _names_a_tool(text[opened.end() :], tools)):
+            raise ValueError(f"what follows {opened[0]} is no call")
 
 
 @dataclass(frozen=True)
-class CallFormat:
-    #: The text with which a turn's calls begin.
-    start: str
-    family: _Family
-    #: What the template writes before a thought, unless its prompt does, and the tag that ends one.
-    thought: tuple[str, str]
+class _Span:
+    """A part of a turn that is not plain text. One with no calls is a thought, or a call that is only quoted."""
 
-    def _after_thought(self, text: str) -> int:
-        opening, closing = self.thought
-        if opening not in text:
-            return text.rfind(END_OF_THOUGHT) + 1
-        end = text.find(closing, text.index(opening))
-        return len(text) if opening and end < 0 else end + 1
+    start: int
+    end: int
+    calls: list[Call]
+
+
+class CallFormat:
+    """Reads the turns of one chat template."""
+
+    def __init__(self, syntax: Syntax, tags: _CallTags, thoughts: dict[str, str], begins_in: str | None) -> None:
+        self.syntax = syntax
+        self.tags = tags
+        #: The tag that ends a thought, by the text that opens it.
+        self.thoughts = thoughts
+        #: The tag that ends the thought which the prompt has opened, if it has.
+        self.begins_in = begins_in
+        self._next = re.compile("|".join([*map(re.escape, thoughts), syntax.head.pattern]))
+
+    def _end_of_call_around(self, text: str, start: int, place: int, tools: Offered) -> int | None:
+        """Return the end of the call that begins after `start` and has `place` inside it, if there is one."""
+        heads = list(self.syntax.head.finditer(text, start, place))
+        if not heads:
+            return None
+        # A call that a thought only begins must not swallow the real one after it.
+        following = self.syntax.head.search(text, place)
+        alone = text[heads[-1].start() : following.start() if following else len(text)]
+        with suppress(*_UNREADABLE):
+            if head := self.syntax.head.match(alone):
+                calls, length = self.syntax.read(alone, head, tools)
+                if calls and heads[-1].start() + length > place:
+                    return heads[-1].start() + length
+        return None
+
+    def _end_of_thought(self, text: str, start: int, closing: str, tools: Offered) -> int | None:
+        """Find the first closing tag that is not in the value of a call."""
+        while (place := text.find(closing, start)) >= 0:
+            end_of_call = self._end_of_call_around(text, start, place, tools)
+            if end_of_call is None:
+                return place + len(closing)
+            start = end_of_call
+        return None
+
+    def _spans(self, text: str, tools: Offered) -> Iterator[_Span]:
+        at = 0
+        if self.begins_in:
+            # Models that see no need to think go straight to a call, and never close the prompt's thought.
+            at = self._end_of_thought(text, 0, self.begins_in, tools) or 0
+            yield _Span(0, at, [])
+        never_closed = set()
+        while found := self._next.search(text, at):
+            if head := self.syntax.head.match(text, found.start()):
+                calls, at = self.syntax.read(text, head, tools)
+                yield _Span(head.start(), at, calls)
+                continue
+            at = found.end()
+            if found[0] in never_closed:
+                continue
+            end = self._end_of_thought(text, at, self.thoughts[found[0]], tools)
+            if end is None and text[: found.start()].strip():  # the tag is only talked about
+                never_closed.add(found[0])
+                continue
+            at = end or len(text)
+            yield _Span(found.start(), at, [])
+
+    def _split(self, text: str, tools: Offered) -> tuple[str, list[Call]]:
+        said = text
+        calls: list[Call] = []
+        at = 0
+        for span in [*self._spans(text, tools), _Span(len(text), len(text), [])]:
+            between = text[at : span.start]
+            self.tags.check(between, tools, follows_a_call=bool(calls), precedes_a_call=bool(span.calls))
+            if span.calls and not calls:
+                said = text[: span.start].rstrip()
+                for tag in reversed(self.tags.opening):
+                    said = said.removesuffix(tag).rstrip()
+            calls += span.calls
+            at = span.end
+        return said, calls
 
     def read(self, text: str, tools: list[dict[str, Any]]) -> tuple[str, list[Call]]:
-        """Split a turn into what it says and the calls that it makes. One in its thought is only thought about."""
-        at = text.find(self.start, self._after_thought(text))
-        if at < 0:
-            return text, []
+        """Split a turn into what it says before its calls, and those calls. Raises `Malformed`."""
+        offered = {each["function"]["name"]: each["function"].get("parameters") or {} for each in tools}
         try:
-            calls = list(self.family.read(text[at:], _is_text(tools)))
-            if not (calls and all(isinstance(name, str) and isinstance(values, dict) for name, values in calls)):
+            said, calls = self._split(text, offered)
+            if not all(isinstance(name, str) and isinstance(values, dict) for name, values in calls):
                 raise ValueError("it needs a name, and arguments by name")
             plain = json.loads(json.dumps(calls, ensure_ascii=False, allow_nan=False).encode())
-        except (ValueError, SyntaxError, IndexError, TypeError, RecursionError, MemoryError) as error:
+        except _UNREADABLE as error:
             raise Malformed(f"Error: the tool call could not be read ({error}).") from None
-        return text[:at].rstrip(), [tuple(call) for call in plain]
+        return said, [tuple(call) for call in plain]
 
 
-def infer_format(probe: str, ordinary: str) -> CallFormat:
-    """Find the format from two turns as the template writes them: a call of `NAME`, and a thought with an answer."""
-    probe = probe.rpartition(END_OF_THOUGHT)[2]
-    before = probe.rpartition(NAME)[0]
-    own_tags = [tag for tag in _TAG.findall(before) if tag not in ordinary]
-    start = own_tags[0] if own_tags else _TAG.split(before)[-1].strip()
-    opening, _, rest = ordinary.partition(THOUGHT)
-    thought = (opening.strip(), end[0]) if (end := _TAG.search(rest)) else ("", END_OF_THOUGHT)
-    for family in _FAMILIES if start else ():
+def infer_format(prompt: str, probe: str, ordinary: str) -> CallFormat:
+    """Find the format from a prompt and two turns as the template writes them.
+
+    `probe` is a call of `NAME`, and `ordinary` is the thought `THOUGHT` with an answer.
+    """
+    probe = probe.rpartition(END_OF_THINK)[2]
+    thoughts = {THINK: END_OF_THINK}
+    begins_in = END_OF_THINK if prompt.rstrip().endswith(THINK) else None
+    opening, _, after_thought = ordinary.partition(THOUGHT)
+    later_tags = TAG.findall(after_thought)
+    if later_tags and opening.strip():
+        thoughts[opening.strip()] = later_tags[0]
+    elif later_tags:
+        begins_in = later_tags[0]
+    candidates: list[Callable[[str], Syntax]] = [
+        syntaxes.BareJson,
+        syntaxes.MarkedJson,
+        syntaxes.PythonCall,
+        syntaxes.NameThenJson,
+        lambda probe: syntaxes.Addressed(probe, later_tags),
+        syntaxes.Tagged,
+    ]
+    for candidate in candidates:
         with suppress(ValueError, IndexError, Malformed):
-            found = CallFormat(start, family(probe), thought)
+            found = CallFormat(candidate(probe), _CallTags(probe, ordinary), thoughts, begins_in)
             if found.read(probe, [])[1] == [(NAME, {KEY: VALUE})]:
                 return found
     raise Unrenderable(

@@ -10,7 +10,8 @@ from ..datasets.encoding import Encoder
 from ..datasets.template import ANSWER, QUESTION, Message, Tools, Unrenderable
 from ..datasets.turns import Opening
 from ..errors import InputError
-from .calls import KEY, NAME, THOUGHT, VALUE, CallFormat, infer_format
+from .calls import THOUGHT, CallFormat, infer_format
+from .syntaxes import KEY, NAME, VALUE
 
 #: The words of a turn that stands in for the policy's.
 MARK = "ProbeTurn"
@@ -38,7 +39,19 @@ class Dialogue:
     def call_format(self) -> CallFormat:
         opening = Opening(self.chat.template, [QUESTION])
         call = {**ANSWER, "content": "", "tool_calls": [_call(0, NAME, {KEY: VALUE})]}
-        return infer_format(self._written(opening, call), self._written(opening, {**ANSWER, "reasoning": THOUGHT}))
+        ordinary = {**ANSWER, "reasoning": THOUGHT}
+        prompt = self.chat.template.render([QUESTION], None, as_prompt=True)
+        return infer_format(prompt, self._written(opening, call), self._written(opening, ordinary))
+
+    @cached_property
+    def writes_whole_schemas(self) -> bool:
+        """Whether the template shows all of an argument's schema. Some pick out its type and description."""
+        argument = {"type": "string", "description": THOUGHT, "pattern": VALUE}
+        parameters = {"type": "object", "properties": {KEY: argument}, "required": [KEY]}
+        tool = {"type": "function", "function": {"name": NAME, "description": THOUGHT, "parameters": parameters}}
+        with suppress(Unrenderable):
+            return VALUE in self.chat.template.render([QUESTION], [tool], as_prompt=True)
+        return False
 
     def first_prompt(self, messages: list[Message], tools: Tools) -> list[int]:
         """Tokenise an episode's first messages. Raises `Unrenderable`, also if its calls could not be read."""

@@ -76,7 +76,13 @@ class Episode:
     def _open(self) -> Steps:
         request, transcript = self.request, self.transcript
         # A group's episodes are compared with each other, so they all get one task.
-        arguments = (request.messages, request.tools, request.fields, request.seeds[0])
+        arguments = (
+            request.messages,
+            request.tools,
+            request.fields,
+            request.seeds[0],
+            self.dialogue.writes_whole_schemas,
+        )
         transcript.messages, transcript.tools, has_step = yield Call("`reset`", hosting.reset, arguments)
         transcript.reward = 0.0 if has_step else None
         transcript.opening = len(transcript.messages)

@@ -49,10 +49,14 @@ class _Host:
     loop: asyncio.Runner
 
 
+def _ignore_notice(*_: object) -> None:
+    """Do nothing. Unlike `SIG_IGN`, a handler is not passed on to the programs that a tool runs."""
+
+
 def load(root: Path, source: str, files: Mapping[Path, bytes]) -> None:
     """Import the environment. Where this node does not have these very files, they are written to a folder first."""
     # A scheduler's notice goes to every process of a job, and the episodes in flight are still to be saved.
-    stops.handle(stops.NOTICES, lambda *_: None)
+    stops.handle(stops.NOTICES, _ignore_notice)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stops.NOTICES)
     if not (root.is_dir() and all(path.is_file() and path.read_bytes() == code for path, code in files.items())):
         copy = Path(tempfile.mkdtemp(prefix="rlhf-environment-"))
@@ -66,6 +70,13 @@ def load(root: Path, source: str, files: Mapping[Path, bytes]) -> None:
     _Host.named = find_function(root, KIND, source)
     if not inspect.isclass(_Host.named.load()):
         raise InputError(f"The {_Host.named} must be a class, with `reset` and `step`, or with `tools`.")
+
+
+def _heed_notices() -> None:
+    """Let a process that an episode forks be ended by a signal, as `multiprocessing` expects."""
+    for number in stops.NOTICES:
+        if signal.getsignal(number) is _ignore_notice:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _awaited(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
@@ -115,10 +126,15 @@ def _first_messages(messages: list[Message], fields: dict[str, Any], seed: int) 
 
 
 def reset(
-    messages: list[Message], tools: list[dict[str, Any]] | None, fields: dict[str, Any], seed: int
+    messages: list[Message],
+    tools: list[dict[str, Any]] | None,
+    fields: dict[str, Any],
+    seed: int,
+    shows_whole_schemas: bool,
 ) -> tuple[list[Message], list[dict[str, Any]] | None, bool]:
     """Begin this process's episode. Returns its first messages, its tools' schemas, and whether it has `step`."""
     _seed_libraries(seed)
+    os.register_at_fork(after_in_child=_heed_notices)
     _Host.loop = asyncio.Runner()
     _Host.environment = _call(_Host.named.load())
     messages = _first_messages(messages, fields, seed)
@@ -131,7 +147,8 @@ def reset(
     has_step = hasattr(_Host.environment, "step")
     if not (_Host.tools or has_step):
         raise RunError(f"The {_Host.named} has no `step`, and no functions in `tools`.")
-    return messages, _plain([tool.schema for tool in _Host.tools.values()] + declared) or None, has_step
+    schemas = [tool.schema if shows_whole_schemas else tool.schema_in_words for tool in _Host.tools.values()]
+    return messages, _plain(schemas + declared) or None, has_step
 
 
 def _run_tool(call: dict[str, Any], reply: Reply) -> str:

@@ -32,6 +32,15 @@ class _Live:
     deadline: float | None = None
     #: The last thing that its environment was asked.
     call: Call | None = None
+    #: When its process was last known to be alive.
+    seen_alive: float = 0.0
+
+    def has_died(self, now: float) -> bool:
+        """Whether its process is gone. Only a call that takes a while is worth the look."""
+        if now - self.seen_alive < POLL_SECONDS:
+            return False
+        self.seen_alive = now
+        return self.fork.has_died()
 
 
 class _UnderWay:
@@ -63,6 +72,7 @@ class _UnderWay:
         live.deadline = time.monotonic() + live.seconds_left if isinstance(wanted, Call) else None
         if isinstance(wanted, Call):
             live.call = wanted
+            live.seen_alive = time.monotonic()
             live.fork.start(wanted.function, *wanted.arguments)
         else:
             self.turns.append(wanted)
@@ -82,7 +92,7 @@ class _UnderWay:
         now = time.monotonic()
         for number, live in calling.items():
             assert live.call and live.deadline is not None
-            if live.fork.connection in ready:
+            if live.fork.connection in ready or live.has_died(now):
                 # An answer is noticed only between two of the sampler's passes, which is not the environment's fault.
                 live.seconds_left = max(live.deadline - now, min(1.0, self.spec.seconds))
                 self.resume(number, self._result(live))

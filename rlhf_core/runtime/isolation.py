@@ -2,13 +2,13 @@
 
 A guard stands between the caller and that process. It waits on a pipe from the caller, which closes however the
 caller ends, and it runs none of the called code, so it is never stuck. Calls and results travel on a socket of their
-own, and what the code prints goes where the caller's output goes.
+own, and what the code prints goes where the caller's output goes, up to the caps in `printing`.
 """
 
-import ctypes
 import faulthandler
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -20,13 +20,13 @@ from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn, TypeVar
 
 from ..errors import RlhfError, RunError, first_line
-from .processes import descendants, end_processes
+from . import printing
+from .processes import adopt_orphans, descendants, end_processes
 
 #: Time for an idle process to flush its files and run its exit handlers.
 EXIT_SECONDS = 2.0
 #: As in a shell, the guard's exit status is this plus the signal that ended the process.
 SIGNALLED = 128
-PR_SET_CHILD_SUBREAPER = 36
 
 T = TypeVar("T")
 
@@ -115,6 +115,10 @@ def serve(connection: Connection) -> None:
     os.setpgid(0, 0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     faulthandler.enable()
+    # A child that kept the connection open would hide this process's death from the caller.
+    os.set_inheritable(connection.fileno(), False)
+    os.register_at_fork(after_in_child=connection.close)
+    server = os.getpid()
     with suppress(EOFError, ConnectionError):
         while True:
             function, arguments, is_passing = connection.recv()
@@ -127,16 +131,19 @@ def serve(connection: Connection) -> None:
                 reply = None, error
             except Exception as error:  # the caller may be unable to unpickle its class
                 reply = None, RunError(first_line(error))
+            if os.getpid() != server:  # the code forked, and its child has returned too
+                os._exit(0)
             connection.send(reply)
 
 
-def _guard(server: int) -> NoReturn:
+def _guard(server: int, inbox: socket.socket, to_relay: socket.socket) -> NoReturn:
+    """Pass on what the server prints until it ends, then end all that it has started."""
+
     def kill_when_told_or_left() -> None:
         os.read(0, 1)
         os.kill(server, signal.SIGKILL)
 
-    if sys.platform == "linux":  # orphans then become our children, even those that left the process group
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    relay = printing.Relay(inbox)
     threading.Thread(target=kill_when_told_or_left, daemon=True).start()
     while (ended := os.wait())[0] != server:
         pass
@@ -146,11 +153,20 @@ def _guard(server: int) -> NoReturn:
         end_processes(left, grace=0)
         with suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
+    relay.finish(to_relay, EXIT_SECONDS)
     status = os.waitstatus_to_exitcode(ended[1])
     os._exit(status if status >= 0 else SIGNALLED - status)
 
 
-if __name__ == "__main__":
-    if child := os.fork():
-        _guard(child)
+def _main() -> None:
+    adopt_orphans()
+    inbox, to_relay = socket.socketpair(type=socket.SOCK_DGRAM)
+    if server := os.fork():
+        _guard(server, inbox, to_relay)
+    inbox.close()
+    printing.redirect(to_relay)
     serve(Connection(int(sys.argv.pop())))
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,10 +1,33 @@
 """Ending the processes that we started, by id."""
 
+import ctypes
+import os
 import subprocess
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import psutil
+
+PR_SET_CHILD_SUBREAPER = 36
+_LIBC = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of each descendant whose own parent ends, even of one in another session. Needs Linux."""
+    if sys.platform == "linux":
+        _LIBC.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def has_children() -> bool:
+    """Whether this process has any child, alive or not. On Linux that takes one system call."""
+    if sys.platform != "linux":
+        return bool(descendants())
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def descendants(pid: int | None = None) -> list[psutil.Process]:

@@ -1,5 +1,6 @@
 """Real environments in their processes, played by a script in the policy's place."""
 
+import time
 from contextlib import closing
 
 import psutil
@@ -13,13 +14,15 @@ from rlhf_core.environments.playing import Player
 from rlhf_core.environments.tools import Tool
 from rlhf_core.errors import RunError
 from rlhf_core.modeling.groups import Request, Trajectory, Transcript
+from rlhf_core.runtime import printing
 from rlhf_core.runtime.events import Reporter
+from rlhf_core.runtime.isolation import Crashed, IsolatedProcess
 from rlhf_core.runtime.processes import is_running
 
 RENDERER = Renderer(tiny_tokenizer(chat=True))
 END = RENDERER.tokenizer.convert_tokens_to_ids(TURN_END)
 CODE = """
-import os, pathlib, random, subprocess, time
+import ctypes, multiprocessing, os, pathlib, random, subprocess, time
 
 def divide(a: int, b: int = 2):
     return a / b
@@ -43,6 +46,32 @@ class Obeys:
 def hang():
     pathlib.Path("child").write_text(str(subprocess.Popen(["sleep", "99"]).pid))
     time.sleep(99)
+
+def fork_and_die(fork):
+    if fork():
+        os._exit(3)
+    time.sleep(99)
+
+def leave_children(name):
+    pids = [subprocess.Popen(["sleep", "99"], start_new_session=True).pid]
+    pids += subprocess.check_output("setsid sleep 99 >/dev/null & echo $!", shell=True, text=True).split()
+    pathlib.Path(name + ".new").write_text(" ".join(map(str, pids)))
+    os.rename(name + ".new", name)
+
+def count_alive(name):
+    wait_for(name)
+    return sum(os.path.exists(f"/proc/{pid}") for pid in pathlib.Path(name).read_text().split())
+
+def wait_for_end(name):
+    while count_alive(name):
+        time.sleep(0.01)
+
+def terminate_a_worker():
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[99])
+    worker.start()
+    time.sleep(0.1)
+    worker.terminate()
+    worker.join()
 
 def wait_for(name):
     while not os.path.exists(name):
@@ -182,3 +211,48 @@ def test_a_few_failures_are_told_once_and_many_stop_the_run():
     assert [each["text"][:9] for each in warnings] == ["It broke.", "An episod"]
     with pytest.raises(RunError, match=r"4 of the last 5 episodes failed.*It broke.*was: 'Jump'"):
         failures.count([bad, bad])
+
+
+@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
+def test_an_environment_that_forks_and_dies_has_crashed_at_once(play, fork):
+    began = time.monotonic()
+    (played,) = play("Obeys", [f"fork_and_die({fork})"], seconds=60)
+    assert played.transcript.ending == "crashed" and "exit status 3" in played.transcript.problem
+    assert time.monotonic() - began < 20
+
+
+def test_only_the_episode_itself_answers_after_a_fork_and_its_workers_can_be_ended(play):
+    forked, pooled = play(
+        "Obeys", ["[], 1 if os.fork() and not time.sleep(0.2) else 2, True"], ["[], terminate_a_worker(), True"]
+    )
+    assert forked.transcript.reward == 1 and not pooled.has_failed
+
+
+@pytest.mark.parametrize("ending", ["True", "os._exit(1)", "1 / 0"])
+def test_an_episodes_children_end_with_it_and_another_episodes_stay(play, ending):
+    leaves = [f"[], wait_for('kept') or leave_children('left'), {ending}"]
+    watches = ["[], leave_children('kept') or wait_for_end('left') or count_alive('kept'), True"]
+    _, watcher = play("Obeys", leaves, watches)
+    assert (watcher.transcript.ending, watcher.transcript.reward) == ("done", 2)
+
+
+def test_what_an_episode_prints_is_capped_and_spares_the_others(play, capfd):
+    floods = ["[], print('#' * 10**7), True", "[], os.system('yes @ | head -c 9000000 >&2'), True"]
+    played = play("Obeys", *[[code] for code in floods], ["[], print('quiet'), True"])
+    out, err = capfd.readouterr()
+    assert not any(each.has_failed for each in played)
+    assert (out.count("#"), 2 * err.count("@")) == (printing.EPISODE_BYTES,) * 2 and "quiet" in out
+    assert out.count("the rest of its output is left out") == err.count("the rest of its output is left out") == 1
+
+
+def test_what_many_episodes_print_is_capped_together(play, capfd):
+    play("Obeys", *[["[], print('#' * 30_000), True"]] * 80)
+    out = capfd.readouterr().out
+    assert printing.FIRST_BYTES <= len(out) < printing.FIRST_BYTES + 200 and out.count("printed too much") == 1
+
+
+def test_a_reward_functions_process_is_capped_and_its_death_is_noticed(capfd):
+    with closing(IsolatedProcess()) as process, pytest.raises(Crashed, match="exit status 3"):
+        process.call(20, exec, "import os, time\nprint('#' * 10**7)\nos._exit(3) if os.fork() else time.sleep(99)")
+    out = capfd.readouterr().out
+    assert out.count("#") == printing.FIRST_BYTES and "printed too much" in out
