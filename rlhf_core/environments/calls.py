@@ -72,7 +72,7 @@ class _CallTags:
         for part in TAG.split(text):
             unmarked = self._ONLY_JSON.fullmatch(part)
             if unmarked and unmarked[1] in tools and self.opening and not (follows_a_call or precedes_a_call):
-                raise ValueError(f"it must begin with {self.opening[0]}")
+                raise ValueError("it is not written in the form that the prompt shows")
         text = self._empty_pair.sub("", text)
         opened = None
         start = 0

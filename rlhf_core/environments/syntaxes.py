@@ -110,6 +110,7 @@ class BareJson(_JsonObjects):
     head = re.compile(r"""(?:\[\s*+)?\{\s*+["']""")
     _APART_BEFORE = re.compile(r"(?:\A|[\n>}.:!?;]|\},)[ \t]*\Z")
     _APART_AFTER = re.compile(r"[ \t;,]*+(?:\Z|[\r\n<{])")
+    _NO_WORDS_BEFORE = re.compile(r"(?:\A|[>}])[\s;,]*\Z")
     _FENCE = re.compile(r"```\w*\s*\Z")
 
     def __init__(self, probe: str) -> None:
@@ -135,14 +136,15 @@ class BareJson(_JsonObjects):
         try:
             value, end = _JSON.raw_decode(text, head.start())
         except (ValueError, RecursionError) as error:
-            end = text.find("\n", getattr(error, "pos", len(text)))
-            end = len(text) if end < 0 else end
-            if is_apart and self._resembles_a_call(text[head.start() : end], tools):
+            fault = getattr(error, "pos", len(text))
+            end_of_line = (text.find("\n", head.start()) + 1) or len(text)
+            if is_apart and self._resembles_a_call(text[head.start() : max(fault, end_of_line)], tools):
                 raise
-            return [], getattr(error, "pos", end) if not is_apart else end
-        begins_the_turn = not TAG.split(before)[-1].strip(" \n;,}")
+            # A quotation mark that is left open runs into the next line, where a call may begin.
+            line_of_fault = text.rfind("\n", head.start(), fault) + 1
+            return [], line_of_fault or (end_of_line if is_apart else fault)
         found = self.objects(value)
-        stands_alone = is_apart and (begins_the_turn or self._APART_AFTER.match(text, end))
+        stands_alone = is_apart and (self._NO_WORDS_BEFORE.search(before) or self._APART_AFTER.match(text, end))
         if stands_alone and all(self._is_call(each, tools) for each in found):
             return [self.call(each) for each in found], end
         return [], end
@@ -178,7 +180,8 @@ class NameThenJson:
             elif piece["colon"] is not None:
                 pieces.append(json.dumps(piece["bare"].strip()))
             elif piece["bare"]:
-                pieces.append({"None": "null", "True": "true", "False": "false"}.get(piece["bare"], piece["bare"]))
+                word = piece["bare"].strip()
+                pieces.append({"None": "null", "True": "true", "False": "false"}.get(word, word))
             else:
                 pieces.append(piece["sign"] or piece["json"])
             depth += (piece["sign"] == "{") - (piece["sign"] == "}")
@@ -308,7 +311,7 @@ class Tagged:
         end_of_value, end_of_call, *outer = TAG.findall(after)
         next_part = rf"\s*+(?:{re.escape(key_lead)}|{re.escape(end_of_call)})"
         self.head = re.compile(
-            rf"{re.escape(lead(before_name))}\n?(?P<name>{_WORD}){_loosely(end_of_name)}(?={next_part})"
+            rf"{re.escape(lead(before_name))}\s*+(?P<name>{_WORD}){_loosely(end_of_name)}(?={next_part})"
         )
         middle = _loosely(between).replace("true", "(?P<is_text>true|false)")
         argument = rf"{re.escape(key_lead)}(?P<key>[^<>\n\"]{{1,200}}+){middle}"
@@ -366,6 +369,8 @@ class Tagged:
             at = closing.end()
         if not part:
             raise ValueError("a tag is not closed")
-        if self._is_quoted(text, head.start(), part.end()):
+        # In "between <tool_call> and </tool_call>", the word between the tags is no tool.
+        is_a_phrase = not arguments and head["name"] not in tools and text.endswith((" ", "`"), 0, head.start())
+        if is_a_phrase or self._is_quoted(text, head.start(), part.end()):
             return [], part.end()
         return [(head["name"], arguments)], part.end()
