@@ -15,6 +15,7 @@ max_restarts: 3                     # Times that a stage starts again after a wo
 node_wait_seconds: 600.0            # How long a stage waits for a lost node's replacement
 reward_timeout_seconds: 120.0       # For a call of a reward function or service, for each 512 answers; or of a judge
 reward_retries: 3                   # Further tries after a reward service or a judge fails
+reward_wait_seconds: 3600.0         # How long a stage waits out an outage of a reward service or a judge
 reward_processes: 4                 # For each reward function that scores answers one by one
 reward_trial: true                  # Try each reward on a few rows before any model loads
 judge_requests: 8                   # Requests that a language-model judge is sent at a time

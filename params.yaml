@@ -8,13 +8,13 @@ model:
   chat_template: null               # A Jinja file that replaces the model's own template
   template_args: {}                 # For the chat template: `{enable_thinking: true}`
 data:
-  max_length: 512                   # Tokens in a prompt and one answer; longer rows are cut
+  max_length: 512                   # Tokens in a prompt and one answer. A question is never cut to fit
   max_prompt_length: null           # Tokens in a prompt that is to be answered; null is half of `max_length`
   held_out: 0.1                     # Share of the prompts that training never sees
   max_samples: null                 # Most rows of each kind, held-out ones included
   deduplicate: true                 # Keep only the first of identical rows
   bad_rows: error                   # What a malformed row does; `drop` counts it
-  max_dropped: 0.2                  # Share of a kind's rows that may be unusable
+  max_dropped: 0.2                  # Share of a kind's rows that may be unusable or too long
   sources: []                       # More data, and column mappings: `{kind: ..., path: ...}`
 sft:
   learning_rate: 0.0001             # Peak rate of AdamW

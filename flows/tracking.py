@@ -58,14 +58,12 @@ def _wandb(root: Path, settings: Settings, stage: str, name: str) -> Iterator[Wr
     # What the stage prints can quote users' data, so only numbers and settings are sent.
     quiet = wandb.Settings(console="off", disable_git=True, x_disable_meta=True, finish_timeout=FINISH_SECONDS)
     run = wandb.init(project=project, name=name, job_type=stage, config=config, dir=root / FOLDER, settings=quiet)
-    exit_code = 1
     try:
-        run.define_metric("*", step_metric="step")
-        yield lambda values, step: run.log({**values, "step": step})
-        exit_code = 0
+        with run:  # after an error, it marks the run as failed
+            run.define_metric("*", step_metric="step")
+            yield lambda values, step: run.log({**values, "step": step})
     finally:
-        run.finish(exit_code)
-        wandb.teardown(exit_code)
+        wandb.teardown()
 
 
 @contextmanager

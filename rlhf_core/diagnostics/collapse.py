@@ -178,6 +178,6 @@ class Watch:
         return alarms
 
     def alarms(self, history: Sequence[Row]) -> list[Alarm]:
-        """Look at the last steps. Those that an earlier release took lack the figures, and are left out."""
-        history = [row for row in history if "sameness" in row]
+        """Look at the last steps. Those that lack the figures, as when no answer was scored, are left out."""
+        history = [row for row in history if "sameness" in row and "reward" in row]
         return [*self._constant_reward(history), *self._collapses(history)] if history else []

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import RunError
-
 
 class Part(NamedTuple):
     weight: float
@@ -57,12 +55,13 @@ def part_means(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 
 def with_neutral_scores(scores: np.ndarray, group_size: int) -> np.ndarray:
-    """Give each unscored answer the mean of its prompt's other answers or, if none has a score, that of the batch."""
+    """Give each unscored answer the mean of its prompt's other answers or, if none has a score, that of the batch.
+
+    If no answer at all has a score, all get 0, and nothing may be learnt from that.
+    """
     groups = np.ma.masked_invalid(scores.reshape(-1, group_size))
     if not groups.count():
-        raise RunError(
-            f"None of a step's {len(scores)} answers has a reward: each function gave None for them, or they failed."
-        )
+        return np.zeros_like(scores)
     # The mean of equal numbers can round to another number, which would then look like a better answer.
     lowest, highest = groups.min(axis=1, keepdims=True), groups.max(axis=1, keepdims=True)
     of_prompts = np.ma.clip(groups.mean(axis=1, keepdims=True), lowest, highest)

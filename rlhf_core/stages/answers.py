@@ -81,6 +81,9 @@ def differ(rewards: Sequence[Reward], ppo: Ppo) -> np.ndarray:
 
 
 def reward_statistics(rewards: Sequence[Reward], ppo: Ppo) -> dict[str, float]:
+    """The mean and spread of a step's rewards. A step in which no answer has one has no such figures."""
+    if all(each.total is None for each in rewards):
+        return {}
     scores = with_neutral_scores(totals(rewards), ppo.samples)
     statistics = {"reward": float(scores.mean()), "reward_std": float(scores.std()) if np.ptp(scores) else 0.0}
     statistics |= {f"reward/{name}": mean for name, mean in part_means([each.parts for each in rewards]).items()}

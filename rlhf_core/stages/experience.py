@@ -42,6 +42,8 @@ class Experience:
     #: One for each answer, after shaping.
     rewards: Tensor
     kl_coef: float
+    #: Whether any answer has a reward.
+    is_scored: bool = True
     #: Each is None where there is no such model. The critic's values may also wait for its update.
     reference_log_probs: PerToken | None = None
     teacher_log_probs: PerToken | None = None

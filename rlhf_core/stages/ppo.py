@@ -10,6 +10,7 @@ from ..datasets.chat import Renderer, load_tokenizer
 from ..diagnostics import throughput
 from ..diagnostics.collapse import Watch
 from ..diagnostics.training import NOTHING_LEARNT, require_finite, why_nothing_was_learnt
+from ..errors import RunError
 from ..planner.pools import pool_of, pool_sizes
 from ..planner.uses import role_of
 from ..storage.samples import TRAINING, VALIDATION, sample_log
@@ -26,6 +27,8 @@ from .validation import Validation
 OUTPUT = "models/ppo"
 #: The figures of a step that its progress line has.
 SHOWN = ("reward", "kl", "length", "turns", "bad_calls", "failed_episodes")
+#: A run stops if none of its first so many steps has a reward.
+MOST_UNSCORED_STEPS = 20
 
 
 class Trainer:
@@ -80,6 +83,14 @@ class Trainer:
         speed = throughput.learning_speed(self.policy.take_effort())
         return speed | {"step_tokens_per_device_second": tokens / seconds / devices}
 
+    def require_some_reward(self) -> None:
+        """Stop a run whose reward applies to nothing. It may well apply to none of the prompts of a single step."""
+        history = self.state.history
+        if len(history) >= min(self.ppo.steps, MOST_UNSCORED_STEPS) and not any("reward" in row for row in history):
+            raise RunError(
+                f"None of the answers of {len(history)} steps has a reward: each function gave None, or they failed."
+            )
+
     def end_step(self, row: dict[str, float], tokens: int, began: float) -> None:
         """Check a step's statistics, update what follows from them, and report them."""
         context, ppo = self.context, self.ppo
@@ -92,6 +103,7 @@ class Trainer:
                 self.state.kl_coef, row["kl"], ppo.kl_target, ppo.rollout_batch_size, ppo.kl_horizon
             )
         self.state.history.append(row)
+        self.require_some_reward()
         waits = self.source.take_waits()
         self.state.waits = {name: self.state.waits.get(name, 0) + seconds for name, seconds in waits.items()}
         seconds = time.monotonic() - began

@@ -129,13 +129,15 @@ class Learner:
             gap = prove_sync(self.context, samples, by_policy.result()) if by_policy else 0.0
         sampled_log_probs = [sample.log_probs for group in samples for sample in group]
         scores = torch.tensor(with_neutral_scores(totals(rewards), ppo.samples), dtype=torch.float32)
-        shaped = self._shaped(state, scores, answers, drawn)
+        is_scored = any(each.total is not None for each in rewards)
+        shaped = self._shaped(state, scores, answers, drawn) if is_scored else scores
         experience = Experience(
             groups=groups,
             sampled_log_probs=sampled_log_probs,
             old_log_probs=per_token(by_policy.result()) if by_policy else sampled_log_probs,
             rewards=shaped,
             kl_coef=state.kl_coef,
+            is_scored=is_scored,
             reference_log_probs=per_token(by_reference.result()) if by_reference else None,
             teacher_log_probs=per_token(by_teacher.result()) if by_teacher else None,
             values=by_critic.result() if by_critic else None,
@@ -143,7 +145,7 @@ class Learner:
         statistics = {
             **reward_statistics(drawn.first_rewards or rewards, ppo),
             **({"batches": drawn.batches} if ppo.part("max_resamples") else {}),
-            "shaped_reward": float(shaped.mean()),
+            **({"shaped_reward": float(shaped.mean())} if is_scored else {}),
             **answer_statistics(answers),
             "sameness": sameness(samples),
             **_token_statistics(experience, is_stale=ppo.max_staleness > 0),
@@ -175,7 +177,10 @@ class Learner:
         return size == 1 or bool((groups != groups[:, :1]).any())
 
     def learn(self, step: int, experience: Experience, state: State) -> dict[str, float]:
-        """Update the critic and the policy. Returns the means of their statistics."""
+        """Update the critic and the policy. Returns the means of their statistics. Unscored answers update neither."""
+        if not (experience.is_scored or self.ppo.needs.teacher):
+            state.steps_without_signal += 1
+            return {}
         self.context.report.emit("activity", name="learning")
         values, updates = self.critic_updates.start(step, experience) if self.critic_updates else (None, [])
         advantages = self._advantages(experience, values)

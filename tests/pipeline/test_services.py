@@ -22,6 +22,7 @@ class Wandb(BaseHTTPRequestHandler):
         project = {"name": "tests", "entity": {"name": "team"}}
         data = {"upsertBucket": {"bucket": {"id": "run", "name": "run", "project": project}}}
         data |= {"viewer": {"id": "user", "entity": "team", "username": "team"}}
+        data |= {"createRunFiles": {"runID": "run", "uploadHeaders": [], "files": []}}
         content = json.dumps({"data": data}).encode()
         self.send_response(503 if self.server.is_down else 200)
         self.send_header("Content-Length", len(content))

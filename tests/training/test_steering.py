@@ -12,7 +12,7 @@ from workspace_kit import curve, metrics, weights
 
 import rlhf_flows
 from rlhf_core.config.files import update_settings
-from rlhf_core.errors import InputError
+from rlhf_core.errors import InputError, RunError
 from rlhf_core.storage.lineage import read_record
 from rlhf_core.workspace.cleaning import clean
 from rlhf_core.workspace.graph import stages_up_to
@@ -42,6 +42,9 @@ def far_below_zero(completions):
 
 def equal_or_none(completions):
     return [7.3 if number % 8 else None for number in range(len(completions))]
+
+def only_in_step_two(completions, trainer_state):
+    return [text.count("a") if trainer_state.global_step == 1 else None for text in completions]
 
 def constant(completions):
     return [0.5] * len(completions)
@@ -148,6 +151,15 @@ def test_equal_rewards_beside_an_unscored_answer_teach_nothing(workers, root, rl
     ppo = {"steps": 1, "algorithm": "grpo", "samples_per_prompt": 8, "kl_coef": 0}
     workers.run(root, "reward", "ppo", settings={"reward.from": "mine.py:equal_or_none", "ppo": ppo})
     assert (curve(root, "ppo", "equal_groups"), curve(root, "ppo", "grad_norm")) == ([1], [0])
+
+
+def test_a_step_that_no_reward_applies_to_updates_nothing_and_a_run_of_such_steps_fails(workers, root, rlhf):
+    workers.run(root, "reward", "ppo", settings={"reward.from": "mine.py:only_in_step_two", "ppo.steps": 3})
+    for name in ("reward", "grad_norm", "value_loss"):
+        assert [value is not None for value in curve(root, "ppo", name)] == [False, True, False]
+    assert metrics(root, "ppo")["unscored"] == 64 and "RL: reward" in render(root)
+    with pytest.raises(RunError, match="None of the answers of 1 steps has a reward"):
+        workers.run(root, "ppo", settings={"ppo.steps": 1})
 
 
 def test_a_change_of_a_part_that_is_switched_off_is_refused(workers, root):

@@ -42,8 +42,7 @@ def test_a_reward_that_does_not_apply_adds_nothing_and_an_unknown_one_leaves_the
 def test_an_unscored_answer_learns_from_the_mean_of_its_group_or_batch():
     scores = np.array([2, np.nan, 4, np.nan, np.nan, np.nan, 6, 6, 7])
     assert with_neutral_scores(scores, 3).tolist() == [2, 3, 4, 5, 5, 5, 6, 6, 7]
-    with pytest.raises(RunError, match="None of a step's 3 answers"):
-        with_neutral_scores(scores[3:6], 1)
+    assert not with_neutral_scores(scores[3:6], 1).any()
 
 
 @pytest.fixture
