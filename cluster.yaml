@@ -9,7 +9,7 @@ checkpoint_every_seconds: 900.0     # Time between checkpoints
 checkpoint_in_background: true      # Train on while a checkpoint is written, where host memory has room for a copy of it
 keep_last_checkpoint: true          # Keep that of a finished RL run, so that it can be extended
 samples_mib: 128.0                  # Room for the answers of one RL run; 0 keeps none
-stop_grace_seconds: 300.0           # After SIGTERM or SIGHUP, the time to save the step
+stop_grace_seconds: 300.0           # After a scheduler's signal, the time to save
 stall_seconds: null                 # null follows the phase and the pace so far
 max_restarts: 3                     # Times that a stage starts again after a worker's death or a stall
 node_wait_seconds: 600.0            # How long a stage waits for a lost node's replacement

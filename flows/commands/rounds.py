@@ -69,9 +69,11 @@ def clean(
     """Delete abandoned checkpoints, and data that neither the workspace, a branch nor a tagged round needs."""
     root = find_workspace(Path.cwd())
     with workspace_lock(root, "run"):  # the checkpoints of an earlier release would not be recognised
-        for change in upgrade(root):
-            print(f"upgrade: {change}")
-    cleaned = cleaning.clean(root, remote, others)
+        changes = upgrade(root)
+    for change in changes:
+        print(f"upgrade: {change}")
+    # The user may yet want the old settings, and with them their checkpoints.
+    cleaned = cleaning.clean(root, remote, others, spares_runs=bool(changes))
     mib = cleaned.cache_bytes / 2**20
     print(f"Removed {cleaned.folders} folders from the store, and {mib:,.1f} MiB from DVC's cache.")
     if cleaned.folders_of_others:

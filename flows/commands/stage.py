@@ -107,7 +107,7 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter", is_
     params = settings.params
     for link in refresh_links(root, params):
         report.note(f"{link} did not match the settings, and now does.")
-    for line in pin_hub_models(root, params):
+    for line in pin_hub_models(root, params, name):
         report.note(line)
     if name == "prepare":
         for change in refresh_pins(root, params.data):

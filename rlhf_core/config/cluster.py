@@ -157,7 +157,7 @@ class Cluster(Section):
     )
     keep_last_checkpoint: bool = Field(True, description="Keep that of a finished RL run, so that it can be extended")
     samples_mib: float = Field(128.0, ge=0, description="Room for the answers of one RL run; 0 keeps none")
-    stop_grace_seconds: float = Field(300.0, gt=0, description="After SIGTERM or SIGHUP, the time to save the step")
+    stop_grace_seconds: float = Field(300.0, gt=0, description="After a scheduler's signal, the time to save")
     stall_seconds: float | None = Field(None, gt=0, description="null follows the phase and the pace so far")
     max_restarts: int = Field(3, ge=0, description="Times that a stage starts again after a worker's death or a stall")
     node_wait_seconds: float = Field(600.0, ge=0, description="How long a stage waits for a lost node's replacement")

@@ -80,6 +80,11 @@ def _training_keys(block: str) -> str:
     return " ".join(f"{block}.{name}" for name in Training.model_fields)
 
 
+def _updates_once(params: Params) -> bool:
+    ppo = params.ppo
+    return ppo.epochs == ppo.minibatches == 1 and not (ppo.max_staleness or ppo.loss)
+
+
 def _has_no_reference(params: Params) -> bool:
     return params.dpo.loss in PREFERENCE_LOSSES and not PREFERENCE_LOSSES[params.dpo.loss].reference
 
@@ -95,11 +100,17 @@ PARTS = [
     ),
     Rule("scoring.weight", lambda params: params.reward.from_ == NO_REWARD, "reward.from is none"),
     Rule("ppo.critic_learning_rate", lambda params: not params.ppo.needs.critic, "this algorithm has no critic"),
+    Rule(
+        "ppo.clip ppo.clip_low ppo.clip_high ppo.value_clip",
+        _updates_once,
+        "with one epoch, one minibatch and no staleness, a step's only update has nothing to clip",
+    ),
+    Rule("ppo.report_kl", lambda params: params.ppo.first_kl_coef > 0, "the KL penalty measures the KL anyway"),
     Rule("ppo.max_turns", lambda params: not params.ppo.environment, "ppo.environment is not set"),
     Rule("ppo.ptx_batch_size", lambda params: not params.ppo.ptx_coef, "ppo.ptx_coef is 0"),
     Rule("ppo.validation_prompts", lambda params: not params.ppo.validate_every, "ppo.validate_every is not set"),
     Rule(
-        "rollout.prompts rollout.samples_per_prompt rollout.temperature",
+        "rollout.prompts rollout.samples_per_prompt",
         lambda params: params.dpo.pairs == OWN_PAIRS,
         "dpo.pairs names your own pairs",
     ),

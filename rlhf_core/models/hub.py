@@ -109,12 +109,12 @@ def current_commit(name: str, revision: str) -> str:
     return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
 
 
-def cached_commit(name: str, revision: str) -> str | None:
-    """The commit of this branch or tag that this machine last fetched."""
+def cached_folder(name: str, revision: str) -> Path | None:
+    """The files of this revision as this machine last fetched them. The folder's name is their commit."""
     from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(cached).parent.name if isinstance(cached, str) else None
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def _name_for(name: str, revision: str, commit: str) -> str:

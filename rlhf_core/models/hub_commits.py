@@ -1,6 +1,6 @@
 """The commit of each hub model that a workspace uses. A branch is looked up once, and then stays at that commit."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,11 +41,16 @@ def look_up(model: str) -> str | None:
     return None
 
 
-def pin_commits(root: Path, models: Iterable[str]) -> list[str]:
-    """Look up each `name@revision` that has no commit yet. Returns a line for each."""
-    commits, lines = read_commits(root), []
+def pin_commits(root: Path, models: Iterable[str], about_to_load: Collection[str] = ()) -> list[str]:
+    """Look up each `name@revision` that has no commit yet, and return a line for each.
+
+    An unknown commit stays so until its model is about to be loaded, since replacing it makes results stale.
+    """
+    commits = read_commits(root)
+    lines = []
     for model in dict.fromkeys(models):
-        if model not in commits and (commit := look_up(model)):
+        is_due = model not in commits or (commits[model] == UNKNOWN and model in about_to_load)
+        if is_due and (commit := look_up(model)):
             commits[model] = commit
             lines.append(f"{model} stays at commit {commit}, until you delete its line in {COMMITS_FILE}.")
     write_commits(root, commits)

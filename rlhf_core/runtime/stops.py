@@ -47,7 +47,7 @@ def _on_signal(number: int, _: FrameType | None) -> None:
     if state.received is None:
         state.received = number
         state.received_at = time.monotonic()
-        request()
+        request(has_deadline=number != signal.SIGINT)  # no kill follows Ctrl-C
         return
     is_another_ctrl_c = number == signal.SIGINT and time.monotonic() - state.received_at > ECHO_SECONDS
     if is_another_ctrl_c and state.grace_seconds and not state.is_overdue:
@@ -64,19 +64,19 @@ def _give_up(*_: object) -> None:
 
 
 def begin_ending() -> None:
-    """Start the grace time, for a stage that ends by itself and still has to save."""
+    """Note that the stage ends by itself, and that all it still waits for is its save."""
     state.is_requested = True
-    if state.grace_seconds:
-        signal.signal(signal.SIGALRM, _give_up)
-        signal.setitimer(signal.ITIMER_REAL, state.grace_seconds)
 
 
-def request() -> None:
-    """Ask for a stop: now, or at the end of the `deferred` block. After the grace time, nothing is waited for."""
+def request(has_deadline: bool = True) -> None:
+    """Ask for a stop: now, or at the end of the `deferred` block. A deadline is the grace time from now."""
     if state.is_requested:
         return
-    begin_ending()
+    state.is_requested = True
     if state.grace_seconds:
+        if has_deadline:
+            signal.signal(signal.SIGALRM, _give_up)
+            signal.setitimer(signal.ITIMER_REAL, state.grace_seconds)
         threading.Thread(target=state.announce, daemon=True).start()  # this thread may be in the middle of a write
     state.is_waiting = state.depth > 0
     if not state.is_waiting:

@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..rewards.pass_rates import pass_rates
 from ..rewards.totals import part_means
 from ..rounds.prompts import gate_prompts
-from ..storage.lineage import read_record, record_id
+from ..storage.lineage import read_record
 from ..storage.samples import Answer
 from .answering import Answering
 from .answers import describe, episode_statistics
@@ -70,10 +70,9 @@ def _skip(context: Context, reason: str) -> None:
 
 
 def _require_first_policy(context: Context, baseline: str) -> None:
-    """Refuse to take a model for RL's first policy that is not, as when this stage is run alone after a change."""
-    began_with = read_record(context.root / "models/ppo").get("parents", {}).get(baseline)
-    if began_with != record_id(context.root / baseline):
-        raise InputError(f"models/ppo did not begin with {baseline} as it is now. Run `rlhf run evaluate_ppo`.")
+    """Refuse a baseline that RL did not begin with, as when this stage is run alone after `ppo.start` has changed."""
+    if baseline not in read_record(context.root / "models/ppo").get("parents", {}):
+        raise InputError(f"models/ppo did not begin with {baseline}. Set ppo.start back, or run `rlhf run ppo` first.")
 
 
 def run(context: Context) -> None:

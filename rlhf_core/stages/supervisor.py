@@ -102,7 +102,7 @@ def _run_to_the_end(run: Callable[[Context], None], context: Context, attempt: A
     """Run the stage's function. However that ends, keep as much of its progress as can be kept."""
     checkpoints, report = context.checkpoints, context.report
     grace = context.cluster.stop_grace_seconds
-    notice = f"Told to stop. Saving may take up to {grace:g} s. Ctrl-C now leaves at once."
+    notice = "Told to stop, so the last step is being saved. Ctrl-C now leaves at once."
     try:
         with stops.grace(grace, lambda: report.note(notice)):
             try:

@@ -37,4 +37,4 @@ def require_effect(root: Path, stage: StageDef, params: Params, report: Reporter
         if before is ...:
             report.note(str(unused))
         elif before != unused.value:
-            raise InputError(f"{unused} Set it back to {json.dumps(before)}, or to {json.dumps(unused.default)}.")
+            raise InputError(f"{unused} Set it back to {json.dumps(before)}.")

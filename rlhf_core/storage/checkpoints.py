@@ -108,8 +108,9 @@ class Checkpoints:
         own = steps_in(self.place)
         is_half_loaded = False
         for place in sorted([*own, *self.others], key=lambda place: place.name, reverse=True):
+            files = place.sizes()
             try:
-                if MANIFEST in place.sizes():
+                if MANIFEST in files:
                     loaded, self.restored_from = self._load(place, learners), place
                     return loaded
             except DamagedError as error:
@@ -117,10 +118,11 @@ class Checkpoints:
                 self.report.warn(
                     f"The checkpoint {place.name} is damaged ({error}), so an earlier one is used if there is one."
                 )
-            if place in own:
+            if files and place in own:  # an empty listing may be the store's fault
                 place.remove()
-        for learner in learners.values() if is_half_loaded else ():
-            learner.reset()
+        if is_half_loaded:
+            for learner in learners.values():
+                learner.reset()
         return 0, None
 
     @contextmanager

@@ -49,7 +49,7 @@ def _of_other_workspaces(store: WorkspaceStore) -> list[Store]:
     return [place for place in areas + runs if place.sizes()]  # some servers keep emptied folders
 
 
-def clean(root: Path, on_remote: bool, of_others: bool = False) -> Cleaned:
+def clean(root: Path, on_remote: bool, of_others: bool = False, spares_runs: bool = False) -> Cleaned:
     """Delete what nothing needs. With `of_others`, that includes all that other workspaces have in the store."""
     with workspace_lock(root, "run"), workspace_lock(root, "stage"):
         if untagged := sorted({tag_of(outcome.number) for outcome in read_outcomes(root)} - tags(root)):
@@ -65,8 +65,9 @@ def clean(root: Path, on_remote: bool, of_others: bool = False) -> Cleaned:
         store = WorkspaceStore(root, open_store(root, cluster))
         probe_store(store.store)
         unwanted = [place for name in AREAS for place in store.area(name).children()]
-        for stage in stage_names(root):
-            unwanted += _unwanted_runs(store, stage, cluster.keep_last_checkpoint)
+        if not spares_runs:
+            for stage in stage_names(root):
+                unwanted += _unwanted_runs(store, stage, cluster.keep_last_checkpoint)
         others = _of_other_workspaces(store)
         if of_others:
             unwanted += others

@@ -45,10 +45,14 @@ class Cache:
 
     files: Any
     runs_folder: Path
+    #: The files on DVC's remote, if those that are not here are to be read there.
+    remote_files: Any = None
 
     def _read(self, md5: str) -> bytes | None:
-        path = Path(self.files.oid_to_path(md5))
-        return path.read_bytes() if path.exists() else None
+        for files in (self.files, self.remote_files):
+            if files is not None and files.exists(md5):
+                return files.fs.cat_file(files.oid_to_path(md5))
+        return None
 
     def read_output(self, record: Record, path: str) -> bytes | None:
         """Read an output of a recorded run, or a file directly inside one. None if the cache does not have it."""
@@ -76,4 +80,5 @@ class Cache:
 
 def open_cache(root: Path) -> Cache:
     with open_repository(root) as repository:
-        return Cache(repository.cache.local, Path(repository.stage_cache.cache_dir))
+        remote_files = repository.cloud.get_remote_odb() if "remote" in repository.config["core"] else None
+        return Cache(repository.cache.local, Path(repository.stage_cache.cache_dir), remote_files)

@@ -4,7 +4,7 @@ DVC sees only a link's content. Without this file, a link that still points at a
 DVC would restore a result from its cache before any command of ours could mend the link.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..config.yaml_files import read_yaml, write_yaml
 from ..models.files import is_hub_name, local_path
 from ..models.hub_commits import pin_commits, read_commits
 from ..rewards.sources import kind_of
-from ..stages.table import NAMED_LINKS
+from ..stages.table import NAMED_LINKS, STAGES
 from ..storage.lineage import TARGETS_FILE
 
 #: The links that one setting names.
@@ -58,13 +58,13 @@ def _is_on_the_hub(root: Path, link: str, name: str) -> bool:
     return link in _MODELS and kind_of(name) == "model" and is_hub_name(name) and not local_path(root, name)
 
 
-def hub_models(root: Path, values: Mapping[str, Any]) -> list[str]:
+def hub_models(root: Path, values: Mapping[str, Any], links: Collection[str] = NAMED_LINKS) -> list[str]:
     """The models on the hub that these settings name, each as `name@revision`."""
     return [
         f"{name}@{revision}"
         for link, named in _sources(values).items()
         for name, revision in named
-        if _is_on_the_hub(root, link, name)
+        if link in links and _is_on_the_hub(root, link, name)
     ]
 
 
@@ -87,8 +87,10 @@ def write_targets(root: Path, params: Params) -> None:
         write_yaml(path, targets)
 
 
-def pin_hub_models(root: Path, params: Params) -> list[str]:
-    """Fix the commit of each hub model that has none yet. Returns a line for each."""
-    lines = pin_commits(root, hub_models(root, params.model_dump(mode="json")))
+def pin_hub_models(root: Path, params: Params, stage: str | None = None) -> list[str]:
+    """Fix the commit of each hub model that has none yet, before a flow or a `stage`. Returns a line for each."""
+    values = params.model_dump(mode="json")
+    loaded = STAGES[stage].named_links if stage in STAGES and stage != "prepare" else []
+    lines = pin_commits(root, hub_models(root, values), hub_models(root, values, loaded))
     write_targets(root, params)
     return lines

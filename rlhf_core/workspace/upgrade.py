@@ -25,22 +25,25 @@ from ..config.migrations import migrate_round
 from ..config.params import FORMAT
 from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml, write_yaml
+from ..feedback.index import open_index
 from ..models import hub
 from ..models.hub_commits import UNKNOWN, look_up, read_commits, write_commits
 from ..runtime.environment import scratch_folder
-from ..stages.pins import JUDGED_PAIRS
+from ..stages.held_out import without_held_out
+from ..stages.pins import JUDGED_PAIRS, RATINGS, read_pin, write_pin
 from ..storage.journal import workspace_lock
 from ..storage.runs import WorkspaceStore, open_store
 from .dvc_file import DVC_FILE
 from .dvc_records import LOCK_FILE, Record, open_cache, read_lock
 from .graph import stages_up_to
-from .judgements import drop_held_out
 from .links import LINKS, refresh_links
 from .migrations import MIGRATIONS, runs, tokens
+from .migrations.corrections import corrected_readers
 from .migrations.format_3 import has_targets
 from .migrations.old_checkpoints import ADOPTED_FILE
 from .migrations.upgraded import Upgraded
 from .targets import hub_models
+from .versioning import RAW
 
 Documents = dict[str, dict[str, Any]]
 
@@ -55,6 +58,8 @@ class Plan:
     corrections: dict[str, list[str]] = field(default_factory=dict)
     #: The folders of prepared data that change.
     wrong_data: list[str] = field(default_factory=list)
+    #: What a correction may have touched, as far as the user has to decide.
+    doubts: list[str] = field(default_factory=list)
 
 
 def _old_entries(graph: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,8 +102,8 @@ def _commits_in_use(root: Path, params: Mapping[str, Any]) -> dict[str, str]:
     commits = read_commits(root)
     for model in sorted({*used, *hub_models(root, params)} - commits.keys()):
         name, _, revision = model.partition("@")
-        if cached := hub.cached_commit(name, revision):
-            commits[model] = cached
+        if folder := hub.cached_folder(name, revision):
+            commits[model] = folder.name
         elif model in used:  # pinning it later would make those results stale
             commits[model] = look_up(model) or UNKNOWN
     return commits
@@ -115,7 +120,8 @@ def _plan_checkpoints(plan: Plan, workspace: Upgraded, old_records: list[Record]
 
 def _plan_runs(plan: Plan, workspace: Upgraded, before: Documents, after: Documents, scratch: Path) -> None:
     """Plan the changes to checkpoints, to DVC's records and to the prepared data."""
-    root, cache = workspace.root, open_cache(workspace.root)
+    root = workspace.root
+    cache = open_cache(root)
     lock = read_lock(root)
     records = lock.get("stages", {})
     old_records = [*cache.runs(), *copy.deepcopy(list(records.values()))]
@@ -127,6 +133,12 @@ def _plan_runs(plan: Plan, workspace: Upgraded, before: Documents, after: Docume
     if comparison.fault and "prepare" in records:
         runs.mark_outdated(records["prepare"])
     _plan_checkpoints(plan, workspace, old_records)
+    scored = [stage for stage in ("ppo", "rollout") if stage in records]
+    if scored and (readers := corrected_readers(workspace.settings.params)):
+        plan.doubts.append(
+            f"This release corrects the reading of {' and '.join(readers)}. To train with that, run "
+            f"`dvc repro --force --single-item {' '.join(scored)}`, and then `rlhf run`."
+        )
     plan.writes += [
         partial(runs.copy_samples, workspace, cache, old_records),
         partial(runs.migrate_unrecorded, workspace),
@@ -138,17 +150,24 @@ def _plan_runs(plan: Plan, workspace: Upgraded, before: Documents, after: Docume
     plan.writes.append(partial(tokens.replace_wrong_tokens, root, comparison, scratch))
 
 
-def _drop_held_out_judgements(plan: Plan, workspace: Upgraded) -> None:
-    for pin in drop_held_out(workspace.root, workspace.settings.params):
-        stage = "reward" if pin == JUDGED_PAIRS else "dpo"
-        plan.corrections.setdefault(stage, []).append("it learnt from judgements of held-out prompts")
+def _plan_judgements(plan: Plan, workspace: Upgraded) -> None:
+    """Plan to take the judgements of held-out prompts out of the lists that the stages learn from."""
+    root = workspace.root
+    for stage, pin in (("reward", JUDGED_PAIRS), ("dpo", RATINGS)):
+        if not ((ids := read_pin(root, pin)) and (root / RAW).exists()):
+            continue
+        with open_index(root) as index:
+            kept = without_held_out(root, index, ids, workspace.settings.params.data.held_out)
+        if kept != ids:
+            plan.writes.append(partial(write_pin, root, pin, kept))
+            plan.corrections.setdefault(stage, []).append("it learnt from judgements of held-out prompts")
 
 
 def _plan_files(plan: Plan, workspace: Upgraded, before: Documents, after: Documents) -> None:
     """Plan the changes to the links, the settings and the graph."""
     root = workspace.root
     plan.writes.append(partial(refresh_links, root, workspace.settings.params))
-    plan.writes.append(partial(_drop_held_out_judgements, plan, workspace))
+    _plan_judgements(plan, workspace)
     plan.writes.append(partial((root / ADOPTED_FILE).unlink, missing_ok=True))
     plan.changes.append(f"{LINKS}: add the new links, what each stands for, and the commits of hub models")
 
@@ -187,7 +206,8 @@ def _planned(root: Path) -> Iterator[Plan]:
 def _stages_after(root: Path, plan: Plan) -> list[str]:
     """The finished stages that read what a corrected stage makes, directly or not."""
     records = read_lock(root).get("stages", {})
-    changing, later = list(plan.wrong_data), []
+    changing = list(plan.wrong_data)
+    later = []
     for name in stages_up_to(root, []):
         record = records.get(name, {})
         reads = [Path(dependency["path"]) for dependency in record.get("deps", ())]
@@ -201,11 +221,11 @@ def _stages_after(root: Path, plan: Plan) -> list[str]:
 
 def _what_runs_again(root: Path, plan: Plan) -> list[str]:
     if not plan.corrections:
-        return ["No correction touches a result here, so nothing runs again."]
+        return ["No result here is known to be wrong, so nothing runs again.", *plan.doubts]
     lines = [f"{name} will run again: {'; '.join(reasons)}." for name, reasons in plan.corrections.items()]
     if later := _stages_after(root, plan):
         lines.append(f"These follow from that, and will run again too: {', '.join(later)}.")
-    return lines
+    return lines + plan.doubts
 
 
 def check_upgrade(root: Path) -> list[str]:

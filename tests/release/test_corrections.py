@@ -1,6 +1,7 @@
 """A result that an earlier release got wrong is made anew, and the upgrade says which."""
 
 import json
+import shutil
 
 import pytest
 from model_kit import save_model
@@ -89,3 +90,20 @@ def test_only_the_runs_that_a_fault_has_touched_become_stale(root, changes, stal
     if stale == {"ppo"}:
         command(root, "dvc", "commit", "--force", "ppo")
         assert not_done(root) == {"size"}
+
+
+def test_a_clone_reads_the_evidence_on_the_remote(root, tmp_path):
+    curves = json.loads((root / "plots/ppo.json").read_text())
+    (root / "plots/ppo.json").write_text(json.dumps([row | {"reward": 25.0} for row in curves]))
+    command(root, "dvc", "commit", "--force", "ppo")
+    command(root, "dvc", "remote", "add", "--default", "storage", str(tmp_path / "remote"))
+    command(root, "dvc", "push")
+    for folder in (".dvc/cache", "plots", "models"):
+        shutil.rmtree(root / folder)
+    assert "its rewards were clipped" in " ".join(upgrade(root))
+
+
+def test_data_that_cannot_be_checked_stays_and_is_prepared_again(root):
+    as_if_run_with(root, "prepare", {"model.chat_template": "lost.jinja"})
+    assert "cannot be checked now" in " ".join(upgrade(root))
+    assert "prepare" in not_done(root) and trained_tokens(root)

@@ -9,8 +9,10 @@ from typing import Any
 from ...config.algorithms import RL_ALGORITHMS
 from ...config.files import PARAMS_FILE
 from ...config.migrations import OLD_KL_COEF, OLD_REWARD_CLIP
+from ...config.params import Params
 from ...config.round import load_round
 from ...datasets.prepared import PreparedSplit
+from ...rewards.sources import kind_of
 from ...rounds.prompts import kept_for_validation
 from ...stages.sources import Sources
 from ...storage.journal import FOLDER
@@ -55,7 +57,8 @@ def _kept_rewards(run: OldRun, workspace: Upgraded) -> Iterator[float]:
 
 
 def _was_clipped(run: OldRun, workspace: Upgraded) -> bool:
-    ppo, history = run.settings, run.history
+    ppo = run.settings
+    history = run.history
     algorithm = RL_ALGORITHMS[ppo.get("algorithm", "ppo")]
     if ppo.get("reward_clip", OLD_REWARD_CLIP) != OLD_REWARD_CLIP or ppo.get("normalise_reward") or algorithm.teacher:
         return False
@@ -107,7 +110,8 @@ def _had_another_baseline(run: OldRun, workspace: Upgraded) -> bool:
 
 
 def _may_share_prompts(run: OldRun, workspace: Upgraded) -> bool:
-    params, folder = workspace.settings.params, workspace.root / "data/prepared/prompts"
+    params = workspace.settings.params
+    folder = workspace.root / "data/prepared/prompts"
     if not (run.stage.startswith("evaluate_") and params.ppo.validate_every):
         return False
     if not folder.exists() or load_round(workspace.root).number > 1:
@@ -127,3 +131,14 @@ _FAULTS: list[tuple[Callable[[OldRun, Upgraded], bool], str]] = [
 
 def faults_of(run: OldRun, workspace: Upgraded) -> list[str]:
     return [reason for has_it, reason in _FAULTS if has_it(run, workspace)]
+
+
+def corrected_readers(params: Params) -> list[str]:
+    """Name the corrected readers that the settings use. A finished run does not show whether they misread anything."""
+    sources = [params.reward.from_ or "", *(extra.source for extra in params.scoring.extra)]
+    used = {
+        "exact_answer": any(source.endswith(":exact_answer") for source in sources),
+        "judges' verdicts": any(kind_of(source) == "judge" for source in sources),
+        "tool calls": bool(params.ppo.environment),
+    }
+    return [name for name, is_used in used.items() if is_used]

@@ -7,14 +7,14 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...config.documents import value_at
 from ...config.files import PARAMS_FILE
 from ...config.yaml_files import write_whole
-from ...errors import InputError
+from ...errors import InputError, first_line
 from ...stages.handover import FINISHED, RECORD
 from ...stages.table import STAGES
 from ...storage.journal import FOLDER
@@ -68,7 +68,10 @@ def _read_file(folder: Path, path: str) -> bytes | None:
 
 def _locked_run(record: Record, cache: Cache, root: Path) -> OldRun:
     def read(path: str) -> bytes | None:
-        return cache.read_output(record, path) or _read_file(root, path)
+        try:
+            return cache.read_output(record, path) or _read_file(root, path)
+        except Exception as error:  # the remote's file system has its own errors
+            raise InputError(f"The upgrade needs {path}, and DVC's remote failed ({first_line(error)}).") from None
 
     return OldRun(str(stage_of(record)), inputs_in(record), read)
 
@@ -77,7 +80,8 @@ def _follow_settings(record: dict[str, Any], before: Mapping[str, Any], after: M
     """Keep a stage of the user's up to date, where it tracks settings that the upgrade rewrites."""
     values = record.get("params", {}).get(PARAMS_FILE, {})
     tracks_all = values.keys() == before.keys()
-    for key in after if tracks_all else list(values):
+    keys = list(after if tracks_all else values)
+    for key in keys:
         if values.get(key, ...) == value_at(before, key):
             values[key] = json.loads(json.dumps(value_at(after, key)))
 
@@ -109,6 +113,7 @@ def mark_outdated(record: dict[str, Any]) -> None:
 
 def migrate_run_cache(workspace: Upgraded, cache: Cache, locked: Mapping[str, Record]) -> None:
     """Let earlier settings still restore their models. Data and evaluations of other settings are made anew."""
+    cache = replace(cache, remote_files=None)
     for record in filter(is_old, list(cache.runs())):
         stage = str(stage_of(record))
         if stage == "prepare" or stage.startswith("evaluate_"):

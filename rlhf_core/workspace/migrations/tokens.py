@@ -5,13 +5,18 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...datasets.sources import KINDS
+from ...config.params import Params
+from ...datasets.sources import KINDS, sources_of
 from ...errors import InputError
+from ...models import hub
+from ...models.files import is_hub_name
 from ...models.remote_code import consent_to_code
 from ...runtime.events import Reporter
+from ...stages.sources import starting_model
 from .upgraded import Upgraded
 
 PREPARED = "data/prepared"
+_UNLESS_THE_SAME = "Later stages run again only if it comes out otherwise"
 
 
 @dataclass(frozen=True)
@@ -28,20 +33,36 @@ def _is_same(one: Path, other: Path) -> bool:
     )
 
 
+def _as_last_fetched(params: Params) -> Params:
+    """Name the hub model by this machine's copy. Fetching it anew could bring another commit."""
+    start = starting_model(params)
+    folder = hub.cached_folder(start.name, start.revision) if is_hub_name(start.name) else None
+    if folder is None:
+        return params
+    return params.model_copy(update={"sft": params.sft.model_copy(update={"from_": str(folder)})})
+
+
 def prepare_again(workspace: Upgraded, scratch: Path) -> Comparison:
     """Prepare the data into `scratch`, and compare it with what the workspace has."""
-    root, settings = workspace.root, workspace.settings
+    root = workspace.root
+    params = workspace.settings.params
     if not any((root / PREPARED).glob("*")):
-        return Comparison("its data is not here to be checked. Later stages run again only if it comes out otherwise")
+        return Comparison(f"its data is not here to be checked. {_UNLESS_THE_SAME}")
     from ...datasets.preparation import prepare_data
     from ...stages.prepare import starting_renderer
 
-    consent_to_code(settings.cluster.trust_remote_code)
+    consent_to_code(workspace.settings.cluster.trust_remote_code)
     try:
-        prepare_data(root, scratch, settings.params.data, starting_renderer(root, settings.params), Reporter())
+        renderer = starting_renderer(root, _as_last_fetched(params))
+        for kind in KINDS:
+            sources_of(root, kind, params.data)
+    except InputError as error:
+        return Comparison(f"its data cannot be checked now ({error}) {_UNLESS_THE_SAME}")
+    try:
+        prepare_data(root, scratch, params.data, renderer, Reporter())
     except InputError as error:
         shutil.rmtree(scratch)
-        return Comparison(f"its data cannot be prepared as it was: {str(error).rstrip('.')}", KINDS)
+        return Comparison(f"this release refuses its data: {str(error).rstrip('.')}", KINDS)
     wrong = tuple(kind for kind in KINDS if not _is_same(root / PREPARED / kind, scratch / kind))
     if not wrong:
         return Comparison()
