@@ -21,8 +21,8 @@ _ELEMENT_BEFORE = re.compile(r"<answer>([^<>]*)</answer>[\s,]*(?:or|and)?\s*\Z",
 _NOUN = r"(?:\banswers?|\b(?:correct|right|best) (?:option|choice))"
 #: "Answer:", a JSON key, or a heading that says "Answer" and no more.
 LABEL = re.compile(
-    rf"(?:{_NOUN}[*_\"}}]{{0,3}} ?[:=\uff1a]|^[#* ]{{0,8}}(?:final )?answer[* ]{{0,3}}$|答案[是为:\uff1a]{{1,2}})"
-    r"(?:[*_}]{1,3}(?=\s))?\s*",
+    rf"(?:{_NOUN}[*_\"}}]{{0,3}} ?[:=\uff1a]|^\**(?:final )?answer\** [-\u2013\u2014] "
+    r"|^[#* ]{0,8}(?:final )?answer[* ]{0,3}$|答案[是为:\uff1a]{1,2})(?:[*_}]{1,3}(?=\s))?\s*",
     re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE = re.compile(

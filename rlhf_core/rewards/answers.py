@@ -8,7 +8,18 @@ from typing import Any
 from .announcements import LONGEST_ANSWER
 from .equivalence import same_value
 from .final_answer import Kind, final_answer, reference_answer
-from .notation import SCALES, Quantity, bare, choice_of, exact_value, in_digits, plain, quantity_of, unwrapped
+from .notation import (
+    SCALES,
+    Quantity,
+    bare,
+    choice_of,
+    exact_value,
+    in_digits,
+    plain,
+    quantity_of,
+    unwrapped,
+    with_plain_signs,
+)
 from .thoughts import opens_thought, without_thoughts
 
 #: The base of a numeral, or a time of day. math-verify would drop the one, and divide the other.
@@ -80,8 +91,8 @@ def _matches(wanted: str, given: str) -> bool:
 
 
 def _is_right(said: str, answer: str) -> bool:
-    said = said.replace("\N{MINUS SIGN}", "-")
-    answer = answer.replace("\N{MINUS SIGN}", "-")
+    said = with_plain_signs(said)
+    answer = with_plain_signs(answer)
     wanted = bare(reference_answer(without_thoughts(answer)[0]))
     if wanted and plain(bare(said)) == plain(wanted):
         return True

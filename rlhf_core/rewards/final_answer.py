@@ -13,7 +13,7 @@ Kind = Literal["number", "formula", "choice", "words"]
 #: What makes a number a part of a larger expression.
 _EXPRESSION = re.compile(
     r"[\\^{√π²³≤≥≠¼-¾]| [<>] |\b(?:pi|sin|cos|tan|log|ln)\b|sqrt|\d[a-fh-ln-z]\b|\d [a-fh-ln-z]$"
-    r"|\d \d+/\d|[(\[] ?-?[\d.]+, ?-?[\d.]+ ?[)\]]|\d ?[-+*\u00d7] ?\d|\d:\d\d|\d, -?\d"
+    r"|\d \d+/\d|[(\[] ?-?[\d.]+, ?-?[\d.]+ ?[)\]]|\d ?[-+*\u00d7] ?(?:\*\*)?\d|\d:\d\d|\d, -?\d"
 )
 _MATH_SPAN = re.compile(
     r"\$\$([^$]+)\$\$|(?<!\\)\$((?:\\.|[^$\n\\])+)\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[([\s\S]{1,500}?)\\\]"
@@ -37,8 +37,9 @@ _FILLER = re.compile(
 _DENIAL = re.compile(r"(?i)[* ]*(?:(?:definitely |certainly )?not|never|isn't|cannot be|can't be)\b[* ]*")
 #: How a statement begins that commits to no value.
 _NO_COMMITMENT = re.compile(
-    rf"(?i)[<>≤≥] ?\d|\**(?:{_DOUBT}|between|at (?:least|most)|(?:more|less|fewer|greater) than"
-    r"|(?:over|under)(?= \S+(?: \w+)?$)|unknown|unclear|none|impossible|undefined"
+    rf"(?i)[<>≤≥] ?\d|\**(?:{_DOUBT}|between|neither|at (?:least|most)|up(?:wards of| to)"
+    r"|(?:no )?(?:more|less|\w+er) than"
+    r"|(?:over|under|above|below|almost|nearly)(?= \S+(?: \w+)?$)|unknown|unclear|none|impossible|undefined"
     r"|I (?:do not|don't|cannot|can't)|I(?: am|'m) not)\b"
 )
 _APPRAISAL = re.compile(r"(?i)(?:correct|right|verified|confirmed|consistent|reasonable|as follows|the same)\b")
@@ -54,7 +55,23 @@ _CLAUSE_END = re.compile(_SENTENCE_END + _REASONS)
 _CLAUSE_END_IN_WORDS = re.compile(rf"(?<!\b[A-Z])(?<!\b[A-Z][rst]){_SENTENCE_END}{_REASONS}")
 _OR = re.compile(rf"(?i),? \(?or (?:{_DOUBT} )?")
 #: A number after one of these words is a circumstance, as the 2 of "18 dollars in 2 days" is.
-_CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|for|per|after|on|each|every|with|during|across|all)(?: the)? \Z")
+#: So are those of a clause that depends on the answer: "18 dollars after buying 3 books and 2 pens".
+_CIRCUMSTANCE = re.compile(
+    r"(?i)\b(?:in|for|per|after|on|each|every|with|during|across|all)(?: the)? +\Z"
+    rf"|\d.* (?:after|before|when|while|once|(?:by|from|for) \w+ing|to \w+ (?:the|an?|his|her|their))"
+    rf"(?: (?!and\b|but\b|{_DOUBT})[a-z']+)*"
+    r"(?: \S*\d\S*(?: [a-z]+){0,3} and)* +\Z"
+)
+#: How the text after an answer begins if it comments on that answer, and does not work on from it.
+_COMMENT = re.compile(
+    r"(?i)[\s.*#_>-]*(?:\(|(?:explanation|reason|solution|step.by.step|steps|note|here|why|because)"
+    r"|(?:I |to |let me |let's )?(?:check|double.check|verif|confirm|pro(?:of|ve)|hope|know|explain)"
+    r"|(?:that|this|it) (?:took(?![^=]*=)|is because|follows|assumes|uses)\b)"
+)
+#: After a value in bold, more words make a number a circumstance: "**12** ways to seat 4 people".
+_BESIDE_BOLD = re.compile(r"\b(?:by|of|at|from|over|within|among|to (?!get|make|give|reach|obtain)\w+)(?: the)? \$?\Z")
+_NUMBERED = re.compile(r"(?:Step|Part|Case|Method|Day) \d|\d+\. ")
+_BOLD = re.compile(r"(?<![\w)])\*\*(?=\S)([^*\n]{1,200})\*\*(?![\d(])")
 
 #: Words just before a value that deny or doubt it.
 _HEDGE_BEFORE = re.compile(
@@ -78,8 +95,14 @@ _NEXT_IN_LIST = re.compile(r" *\n(?:[-•*] )?(?P<value>-?[\d.,/]*\d|\(?[A-J]\)?
 _NAMED_LAST = re.compile(
     r"(?<!\S)(?P<value>\S{1,40}) is (?:the|my) (?:(?:correct|right|final) )?(?:answer|option|choice)\b"
 )
-_PICKED = re.compile(r"\b(?i:I (?:choose|pick|select)|it is|it's)(?: option)? (?P<value>\(?[A-J]\)?)(?=[.,*]|$)")
-_RETRACTION = re.compile(r"(?i)(?:[\s$*]|\\[)\]]){0,4}(?:\?|is (?:wrong|incorrect|not (?:the answer|right|correct)))")
+_PICKED = re.compile(
+    r"\b(?:(?i:I(?:'d|'ll| would| will)? (?:choose|pick|select|go with)|it is|it's) \**(?i:option )?"
+    r"|(?i:option|choice) (?=\S+ is (?:correct|right)\b))(?P<value>\(?[A-J]\)?)(?=[.,*]|$| is (?:correct|right)\b)"
+)
+_RETRACTION = re.compile(
+    r"(?i)(?:[\s$*]|\\[)\]]){0,4}(?:\?|(?:is|[.\s]*(?:(?:but|wait|no|hmm|actually)\W+)*(?:that's|that is|this is))"
+    r" (?:wrong|incorrect|not (?:the answer|right|correct)))"
+)
 
 
 @dataclass
@@ -102,6 +125,11 @@ def _clause(line: str, kind: Kind) -> str:
     return line.strip(' "')
 
 
+def _is_circumstance(before: str) -> bool:
+    """Whether the number that follows these words only says when, where or how."""
+    return bool(_CIRCUMSTANCE.search(before[-_REACH:].replace("*", "").rstrip("\\$") + " "))
+
+
 def _quantities(clause: str) -> list[str]:
     """List the formulas and numbers among a clause's words, each with its unit, but without mere circumstances."""
     clause = in_digits(bare(clause))
@@ -111,7 +139,7 @@ def _quantities(clause: str) -> list[str]:
     starts = [0, *(end for _, end in words)]
     ends = [*(start for start, _ in words), len(clause)]
     runs = [(start, end) for start, end in zip(starts, ends, strict=True) if re.search(r"\w", clause[start:end])]
-    main = [(start, end) for start, end in runs if not _CIRCUMSTANCE.search(clause[:start] + " ")] or runs
+    main = [(start, end) for start, end in runs if not _is_circumstance(clause[:start])] or runs
     if len(main) == 1 and main[0] == runs[-1]:
         return [clause[main[0][0] :].strip()]
     quantities = []
@@ -161,13 +189,21 @@ def _in_context(values: list[str], before: str, after: str, may_convert: bool = 
     return values + [re.sub(r"(?<=\d)\)?\.?$", "", rival["value"]) for rival in rivals if rival]
 
 
-def _is_no_answer(announced: Announcement, clause: str, after: str, kind: Kind) -> bool:
+def _after_the_sentence(text: str) -> str:
+    """Drop the rest of the sentence that a text begins in."""
+    end = re.search(rf"{_SENTENCE_END}|\n", text)
+    return text[end.end() :] if end else ""
+
+
+def _is_no_answer(announced: Announcement, clause: str, before: str, after: str, kind: Kind) -> bool:
     """Whether the words after "Answer:" or "the answer is" are a remark, or the start of the working."""
     if kind == "words":
         return announced.form == "sentence" and bool(_APPRAISAL.match(clause))
     if kind == "choice":
         return bool(_APPRAISAL.match(clause)) or not re.search(r"\b[A-J]\b|^\W*[a-j]\W*$|\d", clause)
     if _NO_COMMITMENT.match(clause):
+        return False
+    if re.fullmatch(r"[A-Z][a-z]+(?: [A-Z][a-z]+)+", announced.content):  # a name, so a wrong answer
         return False
     words = in_digits(bare(clause))
     begins_with_prose = bool(_PROSE_WORD.match(words))
@@ -178,10 +214,13 @@ def _is_no_answer(announced: Announcement, clause: str, after: str, kind: Kind) 
         return begins_with_prose
     if re.match(r"\**(?:1[.)]|Step 1)\W+\w", announced.content) and re.search(r"\n\W*(?:Step )?2", after):
         return True
+    # A sentence or a calculation is the first step of the working if more numbers follow, and no working came before.
     is_a_story = count > 1 and len(_PROSE_WORD.findall(words)) > 2
     is_a_step = begins_with_prose or is_a_story or bool(re.search(r"\d[^=]*=", words))
-    calculates_on = bool(re.search(r"=|\bequals\b", after))
-    return (is_a_step and calculates_on) or (is_a_story and bool(NUMBER.search(after)))
+    later = _after_the_sentence(after)
+    is_explained = _COMMENT.match(later if NUMBER.search(later) else after)
+    concludes = "=" in before or before.lower().endswith("final ") or is_explained
+    return is_a_step and not concludes and bool(NUMBER.search(after))
 
 
 def _stated(announced: Announcement, text: str, kind: Kind) -> FinalAnswer | None:
@@ -194,12 +233,12 @@ def _stated(announced: Announcement, text: str, kind: Kind) -> FinalAnswer | Non
     if denial := _DENIAL.match(clause):
         denied = re.split(r"[,;] | but ", clause[denial.end() :])[0]
         return FinalAnswer(denied=_values(denied, kind))
-    if announced.form in ("label", "sentence") and _is_no_answer(announced, clause, after, kind):
+    before = text[max(0, announced.start - _REACH) : announced.start]
+    if announced.form in ("label", "sentence") and _is_no_answer(announced, clause, before, after, kind):
         return None
     is_hedged = _OTHER_WORDS.match(after) if kind == "words" else _NO_COMMITMENT.match(clause)
     if is_hedged:
         return FinalAnswer()
-    before = text[max(0, announced.start - _REACH) : announced.start]
     return FinalAnswer(_in_context(_values(clause, kind), before, after))
 
 
@@ -238,9 +277,32 @@ def _last_quantity(text: str, kind: Kind) -> tuple[int, int] | None:
     return last.start() - len(before.lstrip()), last.end() + len(after)
 
 
+def _stressed(text: str, kind: Kind) -> FinalAnswer | None:
+    """Read the last value in bold, if the numbers after it are mere circumstances or stand in a comment."""
+    for bold in reversed(list(_BOLD.finditer(text))):
+        before = text[: bold.start()].rpartition("\n")[2][-_REACH:]
+        is_heading = bold[1].endswith(":") or text.startswith(":", bold.end()) or _NUMBERED.match(bold[1])
+        if is_heading or not NUMBER.search(bold[1]) or _is_circumstance(before):
+            continue
+        after = text[bold.end() :]
+        if re.search(r"\S ?[-+/^<>\u00d7] ?\Z", before) or re.match(r"[\w^]|\\[a-z]| ?[+/\u00d7]", after):
+            return None  # only a part of a formula is in bold
+        rest = re.split(rf"{_SENTENCE_END}|\n| (?=\()", after, maxsplit=1)[0]
+        leads = (bold[1] + rest[: number.start()] for number in NUMBER.finditer(rest))
+        if not all(_is_circumstance(lead) or _BESIDE_BOLD.search(lead) for lead in leads):
+            return None
+        if NUMBER.search(after, len(rest)) and not _COMMENT.match(after, len(rest)):
+            return None
+        values = _short_answer(bold[1] + _tail(text, bold.end()), kind).values
+        return FinalAnswer(_in_context(values, before, after) if values else [])
+    return None
+
+
 def _unannounced(text: str, kind: Kind) -> FinalAnswer:
     """Read a solution that announces no answer."""
     text = text[-_ENDING:]
+    if kind in ("number", "formula") and (stressed := _stressed(text, kind)):
+        return stressed
     last_line = text.rpartition("\n")[2]
     named = [*_NAMED_LAST.finditer(last_line), *(_PICKED.finditer(last_line) if kind == "choice" else ())]
     if named and (kind == "choice" or NUMBER.fullmatch(bare(named[-1]["value"]))):
@@ -275,7 +337,6 @@ def final_answer(text: str, kind: Kind, wanted: str = "") -> FinalAnswer:
 
     An announcement that spells out `wanted` is taken whole, though it may read as a hedge: "not enough information".
     """
-    text = re.sub(r"(?<![\w$])-\$(?=\d)", "-", text)
     found = announcements(text)
     # A line such as "#### Paris" is taken for a Markdown heading, unless nothing else gives the words that are wanted.
     headings = [each for each in found if each.form == "heading" and kind in ("choice", "words")]

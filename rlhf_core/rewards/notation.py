@@ -50,7 +50,11 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL_NUMBERS.split())}
 _NUMBER_WORDS |= {word: 10 * tens for tens, word in enumerate(_TENS.split(), 2)}
 _NUMBER_IN_WORDS = re.compile(
-    rf"(?ai)^({'|'.join(_NUMBER_WORDS)})(?:(?<=ty)[- ]({'|'.join(_SMALL_NUMBERS.split()[1:10])}))?(?= |$)"
+    rf"(?ai)(?:^|(?<=^-))({'|'.join(_NUMBER_WORDS)})(?:(?<=ty)[- ]({'|'.join(_SMALL_NUMBERS.split()[1:10])}))?(?= |$)"
+)
+_MINUS = re.compile(
+    rf"(?i)\N{{MINUS SIGN}}|(?:(?<!or )\b(?:negative|minus) |\\text\{{(?:negative|minus) ?\}}[\\ ]{{0,2}})"
+    rf"(?=[$*]{{0,3}}(?:\d|\\d?frac|\\sqrt|(?:{'|'.join(_NUMBER_WORDS)})\b))"
 )
 
 #: Each unit's spellings. Two answers whose units are both here must have the same one.
@@ -91,6 +95,11 @@ class Quantity:
     scale: int = 1
     #: Its unit, and those that it is divided by. Each is empty if it may be another's synonym, as "marbles" may.
     units: tuple[str, ...] = ("",)
+
+
+def with_plain_signs(text: str) -> str:
+    """Write each minus sign as a hyphen right before its number: "-5" for "negative 5", and "$-5" for "-$5"."""
+    return re.sub(r"(?<![\w$])-(\\?\$|\*\*)(?=[\d\\])", r"\1-", _MINUS.sub("-", text))
 
 
 def bare(text: str) -> str:

@@ -38,22 +38,26 @@ LABELLED = _compiled(
     rf"{_SENTENCE_STARTS}{_OVERALL}{_NOUN}{_SCALE}{_COLON}(?:{_OPENERS}{_VALUE}{_CLAUSE_ENDS}|(?<!verdict:))",
     rf"<{_NOUN}>\s*(?:{_VALUE}\s*</)?",
     rf"(?:{_SENTENCE_STARTS}(?=\[\[)|(?=\[RESULT))(?P<label>\[\[|\[RESULT\] ?){_VALUE}{_CLAUSE_ENDS}",
-    rf"^[# ]{{0,6}}{_OVERALL}{_NOUN}\n\n?{_VALUE}{_LINE_ENDS}",
+    rf"{_SENTENCE_STARTS}{_OVERALL}{_NOUN}(?: |\n\n?){_VALUE}{_LINE_ENDS}",
 )
 #: A verdict in a sentence, or a number that stands alone and does not complete the line above it.
 WORDED = _compiled(
-    r"\bI(?:'d|'ll| would| will| must| can only)?(?: therefore)? "
-    r"(?P<label>give|rate|score|grade|assign|award|say(?= \S+/))"
-    rf"(?: {_THE_ANSWER})?(?: as| at)?(?: an?)?(?: (?:final |overall )?(?:score|rating|grade) of)? "
+    r"\bI(?:'d|'ll| would| will| must| can only|'m| am)?(?: therefore)? "
+    r"(?P<label>(?:giv|rat|scor|grad)(?:e|ing)|(?:assign|award)(?:ing)?|say(?= \S+/))"
+    rf"(?: {_THE_ANSWER})?(?: as| at)?(?: an?(?: solid| strong| low)?)?"
+    r"(?: (?:final |overall )?(?:score|rating|grade) of)? "
     rf"(?:\[\[)?{_VALUE}{_CLAUSE_ENDS}",
     rf"{_SENTENCE_STARTS}{_THE_ANSWER}"
     rf" (?:deserves|earns|gets|receives|merits|is(?= an? \S+/)) an? (?:{_NOUN} of )?{_VALUE}{_CLAUSE_ENDS}",
-    rf"{_SENTENCE_STARTS}{_OVERALL}{_NOUN} is:? {_OPENERS}{_VALUE}{_CLAUSE_ENDS}",
+    rf"{_SENTENCE_STARTS}{_OVERALL}{_NOUN}(?: for {_THE_ANSWER})? is:? {_OPENERS}{_VALUE}{_CLAUSE_ENDS}",
     rf"{_SENTENCE_STARTS}(?P<label>overall)[:,] (?:an? )?{_VALUE}{_CLAUSE_ENDS}",
-    rf"(?:\A|(?<=[.!] )|(?<=[.!]\n)|(?<=[.!]\n\n))(?:(?:it is |it's )?an? (?:solid )?)?(?={_NUMBER}{_OUT_OF}\d)"
-    rf"{_VALUE}{_CLAUSE_ENDS}",
+    rf"(?:\A|(?<=[.!] )|(?<=[.!]\n)|(?<=[.!]\n\n))(?:(?:it is |it's )?an? (?:solid )?)?"
+    rf"(?={_NUMBER}{_OUT_OF}\d)"
+    rf"{_VALUE}{_CLAUSE_ENDS}(?!,(?! (?:because|since|but)\b)| as\b)",
+    rf"{_SENTENCE_STARTS}{_THE_ANSWER} [^.\n(]{{1,80}}\({_OVERALL}{_NOUN}:? {_VALUE}\)",
+    rf"{_SENTENCE_STARTS}{_THE_ANSWER} [a-z ,]{{1,80}}, so (?={_NUMBER}{_OUT_OF}\d){_VALUE}{_LINE_ENDS}",
     rf"\A{_VALUE}\.?$",
-    rf"(?:(?<=[.!]\n)|(?<=[.!]\n\n)) {{0,4}}{_VALUE}\.?\Z",
+    rf"(?:(?<=[.!]\n)|(?<=[.!a-z]\n\n)) {{0,4}}{_VALUE}\.?\Z",
     rf"\A[$ ]*(?P<label>\\boxed)\{{{_VALUE}[$. ]*\Z",
 )
 #: A score under a name of the rubric's, as in "Helpfulness score: 7". It counts where there is no other verdict.
@@ -67,7 +71,29 @@ _SUPPOSITION = re.compile(
 )
 _OTHER_NUMBER = re.compile(
     r"(?i)\b(?:true|correct|right|expected|actual|max|maximum|perfect|possible|confidence|claimed|its|own|test|exam"
-    r"|average|mean|result|answer(?=:)|(?<=')s|probability|fraction|passed|says?|with)\b|[\"“]"
+    r"|average|mean|result|answer(?=:)|(?<=')s|probability|fraction|passed|says?|with"
+    r"|initial|preliminary|provisional|tentative)\b|[\"“]"
+)
+#: The names of a score for the whole answer. "Clarity" may be that of one part.
+_WHOLE = re.compile(r"(?i)\b(?:helpfulness|quality|overall|final|total)\b")
+#: A calculation that is set and not worked out, so that a number after it may be its result.
+_OPEN_CALCULATION = re.compile(
+    r"(?i)(?:\d ?[-+*^x\u00d7\u00f7] ?\d[\d.)]*|\blet(?: me|'s| us) (?:compute|calculate|count|solve|work)[^.\n]*)"
+    r"[.!]?\s*\Z|\b(?:is|are|be|equals|gives|makes|get|of|to)\s*\Z"
+)
+#: A number that the judge moves its score to: "so I lower this to 2", "make that a 4", "the score drops to 5".
+_REVISION = re.compile(
+    r"(?i)\b(?:I\b(?! (?:check|comput|calculat|count|test|g[eo]t|f(?:ou|i)nd))|actually|make (?=it|that)"
+    r"|(?:the|my|this) (?:score|rating|grade)|it (?:drop|fall|become|should)|(?:lower|rais|revis|adjust|downgrad)ing)"
+    rf"[^.!?\n]{{0,60}}?(?:\b(?:to|on|at|an?|it|that|with|say|be|becomes)|(?<=actually),) {_VALUE}{_CLAUSE_ENDS}"
+)
+#: Words with which the judge takes back what it has said.
+_SECOND_THOUGHT = re.compile(
+    r"(?im)(?:^|(?<=[.!?] ))(?:but )?(?:wait\b|hmm\b|no,|correction:|on (?:second thought|reflection)|scratch that)"
+)
+#: Words that make a number what the score would be for another answer, or the task's result.
+_NO_REVISION = re.compile(
+    r"(?i)(?<!\bI )\b(?:would|could|might|if)\b|\b(?:correct|true|right) (?!score)\w+ (?:is|should)"
 )
 _JSON_KEYS = ("final_score", "overall_score", "score", "rating", "grade", "verdict")
 #: Only this many of a text's JSON objects are tried.
@@ -103,7 +129,27 @@ class Statement:
     @property
     def names_another_number(self) -> bool:
         """Whether it is named as something other than the answer's score: "Maximum score: 10"."""
-        return bool(_OTHER_NUMBER.search(self.lead + self.match[0]))
+        return bool(_OTHER_NUMBER.search(self.lead.rpartition("(")[2] + self.match[0]))
+
+    @property
+    def may_score_a_part(self) -> bool:
+        """Whether it has the name of one aspect, and the judge goes on to others: "Clarity: 9/10. But it is wrong"."""
+        return not self.ends_the_text and not _WHOLE.search(self.lead + self.match[0])
+
+    @property
+    def may_be_a_result(self) -> bool:
+        """Whether it is a bare number that follows a calculation: "Let me compute 3+4. 7"."""
+        start = self.match.start()
+        return not self.wording[0] and bool(_OPEN_CALCULATION.search(self.match.string[max(0, start - 200) : start]))
+
+    @property
+    def is_revised(self) -> bool:
+        """Whether the judge goes on to take it back, or to move it to another number."""
+        for found in _REVISION.finditer(self.match.string, self.match.end()):
+            later = Statement(found)
+            if later.value != self.value and not later.is_supposed and not _NO_REVISION.search(later.lead + found[0]):
+                return True
+        return bool(_SECOND_THOUGHT.search(self.match.string, self.match.end()))
 
     @property
     def ends_the_text(self) -> bool:

@@ -59,11 +59,16 @@ def read_verdict(reply: str, answer: str, scale: tuple[float, float]) -> float |
         return [each for each in statements(text, forms) if each.wording not in forged or each.is_the_whole_text]
 
     labelled = [each for each in own(LABELLED) if each.ends_the_text or not each.is_supposed]
+    # "Grade: B" beside "Score: 7" describes the answer, and does not decline to score it.
+    if any(each.value is not None for each in labelled):
+        labelled = [each for each in labelled if each.value is not None or each.wording[0] == "score"]
     # The line that was asked for outranks any scores that the judge gives on its way there.
     if labelled and labelled[-1].ends_the_text and not labelled[-1].lead.strip():
         return labelled[-1].score_on(scale)
-    stated = labelled + [each for each in own(WORDED) if not each.is_supposed]
+    stated = labelled + [each for each in own(WORDED) if not each.is_supposed and not each.may_be_a_result]
     if not stated:
         stated = [each for each in own(NAMED) if not each.names_another_number]
+        if all(each.may_score_a_part for each in stated):
+            return None
     scores = {each.score_on(scale) for each in stated}
-    return scores.pop() if len(scores) == 1 else None
+    return scores.pop() if len(scores) == 1 and not stated[-1].is_revised else None
