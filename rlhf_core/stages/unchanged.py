@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..config.documents import value_at
 from ..config.files import PARAMS_FILE
 from ..config.params import Params
 from ..config.unused import Unused, unused_in_parts
@@ -29,12 +28,22 @@ def _unused_by(stage: StageDef, params: Params) -> Iterator[Unused]:
             yield unused
 
 
+def _flattened(values: Mapping[str, Any], block: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flattened(value, f"{block}{name}.")
+        else:
+            yield block + name, value
+
+
 def require_effect(root: Path, stage: StageDef, params: Params, report: Reporter) -> None:
-    """Refuse a setting without effect that has changed since the last run. Before a first run, name such settings."""
-    last = _last_settings(root, stage)
-    for unused in _unused_by(stage, params):
-        before = last.get(unused.key, value_at(last, unused.key))
-        if before is ...:
-            report.note(str(unused))
-        elif before != unused.value:
-            raise InputError(f"{unused} Set it back to {json.dumps(before)}.")
+    """Refuse a run whose only changed settings have no effect. Any other run names such settings."""
+    last = dict(_flattened(_last_settings(root, stage)))
+    present = dict(_flattened(params.model_dump(mode="json")))
+    changed = {key for key, value in last.items() if present.get(key, value) != value}
+    unused = {each.key: each for each in _unused_by(stage, params)}
+    if changed and changed <= unused.keys():
+        raise InputError("\n".join(f"{unused[key]} Set it back to {json.dumps(last[key])}." for key in sorted(changed)))
+    for key, each in unused.items():
+        if key in changed or key not in last:
+            report.note(str(each))

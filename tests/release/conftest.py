@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shutil
 import signal
 import sys
 import time
@@ -46,6 +47,7 @@ class Release:
 
     def interrupt(self, root, stage, setting):
         """Run a stage with one setting changed, until it has a checkpoint."""
+        shutil.rmtree(root / ".rlhf/store")  # a finished run may have left one
         changes = ["--set", setting, "--set", "checkpoint_every_steps=2"]
         process = start(root, "rlhf", "run", stage, *changes, environment=self.environment)
         while process.poll() is None and not any(root.glob(f".rlhf/store/checkpoints/{stage}/*/*/manifest.json")):

@@ -37,7 +37,7 @@ def as_if_run_with(root, stage, changes):
     lock = read_yaml(root / "dvc.lock")
     for key, value in changes.items():
         assign(lock["stages"][stage]["params"]["params.yaml"], key, value)
-    del lock["stages"]["size"]
+    lock["stages"].pop("size", None)
     write_yaml(root / "dvc.lock", lock)
 
 
@@ -85,6 +85,8 @@ def test_a_run_whose_rewards_were_clipped_is_stale_unless_the_user_meant_that(ro
 )
 def test_only_the_runs_that_a_fault_has_touched_become_stale(root, changes, stale, reason):
     as_if_run_with(root, "ppo", changes)
+    for stage in ("evaluate_ppo", "evaluate_dpo"):
+        as_if_run_with(root, stage, {"evaluate.prompts": 50})  # of about 70 that are held out
     assert reason in " ".join(upgrade(root))
     assert not_done(root) == {"size", *stale}
     if stale == {"ppo"}:

@@ -62,7 +62,8 @@ def test_episodes_are_learnt_from_validated_evaluated_and_gated(workers, flows, 
 @pytest.mark.parametrize("algorithm", ["ppo", "dapo", "distill"])
 def test_stale_episodes_repeat_and_resume_bit_for_bit(workers, game, tmp_path, algorithm):
     shutil.copytree(game / "models/sft", game / "teacher")
-    settings = {"algorithm": algorithm, "max_staleness": 2, "rollout_batch_size": 16, "teacher": "teacher"}
+    settings = {"algorithm": algorithm, "max_staleness": 2, "rollout_batch_size": 16}
+    settings |= {"teacher": "teacher"} if algorithm == "distill" else {}
     update_settings(game, {f"ppo.{key}": value for key, value in settings.items()})
     workers.run(whole := copy_workspace(game, tmp_path / "whole"), "ppo")
     stop_after(workers, game, "ppo", 2)
