@@ -95,9 +95,10 @@ def refusal(error: BaseException | None) -> str | None:
         if isinstance(error, errors.RevisionNotFoundError):
             return "the hub has no such revision of it"
         if isinstance(error, errors.RepositoryNotFoundError):
-            return f"it is no folder, and the hub has no such model. If it is private, {login}"
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
-            return f"the hub refused access. If the model is gated or private, get access to it, and then {login}"
+            return f"it is no folder, and the hub did not give it. Check its name. If it is private, {login}"
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403):
+            return f"the hub refused it ({status}). If it is gated or private, get access to it, and then {login}"
         error = error.__cause__
     return None
 

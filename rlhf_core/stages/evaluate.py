@@ -14,7 +14,6 @@ from ..errors import InputError
 from ..rewards.pass_rates import pass_rates
 from ..rewards.totals import part_means
 from ..rounds.prompts import gate_prompts
-from ..storage.lineage import read_record
 from ..storage.samples import Answer
 from .answering import Answering
 from .answers import describe, episode_statistics
@@ -69,12 +68,6 @@ def _skip(context: Context, reason: str) -> None:
     context.write_samples([])
 
 
-def _require_first_policy(context: Context, baseline: str) -> None:
-    """Refuse a baseline that RL did not begin with, as when this stage is run alone after `ppo.start` has changed."""
-    if baseline not in read_record(context.root / "models/ppo").get("parents", {}):
-        raise InputError(f"models/ppo did not begin with {baseline}. Set ppo.start back, or run `rlhf run ppo` first.")
-
-
 def run(context: Context) -> None:
     params, settings = context.params, context.params.evaluate
     branch = context.stage.removeprefix("evaluate_")
@@ -85,7 +78,6 @@ def run(context: Context) -> None:
     this_round, baseline = context.round, context.uses["reference"].source.name
     if not (STAGES[context.stage].in_round or context.sources.is_ppo_round):
         this_round = Round()  # outside a round, a model is measured as in a first one
-        _require_first_policy(context, baseline)
     records = gate_prompts(context.root, this_round, params)
     if not records:
         _skip(context, "no prompts are held out. That takes data.held_out above 0, and at least two prompts")

@@ -69,7 +69,13 @@ class Sources:
     @cached_property
     def ppo_baseline(self) -> ModelSource:
         """The model that RL's result is compared with: the one that it began with. A gate's limits need SFT's."""
-        return self.sft if self.is_ppo_round else self.start
+        if self.is_ppo_round:
+            return self.sft
+        if self.ahead:
+            return self.start
+        settings = read_record(self.root / "models/ppo").get("settings", {})
+        path = f"models/{settings.get('ppo', {}).get('start', 'sft')}"
+        return self.output(path, self.sft)
 
     @cached_property
     def reward(self) -> str:

@@ -65,7 +65,7 @@ def test_a_model_arrives_with_all_that_it_needs_and_no_more_and_then_loads_offli
         wanted | {"org/planned": "config"} | dict.fromkeys(["org/adapter", "org/gone", "org/partly"], "weights")
     )
     assert find({"org/moving": "weights"}) == {"org/moving": moving}
-    assert "the hub did not give it" in found.pop("org/partly")
+    assert "the hub refused it (403)" in found.pop("org/partly")
     assert found.pop("org/planned") == ["config.json"]
     assert "only a LoRA adapter" in found.pop("org/adapter")
     assert "model.name: cannot load org/gone: it is no folder, and the hub did not give it" in found.pop("org/gone")

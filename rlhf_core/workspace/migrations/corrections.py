@@ -105,8 +105,10 @@ def _never_validated_step_0(run: OldRun, workspace: Upgraded) -> bool:
 
 
 def _had_another_baseline(run: OldRun, workspace: Upgraded) -> bool:
-    sources = Sources(workspace.root, workspace.settings.params)
-    return run.stage == "evaluate_ppo" and sources.ppo_baseline != sources.sft
+    params = workspace.settings.params
+    if run.stage != "evaluate_ppo" or params.ppo.start == "sft":
+        return False
+    return not Sources(workspace.root, params).is_ppo_round
 
 
 def _may_share_prompts(run: OldRun, workspace: Upgraded) -> bool:
