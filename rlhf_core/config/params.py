@@ -163,6 +163,7 @@ class Feedback(Section):
     samples_per_prompt: int = Field(4, ge=2, le=64, description="Answers from which a prompt's pair is chosen")
     random_share: float = Field(0.25, ge=0, le=1, description="Share of pairs that are chosen without the reward")
     overlap: float = Field(0.1, ge=0, le=1, description="Share of pairs that a second person judges too")
+    guidelines: str | None = Field(None, min_length=1, description="A Markdown file that the page shows to labellers")
 
 
 class Params(Section):
