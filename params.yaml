@@ -150,7 +150,7 @@ evaluate:
 rounds:
   reference: previous               # DPO's reference: the round's parent or SFT
   stop_after_rejections: 3          # Rejections in a row, with the same settings
-  refresh_reward: false             # New judgements retrain the reward model before each round
+  refresh_reward: true              # New judgements retrain the reward model before each round
   candidate: dpo                    # The stage whose model a round puts to the gate
   gate:
     confidence: 0.95                # Of the interval around the gain in reward

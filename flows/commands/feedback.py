@@ -16,6 +16,7 @@ from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.names import labeller_name
 from rlhf_core.rounds.history import name_of, read_outcomes, standing
 from rlhf_core.workspace.judgements import models_that_learnt_from, take_in_if_idle, why_not_refreshed
+from rlhf_core.workspace.recovery import recover_judgements
 from rlhf_core.workspace.rounds import CHAMPION
 from rlhf_core.workspace.scaffold import find_workspace
 
@@ -37,9 +38,16 @@ SHARES = {
 }
 
 
+def _workspace() -> Path:
+    """Find the workspace, and gather the judgements that it has at hand."""
+    root = find_workspace(Path.cwd())
+    recover_judgements(root, fetch=False)
+    return root
+
+
 @app.command()
 def add(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="JSON, JSON Lines, CSV, or Label Studio's export.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="JSON, CSV, or Label Studio's or Argilla's export.")],
     labeller: Annotated[str | None, typer.Option(metavar="NAME", help="For rows that name nobody.")] = None,
     column: MappedColumns = None,
     header: Header = None,
@@ -48,7 +56,7 @@ def add(
     sheet: Sheet = None,
 ) -> None:
     """Take in pairs and single ratings. What is stored already counts once, and a bad row adds nothing."""
-    root = find_workspace(Path.cwd())
+    root = _workspace()
     params = load_settings(root).params
     options = {key: x for key, x in reading_options(column, header, encoding, delimiter, sheet).items() if x}
     source = validate(Source, {"kind": "preference", "path": file, **options}, "The options")
@@ -56,7 +64,7 @@ def add(
     take_in_if_idle(root)
     print(f"Added {added['pair']:,} pairs and {added['rating']:,} ratings.")
     if added["pair"] and (reason := why_not_refreshed(root, params)):
-        print(f"The pairs are not used yet: {reason}.")
+        print(f"The pairs are not used: {reason}.")
     if added["rating"] and not params.dpo.is_unpaired:
         print("The ratings are not used until you set dpo.loss to kto.")
 
@@ -68,7 +76,7 @@ def _percent(found: Mapping[str, Any]) -> str:
 @app.command()
 def status(as_json: AsJson = False) -> None:
     """Count the judgements, and show how far people agree, with each other and with the reward, and their biases."""
-    root = find_workspace(Path.cwd())
+    root = _workspace()
     with open_index(root) as index:
         found = statistics.status(index)
     reward = read_metrics(root, ["reward"]).get("reward", {})
@@ -104,14 +112,14 @@ def retract(
     undo: Annotated[bool, typer.Option("--undo", help="Let them count again.")] = False,
 ) -> None:
     """Take a labeller's judgements out of all later training, and name the models that have learnt from them."""
-    root = find_workspace(Path.cwd())
+    root = _workspace()
     params = load_settings(root).params
     name, count = adding.retract(root, labeller, undo)
     is_idle = take_in_if_idle(root)
     if undo:
         print(f"The {count:,} judgements of {name} count again.")
         if reason := why_not_refreshed(root, params):
-            print(f"Their pairs are not used yet: {reason}.")
+            print(f"Their pairs are not used: {reason}.")
         return
     print(f"The {count:,} judgements of {name} are retracted. No later training uses them.")
     if not is_idle:

@@ -33,6 +33,8 @@ def migrate_params(document: dict[str, Any]) -> None:
     for key, old in (("ppo.reward_clip", OLD_REWARD_CLIP), ("ppo.kl_coef", OLD_KL_COEF)):
         if value_at(document, key) == old:
             assign(document, key, None)
+    if value_at(document, "rounds.refresh_reward") is False:
+        assign(document, "rounds.refresh_reward", True)
     for block in FORMULAS:
         if block in document:
             _reset_unused(document, block)

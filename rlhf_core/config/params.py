@@ -151,7 +151,7 @@ class Gate(Section):
 class Rounds(Section):
     reference: Literal["previous", "sft"] = Field("previous", description="DPO's reference: the round's parent or SFT")
     stop_after_rejections: int = Field(3, ge=1, description="Rejections in a row, with the same settings")
-    refresh_reward: bool = Field(False, description="New judgements retrain the reward model before each round")
+    refresh_reward: bool = Field(True, description="New judgements retrain the reward model before each round")
     candidate: Literal["dpo", "ppo"] = Field("dpo", description="The stage whose model a round puts to the gate")
     gate: Gate = Gate()
 

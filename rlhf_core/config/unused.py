@@ -14,6 +14,7 @@ from pydantic_core import to_jsonable_python
 from .algorithms import PREFERENCE_LOSSES
 from .params import NO_REWARD, OWN_PAIRS, Params, Training
 from .ppo import Ppo
+from .reward_kinds import kind_of
 from .section import Section
 
 
@@ -84,15 +85,18 @@ def _has_no_reference(params: Params) -> bool:
     return params.dpo.loss in PREFERENCE_LOSSES and not PREFERENCE_LOSSES[params.dpo.loss].reference
 
 
+def _reward_is_untrained(params: Params) -> bool:
+    given = params.reward.from_
+    if not given:
+        return False
+    return given == NO_REWARD or kind_of(given) != "model" or not params.rounds.refresh_reward
+
+
 #: The settings of parts that can be switched off. A rule is given all the settings.
 PARTS = [
     Rule("model.name model.revision", lambda params: bool(params.sft.from_), "sft.from names the model"),
     Rule(_training_keys("sft"), lambda params: bool(params.sft.from_), "sft.from is used untrained"),
-    Rule(
-        _training_keys("reward"),
-        lambda params: bool(params.reward.from_) and not params.rounds.refresh_reward,
-        "reward.from is used untrained",
-    ),
+    Rule(_training_keys("reward"), _reward_is_untrained, "reward.from is used untrained"),
     Rule("scoring.weight", lambda params: params.reward.from_ == NO_REWARD, "reward.from is none"),
     Rule("ppo.critic_learning_rate", lambda params: not params.ppo.needs.critic, "this algorithm has no critic"),
     Rule("ppo.max_turns", lambda params: not params.ppo.environment, "ppo.environment is not set"),

@@ -10,7 +10,7 @@ from .rows import BadRow, LeftOut, WrongColumns, excerpt
 
 TIES = ("tie", "tie_(bothbad)", "equal", "draw", "same", "both", "neither")
 _THUMBS_DOWN = ("false", "bad", "thumbs_down", "thumbs-down", "dislike", "undesirable", "\N{THUMBS DOWN SIGN}")
-_NAMED_WINNER = re.compile(r"(?:(?:model|output|response|answer|completion)_?)?\(?([012ab])\)?(?:_is_better|_wins)?")
+NAMED_WINNER = re.compile(r"(?:(?:model|output|response|answer|completion)[_-]?)?\(?([012ab])\)?(?:_is_better|_wins)?")
 
 
 class UnclearLabel(WrongColumns):
@@ -62,12 +62,12 @@ def better_first(row: RowValues, mapping: Columns, unmapped: set[str]) -> list[s
 
 def _label_names(label: str, column: Column, roles: Roles) -> bool:
     """Whether the label names this column. With 0 and 1, a plain `label` could as well mean "the first won"."""
-    if label == normalised(str(column)):
+    if label.replace("-", "_") == normalised(str(column)):
         return True
     counts_from_zero = candidate_suffix(roles["first"]) == "0"
     if counts_from_zero and normalised(roles["label"].key) in ("label", "preference"):
         return False
-    named = _NAMED_WINNER.fullmatch(label)
+    named = NAMED_WINNER.fullmatch(label)
     return bool(named and named[1] == candidate_suffix(column))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..config.data import Columns
 from . import labels, scored
+from .arena import plain_battle
 from .chat import Message
 from .columns import HOW_TO_MAP, Plan
 from .media import refuse_media
@@ -39,6 +40,7 @@ class Shapes:
             values = {"text" if isinstance(values, str) else "messages": values}
         if not isinstance(values, dict):
             raise BadRow(f"a row must be an object with named fields, not {excerpt(values)}")
+        values = plain_battle(values, self.mapping)
         try:
             return self._examples(values, row)
         except BadRow:

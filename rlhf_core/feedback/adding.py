@@ -4,15 +4,16 @@ import difflib
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from ..config.data import Source
 from ..datasets.reading import words
 from ..datasets.rows import Notices
 from ..errors import InputError
-from .events import Judgement, Retraction, Undo, key_of, subject_of
+from .events import Judgement, Retraction, Undo, key_of, now, subject_of
 from .index import Index, open_index
-from .log import write_all
+from .log import one_at_a_time, write_all
 from .names import ANONYMOUS
 from .questions import questions_of
 from .reading import Reader
@@ -70,7 +71,7 @@ def _new_events(index: Index, reader: Reader, notices: Notices, added: Counter[s
 def add_file(root: Path, source: Source, labeller: str | None, notices: Notices) -> Counter[str]:
     """Store those of a file's judgements that are new: all of them, or none. Returns counts of `pair` and `rating`."""
     added: Counter[str] = Counter()
-    with open_index(root) as index:
+    with one_at_a_time(root), open_index(root) as index:
         reader = Reader(source, labeller, questions_of(root, batches=None), index.names())
         events = _new_events(index, reader, notices, added)
         if first := next(events, None):
@@ -86,15 +87,25 @@ def add_file(root: Path, source: Source, labeller: str | None, notices: Notices)
     return added
 
 
+def _after_last_retraction(index: Index, labeller: str) -> str:
+    """Return the time for a new retraction. The latest one holds, and another machine's clock may be ahead."""
+    (last,) = index.column("SELECT max(time) FROM retractions WHERE labeller = ?", labeller)
+    if last is None:
+        return now()
+    just_after = datetime.fromisoformat(last) + timedelta(microseconds=1)
+    return max(now(), just_after.isoformat(timespec="microseconds"))
+
+
 def retract(root: Path, typed: str, undo: bool = False) -> tuple[str, int]:
     """Take a labeller's judgements out of use, or put them back. Returns their name, and how many they are."""
-    with open_index(root) as index:
+    with one_at_a_time(root), open_index(root) as index:
         names = index.names()
         labeller = names.spelt(typed)
         if labeller not in names.stored:
             nearest = difflib.get_close_matches(labeller, names.stored, n=3, cutoff=0)
             raise InputError(f"There is no labeller {labeller}. The nearest names are: {', '.join(nearest) or 'none'}.")
         if (labeller in index.retracted()) == undo:
-            write_all(root, [Retraction(kind="restore" if undo else "retract", labeller=labeller)])
+            time = _after_last_retraction(index, labeller)
+            write_all(root, [Retraction(kind="restore" if undo else "retract", labeller=labeller, time=time)])
         query = "SELECT count(*) FROM judgements WHERE labeller = ? AND id NOT IN undone AND choice != 'skip'"
         return labeller, index.column(query, labeller)[0]

@@ -1,17 +1,18 @@
-"""An SQLite index of `data/raw/feedback`. It follows the files, and may be deleted at any time."""
+"""An SQLite index of the log of judgements. It follows the files, and may be deleted at any time."""
 
 import json
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..datasets.splits import is_data
-from ..errors import InputError, RunError, require_format
+from ..errors import InputError, RunError
 from ..storage import journal
-from .events import FORMAT, AnyEvent, Judgement, Undo, key_of, parse_event, subject_of
-from .log import FOLDER
+from .events import AnyEvent, Judgement, Undo, key_of, subject_of
+from .lines import LINE, read_events
+from .log import FOLDER, files_in, log_folder, merge_copy
 from .names import Names
 
 STATE = f"{journal.FOLDER}/feedback"
@@ -55,21 +56,12 @@ def _row(judgement: Judgement, file: str, offset: int) -> tuple[Any, ...]:
     )
 
 
-def _parsed(line: bytes, name: str) -> AnyEvent:
-    with suppress(ValueError):
-        if (event := parse_event(line)).format == FORMAT:
-            return event
-    with suppress(ValueError, TypeError, KeyError):
-        require_format(f"{FOLDER}/{name}", json.loads(line)["format"], FORMAT)
-    raise InputError(
-        f"{FOLDER}/{name} holds a line that `rlhf` did not write. If the file is your own, move it out of that folder "
-        "and give it to `rlhf feedback add`."
-    )
-
-
 class Index:
     def __init__(self, root: Path, database: sqlite3.Connection) -> None:
-        self.root, self.database = root, database
+        self.root = root
+        self.database = database
+        database.row_factory = sqlite3.Row
+        database.executescript(_TABLES)
 
     def rows(self, query: str, *values: Any) -> list[Any]:
         return self.database.execute(query, values).fetchall()
@@ -92,9 +84,9 @@ class Index:
         for id_ in ids:
             if not (found := self.rows("SELECT file, offset FROM judgements WHERE id = ?", id_)):
                 raise InputError(f"The judgement {id_} is not in {FOLDER}. In a clone, `dvc pull` fetches that folder.")
-            with (self.root / FOLDER / found[0]["file"]).open("rb") as file:
+            with (self.root / found[0]["file"]).open("rb") as file:
                 file.seek(found[0]["offset"])
-                yield Judgement.model_validate_json(file.readline())
+                yield Judgement.model_validate_json(LINE.findall(file.readline())[0])
 
     def _insert(self, event: AnyEvent, name: str, offset: int) -> None:
         if isinstance(event, Judgement):
@@ -106,22 +98,24 @@ class Index:
             self.rows("INSERT INTO retractions VALUES (?, ?, ?)", event.labeller, event.time, event.kind)
 
     def _read_on(self, name: str, offset: int) -> int:
-        """Index a file from `offset`, and return how far. A last line that was cut off was never acknowledged."""
-        with (self.root / FOLDER / name).open("rb") as file:
+        """Index a file from `offset`, and return the end of its last whole event."""
+        with (self.root / name).open("rb") as file:
             file.seek(offset)
-            for line in file:
-                if not line.endswith(b"\n") and (line[:10] == b'{"format":'[: len(line)]):
-                    break
-                self._insert(_parsed(line, name), name, offset)
-                offset += len(line)
+            for event, start, end in read_events(file, name):
+                self._insert(event, name, start)
+                offset = end
         return offset
 
     def update(self) -> None:
-        """Read what was appended to the files. If one has changed in any other way, start over."""
+        """Bring the index up to date with the log."""
+        self.follow([log_folder(self.root)])
+
+    def follow(self, folders: list[Path]) -> None:
+        """Read what was appended to the files in these folders. If one has changed in any other way, start over."""
         with self.database:
             self.rows("BEGIN IMMEDIATE")
-            paths = [path for path in (self.root / FOLDER).glob("*") if is_data(path.name) and path.is_file()]
-            found = {path.name: (s.st_ino, s.st_mtime_ns, s.st_size) for path in paths for s in [path.stat()]}
+            paths = [path for folder in folders for path in files_in(folder)]
+            found = {os.path.relpath(path, self.root.resolve()): _stamp(path) for path in map(Path.resolve, paths)}
             known = {name: (tuple(stamp), read) for name, *stamp, read in self.rows("SELECT * FROM files")}
             if not all(_is_same_or_longer(stamp, found.get(name)) for name, (stamp, _) in known.items()):
                 for table in ("files", "judgements", "undone", "retractions"):
@@ -133,19 +127,33 @@ class Index:
                     self.rows("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", name, *stamp, self._read_on(name, read))
 
 
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
 def _is_same_or_longer(before: tuple[int, ...], now: tuple[int, ...] | None) -> bool:
     return now is not None and (now == before or (now[0] == before[0] and now[2] > before[2]))
 
 
 @contextmanager
 def open_index(root: Path) -> Iterator[Index]:
+    """Open the index, brought up to date with the log and with what has turned up in `data/raw/feedback`."""
+    merge_copy(root)
     (root / STATE).mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(root / FILE, timeout=600, isolation_level=None)) as database:
-            database.row_factory = sqlite3.Row
-            database.executescript(_TABLES)
             index = Index(root, database)
             index.update()
             yield index
     except sqlite3.DatabaseError as error:
         raise RunError(f"{FILE} cannot be used ({error}). It is only an index, so it is safe to delete.") from None
+
+
+@contextmanager
+def index_in_memory(root: Path) -> Iterator[Index]:
+    """Index the judgements without writing anything."""
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
+        index = Index(root, database)
+        index.follow([log_folder(root), root / FOLDER])
+        yield index

@@ -1,71 +1,94 @@
-"""Label Studio's exports as plain rows: JSON, JSON-MIN and CSV."""
+"""Reads the annotations in Label Studio's exports: JSON, JSON-MIN and CSV."""
 
-from collections.abc import Iterator
 from typing import Any
 
+from ..config.data import Columns
+from ..datasets.columns import NAMES, count_known, mapped_names, normalised
 from ..datasets.json_rows import parse_json
-from ..datasets.rows import BadRow, LeftOut, excerpt
+from ..datasets.messages import is_blank
+from ..datasets.rows import BadRow, Row, excerpt
+from .verdicts import COLUMNS, Annotation, Stars
 
-_ITS_OWN_COLUMNS = ("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time")
-#: What these say depends on the question: "Is it toxic?" has the same answers as "Is it good?".
-_YES_OR_NO = ("yes", "no", "true", "false", "1", "0")
-
-
-class NeedsMapping(str):
-    """A control's value that is a thumb only by its looks, such as one star."""
+_ITS_OWN_COLUMNS = ("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement")
+_VOTE_KEYS = ("selected", "rating", "choices")
 
 
-def _answer_of(value: Any) -> Any:
-    """What one control was set to: a side of `Pairwise`, the one of `Choices`, or a `Rating`. None for other kinds."""
+def _vote_in(value: Any) -> Any:
+    """What one control was set to: a side of `Pairwise`, `Choices`, or a `Rating`. None for other kinds."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if not isinstance(value, dict):
         return None
-    if isinstance(choices := value.get("choices"), list) and len(choices) == 1:
-        return NeedsMapping(choices[0]) if str(choices[0]).casefold() in _YES_OR_NO else choices[0]
+    if isinstance(choices := value.get("choices"), list) and choices:
+        return choices[0] if len(choices) == 1 else choices
     if value.get("rating") is not None:
-        return NeedsMapping(value["rating"])
+        return Stars(value["rating"])
     return value.get("selected")
 
 
 def _name_of(person: Any) -> Any:
-    return person.get("email") or person.get("id") if isinstance(person, dict) else person
+    if isinstance(person, dict):
+        return person.get("email") or person.get("id")
+    return person
 
 
-def _annotation(data: dict[str, Any], annotation: Any, control: str | None) -> dict[str, Any] | LeftOut:
+def _nested(data: dict[str, Any], annotation: Any) -> Annotation:
+    """Read one of a task's annotations in the JSON export."""
     results = annotation.get("result") or [] if isinstance(annotation, dict) else None
     if not (isinstance(results, list) and all(isinstance(result, dict) for result in results)):
         raise BadRow(f"is not as Label Studio writes it: {excerpt(annotation)}", "annotations")
-    if annotation.get("was_cancelled") or not results:
-        return LeftOut("not_judged")
-    answers = {str(result.get("from_name")): _answer_of(result.get("value")) for result in results}
-    usable = [name for name, answer in answers.items() if answer is not None and control in (None, name)]
-    if len(usable) != 1:
-        raise BadRow(
-            f"needs one result of Pairwise, Choices or Rating, and has {', '.join(answers)}. Name one with "
-            "--column label=NAME",
-            "annotations",
-        )
-    return data | {control or "label": answers[usable[0]], "annotator": _name_of(annotation.get("completed_by"))}
+    found = Annotation(data, _name_of(annotation.get("completed_by")))
+    if annotation.get("was_cancelled") or annotation.get("skipped"):
+        return found
+    for result in results:
+        if (vote := _vote_in(result.get("value"))) is not None:
+            found.votes[str(result.get("from_name"))] = vote
+    return found
 
 
-def _flat(values: dict[str, Any], control: str | None) -> dict[str, Any]:
-    """A row of JSON-MIN or CSV, where a control has a column of its own name."""
-    row = {name: value for name, value in values.items() if name not in _ITS_OWN_COLUMNS}
-    for name, value in list(row.items()):
-        is_json = isinstance(value, str) and value.lstrip("[").startswith(('{"selected"', '{"rating"', '{"choices"'))
-        answer = _answer_of(parse_json(value) if is_json else value)
-        if answer is not None and control in (None, name):
-            del row[name]
-            row[control or "label"] = answer
-    return row | {"annotator": values["annotator"]}
+def _parsed(cell: Any) -> Any:
+    """Parse a control's value that CSV has written as JSON."""
+    starts = tuple(f'{{"{key}"' for key in _VOTE_KEYS)
+    if isinstance(cell, str) and cell.lstrip("[").startswith(starts):
+        return parse_json(cell)
+    return cell
 
 
-def plain_rows(values: dict[str, Any], control: str | None) -> Iterator[dict[str, Any] | LeftOut]:
-    """Yield a row for each annotation of a task. A row from elsewhere is yielded as it is."""
+def _data_columns(row: Row, mapping: Columns) -> set[str]:
+    """The columns of JSON-MIN or CSV that are known to be the task's data."""
+    names = list(row.values)
+    mapped = mapped_names(mapping)
+    known = {name for name in names if count_known([name], mapped) and normalised(name) not in COLUMNS}
+    if not row.cells and "id" in names[: names.index("annotator")]:  # JSON-MIN writes the controls after the id
+        known.update(names[: names.index("id")])
+    return known - {mapping.label}
+
+
+def _flat(row: Row, mapping: Columns) -> Annotation:
+    """Read a row of JSON-MIN or CSV, where a control has a column of its own name."""
+    found = Annotation({}, _name_of(row.values["annotator"]))
+    if is_blank(row.values["annotation_id"]):
+        return found
+    data_columns = _data_columns(row, mapping)
+    for name, value in row.values.items():
+        if name in _ITS_OWN_COLUMNS:
+            continue
+        if (vote := _vote_in(_parsed(value))) is not None:
+            found.votes[name] = vote
+        elif name in data_columns or name.startswith("_data_"):  # CSV renames data that has a control's name
+            found.data[name.removeprefix("_data_")] = value
+        elif normalised(name) not in NAMES["reasoning"]:  # that would be the labeller's, and not the model's
+            found.data[name] = value
+            if isinstance(value, str | int | float) and not is_blank(value):
+                found.texts[name] = str(value)
+    return found
+
+
+def annotations_in(row: Row, mapping: Columns) -> list[Annotation] | None:
+    """Return the annotations in a row, or None if it is not from Label Studio. A task without any has an empty one."""
+    values = row.values
     if isinstance(values.get("data"), dict) and isinstance(values.get("annotations"), list):
-        yield from (_annotation(values["data"], each, control) for each in values["annotations"] or [{}])
-    elif {"annotator", "annotation_id"} <= values.keys():
-        yield _flat(values, control) if values["annotation_id"] else LeftOut("not_judged")
-    else:
-        yield values
+        return [_nested(values["data"], each) for each in values["annotations"] or [{}]]
+    if {"annotator", "annotation_id"} <= values.keys():
+        return [_flat(row, mapping)]
+    return None

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..config.data import Source
-from ..datasets.columns import CANDIDATE, NAMES, Plan, found, normalised
+from ..datasets.arena import plain_battle
+from ..datasets.columns import CANDIDATE, NAMES, Column, Plan, found, normalised
 from ..datasets.containers import file_rows
 from ..datasets.labels import TIES, better_first, label_text
 from ..datasets.messages import is_blank, text_of
@@ -17,19 +19,13 @@ from ..datasets.row_values import RowValues
 from ..datasets.rows import BadRow, Example, LeftOut, Notices, Row, WrongColumns, excerpt
 from ..datasets.shapes import Shapes
 from ..errors import InputError
+from . import exports
 from .events import Choice, Judgement, digest, key_of, subject_of
-from .label_studio import NeedsMapping, plain_rows
 from .names import ANONYMOUS, Names
 from .questions import Question
+from .verdicts import BOTH_BAD, COLUMNS, SIDES, THUMBS, YES_OR_NO, Annotation, Stars, Vote
 
 _LABELLERS = ("labeller", "labeler", "annotator", "annotator_id", "rater", "reviewer", "worker_id", "user_id")
-_RATINGS = (*NAMES["label"], "rating", "thumbs")
-_SIDES = {"left": "first", "first": "first", "right": "second", "second": "second"}
-_BOTH_BAD = ("both_bad", "neither", "tie_(bothbad)")
-_THUMBS: dict[Choice, tuple[str, ...]] = {
-    "good": ("true", "1", "+1", "yes", "good", "up", "thumbs_up", "positive", "👍"),
-    "bad": ("false", "0", "-1", "no", "bad", "down", "thumbs_down", "negative", "👎"),
-}
 
 
 def _column(values: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
@@ -66,10 +62,16 @@ class Reader:
         choice: Choice
         if label == "skip":
             raise LeftOut("not_judged")
-        if label in (*TIES, *_BOTH_BAD, *map(label_text, self.mapping.tie)):
-            choice = "both_bad" if label in _BOTH_BAD else "tie"
-        elif label in _SIDES and not self.mapping.first_wins:
-            choice = "first" if _SIDES[label] == "first" else "second"
+        if label in (*TIES, *BOTH_BAD, *map(label_text, self.mapping.tie)):
+            choice = "both_bad" if label in BOTH_BAD else "tie"
+        elif label in SIDES and not self.mapping.first_wins:
+            choice = SIDES[label]
+        elif isinstance(cells.raw("label"), Stars) and not self.mapping.first_wins:
+            raise BadRow(
+                f"which answer the rating {label} prefers would be a guess. List the values with --column "
+                "first_wins=VALUE, second_wins=VALUE and tie=VALUE",
+                str(roles["label"]),
+            )
         else:
             choice = "first" if better_first(cells, self.mapping, self.pairs.labels)[0] == "first" else "second"
         return self.pairs.in_order(cells), choice
@@ -81,8 +83,9 @@ class Reader:
         label = label_text(str(value))
         if label in map(label_text, self.mapping.tie):
             raise LeftOut("neutral")
-        needs_mapping = self.mapping.first_wins or isinstance(value, NeedsMapping)
-        for choice, words in (mapped if needs_mapping else _THUMBS).items():
+        depends_on_question = isinstance(value, Stars) or (isinstance(value, Vote) and label in YES_OR_NO)
+        needs_mapping = self.mapping.first_wins or depends_on_question
+        for choice, words in (mapped if needs_mapping else THUMBS).items():
             if label in map(label_text, words):
                 return choice
         raise BadRow(
@@ -100,6 +103,26 @@ class Reader:
         start = max([len(example.prompt), *(at + 1 for at, turn in enumerate(turns) if turn["role"] == "user")])
         return replace(example, prompt=turns[:start], answers=[turns[start:]]), choice
 
+    def _plan_for_vote(self, plan: Plan, column: str, value: Any) -> Plan | None:
+        """Plan a row that says which answer is better, and also has a vote on that. None if `value` is no vote."""
+        label = label_text(str(value))
+        sides = {"first": "chosen", "second": "rejected"}
+        if plan.roles.keys() >= {"chosen", "rejected"}:
+            names = [normalised(str(plan.roles[role])) for role in sides.values()]
+            if label in (*names, *TIES, *BOTH_BAD, "skip"):
+                roles = plan.roles | {side: plan.roles[role] for side, role in sides.items()}
+                for side, role in sides.items():
+                    if f"{role}_reasoning" in roles:
+                        roles[f"{side}_reasoning"] = roles[f"{role}_reasoning"]
+                return replace(plan, roles=roles | {"label": Column(column)})
+        if isinstance(value, Vote) or (label in SIDES and not self.mapping.chosen):
+            raise BadRow(
+                f"which answer the vote {excerpt(value)} is for would be a guess. Name the answers in the order in "
+                "which they were shown, such as with --column first=chosen --column second=rejected",
+                column,
+            )
+        return None
+
     def _understood(self, row: Row) -> tuple[Example, Choice, bool]:
         """Returns what was judged, the choice, and whether the answers are in the order shown."""
         values = row.values
@@ -108,7 +131,7 @@ class Reader:
         if isinstance(self._pair_plan(filled), Plan):
             row = row._replace(values={key: values[key] for key in filled})
         plan = self._pair_plan(tuple(row.values))
-        rating = _column(values, (self.mapping.label,) if self.mapping.label else _RATINGS)
+        rating = _column(values, (self.mapping.label,) if self.mapping.label else COLUMNS)
         halves = (*NAMES["chosen"], *NAMES["rejected"], *NAMES["responses"])
         is_pair = self.mapping.first or any(
             normalised(k) in halves or CANDIDATE.fullmatch(normalised(k)) for k in filled
@@ -120,6 +143,8 @@ class Reader:
             raise plan if is_pair else WrongColumns(f"a judgement needs {wanted}. {found(list(values))}")
         if "first" in plan.roles:
             return *self._compared(row, plan), True
+        if rating and (voted := self._plan_for_vote(plan, rating, values[rating])):
+            return *self._compared(row, voted), False
         return self.pairs.understand(row)[0], "first", False
 
     def _labeller_of(self, values: Mapping[str, Any]) -> str:
@@ -153,24 +178,38 @@ class Reader:
             as_shown=as_shown,
         )
 
-    def _of_row(self, row: Row) -> Iterator[Judgement]:
-        if isinstance(row.values, BadRow):
-            raise row.values
-        if not isinstance(row.values, dict):
-            raise BadRow(f"a row must be an object with named fields, not {excerpt(row.values)}")
-        for values in plain_rows(row.values, self.mapping.label):
-            try:
-                if isinstance(values, LeftOut):
-                    raise values
-                yield self._judgement(row._replace(values=values))
-            except LeftOut as reason:
-                self.left_out[str(reason)] += 1
+    @contextmanager
+    def _reading(self, place: str) -> Iterator[None]:
+        """Count a row that is left out, and name the place of one that is bad."""
+        try:
+            yield
+        except LeftOut as reason:
+            self.left_out[str(reason)] += 1
+        except BadRow as problem:
+            raise InputError(f"{problem.at(place)}. Nothing was added.") from None
+
+    def _of_annotations(self, annotated: list[tuple[Row, Annotation]], notices: Notices) -> Iterator[Judgement]:
+        """Read a labelling tool's annotations. Only all of them together show which question holds the verdicts."""
+        with self._reading(self.source.path):
+            question = exports.question_of([annotation for _, annotation in annotated], self.mapping, notices)
+        for row, annotation in annotated:
+            with self._reading(f"{self.source.path}, {row.place}"):
+                yield self._judgement(row._replace(values=exports.plain_values(annotation, question, self.mapping)))
 
     def read(self, path: Path, notices: Notices) -> Iterator[Judgement]:
+        """Yield the file's judgements, and count in `left_out` the rows that give none."""
+        annotated: list[tuple[Row, Annotation]] = []
         for row in file_rows(path, self.source.path, self.source, notices):
-            try:
-                yield from self._of_row(row)
-            except BadRow as problem:
-                raise InputError(f"{problem.at(f'{self.source.path}, {row.place}')}. Nothing was added.") from None
+            with self._reading(f"{self.source.path}, {row.place}"):
+                if isinstance(row.values, BadRow):
+                    raise row.values
+                if not isinstance(row.values, dict):
+                    raise BadRow(f"a row must be an object with named fields, not {excerpt(row.values)}")
+                if annotations := exports.annotations_in(row, self.mapping):
+                    annotated += [(row._replace(values=None), each) for each in annotations]
+                else:
+                    yield self._judgement(row._replace(values=plain_battle(row.values, self.mapping)))
+        if annotated:
+            yield from self._of_annotations(annotated, notices)
         if self.pairs.labels == {"1"}:
             notices.warn("Every label is 1, which is read as naming the answer whose column ends in 1.")

@@ -2,20 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import Literal
 from urllib.parse import urlsplit
 
+from ..config.reward_kinds import kind_of as kind_of
 from ..models.files import local_path
-
-_FUNCTION = re.compile(r"(?P<module>.+\.py|[\w.]+):(?P<name>\w+)")
-
-
-def kind_of(source: str) -> Literal["service", "judge", "function", "model"]:
-    if source.startswith(("http://", "https://")):
-        return "service"
-    if source.lower().endswith((".yaml", ".yml")):
-        return "judge"
-    return "function" if _FUNCTION.fullmatch(source) else "model"
 
 
 def short_name(source: str) -> str:

@@ -14,7 +14,7 @@ from ..models.building import model_class
 from ..models.files import ModelSource, find_model, load_config, local_path
 from ..planner.workload import prepared_summary
 from ..rewards.external import Episode, open_reward
-from ..rewards.heads import has_score_head, inspect_reward_model
+from ..rewards.heads import inspect_reward_model
 from ..rewards.sources import kind_of
 from ..rounds.history import NEW_LINE
 from ..storage.lineage import record_id
@@ -52,14 +52,6 @@ def _named_rewards(params: Params, blocks: Collection[str]) -> list[tuple[str, s
     return named
 
 
-def _require_trainable(root: Path, source: str) -> None:
-    """Refuse to refresh a reward model that cannot be trained here."""
-    if source != NO_REWARD and kind_of(source) == "model":
-        model = inspect_reward_model(find_model(root, ModelSource("reward.from", source)), f"reward.from: {source}")
-        if model.head is None or not has_score_head(model.config):
-            raise InputError(f"rounds.refresh_reward trains only a decoder with one score, and {source} is not one.")
-
-
 def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -> None:
     """Check the models and losses that the settings of these stages name."""
     params, blocks = settings.params, settings_read_by(stages)
@@ -70,8 +62,6 @@ def check_models(root: Path, settings: Settings, stages: Collection[StageDef]) -
         model_class(config, "policy", where)
         if "reward" in blocks and not params.reward.from_:
             model_class(config, "scorer", where)
-    if "reward" in blocks and params.reward.from_ and params.rounds.refresh_reward:
-        _require_trainable(root, params.reward.from_)
     if "dpo" in blocks and params.dpo.loss not in PREFERENCE_LOSSES:
         from ..algorithms.trial import try_preference_loss
 

@@ -62,7 +62,7 @@ def _adopt(context: Context, source: str, renderer: Renderer) -> None:
     else:
         copy_weights(model.folder, folder)
     load_tokenizer(model.folder).save_pretrained(folder)
-    if context.uses and (records := context.held_out("preference", context.params.reward.eval_pairs)):
+    if "reward" in context.uses and (records := context.held_out("preference", context.params.reward.eval_pairs)):
         scorers = Scorers(context, renderer)
         scorers.add("reward", source, folder=folder)
         remotes = context.start(**scorers.specs)
@@ -92,7 +92,16 @@ def _train(context: Context, source: Path) -> None:
     judged = judged_rows(context, JUDGED_PAIRS, renderer)
     own = [] if settings.from_ else [PreparedSplit(context.root / OWN_PAIRS, "train")]
     if not len(data := Joined([*own, judged.train])):
-        raise InputError("Every judged pair is held out or unusable, so the reward model has nothing to learn from.")
+        reason = "Every judged pair is held out or unusable, so the reward model has nothing to learn from."
+        if not settings.from_:
+            raise InputError(reason)
+        context.report.note(reason)
+        _adopt(context, settings.from_, renderer)
+        return
+    if len(judged.train) or len(judged.held_out):
+        context.report.note(
+            f"Learning from {len(judged.train):,} judged pairs. {len(judged.held_out):,} more are held out to test it."
+        )
     model = context.start(policy=context.spec_of(context.uses["policy"], source))["policy"]
     history = fit(context, model, settings, data, lambda records: ranking([record.group for record in records]))
 

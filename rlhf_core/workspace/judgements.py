@@ -7,41 +7,88 @@ from pathlib import Path
 
 from ..config.files import load_settings, workspace_format
 from ..config.params import FORMAT, NO_REWARD, Params
-from ..feedback.index import open_index
+from ..errors import InputError
+from ..feedback.index import Index, index_in_memory, open_index
+from ..models.files import ModelSource, find_model
+from ..models.remote_code import consent_to_code
 from ..rewards.sources import kind_of
-from ..rounds.history import read_outcomes, tag_of
+from ..rounds.history import read_outcomes, standing, tag_of
 from ..rounds.people import is_waiting
 from ..stages.held_out import without_held_out
 from ..stages.pins import JUDGED_PAIRS, RATINGS, read_pin, write_pin
 from ..storage.journal import BusyError, workspace_lock
 from ..storage.lineage import labellers_behind
+from .git import tags
+from .recovery import recover_judgements
 from .versioning import RAW
 
 #: The gate's pairs answer held-out prompts, so nothing learns from them.
 _USABLE = "SELECT id FROM live WHERE purpose IS NOT 'gate' AND choice IN ({}) ORDER BY id"
 _CHOICES = {JUDGED_PAIRS: "'first', 'second'", RATINGS: "'good', 'bad', 'both_bad'"}
+_UNTRAINABLE = "reward.from is not a decoder with one score, and only such a model can be trained here"
+
+
+def _is_trainable(root: Path, source: str) -> bool:
+    """Whether a reward model is a decoder with one score. Raises `InputError` if it cannot be opened."""
+    from ..rewards.heads import has_score_head, inspect_reward_model  # it imports torch
+
+    consent_to_code(load_settings(root).cluster.trust_remote_code)
+    model = inspect_reward_model(find_model(root, ModelSource("reward.from", source)), f"reward.from: {source}")
+    return model.head is not None and has_score_head(model.config)
+
+
+def _why_reward_cannot_learn(root: Path, params: Params, has_pairs: bool) -> str | None:
+    """Why `reward.from` cannot be trained. A model is opened only if there are pairs for it to learn from."""
+    given = params.reward.from_
+    if not given:
+        return None
+    if given == NO_REWARD:
+        return "reward.from is none, so there is no reward model to learn from them"
+    if kind_of(given) != "model":
+        return f"reward.from is a {kind_of(given)}, and only a reward model can learn from them"
+    try:
+        return _UNTRAINABLE if has_pairs and not _is_trainable(root, given) else None
+    except InputError as error:
+        return str(error).rstrip(".")
+
+
+def _why_pins_stay(root: Path) -> str | None:
+    """Why no stage takes in new judgements just now."""
+    if is_waiting(root):
+        return "a round is waiting for people's verdict, and ends first"
+    if (root / ".git").exists() and tag_of(standing(root).next_number) in tags(root):
+        return "an earlier round is checked out, and it keeps the judgements that it had"
+    return None
+
+
+def _why_not_refreshed(root: Path, params: Params, index: Index) -> str | None:
+    has_pairs = bool(index.rows(_USABLE.format(_CHOICES[JUDGED_PAIRS]) + " LIMIT 1"))
+    if reason := _why_reward_cannot_learn(root, params, has_pairs):
+        return reason
+    if not params.rounds.refresh_reward and (params.reward.from_ or read_outcomes(root)):
+        return "rounds.refresh_reward is false, so the reward model takes in no new judgements"
+    return _why_pins_stay(root)
 
 
 def why_not_refreshed(root: Path, params: Params) -> str | None:
     """Why the reward model does not take in new judgements, if it does not."""
-    given = params.reward.from_
-    if given and (given == NO_REWARD or kind_of(given) != "model"):
-        return "reward.from names no model that could learn from them"
-    if not params.rounds.refresh_reward and (given or read_outcomes(root)):
-        return "the reward model takes in no new judgements until you set rounds.refresh_reward"
-    return "a round is waiting for people's verdict, and ends first" if is_waiting(root) else None
+    with open_index(root) as index:
+        return _why_not_refreshed(root, params, index)
 
 
 def take_in(root: Path, params: Params, new: bool = True) -> bool:
     """Bring the pins up to date, and return whether one has changed. What is taken back or held out leaves them."""
     if not (root / RAW).exists():  # a clone that has not pulled its data
         return False
-    takes_new = {JUDGED_PAIRS: not why_not_refreshed(root, params), RATINGS: not is_waiting(root)}
+    if new:
+        recover_judgements(root)
     changed = False
     with open_index(root) as index:
+        obstacles = {JUDGED_PAIRS: _why_not_refreshed(root, params, index), RATINGS: _why_pins_stay(root)}
+        is_read = {JUDGED_PAIRS: obstacles[JUDGED_PAIRS] != _UNTRAINABLE, RATINGS: params.dpo.is_unpaired}
         for pin, choices in _CHOICES.items():
-            ids = index.column(_USABLE.format(choices)) if pin != RATINGS or params.dpo.is_unpaired else []
-            if not (new and takes_new[pin]):
+            ids = index.column(_USABLE.format(choices)) if is_read[pin] else []
+            if obstacles[pin] or not new:
                 ids = sorted(set(ids).intersection(read_pin(root, pin)))
             changed |= write_pin(root, pin, without_held_out(root, index, ids, params.data.held_out))
     return changed
@@ -58,11 +105,21 @@ def drop_held_out(root: Path, params: Params) -> list[str]:
     return changed
 
 
+def _count_waiting(root: Path, params: Params, index: Index) -> int:
+    waiting = set(index.column(_USABLE.format(_CHOICES[JUDGED_PAIRS]))) - set(read_pin(root, JUDGED_PAIRS))
+    return len(without_held_out(root, index, sorted(waiting), params.data.held_out))
+
+
 def judgements_not_taken_in(root: Path, params: Params) -> int:
     """Count the judged pairs that the reward model could learn from, and that its pin does not list."""
     with open_index(root) as index:
-        waiting = set(index.column(_USABLE.format(_CHOICES[JUDGED_PAIRS]))) - set(read_pin(root, JUDGED_PAIRS))
-        return len(without_held_out(root, index, sorted(waiting), params.data.held_out))
+        return _count_waiting(root, params, index)
+
+
+def pairs_for_next_run(root: Path, params: Params) -> int:
+    """Count the new judged pairs that the next run will retrain the reward model on. Writes nothing."""
+    with index_in_memory(root) as index:
+        return 0 if _why_not_refreshed(root, params, index) else _count_waiting(root, params, index)
 
 
 @contextmanager

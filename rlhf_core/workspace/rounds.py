@@ -11,12 +11,11 @@ from typing import Any
 from pydantic_core import to_json
 
 from ..config.files import CLUSTER_FILE, PARAMS_FILE, Settings
-from ..config.params import NO_REWARD, ROLLOUT_PAIRS, Params
+from ..config.params import ROLLOUT_PAIRS, Params
 from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml, write_yaml
 from ..datasets.prepared import PreparedSplit
 from ..errors import InputError
-from ..rewards.sources import kind_of
 from ..rounds import history
 from ..rounds.history import SFT, Choice, Outcome, name_of, outcome_path, read_outcomes, standing, tag_of
 from ..rounds.people import stop_waiting
@@ -67,9 +66,7 @@ def unfinished_round(root: Path) -> Outcome | None:
 
 def check_round(root: Path, settings: Settings) -> list[str]:
     """Check now for what would otherwise stop the round only after its training. Returns warnings."""
-    rounds, given = settings.params.rounds, settings.params.reward.from_
-    if rounds.refresh_reward and given and (given == NO_REWARD or kind_of(given) != "model"):
-        raise InputError(f"rounds.refresh_reward needs a reward model to retrain, and reward.from is {given}.")
+    rounds = settings.params.rounds
     if rounds.candidate == "ppo" and not settings.params.runs_ppo:
         raise InputError("rounds.candidate is ppo, but with reward.from: none that stage trains nothing.")
     if rounds.candidate == "dpo" and settings.params.dpo.pairs != ROLLOUT_PAIRS:
@@ -105,7 +102,7 @@ def too_many_rejections(root: Path, params: Params) -> str | None:
         return None
     return (
         f"{limit} in a row did not pass the gate (rounds.stop_after_rejections). {tag_of(last[-1].number)} was "
-        f"{last[-1].verdict}. To go on, change a setting, add judgements under rounds.refresh_reward, or roll back."
+        f"{last[-1].verdict}. To go on, change a setting, add judgements, or roll back."
     )
 
 

@@ -22,7 +22,7 @@ from ..config.files import (
     workspace_format,
 )
 from ..config.migrations import migrate_round
-from ..config.params import FORMAT
+from ..config.params import FORMAT, Params
 from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml, write_yaml
 from ..models import hub
@@ -34,12 +34,13 @@ from ..storage.runs import WorkspaceStore, open_store
 from .dvc_file import DVC_FILE
 from .dvc_records import LOCK_FILE, Record, open_cache, read_lock
 from .graph import stages_up_to
-from .judgements import drop_held_out
+from .judgements import drop_held_out, pairs_for_next_run
 from .links import LINKS, refresh_links
 from .migrations import MIGRATIONS, runs, tokens
 from .migrations.format_3 import has_targets
 from .migrations.old_checkpoints import ADOPTED_FILE
 from .migrations.upgraded import Upgraded
+from .recovery import recover_judgements
 from .targets import hub_models
 
 Documents = dict[str, dict[str, Any]]
@@ -47,6 +48,8 @@ Documents = dict[str, dict[str, Any]]
 
 @dataclass
 class Plan:
+    #: The settings after the upgrade.
+    params: Params
     #: In order.
     writes: list[Callable[[], Any]] = field(default_factory=list)
     #: What the writes do, for the user.
@@ -177,7 +180,8 @@ def _planned(root: Path) -> Iterator[Plan]:
     before = read_documents(root)
     after = _upgraded_documents(root, has_old_graph=bool(_old_entries(read_yaml(root / DVC_FILE))))
     workspace = Upgraded(root, settings_of(after), _commits_in_use(root, after[PARAMS_FILE]))
-    plan = Plan([partial(write_commits, root, workspace.commits)])
+    plan = Plan(workspace.settings.params, [partial(write_commits, root, workspace.commits)])
+    plan.writes.append(partial(recover_judgements, root))
     with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
         _plan_runs(plan, workspace, before, after, Path(scratch) / "prepared")
         _plan_files(plan, workspace, before, after)
@@ -200,12 +204,15 @@ def _stages_after(root: Path, plan: Plan) -> list[str]:
 
 
 def _what_runs_again(root: Path, plan: Plan) -> list[str]:
-    if not plan.corrections:
-        return ["No correction touches a result here, so nothing runs again."]
     lines = [f"{name} will run again: {'; '.join(reasons)}." for name, reasons in plan.corrections.items()]
     if later := _stages_after(root, plan):
         lines.append(f"These follow from that, and will run again too: {', '.join(later)}.")
-    return lines
+    if count := pairs_for_next_run(root, plan.params):
+        lines.append(
+            f"{count:,} judged pairs are waiting, so the next run retrains the reward model, and the stages that read "
+            "it run again. To keep it as it is, set rounds.refresh_reward to false after the upgrade."
+        )
+    return lines or ["No correction touches a result here, so nothing runs again."]
 
 
 def check_upgrade(root: Path) -> list[str]:

@@ -12,6 +12,7 @@ from ..rounds.history import Pointer
 from ..storage.access import probing
 from .git import untrack
 from .graph import open_repository
+from .recovery import recover_judgements
 from .weight_links import link_before_checkout
 
 RAW = "data/raw"
@@ -42,11 +43,13 @@ def raw_data_stamps(root: Path) -> dict[Path, tuple[int, int]]:
 
 
 def add_raw_data(root: Path) -> None:
+    """Version the raw data with DVC, and with it all judgements that have been made so far."""
+    recover_judgements(root)
     targets = raw_targets(root)
     if missing := [target for target in targets if not (root / target).exists()]:
         raise InputError(f"{missing[0]} is missing. In a fresh clone, run `dvc pull --allow-missing` first.")
     untrack(root, targets)
-    with open_repository(root) as repository, log.no_writing(root):
+    with open_repository(root) as repository, log.whole_copy(root):
         repository.scm_context.quiet = True
         if changed := [str(root / target) for target in targets if _changed(root, repository, target)]:
             repository.add(changed, relink=False)
@@ -111,6 +114,7 @@ def push(root: Path, commit: str) -> None:
 
 def collect_garbage(root: Path, on_remote: bool) -> int:
     """Delete DVC's data that no workspace, branch, tag or experiment needs. Returns the bytes freed in the cache."""
+    recover_judgements(root)
     with open_repository(root) as repository:
         cache = Path(repository.cache.local_cache_dir)
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from feedback_kit import counts
 from rig import copy_workspace
 from typer.testing import CliRunner
-from workspace_kit import command, weights
+from workspace_kit import command, weights, write_rows
 
 from rlhf_core.config.files import load_settings, parse_assignments, update_settings
 from rlhf_core.config.params import FORMAT
@@ -48,6 +49,7 @@ def test_plain_dvc_has_nothing_to_do_before_or_after_an_upgrade_that_keeps_the_u
     settings = update_settings(root, {})
     assert not not_done(root)
     assert settings.params.ppo.reward_clip is settings.params.ppo.kl_coef is None
+    assert settings.params.rounds.refresh_reward
     assert settings.cluster.roles.policy.workers == settings.cluster.roles.sampler.memory_share == "auto"
     stages = read_yaml(root / "dvc.yaml")["stages"]
     assert stages.pop("size") and stages == {name: stage_entry(stage) for name, stage in STAGES.items()}
@@ -125,6 +127,23 @@ def test_an_upgrade_that_is_killed_at_any_write_is_finished_by_the_next(root, tm
         for name in ("dvc.yaml", "dvc.lock", "params.yaml", "cluster.yaml"):
             assert (copy / name).read_text() == (whole / name).read_text()
     assert writes >= 7
+
+
+def test_judgements_are_taken_in_even_from_the_cache_and_the_upgrade_says_what_they_retrain(root, release, rlhf):
+    def add(name):
+        write_rows(root / "new.jsonl", [{"prompt": f"{name} {n}:", "chosen": " a", "rejected": " b"} for n in range(5)])
+        release.run(root, "rlhf", "feedback", "add", "new.jsonl", "--labeller", name)
+
+    add("model-one")
+    command(root, "dvc", "add", "data/raw")
+    command(root, "git", "checkout", "data/raw.dvc")
+    command(root, "dvc", "checkout", "--force", "data/raw.dvc")
+    add("model-two")
+    before = content(root)
+    assert "5 judged pairs are waiting" in rlhf(root, "upgrade", "--check") and content(root) == before
+    said = rlhf(root, "upgrade")
+    assert "rounds.refresh_reward from False to True" in said and "10 judged pairs are waiting" in said
+    assert counts(root)["labellers"].keys() == {"model-one", "model-two"}
 
 
 def test_a_lock_file_catches_up_with_files_that_came_from_git(root, tmp_path):

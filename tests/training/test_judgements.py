@@ -51,15 +51,16 @@ def likes(letter):
     return lambda text: text.count(letter)
 
 
-def test_judgements_retrain_the_reward_for_the_next_round_and_a_retraction_undoes_that(line, two_rounds, rlhf):
+def test_judgements_retrain_the_reward_for_the_next_round_and_a_retraction_undoes_that(line, two_rounds, rlhf, capfd):
     asking.sample_batch(line, load_settings(line).params, asking.current_model(line), 40)
     assert len(questions_of(line)) == label(line, "model-one", likes("b")) == 40
     assert counts(line)["reward_agreement"]["share"] < 0.5 and freshness(line)["reward"] == "done"
 
-    (third,) = rlhf_flows.run_rounds(line, settings={"rounds.refresh_reward": True})["rounds"]
+    (third,) = rlhf_flows.run_rounds(line)["rounds"]
     used = third["judgements"]["model-one"]
     learnt, held_out = (metrics(line, "reward")[name] for name in ("judged_pairs", "judged_held_out_pairs"))
     assert third["parent"] == 2 and used == learnt + held_out and learnt > held_out > 0
+    assert f"reward: Learning from {learnt} judged pairs" in capfd.readouterr().out
     # The champion is scored anew, by the model that scores the candidate.
     assert read_record(line / "models/reward")["judgements"] == {"model-one": used}
     assert third["metrics"]["champion"]["reward"] != read_outcomes(line)[1].metrics["reward"]
@@ -87,9 +88,15 @@ def test_new_pairs_do_not_change_a_given_sft_model(flows, trained, tmp_path):
 def test_a_given_reward_model_is_tuned_on_the_judgements_alone(workers, root, trained, rlhf):
     write_rows(root / "new.jsonl", [{"prompt": f"{i}:", "chosen": " bbbbb", "rejected": " aaaaa"} for i in range(99)])
     update_settings(root, {"reward": {"from": str(trained / "models/reward"), "epochs": 4}})
-    assert "until you set rounds.refresh_reward" in rlhf(root, "feedback", "add", "new.jsonl")
+    prompts = ([{"role": "user", "content": f"held {n}:"}] for n in range(999))
+    held_out = min(prompts, key=prompt_hash)
+    write_rows(root / "one.jsonl", [{"prompt": held_out, "chosen": " bbbbb", "rejected": " aaaaa"}])
+    rlhf(root, "feedback", "add", "one.jsonl")
     workers.run(root, "reward")
-    assert metrics(root, "reward")["steps"] == 0
+    assert metrics(root, "reward")["steps"] == 0 and len(read_pin(root, JUDGED_PAIRS)) == 1
+    update_settings(root, {"rounds.refresh_reward": False})
+    assert "rounds.refresh_reward is false" in rlhf(root, "feedback", "add", "new.jsonl")
+    assert len(read_pin(root, JUDGED_PAIRS)) == 1
     update_settings(root, {"rounds.refresh_reward": True})
     rlhf(root, "feedback", "add", "new.jsonl")
     workers.run(root, "reward")
@@ -126,7 +133,7 @@ def test_the_users_own_stages_are_checks_of_the_gate(line):
 
 @pytest.mark.parametrize(("letter", "is_promoted"), [("a", True), ("b", False)])
 def test_a_round_waits_for_people_and_goes_by_their_verdict(line, rlhf, letter, is_promoted):
-    result = rlhf_flows.run_rounds(line, 2, settings={"rounds": {"gate.people": 6, "refresh_reward": True}})
+    result = rlhf_flows.run_rounds(line, 2, settings={"rounds.gate.people": 6})
     assert result["rounds"] == [] and "0 of the 6 pairs" in result["waiting"] and len(tags(line)) == 2
     assert result["waiting"] == json.loads(rlhf(line, "status", "--json"))["rounds"]["waiting"]
     candidate = weights(line / "models/dpo")

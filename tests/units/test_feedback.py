@@ -4,15 +4,20 @@ import csv
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 from feedback_kit import ask, counts, label, numbered, question, stored
+from model_kit import save_encoder
 from typer.testing import CliRunner
 
 import rlhf_flows
-from rlhf_core.config.files import build_settings
+from rlhf_core.config.data import Columns
+from rlhf_core.config.files import build_settings, update_settings
 from rlhf_core.config.params import Feedback
+from rlhf_core.datasets.rows import Row
+from rlhf_core.datasets.shapes import Shapes
 from rlhf_core.errors import InputError
 from rlhf_core.feedback import index, log
 from rlhf_core.feedback.choosing import choose_pairs
@@ -21,7 +26,11 @@ from rlhf_core.rounds.doubts import doubts
 from rlhf_core.rounds.gate import Check
 from rlhf_core.stages.pins import JUDGED_PAIRS, RATINGS, read_pin
 from rlhf_core.workspace.judgements import take_in
+from rlhf_core.workspace.rounds import check_round
 from rlhf_flows.cli import build_app
+
+EXPORTS = Path(__file__).parent / "exports"
+STUDIO_FORMS = [".json", ".min.json", ".csv"]
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +111,7 @@ def test_label_studios_exports_are_read_with_their_annotators(root):
 def test_a_bad_row_is_named_and_nothing_is_added(root, row, message):
     with pytest.raises(InputError, match=message):
         add(root, [{"prompt": "p", "chosen": "a", "rejected": "b"}, row])
-    assert not stored(root) and not list((root / log.FOLDER).glob(".*jsonl"))
+    assert not stored(root) and not (log.log_folder(root) / ".partial").exists()
 
 
 def test_exported_pairs_come_back_with_what_was_hidden(root):
@@ -153,7 +162,8 @@ def test_the_index_follows_the_files_whatever_happens_to_them(root):
     label(root, "model-one", is_good, count=3)
     (file,) = (root / log.FOLDER).glob("*.jsonl")
     lines = file.read_bytes().splitlines(keepends=True)
-    file.write_bytes(lines[0] + lines[1] + lines[2][:40])  # the power failed
+    for folder in (root / log.FOLDER, log.log_folder(root)):  # the power failed
+        (folder / file.name).write_bytes(lines[0] + lines[1] + lines[2][:40])
     assert len(stored(root)) == 2 and label(root, "model-one", is_good) == 2
     (root / index.FILE).unlink()
     assert verdicts(root) == [f"good {number}" for number in range(4)]
@@ -233,3 +243,122 @@ def test_one_star_and_a_yes_to_an_unknown_question_are_not_taken_for_good(root, 
         add(root, tasks)
     add(root, tasks, "--column", f"first_wins={good}", "--column", f"second_wins={bad}")
     assert verdicts(root) == ["bad"]
+
+
+def add_export(name, *columns):
+    return rlhf("feedback", "add", str(EXPORTS / name), *(f"--column={column}" for column in columns))
+
+
+def by_labeller(root):
+    return {each.labeller[-1]: verdict for each, verdict in zip(stored(root), verdicts(root), strict=True)}
+
+
+@pytest.mark.parametrize("form", STUDIO_FORMS)
+def test_label_studios_comments_and_skips_are_left_out(root, form):
+    assert "not judged" in add_export(f"studio_pairs{form}")
+    assert by_labeller(root) == {"1": "A pecan.", "2": "A brick."}
+
+
+@pytest.mark.parametrize("form", STUDIO_FORMS)
+def test_each_of_label_studios_exports_asks_what_yes_means(root, form):
+    with pytest.raises(InputError, match="good or bad would be a guess"):
+        add_export(f"studio_toxic{form}")
+    add_export(f"studio_toxic{form}", "first_wins=No", "second_wins=Yes")
+    assert by_labeller(root) == {"1": "bad", "2": "good"}
+
+
+@pytest.mark.parametrize("form", STUDIO_FORMS)
+def test_each_of_label_studios_exports_asks_which_control_is_the_verdict(root, form):
+    with pytest.raises(InputError, match="any of quality, stars"):
+        add_export(f"studio_controls{form}")
+    with pytest.raises(InputError, match="no annotation answers `qualty`"):
+        add_export(f"studio_controls{form}", "label=qualty")
+    assert "1 not judged" in add_export(f"studio_controls{form}", "label=quality")
+    assert by_labeller(root) == {"1": "bad"}
+
+
+@pytest.mark.parametrize("name", ["rows.json", "rows.csv"])
+def test_a_flat_choice_is_not_taken_for_a_thumb_or_a_comment_by_its_looks(root, name):
+    flat = {"prompt": "q", "completion": "a", "id": 1}
+    person = {"annotator": 1, "annotation_id": 1}
+    with pytest.raises(InputError, match="'Yes' means good or bad"):
+        add(root, [flat | {"label": "Yes"} | person], name=name)
+    with pytest.raises(InputError, match="'Poor' means good or bad"):
+        add(root, [flat | {"quality": word} | person for word in ("Good", "Poor")], name=name)
+    assert "If one of note holds them" in add(root, [flat | {"note": "Hard to say."} | person], name=name)
+    assert not stored(root)
+
+
+@pytest.mark.parametrize("form", [".json", ".flat.json", ".csv"])
+@pytest.mark.parametrize("kind", ["label", "ranking"])
+def test_argillas_responses_are_read_and_its_suggestions_are_not(root, kind, form):
+    assert "2 not judged" in add_export(f"argilla_{kind}{form}")
+    assert by_labeller(root) == {"1": "A pear.", "2": "A brick."}
+
+
+def test_argillas_drafts_are_left_out_and_equal_ranks_are_a_tie(root):
+    ranks = [{"value": f"response_{side}", "rank": 1} for side in "ab"]
+    given = [{"value": ranks, "user_id": n, "status": status} for n, status in enumerate(("submitted", "draft"))]
+    add(root, [{"fields": {"prompt": "p", "response_a": "one", "response_b": "two"}, "responses": {"order": given}}])
+    assert by_labeller(root) == {"0": "tie"}
+
+
+def reviewed(*values):
+    results = [[{"from_name": "pick", "value": value}] for value in values]
+    annotations = [{"completed_by": n, "result": result} for n, result in enumerate(results, 1)]
+    return [{"data": {"prompt": "p", "chosen": "A brick.", "rejected": "A pecan."}, "annotations": annotations}]
+
+
+def test_a_vote_for_a_side_of_chosen_and_rejected_asks_which_side_is_which(root):
+    tasks = reviewed({"selected": "left"}, {"selected": "right"})
+    for rows in (tasks, [tasks[0]["data"] | {"winner": "right"}], reviewed({"choices": ["No"]})):
+        with pytest.raises(InputError, match="first=chosen"):
+            add(root, rows)
+    add(root, tasks, "--column=first=rejected", "--column=second=chosen")
+    assert by_labeller(root) == {"1": "A pecan.", "2": "A brick."}
+
+
+def test_a_vote_that_names_chosen_or_rejected_decides(root):
+    add(root, reviewed(*({"choices": [word]} for word in ("Chosen", "Rejected", "Tie"))))
+    assert by_labeller(root) == {"1": "A brick.", "2": "A pecan.", "3": "tie"}
+
+
+def test_the_arenas_table_gives_judgements_and_preference_data(root):
+    def battle(prompt, one, other, outcome):
+        cells = {"prompt": json.dumps(prompt), "response_a": json.dumps(one), "response_b": json.dumps(other)}
+        return cells | {f"winner_{name}": int(name == outcome) for name in ("model_a", "model_b", "tie")}
+
+    rows = [
+        battle(["Name a fruit."], ["A brick."], ["A pear."], "model_b"),
+        battle(["Name a tree."], ["An oak."], ["An elm."], "tie"),
+        battle(["Name a nut.", "Another?"], ["A pecan.", "A cashew."], ["A bolt.", "A screw."], "model_a"),
+        battle(["Name a fish."], [None], ["A cod."], "model_b"),
+    ]
+    assert "1 without an answer" in add(root, rows, name="arena.csv")
+    assert verdicts(root) == ["A pear.", "tie", "A pecan."]
+    assert [turn["content"] for turn in stored(root)[2].answers[1]] == ["A bolt.", "Another?", "A screw."]
+    (pair,) = Shapes("preference", Columns()).understand(Row("", rows[0], cells=True))
+    texts = [turns[0]["content"] for turns in (pair.prompt, *pair.answers)]
+    assert texts == ["Name a fruit.", "A pear.", "A brick."]
+    with pytest.raises(InputError, match="a battle has one outcome"):
+        add(root, [rows[0] | {"winner_tie": 1}])
+
+
+@pytest.mark.parametrize(
+    ("reward", "reason"),
+    [
+        ("mine.py:score", "is a function"),
+        ("http://127.0.0.1:1/score", "is a service"),
+        ("judge.yaml", "is a judge"),
+        ("none", "is none"),
+        ("encoder", "is not a decoder"),
+    ],
+)
+def test_a_reward_that_cannot_learn_says_so_and_stops_no_round(root, reward, reason):
+    pair = {"prompt": "p", "chosen": "a", "rejected": "b"}
+    add(root, [pair])
+    if reward == "encoder":
+        save_encoder(root / "encoder", ["score"])
+    settings = update_settings(root, {"reward.from": reward})
+    assert f"not used: reward.from {reason}" in add(root, [pair | {"prompt": "q"}])
+    assert len(read_pin(root, JUDGED_PAIRS)) == (reward != "encoder") and check_round(root, settings) == []

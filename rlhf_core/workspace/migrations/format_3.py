@@ -1,4 +1,4 @@
-"""Format 3 writes every setting out, replaces two wrong defaults, and has each stage depend on its links' targets."""
+"""Format 3 writes every setting out, replaces three wrong defaults, and has each stage depend on its links' targets."""
 
 from typing import Any
 
