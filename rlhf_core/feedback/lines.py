@@ -27,9 +27,8 @@ def _event_in(text: bytes, name: str) -> AnyEvent | None:
 
 def _was_cut(line: bytes) -> bool:
     """Whether a write ended in the middle of this line, or the disk has lost a part of it."""
-    if b"\0" in line:
-        return True
-    return not line.endswith(b"\n") and _START.startswith(line[: len(_START)])
+    start = line.partition(b"\0")[0][: len(_START)]
+    return _START.startswith(start) and (b"\0" in line or not line.endswith(b"\n"))
 
 
 def read_events(file: BinaryIO, name: str) -> Iterator[tuple[AnyEvent, int, int]]:

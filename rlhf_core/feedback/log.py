@@ -120,7 +120,8 @@ def _merge(folder: Path, name: str, content: bytes) -> None:
     kept = _content(path)
     if kept.startswith(content):
         return
-    if not list(read_events(io.BytesIO(content), f"{FOLDER}/{name}")):
+    events = sum(1 for _ in read_events(io.BytesIO(content), f"{FOLDER}/{name}"))
+    if not events:
         return
     if not kept:
         _create(path, [content])
