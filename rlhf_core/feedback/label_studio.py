@@ -1,5 +1,6 @@
 """Reads the annotations in Label Studio's exports: JSON, JSON-MIN and CSV."""
 
+import re
 from typing import Any
 
 from ..config.data import Columns
@@ -29,6 +30,8 @@ def _vote_in(value: Any) -> Any:
 def _name_of(person: Any) -> Any:
     if isinstance(person, dict):
         return person.get("email") or person.get("id")
+    if re.fullmatch(r"\d+\.0", str(person)):  # as pandas writes a column of numbers that has gaps
+        return str(person).removesuffix(".0")
     return person
 
 
@@ -84,11 +87,17 @@ def _flat(row: Row, mapping: Columns) -> Annotation:
     return found
 
 
+def _own_spelling(name: str) -> str:
+    return normalised(name) if normalised(name) in _ITS_OWN_COLUMNS else name
+
+
 def annotations_in(row: Row, mapping: Columns) -> list[Annotation] | None:
     """Return the annotations in a row, or None if it is not from Label Studio. A task without any has an empty one."""
     values = row.values
     if isinstance(values.get("data"), dict) and isinstance(values.get("annotations"), list):
         return [_nested(values["data"], each) for each in values["annotations"] or [{}]]
+    # A trip through a spreadsheet may have changed the headers' spelling.
+    values = {_own_spelling(name): value for name, value in values.items()}
     if {"annotator", "annotation_id"} <= values.keys():
-        return [_flat(row, mapping)]
+        return [_flat(row._replace(values=values), mapping)]
     return None

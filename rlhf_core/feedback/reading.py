@@ -211,5 +211,7 @@ class Reader:
                     yield self._judgement(row._replace(values=plain_battle(row.values, self.mapping)))
         if annotated:
             yield from self._of_annotations(annotated, notices)
+        for remark, count in (self.pairs.remarks + self.singles.remarks).items():
+            notices.warn(f"{count:,} rows {remark}.")
         if self.pairs.labels == {"1"}:
             notices.warn("Every label is 1, which is read as naming the answer whose column ends in 1.")

@@ -259,6 +259,12 @@ def test_label_studios_comments_and_skips_are_left_out(root, form):
     assert by_labeller(root) == {"1": "A pecan.", "2": "A brick."}
 
 
+def test_label_studios_table_is_still_read_after_a_trip_through_a_spreadsheet(root):
+    row = {"Prompt": "p", "Answer1": "one", "Answer2": "two", "Pick": '[{"selected":"right"}]'}
+    add(root, [row | {"Annotator": "2.0", "Annotation Id": "7.0"}], name="rows.csv")
+    assert by_labeller(root) == {"2": "two"}
+
+
 @pytest.mark.parametrize("form", STUDIO_FORMS)
 def test_each_of_label_studios_exports_asks_what_yes_means(root, form):
     with pytest.raises(InputError, match="good or bad would be a guess"):
