@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from feedback_kit import ask, counts, label, numbered, question, stored
-from model_kit import save_encoder
 from typer.testing import CliRunner
 
 import rlhf_flows
@@ -364,6 +363,8 @@ def test_a_reward_that_cannot_learn_says_so_and_stops_no_round(root, reward, rea
     pair = {"prompt": "p", "chosen": "a", "rejected": "b"}
     add(root, [pair])
     if reward == "encoder":
+        from model_kit import save_encoder  # it imports torch
+
         save_encoder(root / "encoder", ["score"])
     settings = update_settings(root, {"reward.from": reward, "ppo.environment": "game.py:Game"})
     assert f"not used: reward.from {reason}" in add(root, [pair | {"prompt": "q"}])

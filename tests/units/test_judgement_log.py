@@ -185,7 +185,7 @@ class Team:
 def test_any_mix_of_commands_ends_with_exactly_the_judgements_that_were_made(root, tmp_path, seed):
     team = Team(root, seed)
     team.label()
-    team.round()
+    team.used[run_round(root)] = team.expected()
     steps = [team.label] * 8 + [team.add_and_get_killed] * 5 + [team.undo, team.retract_or_restore] * 3
     steps += [team.round, team.check_out_a_round, team.git_clean, team.git_stash, team.dvc_gc, team.rlhf_clean] * 2
     team.random.shuffle(steps)
