@@ -151,7 +151,7 @@ class Gate(Section):
 class Rounds(Section):
     reference: Literal["previous", "sft"] = Field("previous", description="DPO's reference: the round's parent or SFT")
     stop_after_rejections: int = Field(3, ge=1, description="Rejections in a row, with the same settings")
-    refresh_reward: bool = Field(False, description="New judgements retrain the reward model before each round")
+    refresh_reward: bool = Field(True, description="New judgements retrain the reward model before each round")
     candidate: Literal["dpo", "ppo"] = Field("dpo", description="The stage whose model a round puts to the gate")
     gate: Gate = Gate()
 
@@ -163,6 +163,7 @@ class Feedback(Section):
     samples_per_prompt: int = Field(4, ge=2, le=64, description="Answers from which a prompt's pair is chosen")
     random_share: float = Field(0.25, ge=0, le=1, description="Share of pairs that are chosen without the reward")
     overlap: float = Field(0.1, ge=0, le=1, description="Share of pairs that a second person judges too")
+    guidelines: str | None = Field(None, min_length=1, description="A Markdown file that the page shows to labellers")
 
 
 class Params(Section):
