@@ -28,6 +28,21 @@ def ask(root, questions):
     write_batch(root / next_batch_file(root), Batch(model=record_id(sft), size=len(questions), questions=questions))
 
 
+def called(name, arguments, result, answer):
+    """An episode's turns: a tool call, its result and the final answer."""
+    call = {"id": "call00000", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": name, "tool_call_id": "call00000", "content": result},
+        {"role": "assistant", "content": answer},
+    ]
+
+
+def tool(name, description, **types):
+    parameters = {"type": "object", "properties": {key: {"type": kind} for key, kind in types.items()}}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
 def label(root, labeller, score, count=None):
     """Judge pairs as the page does, preferring the answer with the higher `score`. Returns how many."""
     desk = Desk(root)

@@ -16,6 +16,7 @@ from rlhf_core.stages.table import JOBS
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.graph import freshness
 from rlhf_core.workspace.scaffold import find_workspace
+from rlhf_core.workspace.supply import labelling_status
 
 from ..display import duration
 from ..results import read_metrics
@@ -42,15 +43,16 @@ def _stage_states(root: Path) -> dict[str, dict[str, Any]]:
 
 
 def status(as_json: AsJson = False) -> None:
-    """Show each stage's state and, for one that is running, its progress and workers."""
+    """Show each stage's state, the progress and workers of one that is running, and what labellers wait for."""
     root = find_workspace(Path.cwd())
     stages = _stage_states(root)
     now = standing(root)
     rounds = {"finished": now.next_number - 1, "champion": now.champion, "stopped": last_run(root).stopped}
     if is_waiting(root):
         rounds["waiting"] = last_run(root).waiting or "A round is waiting for people's verdict."
+    labelling = labelling_status(root)
     if as_json:
-        print(json.dumps({"stages": stages, "rounds": rounds}, indent=2))
+        print(json.dumps({"stages": stages, "rounds": rounds, "labelling": labelling}, indent=2))
         return
     table = Table("stage", "state", "phase", "step", "ETA", "workers", box=box.SIMPLE_HEAD)
     for name, stage in stages.items():
@@ -69,6 +71,11 @@ def status(as_json: AsJson = False) -> None:
         print(rounds["waiting"])
     if rounds["stopped"]:
         print(f"Rounds have stopped. {rounds['stopped']}")
+    if labelling:
+        served = "is being served" if labelling["is_served"] else "is not being served"
+        print(f"The labelling page {served}. Open pairs: {labelling['open']:,} of {labelling['pairs']:,}.")
+        if labelling["awaited"]:
+            print(labelling["awaited"])
 
 
 def _alarms(root: Path) -> dict[str, dict[str, Any]]:

@@ -4,55 +4,64 @@ import json
 import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from rlhf_core.config.files import load_settings
-from rlhf_core.errors import InputError
-from rlhf_core.feedback.desk import sides_for
+from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.feedback.index import open_index
-from rlhf_core.feedback.questions import Question, questions_of, unjudged
-from rlhf_core.rounds.people import is_waiting
+from rlhf_core.feedback.pool import read_pool
 from rlhf_core.storage.journal import BusyError, workspace_lock
 from rlhf_core.workspace import asking
 from rlhf_core.workspace.judgements import between_runs, take_in_if_idle
 from rlhf_core.workspace.scaffold import find_workspace
+from rlhf_core.workspace.supply import Supply
+
+from ..labelling.exporting import Row, judged_rows, open_rows
 
 DEFAULT_PORT = 4300
 
 
-def _open_questions(root: Path) -> list[Question]:
+def _has_open_pairs(root: Path) -> bool:
     with open_index(root) as index:
-        return unjudged(index, list(questions_of(root).values()))
+        return bool(read_pool(root, index).open())
 
 
-def _provide_pairs(root: Path, model: str | None, pairs: int | None) -> None:
-    """Sample a batch if one is due. A round that waits for its verdict has brought its own pairs."""
-    params, folder = load_settings(root).params, asking.current_model(root, model)
-    if (is_waiting(root) and not (model or pairs)) or not asking.is_batch_due(root, folder, pairs):
+def _sample_if_due(root: Path, model: str | None, pairs: int | None) -> None:
+    folder = asking.current_model(root, model)
+    if not asking.is_batch_due(root, folder, pairs):
         return
     try:
         with between_runs(root):
             print(f"Sampling pairs of answers from {folder}.", flush=True)
-            asking.sample_batch(root, params, folder, pairs)
+            asking.sample_batch(root, load_settings(root).params, folder, pairs)
     except BusyError as error:
-        if not _open_questions(root):
-            raise BusyError(f"{error} Pairs can be sampled once it has ended.") from None
-        print("A run is under way, so these are the pairs that were sampled before.")
+        raise BusyError(f"{error} Pairs can be sampled once it has ended.") from None
 
 
-def _exported(question: Question) -> dict[str, Any]:
-    (first, *more), sides = question.prompt, sides_for("", question)
-    prompt = first["content"] if first["role"] == "user" and not more else question.prompt
-    return {"prompt": prompt, "answer_a": question.answers[sides[0]], "answer_b": question.answers[sides[1]]}
-
-
-def _export(root: Path, file: Path) -> None:
-    rows = [_exported(question) for question in _open_questions(root)]
+def _write_rows(file: Path, rows: list[Row]) -> None:
     with file.open("x", encoding="utf-8") as written:
         json.dump(rows, written, ensure_ascii=False, indent=1)
+
+
+def _export_open_pairs(root: Path, file: Path, model: str | None, pairs: int | None) -> None:
+    asking.current_model(root, model)  # a wrong --model is an error, even if there are open pairs
+    try:
+        _sample_if_due(root, model, pairs)
+    except RlhfError as error:
+        if not _has_open_pairs(root):
+            raise
+        print(f"warning: {error} These are the pairs that were sampled before.")
+    rows = open_rows(root)
+    _write_rows(file, rows)
     print(f"Wrote {len(rows):,} pairs to {file}. Give each a `winner`, and run `rlhf feedback add` on it.")
+
+
+def _export_judged_pairs(root: Path, file: Path) -> None:
+    rows = judged_rows(root)
+    _write_rows(file, rows)
+    print(f"Wrote {len(rows):,} judgements to {file}.")
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -60,6 +69,25 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port.") from None
+
+
+def _serve(root: Path, host: str, port: int, model: str | None, pairs: int | None) -> None:
+    from ..labelling.guidelines import Guidelines
+    from ..labelling.server import build_app, page_token, serve
+
+    guidelines = Guidelines(root, load_settings(root).params.feedback.guidelines)
+    if model or not _has_open_pairs(root):
+        asking.current_model(root, model)  # raises if there is none to answer with
+    with ExitStack() as stack:
+        stack.enter_context(workspace_lock(root, asking.PAGE_LOCK, wait=1))
+        listener = stack.enter_context(_listen(host, port))
+        address = f"[{host}]" if ":" in host else socket.gethostname() if host == "0.0.0.0" else host
+        url = f"http://{address}:{listener.getsockname()[1]}/?token={page_token(root)}"
+        print(f"The page is at {url}\nAnyone with that address can label. Ctrl-C ends it.", flush=True)
+        supply = Supply(root, model, pairs)
+        with supply.running(), suppress(KeyboardInterrupt):
+            serve(build_app(root, supply, guidelines), listener)
+    take_in_if_idle(root)
 
 
 def label(
@@ -70,25 +98,19 @@ def label(
     export: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the pairs as JSON for another tool, and serve nothing.")
     ] = None,
+    judged: Annotated[
+        bool, typer.Option("--judged", help="With --export: write the choices and comments, not the open pairs.")
+    ] = False,
 ) -> None:
     """Serve the page on which people compare the current model's answers."""
     root = find_workspace(Path.cwd())
-    if export:
-        if export.exists():
-            raise InputError(f"{export} exists. Nothing is overwritten.")
-        _provide_pairs(root, model, pairs)
-        _export(root, export)
-        return
-
-    from ..labelling.server import page_token, serve
-
-    with ExitStack() as stack:
-        stack.enter_context(workspace_lock(root, asking.PAGE_LOCK, wait=1))
-        listener = stack.enter_context(_listen(host, port))
-        _provide_pairs(root, model, pairs)
-        address = f"[{host}]" if ":" in host else socket.gethostname() if host == "0.0.0.0" else host
-        url = f"http://{address}:{listener.getsockname()[1]}/?token={page_token(root)}"
-        print(f"The page is at {url}\nAnyone with that address can label. Ctrl-C ends it.", flush=True)
-        with suppress(KeyboardInterrupt):
-            serve(root, listener)
-    take_in_if_idle(root)
+    if export and export.exists():
+        raise InputError(f"{export} exists. Nothing is overwritten.")
+    if export and judged:
+        _export_judged_pairs(root, export)
+    elif export:
+        _export_open_pairs(root, export, model, pairs)
+    elif judged:
+        raise InputError("--judged needs --export FILE.")
+    else:
+        _serve(root, host, port, model, pairs)

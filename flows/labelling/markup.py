@@ -1,51 +1,145 @@
-"""Messages as HTML. Markdown is rendered, but HTML in it stays text, and nothing is loaded or linked."""
+"""Text as HTML that holds every character of it, in its order.
 
-import json
-from collections.abc import Mapping
+Markdown only decides the style. Its marks stay visible, so a wrong guess about them cannot change what is judged.
+"""
+
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from html import escape
-from typing import Any
 
 from markdown_it import MarkdownIt
-from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
+from pygments.token import STANDARD_TYPES
 from pygments.util import ClassNotFound
 
-#: Longer texts are shown as they are, since some take the parsers very long.
+#: Longer texts get no style, since some take the parsers very long.
 LONGEST_MARKDOWN = 100_000
-END_OF_REASONING = "</think>"
-
-
-def _highlighted(code: str, language: str, _: str) -> str:
-    try:
-        return highlight(code, get_lexer_by_name(language), HtmlFormatter(nowrap=True))
-    except ClassNotFound:
-        return ""
-
-
-# A link or a reference would hide its address, which is part of what is judged.
-_MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True, "highlight": _highlighted}).disable(
-    ["image", "link", "autolink", "reference"]
-)
+#: Ordinary writing needs these: the tab, the line end, the two joiners, and the three marks of direction.
+_ORDINARY = "\t\n\u200c\u200d\u200e\u200f\u061c"
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_INLINE = re.compile(r"(?P<code>`[^`\n]+`)|(?P<bold>(?<![\w*])\*\*[^\s*][^*\n]*\*\*(?![\w*]))")
+_CODE_SPAN = re.compile(r"`[^`\n]+`")
+#: A table's cell with the bar before it. The last also has the bar after it.
+_CELL = re.compile(r"\s*\|?(?:\\.|[^|])+(?:\|\s*\Z)?|\|\s*\Z|\|")
+_BLOCKS = MarkdownIt("js-default").disable(["inline", "reference"])
 
 
 def code_styles() -> str:
-    return HtmlFormatter(style="github-dark").get_style_defs("pre code")
+    """Return the CSS that colours code."""
+    return "\n".join(HtmlFormatter(style="github-dark").get_token_style_defs(".code"))
 
 
-def _markdown(text: str) -> str:
-    return _MARKDOWN.render(text) if len(text) <= LONGEST_MARKDOWN else f"<pre>{escape(text)}</pre>"
+def _is_unseen(letter: str) -> bool:
+    """Whether a browser would draw nothing for this character, or let it reorder the others."""
+    return unicodedata.category(letter) in ("Cc", "Cf", "Cs", "Zl", "Zp") and letter not in _ORDINARY
 
 
-def shown(message: Mapping[str, Any]) -> dict[str, str]:
-    """Return a message's `role`, its `text` as it is, and its `html`, with any reasoning folded away."""
-    text = message["content"]
-    if calls := message.get("tool_calls"):
-        text += f"\n\n```json\n{json.dumps(calls, indent=2, ensure_ascii=False)}\n```"
-    reasoning, ends, answer = text.partition(END_OF_REASONING)
-    if ends and message["role"] == "assistant":
-        folded = _markdown(reasoning.lstrip().removeprefix("<think>"))
-        html = f"<details><summary>Reasoning</summary>{folded}</details>{_markdown(answer)}"
-    else:
-        html = _markdown(text)
-    return {"role": message["role"], "text": text, "html": html}
+def _escaped(text: str) -> str:
+    """Escape text, and write each unseen character as its number."""
+    pieces = []
+    for is_unseen, letters in itertools.groupby(text, _is_unseen):
+        if is_unseen:
+            pieces += [f'<bdi class="unseen">U+{ord(letter):04X}</bdi>' for letter in letters]
+        else:
+            pieces.append(escape("".join(letters)))
+    return "".join(pieces)
+
+
+def _direction(text: str) -> str:
+    """Return the direction of most words. A browser would go by the first, which may be a foreign name."""
+    words: Counter[str] = Counter()
+    for word in _CODE_SPAN.sub(" ", text).split():
+        kinds = (kind for kind in map(unicodedata.bidirectional, word) if kind in ("L", "R", "AL"))
+        words[next(kinds, "")] += 1
+    from_right = words["R"] + words["AL"]
+    return "rtl" if from_right and from_right >= words["L"] else "ltr"
+
+
+def _inline(text: str) -> str:
+    pieces = []
+    done = 0
+    for found in _INLINE.finditer(text):
+        tag = "code" if found["code"] else "strong"
+        pieces += [_escaped(text[done : found.start()]), f"<{tag}>{_escaped(found[0])}</{tag}>"]
+        done = found.end()
+    return "".join(pieces) + _escaped(text[done:])
+
+
+def _prose(text: str, style: str = "prose") -> str:
+    return "".join(f'<div class="{style}" dir="{_direction(x)}">{_inline(x)}</div>' for x in _LINE.findall(text))
+
+
+def _coloured(text: str, language: str) -> list[tuple[str, str]]:
+    """Split code into pieces, each with its CSS class. If the lexer would change the text, it is one plain piece."""
+    try:
+        tokens = get_lexer_by_name(language).get_tokens_unprocessed(text)
+    except ClassNotFound:
+        return [("", text)]
+    pieces = [(STANDARD_TYPES.get(kind, ""), piece) for _, kind, piece in tokens]
+    return pieces if "".join(piece for _, piece in pieces) == text else [("", text)]
+
+
+def _code_block(pieces: Iterable[tuple[str, str]]) -> str:
+    """Give each line an element, so that a line that wraps can be told from a new one."""
+    lines = [""]
+    for style, piece in pieces:
+        for part in _LINE.findall(piece):
+            lines[-1] += f'<span class="{style}">{_escaped(part)}</span>'
+            if part.endswith("\n"):
+                lines.append("")
+    return f'<div class="code" dir="ltr">{"".join(f"<div>{line}</div>" for line in lines if line)}</div>'
+
+
+def code(text: str, language: str) -> str:
+    """Return code as coloured HTML."""
+    return _code_block(_coloured(text, language if len(text) <= LONGEST_MARKDOWN else ""))
+
+
+def _fence(lines: list[str], language: str) -> str:
+    """Style a fenced block, with its fences."""
+    is_closed = len(lines) > 1 and lines[-1].strip().endswith(("```", "~~~"))
+    end = len(lines) - is_closed
+    body = _coloured("".join(lines[1:end]), language)
+    return _code_block([("fence", lines[0]), *body, ("fence", "".join(lines[end:]))])
+
+
+def _table(lines: list[str]) -> str:
+    """Lay a table's rows out in cells, with their bars. The second row is the rule under the heads."""
+    rows = []
+    for style, line in zip(itertools.chain(["head", "rule"], itertools.repeat("body")), lines, strict=False):
+        cells = "".join(f'<span dir="{_direction(cell)}">{_inline(cell)}</span>' for cell in _CELL.findall(line))
+        rows.append(f'<div class="{style}">{cells}</div>')
+    return f'<div class="table" dir="{_direction(lines[0])}">{"".join(rows)}</div>'
+
+
+def plain(text: str) -> str:
+    """Return a text as HTML with no style."""
+    return "".join(f'<div dir="{_direction(line)}">{_escaped(line)}</div>' for line in _LINE.findall(text))
+
+
+def styled(text: str) -> str:
+    """Return a text as HTML in which code, tables, headings and bold words stand out."""
+    if len(text) > LONGEST_MARKDOWN:
+        return plain(text)
+    lines = _LINE.findall(text)
+    pieces = []
+    done = 0
+    # The parser would take a carriage return for a line end, and so count the lines differently.
+    for block in _BLOCKS.parse(text.replace("\r", " ")):
+        if block.map is None or block.type not in ("fence", "code_block", "table_open", "heading_open"):
+            continue
+        start, end = block.map
+        own = lines[start:end]
+        pieces.append(_prose("".join(lines[done:start])))
+        if block.type == "fence":
+            pieces.append(_fence(own, block.info.strip().partition(" ")[0]))
+        elif block.type == "table_open":
+            pieces.append(_table(own))
+        else:
+            pieces.append(_prose("".join(own), "heading" if block.type == "heading_open" else "indented"))
+        done = end
+    return "".join(pieces) + _prose("".join(lines[done:]))

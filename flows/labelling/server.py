@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field
@@ -17,8 +18,12 @@ from rlhf_core.feedback.desk import Desk, sides_for
 from rlhf_core.feedback.events import Choice
 from rlhf_core.feedback.index import STATE
 from rlhf_core.feedback.questions import Question
+from rlhf_core.workspace.asking import Awaited
+from rlhf_core.workspace.supply import Supply
 
-from .markup import code_styles, shown
+from .guidelines import Guidelines
+from .markup import code_styles
+from .messages import shown, shown_tools
 
 HERE = Path(__file__).parent
 TOKEN_FILE = f"{STATE}/token"
@@ -30,6 +35,14 @@ HEADERS = {
     "Cache-Control": "no-store",
 }
 NO_TOKEN = "This address lacks the right token. Use the whole address that `rlhf label` printed."
+LONGEST_COMMENT = 5000
+#: What a labeller is told who has no pair. The reasons may name a model, so only `rlhf status` gives them.
+AWAITED: dict[Awaited | None, str] = {
+    None: "New pairs are about to be sampled, and will appear here.",
+    "sampling": "New pairs are being sampled, and will appear here.",
+    "run": "A training run is under way. New pairs will be sampled when it has ended, and will appear here.",
+    "repair": "No new pairs could be sampled. Please tell whoever runs this page: `rlhf status` gives the reason.",
+}
 CHOICES: dict[str, Choice] = {"left": "first", "right": "second", "tie": "tie", "both_bad": "both_bad", "skip": "skip"}
 
 
@@ -40,6 +53,7 @@ class Person(BaseModel):
 class Chosen(Person):
     pair: Annotated[str, Field(max_length=100)]
     choice: Literal["left", "right", "tie", "both_bad", "skip"]
+    comment: Annotated[str, Field(max_length=LONGEST_COMMENT)] = ""
 
 
 class Undone(Person):
@@ -57,15 +71,24 @@ def page_token(root: Path) -> str:
 
 
 def _pair(labeller: str, question: Question) -> dict[str, Any]:
+    """Describe a pair for the page. Its id comes back with the choice, and says what stood on which side."""
+    order = sides_for(labeller, question)
     answers = [
-        shown(question.turns()[side][0]) | {"cut_off": not question.finished[side]}
-        for side in sides_for(labeller, question)
+        {"messages": list(map(shown, turns)), "cut_off": not question.finished[side]}
+        for side, turns in zip(order, question.turns(order), strict=True)
     ]
-    return {"id": question.subject, "prompt": list(map(shown, question.prompt)), "answers": answers}
+    return {
+        "id": f"{question.subject}-{question.screen(order)}",
+        "tools": shown_tools(question.tools or []),
+        "prompt": list(map(shown, question.prompt)),
+        "answers": answers,
+    }
 
 
-def build_app(root: Path) -> FastAPI:
-    app, desk, token = FastAPI(openapi_url=None), Desk(root), page_token(root).encode()
+def build_app(root: Path, supply: Supply, guidelines: Guidelines) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    desk = Desk(root)
+    token = page_token(root).encode()
 
     @app.middleware("http")
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -78,6 +101,11 @@ def build_app(root: Path) -> FastAPI:
     @app.exception_handler(RlhfError)
     def refuse(_: Request, error: Exception) -> Response:
         return JSONResponse({"detail": str(error)}, 409)
+
+    @app.exception_handler(RequestValidationError)
+    def malformed(_: Request, error: RequestValidationError) -> Response:
+        problem = error.errors()[0]
+        return JSONResponse({"detail": f"Nothing was stored. {problem['loc'][-1]}: {problem['msg']}."}, 422)
 
     @app.exception_handler(OSError)
     def cannot_store(_: Request, error: OSError) -> Response:
@@ -93,26 +121,39 @@ def build_app(root: Path) -> FastAPI:
 
     @app.post("/api/next")
     def next_pair(person: Person) -> dict[str, Any]:
-        name = desk.name_of(person.labeller)
-        turn = desk.next_turn(name)
-        progress = {"done": turn.done, "total": turn.total, "own": turn.own}
-        return {"pair": turn.question and _pair(name, turn.question), "last": turn.last, **progress}
+        turn = desk.next_turn(person.labeller)
+        return {
+            "pair": turn.question and _pair(person.labeller, turn.question),
+            "done": turn.done,
+            "total": turn.total,
+            "own": turn.own,
+            "skipped": turn.skipped,
+            "last": turn.last,
+            "awaited": AWAITED[supply.state.awaited],
+            "guidelines": guidelines.html(),
+        }
 
     @app.post("/api/choose")
     def choose(chosen: Chosen) -> dict[str, Any]:
-        desk.choose(desk.name_of(chosen.labeller), chosen.pair, CHOICES[chosen.choice])
+        subject, _, screen = chosen.pair.partition("-")
+        desk.choose(chosen.labeller, subject, CHOICES[chosen.choice], screen, chosen.comment.strip() or None)
         return next_pair(chosen)
 
     @app.post("/api/undo")
     def undo(undone: Undone) -> dict[str, Any]:
-        desk.undo(desk.name_of(undone.labeller), undone.judgement)
-        return next_pair(undone)
+        taken_back = desk.undo(undone.labeller, undone.judgement)
+        return next_pair(undone) | {"comment": taken_back.comment}
+
+    @app.post("/api/unskip")
+    def unskip(person: Person) -> dict[str, Any]:
+        desk.unskip(person.labeller)
+        return next_pair(person)
 
     app.mount("/static", StaticFiles(directory=HERE / "static"))
     return app
 
 
-def serve(root: Path, listener: socket.socket) -> None:
+def serve(app: FastAPI, listener: socket.socket) -> None:
     # The access log would hold the token.
-    config = uvicorn.Config(build_app(root), log_level="warning", access_log=False, ws="none")
+    config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none")
     uvicorn.Server(config).run([listener])

@@ -53,6 +53,8 @@ class Judgement(Event, frozen=True):
     purpose: Purpose | None = None
     model: str | None = None
     rewards: list[float] | None = None
+    #: What the labeller wrote beside the choice. Nothing learns from it.
+    comment: str | None = None
 
     @property
     def winner(self) -> int | None:

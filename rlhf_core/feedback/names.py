@@ -17,6 +17,11 @@ def labeller_name(typed: str) -> str:
     return name
 
 
+def person_of(name: str) -> str:
+    """Return what all spellings of one name have in common."""
+    return labeller_name(name).casefold()
+
+
 class Names:
     """Spells each name as it was first spelt."""
 

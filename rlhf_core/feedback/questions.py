@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from ..config.yaml_files import write_whole
 from ..errors import InputError, require_format
-from .events import Choice, Judgement, Purpose, Turns, subject_of
+from .events import Choice, Judgement, Purpose, Turns, digest, key_of, subject_of
 from .index import STATE, Index
 
 BATCHES = f"{STATE}/questions"
@@ -18,14 +18,35 @@ BATCHES = f"{STATE}/questions"
 VERDICT = f"{STATE}/verdict.json"
 #: What the job that samples a batch is to do.
 REQUEST = f"{STATE}/request.json"
-FORMAT = 1
+#: Since format 2, an answer may be a whole episode.
+FORMAT = 2
+
+
+def as_turns(answer: str | Turns) -> Turns:
+    """Return an answer as messages."""
+    return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+
+
+def split_shared(one: Turns, other: Turns) -> tuple[Turns, tuple[Turns, Turns]]:
+    """Split two whole episodes into the messages that they share, and the rest of each.
+
+    The rests begin with a turn of the assistant, even if it was the environment's reply to it that differed.
+    """
+    shared = 0
+    while shared < min(len(one), len(other)) - 1 and one[shared] == other[shared]:
+        shared += 1
+    starts = [place for place in range(shared + 1) if one[place]["role"] == other[place]["role"] == "assistant"]
+    start = max(starts, default=shared)
+    return one[:start], (one[start:], other[start:])
 
 
 class Question(BaseModel, frozen=True):
+    """A prompt and two answers, for people to compare."""
+
     prompt: Turns
     tools: list[dict[str, Any]] | None = None
-    #: For the gate, the candidate's answer is the first.
-    answers: tuple[str, str]
+    #: Each is a text, or the messages of an episode. For the gate, the candidate's answer is the first.
+    answers: tuple[str | Turns, str | Turns]
     finished: tuple[bool, bool]
     rewards: tuple[float, float] | None
     purpose: Purpose
@@ -33,15 +54,29 @@ class Question(BaseModel, frozen=True):
     model: str
     #: How many people should judge it.
     wanted: int = 1
+    #: The key of the prompt in the data, if `prompt` is the start of an episode and so differs from it.
+    row_key: str | None = None
 
     def turns(self, order: Sequence[int] = (0, 1)) -> list[Turns]:
-        return [[{"role": "assistant", "content": self.answers[side]}] for side in order]
+        """Return the answers as messages, in this order."""
+        return [as_turns(self.answers[side]) for side in order]
+
+    def screen(self, order: Sequence[int]) -> str:
+        """Identify exactly what a person sees who is shown the answers in this order."""
+        return digest(self.prompt, self.tools, self.turns(order))
+
+    @property
+    def prompt_key(self) -> str:
+        """Identify the prompt in the data that was answered."""
+        return self.row_key or key_of(self.prompt)
 
     @functools.cached_property
     def subject(self) -> str:
         return subject_of(self.prompt, self.turns())
 
-    def judgement(self, id_: str, labeller: str, order: Sequence[int], choice: Choice) -> Judgement:
+    def judgement(
+        self, id_: str, labeller: str, order: Sequence[int], choice: Choice, comment: str | None = None
+    ) -> Judgement:
         """Make the judgement of someone who saw the answers in this order."""
         return Judgement(
             kind="pair",
@@ -55,6 +90,7 @@ class Question(BaseModel, frozen=True):
             purpose=self.purpose,
             model=self.model,
             rewards=[self.rewards[side] for side in order] if self.rewards else None,
+            comment=comment,
         )
 
 
@@ -97,7 +133,7 @@ def next_batch_file(root: Path) -> str:
     return f"{BATCHES}/{max((int(file.stem) for file in batch_files(root)), default=0) + 1:06d}.json"
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=4096)
 def _parsed(path: Path, _modified: int) -> Batch:
     stored = json.loads(path.read_bytes())
     require_format(path, stored.get("format"), FORMAT)
@@ -116,13 +152,32 @@ def write_batch(path: Path, batch: Batch) -> None:
     write_whole(path, batch.model_dump_json())
 
 
+def read_batches(root: Path, last: int | None = None) -> list[Batch]:
+    """Read the batches that were sampled for training, or only the `last` of them, oldest first."""
+    files = batch_files(root)
+    if last is not None:
+        files = files[-last:]
+    return [batch for batch in map(read_batch, files) if batch]
+
+
+def gate_questions(root: Path) -> list[Question]:
+    """Return the questions that a round is waiting for."""
+    batch = read_batch(root / VERDICT)
+    return batch.questions if batch else []
+
+
+def all_questions(root: Path, batches: int | None = None) -> Iterator[Question]:
+    """Yield the gate's questions and then those of the last `batches`, or of all, the newest first."""
+    yield from gate_questions(root)
+    for batch in reversed(read_batches(root, batches)):
+        yield from batch.questions
+
+
 def questions_of(root: Path, batches: int | None = 1) -> dict[str, Question]:
     """The gate's questions and then those of the last `batches`, or of all, by subject."""
     questions: dict[str, Question] = {}
-    for path in (root / VERDICT, *batch_files(root)[::-1][:batches]):
-        batch = read_batch(path)
-        for question in batch.questions if batch else ():
-            questions.setdefault(question.subject, question)
+    for question in all_questions(root, batches):
+        questions.setdefault(question.subject, question)
     return questions
 
 

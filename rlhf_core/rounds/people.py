@@ -9,7 +9,7 @@ from ..config.params import Gate
 from ..datasets.prepared import Record
 from ..feedback.events import key_of
 from ..feedback.index import open_index
-from ..feedback.questions import VERDICT, Batch, Question, read_batch, unjudged, write_batch
+from ..feedback.questions import VERDICT, Batch, Question, read_batch, split_shared, unjudged, write_batch
 from ..feedback.statistics import share
 from .gate import Check
 from .history import standing
@@ -31,21 +31,32 @@ def stop_waiting(root: Path) -> None:
     (root / VERDICT).unlink(missing_ok=True)
 
 
+def _question(record: Record, new: Mapping[str, Any], old: Mapping[str, Any], model: str) -> Question:
+    """Make the question whether the candidate's answer or episode, `new`, is better than `old`."""
+    prompt = record.prompt
+    answers = (new["text"], old["text"])
+    if "messages" in new:
+        prompt, answers = split_shared(new["messages"], old["messages"])
+    return Question(
+        prompt=prompt,
+        tools=new.get("tools", record.tools),
+        answers=answers,
+        finished=(new["finished"] and not new.get("problem"), old["finished"] and not old.get("problem")),
+        rewards=None if None in (new["reward"], old["reward"]) else (new["reward"], old["reward"]),
+        purpose="gate",
+        model=model,
+    )
+
+
 def _questions(rows: Sequence[Mapping[str, Any]], prompts: Sequence[Record], model: str) -> list[Question]:
     """A question for each prompt on which the first answers of the two models differ."""
     questions = {}
     for record, row in zip(prompts, rows[:: len(rows) // len(prompts)], strict=True):
         new, old = row["policy"], row.get("champion", row["baseline"])
-        if new["text"].split() != old["text"].split():
-            question = Question(
-                prompt=record.prompt,
-                tools=record.tools,
-                answers=(new["text"], old["text"]),
-                finished=(new["finished"], old["finished"]),
-                rewards=None if None in (new["reward"], old["reward"]) else (new["reward"], old["reward"]),
-                purpose="gate",
-                model=model,
-            )
+        if 0 in (new.get("turns"), old.get("turns")):  # the environment failed to open the episode
+            continue
+        question = _question(record, new, old, model)
+        if len(set(map(key_of, question.turns()))) == 2:
             questions[question.subject] = question
     return list(questions.values())
 

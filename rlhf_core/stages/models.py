@@ -127,7 +127,8 @@ def dpo(params: Params, sources: Sources) -> list[ModelUse]:
 def ask(params: Params, sources: Sources) -> list[ModelUse]:
     request = read_request(sources.root)
     prompts = sources.at_most("prompts", "train", request.prompts)
-    samples = Work("prompts", prompts, params.feedback.samples_per_prompt, params.rollout.max_new_tokens)
+    new_tokens = params.ppo.max_new_tokens if params.ppo.environment else params.rollout.max_new_tokens
+    samples = Work(_rl_data(params), prompts, params.feedback.samples_per_prompt, new_tokens)
     held = driver_memory.texts("feedback.pairs", prompts * samples.answers)
     sampler = ModelUse("sampler", ModelSource(request.model, request.model), "sampler", samples, held=held)
     return [sampler, *(_reward_models(sources, samples) if request.is_scored else ())]

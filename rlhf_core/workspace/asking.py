@@ -1,14 +1,18 @@
 """Getting pairs for people to compare: when a new batch is due, and sampling it."""
 
+import json
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from ..config.params import NO_REWARD, Params
 from ..config.yaml_files import write_whole
-from ..errors import InputError, error_for
-from ..feedback.index import open_index
-from ..feedback.questions import REQUEST, Request, batch_files, next_batch_file, read_batch, read_request, unjudged
+from ..errors import InputError, error_for, require_format
+from ..feedback.index import STATE, open_index
+from ..feedback.pool import read_pool
+from ..feedback.questions import REQUEST, Request, gate_questions, next_batch_file, read_batches, read_request, unjudged
 from ..rounds.history import read_outcomes
 from ..runtime.processes import ending_with_us
 from ..stages.sources import REWARD_MODEL, SFT_MODEL
@@ -20,6 +24,25 @@ from .rounds import CHAMPION
 MODELS = ("champion", "ppo", "dpo", "sft")
 #: Held while the page is served.
 PAGE_LOCK = "labelling page"
+PAGE_FILE = f"{STATE}/page.json"
+PAGE_FORMAT = 1
+#: The next batch is sampled while this share of the last one is left, so that people need not wait for it.
+RESERVE = 0.25
+
+#: What new pairs wait for: their sampling, the end of a run, or someone who mends what made the sampling fail.
+Awaited = Literal["sampling", "run", "repair"]
+
+
+class PageState(BaseModel, frozen=True):
+    """What the page that is being served tells other commands."""
+
+    format: int = PAGE_FORMAT
+    #: The options of `rlhf label`.
+    model: str | None = None
+    pairs: int | None = None
+    awaited: Awaited | None = None
+    #: Why the last sampling failed.
+    problem: str | None = None
 
 
 def current_model(root: Path, name: str | None = None) -> str:
@@ -34,14 +57,18 @@ def current_model(root: Path, name: str | None = None) -> str:
     raise InputError(f"There is no model in models/{name or 'sft'} to answer with. {remedy}.")
 
 
-def is_batch_due(root: Path, model: str, pairs: int | None) -> bool:
-    """Whether the last batch is used up, or is of another model, or of another size than is asked for."""
-    files = batch_files(root)
-    batch = read_batch(files[-1]) if files else None
-    if batch is None or batch.model != record_id(root / model) or pairs not in (None, batch.size):
+def is_batch_due(root: Path, model: str, pairs: int | None, reserve: float = 0.0) -> bool:
+    """Whether the new pairs of this model are down to `reserve` of a batch, or another size of batch is asked for.
+
+    The pairs that a round waits for count as new ones of any model.
+    """
+    batches = read_batches(root, last=1)
+    if pairs and (not batches or batches[-1].size != pairs):
         return True
     with open_index(root) as index:
-        return not unjudged(index, batch.questions)
+        if not batches or batches[-1].model != record_id(root / model):
+            return not unjudged(index, gate_questions(root))
+        return len(read_pool(root, index).unseen()) <= reserve * len(batches[-1].questions)
 
 
 def job_inputs(root: Path) -> dict[str, Any]:
@@ -54,7 +81,9 @@ def run_job(root: Path) -> None:
     """Run the job in a process of its own, which shows its progress."""
     with subprocess.Popen(["rlhf", "stage", ASK.name], cwd=root) as process, ending_with_us([process.pid]):
         if status := process.wait():
-            raise error_for(status)(f"No pairs were sampled. The log is {Journal(root, ASK.name).log}.")
+            journal = Journal(root, ASK.name)
+            reasons = [event["message"] for event in journal.read() if event["kind"] == "end"]
+            raise error_for(status)(" ".join(["No pairs were sampled.", *reasons[-1:], f"The log is {journal.log}."]))
 
 
 def sample_batch(root: Path, params: Params, model: str, pairs: int | None = None) -> None:
@@ -76,7 +105,25 @@ def is_page_served(root: Path) -> bool:
         return True
 
 
+def write_page_state(root: Path, state: PageState) -> None:
+    (root / STATE).mkdir(parents=True, exist_ok=True)
+    write_whole(root / PAGE_FILE, state.model_dump_json())
+
+
+def served_page(root: Path) -> PageState | None:
+    """Return the state of the page, or None if none is being served."""
+    if not is_page_served(root):
+        return None
+    if not (root / PAGE_FILE).exists():
+        return PageState()
+    stored = json.loads((root / PAGE_FILE).read_bytes())
+    require_format(PAGE_FILE, stored.get("format"), PAGE_FORMAT)
+    return PageState.model_validate(stored)
+
+
 def renew_batch(root: Path, params: Params) -> None:
-    """After a round, give the page that is being served the champion's answers, in a batch of the same size."""
-    if is_page_served(root) and is_batch_due(root, model := current_model(root), None):
-        sample_batch(root, params, model, read_request(root).pairs if (root / REQUEST).exists() else None)
+    """Sample for the page that is being served, if a batch is due. The caller holds the workspace's `run` lock."""
+    if page := served_page(root):
+        model = current_model(root, page.model)
+        if is_batch_due(root, model, page.pairs, RESERVE):
+            sample_batch(root, params, model, page.pairs)

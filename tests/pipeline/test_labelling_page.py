@@ -1,21 +1,33 @@
 """`rlhf label`, driven in Chromium."""
 
+import json
 import os
 import re
 import shutil
 import socket
+import threading
+from contextlib import ExitStack
 
 import httpx
 import psutil
 import pytest
-from feedback_kit import ask, counts, numbered, question, stored
+import uvicorn
+from feedback_kit import ask, called, counts, numbered, question, stored, tool
 from playwright.sync_api import expect, sync_playwright
+from typer.testing import CliRunner
 from workspace_kit import command, start
 
 import rlhf_flows
+from rlhf_core.errors import RunError
+from rlhf_core.feedback import log
+from rlhf_core.storage.journal import workspace_lock
+from rlhf_core.workspace import asking, supply
+from rlhf_flows.cli import build_app as build_cli
+from rlhf_flows.labelling import server as page_server
+from rlhf_flows.labelling.guidelines import Guidelines
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=15_000)
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +38,52 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=QUIET, chromium_sandbox=os.getuid() != 0)
 
 
+@pytest.fixture(autouse=True)
+def close_pages(browser):
+    yield
+    for context in browser.contexts:
+        context.close()
+
+
+@pytest.fixture(scope="module")
+def blank(tmp_path_factory):
+    return rlhf_flows.init(tmp_path_factory.mktemp("labelling") / "workspace", blank=True)
+
+
 @pytest.fixture
-def root(tmp_path):
-    return rlhf_flows.init(tmp_path / "workspace", blank=True)
+def root(blank, tmp_path, monkeypatch):
+    monkeypatch.chdir(copy := shutil.copytree(blank, tmp_path / "workspace", symlinks=True))
+    return copy
+
+
+class Site(ExitStack):
+    """The page's server, in a thread of this process."""
+
+    def __init__(self, root):
+        super().__init__()
+        self.root = root
+
+    def open(self, guidelines=None, samples=False):
+        """Start the server, or restart it. Returns its address."""
+        self.close()
+        self.enter_context(workspace_lock(self.root, asking.PAGE_LOCK))
+        pairs = supply.Supply(self.root)
+        if samples:
+            self.enter_context(pairs.running())
+        app = page_server.build_app(self.root, pairs, Guidelines(self.root, guidelines))
+        listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        self.callback(thread.join)
+        self.callback(setattr, server, "should_exit", True)
+        return f"http://127.0.0.1:{listener.getsockname()[1]}/?token={page_server.page_token(self.root)}"
+
+
+@pytest.fixture
+def site(root):
+    with Site(root) as site:
+        yield site
 
 
 def serve(root, port=0):
@@ -36,6 +91,17 @@ def serve(root, port=0):
     line = process.stdout.readline()
     assert "The page is at" in line, line + process.stdout.read()
     return process, line.split()[-1]
+
+
+def rlhf(*arguments):
+    return CliRunner().invoke(build_cli(arguments), arguments, catch_exceptions=False).output
+
+
+def exported(root, *options):
+    rlhf("label", "--export", "pairs.json", *options)
+    rows = json.loads((root / "pairs.json").read_text())
+    (root / "pairs.json").unlink()
+    return rows
 
 
 def sit_down(browser, url, name, **options):
@@ -47,27 +113,44 @@ def sit_down(browser, url, name, **options):
     return page
 
 
+def press(page, key):
+    expect(page.locator(f"[data-key={key}]")).to_be_enabled()
+    page.keyboard.press(key)
+
+
+def click(page, choice):
+    page.locator(f"[data-choice={choice}]").click()
+
+
+def side_of(page, word):
+    return "left" if word in page.inner_text("#left") else "right"
+
+
 def prefer_good(page):
-    page.keyboard.press("a" if "good" in page.inner_text("#left") else "b")
+    click(page, side_of(page, "good"))
+
+
+def shows(page, text):
+    expect(page.locator("#prompt")).to_contain_text(text)
 
 
 def winners(root):
     return [(each.labeller, each.answers[each.winner][0]["content"]) for each in stored(root)]
 
 
-def test_two_people_share_the_pairs_and_each_can_undo_only_their_own(browser, root):
+def test_two_people_share_the_pairs_and_each_can_undo_only_their_own(browser, root, site):
     ask(root, [*numbered(3), question("Both?", "good x", "bad x", wanted=2)])
-    _, url = serve(root)
+    url = site.open()
     one, two = (sit_down(browser, url, name) for name in ("model-one", "model-two"))
     assert "Question 0?" in one.inner_text("#prompt") and "Question 1?" in two.inner_text("#prompt")
-    one.keyboard.press("b" if "good" in one.inner_text("#left") else "a")
+    press(one, "b" if "good" in one.inner_text("#left") else "a")
     expect(one.locator("#prompt")).to_contain_text("Question 2?")
     expect(two.locator("#undo")).to_be_disabled()
     prefer_good(two)
     expect(two.locator("#prompt")).to_contain_text("Both?")
     assert winners(root) == [("model-one", "bad 0"), ("model-two", "good 1")]
 
-    one.keyboard.press("u")
+    press(one, "u")
     expect(one.locator("#prompt")).to_contain_text("Question 0?")
     prefer_good(one)
     expect(one.locator("#progress")).to_have_text("2 of 4 judged, 1 by you")
@@ -83,7 +166,7 @@ def test_two_people_share_the_pairs_and_each_can_undo_only_their_own(browser, ro
 
 
 def test_a_killed_server_loses_and_doubles_nothing(browser, root):
-    ask(root, numbered(4))
+    ask(root, numbered(9))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     server, url = serve(root, port)
@@ -111,7 +194,7 @@ def test_a_killed_server_loses_and_doubles_nothing(browser, root):
 
 
 def test_without_the_token_nothing_is_shown_or_stored_and_with_it_nothing_of_the_model(browser, root):
-    ask(root, numbered(1, rewards=(0.123, 0.456)))
+    ask(root, numbered(2, rewards=(0.123, 0.456)))
     server, url = serve(root)
     base, token = url.split("?")
     for wrong in (base, f"{base}?token=wrong"):
@@ -125,18 +208,208 @@ def test_without_the_token_nothing_is_shown_or_stored_and_with_it_nothing_of_the
     assert "Another" in command(root, "rlhf", "label", "--port", "0", expect=2)
 
 
-def test_markup_in_an_answer_stays_text_and_markdown_reads_well_on_a_phone(browser, root):
-    tags = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> ![](/pixel) [link](javascript:ran=1)"
-    markdown = f"<think>Hm.</think>**Bold**\n\n```python\nprint('{'long ' * 60}')\n```\n\n{'x' * 300}"
-    turns = [{"role": role, "content": text} for role, text in (("system", "Be brief."), ("user", tags))]
-    ask(root, [question(turns, tags, markdown)])
-    page = sit_down(browser, serve(root)[1], "<b>model</b>", viewport={"width": 360, "height": 640})
-    assert page.inner_text("#pair").count(tags) == 2 and page.inner_text("#rename") == "<b>model</b>"
+TAGS = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> ![](/pixel) [link](javascript:ran=1)"
+TRICKY = (
+    "2*3*4 = 24, __init__, **bold**, a\\_b, &amp; and ~~this~~\n\n1. one\n1. two\n7. three\n\n"
+    "The tag </think> ends a thought.\n\n[1]: /note\n<!-- aside -->\n\n| a | b |\n|---|---|\n| 1 | 2 | 3 |\n\n"
+    f"```python title\n\n\tprint('{'long ' * 30}')\n```\n\n{'x' * 300}\n    two  spaces\n\n"
+)
+CODE = """```python
+def cheapest(offers):
+    return min(offers, key=lambda offer: offer.price_in_dirhams * offer.nights)
+```"""
+TABLE = (
+    "| Hotel | District | Nights | Price | Breakfast | Cancellation | Rating |\n|---|---|---|---|---|---|---|\n"
+    "| Riad Atlas | Medina | 3 | 1,860 MAD | included | free until Friday | 4.6 |\n"
+    "| Gare Inn | Guéliz | 3 | 1,410 MAD | 80 MAD | none | 4.1 |"
+)
+ARABIC = "Python هي اللغة التي استعملتها لحساب السعر، والنتيجة أن **الفندق الثاني** أرخص."
+GUIDELINES = (
+    "Prefer the answer that is **correct**, and then the shorter one.\n\n- Check prices against the tool's result.\n"
+)
+#: The characters that lie outside their card or the window, or that have no box.
+OUT_OF_SIGHT = """() => {
+  const found = [];
+  for (const card of document.querySelectorAll("#pair article")) {
+    const frame = card.getBoundingClientRect();
+    const texts = document.createTreeWalker(card, NodeFilter.SHOW_TEXT);
+    while (texts.nextNode()) {
+      for (const word of texts.currentNode.data.matchAll(/\\S+/g)) {
+        const range = new Range();
+        range.setStart(texts.currentNode, word.index);
+        range.setEnd(texts.currentNode, word.index + word[0].length);
+        const box = range.getBoundingClientRect();
+        const isInside = box.left >= frame.left && box.right <= Math.min(frame.right, innerWidth);
+        if (!box.width || !isInside || box.bottom > frame.bottom) found.push(word[0]);
+      }
+    }
+  }
+  return found;
+}"""
+
+
+def hotel_pair():
+    prompt = [
+        {"role": "system", "content": "You are a travel assistant. Answer in the user's language."},
+        {"role": "user", "content": "ما هو أرخص فندق في Marrakech لثلاث ليالٍ؟ اكتب الحساب بلغة Python."},
+    ]
+    offers = '[{"name": "Riad Atlas", "night": 620}, {"name": "Gare Inn", "night": 470}]'
+    one = called("find_hotels", {"city": "Marrakech", "nights": 3}, offers, f"{ARABIC}\n\n{TABLE}\n\n{CODE}")
+    other = called("find_hotels", {"city": "مراكش"}, offers, "## الجواب\n1. السعر هو `470*3` درهم.\n1. الفندق الأرخص")
+    tools = [tool("find_hotels", "List the hotels of a city.", city="string", nights="integer")]
+    return question(prompt, one, other, tools=tools, finished=(True, False))
+
+
+def test_every_character_is_shown_as_text_and_in_sight_at_any_width(browser, root, site):
+    ask(root, [question(TAGS, f"{TAGS}\u202eabc\0", f"{TRICKY}{CODE}\n\n{TABLE}")])
+    page = sit_down(browser, site.open(), "<b>model</b>")
+    for _ in ("styled", "plain"):
+        texts = set(page.locator("#pair .text").all_text_contents())
+        assert texts == {TAGS, f"{TAGS}U+202EabcU+0000", f"{TRICKY}{CODE}\n\n{TABLE}"}
+        for width in (320, 390, 768, 1280):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate(OUT_OF_SIGHT) == []
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        page.click("#plain")
+    assert page.inner_text("#pair strong") == "**bold**" and page.locator("#pair .code .k").count()
     assert not page.locator("#pair script, #pair img, #pair a").count() and page.evaluate("window.ran") is None
-    assert page.inner_text("#pair strong") == "Bold" and page.locator("#pair pre code span").count()
-    assert not page.locator("#pair details p").is_visible()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.inner_text("#rename") == "<b>model</b>"
     loaded = page.evaluate("performance.getEntriesByType('resource').map(entry => entry.name)")
     assert loaded and all(re.match(r"http://127\.0\.0\.1:\d+/(static|api)/", name) for name in loaded)
-    page.keyboard.press("p")
-    expect(page.locator("#pair")).to_contain_text("**Bold**")
+
+
+def test_tools_and_episodes_are_shown_with_the_guidelines_and_stored_with_a_comment(browser, root, site):
+    ask(root, [asked := hotel_pair()])
+    (root / "guide.md").write_text(GUIDELINES)
+    page = sit_down(browser, site.open("guide.md"), "model-one", viewport={"width": 390, "height": 800})
+    expect(page.locator("#guidelines strong")).to_be_visible()
+    assert "List the hotels of a city." in page.inner_text("#tools") and page.evaluate(OUT_OF_SIGHT) == []
+    side = side_of(page, "Medina")
+    seen = page.inner_text(f"#{side}")
+    assert re.search(r'Calls find_hotels.*"nights": 3.*"night": 620.*def cheapest', seen, re.DOTALL)
+    assert "cut off" in page.inner_text("#pair") and "cut off" not in seen
+    assert page.get_by_text("هي اللغة").evaluate("line => getComputedStyle(line).direction") == "rtl"
+
+    press(page, "c")
+    page.keyboard.type("a better table, but <b>long</b>")
+    (root / "guide.md").write_text("Be strict.")
+    assert not stored(root)
+    click(page, side)
+    expect(page.locator("#receipt")).to_contain_text("Your comment is saved")
+    expect(page.locator("#guidelines p")).to_have_text("Be strict.")
+    (judgement,) = stored(root)
+    assert (judgement.answers[judgement.winner], judgement.tools) == (asked.answers[0], asked.tools)
+    assert judgement.choice == {"left": "first", "right": "second"}[side]
+    assert [row["comment"] for row in exported(root, "--judged")] == ["a better table, but <b>long</b>"]
+    page.click("#undo")
+    expect(page.locator("#comment")).to_have_value("a better table, but <b>long</b>")
+
+
+def test_a_double_press_counts_once_typing_not_at_all_and_any_layout_works(browser, root, site):
+    ask(root, numbered(9))
+    page = sit_down(browser, site.open(), "model-one")
+    devtools = page.context.new_cdp_session(page)
+    began = page.evaluate("Date.now()") / 1000
+
+    def strike(at, keys, gap=0.15, code=None):
+        """Press keys at given times, in seconds, however slow this machine is."""
+        expect(page.locator("[data-choice=tie]")).to_be_enabled()
+        for number, key in enumerate(keys):
+            event = {"key": key, "code": code or "", "timestamp": began + at + number * gap}
+            devtools.send("Input.dispatchKeyEvent", {"type": "keyDown", **event})
+
+    strike(10, "this is a test, but a bad sentence")
+    expect(page.locator("#notice")).to_contain_text("looked like typing")
+    strike(20, "aa")
+    shows(page, "Question 1?")
+    expect(page.locator("#receipt")).to_have_text("Saved: A is better.")
+    strike(30, "и", code="KeyB")  # Russian
+    shows(page, "Question 2?")
+    strike(40, "A", code="KeyQ")  # French, with Caps Lock
+    shows(page, "Question 3?")
+    page.locator("[data-choice=tie]").dblclick(delay=50)
+    shows(page, "Question 4?")
+    expect(page.locator("[data-choice=tie]")).to_be_enabled()
+    assert [each.choice for each in stored(root)] == ["first", "second", "first", "tie"]
+
+
+def test_one_name_on_two_devices_stores_what_was_on_screen_or_says_why_not(browser, root, site):
+    ask(root, numbered(3))
+    url = site.open()
+    one, two = (sit_down(browser, url, name) for name in ("model-one", "Model-One"))
+    assert one.inner_text("#pair") == two.inner_text("#pair")
+    prefer_good(one)
+    shows(one, "Question 1?")
+    click(two, side_of(two, "bad"))
+    expect(two.locator("#notice")).to_contain_text("not stored, because model-one has already judged")
+    expect(two.locator("#receipt")).to_be_empty()
+    shows(two, "Question 1?")
+    prefer_good(two)
+    shows(two, "Question 2?")
+    assert winners(root) == [("model-one", "good 0"), ("model-one", "good 1")]
+
+
+def test_skips_and_second_opinions_outlast_a_restart_and_a_new_batch(browser, root, site):
+    ask(root, [question("Hard?", "good h", "bad h"), question("Twice?", "good t", "bad t", wanted=2)])
+    page = sit_down(browser, site.open(), "model-one")
+    page.fill("#comment", "Not my field.")
+    click(page, "skip")
+    shows(page, "Twice?")
+    prefer_good(page)
+    expect(page.locator("#unskip")).to_be_visible()
+    (root / "models/sft/rlhf.json").write_text('{"format": 1, "another": "model"}')
+    ask(root, numbered(1))
+    url = site.open()
+    rows = exported(root)
+    assert [row["prompt"] for row in rows] == ["Hard?", "Twice?", "Question 0?"]
+    assert rows[0]["skip_comments"] == ["Not my field."]
+
+    other = sit_down(browser, url, "model-two")
+    shows(other, "Hard?")
+    click(other, "skip")
+    for prompt in ("Twice?", "Question 0?"):
+        shows(other, prompt)
+        prefer_good(other)
+    other.click("#unskip")
+    shows(other, "Hard?")
+
+
+def test_new_pairs_come_by_themselves_and_a_wait_is_explained(browser, root, site, monkeypatch):
+    may_finish = threading.Event()
+    batches = iter([[question("New?", "good n", "bad n")]])
+
+    def sample(root):
+        assert may_finish.wait(60)
+        if not (questions := next(batches, None)):
+            raise RunError("The sampler ran out of memory.")
+        ask(root, questions)
+
+    def both_say(on_page, in_status):
+        expect(page.locator("#awaited")).to_contain_text(on_page)
+        assert in_status in rlhf("status")
+
+    monkeypatch.setattr(asking, "run_job", sample)
+    monkeypatch.setattr(supply, "POLL_SECONDS", 0.2)
+    ask(root, numbered(1))
+    with workspace_lock(root, "run"):  # as a round does
+        page = sit_down(browser, site.open(samples=True), "model-one")
+        prefer_good(page)
+        both_say("A training run is under way", "when the run that is under way has ended")
+    both_say("being sampled", "being sampled")
+
+    page.click("#undo")
+    shows(page, "Question 0?")
+    with log.no_writing(root):  # as while DVC copies the judgements
+        click(page, "tie")
+        expect(page.locator("#notice")).to_contain_text("not saved yet")
+    expect(page.locator("#receipt")).to_have_text("Saved: a tie.")
+    may_finish.set()
+    shows(page, "New?")
+
+    page.click("#undo")
+    shows(page, "Question 0?")
+    prefer_good(page)
+    shows(page, "New?")
+    prefer_good(page)
+    both_say("No new pairs could be sampled", "ran out of memory")
+    assert winners(root) == [("model-one", "good 0"), ("model-one", "good n")]

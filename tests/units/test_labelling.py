@@ -1,0 +1,174 @@
+"""What the labelling page is made of: its markup, its queue of pairs, and their supply."""
+
+import html
+import json
+import random
+import re
+import shutil
+
+import pytest
+from feedback_kit import ask, called, label, numbered, question, stored, tool
+from typer.testing import CliRunner
+
+import rlhf_flows
+from rlhf_core.config.files import load_settings, update_settings
+from rlhf_core.config.params import Gate
+from rlhf_core.datasets.prepared import Record
+from rlhf_core.errors import InputError, RunError
+from rlhf_core.feedback.desk import Desk
+from rlhf_core.feedback.index import open_index
+from rlhf_core.feedback.pool import read_pool
+from rlhf_core.feedback.questions import batch_files, gate_questions, read_request, split_shared
+from rlhf_core.rounds.people import Waiting, people_check
+from rlhf_core.storage.journal import workspace_lock
+from rlhf_core.workspace import asking, supply
+from rlhf_flows.cli import build_app
+from rlhf_flows.labelling.markup import plain, styled
+
+PIECES = [
+    *("\n", "\n", "\n", "\n\n", "\r", "\r\n", " ", "    ", "\t", "\0", "\u202e", "\u2028", "\x0c", "\x85", "\ufeff"),
+    *(
+        "```",
+        "```python\n",
+        "~~~",
+        "```json\n",
+        "```robotframework\n",
+        "```console\n",
+        "`",
+        "**",
+        "*",
+        "_",
+        "\\",
+        "\\|",
+    ),
+    *("|", "||", "| a | b |\n|---|---|\n", "a|b\n-|-\n", "# ", "===", "---", "> ", "- ", "1. ", "7) ", "[a]: b"),
+    *("<think>", "</think>", "<b>", "&amp;", '"', "word", "مرحبا", "🙂", "$ x"),
+]
+QUESTION = [{"role": "user", "content": "2+2?"}]
+
+
+@pytest.fixture(scope="module")
+def blank(tmp_path_factory):
+    return rlhf_flows.init(tmp_path_factory.mktemp("labelling") / "workspace", blank=True)
+
+
+@pytest.fixture
+def root(blank, tmp_path, monkeypatch):
+    monkeypatch.chdir(copy := shutil.copytree(blank, tmp_path / "workspace", symlinks=True))
+    return copy
+
+
+def rlhf(*arguments):
+    return CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False).output
+
+
+def open_prompts(root):
+    with open_index(root) as index:
+        return [each.prompt[0]["content"] for each in read_pool(root, index).open()]
+
+
+def text_in(markup):
+    markup = re.sub(r'<bdi class="unseen">U\+(\w+)</bdi>', lambda found: chr(int(found[1], 16)), markup)
+    return html.unescape(re.sub(r"<[^>]*>", "", markup))
+
+
+def test_markup_holds_every_character_of_any_text():
+    chance = random.Random(0)
+    for _ in range(3000):
+        text = "".join(chance.choices(PIECES, k=chance.randrange(25)))
+        assert text_in(styled(text)) == text_in(plain(text)) == text
+
+
+def test_a_choice_is_stored_for_the_order_that_was_on_screen(root):
+    ask(root, asked := numbered(2))
+    for each, order in zip(asked, [(0, 1), (1, 0)], strict=True):
+        Desk(root).choose("model-one", each.subject, "first", each.screen(order))
+    assert [each.answers[0][0]["content"] for each in stored(root)] == ["good 0", "bad 1"]
+    with pytest.raises(InputError, match="no longer asked"):
+        Desk(root).choose("model-two", asked[0].subject, "first", asked[1].screen((0, 1)))
+
+
+def test_a_new_model_retires_only_the_pairs_that_nobody_has_begun_on(root):
+    ask(root, numbered(3))
+    label(root, "model-one", len, count=1)
+    ask(root, [question("Same model?", "a", "b")])
+    assert open_prompts(root) == ["Question 1?", "Question 2?", "Same model?"]
+    (root / "models/sft/rlhf.json").write_text('{"format": 1, "another": "model"}')
+    ask(root, [question("New model?", "a", "b")])
+    Desk(root).undo("model-one", Desk(root).next_turn("model-one").last)
+    assert open_prompts(root) == ["Question 0?", "New model?"]
+
+
+def test_a_batch_of_the_first_format_is_still_served(root):
+    ask(root, [])
+    pair = {"prompt": QUESTION, "answers": ["four", "5"], "finished": [True, True], "rewards": None}
+    questions = [pair | {"tools": None, "purpose": "random", "model": "m", "wanted": 1}]
+    batch = {"format": 1, "model": "m", "size": 1, "questions": questions, "round": None}
+    batch_files(root)[0].write_text(json.dumps(batch))
+    assert label(root, "model-one", len) == 1
+
+
+def test_exported_episodes_come_back_as_the_pairs_that_were_asked(root):
+    tools = [tool("add", "Add two numbers.", a="number", b="number")]
+    right = called("add", {"a": 2, "b": 2.0}, "4", "It is 4.")
+    others = [called("add", {"a": 2, "b": 3}, "5", "It is 5."), called("add", {"a": 2, "b": 2.0}, "4", "No idea.")]
+    splits = [split_shared(QUESTION + right, QUESTION + other) for other in others]
+    assert [len(prompt) for prompt, _ in splits] == [1, 3]
+    ask(root, [question(prompt, *answers, tools=tools) for prompt, answers in splits])
+    rlhf("label", "--export", "pairs.json")
+    rows = json.loads((root / "pairs.json").read_text())
+    rows = [row | {"winner": "a" if "It is 4." in str(row["answer_a"]) else "b"} for row in rows]
+    (root / "back.json").write_text(json.dumps(rows))
+    rlhf("feedback", "add", "back.json", "--labeller", "model-one")
+    assert [each.prompt + each.answers[each.winner] for each in stored(root)] == [QUESTION + right] * 2
+    assert not open_prompts(root) and "No new pairs are left" in rlhf("status")
+
+
+def test_the_gate_asks_about_whole_episodes(root):
+    def played(turns):
+        return {"text": "", "messages": QUESTION + turns, "turns": len(turns) - 1, "finished": True, "reward": None}
+
+    new, old = called("add", {"a": 2}, "4", "It is 4."), called("add", {"a": 2}, "timed out", "No idea.")
+    rows = [{"policy": played(new), "baseline": played(old)}, {"policy": played(new), "baseline": played(new)}]
+    arguments = (root, rows, [Record(None, QUESTION, [], None, {})] * 2, "candidate", Gate(people=2))
+    with pytest.raises(Waiting, match="0 of the 1 pairs"):
+        people_check(*arguments)
+    assert [(each.prompt, each.answers) for each in gate_questions(root)] == [(QUESTION, (new, old))]
+    label(root, "model-one", lambda turns: "4" in turns[-1]["content"])
+    assert people_check(*arguments).value == 1
+
+
+def test_a_batch_is_sampled_ahead_and_a_failure_is_not_repeated_until_something_changes(root, monkeypatch):
+    sizes = []
+
+    def fail(root):
+        sizes.append(read_request(root).pairs)
+        raise RunError("Out of memory.")
+
+    monkeypatch.setattr(asking, "run_job", fail)
+    ask(root, numbered(8))
+    pairs = supply.Supply(root, pairs=8)
+    with workspace_lock(root, asking.PAGE_LOCK):
+        label(root, "model-one", len, count=5)
+        pairs.tend()
+        assert (sizes, pairs.state.awaited) == ([], None)
+        label(root, "model-one", len, count=1)
+        pairs.tend()
+        pairs.tend()
+        assert (sizes, pairs.state.awaited) == ([8], "repair")
+        update_settings(root, {"rollout.temperature": 0.5})
+        pairs.tend()
+        assert sizes == [8, 8]
+        with workspace_lock(root, "stage"):  # a plain `dvc repro`
+            pairs.tend()
+        pairs.tend()
+        assert pairs.state.awaited == "run"
+        with pytest.raises(RunError):  # a round samples for the page, with the page's options
+            asking.renew_batch(root, load_settings(root).params)
+        assert sizes == [8, 8, 8]
+
+
+def test_missing_guidelines_are_named_before_the_page_starts(root):
+    update_settings(root, {"feedback.guidelines": "guide.md"})
+    with pytest.raises(InputError, match=r"feedback.guidelines: cannot read guide\.md"):
+        rlhf("label", "--port", "0")
