@@ -1,6 +1,7 @@
 """`rlhf status` and `rlhf explain`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from rich.table import Table
 from rlhf_core.config.files import PARAMS_FILE
 from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
+from rlhf_core.errors import RlhfError
 from rlhf_core.rounds.history import last_run, name_of, standing
 from rlhf_core.rounds.people import is_waiting
 from rlhf_core.stages.table import JOBS
@@ -42,6 +44,15 @@ def _stage_states(root: Path) -> dict[str, dict[str, Any]]:
     return stages
 
 
+def _labelling(root: Path) -> dict[str, Any] | None:
+    """Return the state of the labelling. Judgements that cannot be read must not hide the stages' states."""
+    try:
+        return labelling_status(root)
+    except RlhfError as error:
+        print(f"warning: {error}", file=sys.stderr)
+        return None
+
+
 def status(as_json: AsJson = False) -> None:
     """Show each stage's state, the progress and workers of one that is running, and what labellers wait for."""
     root = find_workspace(Path.cwd())
@@ -50,7 +61,7 @@ def status(as_json: AsJson = False) -> None:
     rounds = {"finished": now.next_number - 1, "champion": now.champion, "stopped": last_run(root).stopped}
     if is_waiting(root):
         rounds["waiting"] = last_run(root).waiting or "A round is waiting for people's verdict."
-    labelling = labelling_status(root)
+    labelling = _labelling(root)
     if as_json:
         print(json.dumps({"stages": stages, "rounds": rounds, "labelling": labelling}, indent=2))
         return

@@ -25,6 +25,8 @@ _INLINE = re.compile(r"(?P<code>`[^`\n]+`)|(?P<bold>(?<![\w*])\*\*[^\s*][^*\n]*\
 _CODE_SPAN = re.compile(r"`[^`\n]+`")
 #: A table's cell with the bar before it. The last also has the bar after it.
 _CELL = re.compile(r"\s*\|?(?:\\.|[^|])+(?:\|\s*\Z)?|\|\s*\Z|\|")
+#: The most columns that fit side by side on a phone, and in half of a laptop's window.
+_TABLE_WIDTHS = {"narrow": 3, "medium": 8}
 _BLOCKS = MarkdownIt("js-default").disable(["inline", "reference"])
 
 
@@ -109,11 +111,15 @@ def _fence(lines: list[str], language: str) -> str:
 
 def _table(lines: list[str]) -> str:
     """Lay a table's rows out in cells, with their bars. The second row is the rule under the heads."""
-    rows = []
-    for style, line in zip(itertools.chain(["head", "rule"], itertools.repeat("body")), lines, strict=False):
-        cells = "".join(f'<span dir="{_direction(cell)}">{_inline(cell)}</span>' for cell in _CELL.findall(line))
-        rows.append(f'<div class="{style}">{cells}</div>')
-    return f'<div class="table" dir="{_direction(lines[0])}">{"".join(rows)}</div>'
+    rows = [_CELL.findall(line) for line in lines]
+    styles = itertools.chain(["head", "rule"], itertools.repeat("body"))
+    html = ""
+    for style, cells in zip(styles, rows, strict=False):
+        spans = "".join(f'<span dir="{_direction(cell)}">{_inline(cell)}</span>' for cell in cells)
+        html += f'<div class="{style}">{spans}</div>'
+    columns = max(map(len, rows))
+    width = next((name for name, most in _TABLE_WIDTHS.items() if columns <= most), "wide")
+    return f'<div class="table {width}" dir="{_direction(lines[0])}">{html}</div>'
 
 
 def plain(text: str) -> str:

@@ -11,8 +11,10 @@ Part = dict[str, str]
 _NOT_PARTS = ("role", "name", "content", "tool_calls", "tool_call_id", "weight")
 
 
-def _text(label: str, text: str) -> Part:
-    return {"label": label, "html": styled(text), "plain": plain(text)}
+def _text(label: str, text: str, is_output: bool = False) -> Part:
+    """Make a part of a text. A program's output is not read as Markdown."""
+    html = f'<div class="output">{plain(text)}</div>' if is_output else styled(text)
+    return {"label": label, "html": html, "plain": plain(text)}
 
 
 def _json(label: str, value: Any, indent: int | None) -> Part:
@@ -24,7 +26,7 @@ def shown(message: Mapping[str, Any]) -> dict[str, Any]:
     """Return a message's `title` and `parts`: its reasoning or other fields, its text, and its tool calls."""
     parts = [_text(key, str(value)) for key, value in message.items() if value and key not in _NOT_PARTS]
     if message["content"]:
-        parts.append(_text("", message["content"]))
+        parts.append(_text("", message["content"], is_output=message["role"] == "tool"))
     for call in message.get("tool_calls") or ():
         function = call["function"]
         parts.append(_json(f"Calls {function['name']}", function["arguments"], indent=2))
@@ -32,6 +34,11 @@ def shown(message: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shown_tools(tools: Sequence[Mapping[str, Any]]) -> list[Part]:
-    """Return a part for each tool that the model was offered, with its whole definition."""
-    functions = [tool.get("function", tool) for tool in tools]
-    return [_json(function.get("name", ""), function, indent=None) for function in functions]
+    """Return the parts of the tools that the model was offered: each one's description, and the rest of its schema."""
+    parts = []
+    for tool in tools:
+        schema = dict(tool.get("function", tool))
+        parts.append(_text(schema.pop("name", ""), str(schema.pop("description", ""))))
+        if schema:
+            parts.append(_json("", schema, indent=None))
+    return parts

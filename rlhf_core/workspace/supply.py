@@ -119,9 +119,9 @@ def _sentence(state: PageState) -> str | None:
 
 def labelling_status(root: Path) -> dict[str, Any] | None:
     """Count the pairs on offer, and say what new ones wait for. Returns None if people were never asked."""
-    page = asking.served_page(root)
-    if not (page or batch_files(root) or gate_questions(root)):
+    if not ((root / asking.PAGE_FILE).exists() or batch_files(root) or gate_questions(root)):
         return None
+    page = asking.served_page(root)
     with open_index(root) as index:
         pool = read_pool(root, index)
     awaited = None
