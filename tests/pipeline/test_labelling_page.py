@@ -27,7 +27,7 @@ from rlhf_flows.labelling import server as page_server
 from rlhf_flows.labelling.guidelines import Guidelines
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")

@@ -65,7 +65,7 @@ function setBusy(busy) {
   isBusy = busy;
   document.querySelectorAll("[data-choice]").forEach((button) => (button.disabled = busy || !turn?.pair));
   byId("undo").disabled = busy || !turn?.last;
-  byId("rename").disabled = byId("unskip").disabled = byId("comment").readOnly = busy;
+  byId("rename").disabled = byId("unskip").disabled = busy;
 }
 
 // Sends until the server has answered. It stores a choice that it gets twice only once.
@@ -101,6 +101,7 @@ async function show(next) {
   cancelKey();
   turn = next;
   if (!turn) labeller = null;
+  byId("comment").readOnly = false;
   if (isOther) byId("comment").value = turn?.comment ?? "";
   setBusy(true);
   draw();
@@ -113,6 +114,7 @@ async function send(action, details = {}, receipt = "") {
   if (isBusy) return;
   actions += 1;
   setBusy(true);
+  byId("comment").readOnly = true;
   byId("receipt").textContent = "";
   const { reply, refusal } = await post(action, details);
   // After a refused choice, the next pair may still be served.
