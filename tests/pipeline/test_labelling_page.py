@@ -376,6 +376,8 @@ def test_skips_and_second_opinions_outlast_a_restart_and_a_new_batch(browser, ro
 
 def test_new_pairs_come_by_themselves_and_a_wait_is_explained(browser, root, site, monkeypatch):
     may_finish = threading.Event()
+    slow_disk = threading.Lock()
+    append = log.Appender.append
     batches = iter([[question("New?", "good n", "bad n")]])
 
     def sample(root):
@@ -388,6 +390,11 @@ def test_new_pairs_come_by_themselves_and_a_wait_is_explained(browser, root, sit
         expect(page.locator("#awaited")).to_contain_text(on_page)
         assert in_status in rlhf("status")
 
+    def append_slowly(appender, event):
+        with slow_disk:
+            append(appender, event)
+
+    monkeypatch.setattr(log.Appender, "append", append_slowly)
     monkeypatch.setattr(asking, "run_job", sample)
     monkeypatch.setattr(supply, "POLL_SECONDS", 0.2)
     ask(root, numbered(1))
@@ -399,7 +406,7 @@ def test_new_pairs_come_by_themselves_and_a_wait_is_explained(browser, root, sit
 
     page.click("#undo")
     shows(page, "Question 0?")
-    with log.no_writing(root):  # as while DVC copies the judgements
+    with slow_disk:
         click(page, "tie")
         expect(page.locator("#notice")).to_contain_text("not saved yet")
     expect(page.locator("#receipt")).to_have_text("Saved: a tie.")
