@@ -1,6 +1,7 @@
 """`rlhf status` and `rlhf explain`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ from rich.table import Table
 from rlhf_core.config.files import PARAMS_FILE
 from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
+from rlhf_core.errors import RlhfError
 from rlhf_core.rounds.history import last_run, name_of, standing
 from rlhf_core.rounds.people import is_waiting
 from rlhf_core.stages.table import JOBS
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.graph import freshness
 from rlhf_core.workspace.scaffold import find_workspace
+from rlhf_core.workspace.supply import labelling_status
 
 from ..display import duration
 from ..results import read_metrics
@@ -41,16 +44,26 @@ def _stage_states(root: Path) -> dict[str, dict[str, Any]]:
     return stages
 
 
+def _labelling(root: Path) -> dict[str, Any] | None:
+    """Return the state of the labelling. Judgements that cannot be read must not hide the stages' states."""
+    try:
+        return labelling_status(root)
+    except RlhfError as error:
+        print(f"warning: {error}", file=sys.stderr)
+        return None
+
+
 def status(as_json: AsJson = False) -> None:
-    """Show each stage's state and, for one that is running, its progress and workers."""
+    """Show each stage's state, the progress and workers of one that is running, and what labellers wait for."""
     root = find_workspace(Path.cwd())
     stages = _stage_states(root)
     now = standing(root)
     rounds = {"finished": now.next_number - 1, "champion": now.champion, "stopped": last_run(root).stopped}
     if is_waiting(root):
         rounds["waiting"] = last_run(root).waiting or "A round is waiting for people's verdict."
+    labelling = _labelling(root)
     if as_json:
-        print(json.dumps({"stages": stages, "rounds": rounds}, indent=2))
+        print(json.dumps({"stages": stages, "rounds": rounds, "labelling": labelling}, indent=2))
         return
     table = Table("stage", "state", "phase", "step", "ETA", "workers", box=box.SIMPLE_HEAD)
     for name, stage in stages.items():
@@ -69,6 +82,11 @@ def status(as_json: AsJson = False) -> None:
         print(rounds["waiting"])
     if rounds["stopped"]:
         print(f"Rounds have stopped. {rounds['stopped']}")
+    if labelling:
+        served = "is being served" if labelling["is_served"] else "is not being served"
+        print(f"The labelling page {served}. Open pairs: {labelling['open']:,} of {labelling['pairs']:,}.")
+        if labelling["awaited"]:
+            print(labelling["awaited"])
 
 
 def _alarms(root: Path) -> dict[str, dict[str, Any]]:
