@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlhf_core.errors import InputError
+from rlhf_core.rounds.evaluations import algorithm_of
 from rlhf_core.rounds.history import tag_of
 from rlhf_core.storage.lineage import RECORD_FILE, Record, read_ancestors, read_record, record_id
 
+from .comparisons import COLUMNS, baseline_of, figures_of, stored_gain
 from .display import as_text
-from .results import COLUMNS, algorithm_of, baseline_of, figures_of
 
 
 def trace(folder: Path) -> dict[str, Record]:
@@ -67,14 +68,27 @@ def lineage_lines(records: Mapping[str, Record]) -> Iterator[str]:
         yield ""
 
 
-def _results(metrics: Mapping[str, Any]) -> Iterator[str]:
-    if "baseline" in metrics:
-        yield f"On {metrics['prompts']} held-out prompts. The reward is the one that training optimised.\n"
-        yield f"| Model | {' | '.join(COLUMNS)} |\n|---|{'---:|' * len(COLUMNS)}"
-        for name, row in ((baseline_of(metrics).upper(), metrics["baseline"]), ("This model", metrics)):
-            yield f"| {name} | {' | '.join(figures_of(row))} |"
-    else:
+def _baseline_title(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> str:
+    """Name the model that an evaluation compared with. If it is not the SFT model, RL began with it."""
+    if baseline_of(metrics) == "sft":
+        return "SFT"
+    parents = next(iter(records.values()))["parents"]
+    return f"Its start, {_title(records[parents[f'models/{baseline_of(metrics)}']])}"
+
+
+def _results(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> Iterator[str]:
+    if "baseline" not in metrics:
         yield as_text("\n".join(_flat(metrics))) if metrics else "No evaluation of this very model is on record."
+        return
+    yield (
+        f"Both models answered the same {metrics['prompts']} held-out prompts, and one reward scored them: the one "
+        "that training optimised. These figures cannot be compared with those on another card.\n"
+    )
+    yield f"| Model | {' | '.join(COLUMNS)} |\n|---|{'---:|' * len(COLUMNS)}"
+    for name, row in ((_baseline_title(records, metrics), metrics["baseline"]), ("This model", metrics)):
+        yield f"| {name} | {' | '.join(figures_of(row))} |"
+    if gain := stored_gain(metrics, metrics["baseline"]):
+        yield f"\nThis model's gain over the other is {gain.text}."
 
 
 class Usage(NamedTuple):
@@ -107,7 +121,7 @@ def model_card(records: Mapping[str, Record], metrics: Mapping[str, Any], usage:
         usage.text,
         "The terms of the starting model and of the training data still apply.\n",
         "## Results\n",
-        *_results(metrics),
+        *_results(records, metrics),
         "\n## How it was made\n",
         as_text("\n".join(lineage_lines(records))),
     ]

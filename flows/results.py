@@ -2,27 +2,31 @@
 
 import itertools
 import json
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from rlhf_core.diagnostics.training import NOTHING_LEARNT
-from rlhf_core.rounds.history import name_of, read_outcomes, standing, tag_of
-from rlhf_core.storage.lineage import read_record
+from rlhf_core.rounds.history import tag_of
+from rlhf_core.stages.table import STAGES
 
+from . import conclusion
+from .comparisons import COLUMNS, Comparison, Entry, Evaluations, figures_of, gain_figures, merged, pass_figures
 from .display import plain
 
 SHOWN_SAMPLES = 4
 SHOWN_CHARACTERS = 240
-COLUMNS = ("reward", "judge", "win_rate", "kl", "length")
 #: The models that may have answered in a row of samples.
 MODEL_NAMES = {"baseline": "Baseline", "champion": "Champion", "policy": "New"}
-SHOWN_ROUNDS = 10
+SHOWN_ROUNDS = 5
+
+#: A prompt, and each model's answer to it.
+SideBySide = tuple[str, list[tuple[Entry, dict[str, Any]]]]
 
 
 def read_metrics(root: Path, stages: Iterable[str]) -> dict[str, dict[str, Any]]:
@@ -39,89 +43,76 @@ def read_samples(root: Path, stage: str, count: int = SHOWN_SAMPLES) -> list[dic
         return [next(rows)[1] for _, rows in itertools.islice(groups, count)]
 
 
-def algorithm_of(record: Mapping[str, Any]) -> str:
-    """Name the algorithm that made a model, from its record. A loss of the user's goes by its stage."""
-    stage, settings = record["stage"], record["settings"]
-    name = {"ppo": settings.get("ppo", {}).get("algorithm"), "dpo": settings.get("dpo", {}).get("loss")}.get(stage)
-    return name if name and ":" not in name else stage
+def side_by_side(root: Path, comparison: Comparison, count: int = SHOWN_SAMPLES) -> list[SideBySide]:
+    """Read the answers to a comparison's first prompts, of those of its models whose answers are stored."""
+    prompts: dict[int, SideBySide] = {}
+    for entry in comparison.entries:
+        if entry.answers:
+            for number, row in enumerate(read_samples(root, entry.answers.stage, count)):
+                _, answers = prompts.setdefault(number, (row["prompt"], []))
+                answers.append((entry, row[entry.answers.key]))
+    return list(prompts.values())
 
 
-def model_title(root: Path, model: str) -> str:
-    """What tables call a model in `models/`, such as GRPO for `ppo`."""
-    if model == "champion":
-        return "Champion"
-    record = read_record(root / "models" / model)
-    return (algorithm_of(record) if record else model).upper()
-
-
-def baseline_of(metrics: Mapping[str, Any]) -> str:
-    """The model in `models/` that an evaluation compares with."""
-    return metrics.get("baseline_model", "sft")
-
-
-def _short(text: str) -> Any:
+def _short(text: str) -> Text:
     text = " ".join(text.split())
     return plain(text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "…")
 
 
-def figures_of(metrics: Mapping[str, Any]) -> list[str]:
-    return ["-" if metrics[column] is None else f"{metrics[column]:.2f}" for column in COLUMNS]
+def _print_figures(console: Console, comparison: Comparison) -> None:
+    figures = Table("model", "gain (interval)", *COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    passes = Table("model", *(f"pass@{k} (interval)" for k in comparison.ks), box=box.SIMPLE_HEAD)
+    for entry in comparison.entries:
+        gain = "baseline" if entry is comparison.baseline else gain_figures(entry.gain)
+        figures.add_row(plain(entry.title), gain, *figures_of(entry.figures))
+        passes.add_row(plain(entry.title), *(pass_figures(entry.figures, k) for k in comparison.ks))
+    console.print(plain(f"\nOn {comparison.caption}:"), figures)
+    if comparison.ks:
+        console.print(passes)
 
 
-def pass_figures(metrics: Mapping[str, Any], k: str) -> str:
-    if k not in metrics.get("pass_at_k", {}):
-        return "-"
-    low, high = metrics["pass_at_k_interval"][k]
-    return f"{metrics['pass_at_k'][k]:.2f} ({low:.2f} to {high:.2f})"
+def _print_answers(console: Console, root: Path, comparison: Comparison) -> None:
+    if prompts := side_by_side(root, comparison):
+        table = Table("prompt", show_lines=True)
+        for entry, _ in prompts[0][1]:
+            table.add_column(
+                plain(f"before ({entry.title})" if entry is comparison.baseline else f"after {entry.title}")
+            )
+        for prompt, answers in prompts:
+            table.add_row(_short(prompt), *(_short(answer["text"]) for _, answer in answers))
+        console.print("", table)
 
 
-def shown_ks(rows: Iterable[Mapping[str, Any]]) -> list[str]:
-    """The k for which pass@k is shown: all, if several answers were sampled or the reward is just right or wrong."""
-    rates = [(row["pass_at_k"], row["reward"]) for row in rows if row.get("pass_at_k")]
-    is_telling = any(len(own) > 1 or (own["1"] and math.isclose(own["1"], reward or 0)) for own, reward in rates)
-    return sorted({k for own, _ in rates for k in own}, key=int) if is_telling else []
+def _print_conclusion(console: Console, found: conclusion.Conclusion, tables: int) -> None:
+    if tables > 1:
+        console.print("\nFigures can be compared only within one table.")
+    console.print(plain("\n" + " ".join([found.headline, *found.sentences])), soft_wrap=True)
 
 
 def print_rounds(console: Console, root: Path) -> None:
-    if outcomes := read_outcomes(root)[-SHOWN_ROUNDS:]:
-        table = Table("model", *COLUMNS, "verdict", box=box.SIMPLE_HEAD)
-        table.add_row("SFT", *figures_of(outcomes[-1].metrics["baseline"]))
-        for outcome in outcomes:
-            failed = ", ".join(check.name for check in outcome.checks if not check.passed)
-            verdict = f"rejected: {failed}" if failed else "promoted"
-            table.add_row(tag_of(outcome.number), *figures_of(outcome.metrics), verdict)
-        console.print(table, f"The champion is {name_of(standing(root).champion)}.")
+    """Print the last rounds and the champion. Rounds share a table only if they were measured alike."""
+    evaluations = Evaluations(root, read_metrics(root, STAGES))
+    comparisons = merged(list(evaluations.of_rounds.values())[-SHOWN_ROUNDS:])
+    for comparison in comparisons:
+        _print_figures(console, comparison)
+        for outcome in comparison.outcomes:
+            console.print(plain(f"{tag_of(outcome.number)} was {outcome.verdict}"), soft_wrap=True)
+    if comparisons:
+        _print_conclusion(console, conclusion.of_champion(evaluations), len(comparisons))
 
 
 def print_results(console: Console, root: Path, metrics: dict[str, dict[str, Any]]) -> None:
+    """Print what these stages found. Evaluations share a table only if they were measured alike."""
     if "accuracy" in metrics.get("reward", {}):
         reward = metrics["reward"]
         console.print(f"\nReward model: accuracy {reward['accuracy']:.2f} on {reward['held_out_pairs']} held-out pairs")
-    if evaluated := {stage: values for stage, values in metrics.items() if "baseline" in values}:
-        _print_evaluations(console, root, evaluated)
+    evaluations = Evaluations(root, metrics)
+    comparisons = merged(evaluations.of_stages.values())
+    for comparison in comparisons:
+        _print_figures(console, comparison)
+        _print_answers(console, root, comparison)
+    # Where there are rounds, the gate decides which model is the best.
+    if comparisons and not evaluations.outcomes:
+        _print_conclusion(console, conclusion.of_stages(evaluations), len(comparisons))
     if alarm := metrics.get("ppo", {}).get("alarms", {}).get(NOTHING_LEARNT):
         console.print(plain(f"warning: ppo: {alarm['text']}", "yellow"), soft_wrap=True)
-
-
-def _print_evaluations(console: Console, root: Path, evaluated: dict[str, dict[str, Any]]) -> None:
-    names = {stage: model_title(root, stage.removeprefix("evaluate_")) for stage in evaluated}
-    first = next(iter(evaluated.values()))
-    figures = Table("model", *COLUMNS, title=f"On {first['prompts']} held-out prompts", box=box.SIMPLE_HEAD)
-    baseline, rows = None, []
-    for stage, values in evaluated.items():
-        # The two evaluations share a baseline unless they began with other models, or have other length limits.
-        if values["baseline"] != baseline:
-            rows.append((model_title(root, baseline_of(values)), values["baseline"]))
-        rows.append((names[stage], values))
-        baseline = values["baseline"]
-    ks = shown_ks(values for _, values in rows)
-    passes = Table("model", *(f"pass@{k}" for k in ks), title="With 95% intervals", box=box.SIMPLE_HEAD)
-    for name, values in rows:
-        figures.add_row(name, *figures_of(values))
-        passes.add_row(name, *(pass_figures(values, k) for k in ks))
-    answers = Table("prompt", f"before ({rows[0][0]})", *(f"after {name}" for name in names.values()), show_lines=True)
-    for same in zip(*(read_samples(root, stage) for stage in evaluated), strict=False):
-        texts = [same[0]["prompt"], same[0]["baseline"]["text"], *(row["policy"]["text"] for row in same)]
-        answers.add_row(*map(_short, texts))
-    console.print()
-    console.print(figures, *([passes] if ks else []), answers)

@@ -1,7 +1,8 @@
-"""The report's charts, each as an SVG image in a `data:` address."""
+"""The report's charts, each as a light and a dark SVG image in a `data:` address."""
 
 import base64
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,32 +14,44 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rlhf_core.config.algorithms import RL_ALGORITHMS
-from rlhf_core.rounds.history import Outcome
+from ..comparisons import Comparison, Entry
 
-BLUE, GREEN, RED, ORANGE, GREY = "#2563c9", "#1a7f4b", "#c2372f", "#c46a00", "#667085"
+BLUE, GREEN, GREY, PALE, INK, GRID = "#2563c9", "#17713f", "#667085", "#b9c0cc", "#1b2230", "#eceef2"
+#: What each colour becomes in dark mode.
+DARK = {BLUE: "#7fb0ff", GREEN: "#5fd394", GREY: "#a3adbd", PALE: "#5b6576", INK: "#e4e8ef", GRID: "#29303b"}
 STYLE: Any = {
-    "font.size": 9,
+    "font.size": 10,
+    "text.color": INK,
+    "text.parse_math": False,
+    "axes.labelcolor": INK,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": "#b9c0cc",
+    "axes.edgecolor": PALE,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "grid.color": "#eceef2",
+    "grid.color": GRID,
     "legend.frameon": False,
+    "savefig.transparent": True,
     "svg.hashsalt": "rlhf",
 }
 #: A longer curve is averaged down to this many points.
 MAX_POINTS = 300
-#: With more rounds than this, their numbers would cover each other.
-NUMBERED_ROUNDS = 20
-WIDE = (5.6, 3.3)
+#: In inches. At this width, the labels can still be read on a phone.
+WIDTH = 4.4
+SMALL = (3.4, 2.0)
 
 
 @dataclass
 class Chart:
     title: str
-    source: str = ""
+    light: str = ""
+    dark: str = ""
+
+
+def _address(svg: str) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
 
 
 @contextmanager
@@ -46,8 +59,10 @@ def _drawing(chart: Chart, size: tuple[float, float], x: str, y: str = "") -> It
     with matplotlib.rc_context(STYLE):
         figure = Figure(size, layout="constrained")
         yield figure.add_subplot(xlabel=x, ylabel=y)
-        figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    chart.source = f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+        image = io.StringIO()
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    chart.light = _address(image.getvalue())
+    chart.dark = _address(re.sub("|".join(DARK), lambda colour: DARK[colour[0]], image.getvalue()))
 
 
 def _points(rows: Sequence[Mapping[str, float]], *names: str) -> np.ndarray:
@@ -57,53 +72,63 @@ def _points(rows: Sequence[Mapping[str, float]], *names: str) -> np.ndarray:
 
 
 def curve(title: str, rows: Sequence[Mapping[str, float]], name: str) -> Chart:
-    with _drawing(chart := Chart(title), (3.0, 1.9), "step") as axes:
+    with _drawing(chart := Chart(title), SMALL, "step") as axes:
         axes.plot(*_points(rows, "step", name), color=BLUE, linewidth=1.4, marker="." if len(rows) < 30 else "")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return chart
 
 
-def reward_against_kl(
-    steps: Sequence[Mapping[str, float]], models: Mapping[str, Mapping[str, Any]], outcomes: Sequence[Outcome]
-) -> Chart:
-    with _drawing(chart := Chart("Reward against KL"), WIDE, "KL to the baseline, per answer", "reward") as axes:
-        if any("kl" in row for row in steps):
-            axes.plot(*_points(steps, "kl", "reward"), ".-", color=BLUE, alpha=0.35, label="RL's training steps")
-        for name, row in models.items():
-            colour = BLUE if name.lower() in RL_ALGORITHMS else ORANGE if "baseline" in row else GREY
-            axes.plot(row["kl"], row["reward"], "D", color=colour, label=f"{name}, held out")
-        for promoted, colour, marker, label in ((True, GREEN, "o", "promoted"), (False, RED, "X", "rejected")):
-            if own := [outcome.metrics for outcome in outcomes if outcome.promoted == promoted]:
-                axes.plot(*_points(own, "kl", "reward"), marker, color=colour, label=f"{label} rounds")
-        if len(outcomes) <= NUMBERED_ROUNDS:
-            for outcome in outcomes:
-                place = outcome.metrics["kl"], outcome.metrics["reward"]
-                axes.annotate(str(outcome.number), place, (6, -9), textcoords="offset points")
-        axes.legend()
+def training_path(steps: Sequence[Mapping[str, float]]) -> Chart:
+    with _drawing(chart := Chart("RL: reward against KL, on training prompts"), SMALL, "KL") as axes:
+        axes.plot(*_points(steps, "kl", "reward"), ".-", color=BLUE, linewidth=1)
     return chart
 
 
-def gains(outcomes: Sequence[Outcome]) -> Chart:
-    title = "Each round's gain over its champion, with its confidence interval"
-    with _drawing(chart := Chart(title), WIDE, "round", "gain in reward") as axes:
-        axes.axhline(0, color=GREY, linewidth=1)
-        for outcome in outcomes:
-            gain = outcome.checks[0]
-            colour = GREEN if outcome.promoted else RED
-            axes.plot([outcome.number] * 2, [gain.low or 0, gain.high or 0], color=colour, linewidth=2)
-            axes.plot(outcome.number, gain.value, "o" if outcome.promoted else "X", color=colour)
-        axes.set_xlim(outcomes[0].number - 0.6, outcomes[-1].number + 0.6)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+def _height(comparison: Comparison) -> float:
+    return max(2.3, 0.9 + 0.3 * len(comparison.models))
+
+
+def gains(comparison: Comparison, winner: Entry | None) -> Chart:
+    """Draw each model's gain over the baseline, with its interval."""
+    chart = Chart(f"Gain over {comparison.baseline.title}, with its interval")
+    with _drawing(chart, (WIDTH, _height(comparison)), "gain") as axes:
+        axes.axvline(0, color=GREY, linewidth=1)
+        for place, entry in enumerate(comparison.models):
+            colour = GREEN if entry is winner else BLUE
+            if entry.gain:
+                axes.plot(entry.gain.mean, place, "o", color=colour)
+            if entry.gain and entry.gain.low is not None and entry.gain.high is not None:
+                axes.plot([entry.gain.low, entry.gain.high], [place, place], color=colour, linewidth=2)
+        axes.set_yticks(range(len(comparison.models)), [entry.title for entry in comparison.models], color=INK)
+        axes.set_ylim(len(comparison.models) - 0.4, -0.6)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.grid(False, axis="y")
+    return chart
+
+
+def reward_against_kl(comparison: Comparison, winner: Entry | None) -> Chart:
+    """Draw what each model earns against how far it has moved from the baseline."""
+    size = (WIDTH, _height(comparison))
+    with _drawing(chart := Chart("Reward against KL"), size, f"KL to {comparison.baseline.title}", "reward") as axes:
+        for entry in comparison.entries:
+            place = entry.figures["kl"], entry.figures["reward"]
+            if None in place:
+                continue
+            colour = GREEN if entry is winner else BLUE
+            axes.plot(*place, "o", color=GREY if entry is comparison.baseline else colour)
+            label = f"round {entry.round}" if entry.round else entry.title
+            axes.annotate(label, place, (0, 6), textcoords="offset points", horizontalalignment="center")
+        axes.margins(x=0.15, y=0.2)
     return chart
 
 
 def memory(place: str, peaks: Mapping[str, Mapping[str, int]]) -> Chart:
     chart = Chart(f"Peak {'GPU' if place == 'device' else place} memory")
-    with _drawing(chart, (WIDE[0], 0.9 + 0.36 * len(peaks)), "GiB") as axes:
-        for offset, kind, colour in ((-0.2, "planned", "#b9c0cc"), (0.2, "measured", BLUE)):
+    with _drawing(chart, (WIDTH, 0.9 + 0.36 * len(peaks)), "GiB") as axes:
+        for offset, kind, colour in ((-0.2, "planned", PALE), (0.2, "measured", BLUE)):
             sizes = [peak[f"{kind}_{place}_bytes"] / 2**30 for peak in peaks.values()]
             bars = axes.barh(np.arange(len(peaks)) + offset, sizes, 0.38, color=colour, label=kind)
-            axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
+            axes.bar_label(bars, fmt="%.1f", padding=3)
         axes.set_yticks(range(len(peaks)), list(peaks))
         axes.invert_yaxis()
         axes.margins(x=0.1)

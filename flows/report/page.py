@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,24 @@ import numpy as np
 from rlhf_core import __version__
 from rlhf_core.config.files import load_settings
 from rlhf_core.errors import InputError
-from rlhf_core.rounds.history import Outcome, last_run, name_of, read_outcomes, standing, tag_of
+from rlhf_core.rounds.history import name_of, tag_of
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
 from rlhf_core.storage.samples import TRAINING, VALIDATION
-from rlhf_core.workspace.graph import freshness
 
-from .. import samples
-from ..results import COLUMNS, baseline_of, figures_of, model_title, pass_figures, read_metrics, read_samples, shown_ks
-from . import charts
+from .. import conclusion, samples
+from ..comparisons import COLUMNS, Comparison, Entry, Evaluations, figures_of, gain_figures, merged, pass_figures
+from ..results import SideBySide, read_metrics, side_by_side
+from . import charts, text
+from .next_steps import next_steps
+from .people import read_people
+from .timeline import timeline
 
 SHOWN_ANSWERS = 20
 #: The best and the worst answers that are shown of a step, and the most steps.
 EXTREMES, SHOWN_STEPS = 3, 20
+#: How many of the last rounds may join a table of results. Each round also has a table of its own.
+MERGED_ROUNDS = 8
 CURVES = {
     "sft": {"loss": "SFT: loss"},
     "reward": {"loss": "Reward model: loss", "accuracy": "Reward model: training accuracy"},
@@ -46,29 +52,50 @@ CURVES = {
 }
 
 
+@dataclass(frozen=True)
+class Result:
+    """A comparison with all that the page shows of it."""
+
+    comparison: Comparison
+    winner: Entry | None
+    charts: list[charts.Chart]
+    answers: list[SideBySide]
+
+
 def _read(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def _answers(
-    root: Path, names: dict[str, str], baselines: dict[str, str]
-) -> tuple[list[str], list[tuple[str, list[Any]]]]:
-    """Return the answer table: column titles, and each prompt with its answers (None where a model gave none)."""
-    titles: dict[str, None] = {}
-    by_prompt: dict[str, dict[str, Any]] = {}
-    for stage, name in names.items():
-        for row in read_samples(root, stage, SHOWN_ANSWERS):
-            for key, title in (("baseline", baselines[stage]), ("champion", "DPO's parent"), ("policy", name)):
-                if key in row:
-                    titles[title] = None
-                    by_prompt.setdefault(row["prompt"], {}).setdefault(title, row[key])
-    return list(titles), [(prompt, [own.get(title) for title in titles]) for prompt, own in by_prompt.items()]
+def _results(evaluations: Evaluations, found: conclusion.Conclusion) -> list[Result]:
+    """Collect the comparison that the conclusion rests on, and then those of the stages' present results."""
+    leading = [found.evidence] if found.evidence else []
+    recent = list(evaluations.of_rounds.values())[-MERGED_ROUNDS:]
+    earlier = [each for each in leading if each.outcomes and each not in recent]
+    unjudged = [each for each in evaluations.of_stages.values() if not each.outcomes]
+    results = []
+    for comparison in merged([*earlier, *recent, *unjudged]):
+        is_evidence = any(comparison.conditions == each.conditions for each in leading)
+        answers = side_by_side(evaluations.root, comparison, SHOWN_ANSWERS)
+        if not is_evidence and not any(entry.answers for entry in comparison.models):
+            continue
+        winner = next((each for each in comparison.models if found.winner and each.title == found.winner.title), None)
+        drawn = []
+        if any(entry.gain for entry in comparison.models):
+            drawn.append(charts.gains(comparison, winner))
+        if comparison.baseline.figures["reward"] is not None:
+            drawn.append(charts.reward_against_kl(comparison, winner))
+        results.insert(0 if is_evidence else len(results), Result(comparison, winner, drawn, answers))
+    return results
 
 
-def _curves(stage: str, history: list[dict[str, float]]) -> list[charts.Chart]:
+def _curves(root: Path, stage: str) -> list[charts.Chart]:
+    history = _read(root / "plots" / f"{stage}.json") or []
     names = dict.fromkeys(name for row in history for name in row)
     parts = {name: f"RL: {name}" for name in names if name.startswith("reward/")}
-    return [charts.curve(title, history, name) for name, title in (CURVES[stage] | parts).items() if name in names]
+    drawn = [charts.curve(title, history, name) for name, title in (CURVES[stage] | parts).items() if name in names]
+    if any("kl" in row and "reward" in row for row in history):
+        drawn.append(charts.training_path(history))
+    return drawn
 
 
 def _extremes(root: Path, evaluations: Iterable[str]) -> list[samples.Shown]:
@@ -83,72 +110,47 @@ def _extremes(root: Path, evaluations: Iterable[str]) -> list[samples.Shown]:
     return shown
 
 
-def _summary(models: dict[str, Any], outcomes: list[Outcome], champion: int) -> dict[str, Any]:
-    """Return the results table's rows. The champion replaces the latest round's model, which may have been rejected."""
-    rows = {name: row for name, row in models.items() if not any(row == outcome.metrics for outcome in outcomes)}
-    return rows | {f"Champion, {tag_of(o.number)}": o.metrics for o in outcomes if o.number == champion}
-
-
-def _baseline_title(root: Path, evaluation: dict[str, Any]) -> str:
-    baseline = baseline_of(evaluation)
-    return "SFT" if baseline == "sft" else f"{model_title(root, baseline)}, RL's start"
+def _memory(root: Path) -> list[charts.Chart]:
+    peaks = {stage: peak for stage in STAGES if (peak := _read(Journal(root, stage).folder / "memory.json"))}
+    places = [place for place in ("host", "device") if any(peak[f"measured_{place}_bytes"] for peak in peaks.values())]
+    return [charts.memory(place, peaks) for place in places]
 
 
 def _gather(root: Path) -> dict[str, Any]:
-    metrics, outcomes, params = read_metrics(root, STAGES), read_outcomes(root), load_settings(root).params
-    if not metrics and not outcomes:
+    params = load_settings(root).params
+    metrics = read_metrics(root, STAGES)
+    evaluations = Evaluations(root, metrics)
+    if not metrics and not evaluations.outcomes:
         raise InputError(
             "No stage has finished in this workspace, so there is nothing to report. `rlhf run` runs them."
         )
-    evaluated = [stage for stage in metrics if "baseline" in metrics[stage]]
-    names = {stage: model_title(root, stage.removeprefix("evaluate_")) for stage in evaluated}
-    baselines = {stage: _baseline_title(root, metrics[stage]) for stage in evaluated}
-    # A clone that has not pulled its metrics still has the rounds' own.
-    evaluations = [metrics[stage] for stage in names] + [outcome.metrics for outcome in reversed(outcomes)]
-    models: dict[str, Any] = {}
-    for evaluation in evaluations:
-        models.setdefault(_baseline_title(root, evaluation), evaluation["baseline"])
-    models |= {name: metrics[stage] for stage, name in names.items()}
-    histories = {stage: _read(root / "plots" / f"{stage}.json") or [] for stage in CURVES}
-    peaks = {stage: peak for stage in STAGES if (peak := _read(Journal(root, stage).folder / "memory.json"))}
-    # The latest round's candidate is among the rounds already.
-    dots = {
-        name: row
-        for name, row in models.items()
-        if row["reward"] is not None and not any(row == outcome.metrics for outcome in outcomes)
-    }
-    overview = [charts.reward_against_kl(histories["ppo"], dots, outcomes)] if dots or outcomes else []
-    champion = standing(root).champion
+    found = conclusion.of_champion(evaluations) if evaluations.outcomes else conclusion.of_stages(evaluations)
+    people = read_people(root, metrics.get("reward", {}))
     return {
         "name": root.name,
         "model": params.sft.from_ or params.model.name,
-        "stale": [stage for stage, state in freshness(root).items() if state == "stale" and stage in metrics],
+        "conclusion": found,
+        "steps": next_steps(evaluations, params, metrics, people),
+        "results": _results(evaluations, found),
         "reward": metrics.get("reward", {}),
-        "models": _summary(models, outcomes, champion),
-        "prompts": evaluations[0]["prompts"] if evaluations else 0,
-        "outcomes": outcomes,
-        "champion": champion,
-        "stopped": last_run(root).stopped,
-        "overview": overview + ([charts.gains(outcomes)] if outcomes else []),
-        "curves": [chart for stage, history in histories.items() for chart in _curves(stage, history)],
+        "timeline": timeline(evaluations),
+        "champion": evaluations.standing.champion,
+        "people": people,
+        "curves": [chart for stage in CURVES for chart in _curves(root, stage)],
         "rl": metrics.get("ppo", {}),
-        "ks": shown_ks(models.values()),
-        "extremes": [(shown.title, shown.extremes(EXTREMES)) for shown in _extremes(root, names)],
-        "answers": _answers(root, names, baselines),
-        "memory": [
-            charts.memory(place, peaks)
-            for place in ("host", "device")
-            if any(peak[f"measured_{place}_bytes"] for peak in peaks.values())
-        ],
+        "extremes": [(shown.title, shown.extremes(EXTREMES)) for shown in _extremes(root, evaluations.of_stages)],
+        "memory": _memory(root),
     }
 
 
 def render(root: Path) -> str:
+    """Write the workspace's report as one HTML page."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.globals.update(columns=COLUMNS, figures_of=figures_of, name_of=name_of, tag_of=tag_of)
-    environment.globals.update(pass_figures=pass_figures, scores_of=samples.figures_of)
+    environment.globals.update(gain_figures=gain_figures, pass_figures=pass_figures, scores_of=samples.figures_of)
+    environment.filters.update(paragraphs=text.paragraphs)
     written = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     return environment.get_template("page.html.jinja").render(_gather(root), version=__version__, written=written)

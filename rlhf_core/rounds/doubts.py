@@ -7,7 +7,7 @@ from .gate import Check
 
 #: With fewer judgements, the agreement between people and the reward says too little.
 ENOUGH_JUDGEMENTS = 20
-REMEDY = "The reward may have a blind spot. Judgements from `rlhf label` mend it, under rounds.refresh_reward."
+REMEDY = "The reward may have a blind spot. A reward model learns to see it from judgements: run `rlhf label`."
 
 
 def doubts(checks: Sequence[Check], metrics: Mapping[str, Any], agreement: Mapping[str, Any]) -> Iterator[str]:
@@ -23,4 +23,4 @@ def doubts(checks: Sequence[Check], metrics: Mapping[str, Any], agreement: Mappi
             yield f"{rise} people prefer the candidate in only {check.value:.0%} of the pairs. {REMEDY}"
     if agreement["of"] >= ENOUGH_JUDGEMENTS and agreement["share"] <= 0.5:
         found = f"{agreement['share']:.0%} of {agreement['of']} random pairs of the champion's answers"
-        yield f"{rise} the reward agreed with people on only {found}. {REMEDY}"
+        yield f"{rise} the reward of the time agreed with people on only {found}. {REMEDY}"

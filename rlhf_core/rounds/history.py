@@ -64,8 +64,8 @@ class Outcome(BaseModel, frozen=True):
     @property
     def verdict(self) -> str:
         if self.promoted:
-            return f"promoted over {name_of(self.parent)}: {self.checks[0].finding}"
-        return "rejected: " + "; ".join(check.finding for check in self.checks if not check.passed)
+            return f"promoted over {name_of(self.parent)}: {self.checks[0].text}"
+        return "rejected: " + "; ".join(check.text for check in self.checks if not check.passed)
 
 
 class Choice(BaseModel, frozen=True):

@@ -13,6 +13,7 @@ from ..datasets.chat import Renderer, load_tokenizer
 from ..errors import InputError
 from ..rewards.pass_rates import pass_rates
 from ..rewards.totals import part_means
+from ..rounds.evaluations import algorithm_of, with_gains_and_ids
 from ..rounds.prompts import gate_prompts
 from ..storage.lineage import read_record, record_id
 from ..storage.samples import Answer
@@ -74,6 +75,13 @@ def _require_first_policy(context: Context, baseline: str) -> None:
     began_with = read_record(context.root / "models/ppo").get("parents", {}).get(baseline)
     if began_with != record_id(context.root / baseline):
         raise InputError(f"models/ppo did not begin with {baseline} as it is now. Run `rlhf run evaluate_ppo`.")
+
+
+def _environment(context: Context, trained: Path) -> list[Any] | None:
+    """Identify the environment whose episodes are part of the reward, if there is one."""
+    if not context.plays_episodes:
+        return None
+    return [context.params.ppo.environment, read_record(trained)["inputs"].get("data/links/ppo_environment")]
 
 
 def run(context: Context) -> None:
@@ -143,7 +151,14 @@ def run(context: Context) -> None:
             context.checkpoints.offer(batches, answers, {})
 
     metrics = {name: _metrics(own, answers["baseline"], scored_by, settings) for name, own in answers.items()}
-    about = {"prompts": len(records), "baseline_model": Path(baseline).name}
-    context.write_results({**metrics.pop("policy"), **about, **metrics})
     prompts = [{"group": n, "prompt": prompt_text(row)} for n, row in enumerate(records) for _ in range(size)]
-    context.write_samples([row | {name: answers[name][i] for name in models} for i, row in enumerate(prompts)])
+    rows = [row | {name: answers[name][i] for name in models} for i, row in enumerate(prompts)]
+    about = {
+        "prompts": len(records),
+        "algorithm": algorithm_of(read_record(trained)),
+        "baseline_model": Path(baseline).name,
+        **{f"{name}_id": record_id(folder) for name, (folder, _) in models.items()},
+    }
+    results = {**metrics.pop("policy"), **about, **metrics}
+    context.write_results(with_gains_and_ids(results, rows, context.inputs, _environment(context, trained)))
+    context.write_samples(rows)

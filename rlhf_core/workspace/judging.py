@@ -12,7 +12,7 @@ from ..feedback.index import open_index
 from ..feedback.statistics import reward_agreement
 from ..rounds import history
 from ..rounds.doubts import doubts
-from ..rounds.gate import Check, judge_candidate
+from ..rounds.gate import OWN_STAGE_LIMIT, Check, judge_candidate, people_limit
 from ..rounds.history import Outcome, standing, tag_of
 from ..rounds.people import people_check
 from ..rounds.prompts import HELD_OUT_FILE, PROMPTS_FILE, gate_prompts, held_out_uses, identity
@@ -37,9 +37,10 @@ def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) ->
     candidate, prompts = f"models/{stage}", gate_prompts(root, this_round, params)
     with (root / f"samples/evaluate_{stage}.jsonl").open(encoding="utf-8") as lines:
         rows = [json.loads(line) for line in lines]
-    checks = [*judge_candidate(rows, gate), *own_checks]
+    checks = [*judge_candidate(rows, gate), *(check.limited_by(OWN_STAGE_LIMIT) for check in own_checks)]
     if gate.people and all(check.passed for check in checks):
-        checks.append(people_check(root, rows, prompts, record_id(root / candidate), gate))
+        verdict = people_check(root, rows, prompts, record_id(root / candidate), gate)
+        checks.append(verdict.limited_by(people_limit(gate)))
     metrics = json.loads((root / f"metrics/evaluate_{stage}.json").read_bytes())
     with open_index(root) as index:
         agreement = reward_agreement(index, record_id(root / this_round.parent))

@@ -67,7 +67,10 @@ def test_users_text_stays_text_in_the_report_and_in_artifacts(line, rlhf, prefec
         text in page.text
         for text in ("The champion is round-0002", "promoted", "changed since these stages ran: rollout")
     )
-    assert f"{metrics(line, 'evaluate_ppo')['judge']:.2f}" in page.text
+    evaluation = metrics(line, "evaluate_ppo")
+    assert f"{evaluation['judge']:.2f}" in page.text and f"reward {evaluation['reward_id'][:6]}" in page.text
+    assert evaluation["reward_id"] == metrics(line, "evaluate_dpo")["reward_id"] and evaluation["algorithm"] == "ppo"
+    assert evaluation["gain"]["mean"] == pytest.approx(evaluation["reward"] - evaluation["baseline"]["reward"])
 
     artifact = httpx.get(f"{prefect_url}/artifacts/samples-evaluate-ppo/latest").json()["data"]
     (block,) = MarkdownIt().parse(artifact)
@@ -95,6 +98,7 @@ def test_an_old_round_is_exported_with_its_own_figures(line, rlhf, tmp_path):
     card = ModelCard.load(tmp_path / "out/README.md")
     first = json.loads((line / "rounds/round-0001/outcome.json").read_text())["metrics"]
     assert card.data.pipeline_tag == "text-generation" and f"| This model | {first['reward']:.2f} |" in card.text
+    assert f"gain over the other is {first['gain']['mean']:+.3f} in reward (95% interval" in card.text
     rlhf("export", "reward", str(tmp_path / "scorer"))
     assert "accuracy=" in ModelCard.load(tmp_path / "scorer/README.md").text
 

@@ -4,7 +4,8 @@ import pytest
 from rlhf_core.config.params import Gate
 from rlhf_core.errors import InputError
 from rlhf_core.rounds import history
-from rlhf_core.rounds.gate import confidence_interval, judge_candidate
+from rlhf_core.rounds.evaluations import confidence_interval, gain_over_baseline, with_gains_and_ids
+from rlhf_core.rounds.gate import Check, judge_candidate
 from rlhf_core.stages.answers import repetition
 
 ANSWER = {"reward": 0.0, "kl": 0.0, "length": 20, "judge": 0.5, "repetition": 0.02}
@@ -89,3 +90,65 @@ def test_a_candidate_that_breaks_its_environment_more_often_is_rejected():
     rows = [{"baseline": sound, "policy": failed if number < 10 else sound | {"reward": 1}} for number in range(50)]
     checks = {check.name: check for check in judge_candidate(rows, Gate())}
     assert [name for name, check in checks.items() if not check.passed] == ["failures"] and checks["length"].value == 1
+
+
+def test_every_check_names_its_limit_whether_it_passes_or_not():
+    for samples in (rows(), rows(reward=-1.0, kl=30.0, judge=0.1), rows(3)):
+        limits = {check.name: check.limit for check in judge_candidate(samples, Gate(min_gain=0.25, max_kl=7))}
+        assert limits == {
+            "reward": "the interval must lie above 0.25",
+            "kl": "must be at most 7",
+            "length": "must be at least 0.5 and at most 2",
+            "repetition": "must be at most 0.1",
+            "judge": "must be at least 0",
+        }
+
+
+@pytest.mark.parametrize(
+    ("stored", "finding", "limit"),
+    [
+        ("reward +0.138, 95% interval", "gain in reward +0.138 over the champion, 95% interval", ""),
+        ("KL to the SFT model 39.3 (must be at most 20)", "KL to the SFT model 39.3", "must be at most 20"),
+        ("the stage mine exited with 3: rude (twice)", "the stage mine exited with 3: rude (twice)", ""),
+    ],
+)
+def test_a_check_that_was_stored_as_one_sentence_is_read(stored, finding, limit):
+    check = Check.model_validate({"name": "any", "passed": True, "value": 0, "finding": stored})
+    assert (check.finding, check.limit) == (finding, limit)
+    assert Check.model_validate_json(check.model_dump_json()) == check
+
+
+def test_a_gain_is_paired_by_prompt_and_leaves_out_what_is_unscored():
+    levels = np.random.default_rng(0).normal(0, 10, 50)
+    samples = [
+        {"group": group, "baseline": {"reward": level}, "policy": {"reward": level + 0.2 + 0.01 * (-1) ** group}}
+        for group, level in enumerate(levels)
+        for _ in range(4)
+    ]
+    samples.append({"group": 50, "baseline": {"reward": 1000.0}, "policy": {"reward": None}})
+    gain = gain_over_baseline(samples)
+    half = 1.96 * 0.01 / 50**0.5
+    assert (gain.low, gain.mean, gain.high) == pytest.approx((0.2 - half, 0.2, 0.2 + half), abs=3e-4)
+    assert gain_over_baseline(samples[:20]).low is None
+
+
+def test_without_a_reward_the_gain_is_the_judges():
+    samples = [{"baseline": {"reward": None, "judge": 0.25}, "policy": {"reward": None, "judge": 1.0}}] * 9
+    assert gain_over_baseline(samples).model_dump(include={"by", "mean"}) == {"by": "judge", "mean": 0.75}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "changed"),
+    [
+        ({"models/reward": "other"}, {"reward_id"}),
+        ({"data/links/scoring_imports": "other"}, {"reward_id"}),
+        ({"params.yaml": {"scoring": {"weight": 2}}}, {"reward_id"}),
+        ({"data/links/targets.yaml": {"judge": "other"}}, {"judge_id"}),
+        ({"params.yaml": {"evaluate": {"judge": {"label": "other"}}}}, {"judge_id"}),
+        ({"models/dpo": "other"}, set()),
+    ],
+)
+def test_an_evaluations_ids_follow_its_scorers(inputs, changed):
+    samples = [row | {"prompt": "p"} for row in rows(3)]
+    before, after = (with_gains_and_ids({}, samples, each) for each in ({}, inputs))
+    assert {key for key in before if before[key] != after[key]} == changed
