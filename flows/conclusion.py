@@ -20,7 +20,7 @@ class Conclusion:
 
 def _meaning(gain: Gain, baseline: str) -> str:
     if gain.low is None or gain.high is None:
-        return "No interval is on record, so this could be chance."
+        return "No interval is on record for this gain."
     if gain.is_clear:
         return f"It beats {baseline} by more than chance."
     if gain.high < 0:
@@ -63,14 +63,17 @@ def of_champion(evaluations: Evaluations) -> Conclusion:
     for comparison in reversed(evaluations.of_rounds.values()):
         for entry in comparison.models:
             if entry.round == now.champion:
+                if made and made.promoted and (entry.gain is None or entry.gain.low is None):
+                    how.append(f"It was {made.verdict}.")
                 return Conclusion(headline, [*_gain_sentences(entry, comparison), *how], entry, comparison)
     return Conclusion(headline, how)
 
 
 def _ranked(comparison: Comparison) -> list[Entry]:
-    """Sort the models that have a gain, the best first."""
-    measured = [(entry.gain.mean, entry) for entry in comparison.models if entry.gain]
-    return [entry for _, entry in sorted(measured, key=lambda pair: -pair[0])]
+    """Sort the models that have a gain, the best first. Those whose gain may be chance come last."""
+    measured = [(entry.gain, entry) for entry in comparison.models if entry.gain]
+    measured.sort(key=lambda pair: (pair[0].is_clear, pair[0].mean), reverse=True)
+    return [entry for _, entry in measured]
 
 
 def _lead(root: Path, first: Entry, second: Entry) -> Gain | None:
@@ -101,7 +104,7 @@ def _best_within(root: Path, comparison: Comparison) -> Conclusion:
     if len(ranked) > 1 and (lead := _lead(root, best, ranked[1])):
         sentences.append(f"Its gain over {ranked[1].title} is {lead.text}.")
         if not lead.is_clear:
-            headline = f"{best.title} is ahead, but {ranked[1].title} may be as good."
+            headline = f"{best.title} and {ranked[1].title} are too close to call."
     return Conclusion(headline, sentences, best, comparison)
 
 

@@ -60,7 +60,8 @@ def _short(text: str) -> Text:
 
 
 def _print_figures(console: Console, comparison: Comparison) -> None:
-    figures = Table("model", "gain (interval)", *COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    gains = f"gain over {comparison.baseline.title}"
+    figures = Table("model", gains, *COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
     passes = Table("model", *(f"pass@{k} (interval)" for k in comparison.ks), box=box.SIMPLE_HEAD)
     for entry in comparison.entries:
         gain = "baseline" if entry is comparison.baseline else gain_figures(entry.gain)

@@ -109,14 +109,15 @@ def gains(comparison: Comparison, winner: Entry | None) -> Chart:
 def reward_against_kl(comparison: Comparison, winner: Entry | None) -> Chart:
     """Draw what each model earns against how far it has moved from the baseline."""
     size = (WIDTH, _height(comparison))
-    with _drawing(chart := Chart("Reward against KL"), size, f"KL to {comparison.baseline.title}", "reward") as axes:
+    x = f"KL to {comparison.baseline.title}" + (" (numbers are rounds)" if comparison.outcomes else "")
+    with _drawing(chart := Chart("Reward against KL"), size, x, "reward") as axes:
         for entry in comparison.entries:
             place = entry.figures["kl"], entry.figures["reward"]
             if None in place:
                 continue
             colour = GREEN if entry is winner else BLUE
             axes.plot(*place, "o", color=GREY if entry is comparison.baseline else colour)
-            label = f"round {entry.round}" if entry.round else entry.title
+            label = str(entry.round or entry.title)
             axes.annotate(label, place, (0, 6), textcoords="offset points", horizontalalignment="center")
         axes.margins(x=0.15, y=0.2)
     return chart

@@ -1,8 +1,8 @@
 """Gathering what the report shows. The template escapes all of it, and the page may run no script."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -98,10 +98,11 @@ def _curves(root: Path, stage: str) -> list[charts.Chart]:
     return drawn
 
 
-def _extremes(root: Path, evaluations: Iterable[str]) -> list[samples.Shown]:
+def _extremes(root: Path, evaluations: Mapping[str, Comparison]) -> list[samples.Shown]:
     """Collect the evaluations, and RL steps from the first to the last."""
     stored = [stage for stage in evaluations if (root / "samples" / f"{stage}.jsonl").exists()]
-    shown = [samples.of_evaluation(root, stage) for stage in stored]
+    titles = {stage: f"{evaluations[stage].models[-1].title}, on held-out prompts" for stage in stored}
+    shown = [replace(samples.of_evaluation(root, stage), title=title) for stage, title in titles.items()]
     if log := samples.current_log(root):
         for kind in (TRAINING, VALIDATION):
             steps = log.steps(kind)

@@ -29,10 +29,11 @@ class Check(BaseModel, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _part_finding_from_limit(cls, values: Any) -> Any:
-        """Read a check that has no `limit` of its own. Its finding may end in one, and may call a gain `reward`."""
+        """Read a check that has no `limit` of its own. Its finding may end in one, and may not call a gain a gain."""
         if not isinstance(values, dict) or "limit" in values or "finding" not in values:
             return values
         finding = re.sub(r"^reward ([+-][\d.]+),", r"gain in reward \1 over the champion,", values["finding"])
+        finding = re.sub(r"^judge (?=[+-])", "gain by the judge ", finding)
         if parts := re.fullmatch(r"(.*) \((must [^()]*)\)", finding):
             return {**values, "finding": parts[1], "limit": parts[2]}
         return {**values, "finding": finding}

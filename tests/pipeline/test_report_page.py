@@ -20,6 +20,7 @@ from rlhf_core.rounds.history import note_end_of_run
 from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.git import git, identity
 from rlhf_core.workspace.judgements import take_in
+from rlhf_flows.provenance import Usage, model_card
 from rlhf_flows.report.page import render
 from rlhf_flows.results import print_results, print_rounds, read_metrics
 
@@ -138,6 +139,7 @@ def test_rounds_that_recorded_no_scorer_stand_alone_and_get_no_made_up_interval(
     update_settings(root, {"rounds.gate.min_gain": 5})
     page = show(root)
     assert "gain over SFT is +0.200 in reward, on" in page.inner_text(".lead")
+    assert "It was promoted over round-0001: gain in reward +0.100" in page.inner_text(".lead")
     assert tables(page, "#results") == [ROUND_3] and tables(page, "#rounds") == [ROUND_3, ROUND_2, ROUND_1]
     first = page.inner_text("#round-0001")
     assert "gain in reward +0.800 over the champion" in first and "(the interval must lie above 0.01)" in first
@@ -164,6 +166,7 @@ def test_a_champion_that_loses_or_was_rejected_is_not_flattered(root, show):
     [
         ({"baseline": 0, "policy": 0.9}, {}, "The best model is GRPO.", 1),
         ({"baseline": 0, "policy": 0.1}, {}, "The best model is DPO.", 1),
+        ({"baseline": 0, "policy": 0.3}, {}, "GRPO and DPO are too close to call.", 1),
         ({"baseline": 0, "policy": 0.9}, {"reward": "second"}, "The trained models cannot be ranked.", 2),
         ({"baseline": 0, "policy": 0.9}, {"topic": "Another"}, "The trained models cannot be ranked.", 2),
         ({"baseline": 0.3, "policy": 0.5}, {"baseline_model": "dpo"}, "The best model is GRPO.", 2),
@@ -178,6 +181,19 @@ def test_without_rounds_it_opens_with_the_best_model(root, show, levels, options
     text, shown = printed(print_results, root, read_metrics(root, STAGES))
     assert page.inner_text("h1") == headline and headline in text and len(shown) == count
     assert sorted(tables(page), key=sorted) == sorted(shown, key=sorted)
+
+
+def test_a_card_compares_rl_with_the_model_that_it_began_with(root):
+    common = {"version": "1", "libraries": {}, "raw_data": {}, "inputs": {"data/links/model": ""}, "settings": {}}
+    records = {
+        "c": common | {"stage": "ppo", "parents": {"models/dpo": "b"}},
+        "b": common | {"stage": "dpo", "parents": {}, "settings": {"dpo": {"loss": "ipo"}}},
+        "a": common | {"stage": "sft", "parents": {}, "given": "base"},
+    }
+    record(root, "dpo")
+    _, metrics = evaluate(root, "evaluate_ppo", {"baseline": 0.3, "policy": 0.5}, baseline_model="dpo")
+    card = model_card(records, metrics, Usage("transformers", ""))
+    assert "| Its start, dpo (ipo) | 0.30 |" in card and "is +0.200 in reward (95% interval +0.170 to +0.230)" in card
 
 
 def test_a_gain_within_chance_names_no_winner(root, show):
@@ -230,8 +246,9 @@ def test_it_explains_its_terms_and_shows_each_checks_limit(root, show):
     assert re.search(r"gain in reward \+0.100 over the champion, .*\(the interval must lie above 0.02\)", checks[0])
     assert "round-0002 (DPO), the champion" in page.inner_text("#answers") and "parent" not in page.inner_text("body")
     terms = {term.lower() for term in page.locator("dt").all_inner_texts()}
-    headings = page.locator("#results thead th").all_inner_texts()[1:]
-    assert {word.lower() for heading in headings for word in heading.rstrip(")").split(" (")} <= terms
+    _, gain, *headings = page.locator("#results thead th").all_inner_texts()
+    assert gain == "gain over SFT (interval)"
+    assert {"gain", "interval", "sft", "champion", "gate", *map(str.lower, headings)} <= terms
 
 
 def test_right_to_left_text_keeps_its_order(root, show):

@@ -109,6 +109,7 @@ def test_every_check_names_its_limit_whether_it_passes_or_not():
     [
         ("reward +0.138, 95% interval", "gain in reward +0.138 over the champion, 95% interval", ""),
         ("KL to the SFT model 39.3 (must be at most 20)", "KL to the SFT model 39.3", "must be at most 20"),
+        ("judge +0.1 over the champion (must be 0)", "gain by the judge +0.1 over the champion", "must be 0"),
         ("the stage mine exited with 3: rude (twice)", "the stage mine exited with 3: rude (twice)", ""),
     ],
 )
