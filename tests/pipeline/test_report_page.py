@@ -201,6 +201,15 @@ def test_a_gain_within_chance_names_no_winner(root, show):
     assert show(root).inner_text("h1") == "No trained model is shown to beat SFT."
 
 
+def test_it_opens_truthfully_before_any_model_is_scored(root, show):
+    write(root / "metrics/evaluate_ppo.json", '{"skipped": true}')
+    assert show(root).inner_text("h1") == "No model has been evaluated yet."
+    figures = {"reward": None, "judge": None, "win_rate": None, "kl": 0.0, "length": 5}
+    write(root / "metrics/evaluate_ppo.json", json.dumps({**figures, "prompts": 9, "baseline": figures}))
+    page = show(root)
+    assert page.inner_text("h1") == "No model has been scored." and "with no reward" in page.inner_text("caption")
+
+
 def test_it_says_what_happens_next(root, show):
     play_round(root, {"baseline": 0, "policy": 0.5})
     assert "rlhf round runs round-0002, whose candidate has to beat round-0001" in show(root).inner_text("#next")
