@@ -15,7 +15,7 @@ from ..config.yaml_files import read_yaml, write_yaml
 from ..models.files import is_hub_name, local_path
 from ..models.hub_commits import pin_commits, read_commits
 from ..rewards.sources import kind_of
-from ..stages.table import NAMED_LINKS, STAGES
+from ..stages.table import JOBS, NAMED_LINKS
 from ..storage.lineage import TARGETS_FILE
 
 #: The links that one setting names.
@@ -88,9 +88,9 @@ def write_targets(root: Path, params: Params) -> None:
 
 
 def pin_hub_models(root: Path, params: Params, stage: str | None = None) -> list[str]:
-    """Fix the commit of each hub model that has none yet, before a flow or a `stage`. Returns a line for each."""
-    values = params.model_dump(mode="json")
-    loaded = STAGES[stage].named_links if stage in STAGES and stage != "prepare" else []
-    lines = pin_commits(root, hub_models(root, values), hub_models(root, values, loaded))
+    """Fix the commit of each hub model that has none yet: of all before a flow, or of those that a `stage` reads."""
+    links = JOBS[stage].named_links if stage else NAMED_LINKS
+    models = hub_models(root, params.model_dump(mode="json"), links)
+    lines = pin_commits(root, models, are_loaded=stage not in (None, "prepare"))
     write_targets(root, params)
     return lines
