@@ -29,7 +29,9 @@ class Artifacts:
         self._waiting: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
         self._sender = threading.Thread(target=contextvars.copy_context().run, args=(self._send,), daemon=True)
         self._phase: Event = {}
-        self._shown = 0.0
+        #: The percentage and the phase: as they are now, and as the bar in the UI has them.
+        self._progress: tuple[float, str] | None = None
+        self._shown: tuple[float, str] | None = None
         self._bar: UUID | None = None
 
     def __enter__(self) -> Self:
@@ -38,20 +40,38 @@ class Artifacts:
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         if self._phase and kind is None:
-            self._waiting.put(lambda: self._move_bar(100.0, "finished"))
+            self._progress = (100.0, "finished")
+        self._waiting.put(self._move_bar)
         self._waiting.put(None)
         self._sender.join(FLUSH_SECONDS)
 
+    def _next(self) -> Callable[[], Any] | None:
+        """The next thing to send. Whenever there has been nothing for a while, the bar catches up."""
+        try:
+            return self._waiting.get(timeout=PROGRESS_SECONDS)
+        except queue.Empty:
+            return self._move_bar
+
     def _send(self) -> None:
-        while send := self._waiting.get():
+        while send := self._next():
             with suppress(Exception):  # the workspace holds all of it too
                 send()
 
-    def _move_bar(self, percent: float, phase: str) -> None:
+    def _move_bar(self) -> None:
+        """Show the newest progress, however many events have come since the last call."""
+        progress = self._progress
+        if progress is None or progress == self._shown:
+            return
+        percent, phase = progress
         if self._bar is None:
             self._bar = create_progress_artifact(percent, description=f"{self.name}: {phase}")  # type: ignore[assignment]
         else:
             update_progress_artifact(self._bar, percent, f"{self.name}: {phase}")
+        self._shown = progress
+
+    def _note_progress(self, done: int) -> None:
+        percent = min(100.0, 100 * done / max(1, self._phase["total"]))
+        self._progress = (percent, self._phase["name"])
 
     def text(self, kind: str, text: str) -> None:
         self._waiting.put(lambda: create_markdown_artifact(as_text(text), key=f"{kind}-{self.name}"))
@@ -72,9 +92,9 @@ class Artifacts:
             self.text("diagnosis", str(Diagnosis(**event["diagnosis"])))
         elif event["kind"] == "plan":
             self.text("plan", event["text"])
-        elif event["kind"] in ("phase", "advance"):
-            phase = self._phase = event if event["kind"] == "phase" else self._phase
-            if event["time"] - self._shown >= PROGRESS_SECONDS and self._waiting.empty():
-                self._shown = event["time"]
-                percent = min(100.0, 100 * event["done"] / max(1, phase["total"]))
-                self._waiting.put(lambda: self._move_bar(percent, phase["name"]))
+        elif event["kind"] == "phase":
+            self._phase = event
+            self._note_progress(event["done"])
+            self._waiting.put(self._move_bar)
+        elif event["kind"] == "advance":
+            self._note_progress(event["done"])

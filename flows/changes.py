@@ -14,6 +14,8 @@ from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.links import refresh_links
 
+from .messages import say
+
 
 @contextmanager
 def changed_settings(root: Path, changes: Mapping[str, Any]) -> Iterator[None]:
@@ -26,7 +28,7 @@ def changed_settings(root: Path, changes: Mapping[str, Any]) -> Iterator[None]:
         kept = _used(root, changes, began)
         if before and len(kept) < len(changes) and _is_unedited(root, settings):
             _put_back(root, before, kept)
-            print(f"Not kept, as the run was refused: {', '.join(key for key in changes if key not in kept)}.")
+            say(f"Not kept, as the run was refused: {', '.join(key for key in changes if key not in kept)}.")
         raise
 
 

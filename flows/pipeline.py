@@ -1,12 +1,11 @@
 """The flow `rlhf-pipeline`: one task for each stage of `dvc.yaml`. DVC decides what has to run."""
 
-import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, get_client, get_run_logger, task
+from prefect import flow, get_client, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 from prefect.states import Completed
@@ -18,7 +17,7 @@ from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.runtime.events import Event
 from rlhf_core.workspace.graph import stages_up_to
-from rlhf_core.workspace.judgements import judgements_not_taken_in, run_lock, take_in, why_not_refreshed
+from rlhf_core.workspace.judgements import judgements_not_taken_in, take_in, why_not_refreshed
 from rlhf_core.workspace.links import refresh_links
 from rlhf_core.workspace.repro import reproduce
 from rlhf_core.workspace.rounds import require_start
@@ -29,8 +28,10 @@ from rlhf_core.workspace.upgrade import upgrade
 from .artifacts import Artifacts
 from .changes import changed_settings
 from .display import Display, Lines, duration
-from .results import read_metrics, read_samples
+from .messages import log_line, publish_tables, reporting_failures, say
+from .results import print_results, read_metrics, read_samples
 from .terminal import Screen
+from .turns import SKIPPED, Skipped, own_turn
 
 OUTCOMES = {"ran": "done in {}", "restored": "restored from the cache", "unchanged": "up to date"}
 SHOWN_SAMPLES = 12
@@ -38,11 +39,10 @@ SHOWN_SAMPLES = 12
 
 @task(cache_policy=NO_CACHE, persist_result=False)
 def stage_task(root: Path, stage: str, planned: list[str]) -> Any:
-    logger, console = get_run_logger(), Screen()
     began = time.monotonic()
-    log = Lines(stage, lambda line, warns: logger.log(logging.WARNING if warns else logging.INFO, "%s", line))
+    log = Lines(stage, log_line)
     with Artifacts(stage) as artifacts:
-        with Display(stage, console) as display:
+        with Display(stage, Screen()) as display:
 
             def listener(event: Event) -> None:
                 for each in (display, log, artifacts):
@@ -52,7 +52,7 @@ def stage_task(root: Path, stage: str, planned: list[str]) -> Any:
         artifacts.metrics(read_metrics(root, [stage]).get(stage, {}))
         artifacts.samples(read_samples(root, stage, SHOWN_SAMPLES))
     message = OUTCOMES[outcome].format(duration(time.monotonic() - began))
-    console.print(f"[green]✓[/] {stage}: {message}" if console.is_terminal else f"{stage}: {message}")
+    say(f"{stage}: {message}", is_done=True)
     return Completed(name="Completed" if outcome == "ran" else "Cached", message=message)
 
 
@@ -78,8 +78,7 @@ class StageTasks:
 
 def upgrade_workspace(root: Path) -> None:
     for change in upgrade(root):
-        print(f"upgrade: {change}", flush=True)
-        get_run_logger().info("upgrade: %s", change)
+        say(f"upgrade: {change}")
 
 
 def apply_settings(root: Path) -> Settings:
@@ -87,13 +86,13 @@ def apply_settings(root: Path) -> Settings:
     settings = update_settings(root, {})
     refresh_links(root, settings.params)
     for line in pin_hub_models(root, settings.params):
-        print(line, flush=True)
+        say(line)
     refresh_pins(root, settings.params.data)
     take_in(root, settings.params)
     if (reason := why_not_refreshed(root, settings.params)) and (
         count := judgements_not_taken_in(root, settings.params)
     ):
-        print(f"{count:,} judged pairs are not used: {reason}.", flush=True)
+        say(f"{count:,} judged pairs are not used: {reason}.")
     return settings
 
 
@@ -104,10 +103,31 @@ def forget_keys() -> None:
             client.update_flow_run(flow_run.id, parameters=flow_run.parameters | {"settings": None})
 
 
+def open_workspace(workspace: str, settings: Mapping[str, Any] | None) -> Path:
+    """Find a run's workspace, and refuse a mistake in the settings before the run waits its turn."""
+    prepare_environment()
+    forget_keys()
+    root = find_workspace(Path(workspace))
+    load_settings(root, settings)
+    return root
+
+
+def _run_stages(root: Path, stages: Sequence[str], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    upgrade_workspace(root)
+    with changed_settings(root, settings):
+        params = apply_settings(root).params
+        tasks = StageTasks(root, stages)
+        if "ppo" in tasks.order:
+            require_start(root, params)
+        tasks.run()
+    metrics = read_metrics(root, tasks.order)
+    publish_tables("pipeline", lambda console: print_results(console, root, metrics))
+    return metrics
+
+
 @flow(name="rlhf-pipeline", persist_result=False)
-def pipeline(
-    workspace: str, stages: list[str] | None = None, settings: dict[str, Any] | None = None
-) -> dict[str, dict[str, Any]]:
+@reporting_failures
+def pipeline(workspace: str, stages: list[str] | None = None, settings: dict[str, Any] | None = None) -> Any:
     """Run a workspace's pipeline. Stages that are up to date are skipped.
 
     Args:
@@ -115,15 +135,9 @@ def pipeline(
         stages: Run these and what they need, such as `evaluate_ppo`. By default, all.
         settings: Values by dotted key, such as `ppo.steps`. They are written to the settings files first.
     """
-    prepare_environment()
-    forget_keys()
-    root = find_workspace(Path(workspace))
-    with run_lock(root), fork_server.shared():
-        upgrade_workspace(root)
-        with changed_settings(root, settings or {}):
-            params = apply_settings(root).params
-            tasks = StageTasks(root, stages or [])
-            if "ppo" in tasks.order:
-                require_start(root, params)
-            tasks.run()
-        return read_metrics(root, tasks.order)
+    root = open_workspace(workspace, settings)
+    try:
+        with own_turn(root), fork_server.shared():
+            return _run_stages(root, stages or [], settings or {})
+    except Skipped:
+        return Completed(name="Skipped", message=SKIPPED)

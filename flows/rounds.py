@@ -1,16 +1,15 @@
 """The flow `dpo-round`: sample from the champion, train, evaluate, judge, commit, push and tag."""
 
-import logging
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
-from prefect import flow, get_client, get_run_logger, task
+from prefect import flow, get_client, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import FlowRun
-from prefect.context import FlowRunContext
 from prefect.exceptions import PrefectException
 from prefect.states import Completed
 from pydantic import Field
@@ -23,26 +22,30 @@ from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_o
 from rlhf_core.rounds.people import Waiting
 from rlhf_core.rounds.prompts import require_held_out
 from rlhf_core.runtime import fork_server
-from rlhf_core.runtime.environment import prepare_environment
-from rlhf_core.storage.journal import BusyError, workspace_lock
+from rlhf_core.stages.table import ASK
+from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace import judging, versioning
 from rlhf_core.workspace import rounds as steps
 from rlhf_core.workspace.asking import renew_batch
 from rlhf_core.workspace.graph import stages_up_to
-from rlhf_core.workspace.judgements import run_lock, take_in
+from rlhf_core.workspace.judgements import take_in
 from rlhf_core.workspace.own_checks import failed_check, finished_check, own_checks
 from rlhf_core.workspace.repro import CommandFailed
-from rlhf_core.workspace.scaffold import find_workspace
 
 from .artifacts import Artifacts
 from .changes import changed_settings
-from .pipeline import StageTasks, apply_settings, forget_keys, stage_task, upgrade_workspace
+from .display import Lines
+from .messages import current_run, log_line, publish_tables, reporting_failures, say, show_in_name, warn
+from .pipeline import StageTasks, apply_settings, open_workspace, stage_task, upgrade_workspace
+from .results import print_rounds
+from .turns import SKIPPED, Skipped, own_turn
 
 #: The pauses before an upload is tried again.
 UPLOAD_PAUSES = [2.0, 10.0, 30.0, 120.0]
 #: Times that a round goes through its stages again because its inputs were edited meanwhile.
 MAX_EDITS = 3
-SKIPPED = "The workspace was busy when this run came due."
+#: How many of a run's rounds its name has room for.
+NAMED_ROUNDS = 3
 
 
 class Stop(Exception):
@@ -53,9 +56,14 @@ class NeedsNewLine(Stop):
     """The SFT model has changed, so rounds can go on only with `--new-line`."""
 
 
-def _say(text: str, level: int = logging.INFO) -> None:
-    print(f"warning: {text}" if level == logging.WARNING else text, flush=True)
-    get_run_logger().log(level, "%s", text)
+def _name_run(done: list[Outcome], now: str | None = None) -> None:
+    """Show the verdicts of the run's latest rounds, and what it is at `now`, in Prefect's list of runs."""
+    parts = [f"{tag_of(outcome.number)} {'promoted' if outcome.promoted else 'rejected'}" for outcome in done]
+    if now:
+        parts.append(now)
+    if len(parts) > NAMED_ROUNDS:
+        parts = ["…", *parts[-NAMED_ROUNDS:]]
+    show_in_name(", ".join(parts))
 
 
 def _step(name: str, function: Callable[..., Any], *arguments: Any, pauses: list[float] | None = None) -> Any:
@@ -64,7 +72,7 @@ def _step(name: str, function: Callable[..., Any], *arguments: Any, pauses: list
             return function(*arguments)
         except RunError as error:
             if pauses:
-                _say(str(error), logging.WARNING)
+                warn(str(error))
             raise
 
     options: dict[str, Any] = {"retries": len(pauses), "retry_delay_seconds": pauses} if pauses else {}
@@ -105,7 +113,7 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
     settings = apply_settings(root)
     params = settings.params
     for warning in _step("check", steps.check_round, root, settings):
-        _say(warning, logging.WARNING)
+        warn(warning)
     if not new_line and (reason := steps.too_many_rejections(root, params)):
         raise Stop(reason)
     checks, raw_data = own_checks(root, params), versioning.raw_data_stamps(root)
@@ -124,7 +132,7 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
     if reason := steps.too_few_prompts(root, params):
         raise Stop(reason)
     number = _step("begin", steps.begin_round, root, params)
-    _say(f"{tag_of(number)} starts from {name_of(standing(root).champion)}.")
+    say(f"{tag_of(number)} starts from {name_of(standing(root).champion)}.")
     if "ppo" in stages.order:
         steps.require_start(root, params)
     stages.run()
@@ -141,10 +149,12 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
     return outcome
 
 
-def _round(root: Path, new_line: bool) -> Outcome:
+def _round(root: Path, new_line: bool, done: list[Outcome]) -> Outcome:
+    """Run one round, or finish one that was cut short. `done` holds the earlier rounds of this run."""
     outcome = steps.unfinished_round(root)
+    _name_run(done, tag_of(outcome.number if outcome else standing(root).next_number))
     if outcome:
-        _say(f"{tag_of(outcome.number)} was cut short after its commit, and is finished now.")
+        say(f"{tag_of(outcome.number)} was cut short after its commit, and is finished now.")
     else:
         outcome = next(filter(None, (_train_and_judge(root, new_line) for _ in range(MAX_EDITS))), None)
         if outcome is None:
@@ -157,9 +167,10 @@ def _round(root: Path, new_line: bool) -> Outcome:
             raise RunError(f"{error} The round is committed; the next `rlhf round` only uploads and tags it.") from None
     _step("tag", steps.tag_round, root, outcome)
     verdict = f"{tag_of(outcome.number)} is {outcome.verdict}"
-    _say(verdict)
+    say(verdict)
+    _name_run([*done, outcome])
     for warning in outcome.warnings:
-        _say(warning, logging.WARNING)
+        warn(warning)
     with Artifacts("round") as artifacts:
         lines = [*(check.line for check in outcome.checks), *(f"warning: {text}" for text in outcome.warnings)]
         artifacts.text("verdict", "\n".join([verdict, "", *lines]))
@@ -169,10 +180,16 @@ def _round(root: Path, new_line: bool) -> Outcome:
 
 
 def _renew_pairs(root: Path) -> None:
+    began = time.time()
     try:
         renew_batch(root, load_settings(root).params)
     except RlhfError as error:
-        _say(f"The labelling page keeps its old pairs. {error}", logging.WARNING)
+        warn(f"The labelling page keeps its old pairs. {error}")
+    # The job has shown its own progress on the terminal.
+    log = Lines(ASK.name, log_line)
+    for event in Journal(root, ASK.name).read():
+        if event["time"] >= began:
+            log(event)
 
 
 def _pause_schedules(run: FlowRun) -> None:
@@ -182,9 +199,9 @@ def _pause_schedules(run: FlowRun) -> None:
         with get_client(sync_client=True) as client:
             for schedule in client.read_deployment_schedules(run.deployment_id):
                 client.update_deployment_schedule(run.deployment_id, schedule.id, active=False)
-                _say("The schedule is paused. Turn it on in the UI, or give it to `rlhf serve` again.")
+                say("The schedule is paused. Turn it on in the UI, or give it to `rlhf serve` again.")
     except (httpx.HTTPError, PrefectException):
-        _say("The schedule could not be paused. Its next run tries again.", logging.WARNING)
+        warn("The schedule could not be paused. Its next run tries again.")
 
 
 def came_due_during_a_round(root: Path, run: FlowRun) -> bool:
@@ -192,6 +209,7 @@ def came_due_during_a_round(root: Path, run: FlowRun) -> bool:
 
 
 @flow(name="dpo-round", persist_result=False)
+@reporting_failures
 def dpo_round(
     workspace: str,
     rounds: Annotated[int, Field(ge=1)] = 1,
@@ -206,24 +224,17 @@ def dpo_round(
         settings: Values by dotted key, such as `dpo.beta`. They are written to the settings files first.
         new_line: Start again from the SFT model, as is needed after it has changed.
     """
-    prepare_environment()
-    forget_keys()
-    root = find_workspace(Path(workspace))
-    context = FlowRunContext.get()
-    assert context and context.flow_run
-    run = context.flow_run
-    done, stop, waiting = [], None, None
+    root = open_workspace(workspace, settings)
+    run = current_run()
+    done: list[Outcome] = []
+    stop, waiting = None, None
     with ExitStack() as stack:
         try:
-            stack.enter_context(run_lock(root))
-            with workspace_lock(root, "stage", wait=10):  # plain `dvc repro` holds only this one
-                pass
+            stack.enter_context(own_turn(root))
             if run.auto_scheduled and came_due_during_a_round(root, run):
-                raise BusyError(SKIPPED)
-        except BusyError:
-            if run.auto_scheduled:
-                return Completed(name="Skipped", message=SKIPPED)
-            raise
+                raise Skipped
+        except Skipped:
+            return Completed(name="Skipped", message=SKIPPED)
         stack.callback(lambda: note_end_of_run(root, stop and str(stop), waiting))
         stack.enter_context(fork_server.shared())
         upgrade_workspace(root)
@@ -231,25 +242,30 @@ def dpo_round(
         apply_settings(root)
         try:
             if new_line and steps.unfinished_round(root):
-                _round(root, new_line=False)
+                _round(root, new_line=False, done=[])
             for index in range(rounds):
-                done.append(_round(root, new_line and index == 0).model_dump(mode="json"))
+                done.append(_round(root, new_line and index == 0, done))
             _renew_pairs(root)
             if reason := steps.too_many_rejections(root, load_settings(root).params):
                 raise Stop(reason)
         except Stop as error:
             stop = error
+            _name_run(done, "rounds stopped")
         except Waiting as error:
-            waiting = f"{tag_of(standing(root).next_number)} is waiting: {error}. `rlhf label` shows them."
+            tag = tag_of(standing(root).next_number)
+            waiting = f"{tag} is waiting: {error}. `rlhf label` shows them."
+            _name_run(done, f"{tag} waiting for people")
+        publish_tables("round", lambda console: print_rounds(console, root))
+    result = {"rounds": [outcome.model_dump(mode="json") for outcome in done], "stopped": None}
     if waiting:
-        _say(f"{waiting} The next run of a round gives the verdict.")
-        return Completed(name="Waiting", message=waiting, data={"rounds": done, "stopped": None, "waiting": waiting})
+        say(f"{waiting} The next run of a round gives the verdict.")
+        return Completed(name="Waiting", message=waiting, data={**result, "waiting": waiting})
     if stop is None:
-        return {"rounds": done, "stopped": None}
+        return Completed(message=f"{tag_of(done[-1].number)} is {done[-1].verdict}", data=result)
     with Artifacts("round") as artifacts:
         artifacts.text("stopped", str(stop))
     _pause_schedules(run)
     if isinstance(stop, NeedsNewLine):
         raise InputError(str(stop))
-    _say(f"Rounds have stopped. {stop}")
-    return Completed(name="Stopped", message=str(stop), data={"rounds": done, "stopped": str(stop)})
+    say(f"Rounds have stopped. {stop}")
+    return Completed(name="Stopped", message=str(stop), data={**result, "stopped": str(stop)})

@@ -11,6 +11,7 @@ import httpx
 from prefect import get_client
 from prefect.client.orchestration import PrefectClient
 from prefect.exceptions import ObjectNotFound
+from prefect.logging.loggers import flow_run_logger
 from prefect.runner import Runner
 from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
 from prefect.states import Cancelled, Crashed
@@ -18,12 +19,12 @@ from prefect.states import Cancelled, Crashed
 from rlhf_core.errors import first_line
 from rlhf_core.rounds.history import last_run
 from rlhf_core.runtime.processes import descendants, end_processes
-from rlhf_core.storage.journal import workspace_lock
-from rlhf_core.workspace.repro import GRACE_SECONDS
+from rlhf_core.storage.journal import BusyError, workspace_lock
+from rlhf_core.workspace.keeper import GRACE_SECONDS, is_keeper_alive, wait_for_keeper
 
 from .deployments import Schedules, describe, make_deployments
-from .rounds import SKIPPED
 from .server import configured_server, without_credentials, workspace_server
+from .turns import SKIPPED, STILL_SAVING, WAITING
 
 POLL_SECONDS = 2.0
 UNREPORTED = "Its end did not reach the server. `rlhf status` shows what it did."
@@ -49,6 +50,8 @@ class Dispatcher:
         self.runner, self.client, self.deployments = runner, client, deployments
         #: The runs that may have been started, and whose end the server has yet to confirm.
         self.open: set[UUID] = set()
+        #: The runs whose log says that they wait their turn.
+        self.told: set[UUID] = set()
 
     async def _close_ended(self) -> None:
         """Print how each run ended, and give a final state to one that ended in an outage and would stay Running."""
@@ -73,6 +76,12 @@ class Dispatcher:
             if run.id not in self.open and newest.get(run.deployment_id) != run.id:
                 reason = "A later run of the schedule is due." if idle else SKIPPED
                 await self.client.set_flow_run_state(run.id, Cancelled(name="Skipped", message=reason), force=True)
+        if not idle:
+            queued = [run for run in due if not run.auto_scheduled]
+            for run in queued:
+                if run.id not in self.told:
+                    flow_run_logger(run).info(WAITING)
+            self.told = {run.id for run in queued}
         if idle and due:
             self.open.update(run.id for run in due)
             # The runner's own loop gives up after three failed polls, and ends the runs under way as it does.
@@ -115,10 +124,20 @@ async def _serve(root: Path, name: str, schedules: Schedules | None, own: OwnSer
             await asyncio.wait_for(runner.cancel_all(), 2 * GRACE_SECONDS)
 
 
+def _wait_for_last_save(root: Path) -> None:
+    """Stay until a stage that has outlived its flow has saved, so that nothing is left running when `serve` ends."""
+    with suppress(BusyError), workspace_lock(root, "run"):  # if it is busy, the stage is that of another command
+        if is_keeper_alive(root):
+            with suppress(OSError):  # the terminal may have hung up
+                print(STILL_SAVING, flush=True)
+            wait_for_keeper(root)
+
+
 def serve(root: Path, name: str, schedules: Schedules | None, host: str, port: int | None) -> None:
     with ExitStack() as stack:
         stack.enter_context(workspace_lock(root, "serve"))
         stack.callback(lambda: end_processes(descendants(), GRACE_SECONDS))
+        stack.callback(_wait_for_last_save, root)
         own = None
         if not configured_server():
             print("Starting a Prefect server.", flush=True)

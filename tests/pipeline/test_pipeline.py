@@ -190,7 +190,7 @@ def start_endless_sft(root, environment=None):
 
 def test_when_dvc_is_killed_the_flow_ends_the_stage_and_tells_prefect_why(root, server):
     process = start_endless_sft(root, server)
-    next(child for child in psutil.Process(process.pid).children() if "repro" in child.cmdline()).kill()
+    next(child for child in psutil.Process(process.pid).children(recursive=True) if "repro" in child.cmdline()).kill()
     assert "DVC was ended by SIGKILL" in finish(process, expect=1)
     assert not leftovers(root) and (root / "models/sft/model.safetensors").exists()
     artifact = httpx.get(f"{server['PREFECT_API_URL']}/artifacts/diagnosis-sft/latest").json()

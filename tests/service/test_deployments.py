@@ -1,6 +1,7 @@
 """Deployment runs, schedules and cancellation, under `rlhf serve` and under a worker, as a user starts them."""
 
 import itertools
+import json
 import re
 import signal
 import threading
@@ -10,12 +11,16 @@ import httpx
 import psutil
 import pytest
 from ruamel.yaml import YAML
-from workspace_kit import command, events, leftovers, metrics, start, write_rows
+from workspace_kit import command, events, finish, leftovers, metrics, start, write_rows
 
-from rlhf_core.config.files import update_settings
+from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.rounds.history import read_outcomes
+from rlhf_core.runtime.processes import is_running
+from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
 from rlhf_core.stages.table import STAGES
+from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.git import git, tags
+from rlhf_flows.turns import WAITING
 
 
 class Serving:
@@ -61,6 +66,22 @@ class Api:
         output = command(root, "prefect", "deployment", "run", deployment, *arguments, environment=self.environment)
         return re.search(r"UUID: (\S+)", output)[1]
 
+    def submit(self, deployment, **parameters):
+        """Start a run as the UI does."""
+        url = f"{self.url}/deployments/{self.get(f'deployments/name/{deployment}')['id']}/create_flow_run"
+        return httpx.post(url, json={"parameters": parameters}, timeout=60).raise_for_status().json()["id"]
+
+    def cancel(self, run):
+        state = {"state": {"type": "CANCELLING"}}
+        httpx.post(f"{self.url}/flow_runs/{run}/set_state", json=state, timeout=60).raise_for_status()
+
+    def name(self, run):
+        return self.get(f"flow_runs/{run}")["name"]
+
+    def log(self, run, level=0):
+        chosen = {"flow_run_id": {"any_": [run]}, "level": {"ge_": level}}
+        return "\n".join(line["message"] for line in self.all("logs", logs=chosen))
+
     def ended(self, run):
         state = self.get(f"flow_runs/{run}")["state"]
         return state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and state["name"]
@@ -68,6 +89,33 @@ class Api:
     def tasks(self, run):
         found = self.all("task_runs", flow_runs={"id": {"any_": [run]}})
         return {task["name"]: task["state_name"] for task in found if task["state_type"] == "COMPLETED"}
+
+
+class Page:
+    """`rlhf label`, and the requests that its page sends for one labeller."""
+
+    def __init__(self, root, labeller):
+        self.labeller = labeller
+        self.serving = Serving(root, "rlhf", "label", "--port", "0", "--pairs", "8")
+        self.url = httpx.URL(self.serving.until(lambda: re.search(r"page is at (\S+)", self.serving.output))[1])
+
+    def post(self, action, **fields):
+        url = self.url.copy_with(path=f"/api/{action}")
+        return httpx.post(url, json={"labeller": self.labeller, **fields}, timeout=60).raise_for_status().json()
+
+    def next_pair(self):
+        return self.post("next")["pair"]
+
+    def choose(self):
+        """Judge the next pair, and return the judgement's id."""
+        return self.post("choose", pair=self.next_pair()["id"], choice="left")["last"]
+
+    def undo(self, judgement):
+        self.post("undo", judgement=judgement)
+
+    def close(self):
+        self.serving.process.send_signal(signal.SIGINT)
+        self.serving.process.wait(60)
 
 
 def serve(root, *options, environment=None):
@@ -80,7 +128,50 @@ def steps_done(root, stage):
     return sum(event["kind"] == "step" for event in events(root, stage))
 
 
-def test_a_served_pipeline_completes_outlives_its_server_and_can_be_cancelled(root):
+def freeze_worker(root, stage):
+    """Suspend the stage's worker, so that a save lasts until the test resumes it."""
+    worker = psutil.Process(Journal(root, stage).progress()["workers"][0]["pid"])
+    worker.suspend()
+    return worker
+
+
+def saved_step(root, stage):
+    return int(re.search(r"The state after step (\d+) was saved", json.dumps(events(root, stage)))[1])
+
+
+def check_that_a_typo_gives_one_message(serving, api):
+    run = api.submit("dpo-round/default", settings={"dpo.betta": 0.2})
+    assert serving.until(lambda: api.ended(run)) == "Failed"
+    serving.until(lambda: f"Run {api.name(run)}: Failed" in serving.output and api.log(run, level=40))
+    message = api.get(f"flow_runs/{run}")["state"]["message"]
+    assert "betta" in message and api.log(run, level=30) == f"error: {message}"
+    assert "Traceback" not in api.log(run) + serving.output
+
+
+def check_that_runs_wait_for_a_terminal(root, serving, api):
+    """The workspace's `sft` is endless, and has been stopped once."""
+    resumed = f"Resuming after step {saved_step(root, 'sft')}."
+    terminal = start(root, "rlhf", "run", "sft", environment=api.environment)
+    serving.until(lambda: resumed in json.dumps(events(root, "sft")))
+    worker = freeze_worker(root, "sft")  # it would only take the processor
+    first = api.submit("dpo-round/default")
+    serving.until(lambda: api.name(first).startswith("waiting its turn") and WAITING in api.log(first))
+    second = api.submit("rlhf-pipeline/default", stages=["sft"], settings={"sft.epochs": 3})
+    assert "Another run is under way" in command(root, "rlhf", "round", expect=2, environment=api.environment)
+    serving.until(lambda: WAITING in api.log(second))
+    api.cancel(first)
+    assert serving.until(lambda: api.ended(first)) == "Cancelled"
+    serving.until(lambda: api.name(second).startswith("waiting its turn"))
+    assert terminal.poll() is None and load_settings(root).params.sft.epochs == 100000
+
+    worker.resume()
+    terminal.send_signal(signal.SIGINT)
+    finish(terminal, expect=130)
+    assert serving.until(lambda: api.ended(second)) == "Completed"
+    assert "waiting" not in api.name(second) and load_settings(root).params.sft.epochs == 3
+
+
+def test_a_served_pipeline_completes_outlives_its_server_saves_when_cancelled_and_waits_its_turn(root):
     serving, api = serve(root)
     assert "<html" in httpx.get(re.search(r"UI is at (\S+)", serving.output)[1], follow_redirects=True).text
     family = psutil.Process(serving.process.pid).children(recursive=True)
@@ -98,7 +189,13 @@ def test_a_served_pipeline_completes_outlives_its_server_and_can_be_cancelled(ro
     artifacts = api.all("artifacts")
     assert {"plan-dpo", "metrics-dpo", "samples-evaluate-dpo"} <= {artifact["key"] for artifact in artifacts}
     assert [artifact["data"] for artifact in artifacts if artifact["type"] == "progress"] == [100, 100]
+    assert "held-out prompts" in api.get("artifacts/results-pipeline/latest")["data"]
+    serving.until(lambda: "held-out prompts" in api.log(run).partition("Results:")[2])
+    said = [line for line in serving.output.splitlines() if line.partition(":")[0] in STAGES]
+    assert len(said) > len(STAGES) and set(said) <= set(api.log(run).splitlines())
+    check_that_a_typo_gives_one_message(serving, api)
 
+    earlier_model = (root / "models/sft/model.safetensors").read_bytes()
     run = api.start_run(root, "rlhf-pipeline/default", 'stages=["sft"]', 'settings={"sft.epochs": 100000}')
     serving.until(lambda: any("sft: training" in log["message"] for log in api.all("logs", sort="TIMESTAMP_DESC")))
     next(process for process in family if "uvicorn" in process.cmdline()).kill()
@@ -109,10 +206,19 @@ def test_a_served_pipeline_completes_outlives_its_server_and_can_be_cancelled(ro
 
     training = [p for p in psutil.Process(serving.process.pid).children(recursive=True) if "uvicorn" not in p.cmdline()]
     training = [process for process in training if process.name() != "sh"]
+    worker = freeze_worker(root, "sft")
+    cancelled_at = time.monotonic()
     command(root, "prefect", "flow-run", "cancel", run, environment=api.environment)
     assert serving.until(lambda: api.ended(run)) == "Cancelled"
-    assert len(training) > 5 and not psutil.wait_procs(training, timeout=60)[1]
-    assert (root / "models/sft/model.safetensors").exists()
+    # Prefect has killed the flow, and the stage is still at its save.
+    assert time.monotonic() - cancelled_at > 30 and Journal(root, "sft").progress()["state"] == "running"
+    worker.resume()
+    assert len(training) > 5
+    serving.until(lambda: not any(map(is_running, training)))
+    assert saved_step(root, "sft") >= done
+    assert (root / "models/sft/model.safetensors").read_bytes() == earlier_model
+
+    check_that_runs_wait_for_a_terminal(root, serving, api)
     serving.stop()
 
 
@@ -138,6 +244,10 @@ def test_a_schedule_survives_a_restart_makes_rounds_that_never_overlap_and_stops
     assert api.all("flow_runs", flow_runs={"state": {"name": {"any_": ["Skipped"]}}})
     ran = api.all("flow_runs", flow_runs={"start_time": {"is_null_": False}}, sort="START_TIME_ASC")
     ran = [run for run in ran if run["state_name"] != "Skipped"]
+    for outcome in read_outcomes(root):
+        named = f"round-{outcome.number:04} {'promoted' if outcome.promoted else 'rejected'} · "
+        assert any(run["name"].startswith(named) for run in ran)
+    assert "round-0002" in api.get("artifacts/results-round/latest")["data"]
     assert len(ran) >= 3 and all(a["end_time"] <= b["start_time"] for a, b in itertools.pairwise(ran))
     serving.stop()
 
@@ -164,15 +274,23 @@ def test_judgements_between_scheduled_rounds_change_the_reward_model_until_they_
 
     update_settings(root, {"rounds.refresh_reward": True})
     write_rows(root / "new.jsonl", [{"prompt": f"{i}:", "chosen": " ab", "rejected": " aaaaa"} for i in range(30)])
+    page = Page(root, "model-one")
     serving, _ = serve(root, "--interval", "3")
     serving.until(lambda: (root / "rounds/round-0001").exists())
+    *kept, undone = [page.choose() for _ in range(4)]
     command(root, "rlhf", "feedback", "add", "new.jsonl", "--labeller", "model-one")
+    serving.until(lambda: undone in read_pin(root, JUDGED_PAIRS))  # a round has begun with it
+    page.undo(undone)
     serving.until(
         lambda: (
             any(outcome.judgements for outcome in read_outcomes(root)) and len(tags(root)) == len(read_outcomes(root))
         )
     )
     changed = max(tags(root))
+    used = git(root, "show", f"{changed}:{JUDGED_PAIRS}")
+    assert all(judgement in used for judgement in kept) and undone not in used
+    assert page.next_pair()
+    page.close()
     assert changed in command(root, "rlhf", "feedback", "retract", "--labeller", "model-one")
     serving.until(lambda: max(tags(root)) > changed)
     serving.stop()
