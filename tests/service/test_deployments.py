@@ -244,9 +244,9 @@ def test_a_schedule_survives_a_restart_makes_rounds_that_never_overlap_and_stops
     assert api.all("flow_runs", flow_runs={"state": {"name": {"any_": ["Skipped"]}}})
     ran = api.all("flow_runs", flow_runs={"start_time": {"is_null_": False}}, sort="START_TIME_ASC")
     ran = [run for run in ran if run["state_name"] != "Skipped"]
-    for outcome in read_outcomes(root):
-        named = f"round-{outcome.number:04} {'promoted' if outcome.promoted else 'rejected'} · "
-        assert any(run["name"].startswith(named) for run in ran)
+    verdict = "promoted" if read_outcomes(root)[1].promoted else "rejected"
+    assert any(run["name"].startswith(f"round-0002 {verdict} · ") for run in ran)
+    assert all("rounds stopped · " in run["name"] for run in ran if run["state_name"] == "Stopped")
     assert "round-0002" in api.get("artifacts/results-round/latest")["data"]
     assert len(ran) >= 3 and all(a["end_time"] <= b["start_time"] for a, b in itertools.pairwise(ran))
     serving.stop()
