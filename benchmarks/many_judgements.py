@@ -14,6 +14,7 @@ import httpx
 import rlhf_flows
 from rlhf_core.feedback.index import FILE
 from rlhf_core.feedback.questions import Batch, Question, next_batch_file, write_batch
+from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.storage.lineage import record_id
 
 JUDGEMENTS, PAIRS, LABELLERS = 100_000, 200, 20
@@ -79,7 +80,8 @@ def main(folder: Path) -> None:
     print(f"add: {feedback('add', str(file)):.1f} s")
     print(f"status: {feedback('status'):.2f} s")
     write_pairs(root)
-    waits = [1000 * seconds for seconds in time_the_page(root)]
+    with workspace_lock(root, "run"):  # so that the page samples no further batch
+        waits = [1000 * seconds for seconds in time_the_page(root)]
     print(f"next pair, {len(waits)} times: median {statistics.median(waits):.0f} ms, most {max(waits):.0f} ms")
     (root / FILE).unlink()
     print(f"status, once the index is deleted: {feedback('status'):.1f} s")

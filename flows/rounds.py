@@ -168,6 +168,8 @@ def _round(root: Path, new_line: bool, done: list[Outcome]) -> Outcome:
     _step("tag", steps.tag_round, root, outcome)
     verdict = f"{tag_of(outcome.number)} is {outcome.verdict}"
     say(verdict)
+    if count := sum(outcome.judgements.values()):
+        say(f"It has learnt from {count:,} judgements, counting those behind the models that it builds on.")
     _name_run([*done, outcome])
     for warning in outcome.warnings:
         warn(warning)
@@ -245,7 +247,7 @@ def dpo_round(
                 _round(root, new_line=False, done=[])
             for index in range(rounds):
                 done.append(_round(root, new_line and index == 0, done))
-            _renew_pairs(root)
+                _renew_pairs(root)
             if reason := steps.too_many_rejections(root, load_settings(root).params):
                 raise Stop(reason)
         except Stop as error:

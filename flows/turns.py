@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rlhf_core.storage.journal import BusyError, workspace_lock
+from rlhf_core.workspace.asking import served_page
 from rlhf_core.workspace.judgements import run_lock
 from rlhf_core.workspace.keeper import is_keeper_alive, wait_for_keeper
 
@@ -17,6 +18,7 @@ from .messages import current_run, say, show_in_name
 SKIPPED = "The workspace was busy when this run came due."
 WAITING = "Another run is under way in the workspace. This one waits its turn, and can be cancelled meanwhile."
 STILL_SAVING = "The stage of a run that was stopped is still saving. Waiting for it."
+PAGE_IS_SAMPLING = "The labelling page is sampling new pairs. Waiting for it."
 POLL_SECONDS = 1.0
 #: How long a stage of plain `dvc repro` gets to end, before the workspace counts as busy.
 STAGE_SECONDS = 10.0
@@ -52,6 +54,8 @@ def _try_to_hold(root: Path, stack: ExitStack, stage_seconds: float = 0.0) -> bo
 def own_turn(root: Path) -> Iterator[None]:
     """Hold the workspace for the current run. If it is busy: wait, or raise `Skipped` or `BusyError`."""
     run = current_run()
+    if (page := served_page(root)) and page.awaited == "sampling":
+        say(PAGE_IS_SAMPLING)
     with ExitStack() as stack:
         if run.deployment_id is None:
             stack.enter_context(_hold(root, STAGE_SECONDS))

@@ -34,6 +34,11 @@ def _column(values: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
     return next((key for key in there if not is_blank(values[key])), next(iter(there), None))
 
 
+def _comment(values: Mapping[str, Any]) -> str | None:
+    column = _column(values, ("comment",))
+    return None if column is None or is_blank(values[column]) else str(values[column])
+
+
 class Reader:
     """Reads one file. `labeller` is for rows that name nobody, and `asked` holds this workspace's own pairs."""
 
@@ -162,9 +167,10 @@ class Reader:
         subject = subject_of(example.prompt, example.answers)
         verdict = {"first": keys[0], "second": keys[-1]}.get(choice, choice)
         id_ = digest(labeller, subject, verdict)
+        comment = _comment(row.values)
         if question := self.asked.get(subject):
             order = (0, 1) if key_of(question.turns()[0]) == keys[0] else (1, 0)
-            return question.judgement(id_, labeller, order, choice).model_copy(update={"as_shown": as_shown})
+            return question.judgement(id_, labeller, order, choice, comment).model_copy(update={"as_shown": as_shown})
         if reason := flaw(example):
             raise LeftOut(reason)
         return Judgement(
@@ -176,6 +182,7 @@ class Reader:
             answers=example.answers,
             choice=choice,
             as_shown=as_shown,
+            comment=comment,
         )
 
     @contextmanager

@@ -45,6 +45,7 @@ def _of_episode(played: Transcript) -> Answer:
         "text": "\n\n".join(turns),
         "finished": played.ending not in ("max_turns", "max_new_tokens"),
         **{name: getattr(played, name) for name in ("turns", "bad_calls", "ending", "problem", "messages")},
+        **({"tools": played.tools} if played.tools else {}),
     }
 
 

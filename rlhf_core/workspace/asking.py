@@ -80,10 +80,14 @@ def job_inputs(root: Path) -> dict[str, Any]:
 def run_job(root: Path) -> None:
     """Run the job in a process of its own, which shows its progress."""
     with subprocess.Popen(["rlhf", "stage", ASK.name], cwd=root) as process, ending_with_us([process.pid]):
-        if status := process.wait():
-            journal = Journal(root, ASK.name)
-            reasons = [event["message"] for event in journal.read() if event["kind"] == "end"]
-            raise error_for(status)(" ".join(["No pairs were sampled.", *reasons[-1:], f"The log is {journal.log}."]))
+        try:
+            status = process.wait()
+        finally:
+            process.terminate()  # it is still running if this process was asked to stop
+    if status:
+        journal = Journal(root, ASK.name)
+        reasons = [event["message"] for event in journal.read() if event["kind"] == "end"]
+        raise error_for(status)(" ".join(["No pairs were sampled.", *reasons[-1:], f"The log is {journal.log}."]))
 
 
 def sample_batch(root: Path, params: Params, model: str, pairs: int | None = None) -> None:

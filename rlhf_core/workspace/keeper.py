@@ -102,7 +102,10 @@ def _let_it_save(
     stage: psutil.Process, dvc: subprocess.Popen[bytes], requests: queue.SimpleQueue[int], seconds: float
 ) -> None:
     """Pass signals on to the stage alone, and wait while it saves. DVC then ends by itself."""
-    deadline = time.monotonic() + seconds
+    first = requests.get()
+    with suppress(psutil.NoSuchProcess):
+        stage.send_signal(first)
+    deadline = math.inf if first == signal.SIGINT else time.monotonic() + seconds  # no kill follows Ctrl-C
     while (is_running(stage) or dvc.poll() is None) and time.monotonic() < deadline:
         with suppress(queue.Empty, psutil.NoSuchProcess):
             stage.send_signal(requests.get(timeout=POLL_SECONDS))

@@ -25,7 +25,7 @@ from ..config.migrations import migrate_round
 from ..config.params import FORMAT, Params
 from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml, write_yaml
-from ..feedback.index import open_index
+from ..feedback.index import index_in_memory
 from ..models import hub
 from ..models.hub_commits import UNKNOWN, look_up, read_commits, write_commits
 from ..runtime.environment import scratch_folder
@@ -160,7 +160,7 @@ def _plan_judgements(plan: Plan, workspace: Upgraded) -> None:
     for stage, pin in (("reward", JUDGED_PAIRS), ("dpo", RATINGS)):
         if not ((ids := read_pin(root, pin)) and (root / RAW).exists()):
             continue
-        with open_index(root) as index:
+        with index_in_memory(root) as index:
             kept = without_held_out(root, index, ids, workspace.settings.params.data.held_out)
         if kept != ids:
             plan.writes.append(partial(write_pin, root, pin, kept))

@@ -49,7 +49,8 @@ class Page(HTMLParser):
 
 def test_users_text_stays_text_in_the_report_and_in_artifacts(line, rlhf, prefect_url):
     write_rows(line / "data/raw/prompts/rows.jsonl", [{"prompt": f"{HOSTILE} {i}"} for i in range(200)])
-    rlhf_flows.run(line, ["evaluate_ppo"], settings={"ppo.steps": 2})
+    room = {"data.max_prompt_length": 72, "data.max_length": 96}
+    rlhf_flows.run(line, ["evaluate_ppo"], settings=room | {"ppo.steps": 2})
     (line / ".rlhf/stages/ppo").mkdir(parents=True, exist_ok=True)
     peaks = {
         f"{kind}_{place}_bytes": 2**30 * (place == "host")
