@@ -167,3 +167,4 @@ feedback:
   samples_per_prompt: 4             # Answers from which a prompt's pair is chosen
   random_share: 0.25                # Share of pairs that are chosen without the reward
   overlap: 0.1                      # Share of pairs that a second person judges too
+  guidelines: null                  # A Markdown file that the page shows to labellers
