@@ -72,7 +72,7 @@ def _results(evaluations: Evaluations, found: conclusion.Conclusion) -> list[Res
     recent = list(evaluations.of_rounds.values())[-MERGED_ROUNDS:]
     earlier = [each for each in leading if each.outcomes and each not in recent]
     unjudged = [each for each in evaluations.of_stages.values() if not each.outcomes]
-    results = []
+    results: list[Result] = []
     for comparison in merged([*earlier, *recent, *unjudged]):
         is_evidence = any(comparison.conditions == each.conditions for each in leading)
         answers = side_by_side(evaluations.root, comparison, SHOWN_ANSWERS)
