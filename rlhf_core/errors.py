@@ -17,6 +17,10 @@ class InputError(RlhfError):
     exit_code = 2
 
 
+class NewerFormatError(InputError):
+    """Something was stored by a later release."""
+
+
 class DoesNotFitError(RlhfError):
     """The plan says that the job would run out of memory or disk."""
 
@@ -26,7 +30,7 @@ class DoesNotFitError(RlhfError):
 def require_format(what: object, found: object, newest: int) -> None:
     """Refuse something stored in a format that is newer than this release knows."""
     if isinstance(found, int) and found > newest:
-        raise InputError(f"{what} has format {found}, and this release reads up to {newest}. Upgrade rlhf-flows.")
+        raise NewerFormatError(f"{what} has format {found}, and this release reads up to {newest}. Upgrade rlhf-flows.")
 
 
 def first_line(error: BaseException) -> str:

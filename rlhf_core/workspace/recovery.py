@@ -14,7 +14,7 @@ from typing import Any
 
 from ..config.yaml_files import write_whole
 from ..datasets.splits import is_data
-from ..errors import InputError
+from ..errors import InputError, NewerFormatError
 from ..feedback import log
 from .git import git
 from .graph import open_repository
@@ -66,9 +66,13 @@ def _merge_listing(root: Path, listing: str, read: ReadObject, seen: set[str]) -
     for md5, path in files.items():
         if md5 in seen or (content := read(md5)) is None:
             continue
-        with suppress(InputError):  # some other file once lay in that folder
+        try:
             if is_data(path):
                 log.merge_file(root, PurePosixPath(path).name, content)
+        except NewerFormatError:  # it stays unseen, for the release that can read it
+            continue
+        except InputError:  # some other file once lay in that folder
+            pass
         seen.add(md5)
     if seen.issuperset(files):
         seen.add(listing)

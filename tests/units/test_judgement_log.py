@@ -14,7 +14,7 @@ from feedback_kit import counts, question, stored
 import rlhf_flows
 from rlhf_core.config.data import Source
 from rlhf_core.config.files import load_settings
-from rlhf_core.feedback import adding, log
+from rlhf_core.feedback import adding, lines, log
 from rlhf_core.feedback.events import Undo
 from rlhf_core.feedback.index import open_index
 from rlhf_core.rounds.history import Outcome, standing, tag_of, write_outcome
@@ -244,6 +244,19 @@ def test_judgements_that_only_the_cache_or_the_remote_has_are_found_before_a_cle
     assert not stored(root)
     clean(root, on_remote=False)
     assert standing_ones(root) == {"pushed", "cached"}
+
+
+def test_judgements_that_were_too_new_to_read_are_found_after_an_upgrade(root, monkeypatch):
+    judge(root, "a")
+    versioning.add_raw_data(root)
+    forget_the_log(root)
+    shutil.rmtree(root / log.FOLDER)
+    with monkeypatch.context() as patch:
+        patch.setattr(lines, "FORMAT", 0)
+        recover_judgements(root)
+    assert not stored(root)
+    recover_judgements(root)
+    assert standing_ones(root) == {"a"}
 
 
 def test_a_shared_cache_does_not_bring_in_another_projects_judgements(root, blank, tmp_path):
