@@ -128,7 +128,9 @@ def _merge(folder: Path, name: str, content: bytes) -> None:
     elif content.startswith(kept):
         _append(path, [content[len(kept) :]])
     else:  # Neither continues the other, so both are kept. An event that is in both counts once.
-        _create(path.with_stem(f"{path.stem}-{hashlib.sha256(content).hexdigest()[:12]}"), [content])
+        variant = path.with_stem(f"{path.stem}-{hashlib.sha256(content).hexdigest()[:12]}")
+        if not variant.exists():
+            _create(variant, [content])
 
 
 def merge_file(root: Path, name: str, content: bytes) -> None:

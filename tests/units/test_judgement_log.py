@@ -279,6 +279,10 @@ def test_copied_files_join_the_log_even_under_a_name_that_is_taken(root):
     judge(root, "a", "b")
     (file,) = log.files_in(root / log.FOLDER)
     file.write_text(judgement("a").model_dump_json() + "\n" + judgement("c").model_dump_json() + "\n")
+    log.merge_copy(root)
+    inodes = [path.stat().st_ino for path in log.files_in(log.log_folder(root))]
+    log.merge_copy(root)  # a file that is written anew would make the index start over
+    assert [path.stat().st_ino for path in log.files_in(log.log_folder(root))] == inodes
     judge(root, "d")
     forget_the_log(root)
     assert standing_ones(root) == {"a", "b", "c", "d"} and counts(root)["pairs"] == 4
