@@ -87,13 +87,14 @@ def _coloured(text: str, language: str) -> list[tuple[str, str]]:
 
 def _code_block(pieces: Iterable[tuple[str, str]]) -> str:
     """Give each line an element, so that a line that wraps can be told from a new one."""
-    lines = [""]
+    lines: list[list[str]] = [[]]
     for style, piece in pieces:
         for part in _LINE.findall(piece):
-            lines[-1] += f'<span class="{style}">{_escaped(part)}</span>'
+            lines[-1].append(f'<span class="{style}">{_escaped(part)}</span>')
             if part.endswith("\n"):
-                lines.append("")
-    return f'<div class="code" dir="ltr">{"".join(f"<div>{line}</div>" for line in lines if line)}</div>'
+                lines.append([])
+    html = "".join(f"<div>{''.join(spans)}</div>" for spans in lines if spans)
+    return f'<div class="code" dir="ltr">{html}</div>'
 
 
 def code(text: str, language: str) -> str:
