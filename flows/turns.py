@@ -10,8 +10,8 @@ from pathlib import Path
 
 from rlhf_core.storage.journal import BusyError, workspace_lock
 from rlhf_core.workspace.asking import served_page
-from rlhf_core.workspace.judgements import run_lock
 from rlhf_core.workspace.keeper import is_keeper_alive, wait_for_keeper
+from rlhf_core.workspace.locks import run_lock
 
 from .messages import current_run, say, show_in_name
 

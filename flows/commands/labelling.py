@@ -14,7 +14,8 @@ from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.pool import read_pool
 from rlhf_core.storage.journal import BusyError, workspace_lock
 from rlhf_core.workspace import asking
-from rlhf_core.workspace.judgements import between_runs, take_in_if_idle
+from rlhf_core.workspace.judgements import take_in_if_idle
+from rlhf_core.workspace.locks import between_runs
 from rlhf_core.workspace.scaffold import find_workspace
 from rlhf_core.workspace.supply import Supply
 

@@ -40,6 +40,18 @@ def workspace_lock(root: Path, name: str, wait: float = 0.0) -> Iterator[None]:
         yield
 
 
+def is_locked(root: Path, name: str) -> bool:
+    """Whether the lock `name` is held. Two processes that ask at once do not take each other for its holder."""
+    try:
+        with (root / FOLDER / f"{name}.lock").open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False
+
+
 class Journal:
     def __init__(self, root: Path, stage: str) -> None:
         self.root, self.stage, self.folder = root, stage, root / FOLDER / "stages" / stage

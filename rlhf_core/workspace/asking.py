@@ -17,7 +17,7 @@ from ..rounds.history import read_outcomes
 from ..runtime.processes import ending_with_us
 from ..stages.sources import REWARD_MODEL, SFT_MODEL
 from ..stages.table import ASK
-from ..storage.journal import BusyError, Journal, workspace_lock
+from ..storage.journal import Journal, is_locked
 from ..storage.lineage import read_record, record_id
 from .rounds import CHAMPION
 
@@ -101,14 +101,6 @@ def sample_batch(root: Path, params: Params, model: str, pairs: int | None = Non
     run_job(root)
 
 
-def is_page_served(root: Path) -> bool:
-    try:
-        with workspace_lock(root, PAGE_LOCK):
-            return False
-    except BusyError:
-        return True
-
-
 def write_page_state(root: Path, state: PageState) -> None:
     (root / STATE).mkdir(parents=True, exist_ok=True)
     write_whole(root / PAGE_FILE, state.model_dump_json())
@@ -116,7 +108,7 @@ def write_page_state(root: Path, state: PageState) -> None:
 
 def served_page(root: Path) -> PageState | None:
     """Return the state of the page, or None if none is being served."""
-    if not is_page_served(root):
+    if not is_locked(root, PAGE_LOCK):
         return None
     if not (root / PAGE_FILE).exists():
         return PageState()

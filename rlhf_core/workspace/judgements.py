@@ -1,8 +1,6 @@
 """Which judgements the stages learn from, and which models have learnt from whose."""
 
-import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from ..config.files import load_settings, workspace_format
@@ -19,6 +17,7 @@ from ..stages.pins import JUDGED_PAIRS, RATINGS, read_pin, write_pin
 from ..storage.journal import BusyError, workspace_lock
 from ..storage.lineage import labellers_behind
 from .git import tags
+from .locks import between_runs
 from .recovery import recover_judgements
 from .versioning import RAW
 
@@ -120,22 +119,6 @@ def pairs_for_next_run(root: Path, params: Params) -> int:
     """Count the new judged pairs that the next run will retrain the reward model on. Writes nothing."""
     with index_in_memory(root) as index:
         return 0 if _why_not_refreshed(root, params, index) else _count_waiting(root, params, index)
-
-
-@contextmanager
-def run_lock(root: Path) -> Iterator[None]:
-    """Take the workspace's `run` lock. If a command for feedback has it, that is waited for."""
-    with ExitStack() as stack:
-        with workspace_lock(root, "feedback run", wait=math.inf):
-            stack.enter_context(workspace_lock(root, "run"))
-        yield
-
-
-@contextmanager
-def between_runs(root: Path) -> Iterator[None]:
-    """Hold the workspace, or raise `BusyError`. A round that comes due meanwhile waits, and is not skipped."""
-    with workspace_lock(root, "feedback run", wait=1), workspace_lock(root, "run"):
-        yield
 
 
 def take_in_if_idle(root: Path) -> bool:

@@ -21,7 +21,7 @@ import psutil
 
 from ..runtime import stops
 from ..runtime.processes import descendants, end_processes, ending_with_us, is_running
-from ..storage.journal import BusyError, Journal, workspace_lock
+from ..storage.journal import Journal, is_locked, workspace_lock
 
 #: Time for a stage to stop its workers.
 GRACE_SECONDS = 20
@@ -51,11 +51,7 @@ def start_keeper(journal: Journal, grace: float, environment: dict[str, str]) ->
 
 def is_keeper_alive(root: Path) -> bool:
     """Whether a keeper is at work. To the holder of the `run` lock, that means that a stopped stage still saves."""
-    try:
-        with workspace_lock(root, LOCK):
-            return False
-    except BusyError:
-        return True
+    return is_locked(root, LOCK)
 
 
 def wait_for_keeper(root: Path) -> None:

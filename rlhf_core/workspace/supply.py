@@ -13,11 +13,11 @@ from ..errors import RlhfError, first_line
 from ..feedback.index import open_index
 from ..feedback.pool import read_pool
 from ..feedback.questions import batch_files, gate_questions
-from ..storage.journal import BusyError, workspace_lock
+from ..storage.journal import BusyError, is_locked
 from ..storage.lineage import record_id
 from . import asking
 from .asking import Awaited, PageState
-from .judgements import between_runs
+from .locks import between_runs
 
 POLL_SECONDS = 2.0
 #: A plain `dvc repro` holds no lock between two stages. It is taken to have ended after this long without a stage.
@@ -53,10 +53,7 @@ class Supply:
             print(_sentence(state), flush=True)
 
     def _watch_stages(self) -> None:
-        try:
-            with workspace_lock(self.root, "stage"):
-                pass
-        except BusyError:
+        if is_locked(self.root, "stage"):
             self._stage_seen_at = time.monotonic()
 
     def _sample_if_due(self) -> None:

@@ -21,7 +21,7 @@ from rlhf_core.feedback.pool import read_pool
 from rlhf_core.feedback.questions import batch_files, gate_questions, read_request, split_shared
 from rlhf_core.rounds.people import Waiting, people_check
 from rlhf_core.storage.journal import workspace_lock
-from rlhf_core.workspace import asking, supply
+from rlhf_core.workspace import asking, keeper, supply
 from rlhf_flows.cli import build_app
 from rlhf_flows.labelling.markup import plain, styled
 
@@ -166,6 +166,19 @@ def test_a_batch_is_sampled_ahead_and_a_failure_is_not_repeated_until_something_
         with pytest.raises(RunError):  # a round samples for the page, with the page's options
             asking.renew_batch(root, load_settings(root).params)
         assert sizes == [8, 8, 8]
+
+
+def test_nothing_is_sampled_until_a_stopped_stage_has_its_outputs_back(root, monkeypatch):
+    jobs = []
+    monkeypatch.setattr(asking, "run_job", jobs.append)
+    ask(root, [])
+    pairs = supply.Supply(root)
+    with workspace_lock(root, asking.PAGE_LOCK):
+        with workspace_lock(root, keeper.LOCK):
+            pairs.tend()
+        assert (jobs, pairs.state.awaited) == ([], "run")
+        pairs.tend()
+        assert jobs == [root]
 
 
 def test_missing_guidelines_are_named_before_the_page_starts(root):
