@@ -20,6 +20,7 @@ from ..stages.table import ASK
 from ..storage.journal import Journal, is_locked
 from ..storage.lineage import read_record, record_id
 from .rounds import CHAMPION
+from .upgrade import needs_upgrade
 
 MODELS = ("champion", "ppo", "dpo", "sft")
 #: Held while the page is served.
@@ -92,6 +93,8 @@ def run_job(root: Path) -> None:
 
 def sample_batch(root: Path, params: Params, model: str, pairs: int | None = None) -> None:
     """Sample a new batch of pairs. The caller holds the workspace's `run` lock."""
+    if needs_upgrade(root):  # the job would try that itself, and find the lock taken
+        raise InputError("The workspace is of an earlier release. Run `rlhf upgrade`, and pairs can be sampled.")
     reward = read_record(root / REWARD_MODEL)
     is_scored = bool(reward) and (reward.get("source") != NO_REWARD or bool(params.scoring.extra))
     pairs = pairs or params.feedback.pairs

@@ -39,7 +39,8 @@ class Supply:
         self.root = root
         self.state = PageState(model=model, pairs=pairs)
         self._stage_seen_at = -math.inf
-        #: The settings and the model of the last sampling that failed, and when it did.
+        #: Of the last sampling that failed: why, with which settings and model, and when.
+        self._failure: str | None = None
         self._failed_with: object = None
         self._failed_at = -math.inf
 
@@ -67,12 +68,14 @@ class Supply:
         settings = load_settings(self.root)
         inputs = (settings, record_id(self.root / model))
         if inputs == self._failed_with and time.monotonic() < self._failed_at + RETRY_SECONDS:
+            self._await("repair", self._failure)
             return
         with between_runs(self.root):
             self._await("sampling")
             try:
                 asking.renew_batch(self.root, settings.params)
-            except RlhfError:
+            except RlhfError as error:
+                self._failure = str(error)
                 self._failed_with = inputs
                 self._failed_at = time.monotonic()
                 raise

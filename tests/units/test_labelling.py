@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.config.params import Gate
+from rlhf_core.config.yaml_files import read_yaml, write_yaml
 from rlhf_core.datasets.prepared import Record
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.feedback.desk import Desk
@@ -163,6 +164,9 @@ def test_a_batch_is_sampled_ahead_and_a_failure_is_not_repeated_until_something_
             pairs.tend()
         pairs.tend()
         assert pairs.state.awaited == "run"
+        monkeypatch.setattr(supply, "QUIET_SECONDS", 0)
+        pairs.tend()
+        assert (pairs.state.awaited, pairs.state.problem) == ("repair", "Out of memory.")
         with pytest.raises(RunError):  # a round samples for the page, with the page's options
             asking.renew_batch(root, load_settings(root).params)
         assert sizes == [8, 8, 8]
@@ -179,6 +183,15 @@ def test_nothing_is_sampled_until_a_stopped_stage_has_its_outputs_back(root, mon
         assert (jobs, pairs.state.awaited) == ([], "run")
         pairs.tend()
         assert jobs == [root]
+
+
+def test_an_earlier_release_is_named_as_the_reason_why_nothing_is_sampled(root):
+    ask(root, [])
+    params = read_yaml(root / "params.yaml")
+    params["format"] = 2
+    write_yaml(root / "params.yaml", params)
+    with pytest.raises(InputError, match="rlhf upgrade"):
+        rlhf("label", "--export", "pairs.json")
 
 
 def test_missing_guidelines_are_named_before_the_page_starts(root):
