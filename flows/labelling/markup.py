@@ -6,7 +6,6 @@ Markdown only decides the style. Its marks stay visible, so a wrong guess about 
 import itertools
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable
 from html import escape
 
@@ -16,13 +15,14 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import STANDARD_TYPES
 from pygments.util import ClassNotFound
 
+from ..text_direction import direction_of
+
 #: Longer texts get no style, since some take the parsers very long.
 LONGEST_MARKDOWN = 100_000
 #: Ordinary writing needs these: the tab, the line end, the two joiners, and the three marks of direction.
 _ORDINARY = "\t\n\u200c\u200d\u200e\u200f\u061c"
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _INLINE = re.compile(r"(?P<code>`[^`\n]+`)|(?P<bold>(?<![\w*])\*\*[^\s*][^*\n]*\*\*(?![\w*]))")
-_CODE_SPAN = re.compile(r"`[^`\n]+`")
 #: A table's cell with the bar before it. The last also has the bar after it.
 _CELL = re.compile(r"\s*\|?(?:\\.|[^|])+(?:\|\s*\Z)?|\|\s*\Z|\|")
 #: The most columns that fit side by side on a phone, and in half of a laptop's window.
@@ -51,16 +51,6 @@ def _escaped(text: str) -> str:
     return "".join(pieces)
 
 
-def _direction(text: str) -> str:
-    """Return the direction of most words. A browser would go by the first, which may be a foreign name."""
-    words: Counter[str] = Counter()
-    for word in _CODE_SPAN.sub(" ", text).split():
-        kinds = (kind for kind in map(unicodedata.bidirectional, word) if kind in ("L", "R", "AL"))
-        words[next(kinds, "")] += 1
-    from_right = words["R"] + words["AL"]
-    return "rtl" if from_right and from_right >= words["L"] else "ltr"
-
-
 def _inline(text: str) -> str:
     pieces = []
     done = 0
@@ -72,7 +62,7 @@ def _inline(text: str) -> str:
 
 
 def _prose(text: str, style: str = "prose") -> str:
-    return "".join(f'<div class="{style}" dir="{_direction(x)}">{_inline(x)}</div>' for x in _LINE.findall(text))
+    return "".join(f'<div class="{style}" dir="{direction_of(x)}">{_inline(x)}</div>' for x in _LINE.findall(text))
 
 
 def _coloured(text: str, language: str) -> list[tuple[str, str]]:
@@ -116,16 +106,16 @@ def _table(lines: list[str]) -> str:
     styles = itertools.chain(["head", "rule"], itertools.repeat("body"))
     html = ""
     for style, cells in zip(styles, rows, strict=False):
-        spans = "".join(f'<span dir="{_direction(cell)}">{_inline(cell)}</span>' for cell in cells)
+        spans = "".join(f'<span dir="{direction_of(cell)}">{_inline(cell)}</span>' for cell in cells)
         html += f'<div class="{style}">{spans}</div>'
     columns = max(map(len, rows))
     width = next((name for name, most in _TABLE_WIDTHS.items() if columns <= most), "wide")
-    return f'<div class="table {width}" dir="{_direction(lines[0])}">{html}</div>'
+    return f'<div class="table {width}" dir="{direction_of(lines[0])}">{html}</div>'
 
 
 def plain(text: str) -> str:
     """Return a text as HTML with no style."""
-    return "".join(f'<div dir="{_direction(line)}">{_escaped(line)}</div>' for line in _LINE.findall(text))
+    return "".join(f'<div dir="{direction_of(line)}">{_escaped(line)}</div>' for line in _LINE.findall(text))
 
 
 def styled(text: str) -> str:

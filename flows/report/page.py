@@ -21,7 +21,8 @@ from rlhf_core.storage.samples import TRAINING, VALIDATION
 from .. import conclusion, samples
 from ..comparisons import COLUMNS, Comparison, Entry, Evaluations, figures_of, gain_figures, merged, pass_figures
 from ..results import SideBySide, read_metrics, side_by_side
-from . import charts, text
+from ..text_direction import paragraphs
+from . import charts
 from .next_steps import next_steps
 from .people import read_people
 from .timeline import timeline
@@ -152,6 +153,6 @@ def render(root: Path) -> str:
     )
     environment.globals.update(columns=COLUMNS, figures_of=figures_of, name_of=name_of, tag_of=tag_of)
     environment.globals.update(gain_figures=gain_figures, pass_figures=pass_figures, scores_of=samples.figures_of)
-    environment.filters.update(paragraphs=text.paragraphs)
+    environment.filters.update(paragraphs=paragraphs)
     written = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     return environment.get_template("page.html.jinja").render(_gather(root), version=__version__, written=written)
