@@ -43,6 +43,11 @@ def tool(name, description, **types):
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
+def choose(desk, labeller, asked, choice):
+    """Make a choice on a pair as the page shows it to this person."""
+    desk.choose(labeller, asked.subject, choice, asked.screen(sides_for(labeller, asked)))
+
+
 def label(root, labeller, score, count=None):
     """Judge pairs as the page does, preferring the answer with the higher `score`. Returns how many."""
     desk = Desk(root)
@@ -50,7 +55,7 @@ def label(root, labeller, score, count=None):
         if done == count or (asked := desk.next_turn(labeller).question) is None:
             return done
         left, right = (score(asked.answers[side]) for side in sides_for(labeller, asked))
-        desk.choose(labeller, asked.subject, "tie" if left == right else "first" if left > right else "second")
+        choose(desk, labeller, asked, "tie" if left == right else "first" if left > right else "second")
 
 
 def stored(root):

@@ -11,7 +11,7 @@ from ..config.data import Source
 from ..datasets.reading import words
 from ..datasets.rows import Notices
 from ..errors import InputError
-from .events import Judgement, Retraction, Undo, key_of, now, subject_of
+from .events import Judgement, Retraction, Undo, now, subject_of
 from .index import Index, open_index
 from .log import one_at_a_time, write_all
 from .names import ANONYMOUS
@@ -28,9 +28,8 @@ _REMARKS = {
 
 def _earlier(index: Index, judgement: Judgement) -> dict[str, bool]:
     """The labeller's standing judgements of the same answers, by id, each with whether it says the same."""
-    said = judgement.choice if judgement.winner is None else key_of(judgement.answers[judgement.winner])
     query = "SELECT id, coalesce(verdict, choice) = ? FROM live WHERE subject = ? AND +labeller = ?"
-    rows = index.rows(query, said, subject_of(judgement.prompt, judgement.answers), judgement.labeller)
+    rows = index.rows(query, judgement.verdict, subject_of(judgement.prompt, judgement.answers), judgement.labeller)
     return {id_: bool(is_same) for id_, is_same in rows}
 
 

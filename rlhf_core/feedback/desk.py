@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
-from .events import Choice, Judgement, Undo, digest, key_of
+from .events import Choice, Judgement, Undo, digest
 from .index import Index, open_index
 from .log import Appender
 from .names import person_of
@@ -41,11 +41,6 @@ class Turn:
     last: str | None
 
 
-def _verdict(judgement: Judgement) -> str:
-    """Return what a judgement says, whichever answer stood on which side."""
-    return judgement.choice if judgement.winner is None else key_of(judgement.answers[judgement.winner])
-
-
 class Desk:
     """The queue of pairs. Its methods take a labeller's name as it was typed."""
 
@@ -64,11 +59,6 @@ class Desk:
             if labeller in index.retracted():
                 raise InputError(f"The judgements of {labeller} were retracted, so new ones would not be used.")
             yield index, labeller
-
-    def name_of(self, typed: str) -> str:
-        """The name under which this person's choices are stored."""
-        with self._lock, open_index(self.root) as index:
-            return index.names().spelt(typed)
 
     def _lease(self, labeller: str, subject: str) -> None:
         self._leases[person_of(labeller)] = (subject, time.monotonic() + LEASE_SECONDS)
@@ -100,31 +90,27 @@ class Desk:
                 last=next(iter(index.column(query, labeller)), None),
             )
 
-    def _as_shown(self, labeller: str, subject: str, screen: str | None) -> tuple[Question, tuple[int, int]]:
+    def _as_shown(self, subject: str, screen: str) -> tuple[Question, tuple[int, int]]:
         """Find a pair, and the order that it was shown in. New batches may have come while the person was reading."""
         for question in all_questions(self.root):
             if question.subject != subject:
                 continue
-            if screen is None:
-                return question, sides_for(labeller, question)
             for order in ((0, 1), (1, 0)):
                 if question.screen(order) == screen:
                     return question, order
         raise InputError("That pair is no longer asked, so your choice was not stored.")
 
-    def choose(
-        self, typed: str, subject: str, choice: Choice, screen: str | None = None, comment: str | None = None
-    ) -> None:
+    def choose(self, typed: str, subject: str, choice: Choice, screen: str, comment: str | None = None) -> None:
         """Store a choice on what `Question.screen` calls `screen`. One that is sent twice counts once.
 
         A choice takes the place of the person's skip. Raises `InputError` if they have made another one.
         """
         with self._serving(typed) as (index, labeller):
-            question, order = self._as_shown(labeller, subject, screen)
+            question, order = self._as_shown(subject, screen)
             new = question.judgement(uuid.uuid4().hex[:20], labeller, order, choice, comment)
             ids = [row["id"] for row in index.on_subjects([subject]) if row["labeller"] == labeller]
             earlier = list(index.read(ids))
-            if any(_verdict(each) == _verdict(new) and comment in (None, each.comment) for each in earlier):
+            if any(each.verdict == new.verdict and comment in (None, each.comment) for each in earlier):
                 return
             if any(each.choice != "skip" for each in earlier):
                 raise InputError(

@@ -1,4 +1,4 @@
-"""What a line in `data/raw/feedback` holds: a judgement, or the taking back of some."""
+"""What a line of the log holds: a judgement, or the taking back of some."""
 
 import hashlib
 import json
@@ -59,6 +59,11 @@ class Judgement(Event, frozen=True):
     @property
     def winner(self) -> int | None:
         return {"first": 0, "second": 1}.get(self.choice)
+
+    @property
+    def verdict(self) -> str:
+        """What the judgement says, whichever answer stood on which side."""
+        return self.choice if self.winner is None else key_of(self.answers[self.winner])
 
 
 class Undo(Event, frozen=True):

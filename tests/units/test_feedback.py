@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from feedback_kit import ask, counts, label, numbered, question, stored
+from feedback_kit import ask, choose, counts, label, numbered, question, stored
 from typer.testing import CliRunner
 
 import rlhf_flows
@@ -128,7 +128,7 @@ def test_status_finds_each_bias_and_who_has_it(root):
     label(root, "model-true", is_good)
     label(root, "model-long", len)
     for each in asked:
-        Desk(root).choose("model-left", each.subject, "first")
+        choose(Desk(root), "model-left", each, "first")
     found = counts(root)
     true, long, left = (found["labellers"][f"model-{name}"] for name in ("true", "long", "left"))
     assert (true["reward_agreement"]["share"], true["reward_agreement"]["of"]) == (1, 60)
@@ -177,7 +177,7 @@ def test_the_index_follows_the_files_whatever_happens_to_them(root):
 def test_a_skipped_pair_goes_to_someone_else_and_sides_are_a_coin_toss(root):
     ask(root, asked := numbered(200))
     desk = Desk(root)
-    desk.choose("model-one", asked[0].subject, "skip")
+    choose(desk, "model-one", asked[0], "skip")
     assert [desk.next_turn(name).question for name in ("model-one", "model-two")] == [asked[1], asked[0]]
     assert 75 < sum(sides_for("model-one", each)[0] for each in asked) < 125
 
@@ -230,7 +230,7 @@ def test_contradictions_and_rows_that_name_nobody_are_pointed_out(root):
 def test_capitals_do_not_make_another_labeller(root):
     names = ("Model-One", "MODEL-ONE")
     add(root, [{"prompt": name, "completion": "a", "label": True, "labeller": name} for name in names])
-    assert Desk(root).name_of(" model-one") == "Model-One"
+    assert list(counts(root)["labellers"]) == ["Model-One"]
     assert "The 2 judgements of Model-One are retracted" in rlhf("feedback", "retract", "--labeller", "model-one")
 
 
