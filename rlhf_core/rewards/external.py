@@ -4,11 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..config.cluster import Cluster
+from ..config.reward_kinds import kind_of
 from .episodes import Episode, ExternalReward
 from .function import RewardFunction
 from .judge import Judge
 from .service import RewardService
-from .sources import kind_of
 
 __all__ = ["Episode", "ExternalReward", "Judge", "RewardFunction", "RewardService", "open_reward"]
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ..config.reward_kinds import kind_of as kind_of
+from ..config.reward_kinds import kind_of
 from ..models.files import local_path
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from ..algorithms.selection import preference_loss, rl_needs_reference
 from ..config.params import NO_REWARD, OWN_PAIRS, Params
+from ..config.reward_kinds import kind_of
 from ..feedback.questions import read_request
 from ..models.files import ModelSource
 from ..planner import driver_memory
 from ..planner.uses import EPISODES, ModelUse, Work
-from ..rewards.sources import kind_of
 from .pins import JUDGED_PAIRS, RATINGS, read_pin
 from .sources import Sources, starting_model, teacher_of
 

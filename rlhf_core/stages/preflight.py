@@ -7,6 +7,7 @@ from pathlib import Path
 from ..config.algorithms import PREFERENCE_LOSSES
 from ..config.files import Settings
 from ..config.params import NO_REWARD, NOTHING_RANKS, OWN_PAIRS, Params
+from ..config.reward_kinds import kind_of
 from ..config.round import load_round
 from ..datasets.chat import Renderer, load_tokenizer
 from ..errors import InputError, RunError
@@ -15,7 +16,6 @@ from ..models.files import ModelSource, find_model, load_config, local_path
 from ..planner.workload import prepared_summary
 from ..rewards.external import Episode, open_reward
 from ..rewards.heads import inspect_reward_model
-from ..rewards.sources import kind_of
 from ..rounds.history import NEW_LINE
 from ..storage.lineage import record_id
 from ..workers.remote_sampler import sampler_engine

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..algorithms.objectives import Ranking
 from ..config.params import NO_REWARD, OWN_PAIRS
+from ..config.reward_kinds import kind_of
 from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import Joined, PreparedSplit
 from ..diagnostics.training import chance_warning
@@ -13,7 +14,6 @@ from ..errors import InputError, RunError
 from ..modeling.groups import Group, Trajectory
 from ..models.files import ModelSource, find_model, load_config
 from ..rewards.heads import convert, inspect_reward_model
-from ..rewards.sources import kind_of
 from ..rewards.totals import totals
 from ..workers.sampler import with_text
 from ..workers.specs import Example, Task

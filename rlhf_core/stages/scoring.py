@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..cluster.group import Pending
+from ..config.reward_kinds import kind_of
 from ..datasets.chat import Renderer, load_tokenizer, same_tokens
 from ..datasets.prepared import Record
 from ..errors import InputError, RunError
@@ -16,7 +17,7 @@ from ..modeling.groups import Group, Trajectory
 from ..models.files import find_model
 from ..rewards.external import ExternalReward, open_reward
 from ..rewards.heads import RewardModel, convert, inspect_reward_model
-from ..rewards.sources import kind_of, short_name
+from ..rewards.sources import short_name
 from ..rewards.totals import Part, Reward, rewards_from
 from ..runtime.threads import side_by_side
 from ..workers.remote import Spec

@@ -4,12 +4,12 @@ from functools import cached_property
 from pathlib import Path
 
 from ..config.params import NO_REWARD, Params
+from ..config.reward_kinds import kind_of
 from ..config.round import ROUND_FILE, load_round
 from ..datasets.chat import load_tokenizer, same_tokens
 from ..errors import InputError
 from ..models.files import ModelSource, find_origin, load_config, local_path
 from ..planner.workload import prepared_summary
-from ..rewards.sources import kind_of
 from ..storage.lineage import read_record
 from .pins import PPO_ROUND, read_pin
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..rewards.sources import kind_of, local_files
+from ..config.reward_kinds import kind_of
+from ..rewards.sources import local_files
 from ..runtime.imports import local_modules
 from ..stages.table import OUTPUTS
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from ..config.files import load_settings, workspace_format
 from ..config.params import FORMAT, NO_REWARD, Params
+from ..config.reward_kinds import kind_of
 from ..errors import InputError
 from ..feedback.index import Index, index_in_memory, open_index
 from ..models.files import ModelSource, find_model
 from ..models.remote_code import consent_to_code
-from ..rewards.sources import kind_of
 from ..rounds.history import read_outcomes, standing, tag_of
 from ..rounds.people import is_waiting
 from ..stages.held_out import without_held_out

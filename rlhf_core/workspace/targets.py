@@ -11,10 +11,10 @@ from typing import Any
 from ..config.algorithms import PREFERENCE_LOSSES
 from ..config.documents import value_at
 from ..config.params import NO_REWARD, Params
+from ..config.reward_kinds import kind_of
 from ..config.yaml_files import read_yaml, write_yaml
 from ..models.files import is_hub_name, local_path
 from ..models.hub_commits import pin_commits, read_commits
-from ..rewards.sources import kind_of
 from ..stages.table import JOBS, NAMED_LINKS
 from ..storage.lineage import TARGETS_FILE
 

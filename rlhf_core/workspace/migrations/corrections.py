@@ -10,9 +10,9 @@ from ...config.algorithms import RL_ALGORITHMS
 from ...config.files import PARAMS_FILE
 from ...config.migrations import OLD_KL_COEF, OLD_REWARD_CLIP
 from ...config.params import Params
+from ...config.reward_kinds import kind_of
 from ...config.round import load_round
 from ...datasets.prepared import PreparedSplit
-from ...rewards.sources import kind_of
 from ...rounds.prompts import kept_for_validation
 from ...stages.sources import Sources
 from ...storage.journal import FOLDER
