@@ -13,11 +13,11 @@ from ..errors import RlhfError, first_line
 from ..feedback.index import open_index
 from ..feedback.pool import read_pool
 from ..feedback.questions import batch_files, gate_questions
-from ..storage.journal import BusyError, workspace_lock
+from ..storage.journal import BusyError, is_locked
 from ..storage.lineage import record_id
 from . import asking
 from .asking import Awaited, PageState
-from .judgements import between_runs
+from .locks import between_runs
 
 POLL_SECONDS = 2.0
 #: A plain `dvc repro` holds no lock between two stages. It is taken to have ended after this long without a stage.
@@ -39,7 +39,8 @@ class Supply:
         self.root = root
         self.state = PageState(model=model, pairs=pairs)
         self._stage_seen_at = -math.inf
-        #: The settings and the model of the last sampling that failed, and when it did.
+        #: Of the last sampling that failed: why, with which settings and model, and when.
+        self._failure: str | None = None
         self._failed_with: object = None
         self._failed_at = -math.inf
 
@@ -53,10 +54,7 @@ class Supply:
             print(_sentence(state), flush=True)
 
     def _watch_stages(self) -> None:
-        try:
-            with workspace_lock(self.root, "stage"):
-                pass
-        except BusyError:
+        if is_locked(self.root, "stage"):
             self._stage_seen_at = time.monotonic()
 
     def _sample_if_due(self) -> None:
@@ -70,12 +68,14 @@ class Supply:
         settings = load_settings(self.root)
         inputs = (settings, record_id(self.root / model))
         if inputs == self._failed_with and time.monotonic() < self._failed_at + RETRY_SECONDS:
+            self._await("repair", self._failure)
             return
         with between_runs(self.root):
             self._await("sampling")
             try:
                 asking.renew_batch(self.root, settings.params)
-            except RlhfError:
+            except RlhfError as error:
+                self._failure = str(error)
                 self._failed_with = inputs
                 self._failed_at = time.monotonic()
                 raise
