@@ -41,14 +41,16 @@ def write_judgements(file: Path) -> None:
             )
 
 
-def write_pairs(root: Path) -> None:
-    """Store a batch as the SFT model's, so that the page samples none."""
-    (model := root / "models/sft").mkdir(parents=True)
+def write_pairs(root: Path, numbers: range) -> None:
+    """Store the pairs with these numbers, in batches of the SFT model's."""
+    (model := root / "models/sft").mkdir(parents=True, exist_ok=True)
     (model / "config.json").write_text("{}")
     (model / "rlhf.json").write_text('{"format": 1}')
     same = {"answers": (f"Yes{WORDS}", f"No{WORDS}"), "finished": (True, True), "rewards": None, "purpose": "random"}
-    questions = [Question(prompt=[{"role": "user", "content": f"New {n}?"}], model="", **same) for n in range(PAIRS)]
-    write_batch(root / next_batch_file(root), Batch(model=record_id(model), size=PAIRS, questions=questions))
+    for start in range(0, len(numbers), PAIRS):
+        prompts = [f"Question {number}?" for number in numbers[start : start + PAIRS] if number % 10 != 1]
+        questions = [Question(prompt=[{"role": "user", "content": text}], model="", **same) for text in prompts]
+        write_batch(root / next_batch_file(root), Batch(model=record_id(model), size=PAIRS, questions=questions))
 
 
 def time_the_page(root: Path) -> list[float]:
@@ -79,7 +81,7 @@ def main(folder: Path) -> None:
     write_judgements(file := folder / "judgements.jsonl")
     print(f"add: {feedback('add', str(file)):.1f} s")
     print(f"status: {feedback('status'):.2f} s")
-    write_pairs(root)
+    write_pairs(root, range(JUDGEMENTS + PAIRS))  # all but the last batch have been judged
     with workspace_lock(root, "run"):  # so that the page samples no further batch
         waits = [1000 * seconds for seconds in time_the_page(root)]
     print(f"next pair, {len(waits)} times: median {statistics.median(waits):.0f} ms, most {max(waits):.0f} ms")

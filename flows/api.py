@@ -68,11 +68,11 @@ def run_rounds(
 def rollback(workspace: str | os.PathLike[str], to: int | str) -> None:
     """Make a round's model the champion. `to` is its number or tag, or `sft`."""
     from rlhf_core.rounds.history import parse_round
-    from rlhf_core.storage.journal import workspace_lock
+    from rlhf_core.workspace.locks import while_idle
     from rlhf_core.workspace.rounds import choose_champion
     from rlhf_core.workspace.scaffold import find_workspace
 
     prepare_environment()
     root = find_workspace(Path(workspace))
-    with workspace_lock(root, "run"):
+    with while_idle(root):
         choose_champion(root, parse_round(to))

@@ -4,7 +4,15 @@ import itertools
 
 from rlhf_core.feedback.desk import Desk, sides_for
 from rlhf_core.feedback.index import open_index
-from rlhf_core.feedback.questions import Batch, Question, next_batch_file, write_batch
+from rlhf_core.feedback.questions import (
+    Batch,
+    Question,
+    batch_files,
+    gate_questions,
+    next_batch_file,
+    read_batch,
+    write_batch,
+)
 from rlhf_core.feedback.statistics import status
 from rlhf_core.storage.lineage import record_id
 
@@ -26,6 +34,12 @@ def ask(root, questions):
         (sft / "config.json").write_text("{}")
         (sft / "rlhf.json").write_text('{"format": 1}')
     write_batch(root / next_batch_file(root), Batch(model=record_id(sft), size=len(questions), questions=questions))
+
+
+def questions_of(root, every_batch=False):
+    """The gate's questions and those of the last batch, or of every one, by subject."""
+    sampled = [each for file in batch_files(root)[0 if every_batch else -1 :] for each in read_batch(file).questions]
+    return {each.subject: each for each in [*gate_questions(root), *sampled]}
 
 
 def called(name, arguments, result, answer):

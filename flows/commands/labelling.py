@@ -26,7 +26,7 @@ DEFAULT_PORT = 4300
 
 def _has_open_pairs(root: Path) -> bool:
     with open_index(root) as index:
-        return bool(read_pool(root, index).open())
+        return bool(read_pool(index).missing)
 
 
 def _sample_if_due(root: Path, model: str | None, pairs: int | None) -> None:

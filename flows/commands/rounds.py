@@ -9,8 +9,8 @@ import typer
 from rlhf_core.config.files import load_settings, parse_assignments
 from rlhf_core.errors import InputError
 from rlhf_core.rounds.history import name_of, parse_round
-from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace import cleaning
+from rlhf_core.workspace.locks import while_idle
 from rlhf_core.workspace.scaffold import find_workspace
 from rlhf_core.workspace.upgrade import upgrade
 
@@ -68,7 +68,7 @@ def clean(
 ) -> None:
     """Delete abandoned checkpoints, and data that neither the workspace, a branch nor a tagged round needs."""
     root = find_workspace(Path.cwd())
-    with workspace_lock(root, "run"):  # the checkpoints of an earlier release would not be recognised
+    with while_idle(root):  # the checkpoints of an earlier release would not be recognised
         changes = upgrade(root)
     for change in changes:
         print(f"upgrade: {change}")

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from rlhf_core.config.files import parse_assignments
-from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace import upgrade as upgrading
+from rlhf_core.workspace.locks import while_idle
 from rlhf_core.workspace.scaffold import find_workspace
 
 from .. import api
@@ -48,7 +48,7 @@ def upgrade(check: Annotated[bool, typer.Option("--check", help="Only say what w
     if check:
         changes = upgrading.check_upgrade(root)
     else:
-        with workspace_lock(root, "run"):
+        with while_idle(root):
             changes = upgrading.upgrade(root)
     if changes:
         print("`rlhf upgrade` would make these changes:" if check else "Upgraded the workspace. Nothing is committed.")

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -138,9 +138,10 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
 
     from rlhf_core.diagnostics.failures import begin_run, record_error, record_lost_driver, record_stop
     from rlhf_core.runtime.events import Reporter
-    from rlhf_core.stages.table import JOBS
+    from rlhf_core.stages.table import ASK, JOBS
     from rlhf_core.storage.journal import Journal, start_details
     from rlhf_core.workspace.graph import require_known
+    from rlhf_core.workspace.locks import after_feedback
     from rlhf_core.workspace.repro import PLANNED_STAGES
     from rlhf_core.workspace.scaffold import find_workspace
 
@@ -154,7 +155,9 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
     planned = os.environ[PLANNED_STAGES].split(",") if PLANNED_STAGES in os.environ else None
     orphaned = threading.Event()
     with ExitStack() as stack:
-        stack.enter_context(journal.exclusive())
+        # DVC has already deleted the stage's outputs, so it waits for the labelling page's sampling.
+        with after_feedback(journal.root) if dvc and planned is None and name != ASK.name else nullcontext():
+            stack.enter_context(journal.exclusive())
         report = Reporter(journal.append)
         if planned is None:  # otherwise the flow has begun the journal, and shows it
             begin_run(journal)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from rlhf_core.feedback.asked import questions_on
 from rlhf_core.feedback.desk import sides_for
 from rlhf_core.feedback.events import Turns
 from rlhf_core.feedback.index import open_index
@@ -31,10 +32,11 @@ def open_rows(root: Path) -> list[Row]:
     """Return the pairs that lack a judgement or a second opinion, with what those who skipped them wrote."""
     rows = []
     with open_index(root) as index:
-        pool = read_pool(root, index)
-        for question in pool.open():
+        pool = read_pool(index)
+        for subject in pool.missing:
+            question = questions_on(index, subject)[0]
             row = _row(question.prompt, question.tools, question.turns(sides_for(ANONYMOUS, question)))
-            skips = index.read(pool.skips.get(question.subject, {}).values())
+            skips = index.read(pool.skips.get(subject, {}).values())
             if comments := [skip.comment for skip in skips if skip.comment]:
                 row["skip_comments"] = comments
             rows.append(row)

@@ -5,17 +5,18 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from ..config.data import Source
 from ..datasets.reading import words
 from ..datasets.rows import Notices
 from ..errors import InputError
+from .asked import follow_batches, questions_on
 from .events import Judgement, Retraction, Undo, now, subject_of
 from .index import Index, open_index
 from .log import one_at_a_time, write_all
 from .names import ANONYMOUS
-from .questions import questions_of
 from .reading import Reader
 
 #: What is said of the added judgements that are of these kinds.
@@ -71,7 +72,8 @@ def add_file(root: Path, source: Source, labeller: str | None, notices: Notices)
     """Store those of a file's judgements that are new: all of them, or none. Returns counts of `pair` and `rating`."""
     added: Counter[str] = Counter()
     with one_at_a_time(root), open_index(root) as index:
-        reader = Reader(source, labeller, questions_of(root, batches=None), index.names())
+        follow_batches(index)
+        reader = Reader(source, labeller, partial(questions_on, index, with_ended=True), index.names())
         events = _new_events(index, reader, notices, added)
         if first := next(events, None):
             write_all(root, itertools.chain([first], events))

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..datasets.labels import label_text
 from ..datasets.messages import is_blank, structure_of
 from ..datasets.rows import BadRow, excerpt
-from .verdicts import Annotation, Stars
+from .verdicts import THUMBS, Annotation, Stars
 
 _RESPONSES = ".responses"
 _ITS_OWN_COLUMNS = ("id", "status", "_server_id")
+#: Labels that rate an answer, and that cannot name one in a ranking.
+_ONLY_THUMBS = {*THUMBS["good"], *THUMBS["bad"]} - {"0", "1"}
 
 
 class Response(NamedTuple):
@@ -49,7 +52,8 @@ def _flat(values: dict[str, Any]) -> Iterator[Response]:
 def _best_of(ranking: list[Any]) -> Any:
     """Name the winner of a ranking: a list of names with the best first, or of objects with a `value` and a `rank`."""
     if all(isinstance(item, str) for item in ranking):
-        return ranking[0] if len(ranking) <= 2 else ranking
+        is_several_labels = len(ranking) == 2 and any(label_text(item) in _ONLY_THUMBS for item in ranking)
+        return ranking if len(ranking) > 2 or is_several_labels else ranking[0]
     if not all(isinstance(item, dict) and isinstance(item.get("rank"), int) for item in ranking):
         return None  # spans
     if len(ranking) != 2:

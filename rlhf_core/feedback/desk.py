@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
+from .asked import follow_batches, questions_on
 from .events import Choice, Judgement, Undo, digest
 from .index import Index, open_index
 from .log import Appender
 from .names import person_of
-from .pool import Pool, read_pool
-from .questions import Question, all_questions
+from .pool import Pool, count_judged_by, is_offered, read_pool
+from .questions import Question
 
 #: How long a pair is kept for the person who was shown it.
 LEASE_SECONDS = 600
@@ -24,6 +25,21 @@ def sides_for(labeller: str, question: Question) -> tuple[int, int]:
     """The answers on the left and on the right. It is a coin toss that is the same for any spelling of the name."""
     left = int(digest(person_of(labeller), question.subject), 16) % 2
     return left, 1 - left
+
+
+def _choices_of(index: Index, labeller: str, subject: str) -> list[str]:
+    """Return the ids of this person's standing choices on a pair."""
+    return [row["id"] for row in index.on_subjects([subject]) if row["labeller"] == labeller]
+
+
+def _as_shown(index: Index, subject: str, screen: str) -> tuple[Question, tuple[int, int]]:
+    """Find a pair, and the order that it was shown in. New batches may have come while the person was reading."""
+    follow_batches(index)
+    for question in questions_on(index, subject):
+        for order in ((0, 1), (1, 0)):
+            if question.screen(order) == screen:
+                return question, order
+    raise InputError("That pair is no longer asked, so your choice was not stored.")
 
 
 @dataclass(frozen=True)
@@ -63,42 +79,32 @@ class Desk:
     def _lease(self, labeller: str, subject: str) -> None:
         self._leases[person_of(labeller)] = (subject, time.monotonic() + LEASE_SECONDS)
 
-    def _pick(self, labeller: str, pool: Pool) -> Question | None:
+    def _pick(self, index: Index, labeller: str, pool: Pool) -> str | None:
         """Pick the pair that this person has on screen, or the first that no one else has, or else any open one."""
         leased = {name: subject for name, (subject, until) in self._leases.items() if until > time.monotonic()}
         own = leased.pop(person_of(labeller), "")
-        if own in pool.questions and not pool.was_seen_by(labeller, own):
-            return pool.questions[own]
+        if is_offered(index, own) and not _choices_of(index, labeller, own):
+            return own
         others = list(leased.values())
-        wanting = [each for each in pool.open() if not pool.was_seen_by(labeller, each.subject)]
-        free = (each for each in wanting if others.count(each.subject) < pool.missing(each))
+        wanting = [subject for subject in pool.missing if not pool.was_seen_by(labeller, subject)]
+        free = (subject for subject in wanting if others.count(subject) < pool.missing[subject])
         return next(free, None) or next(iter(wanting), None)
 
     def next_turn(self, typed: str) -> Turn:
         """Return this person's next pair, and keep it for them."""
         with self._serving(typed) as (index, labeller):
-            pool = read_pool(self.root, index)
-            question = self._pick(labeller, pool)
-            self._lease(labeller, question.subject if question else "")
+            pool = read_pool(index)
+            subject = self._pick(index, labeller, pool) or ""
+            self._lease(labeller, subject)
             query = "SELECT id FROM live WHERE labeller = ? AND purpose IS NOT NULL ORDER BY time DESC LIMIT 1"
             return Turn(
-                question=question,
-                done=len(pool.judges),
-                total=len(pool.questions),
-                own=sum(labeller in names for names in pool.judges.values()),
+                question=next(iter(questions_on(index, subject)), None),
+                done=pool.judged,
+                total=pool.total,
+                own=count_judged_by(index, labeller),
                 skipped=len(pool.open_skips(labeller)),
                 last=next(iter(index.column(query, labeller)), None),
             )
-
-    def _as_shown(self, subject: str, screen: str) -> tuple[Question, tuple[int, int]]:
-        """Find a pair, and the order that it was shown in. New batches may have come while the person was reading."""
-        for question in all_questions(self.root):
-            if question.subject != subject:
-                continue
-            for order in ((0, 1), (1, 0)):
-                if question.screen(order) == screen:
-                    return question, order
-        raise InputError("That pair is no longer asked, so your choice was not stored.")
 
     def choose(self, typed: str, subject: str, choice: Choice, screen: str, comment: str | None = None) -> None:
         """Store a choice on what `Question.screen` calls `screen`. One that is sent twice counts once.
@@ -106,10 +112,9 @@ class Desk:
         A choice takes the place of the person's skip. Raises `InputError` if they have made another one.
         """
         with self._serving(typed) as (index, labeller):
-            question, order = self._as_shown(subject, screen)
+            question, order = _as_shown(index, subject, screen)
             new = question.judgement(uuid.uuid4().hex[:20], labeller, order, choice, comment)
-            ids = [row["id"] for row in index.on_subjects([subject]) if row["labeller"] == labeller]
-            earlier = list(index.read(ids))
+            earlier = list(index.read(_choices_of(index, labeller, subject)))
             if any(each.verdict == new.verdict and comment in (None, each.comment) for each in earlier):
                 return
             if any(each.choice != "skip" for each in earlier):
@@ -127,7 +132,7 @@ class Desk:
             subjects = index.column("SELECT subject FROM judgements WHERE id = ? AND labeller = ?", id_, labeller)
             if not subjects:
                 raise InputError("That choice is not one of yours, so it was not taken back.")
-            if subjects[0] not in read_pool(self.root, index).questions:
+            if not is_offered(index, subjects[0]):
                 raise InputError("The pair of your last choice is no longer asked, so that choice stands.")
             if index.rows("SELECT 1 FROM live WHERE id = ?", id_):
                 self.log.append(Undo(labeller=labeller, id=id_))
@@ -137,5 +142,5 @@ class Desk:
     def unskip(self, typed: str) -> None:
         """Offer this person the open pairs again that they have skipped."""
         with self._serving(typed) as (index, labeller):
-            for id_ in read_pool(self.root, index).open_skips(labeller):
+            for id_ in read_pool(index).open_skips(labeller):
                 self.log.append(Undo(labeller=labeller, id=id_))

@@ -44,6 +44,8 @@ class Judgement(Event, frozen=True):
     kind: Literal["pair", "rating"]
     id: str
     prompt: Turns
+    #: The prompt in the data, if `prompt` is the start of an episode. It decides whether the judgement is held out.
+    row_prompt: Turns | None = None
     tools: list[dict[str, Any]] | None = None
     answers: list[Turns]
     choice: Choice

@@ -17,7 +17,7 @@ from .names import Names
 
 STATE = f"{journal.FOLDER}/feedback"
 #: A release that changes the tables takes another name.
-FILE = f"{STATE}/index-1.sqlite"
+FILE = f"{STATE}/index-2.sqlite"
 _TABLES = """
 CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, inode, modified, size, read);
 CREATE TABLE IF NOT EXISTS judgements (
@@ -31,7 +31,13 @@ CREATE TABLE IF NOT EXISTS retractions (labeller, time, kind);
 CREATE VIEW IF NOT EXISTS retracted AS
     SELECT labeller FROM (SELECT labeller, kind, max(time) FROM retractions GROUP BY labeller) WHERE kind = 'retract';
 CREATE VIEW IF NOT EXISTS live AS SELECT * FROM judgements WHERE id NOT IN undone AND labeller NOT IN retracted;
+CREATE TABLE IF NOT EXISTS batches (name TEXT PRIMARY KEY, stamp, kind, model);
+CREATE TABLE IF NOT EXISTS asked (batch, position, subject, prompt, wanted, is_settled, question);
+CREATE INDEX IF NOT EXISTS asked_by_subject ON asked (subject);
+CREATE INDEX IF NOT EXISTS asked_by_state ON asked (is_settled, subject, batch, position, wanted);
 """
+#: A pair is settled once it has all of its judgements. The pool looks again at those that may have lost one.
+_REOPEN = "UPDATE asked SET is_settled = 0"
 
 
 def _higher_won(values: list[float] | None, winner: int | None) -> bool | None:
@@ -69,6 +75,12 @@ class Index:
     def column(self, query: str, *values: Any) -> list[Any]:
         return [row[0] for row in self.rows(query, *values)]
 
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self.database:
+            self.rows("BEGIN IMMEDIATE")
+            yield
+
     def names(self) -> Names:
         return Names(self.column("SELECT DISTINCT labeller FROM judgements"))
 
@@ -94,8 +106,10 @@ class Index:
             self.rows(f"INSERT OR IGNORE INTO judgements VALUES ({', '.join('?' * len(row))})", *row)
         elif isinstance(event, Undo):
             self.rows("INSERT OR IGNORE INTO undone VALUES (?)", event.id)
+            self.rows(f"{_REOPEN} WHERE subject IN (SELECT subject FROM judgements WHERE id = ?)", event.id)
         else:
             self.rows("INSERT INTO retractions VALUES (?, ?, ?)", event.labeller, event.time, event.kind)
+            self.rows(_REOPEN)
 
     def _read_on(self, name: str, offset: int) -> int:
         """Index a file from `offset`, and return the end of its last whole event."""
@@ -112,14 +126,14 @@ class Index:
 
     def follow(self, folders: list[Path]) -> None:
         """Read what was appended to the files in these folders. If one has changed in any other way, start over."""
-        with self.database:
-            self.rows("BEGIN IMMEDIATE")
+        with self.transaction():
             paths = [path for folder in folders for path in files_in(folder)]
-            found = {os.path.relpath(path, self.root.resolve()): _stamp(path) for path in map(Path.resolve, paths)}
+            found = {os.path.relpath(path, self.root.resolve()): stamp_of(path) for path in map(Path.resolve, paths)}
             known = {name: (tuple(stamp), read) for name, *stamp, read in self.rows("SELECT * FROM files")}
             if not all(_is_same_or_longer(stamp, found.get(name)) for name, (stamp, _) in known.items()):
                 for table in ("files", "judgements", "undone", "retractions"):
                     self.rows(f"DELETE FROM {table}")
+                self.rows(_REOPEN)
                 known = {}
             for name, stamp in sorted(found.items()):
                 before, read = known.get(name, (None, 0))
@@ -127,7 +141,8 @@ class Index:
                     self.rows("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", name, *stamp, self._read_on(name, read))
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
+def stamp_of(path: Path) -> tuple[int, int, int]:
+    """Return what tells whether a file has changed: its inode, its time and its size."""
     status = path.stat()
     return status.st_ino, status.st_mtime_ns, status.st_size
 

@@ -44,12 +44,15 @@ def files_in(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _lock(root: Path, name: str) -> Iterator[None]:
-    """Wait for a lock and hold it. Its file lies with the log, where `git clean` cannot take it from its holder."""
+def _lock(root: Path, name: str, wait: bool = True) -> Iterator[None]:
+    """Hold a lock. Without `wait`, one that is taken raises `BlockingIOError`.
+
+    Its file lies with the log, where `git clean` cannot take it from its holder.
+    """
     folder = log_folder(root)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f".{name}.lock").open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
 
 
@@ -78,9 +81,9 @@ def _append(path: Path, chunks: Iterable[bytes]) -> None:
             _sync_folder(folder)
 
 
-def _create(path: Path, chunks: Iterable[bytes]) -> None:
-    """Write a file of the log that appears whole or not at all."""
-    partial = path.with_name(".partial")
+def _create(path: Path, chunks: Iterable[bytes], lock: str = "writing") -> None:
+    """Write a file of the log that appears whole or not at all. The caller holds `lock`."""
+    partial = path.with_name(f".{lock}.partial")
     partial.unlink(missing_ok=True)
     try:
         _append(partial, chunks)
@@ -175,24 +178,24 @@ def _complete_copy(root: Path) -> None:
 
 @contextmanager
 def whole_copy(root: Path) -> Iterator[None]:
-    """Complete `data/raw/feedback`, and hold the writers up. DVC's cache is spoilt by a file that changes meanwhile."""
-    with _lock(root, "writing"):
-        _complete_copy(root)
-        yield
-
-
-@contextmanager
-def _writing(root: Path) -> Iterator[None]:
-    with _lock(root, "writing"):
-        yield
-        with suppress(OSError):  # the log has the events, and the next write or run copies them
+    """Complete `data/raw/feedback`, and keep it as it is. DVC's cache is spoilt by a file that changes meanwhile."""
+    with _lock(root, "copying"):
+        with _lock(root, "writing"):
             _complete_copy(root)
+        yield
+
+
+def _try_to_copy(root: Path) -> None:
+    """Complete the copy, unless DVC is reading it or it cannot be written. The next write or run then does."""
+    with suppress(OSError), _lock(root, "copying", wait=False), _lock(root, "writing"):
+        _complete_copy(root)
 
 
 def write_all(root: Path, events: Iterable[AnyEvent]) -> None:
-    """Store all of the events in a new file, or none of them."""
-    with _writing(root):
-        _create(_new_file(root), map(_line, events))
+    """Store all of the events in a new file, or none of them. That holds no labeller up, however long it takes."""
+    with _lock(root, "adding"):
+        _create(_new_file(root), map(_line, events), "adding")
+    _try_to_copy(root)
 
 
 class Appender:
@@ -212,7 +215,8 @@ class Appender:
         return _new_file(self.root)
 
     def append(self, event: AnyEvent) -> None:
-        with _writing(self.root):
+        with _lock(self.root, "writing"):
             path = self._own_file()
             _append(path, [_line(event)])
             self._left = (path, path.stat().st_size)
+        _try_to_copy(self.root)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from .index import STATE, Index
 BATCHES = f"{STATE}/questions"
 #: The batch that a round is waiting for.
 VERDICT = f"{STATE}/verdict.json"
+#: Those of rounds that have ended. A judgement of such a pair may still come in a file, and is never trained on.
+ENDED_VERDICTS = f"{STATE}/verdicts"
 #: What the job that samples a batch is to do.
 REQUEST = f"{STATE}/request.json"
 #: Since format 2, an answer may be a whole episode.
@@ -54,8 +56,8 @@ class Question(BaseModel, frozen=True):
     model: str
     #: How many people should judge it.
     wanted: int = 1
-    #: The key of the prompt in the data, if `prompt` is the start of an episode and so differs from it.
-    row_key: str | None = None
+    #: The prompt in the data, if `prompt` is the start of an episode and so differs from it.
+    row_prompt: Turns | None = None
 
     def turns(self, order: Sequence[int] = (0, 1)) -> list[Turns]:
         """Return the answers as messages, in this order."""
@@ -68,7 +70,7 @@ class Question(BaseModel, frozen=True):
     @property
     def prompt_key(self) -> str:
         """Identify the prompt in the data that was answered."""
-        return self.row_key or key_of(self.prompt)
+        return key_of(self.row_prompt or self.prompt)
 
     @functools.cached_property
     def subject(self) -> str:
@@ -83,6 +85,7 @@ class Question(BaseModel, frozen=True):
             id=id_,
             labeller=labeller,
             prompt=self.prompt,
+            row_prompt=self.row_prompt,
             tools=self.tools,
             answers=self.turns(order),
             choice=choice,
@@ -133,7 +136,7 @@ def next_batch_file(root: Path) -> str:
     return f"{BATCHES}/{max((int(file.stem) for file in batch_files(root)), default=0) + 1:06d}.json"
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4)
 def _parsed(path: Path, _modified: int) -> Batch:
     stored = json.loads(path.read_bytes())
     require_format(path, stored.get("format"), FORMAT)
@@ -152,33 +155,16 @@ def write_batch(path: Path, batch: Batch) -> None:
     write_whole(path, batch.model_dump_json())
 
 
-def read_batches(root: Path, last: int | None = None) -> list[Batch]:
-    """Read the batches that were sampled for training, or only the `last` of them, oldest first."""
+def last_batch(root: Path) -> Batch | None:
+    """Read the newest batch that was sampled for training."""
     files = batch_files(root)
-    if last is not None:
-        files = files[-last:]
-    return [batch for batch in map(read_batch, files) if batch]
+    return read_batch(files[-1]) if files else None
 
 
 def gate_questions(root: Path) -> list[Question]:
     """Return the questions that a round is waiting for."""
     batch = read_batch(root / VERDICT)
     return batch.questions if batch else []
-
-
-def all_questions(root: Path, batches: int | None = None) -> Iterator[Question]:
-    """Yield the gate's questions and then those of the last `batches`, or of all, the newest first."""
-    yield from gate_questions(root)
-    for batch in reversed(read_batches(root, batches)):
-        yield from batch.questions
-
-
-def questions_of(root: Path, batches: int | None = 1) -> dict[str, Question]:
-    """The gate's questions and then those of the last `batches`, or of all, by subject."""
-    questions: dict[str, Question] = {}
-    for question in all_questions(root, batches):
-        questions.setdefault(question.subject, question)
-    return questions
 
 
 def unjudged(index: Index, questions: Sequence[Question]) -> list[Question]:

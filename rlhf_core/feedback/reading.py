@@ -1,7 +1,7 @@
 """Judgements from a user's file: pairs in any shape that preference data has, and single ratings."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -40,9 +40,11 @@ def _comment(values: Mapping[str, Any]) -> str | None:
 
 
 class Reader:
-    """Reads one file. `labeller` is for rows that name nobody, and `asked` holds this workspace's own pairs."""
+    """Reads one file. `labeller` is for rows that name nobody, and `asked` finds this workspace's own pairs."""
 
-    def __init__(self, source: Source, labeller: str | None, asked: Mapping[str, Question], names: Names) -> None:
+    def __init__(
+        self, source: Source, labeller: str | None, asked: Callable[[str], list[Question]], names: Names
+    ) -> None:
         self.names = names
         self.source, self.mapping, self.labeller, self.asked = source, source.columns, labeller, asked
         self.pairs = Shapes("preference", self.mapping)
@@ -168,7 +170,7 @@ class Reader:
         verdict = {"first": keys[0], "second": keys[-1]}.get(choice, choice)
         id_ = digest(labeller, subject, verdict)
         comment = _comment(row.values)
-        if question := self.asked.get(subject):
+        if question := next(iter(self.asked(subject)), None):
             order = (0, 1) if key_of(question.turns()[0]) == keys[0] else (1, 0)
             return question.judgement(id_, labeller, order, choice, comment).model_copy(update={"as_shown": as_shown})
         if reason := flaw(example):

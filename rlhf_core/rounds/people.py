@@ -1,5 +1,6 @@
 """The gate's question to people: is the candidate better than the champion?"""
 
+import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,16 @@ from ..config.params import Gate
 from ..datasets.prepared import Record
 from ..feedback.events import key_of
 from ..feedback.index import open_index
-from ..feedback.questions import VERDICT, Batch, Question, read_batch, split_shared, unjudged, write_batch
+from ..feedback.questions import (
+    ENDED_VERDICTS,
+    VERDICT,
+    Batch,
+    Question,
+    read_batch,
+    split_shared,
+    unjudged,
+    write_batch,
+)
 from ..feedback.statistics import share
 from .gate import Check
 from .history import standing
@@ -28,7 +38,10 @@ def is_waiting(root: Path) -> bool:
 
 
 def stop_waiting(root: Path) -> None:
-    (root / VERDICT).unlink(missing_ok=True)
+    """Take the gate's pairs off the page."""
+    if (root / VERDICT).exists():
+        (root / ENDED_VERDICTS).mkdir(exist_ok=True)
+        (root / VERDICT).replace(root / ENDED_VERDICTS / f"{uuid.uuid4().hex[:12]}.json")
 
 
 def _question(record: Record, new: Mapping[str, Any], old: Mapping[str, Any], model: str) -> Question:
@@ -45,6 +58,7 @@ def _question(record: Record, new: Mapping[str, Any], old: Mapping[str, Any], mo
         rewards=None if None in (new["reward"], old["reward"]) else (new["reward"], old["reward"]),
         purpose="gate",
         model=model,
+        row_prompt=None if prompt == record.prompt else record.prompt,
     )
 
 

@@ -13,7 +13,7 @@ from ..errors import RunError
 from ..feedback.choosing import Chosen, choose_pairs
 from ..feedback.events import Turns, key_of
 from ..feedback.index import open_index
-from ..feedback.pool import read_pool
+from ..feedback.pool import offered_prompts
 from ..feedback.questions import Batch, Question, Request, as_turns, read_request, split_shared, write_batch
 from ..modeling.groups import Trajectory
 from ..storage.lineage import record_id
@@ -89,7 +89,7 @@ def _question(record: Record, answers: list[Sampled], chosen: Chosen, model: str
         purpose=chosen.purpose,
         model=model,
         wanted=chosen.wanted,
-        row_key=None if prompt == record.prompt else key_of(record.prompt),
+        row_prompt=None if prompt == record.prompt else record.prompt,
     )
 
 
@@ -115,9 +115,9 @@ def run(context: Context) -> None:
     request = read_request(context.root)
     seed = [context.params.seed, STREAM, int(Path(request.output).stem)]
     with open_index(context.root) as index:
-        asked = read_pool(context.root, index).questions
+        asked = offered_prompts(index)
         used = set(index.column("SELECT DISTINCT prompt FROM live"))
-    used.update(question.prompt_key for question in asked.values())
+    used.update(asked.values())
     records = _prompts(context, request.prompts, seed, used)
     answers = list(_answer(context, request, records, seed))
 

@@ -42,5 +42,5 @@ def without_held_out(root: Path, index: Index, ids: Sequence[str], share: float)
     forbidden = {prompt for prompt in held_out if prompt / 2**64 >= share}
     if not forbidden:
         return list(ids)
-    dropped = {judgement.id for judgement in index.read(ids) if prompt_hash(judgement.prompt) in forbidden}
+    dropped = {each.id for each in index.read(ids) if prompt_hash(each.row_prompt or each.prompt) in forbidden}
     return [each for each in ids if each not in dropped]

@@ -23,6 +23,8 @@ from .pins import read_pin
 IS_GOOD = "is_good"
 #: The field of a pair's row that says whether this workspace asked for it.
 WAS_ASKED = "was_asked"
+#: The field of an episode's row that holds the prompt in the data.
+ROW_PROMPT = "row_prompt"
 BATCH_ROWS = 64
 
 
@@ -37,14 +39,17 @@ class Judged:
 def _examples(judgement: Judgement) -> list[Example]:
     """A pair with the better answer first, or each answer that is rated."""
     prompt, answers, tools = judgement.prompt, judgement.answers, judgement.tools
+    fields: dict[str, Any] = {ROW_PROMPT: judgement.row_prompt} if judgement.row_prompt else {}
     if (winner := judgement.winner) is not None:
-        return [Example(prompt, [answers[winner], answers[1 - winner]], tools, {WAS_ASKED: bool(judgement.purpose)})]
-    return [Example(prompt, [answer], tools, {IS_GOOD: judgement.choice == "good"}) for answer in answers]
+        fields[WAS_ASKED] = bool(judgement.purpose)
+        return [Example(prompt, [answers[winner], answers[1 - winner]], tools, fields)]
+    fields[IS_GOOD] = judgement.choice == "good"
+    return [Example(prompt, [answer], tools, fields) for answer in answers]
 
 
 def _is_held_out(record: Record, share: float) -> bool:
     """Hold out by the prompt, as all data is. Asked pairs all have training prompts, so theirs is the other end."""
-    place = prompt_hash(record.prompt) / 2**64
+    place = prompt_hash(record.fields.get(ROW_PROMPT, record.prompt)) / 2**64
     return place < share or (record.fields.get(WAS_ASKED, False) and place > 1 - share)
 
 

@@ -12,7 +12,7 @@ from ..config.yaml_files import write_whole
 from ..errors import InputError, error_for, require_format
 from ..feedback.index import STATE, open_index
 from ..feedback.pool import read_pool
-from ..feedback.questions import REQUEST, Request, gate_questions, next_batch_file, read_batches, read_request, unjudged
+from ..feedback.questions import REQUEST, Request, gate_questions, last_batch, next_batch_file, read_request, unjudged
 from ..rounds.history import read_outcomes
 from ..runtime.processes import ending_with_us
 from ..stages.sources import REWARD_MODEL, SFT_MODEL
@@ -63,13 +63,13 @@ def is_batch_due(root: Path, model: str, pairs: int | None, reserve: float = 0.0
 
     The pairs that a round waits for count as new ones of any model.
     """
-    batches = read_batches(root, last=1)
-    if pairs and (not batches or batches[-1].size != pairs):
+    batch = last_batch(root)
+    if pairs and (not batch or batch.size != pairs):
         return True
     with open_index(root) as index:
-        if not batches or batches[-1].model != record_id(root / model):
+        if not batch or batch.model != record_id(root / model):
             return not unjudged(index, gate_questions(root))
-        return len(read_pool(root, index).unseen()) <= reserve * len(batches[-1].questions)
+        return len(read_pool(index).unseen()) <= reserve * len(batch.questions)
 
 
 def job_inputs(root: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ..storage.runs import AREAS, WorkspaceStore, family_of, open_store
 from ..storage.store import Store
 from .git import tags
 from .graph import input_hashes
+from .locks import while_idle
 from .scaffold import stage_names
 from .versioning import collect_garbage, free_uploaded, has_remote, probe_remote
 from .weight_links import share_weights
@@ -51,7 +52,7 @@ def _of_other_workspaces(store: WorkspaceStore) -> list[Store]:
 
 def clean(root: Path, on_remote: bool, of_others: bool = False, spares_runs: bool = False) -> Cleaned:
     """Delete what nothing needs. With `of_others`, that includes all that other workspaces have in the store."""
-    with workspace_lock(root, "run"), workspace_lock(root, "stage"):
+    with while_idle(root), workspace_lock(root, "stage"):
         if untagged := sorted({tag_of(outcome.number) for outcome in read_outcomes(root)} - tags(root)):
             raise InputError(
                 f"{untagged[0]} has no tag here, so its model would be deleted. "
@@ -80,7 +81,7 @@ def clean(root: Path, on_remote: bool, of_others: bool = False, spares_runs: boo
 
 def free_old_rounds(root: Path) -> int:
     """Delete the local copies of earlier rounds that DVC's remote holds. Returns the bytes freed."""
-    with workspace_lock(root, "run"), workspace_lock(root, "stage"):
+    with while_idle(root), workspace_lock(root, "stage"):
         if not has_remote(root):
             return 0
         probe_remote(root)

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..config.yaml_files import write_whole
 from ..datasets.splits import is_data
-from ..errors import InputError, NewerFormatError
+from ..errors import InputError, NewerFormatError, RunError, first_line
 from ..feedback import log
 from .git import git
 from .graph import open_repository
@@ -80,8 +80,7 @@ def _merge_listing(root: Path, listing: str, read: ReadObject, seen: set[str]) -
 
 def _fetch(root: Path, listings: Iterable[str], seen: set[str]) -> None:
     """Merge these versions from a cache that lies elsewhere, and from the remote."""
-    # A remote's file system has its own errors. One that is out of reach keeps its data, and is asked again next time.
-    with suppress(Exception), open_repository(root) as repository:
+    with open_repository(root) as repository:
         stores = [repository.cache.local]
         if "remote" in repository.config["core"]:
             stores.append(repository.cloud.get_remote_odb())
@@ -89,8 +88,11 @@ def _fetch(root: Path, listings: Iterable[str], seen: set[str]) -> None:
             _merge_listing(root, listing, partial(_from_stores, stores), seen)
 
 
-def recover_judgements(root: Path, fetch: bool = True) -> None:
-    """Merge every version of `data/raw/feedback` into the log. Without `fetch`, only the own cache is looked at."""
+def recover_judgements(root: Path, fetch: bool = True, must_fetch: bool = False) -> None:
+    """Merge every version of `data/raw/feedback` into the log. Without `fetch`, only the own cache is looked at.
+
+    A remote that is out of reach is asked again next time, and is an error only with `must_fetch`.
+    """
     log.merge_copy(root)
     seen_file = log.log_folder(root) / _SEEN_FILE
     before = set(seen_file.read_text(encoding="utf-8").split()) if seen_file.exists() else set()
@@ -98,7 +100,11 @@ def recover_judgements(root: Path, fetch: bool = True) -> None:
     for listing in sorted(_cached_listings(root) - seen):
         _merge_listing(root, listing, partial(_from_own_cache, root), seen)
     if fetch and (elsewhere := _committed_listings(root) - seen):
-        _fetch(root, sorted(elsewhere), seen)
+        try:
+            _fetch(root, sorted(elsewhere), seen)
+        except Exception as error:  # the remote's file system has its own errors
+            if must_fetch:
+                raise RunError(f"The remote's judgements could not be read first ({first_line(error)}).") from None
     with log.whole_copy(root):
         if seen != before:
             write_whole(seen_file, "\n".join(sorted(seen)))

@@ -17,6 +17,7 @@ from ..storage.journal import BusyError, is_locked
 from ..storage.lineage import record_id
 from . import asking
 from .asking import Awaited, PageState
+from .judgements import take_in
 from .locks import between_runs
 
 POLL_SECONDS = 2.0
@@ -79,6 +80,8 @@ class Supply:
                 self._failed_with = inputs
                 self._failed_at = time.monotonic()
                 raise
+            finally:
+                take_in(self.root, settings.params, new=False)  # a retraction meanwhile has found the workspace busy
         self._await(None)
 
     def tend(self) -> None:
@@ -123,10 +126,10 @@ def labelling_status(root: Path) -> dict[str, Any] | None:
         return None
     page = asking.served_page(root)
     with open_index(root) as index:
-        pool = read_pool(root, index)
+        pool = read_pool(index)
     awaited = None
     if page:
         awaited = _sentence(page)
     elif not pool.unseen():
         awaited = "No new pairs are left. `rlhf label` samples more."
-    return {"is_served": bool(page), "pairs": len(pool.questions), "open": len(pool.open()), "awaited": awaited}
+    return {"is_served": bool(page), "pairs": pool.total, "open": len(pool.missing), "awaited": awaited}

@@ -25,6 +25,7 @@ from ..config.migrations import migrate_round
 from ..config.params import FORMAT, Params
 from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml, write_yaml
+from ..feedback import log
 from ..feedback.index import index_in_memory
 from ..models import hub
 from ..models.hub_commits import UNKNOWN, look_up, read_commits, write_commits
@@ -154,6 +155,22 @@ def _plan_runs(plan: Plan, workspace: Upgraded, before: Documents, after: Docume
     plan.writes.append(partial(tokens.replace_wrong_tokens, root, comparison, scratch))
 
 
+def _gather_judgements(root: Path, plan: Plan) -> None:
+    """Move the judgements into the log, and say how many have come back that were no longer in the workspace."""
+
+    def count() -> int:
+        with index_in_memory(root) as index:
+            return int(index.column("SELECT count(*) FROM live")[0])
+
+    before = count()
+    recover_judgements(root)
+    if (found := count() - before) > 0:
+        plan.doubts.append(
+            f"{found:,} judgements were no longer in {log.FOLDER}, and are back from DVC's copies. "
+            "If you had deleted them on purpose, use `rlhf feedback retract` before the next run."
+        )
+
+
 def _plan_judgements(plan: Plan, workspace: Upgraded) -> None:
     """Plan to take the judgements of held-out prompts out of the lists that the stages learn from."""
     root = workspace.root
@@ -201,7 +218,9 @@ def _planned(root: Path) -> Iterator[Plan]:
     after = _upgraded_documents(root, has_old_graph=bool(_old_entries(read_yaml(root / DVC_FILE))))
     workspace = Upgraded(root, settings_of(after), _commits_in_use(root, after[PARAMS_FILE]))
     plan = Plan(workspace.settings.params, [partial(write_commits, root, workspace.commits)])
-    plan.writes.append(partial(recover_judgements, root))
+    plan.writes.append(partial(_gather_judgements, root, plan))
+    if (root / log.FOLDER).exists():
+        plan.changes.append("judgements: gather them inside .git, with any that only DVC's cache or remote still has")
     with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
         _plan_runs(plan, workspace, before, after, Path(scratch) / "prepared")
         _plan_files(plan, workspace, before, after)

@@ -114,7 +114,7 @@ def push(root: Path, commit: str) -> None:
 
 def collect_garbage(root: Path, on_remote: bool) -> int:
     """Delete DVC's data that no workspace, branch, tag or experiment needs. Returns the bytes freed in the cache."""
-    recover_judgements(root)
+    recover_judgements(root, must_fetch=on_remote)
     with open_repository(root) as repository:
         cache = Path(repository.cache.local_cache_dir)
 

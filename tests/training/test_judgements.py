@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from feedback_kit import counts, label
+from feedback_kit import counts, label, questions_of
 from typer.testing import CliRunner
 from workspace_kit import ROUNDS, make_workspace, metrics, weights, write_rows
 
@@ -12,7 +12,6 @@ import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.errors import InputError
 from rlhf_core.feedback.index import open_index
-from rlhf_core.feedback.questions import questions_of
 from rlhf_core.rounds.history import read_outcomes, standing
 from rlhf_core.stages.held_out import prompt_hash
 from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin

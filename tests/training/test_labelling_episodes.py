@@ -1,11 +1,10 @@
 """Pairs of episodes, from their sampling to the reward model that learns from people's choices."""
 
 from environment_kit import make_game
-from feedback_kit import label
+from feedback_kit import label, questions_of
 from workspace_kit import metrics
 
 from rlhf_core.config.files import load_settings, update_settings
-from rlhf_core.feedback.questions import questions_of
 from rlhf_core.workspace import asking
 from rlhf_core.workspace.judgements import take_in
 
@@ -16,7 +15,7 @@ def test_episodes_are_sampled_in_pairs_and_their_judgements_are_trained_on(worke
     monkeypatch.setattr(asking, "run_job", lambda root: workers.run(root, "ask"))
     for _ in range(2):
         asking.sample_batch(root, load_settings(root).params, "models/sft", 6)
-    asked = list(questions_of(root, batches=None).values())
+    asked = list(questions_of(root, every_batch=True).values())
     assert len({each.prompt_key for each in asked}) == 12
     episodes = [each.prompt + answer for each in asked for answer in each.answers]
     assert ["user", "assistant"] * 3 in [[turn["role"] for turn in episode] for episode in episodes]

@@ -110,7 +110,7 @@ def test_label_studios_exports_are_read_with_their_annotators(root):
 def test_a_bad_row_is_named_and_nothing_is_added(root, row, message):
     with pytest.raises(InputError, match=message):
         add(root, [{"prompt": "p", "chosen": "a", "rejected": "b"}, row])
-    assert not stored(root) and not (log.log_folder(root) / ".partial").exists()
+    assert not stored(root) and not list(log.log_folder(root).glob("*.partial"))
 
 
 def test_exported_pairs_come_back_with_what_was_hidden(root):
@@ -306,6 +306,17 @@ def test_argillas_drafts_are_left_out_and_equal_ranks_are_a_tie(root):
     given = [{"value": ranks, "user_id": n, "status": status} for n, status in enumerate(("submitted", "draft"))]
     add(root, [{"fields": {"prompt": "p", "response_a": "one", "response_b": "two"}, "responses": {"order": given}}])
     assert by_labeller(root) == {"0": "tie"}
+
+
+def test_argillas_two_labels_on_one_answer_are_no_ranking(root):
+    given = [{"value": ["good", "bad"], "user_id": 1}]
+    with pytest.raises(InputError, match="Nothing was added"):
+        add(root, [{"fields": {"prompt": "p", "response": "one"}, "responses": {"quality": given}}])
+
+
+def test_a_comment_in_a_file_is_stored(root):
+    add(root, [{"prompt": "p", "answer_a": "one", "answer_b": "two", "winner": "a", "comment": "Shorter."}])
+    assert [each.comment for each in stored(root)] == ["Shorter."]
 
 
 def reviewed(*values):

@@ -14,13 +14,14 @@ from feedback_kit import counts, question, stored
 import rlhf_flows
 from rlhf_core.config.data import Source
 from rlhf_core.config.files import load_settings
+from rlhf_core.errors import RunError
 from rlhf_core.feedback import adding, lines, log
 from rlhf_core.feedback.events import Undo
 from rlhf_core.feedback.index import open_index
 from rlhf_core.rounds.history import Outcome, standing, tag_of, write_outcome
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
-from rlhf_core.workspace import rounds, versioning
+from rlhf_core.workspace import recovery, rounds, versioning
 from rlhf_core.workspace.cleaning import clean
 from rlhf_core.workspace.git import git, identity, tags
 from rlhf_core.workspace.graph import open_repository
@@ -244,6 +245,19 @@ def test_judgements_that_only_the_cache_or_the_remote_has_are_found_before_a_cle
     assert not stored(root)
     clean(root, on_remote=False)
     assert standing_ones(root) == {"pushed", "cached"}
+
+
+def test_a_remote_whose_judgements_cannot_be_read_is_not_cleaned(root, monkeypatch):
+    def fail(*_):
+        raise TimeoutError("no answer")
+
+    judge(root, "pushed")
+    run_round(root)
+    for folder in (log.log_folder(root), root / ".dvc/cache"):
+        shutil.rmtree(folder)
+    monkeypatch.setattr(recovery, "_from_stores", fail)
+    with pytest.raises(RunError, match="could not be read first"):
+        clean(root, on_remote=True)
 
 
 def test_judgements_that_were_too_new_to_read_are_found_after_an_upgrade(root, monkeypatch):

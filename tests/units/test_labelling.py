@@ -16,11 +16,14 @@ from rlhf_core.config.params import Gate
 from rlhf_core.config.yaml_files import read_yaml, write_yaml
 from rlhf_core.datasets.prepared import Record
 from rlhf_core.errors import InputError, RunError
+from rlhf_core.feedback import log
+from rlhf_core.feedback.asked import questions_on
 from rlhf_core.feedback.desk import Desk
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.pool import read_pool
 from rlhf_core.feedback.questions import batch_files, gate_questions, read_request, split_shared
-from rlhf_core.rounds.people import Waiting, people_check
+from rlhf_core.rounds.people import Waiting, people_check, stop_waiting
+from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
 from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace import asking, keeper, supply
 from rlhf_flows.cli import build_app
@@ -65,7 +68,7 @@ def rlhf(*arguments):
 
 def open_prompts(root):
     with open_index(root) as index:
-        return [each.prompt[0]["content"] for each in read_pool(root, index).open()]
+        return [questions_on(index, each)[0].prompt[0]["content"] for each in read_pool(index).missing]
 
 
 def text_in(markup):
@@ -98,6 +101,32 @@ def test_a_new_model_retires_only_the_pairs_that_nobody_has_begun_on(root):
     ask(root, [question("New model?", "a", "b")])
     Desk(root).undo("model-one", Desk(root).next_turn("model-one").last)
     assert open_prompts(root) == ["Question 0?", "New model?"]
+
+
+def test_a_judged_pair_opens_again_when_its_judgement_is_undone_or_retracted(root):
+    ask(root, numbered(3))
+    label(root, "model-one", len, count=1)
+    label(root, "model-two", len)
+    turn = Desk(root).next_turn("model-two")
+    assert (turn.question, turn.done, turn.total, turn.own) == (None, 3, 3, 2)
+    Desk(root).undo("model-two", turn.last)
+    assert open_prompts(root) == ["Question 2?"]
+    rlhf("feedback", "retract", "--labeller", "model-one")
+    assert open_prompts(root) == ["Question 0?", "Question 2?"]
+
+
+def test_people_go_on_while_dvc_reads_the_copy_or_a_file_is_added(root):
+    def judged_meanwhile():
+        assert label(root, "model-one", len, count=1) == 1
+        yield from ()
+
+    ask(root, numbered(2))
+    with log.whole_copy(root):
+        assert label(root, "model-one", len, count=1) == 1
+        assert not log.files_in(root / log.FOLDER)
+    log.write_all(root, judged_meanwhile())
+    assert len(stored(root)) == 2
+    assert sum(file.read_text().count("\n") for file in log.files_in(root / log.FOLDER)) == 2
 
 
 def test_a_batch_of_the_first_format_is_still_served(root):
@@ -137,6 +166,27 @@ def test_the_gate_asks_about_whole_episodes(root):
     assert [(each.prompt, each.answers) for each in gate_questions(root)] == [(QUESTION, (new, old))]
     label(root, "model-one", lambda turns: "4" in turns[-1]["content"])
     assert people_check(*arguments).value == 1
+
+
+def test_a_gates_episode_that_comes_back_after_its_round_is_not_trained_on(root):
+    ask(root, [])
+    shared = called("add", {"a": 2}, "4", "")[:2]
+    played = [
+        {"text": "", "messages": [*QUESTION, *shared, {"role": "assistant", "content": text}], "turns": 2}
+        | {"finished": True, "reward": None}
+        for text in ("It is 4.", "No idea.")
+    ]
+    rows = [{"policy": played[0], "baseline": played[1]}]
+    with pytest.raises(Waiting):
+        people_check(root, rows, [Record(None, QUESTION, [], None, {})], "candidate", Gate(people=1))
+    rlhf("label", "--export", "pairs.json")
+    stop_waiting(root)
+    assert not open_prompts(root)
+    (row,) = json.loads((root / "pairs.json").read_text())
+    (root / "back.json").write_text(json.dumps([row | {"winner": "a"}]))
+    rlhf("feedback", "add", "back.json")
+    assert [(each.purpose, each.row_prompt) for each in stored(root)] == [("gate", QUESTION)]
+    assert not read_pin(root, JUDGED_PAIRS)
 
 
 def test_a_batch_is_sampled_ahead_and_a_failure_is_not_repeated_until_something_changes(root, monkeypatch):
