@@ -63,7 +63,8 @@ def of_champion(evaluations: Evaluations) -> Conclusion:
     for comparison in reversed(evaluations.of_rounds.values()):
         for entry in comparison.models:
             if entry.round == now.champion:
-                if made and made.promoted and (entry.gain is None or entry.gain.low is None):
+                has_interval = entry.gain is not None and entry.gain.low is not None
+                if made and made.promoted and (made.parent != SFT or not has_interval):
                     how.append(f"It was {made.verdict}.")
                 return Conclusion(headline, [*_gain_sentences(entry, comparison), *how], entry, comparison)
     return Conclusion(headline, how)

@@ -16,6 +16,7 @@ from rlhf_core.datasets.sources import refresh_pins
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.runtime.events import Event
+from rlhf_core.stages import forcing
 from rlhf_core.workspace.graph import stages_up_to
 from rlhf_core.workspace.judgements import judgements_not_taken_in, take_in, why_not_refreshed
 from rlhf_core.workspace.links import refresh_links
@@ -28,7 +29,7 @@ from rlhf_core.workspace.upgrade import upgrade
 from .artifacts import Artifacts
 from .changes import changed_settings
 from .display import Display, Lines, duration
-from .messages import log_line, publish_tables, reporting_failures, say
+from .messages import log_line, publish_tables, reporting_failures, say, warn
 from .results import print_results, read_metrics, read_samples
 from .terminal import Screen
 from .turns import SKIPPED, Skipped, own_turn
@@ -53,6 +54,9 @@ def stage_task(root: Path, stage: str, planned: list[str]) -> Any:
         artifacts.samples(read_samples(root, stage, SHOWN_SAMPLES))
     message = OUTCOMES[outcome].format(duration(time.monotonic() - began))
     say(f"{stage}: {message}", is_done=True)
+    if forcing.was_to_be_replaced(root, stage):
+        command = f"dvc repro --force --single-item {stage}"
+        warn(f"{stage}: This is the earlier result, because a forced run did not finish. `{command}` goes on with it.")
     return Completed(name="Completed" if outcome == "ran" else "Cached", message=message)
 
 

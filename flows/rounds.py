@@ -19,7 +19,7 @@ from rlhf_core.config.params import Params
 from rlhf_core.errors import InputError, RlhfError, RunError
 from rlhf_core.rounds.gate import Check
 from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_of_run, standing, tag_of
-from rlhf_core.rounds.people import Waiting
+from rlhf_core.rounds.people import Waiting, awaited_verdict
 from rlhf_core.rounds.prompts import require_held_out
 from rlhf_core.runtime import fork_server
 from rlhf_core.stages.table import ASK
@@ -169,7 +169,10 @@ def _round(root: Path, new_line: bool, done: list[Outcome]) -> Outcome:
     verdict = f"{tag_of(outcome.number)} is {outcome.verdict}"
     say(verdict)
     if count := sum(outcome.judgements.values()):
-        say(f"It has learnt from {count:,} judgements, counting those behind the models that it builds on.")
+        say(f"{count:,} judgements are behind it, counting those that were held out to test its reward model.")
+    for check in outcome.checks:
+        if check.name == "people" and outcome.promoted:  # a rejection has already named it
+            say(check.line)
     _name_run([*done, outcome])
     for warning in outcome.warnings:
         warn(warning)
@@ -237,7 +240,7 @@ def dpo_round(
                 raise Skipped
         except Skipped:
             return Completed(name="Skipped", message=SKIPPED)
-        stack.callback(lambda: note_end_of_run(root, stop and str(stop), waiting))
+        stack.callback(lambda: note_end_of_run(root, stop and str(stop)))
         stack.enter_context(fork_server.shared())
         upgrade_workspace(root)
         stack.enter_context(changed_settings(root, settings or {}))
@@ -253,10 +256,9 @@ def dpo_round(
         except Stop as error:
             stop = error
             _name_run(done, "rounds stopped")
-        except Waiting as error:
-            tag = tag_of(standing(root).next_number)
-            waiting = f"{tag} is waiting: {error}. `rlhf label` shows them."
-            _name_run(done, f"{tag} waiting for people")
+        except Waiting:
+            waiting = awaited_verdict(root)
+            _name_run(done, f"{tag_of(standing(root).next_number)} waiting for people")
         publish_tables("round", lambda console: print_rounds(console, root))
     result = {"rounds": [outcome.model_dump(mode="json") for outcome in done], "stopped": None}
     if waiting:

@@ -77,7 +77,7 @@ class Rig:
             for group in self.groups.values():
                 group.call("os:environ.pop", name, turn=False).result()
 
-    def run(self, root, *stages, settings=None, listener=None):
+    def run(self, root, *stages, settings=None, listener=None, is_forced=False):
         """The stages as `rlhf stage` runs them, but on these actors. Returns their events."""
         refresh_links(root, update_settings(root, settings or {}).params)
         events = []
@@ -88,7 +88,8 @@ class Rig:
 
         with mock.patch.object(Attempt, "launch", launch):
             for stage in stages:
-                supervise(job_of(root, stage, [stage]), Reporter(events.append, *filter(None, [listener])))
+                job = job_of(root, stage, [stage], is_forced=is_forced)
+                supervise(job, Reporter(events.append, *filter(None, [listener])))
                 after_stage(root, stage)
         return events
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
 from rlhf_core.config.data import Source
 from rlhf_core.config.files import load_settings, validate
@@ -87,7 +87,7 @@ def status(as_json: AsJson = False) -> None:
         return
     print(
         f"{found['pairs']:,} pairs, of which {found['ties']:,} are ties and {found['both_bad']:,} both bad, "
-        f"and {found['ratings']:,} ratings."
+        f"and {found['ratings']:,} ratings. {found['skipped']:,} pairs were skipped."
     )
     lines = {name: line for name, (_, line) in SHARES.items()}
     for name, line in (lines | {"held_out_accuracy": "The reward model is right on held-out judgements"}).items():
@@ -97,7 +97,7 @@ def status(as_json: AsJson = False) -> None:
             )
     if found["labellers"]:
         columns = {name: title for name, (title, _) in SHARES.items() if title}
-        table = Table("labeller", "pairs", "ratings", *columns.values(), box=box.SIMPLE_HEAD)
+        table = Table(Column("labeller", overflow="fold"), "pairs", "ratings", *columns.values(), box=box.SIMPLE_HEAD)
         for name, own in found["labellers"].items():
             table.add_row(plain(name), f"{own['pairs']:,}", f"{own['ratings']:,}", *(_percent(own[x]) for x in columns))
         Screen().print(table)

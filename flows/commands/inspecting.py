@@ -13,7 +13,7 @@ from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
 from rlhf_core.errors import RlhfError
 from rlhf_core.rounds.history import last_run, name_of, standing
-from rlhf_core.rounds.people import is_waiting
+from rlhf_core.rounds.people import awaited_verdict
 from rlhf_core.stages.table import JOBS
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.graph import freshness
@@ -59,8 +59,8 @@ def status(as_json: AsJson = False) -> None:
     stages = _stage_states(root)
     now = standing(root)
     rounds = {"finished": now.next_number - 1, "champion": now.champion, "stopped": last_run(root).stopped}
-    if is_waiting(root):
-        rounds["waiting"] = last_run(root).waiting or "A round is waiting for people's verdict."
+    if waiting := awaited_verdict(root):
+        rounds["waiting"] = waiting
     labelling = _labelling(root)
     if as_json:
         print(json.dumps({"stages": stages, "rounds": rounds, "labelling": labelling}, indent=2))

@@ -22,6 +22,7 @@ from rlhf_core.workspace.supply import Supply
 from ..labelling.exporting import Row, judged_rows, open_rows
 
 DEFAULT_PORT = 4300
+OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 
 
 def _has_open_pairs(root: Path) -> bool:
@@ -56,7 +57,7 @@ def _export_open_pairs(root: Path, file: Path, model: str | None, pairs: int | N
         print(f"warning: {error} These are the pairs that were sampled before.")
     rows = open_rows(root)
     _write_rows(file, rows)
-    print(f"Wrote {len(rows):,} pairs to {file}. Give each a `winner`, and run `rlhf feedback add` on it.")
+    print(f"Wrote {len(rows):,} pairs to {file}. Fill in each `winner`, and run `rlhf feedback add` on it.")
 
 
 def _export_judged_pairs(root: Path, file: Path) -> None:
@@ -107,6 +108,8 @@ def label(
     root = find_workspace(Path.cwd())
     if export and export.exists():
         raise InputError(f"{export} exists. Nothing is overwritten.")
+    if export and export.suffix.lower() in OTHER_FORMATS:
+        raise InputError(f"--export writes JSON, so name the file {export.with_suffix('.json')}.")
     if export and judged:
         _export_judged_pairs(root, export)
     elif export:

@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 
 from rlhf_core.errors import InputError
-from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE
-from rlhf_core.workspace.models import open_model
+from rlhf_core.feedback.index import open_index
+from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE, labellers_behind
+from rlhf_core.workspace.models import FoundModel, open_model
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import plain
@@ -41,10 +42,22 @@ def report(
     print(f"Wrote {path}")
 
 
+def _warn_of_retractions(model: FoundModel) -> None:
+    labellers = labellers_behind(model.folder)
+    if model.root is None or not labellers:
+        return
+    with open_index(model.root) as index:
+        retracted = sorted(index.retracted().intersection(labellers))
+    if retracted:
+        warning = f"warning: This model has learnt from judgements that are now retracted: {', '.join(retracted)}."
+        print(plain(warning).plain, file=sys.stderr)
+
+
 def lineage(model: Model, as_json: AsJson = False) -> None:
     """Trace a model to its data hashes, settings, parents and versions."""
     with open_model(Path.cwd(), model, only=(RECORD_FILE, ANCESTORS_FILE)) as found:
         records = trace(found.folder)
+        _warn_of_retractions(found)
     if as_json:
         print(json.dumps({"model": next(iter(records)), "records": records}, indent=2))
     else:
@@ -94,6 +107,7 @@ def export(
         raise InputError(f"{folder} exists and is not an empty folder. Nothing is overwritten.")
     with open_model(Path.cwd(), model) as found:
         records = trace(found.folder)
+        _warn_of_retractions(found)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as temporary:
             (staged := Path(temporary) / "model").mkdir()

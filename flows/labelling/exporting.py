@@ -36,6 +36,7 @@ def open_rows(root: Path) -> list[Row]:
         for subject in pool.missing:
             question = questions_on(index, subject)[0]
             row = _row(question.prompt, question.tools, question.turns(sides_for(ANONYMOUS, question)))
+            row["winner"] = None
             skips = index.read(pool.skips.get(subject, {}).values())
             if comments := [skip.comment for skip in skips if skip.comment]:
                 row["skip_comments"] = comments

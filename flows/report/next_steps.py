@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rlhf_core.config.params import Params
 from rlhf_core.rounds.history import SFT, last_run, name_of, tag_of
-from rlhf_core.rounds.people import is_waiting
+from rlhf_core.rounds.people import awaited_verdict
 from rlhf_core.stages.sources import SFT_MODEL
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
@@ -38,8 +38,8 @@ def _why_stopped(root: Path, params: Params) -> str | None:
 def _rounds(evaluations: Evaluations, params: Params) -> Step:
     root, now = evaluations.root, evaluations.standing
     tag = tag_of(now.next_number)
-    if is_waiting(root):
-        return Step(f"{tag} is waiting for people. `rlhf label` shows its pairs, and `rlhf round` then ends it.", True)
+    if waiting := awaited_verdict(root):
+        return Step(waiting, True)
     if reason := _why_stopped(root, params):
         return Step(f"Rounds have stopped. {reason}", True)
     if evaluations.outcomes:

@@ -37,9 +37,10 @@ def _earlier(index: Index, judgement: Judgement) -> dict[str, bool]:
 def _why_not_new(index: Index, judgement: Judgement, earlier: dict[str, bool]) -> str | None:
     if any(earlier.values()):
         return "already_stored"
-    # Adding an old file again must not take back a correction.
-    if index.rows("SELECT 1 FROM judgements WHERE id = ?", judgement.id):
-        return "that_their_labeller_has_since_corrected"
+    # Adding an old file again must not take back a correction or an undo.
+    query = "SELECT 1 FROM judgements WHERE subject = ? AND +labeller = ? AND coalesce(verdict, choice) = ?"
+    if index.rows(query, subject_of(judgement.prompt, judgement.answers), judgement.labeller, judgement.verdict):
+        return "that_their_labeller_has_since_corrected_or_undone"
     return None
 
 

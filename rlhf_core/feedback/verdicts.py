@@ -9,7 +9,7 @@ from .events import Choice
 #: The names of a column that holds verdicts.
 COLUMNS = (*NAMES["label"], "rating", "thumbs")
 SIDES: dict[str, Choice] = {"left": "first", "first": "first", "right": "second", "second": "second"}
-BOTH_BAD = ("both_bad", "neither", "tie_(bothbad)")
+BOTH_BAD = ("both_bad", "both_are_bad", "neither", "tie_(bothbad)")
 THUMBS: dict[Choice, tuple[str, ...]] = {
     "good": ("true", "1", "+1", "yes", "good", "up", "thumbs_up", "positive", "👍"),
     "bad": ("false", "0", "-1", "no", "bad", "down", "thumbs_down", "negative", "👎"),

@@ -54,10 +54,16 @@ _CLAUSE_END = re.compile(_SENTENCE_END + _REASONS)
 #: Among words, the full stop of "St. Louis" ends nothing.
 _CLAUSE_END_IN_WORDS = re.compile(rf"(?<!\b[A-Z])(?<!\b[A-Z][rst]){_SENTENCE_END}{_REASONS}")
 _OR = re.compile(rf"(?i),? \(?or (?:{_DOUBT} )?")
+#: After "to", these words lead to a result or to the other end of a range: "adds 2 to get 5".
+_TOWARDS = (
+    r"(?:get|make|give|reach|obtain|have|be|become|yield|find|total|leave|end|arrive|equal|produce|form"
+    rf"|about|around|over|under|just|\w+ly|almost|{_DOUBT})\b"
+)
 #: A number after one of these words is a circumstance, as the 2 of "18 dollars in 2 days" is.
 #: So are those of a clause that depends on the answer: "18 dollars after buying 3 books and 2 pens".
 _CIRCUMSTANCE = re.compile(
-    r"(?i)\b(?:in|for|per|after|on|each|every|with|during|across|all)(?: the)? +\Z"
+    r"(?i)\b(?:in|for|per|after|on|each|every|with|during|across|all)(?: the)? +\Z|^\W*the +\Z"
+    rf"|\d\S*(?: [a-z]+){{1,4}} to (?!{_TOWARDS})[a-z]+ +\Z"
     rf"|\d.* (?:after|before|when|while|once|(?:by|from|for) \w+ing|to \w+ (?:the|an?|his|her|their))"
     rf"(?: (?!and\b|but\b|{_DOUBT})[a-z']+)*"
     r"(?: \S*\d\S*(?: [a-z]+){0,3} and)* +\Z"
@@ -77,7 +83,9 @@ _BOLD = re.compile(r"(?<![\w)])\*\*(?=\S)([^*\n]{1,200})\*\*(?![\d(])")
 _HEDGE_BEFORE = re.compile(
     r"(?i)(?:(?:(?<!\bor )\bnot|n't|\bcannot|\bnever)(?: be| equal(?: to)?)?|\\neq?|≠"
     r"|\b(?:maybe|perhaps|possibly|probably|either)(?: it is| it's)?|\b(?:it|answer) (?:might|may|could)(?: also)? be"
-    r"|\bbetween \S+ and|(?:not sure|(?:n't|not) (?:think|believe))(?: that)?)"
+    r"|\bbetween \S+ and"
+    r"|(?:not sure|unsure|I doubt|(?:n't|not) (?:think|believe|know|determine|tell|say))"
+    r"(?: that| whether| if)?(?: it is| it's)?)"
     r"(?: the| my)?(?: final| correct)?[\s$*]*(?:\\[(\[]\s*)?\Z"
 )
 #: A value that is offered besides, just before or just after the answer.
@@ -101,7 +109,8 @@ _PICKED = re.compile(
 )
 _RETRACTION = re.compile(
     r"(?i)(?:[\s$*]|\\[)\]]){0,4}(?:\?|(?:is|[.\s]*(?:(?:but|wait|no|hmm|actually)\W+)*(?:that's|that is|this is))"
-    r" (?:wrong|incorrect|not (?:the answer|right|correct)))"
+    r" (?:wrong|incorrect|not (?:the answer|right|correct))"
+    r"|[.\s]*(?:(?:but|wait|no|hmm|actually|oops|sorry)\W+)+(?:I (?:made a mistake|was wrong|mis\w+ed)|it should be))"
 )
 
 

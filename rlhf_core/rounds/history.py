@@ -90,7 +90,6 @@ class LastRun(BaseModel):
     format: Literal[1] = 1
     ended: float = 0.0
     stopped: str | None = None
-    waiting: str | None = None
 
 
 @dataclass(frozen=True)
@@ -144,8 +143,8 @@ def last_run(root: Path) -> LastRun:
     return _read(LastRun, root / LAST_RUN) if (root / LAST_RUN).exists() else LastRun()
 
 
-def note_end_of_run(root: Path, stopped: str | None, waiting: str | None = None) -> None:
-    _write(root / LAST_RUN, LastRun(ended=time.time(), stopped=stopped, waiting=waiting))
+def note_end_of_run(root: Path, stopped: str | None) -> None:
+    _write(root / LAST_RUN, LastRun(ended=time.time(), stopped=stopped))
 
 
 def standing(root: Path) -> Standing:

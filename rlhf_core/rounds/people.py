@@ -22,7 +22,7 @@ from ..feedback.questions import (
 )
 from ..feedback.statistics import share
 from .gate import Check
-from .history import standing
+from .history import standing, tag_of
 
 #: More pairs are offered than are needed, since people skip some.
 SPARE = 2
@@ -85,6 +85,21 @@ def _wins(root: Path, questions: Sequence[Question]) -> list[float]:
                 is_won = row["verdict"] == candidates[row["subject"]]
                 votes[row["subject"]].append(0.5 if row["verdict"] is None else float(is_won))
     return [sum(own) / len(own) for own in votes.values()]
+
+
+def awaited_verdict(root: Path) -> str | None:
+    """Say how far people are with the pairs that a round waits for, or return None if none waits."""
+    batch = read_batch(root / VERDICT)
+    if batch is None or not is_waiting(root):
+        return None
+    compared = len(_wins(root, batch.questions))
+    with open_index(root) as index:
+        can_go_on = bool(unjudged(index, batch.questions))
+    tag = tag_of(standing(root).next_number)
+    progress = f"have compared {compared} of the {batch.size} pairs that its gate needs"
+    if compared < batch.size and can_go_on:
+        return f"{tag} is waiting for people, who {progress}. `rlhf label` shows them."
+    return f"{tag} is ready for its verdict: people {progress}. `rlhf round` ends it."
 
 
 def people_check(

@@ -23,7 +23,7 @@ from ..storage.checkpoints import Checkpoints, has_ended, keep_as_ended, steps_i
 from ..storage.journal import FOLDER, Journal
 from ..storage.runs import WorkspaceStore, open_store
 from ..storage.store import OUTAGE, Store
-from . import handover, preflight
+from . import forcing, handover, preflight
 from .attempt import Attempt
 from .context import Context
 from .sources import Sources
@@ -151,6 +151,9 @@ def _begin_run(job: Job, store: WorkspaceStore, inputs: dict[str, Any]) -> tuple
     if has_ended(place):
         is_repeat = True
         place.remove()
+    if job.is_forced and not forcing.is_unfinished(job.root, job.stage, inputs):
+        place.remove()  # what DVC cannot see, such as a reward service, may have changed since those steps
+        forcing.begin(job.root, job.stage, inputs)
     store.label(place, inputs)
     return place, is_repeat
 
@@ -253,6 +256,7 @@ def supervise(job: Job, report: Reporter) -> None:
         _make_outputs(job, settings, report, inputs)
     _require_unchanged(job, inputs)  # again, since ending the workers takes time
     handover.publish(job.root, job.stage, job.outputs)
+    forcing.end(job.root, job.stage)
     mark_recovered(job.root, job.stage)
     if not job.is_under_dvc:
         handover.forget(job.root, job.stage)

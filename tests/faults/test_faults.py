@@ -135,7 +135,8 @@ def test_stops_on_two_ranks_and_then_three_lose_no_step_and_one_rank_ends_the_ru
 
     # As a scheduler does it: every process of the job gets the signal. Without forks, as on a machine with GPUs.
     update_settings(root, {"roles.policy.workers": 3})
-    run = Run(root, "sft", environment={"RLHF_FORK_SERVER": "off"})
+    unforced = ["dvc", "repro", "--single-item", "sft"]
+    run = Run(root, "sft", command=unforced, environment={"RLHF_FORK_SERVER": "off"})
     run.workers_after(stopped + 5)
     for process in [psutil.Process(run.process.pid), *descendants(run.process.pid)]:
         process.send_signal(signal.SIGHUP)
@@ -145,7 +146,7 @@ def test_stops_on_two_ranks_and_then_three_lose_no_step_and_one_rank_ends_the_ru
 
     # A worker alone gets notice, as on a spot machine.
     update_settings(root, {"roles.policy.workers": 1})
-    run = Run(root, "sft")
+    run = Run(root, "sft", command=unforced)
     worker = psutil.Process(run.workers_after(stopped + 1)["policy", 0])
     worker.suspend()  # so that the stage cannot finish before the driver next looks
     worker.terminate()

@@ -7,6 +7,7 @@ import re
 import shutil
 
 import pytest
+from feedback_kit import question
 from PIL import Image
 from playwright.sync_api import sync_playwright
 from report_kit import evaluate, judge, play_round, record, roll_back, write
@@ -219,7 +220,7 @@ def test_it_says_what_happens_next(root, show):
     assert "Rounds have stopped. 3 in a row" in show(root).inner_text("#next .notice")
     roll_back(root, 1)
     assert "stopped" not in show(root).inner_text("#next")
-    write_batch(root / VERDICT, Batch(model="any", size=1, questions=[], round=5))
+    write_batch(root / VERDICT, Batch(model="any", size=1, questions=[question("Asked?", "a", "b")], round=5))
     assert "round-0005 is waiting for people" in show(root).inner_text("#next .notice")
 
 

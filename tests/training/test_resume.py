@@ -21,7 +21,7 @@ class Stop(KeyboardInterrupt):
     pass
 
 
-def stop_after(workers, root, stage, saves, settings=None):
+def stop_after(workers, root, stage, saves, settings=None, is_forced=False):
     """Run until that many more checkpoints have been begun. The stop lets the last become whole."""
     count = 0
 
@@ -32,7 +32,8 @@ def stop_after(workers, root, stage, saves, settings=None):
             raise Stop
 
     with pytest.raises(Stop):
-        workers.run(root, stage, settings={"checkpoint_every_steps": 1, **(settings or {})}, listener=listener)
+        settings = {"checkpoint_every_steps": 1, **(settings or {})}
+        workers.run(root, stage, settings=settings, listener=listener, is_forced=is_forced)
 
 
 def resumed_after(events):
@@ -53,6 +54,14 @@ def test_each_epoch_has_every_row_once_in_a_new_order():
     epochs = [[row for step in range(start, start + 3) for row in batch_rows(10, 4, step, 0)] for start in (0, 3, 6)]
     assert all(sorted(epoch) == list(range(10)) for epoch in epochs)
     assert len({tuple(epoch) for epoch in epochs}) == 3
+
+
+def test_a_forced_run_resumes_only_a_forced_run(workers, root):
+    stop_after(workers, root, "sft", 3, {"sft.max_steps": 4})
+    stop_after(workers, root, "sft", 1, is_forced=True)
+    assert resumed_after(workers.run(root, "sft", is_forced=True)) == 1
+    stop_after(workers, root, "sft", 1)
+    assert resumed_after(workers.run(root, "sft", is_forced=True)) is None
 
 
 def test_stopping_after_each_step_in_turn_changes_nothing(workers, root):

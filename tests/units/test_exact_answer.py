@@ -78,6 +78,14 @@ def test_right_answers_are_paid_and_near_misses_are_not(completion, answer, expe
     ("completion", "paid", "unpaid"),
     [
         # Announcements
+        ("**Answer:** It takes 5 hours to paint 2 walls.", ["5"], ["2"]),
+        ("**Answer:** The 2 brothers have 5 apples.", ["5"], ["2"]),
+        ("### Final Answer\nShe needs **5** more dollars to buy 2 wallets.", ["5"], ["2"]),
+        ("Answer: She adds 2 eggs to get 5.", [], ["2"]),
+        ("Answer: 5 dollars to about 6 dollars", [], ["5", "6"]),
+        ("The answer is 12. Wait, I made a mistake. It should be 15.", [], ["12"]),
+        ("I don't think it is 24.", [], ["24"]),
+        ("I cannot determine whether it is 24.", [], ["24"]),
         ("Answer: 36 tickets\nThat took 2 steps.", ["36"], ["2"]),
         ("The answer is 58. I checked it 3 times.", ["58"], ["3"]),
         ("Answer: Buenos Aires", ["Buenos Aires"], ["Aires"]),

@@ -129,6 +129,29 @@ def test_people_go_on_while_dvc_reads_the_copy_or_a_file_is_added(root):
     assert sum(file.read_text().count("\n") for file in log.files_in(root / log.FOLDER)) == 2
 
 
+def test_an_old_export_does_not_bring_back_a_choice_that_was_undone_or_corrected(root):
+    ask(root, asked := numbered(2))
+    label(root, "model-one", lambda text: "good" in text)
+    rlhf("label", "--export", "old.json", "--judged")
+    for each in stored(root):
+        Desk(root).undo("model-one", each.id)
+    Desk(root).choose("model-one", asked[0].subject, "second", asked[0].screen((0, 1)))
+    assert "2 that their labeller has since corrected or undone" in rlhf("feedback", "add", "old.json")
+    assert [each.answers[each.winner][0]["content"] for each in stored(root)] == ["bad 0"]
+
+
+def test_an_export_that_is_partly_filled_in_comes_back(root):
+    ask(root, numbered(3))
+    with pytest.raises(InputError, match="writes JSON"):
+        rlhf("label", "--export", "pairs.csv")
+    rlhf("label", "--export", "pairs.json")
+    rows = json.loads((root / "pairs.json").read_text())
+    rows[1]["winner"] = "Both are bad"
+    (root / "pairs.json").write_text(json.dumps(rows))
+    assert "2 not judged" in rlhf("feedback", "add", "pairs.json")
+    assert [each.choice for each in stored(root)] == ["both_bad"]
+
+
 def test_a_batch_of_the_first_format_is_still_served(root):
     ask(root, [])
     pair = {"prompt": QUESTION, "answers": ["four", "5"], "finished": [True, True], "rewards": None}
@@ -164,7 +187,9 @@ def test_the_gate_asks_about_whole_episodes(root):
     with pytest.raises(Waiting, match="0 of the 1 pairs"):
         people_check(*arguments)
     assert [(each.prompt, each.answers) for each in gate_questions(root)] == [(QUESTION, (new, old))]
+    assert "waiting for people, who have compared 0 of the 1 pairs" in rlhf("status")
     label(root, "model-one", lambda turns: "4" in turns[-1]["content"])
+    assert "ready for its verdict: people have compared 1 of the 1 pairs" in rlhf("status")
     assert people_check(*arguments).value == 1
 
 
