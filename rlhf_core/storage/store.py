@@ -153,6 +153,10 @@ class Store:
     def children(self) -> list["Store"]:
         return [self / name for name in sorted(self.sizes())]
 
+    def has_files(self) -> bool:
+        """Whether any file lies here, at any depth. Some servers keep emptied folders, and consoles make markers."""
+        return any(not name.endswith("/") for name in self._do(lambda files, path: files.find(path)))
+
     def remove(self) -> None:
         self._do(lambda files, path: files.exists(path) and files.rm(path, recursive=True))
 

@@ -47,7 +47,7 @@ def _of_other_workspaces(store: WorkspaceStore) -> list[Store]:
     areas = [place for name in AREAS for place in (store.store / name).children() if place != store.area(name)]
     stages = [place.name for place in (store.store / "checkpoints").children()]
     runs = [run.place for stage in stages for run in store.runs(stage) if not run.is_own]
-    return [place for place in areas + runs if place.sizes()]  # some servers keep emptied folders
+    return [place for place in areas + runs if place.has_files()]
 
 
 def clean(root: Path, on_remote: bool, of_others: bool = False, spares_runs: bool = False) -> Cleaned:

@@ -132,6 +132,7 @@ def prefer_good(page):
 
 def shows(page, text):
     expect(page.locator("#prompt")).to_contain_text(text)
+    expect(page.locator("#prompt")).to_be_visible()  # the last pair's text stays in the page while it is hidden
 
 
 def winners(root):
