@@ -155,7 +155,8 @@ class Store:
 
     def has_files(self) -> bool:
         """Whether any file lies here, at any depth. Some servers keep emptied folders, and consoles make markers."""
-        return any(not name.endswith("/") for name in self._do(lambda files, path: files.find(path)))
+        entries = self._do(lambda files, path: files.find(path, detail=True))
+        return any(entry["type"] == "file" and not name.endswith("/") for name, entry in entries.items())
 
     def remove(self) -> None:
         self._do(lambda files, path: files.exists(path) and files.rm(path, recursive=True))
