@@ -50,7 +50,8 @@ def test_plain_dvc_trains_the_example_in_a_clone(clone, mirror):
     assert metrics(clone, "evaluate_dpo")["judge"] is not None
     assert json.loads(command(clone, "dvc", "status", "--json")) == {}
     assert command(clone, "make", "run", environment=mirror.environment).count("up to date") == len(STAGES)
-    assert command(clone, "git", "status", "--short") == "?? dvc.lock\n"
+    changed = {line[3:] for line in command(clone, "git", "status", "--short").splitlines()}
+    assert changed == {"dvc.lock", "data/links/hub_commits.yaml", "data/links/targets.yaml"}
     assert not leftovers(clone)
 
 
