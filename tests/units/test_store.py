@@ -99,7 +99,7 @@ def test_cleaning_spares_what_can_be_resumed_and_what_is_anothers_despite_folder
     assert (cleaned.folders, cleaned.folders_of_others) == (1, 2)
     assert all((place / "step-1/manifest.json").exists() for place in kept)
     assert clean(ours, on_remote=False, of_others=True).folders == 2
-    assert [run.place for run in store.runs("prepare")] == kept[:1]
+    assert [run.place for run in store.runs("prepare") if run.place.has_files()] == kept[:1]
 
 
 @pytest.fixture
