@@ -100,5 +100,5 @@ def test_a_wrong_model_or_token_is_named(judge, monkeypatch):
     with pytest.raises(RunError, match=r"status 404.*other"):
         judge(model="other")(episodes("a"))
     monkeypatch.setenv("RLHF_JUDGE_TOKEN", "wrong")
-    with pytest.raises(RunError, match=r"status 401\. Check RLHF_JUDGE_TOKEN"):
+    with pytest.raises(RunError, match=r"status 401.*Unauthorized.*Check RLHF_JUDGE_TOKEN"):
         judge()(episodes("a"))
