@@ -117,7 +117,7 @@ def test_exported_pairs_come_back_with_what_was_hidden(root):
     ask(root, numbered(6))
     rlhf("label", "--export", "pairs.json")
     rows = json.loads((root / "pairs.json").read_text())
-    assert {key for row in rows for key in row} == {"prompt", "answer_a", "answer_b"}
+    assert {key for row in rows for key in row} == {"prompt", "answer_a", "answer_b", "winner"}
     add(root, [row | {"winner": "a" if is_good(row["answer_a"]) else "b"} for row in rows], name="back.csv")
     assert all(map(is_good, verdicts(root))) and counts(root)["reward_agreement"]["of"] == 6
 
