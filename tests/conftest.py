@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 import tempfile
 
@@ -51,6 +52,20 @@ def s3(s3_server, monkeypatch):  # noqa: F811
 
 
 @pytest.hookimpl(tryfirst=True)
+@pytest.fixture(scope="module")
+def blank(tmp_path_factory):
+    import rlhf_flows
+
+    return rlhf_flows.init(tmp_path_factory.mktemp("blank") / "workspace", blank=True)
+
+
+@pytest.fixture
+def root(blank, tmp_path, monkeypatch):
+    """A copy of the blank workspace, as the current folder."""
+    monkeypatch.chdir(copy := shutil.copytree(blank, tmp_path / "workspace", symlinks=True))
+    return copy
+
+
 def pytest_collection_modifyitems(items):
     """Mark what `make test-fast` leaves out, and keep the tests that share Ray actors in a process of their own."""
     for item in items:

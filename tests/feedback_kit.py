@@ -2,6 +2,8 @@
 
 import itertools
 
+from typer.testing import CliRunner
+
 from rlhf_core.feedback.desk import Desk, sides_for
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.questions import (
@@ -15,6 +17,11 @@ from rlhf_core.feedback.questions import (
 )
 from rlhf_core.feedback.statistics import status
 from rlhf_core.storage.lineage import record_id
+from rlhf_flows.cli import build_app
+
+
+def rlhf(*arguments):
+    return CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False).output
 
 
 def question(prompt, *answers, **details):

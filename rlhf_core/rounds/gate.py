@@ -28,7 +28,7 @@ class Check(BaseModel, frozen=True):
 
     @model_validator(mode="before")
     @classmethod
-    def _part_finding_from_limit(cls, values: Any) -> Any:
+    def _split_limit_from_stored_finding(cls, values: Any) -> Any:
         """Read a check that has no `limit` of its own. Its finding may end in one, and may not call a gain a gain."""
         if not isinstance(values, dict) or "limit" in values or "finding" not in values:
             return values

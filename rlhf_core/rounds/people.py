@@ -87,17 +87,21 @@ def _wins(root: Path, questions: Sequence[Question]) -> list[float]:
     return [sum(own) / len(own) for own in votes.values()]
 
 
+def _needs_more(root: Path, questions: Sequence[Question], missing: int) -> bool:
+    """Whether the gate lacks comparisons, and pairs are left that nobody has judged or skipped."""
+    with open_index(root) as index:
+        return missing > 0 and bool(unjudged(index, questions))
+
+
 def awaited_verdict(root: Path) -> str | None:
     """Say how far people are with the pairs that a round waits for, or return None if none waits."""
     batch = read_batch(root / VERDICT)
     if batch is None or not is_waiting(root):
         return None
     compared = len(_wins(root, batch.questions))
-    with open_index(root) as index:
-        can_go_on = bool(unjudged(index, batch.questions))
     tag = tag_of(standing(root).next_number)
     progress = f"have compared {compared} of the {batch.size} pairs that its gate needs"
-    if compared < batch.size and can_go_on:
+    if _needs_more(root, batch.questions, batch.size - compared):
         return f"{tag} is waiting for people, who {progress}. `rlhf label` shows them."
     return f"{tag} is ready for its verdict: people {progress}. `rlhf round` ends it."
 
@@ -111,9 +115,7 @@ def people_check(
     if not questions:
         return Check(name="people", passed=False, value=0.5, finding="the two models' answers are all the same")
     wins, needed = _wins(root, questions), min(gate.people, len(questions))
-    with open_index(root) as index:
-        can_go_on = bool(unjudged(index, questions))
-    if len(wins) < needed and can_go_on:
+    if _needs_more(root, questions, needed - len(wins)):
         write_batch(
             root / VERDICT, Batch(model=model, size=needed, questions=questions, round=standing(root).next_number)
         )

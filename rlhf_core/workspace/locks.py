@@ -8,10 +8,13 @@ from pathlib import Path
 from ..storage.journal import BusyError, workspace_lock
 from .keeper import is_keeper_alive
 
+#: Held together with `run` by short jobs for feedback, which a run waits for and is not refused by.
+_FEEDBACK_LOCK = "feedback run"
+
 
 def after_feedback(root: Path) -> AbstractContextManager[None]:
     """Wait for the page's sampling or a command for feedback, and keep the next one off until the block ends."""
-    return workspace_lock(root, "feedback run", wait=math.inf)
+    return workspace_lock(root, _FEEDBACK_LOCK, wait=math.inf)
 
 
 def _refuse_during_a_save(root: Path) -> None:
@@ -31,7 +34,7 @@ def run_lock(root: Path) -> Iterator[None]:
 @contextmanager
 def between_runs(root: Path) -> Iterator[None]:
     """Hold the workspace, or raise `BusyError`. A round that comes due meanwhile waits, and is not skipped."""
-    with workspace_lock(root, "feedback run", wait=1), workspace_lock(root, "run"):
+    with workspace_lock(root, _FEEDBACK_LOCK, wait=1), workspace_lock(root, "run"):
         _refuse_during_a_save(root)
         yield
 

@@ -1,9 +1,7 @@
 """`rlhf label`, driven in Chromium."""
 
 import json
-import os
 import re
-import shutil
 import socket
 import threading
 from contextlib import ExitStack
@@ -12,30 +10,18 @@ import httpx
 import psutil
 import pytest
 import uvicorn
-from feedback_kit import ask, called, counts, numbered, question, stored, tool
-from playwright.sync_api import expect, sync_playwright
-from typer.testing import CliRunner
+from feedback_kit import ask, called, counts, numbered, question, rlhf, stored, tool
+from playwright.sync_api import expect
 from workspace_kit import command, start
 
-import rlhf_flows
 from rlhf_core.errors import RunError
 from rlhf_core.feedback import log
 from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace import asking, supply
-from rlhf_flows.cli import build_app as build_cli
 from rlhf_flows.labelling import server as page_server
 from rlhf_flows.labelling.guidelines import Guidelines
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        path = shutil.which("chromium")
-        assert path, "These tests need the system package chromium."
-        yield playwright.chromium.launch(executable_path=path, args=QUIET, chromium_sandbox=os.getuid() != 0)
 
 
 @pytest.fixture(autouse=True)
@@ -43,17 +29,6 @@ def close_pages(browser):
     yield
     for context in browser.contexts:
         context.close()
-
-
-@pytest.fixture(scope="module")
-def blank(tmp_path_factory):
-    return rlhf_flows.init(tmp_path_factory.mktemp("labelling") / "workspace", blank=True)
-
-
-@pytest.fixture
-def root(blank, tmp_path, monkeypatch):
-    monkeypatch.chdir(copy := shutil.copytree(blank, tmp_path / "workspace", symlinks=True))
-    return copy
 
 
 class Site(ExitStack):
@@ -91,10 +66,6 @@ def serve(root, port=0):
     line = process.stdout.readline()
     assert "The page is at" in line, line + process.stdout.read()
     return process, line.split()[-1]
-
-
-def rlhf(*arguments):
-    return CliRunner().invoke(build_cli(arguments), arguments, catch_exceptions=False).output
 
 
 def exported(root, *options):

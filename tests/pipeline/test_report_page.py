@@ -2,14 +2,11 @@
 
 import io
 import json
-import os
 import re
-import shutil
 
 import pytest
 from feedback_kit import question
 from PIL import Image
-from playwright.sync_api import sync_playwright
 from report_kit import evaluate, judge, play_round, record, roll_back, write
 from rich.console import Console
 
@@ -25,7 +22,6 @@ from rlhf_flows.provenance import Usage, model_card
 from rlhf_flows.report.page import render
 from rlhf_flows.results import print_results, print_rounds, read_metrics
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 #: The left edge of a word, in the first answer that holds it.
 LEFT_OF = """word => {
     const texts = [...document.querySelectorAll("#answers .text div")];
@@ -44,23 +40,10 @@ OUT_OF_SIGHT = """() => [...document.querySelectorAll("body *")].filter(x => {
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        path = shutil.which("chromium")
-        assert path, "These tests need the system package chromium."
-        yield playwright.chromium.launch(executable_path=path, args=QUIET, chromium_sandbox=os.getuid() != 0)
-
-
-@pytest.fixture(scope="module")
 def blank(tmp_path_factory):
     root = rlhf_flows.init(tmp_path_factory.mktemp("blank") / "workspace", blank=True)
     record(root, "sft")
     return root
-
-
-@pytest.fixture
-def root(blank, tmp_path):
-    return shutil.copytree(blank, tmp_path / "workspace", symlinks=True)
 
 
 @pytest.fixture

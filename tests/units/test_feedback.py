@@ -2,16 +2,13 @@
 
 import csv
 import json
-import shutil
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-from feedback_kit import ask, choose, counts, label, numbered, question, stored
-from typer.testing import CliRunner
+from feedback_kit import ask, choose, counts, label, numbered, question, rlhf, stored
 
-import rlhf_flows
 from rlhf_core.config.data import Columns
 from rlhf_core.config.files import build_settings, update_settings
 from rlhf_core.config.params import Feedback
@@ -26,25 +23,9 @@ from rlhf_core.rounds.gate import Check
 from rlhf_core.stages.pins import JUDGED_PAIRS, RATINGS, read_pin
 from rlhf_core.workspace.judgements import take_in
 from rlhf_core.workspace.rounds import check_round
-from rlhf_flows.cli import build_app
 
 EXPORTS = Path(__file__).parent / "exports"
 STUDIO_FORMS = [".json", ".min.json", ".csv"]
-
-
-@pytest.fixture(scope="module")
-def blank(tmp_path_factory):
-    return rlhf_flows.init(tmp_path_factory.mktemp("feedback") / "workspace", blank=True)
-
-
-@pytest.fixture
-def root(blank, tmp_path, monkeypatch):
-    monkeypatch.chdir(copy := shutil.copytree(blank, tmp_path / "workspace", symlinks=True))
-    return copy
-
-
-def rlhf(*arguments):
-    return CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False).output
 
 
 def add(root, rows, *options, name="rows.jsonl"):

@@ -4,13 +4,10 @@ import html
 import json
 import random
 import re
-import shutil
 
 import pytest
-from feedback_kit import ask, called, label, numbered, question, stored, tool
-from typer.testing import CliRunner
+from feedback_kit import ask, called, label, numbered, question, rlhf, stored, tool
 
-import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.config.params import Gate
 from rlhf_core.config.yaml_files import read_yaml, write_yaml
@@ -26,7 +23,6 @@ from rlhf_core.rounds.people import Waiting, people_check, stop_waiting
 from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
 from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace import asking, keeper, supply
-from rlhf_flows.cli import build_app
 from rlhf_flows.labelling.markup import plain, styled
 
 PIECES = [
@@ -49,21 +45,6 @@ PIECES = [
     *("<think>", "</think>", "<b>", "&amp;", '"', "word", "مرحبا", "🙂", "$ x"),
 ]
 QUESTION = [{"role": "user", "content": "2+2?"}]
-
-
-@pytest.fixture(scope="module")
-def blank(tmp_path_factory):
-    return rlhf_flows.init(tmp_path_factory.mktemp("labelling") / "workspace", blank=True)
-
-
-@pytest.fixture
-def root(blank, tmp_path, monkeypatch):
-    monkeypatch.chdir(copy := shutil.copytree(blank, tmp_path / "workspace", symlinks=True))
-    return copy
-
-
-def rlhf(*arguments):
-    return CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False).output
 
 
 def open_prompts(root):
