@@ -24,19 +24,19 @@ from random_llama import save_random_llama
 import rlhf_flows
 from rlhf_core.config.files import load_settings
 from rlhf_core.diagnostics.throughput import Effort
-from rlhf_core.modeling.groups import Group, Request, Sampling, Trajectory
+from rlhf_core.planner.memory.usage import ANSWERS, STORED_ANSWERS
 from rlhf_core.planner.plan import plan_stage
-from rlhf_core.planner.usage import ANSWERS, STORED_ANSWERS
-from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.runner.supervisor import supervise
 from rlhf_core.runtime.events import Reporter
+from rlhf_core.runtime.process_setup import prepare_environment
+from rlhf_core.stage_inputs.model_locations import ModelLocations
 from rlhf_core.stages.ppo import Trainer
-from rlhf_core.stages.sources import Sources
-from rlhf_core.stages.supervisor import supervise
 from rlhf_core.stages.table import STAGES
+from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest, Trajectory
 from rlhf_core.workers import remote
 from rlhf_core.workers.sampler import BuiltinSampler
 from rlhf_core.workers.specs import AnswerOutput, SamplerSpec
-from rlhf_core.workspace.jobs import job_of
+from rlhf_core.workspace.stage_jobs import job_of
 
 STEPS = 2
 #: The commonest tokens, whose texts are about as long as those of real answers.
@@ -49,7 +49,7 @@ def made_up_log_probs(tokens: Any) -> np.ndarray:
 
 
 class InstantSampler(BuiltinSampler):
-    def answer(self, items: Sequence[Sequence[Request]], queue: Any, sampling: Sampling) -> Any:
+    def answer(self, items: Sequence[Sequence[SamplingRequest]], queue: Any, sampling: SamplingOptions) -> Any:
         def drawn(seed: int) -> Trajectory:
             size = sampling.max_new_tokens
             tokens = np.random.default_rng(seed).integers(VOCABULARY.start, VOCABULARY.stop, size, dtype=np.int32)
@@ -125,7 +125,7 @@ def make_workspace(folder: Path, arguments: argparse.Namespace) -> Path:
 
 def planned_bytes(root: Path) -> int:
     settings = load_settings(root)
-    plan = plan_stage(root, settings, STAGES["ppo"].planned(Sources(root, settings.params)))
+    plan = plan_stage(root, settings, STAGES["ppo"].planned(ModelLocations(root, settings.params)))
     return sum(item.size for item in plan.items_of(plan.peaks[0]) if item.what in (ANSWERS, STORED_ANSWERS))
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from random_llama import save_random_llama
 
 import rlhf_flows
-from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.runtime.process_setup import prepare_environment
 
 RLHF = Path(sysconfig.get_path("scripts"), "rlhf")
 SIZES = {

@@ -23,13 +23,13 @@ from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings
 from rlhf_core.config.optimisation import Lora, Optimisation
-from rlhf_core.modeling.groups import Group, Request, Sampling
 from rlhf_core.models.adapters import Base, read_adapter
 from rlhf_core.models.files import ADAPTER_FILE, ModelSource, find_model, write_weight_index
-from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.runtime.events import Reporter
+from rlhf_core.runtime.process_setup import prepare_environment
 from rlhf_core.stages.sft import imitation
 from rlhf_core.storage.store import Store
+from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest
 from rlhf_core.workers.remote import Spec, load_workers, open_groups
 from rlhf_core.workers.specs import ModelSpec, SamplerSpec
 from rlhf_core.workspace.scaffold import EXAMPLE
@@ -70,7 +70,9 @@ def train_and_sample(folder: Path, target: Path, rows: list[Group]) -> tuple[lis
         write_weight_index(target, policy.export(Store(str(target))))
         policy.export_adapter(Store(str(target / ADAPTER_FILE)), Base(str(folder)))
         sampler.load_weights(policy)
-        samples = sampler.generate([Request(row.prompt, [n]) for n, row in enumerate(rows)], Sampling(24, 1.0, []))
+        samples = sampler.generate(
+            [SamplingRequest(row.prompt, [n]) for n, row in enumerate(rows)], SamplingOptions(24, 1.0, [])
+        )
         answers = [Group(row.prompt, [sample.tokens.tolist()]) for row, (sample,) in zip(rows, samples, strict=True)]
         sampled = torch.cat([torch.tensor(sample.log_probs) for (sample,) in samples])
         worker_set.close()

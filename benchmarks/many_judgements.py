@@ -13,7 +13,7 @@ import httpx
 
 import rlhf_flows
 from rlhf_core.feedback.index import FILE
-from rlhf_core.feedback.questions import Batch, Question, next_batch_file, write_batch
+from rlhf_core.feedback.questions import Question, QuestionBatch, next_batch_file, write_batch
 from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.storage.lineage import record_id
 
@@ -50,7 +50,9 @@ def write_pairs(root: Path, numbers: range) -> None:
     for start in range(0, len(numbers), PAIRS):
         prompts = [f"Question {number}?" for number in numbers[start : start + PAIRS] if number % 10 != 1]
         questions = [Question(prompt=[{"role": "user", "content": text}], model="", **same) for text in prompts]
-        write_batch(root / next_batch_file(root), Batch(model=record_id(model), size=PAIRS, questions=questions))
+        write_batch(
+            root / next_batch_file(root), QuestionBatch(model=record_id(model), size=PAIRS, questions=questions)
+        )
 
 
 def time_the_page(root: Path) -> list[float]:

@@ -25,9 +25,9 @@ from rich.table import Table
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from rlhf_core.config.files import build_settings, write_settings
-from rlhf_core.planner.hardware import visible_gpus
+from rlhf_core.planner.measure.hardware import visible_gpus
 from rlhf_core.planner.plan import plan_stage
-from rlhf_core.stages.sources import Sources
+from rlhf_core.stage_inputs.model_locations import ModelLocations
 from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.scaffold import create_workspace
 
@@ -186,7 +186,7 @@ def main() -> None:
             record.write_text(json.dumps(measure(root, run)))
         measured = json.loads(record.read_text())[f"measured_{place}_bytes"]
         settings = build_settings(run.changes())
-        plan = plan_stage(root, settings, STAGES[run.stage].planned(Sources(root, settings.params, ahead=True)))
+        plan = plan_stage(root, settings, STAGES[run.stage].planned(ModelLocations(root, settings.params, ahead=True)))
         planned = plan.peak_device_bytes if place == "device" else plan.private_host_bytes
         errors.append(planned / measured - 1)
         weights = "QLoRA" if run.quantize else "LoRA" if run.lora else "all"

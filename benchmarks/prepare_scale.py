@@ -16,11 +16,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from rlhf_core.config.data import Data
-from rlhf_core.datasets.chat import Renderer, load_tokenizer
+from rlhf_core.config.data import DataSettings
 from rlhf_core.datasets.preparation import prepare_data
 from rlhf_core.datasets.prepared import PreparedSplit
-from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.datasets.render.renderer import Renderer, load_tokenizer
+from rlhf_core.runtime.process_setup import prepare_environment
 
 WORDS = ["the", "film", "story", "quiet", "actor", "never", "warm", "scene", "with", "plot", "slow", "bright", "and"]
 BATCHES, BATCH_SIZE = 20, 128
@@ -56,7 +56,7 @@ def write_workspace(root: Path, rows: int, words: int) -> None:
 def prepare(root: Path, model: str) -> dict[str, Any]:
     renderer = Renderer(load_tokenizer(model))
     before, start, cpu_start = memory_mib("VmRSS"), time.perf_counter(), time.process_time()
-    summary = prepare_data(root, root / "prepared", Data(), renderer, Silent())["sft"]
+    summary = prepare_data(root, root / "prepared", DataSettings(), renderer, Silent())["sft"]
     return {
         "rows": summary["train"] + summary["held_out"],
         "tokens": summary["tokens"],

@@ -16,11 +16,11 @@ from pathlib import Path
 from rlhf_core.config.files import load_settings
 from rlhf_core.datasets.prepared import PreparedSplit
 from rlhf_core.rewards.answers import exact_answer
-from rlhf_core.runtime.environment import prepare_environment
-from rlhf_core.stages.fitting import endless_slice
-from rlhf_core.stages.rollout_source import PROMPTS
+from rlhf_core.rl.rollout_source import PROMPTS
+from rlhf_core.runtime.process_setup import prepare_environment
 from rlhf_core.storage.journal import Journal
 from rlhf_core.storage.lineage import read_record
+from rlhf_core.training.supervised_loop import endless_slice
 
 #: Answers in one forward pass.
 MICRO_BATCH = 16

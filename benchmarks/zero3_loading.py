@@ -19,8 +19,8 @@ from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings
 from rlhf_core.config.optimisation import Lora, Optimisation
 from rlhf_core.models.files import ModelSource, find_model
-from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.runtime.events import Reporter
+from rlhf_core.runtime.process_setup import prepare_environment
 from rlhf_core.storage.store import Store
 from rlhf_core.workers.remote import RemoteModel, open_groups
 from rlhf_core.workers.specs import ModelSpec

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.errors import InputError
-from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.runtime.process_setup import prepare_environment
 
 
 def init(folder: str | os.PathLike[str], *, blank: bool = False, settings: Mapping[str, Any] | None = None) -> Path:
@@ -24,7 +24,7 @@ def run(
 ) -> dict[str, dict[str, Any]]:
     """Run the flow up to `stages`, by default all, and return each stage's metrics. `settings` are written first."""
     from rlhf_core.config.files import load_settings
-    from rlhf_core.workspace.graph import require_known
+    from rlhf_core.workspace.dvc.repository import require_known
     from rlhf_core.workspace.scaffold import find_workspace, stage_names
 
     prepare_environment()
@@ -69,7 +69,7 @@ def rollback(workspace: str | os.PathLike[str], to: int | str) -> None:
     """Make a round's model the champion. `to` is its number or tag, or `sft`."""
     from rlhf_core.rounds.history import parse_round
     from rlhf_core.workspace.locks import while_idle
-    from rlhf_core.workspace.rounds import choose_champion
+    from rlhf_core.workspace.rounds.steps import choose_champion
     from rlhf_core.workspace.scaffold import find_workspace
 
     prepare_environment()

@@ -10,8 +10,8 @@ import typer
 
 from rlhf_core import __version__
 from rlhf_core.errors import RlhfError
-from rlhf_core.runtime import stops
-from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.runtime import signals
+from rlhf_core.runtime.process_setup import prepare_environment
 
 from .terminal import guard_terminal
 
@@ -65,7 +65,7 @@ def main() -> None:
     prepare_environment()
     # Prefect's logs go to its server. The terminal gets the progress, and one message for a failure.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    stops.listen()
+    signals.listen()
     try:
         build_app(sys.argv[1:2])()
     except RlhfError as error:

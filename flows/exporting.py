@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rlhf_core.errors import InputError
 from rlhf_core.models.files import ADAPTER_FILE, local_path
 from rlhf_core.storage.lineage import RECORD_FILE, read_record, record_id
-from rlhf_core.workspace.models import FoundModel
+from rlhf_core.workspace.model_names import FoundModel
 
 from .provenance import Usage
 

@@ -12,27 +12,27 @@ from prefect.states import Completed
 
 from rlhf_core.config.files import Settings, load_settings, update_settings
 from rlhf_core.config.url_keys import holds_key
-from rlhf_core.datasets.sources import refresh_pins
+from rlhf_core.datasets.io.sources import refresh_fingerprints
+from rlhf_core.runner import forced_runs
 from rlhf_core.runtime import fork_server
-from rlhf_core.runtime.environment import prepare_environment
 from rlhf_core.runtime.events import Event
-from rlhf_core.stages import forcing
-from rlhf_core.workspace.graph import stages_up_to
-from rlhf_core.workspace.judgements import judgements_not_taken_in, take_in, why_not_refreshed
-from rlhf_core.workspace.links import refresh_links
-from rlhf_core.workspace.repro import reproduce
-from rlhf_core.workspace.rounds import require_start
+from rlhf_core.runtime.process_setup import prepare_environment
+from rlhf_core.workspace.dvc.repository import stages_up_to
+from rlhf_core.workspace.dvc.repro import reproduce
+from rlhf_core.workspace.inputs.judgement_snapshots import judgements_not_taken_in, take_in, why_not_refreshed
+from rlhf_core.workspace.inputs.link_targets import pin_hub_models
+from rlhf_core.workspace.inputs.links import refresh_links
+from rlhf_core.workspace.rounds.steps import require_start
 from rlhf_core.workspace.scaffold import find_workspace
-from rlhf_core.workspace.targets import pin_hub_models
 from rlhf_core.workspace.upgrade import upgrade
 
 from .artifacts import Artifacts
-from .changes import changed_settings
 from .display import Display, Lines, duration
 from .messages import log_line, publish_tables, reporting_failures, say, warn
 from .results import print_results, read_metrics, read_samples
+from .run_lock import SKIPPED, Skipped, own_turn
+from .setting_overrides import changed_settings
 from .terminal import Screen
-from .turns import SKIPPED, Skipped, own_turn
 
 OUTCOMES = {"ran": "done in {}", "restored": "restored from the cache", "unchanged": "up to date"}
 SHOWN_SAMPLES = 12
@@ -54,7 +54,7 @@ def stage_task(root: Path, stage: str, planned: list[str]) -> Any:
         artifacts.samples(read_samples(root, stage, SHOWN_SAMPLES))
     message = OUTCOMES[outcome].format(duration(time.monotonic() - began))
     say(f"{stage}: {message}", is_done=True)
-    if forcing.was_to_be_replaced(root, stage):
+    if forced_runs.was_to_be_replaced(root, stage):
         command = f"dvc repro --force --single-item {stage}"
         warn(f"{stage}: This is the earlier result, because a forced run did not finish. `{command}` goes on with it.")
     return Completed(name="Completed" if outcome == "ran" else "Cached", message=message)
@@ -91,7 +91,7 @@ def apply_settings(root: Path) -> Settings:
     refresh_links(root, settings.params)
     for line in pin_hub_models(root, settings.params):
         say(line)
-    refresh_pins(root, settings.params.data)
+    refresh_fingerprints(root, settings.params.data)
     take_in(root, settings.params)
     if (reason := why_not_refreshed(root, settings.params)) and (
         count := judgements_not_taken_in(root, settings.params)

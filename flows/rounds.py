@@ -19,26 +19,26 @@ from rlhf_core.config.params import Params
 from rlhf_core.errors import InputError, RlhfError, RunError
 from rlhf_core.rounds.gate import Check
 from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_of_run, standing, tag_of
-from rlhf_core.rounds.people import Waiting, awaited_verdict
+from rlhf_core.rounds.human_review import Waiting, awaited_verdict
 from rlhf_core.rounds.prompts import require_held_out
 from rlhf_core.runtime import fork_server
-from rlhf_core.stages.table import ASK
+from rlhf_core.stages.table import SAMPLE_PAIRS
 from rlhf_core.storage.journal import Journal
-from rlhf_core.workspace import judging, versioning
-from rlhf_core.workspace import rounds as steps
-from rlhf_core.workspace.asking import renew_batch
-from rlhf_core.workspace.graph import stages_up_to
-from rlhf_core.workspace.judgements import take_in
-from rlhf_core.workspace.own_checks import failed_check, finished_check, own_checks
-from rlhf_core.workspace.repro import CommandFailed
+from rlhf_core.workspace.dvc import versioning
+from rlhf_core.workspace.dvc.repository import stages_up_to
+from rlhf_core.workspace.dvc.repro import CommandFailed
+from rlhf_core.workspace.inputs.judgement_snapshots import take_in
+from rlhf_core.workspace.labelling.pair_sampling import renew_batch
+from rlhf_core.workspace.rounds import promotion, steps
+from rlhf_core.workspace.rounds.user_checks import failed_check, finished_check, own_checks
 
 from .artifacts import Artifacts
-from .changes import changed_settings
 from .display import Lines
 from .messages import current_run, log_line, publish_tables, reporting_failures, say, show_in_name, warn
 from .pipeline import StageTasks, apply_settings, open_workspace, stage_task, upgrade_workspace
 from .results import print_rounds
-from .turns import SKIPPED, Skipped, own_turn
+from .run_lock import SKIPPED, Skipped, own_turn
+from .setting_overrides import changed_settings
 
 #: The pauses before an upload is tried again.
 UPLOAD_PAUSES = [2.0, 10.0, 30.0, 120.0]
@@ -100,7 +100,7 @@ def _run_checks(root: Path, names: list[str], done: list[str]) -> list[Check]:
 def _judge(root: Path, params: Params, findings: list[Check]) -> Outcome | Waiting:
     """Run the gate. Having to wait is returned, since it is no failure of the task."""
     try:
-        return judging.judge_round(root, params, findings)
+        return promotion.judge_round(root, params, findings)
     except Waiting as waiting:
         return waiting
 
@@ -191,8 +191,8 @@ def _renew_pairs(root: Path) -> None:
     except RlhfError as error:
         warn(f"The labelling page keeps its old pairs. {error}")
     # The job has shown its own progress on the terminal.
-    log = Lines(ASK.name, log_line)
-    for event in Journal(root, ASK.name).read():
+    log = Lines(SAMPLE_PAIRS.name, log_line)
+    for event in Journal(root, SAMPLE_PAIRS.name).read():
         if event["time"] >= began:
             log(event)
 

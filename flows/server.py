@@ -17,7 +17,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from rlhf_core.errors import InputError, RunError, first_line
-from rlhf_core.runtime.environment import scratch_folder
+from rlhf_core.runtime.process_setup import scratch_folder
 from rlhf_core.runtime.processes import ending_with_us
 from rlhf_core.storage.journal import FOLDER
 

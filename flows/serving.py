@@ -20,11 +20,11 @@ from rlhf_core.errors import first_line
 from rlhf_core.rounds.history import last_run
 from rlhf_core.runtime.processes import descendants, end_processes
 from rlhf_core.storage.journal import BusyError, workspace_lock
-from rlhf_core.workspace.keeper import GRACE_SECONDS, is_keeper_alive, wait_for_keeper
+from rlhf_core.workspace.dvc.keeper import GRACE_SECONDS, is_keeper_alive, wait_for_keeper
 
 from .deployments import Schedules, describe, make_deployments
+from .run_lock import SKIPPED, STILL_SAVING, WAITING
 from .server import configured_server, without_credentials, workspace_server
-from .turns import SKIPPED, STILL_SAVING, WAITING
 
 POLL_SECONDS = 2.0
 UNREPORTED = "Its end did not reach the server. `rlhf status` shows what it did."

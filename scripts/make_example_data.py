@@ -14,8 +14,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from rlhf_core.modeling.generation import generate
-from rlhf_core.modeling.groups import Request, Sampling
 from rlhf_core.modeling.networks import Policy
+from rlhf_core.trajectories import SamplingOptions, SamplingRequest
 
 WRITER, LABELLER = "HuggingFaceTB/SmolLM2-360M-Instruct", "google/flan-t5-base"
 ROUNDS, LISTS, LINES = 36, 6, 32
@@ -55,14 +55,14 @@ def write_sentences(chance: random.Random) -> list[str]:
     tokenizer = AutoTokenizer.from_pretrained(WRITER)
     policy = Policy(AutoModelForCausalLM.from_pretrained(WRITER, dtype=torch.bfloat16))
     policy.use_packing(True)
-    sampling = Sampling(22, 0.85, tokenizer("\n")["input_ids"] + tokenizer(".")["input_ids"])
+    sampling = SamplingOptions(22, 0.85, tokenizer("\n")["input_ids"] + tokenizer(".")["input_ids"])
     sentences: dict[str, None] = {}
     for _ in range(ROUNDS):
         requests = []
         for tone in list(LEADS) * (LISTS // 2):
             lines = "".join(f"- {line}\n" for line in chance.sample(LEADS[tone], 4))
             prompt = tokenizer(f"Lines from {tone} film reviews:\n{lines}-")["input_ids"]
-            requests.append(Request(prompt, [chance.getrandbits(32) for _ in range(LINES)]))
+            requests.append(SamplingRequest(prompt, [chance.getrandbits(32) for _ in range(LINES)]))
         for samples in generate(policy, requests, sampling, torch.device("cpu")):
             for text in (tokenizer.decode(sample.tokens).strip() for sample in samples):
                 if re.fullmatch(r"[A-Z][A-Za-z ,'-]+\.", text) and 7 <= len(text.split()) <= 19:

@@ -7,7 +7,7 @@ import pytest
 from hub_kit import mirror  # noqa: F401
 from s3_kit import s3_server, seaweed  # noqa: F401
 
-from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.runtime.process_setup import prepare_environment
 
 # Before any library reads them. The tests never use the developer's Prefect server, cache or cloud account.
 SESSION = tempfile.TemporaryDirectory(prefix="rlhf-tests-")

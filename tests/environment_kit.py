@@ -7,11 +7,11 @@ from tokenizer_kit import TURN_END, tiny_tokenizer
 from workspace_kit import make_workspace, write_rows
 
 from rlhf_core.config.files import load_settings
-from rlhf_core.datasets.chat import Renderer, load_tokenizer
 from rlhf_core.datasets.prepared import PreparedSplit
-from rlhf_core.modeling.groups import Sampling
-from rlhf_core.stages.answering import environment_of
-from rlhf_core.stages.sampling import as_groups, requests_for
+from rlhf_core.datasets.render.renderer import Renderer, load_tokenizer
+from rlhf_core.rl.generation import environment_of
+from rlhf_core.rl.sync_check import as_groups, requests_for
+from rlhf_core.trajectories import SamplingOptions
 
 DROPS_THOUGHT = (Path(__file__).parent / "datasets/templates/drops_thought.jinja").read_text()
 GAMES = '''
@@ -70,7 +70,7 @@ def assert_exact_tokens(rig, root):
     """Each token's log-prob under the trainer is the sampler's, over turns whose thoughts a template would drop."""
     folder, records = root / "models/sft", PreparedSplit(root / "data/prepared/prompts", "train").take(range(4))
     policy, sampler, renderer = rig.load(folder), rig.sampler(folder), Renderer(load_tokenizer(folder))
-    sampling, environment = Sampling(96, 0.7, renderer.stop_ids), environment_of(root, load_settings(root))
+    sampling, environment = SamplingOptions(96, 0.7, renderer.stop_ids), environment_of(root, load_settings(root))
     samples = sampler.start(requests_for(records, 0, 4, 0), sampling, environment).result()
     outputs = policy.infer(as_groups(records, samples), 0.7).result()
     pairs = [pair for group in zip(samples, outputs, strict=True) for pair in zip(*group, strict=True)]

@@ -4,11 +4,11 @@ import itertools
 
 from typer.testing import CliRunner
 
-from rlhf_core.feedback.desk import Desk, sides_for
 from rlhf_core.feedback.index import open_index
+from rlhf_core.feedback.labelling_queue import LabellingQueue, sides_for
 from rlhf_core.feedback.questions import (
-    Batch,
     Question,
+    QuestionBatch,
     batch_files,
     gate_questions,
     next_batch_file,
@@ -40,7 +40,9 @@ def ask(root, questions):
     if not (sft / "config.json").exists():
         (sft / "config.json").write_text("{}")
         (sft / "rlhf.json").write_text('{"format": 1}')
-    write_batch(root / next_batch_file(root), Batch(model=record_id(sft), size=len(questions), questions=questions))
+    write_batch(
+        root / next_batch_file(root), QuestionBatch(model=record_id(sft), size=len(questions), questions=questions)
+    )
 
 
 def questions_of(root, every_batch=False):
@@ -71,7 +73,7 @@ def choose(desk, labeller, asked, choice):
 
 def label(root, labeller, score, count=None):
     """Judge pairs as the page does, preferring the answer with the higher `score`. Returns how many."""
-    desk = Desk(root)
+    desk = LabellingQueue(root)
     for done in itertools.count():
         if done == count or (asked := desk.next_turn(labeller).question) is None:
             return done

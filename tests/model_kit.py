@@ -13,7 +13,7 @@ from transformers import (
     BertForSequenceClassification,
 )
 
-from rlhf_core.modeling.groups import Group
+from rlhf_core.trajectories import Group
 
 CPU = torch.device("cpu")
 VOCABULARY = 288

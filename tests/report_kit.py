@@ -11,7 +11,7 @@ from rlhf_core.rounds import history
 from rlhf_core.rounds.evaluations import with_gains_and_ids
 from rlhf_core.rounds.gate import judge_candidate
 from rlhf_core.storage.lineage import record_id
-from rlhf_core.workspace.rounds import inputs_digest
+from rlhf_core.workspace.rounds.steps import inputs_digest
 
 PROMPTS = 40
 KEYS = ("baseline", "champion", "policy")

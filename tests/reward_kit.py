@@ -5,12 +5,12 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from rlhf_core.rewards.external import Episode
+from rlhf_core.rewards.external import RewardInput
 
 
 def episodes(*texts, **fields):
     question = {"role": "user", "content": "7 + 5?"}
-    return [Episode("7 + 5?", text, [question, {"role": "assistant", "content": text}], fields) for text in texts]
+    return [RewardInput("7 + 5?", text, [question, {"role": "assistant", "content": text}], fields) for text in texts]
 
 
 @contextmanager

@@ -12,19 +12,19 @@ from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings, load_settings, update_settings
 from rlhf_core.config.optimisation import Optimisation
-from rlhf_core.planner.uses import role_of
+from rlhf_core.planner.model_uses import role_of
+from rlhf_core.runner.attempt import Attempt
+from rlhf_core.runner.supervisor import supervise
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.events import Reporter
-from rlhf_core.stages.attempt import Attempt
-from rlhf_core.stages.supervisor import supervise
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.store import Store
 from rlhf_core.workers.remote import load_workers, open_groups
 from rlhf_core.workers.specs import ModelSpec, SamplerSpec
-from rlhf_core.workspace.graph import freshness, open_repository
-from rlhf_core.workspace.jobs import after_stage, job_of
-from rlhf_core.workspace.links import refresh_links
-from rlhf_core.workspace.repro import reproduce
+from rlhf_core.workspace.dvc.repository import freshness, open_repository
+from rlhf_core.workspace.dvc.repro import reproduce
+from rlhf_core.workspace.inputs.links import refresh_links
+from rlhf_core.workspace.stage_jobs import after_stage, job_of
 
 #: `make test-gpu` sets this. Every role then has one worker, and all share one GPU.
 ON_GPU = bool(os.environ.get("RLHF_TEST_GPU"))

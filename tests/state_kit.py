@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from rlhf_core.algorithms.objectives import LanguageModelling
-from rlhf_core.modeling.groups import Group
 from rlhf_core.storage.chunks import decode_indexes
 from rlhf_core.storage.store import Store
-from rlhf_core.workers.specs import Example, Task
+from rlhf_core.trajectories import Group
+from rlhf_core.workers.specs import LossTask, TrainingExample
 
 #: Every ZeRO stage with every offload setting that it has.
 LAYOUTS = [
@@ -48,4 +48,4 @@ def state_of(remote, part=None):
 
 
 def imitate(groups: list[Group]):
-    return [Task(LanguageModelling(sum(g.trained_tokens for g in groups)), [Example(g) for g in groups])]
+    return [LossTask(LanguageModelling(sum(g.trained_tokens for g in groups)), [TrainingExample(g) for g in groups])]

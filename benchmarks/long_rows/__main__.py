@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.runtime.process_setup import prepare_environment
 
 from ..speed.workload import show
 from .jobs import JOBS, Job

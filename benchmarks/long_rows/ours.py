@@ -10,17 +10,17 @@ from rlhf_core.algorithms.selection import rl_function
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings
 from rlhf_core.config.optimisation import Lora, Optimisation
-from rlhf_core.config.ppo import Ppo
+from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.diagnostics.throughput import learning_speed
-from rlhf_core.modeling.groups import Group
 from rlhf_core.models.files import ModelSource
+from rlhf_core.planner.model_uses import ModelUse, StageModels, Work
 from rlhf_core.planner.plan import plan_stage
-from rlhf_core.planner.uses import ModelUse, StageModels, Work
 from rlhf_core.stages.sft import imitation
 from rlhf_core.storage.store import Store
+from rlhf_core.trajectories import Group
 from rlhf_core.workers import device
 from rlhf_core.workers.model import ModelWorker
-from rlhf_core.workers.specs import Example, ModelSpec, Task
+from rlhf_core.workers.specs import LossTask, ModelSpec, TrainingExample
 
 from .jobs import PROMPT, ROWS, STEPS, Job
 
@@ -32,14 +32,14 @@ def _planned_layout(job: Job, folder: Path, optimisation: Optimisation) -> Layou
     return plan_stage(folder.parent, settings, StageModels("benchmark", lambda _: [use])).cluster.roles.policy.layout()
 
 
-def _task(job: Job) -> Task:
+def _task(job: Job) -> LossTask:
     groups = [Group(row[:PROMPT].tolist(), [row[PROMPT:]]) for row in job.rows()]
     if job.loss == "SFT":
         return imitation(groups)
-    ppo, length = Ppo(algorithm="dapo"), job.tokens - PROMPT
+    ppo, length = PpoSettings(algorithm="dapo"), job.tokens - PROMPT
     given = {"sampled_log_probs": np.full(length, -12, np.float32), "advantages": np.ones(length, np.float32)}
     gradient = PolicyGradient(rl_function(Path(), ppo, "loss"), ppo, ROWS * length, ROWS)
-    return Task(OnPolicyGradient(gradient), [Example(group, given) for group in groups])
+    return LossTask(OnPolicyGradient(gradient), [TrainingExample(group, given) for group in groups])
 
 
 def measure(job: Job, folder: Path, threads: int) -> dict[str, Any]:

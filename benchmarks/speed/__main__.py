@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from rlhf_core.runtime.environment import prepare_environment
+from rlhf_core.runtime.process_setup import prepare_environment
 
 from . import agreement, gpu, growth, throughput
 from .workload import Bench, write_pairs

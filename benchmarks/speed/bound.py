@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from rlhf_core.modeling.groups import Group
 from rlhf_core.modeling.spans import shared_length
 from rlhf_core.models.files import load_config
+from rlhf_core.trajectories import Group
 from rlhf_core.workers import device
 
 #: Forward passes through the layers and through the vocabulary that a job needs. A backward pass counts as two.

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlhf_core.config.cluster import SamplerRole
-from rlhf_core.modeling.groups import Request, Sampling
 from rlhf_core.storage.store import Store
+from rlhf_core.trajectories import SamplingOptions, SamplingRequest
 from rlhf_core.workers import device
 from rlhf_core.workers.sampler import BuiltinSampler
 from rlhf_core.workers.specs import SamplerSpec, SamplingJob
@@ -42,8 +42,10 @@ def product(engine: str, folder: str, precision: str) -> Answer:
     sampler = (VllmSampler if engine == "vllm" else BuiltinSampler)(spec, precision)
 
     def answer(prompts: list[list[int]], count: int) -> int:
-        requests = [Request(prompt, [seed]) for seed, prompt in enumerate(prompts)]
-        (answered,) = sampler.sample(SamplingJob(uuid.uuid4().hex, [requests]), Sampling(count, 1.0, [])).values()
+        requests = [SamplingRequest(prompt, [seed]) for seed, prompt in enumerate(prompts)]
+        (answered,) = sampler.sample(
+            SamplingJob(uuid.uuid4().hex, [requests]), SamplingOptions(count, 1.0, [])
+        ).values()
         return sum(len(sample.tokens) for (sample,) in answered)
 
     return answer

@@ -15,9 +15,9 @@ from rich.table import Table
 from rlhf_core.config.files import build_settings, load_settings, write_settings
 from rlhf_core.config.params import OWN_PAIRS
 from rlhf_core.datasets.prepared import PreparedSplit
-from rlhf_core.modeling.groups import Group
-from rlhf_core.stages.fitting import batch_rows, endless_slice
-from rlhf_core.stages.rollout_source import PROMPTS
+from rlhf_core.rl.rollout_source import PROMPTS
+from rlhf_core.training.supervised_loop import batch_rows, endless_slice
+from rlhf_core.trajectories import Group
 from rlhf_core.workspace.scaffold import create_workspace
 
 from .noise import undisturbed

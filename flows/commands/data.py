@@ -8,19 +8,19 @@ from typing import Annotated, Any
 
 import typer
 
-from rlhf_core.config.data import Data, Source
+from rlhf_core.config.data import DataSettings, Source
 from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
 from rlhf_core.config.params import Params
 from rlhf_core.config.url_keys import HOLDS_A_KEY, holds_key
-from rlhf_core.datasets.chat import Renderer, load_tokenizer, unread_arguments
-from rlhf_core.datasets.sources import refresh_pins
+from rlhf_core.datasets.io.sources import refresh_fingerprints
+from rlhf_core.datasets.render.renderer import Renderer, load_tokenizer, unread_arguments
 from rlhf_core.errors import InputError
 from rlhf_core.models.files import ModelSource, find_model, local_path
 from rlhf_core.models.remote_code import consent_to_code
-from rlhf_core.stages.sources import starting_model
+from rlhf_core.stage_inputs.model_locations import starting_model
 
 from ..terminal import escaped
-from .reading import Delimiter, Encoding, Header, MappedColumns, Sheet, StandardError, reading_options
+from .file_input import Delimiter, Encoding, Header, MappedColumns, Sheet, StandardError, reading_options
 
 app = typer.Typer(help="Look at data files.", no_args_is_help=True)
 
@@ -54,7 +54,7 @@ def show(
 
     In a workspace, the file's entry in data.sources applies, and --tokens also says which rows are too long.
     """
-    from rlhf_core.datasets.showing import shown_lines
+    from rlhf_core.datasets.preview import shown_lines
 
     if holds_key(model):
         raise InputError(f"--model: {HOLDS_A_KEY}.")
@@ -86,11 +86,11 @@ def show(
 @app.command()
 def pin() -> None:
     """Record the content of the sources outside data/raw, so that `dvc repro` sees a change. `rlhf run` does it too."""
-    changes = refresh_pins(Path.cwd(), load_settings(Path.cwd()).params.data)
+    changes = refresh_fingerprints(Path.cwd(), load_settings(Path.cwd()).params.data)
     print("\n".join(changes) or "No source has changed.")
 
 
-def _entry_for(file: str, kind: Kind, data: Data) -> Source | None:
+def _entry_for(file: str, kind: Kind, data: DataSettings) -> Source | None:
     """The source that names `file`, by itself or through a folder or a glob; one of this kind if there are several."""
     path = Path(os.path.normpath(Path(file).absolute()))
 

@@ -15,16 +15,16 @@ from rlhf_core.feedback import adding, statistics
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.names import labeller_name
 from rlhf_core.rounds.history import name_of, read_outcomes, standing
-from rlhf_core.workspace.judgements import models_that_learnt_from, take_in_if_idle, why_not_refreshed
-from rlhf_core.workspace.recovery import recover_judgements
-from rlhf_core.workspace.rounds import CHAMPION
+from rlhf_core.workspace.inputs.judgement_recovery import recover_judgements
+from rlhf_core.workspace.inputs.judgement_snapshots import models_that_learnt_from, take_in_if_idle, why_not_refreshed
+from rlhf_core.workspace.rounds.steps import CHAMPION
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import plain
 from ..results import read_metrics
 from ..terminal import Screen
+from .file_input import Delimiter, Encoding, Header, MappedColumns, Sheet, StandardError, reading_options
 from .options import AsJson
-from .reading import Delimiter, Encoding, Header, MappedColumns, Sheet, StandardError, reading_options
 
 app = typer.Typer(help="Take in, count and withdraw people's judgements.", no_args_is_help=True)
 

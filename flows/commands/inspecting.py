@@ -13,12 +13,12 @@ from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
 from rlhf_core.errors import RlhfError
 from rlhf_core.rounds.history import last_run, name_of, standing
-from rlhf_core.rounds.people import awaited_verdict
+from rlhf_core.rounds.human_review import awaited_verdict
 from rlhf_core.stages.table import JOBS
 from rlhf_core.storage.journal import Journal
-from rlhf_core.workspace.graph import freshness
+from rlhf_core.workspace.dvc.repository import freshness
+from rlhf_core.workspace.labelling.pair_supply import labelling_status
 from rlhf_core.workspace.scaffold import find_workspace
-from rlhf_core.workspace.supply import labelling_status
 
 from ..display import duration
 from ..results import read_metrics

@@ -13,11 +13,11 @@ from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.pool import read_pool
 from rlhf_core.storage.journal import BusyError, workspace_lock
-from rlhf_core.workspace import asking
-from rlhf_core.workspace.judgements import take_in_if_idle
+from rlhf_core.workspace.inputs.judgement_snapshots import take_in_if_idle
+from rlhf_core.workspace.labelling import pair_sampling
+from rlhf_core.workspace.labelling.pair_supply import PairSupply
 from rlhf_core.workspace.locks import between_runs
 from rlhf_core.workspace.scaffold import find_workspace
-from rlhf_core.workspace.supply import Supply
 
 from ..labelling.exporting import Row, judged_rows, open_rows
 
@@ -31,13 +31,13 @@ def _has_open_pairs(root: Path) -> bool:
 
 
 def _sample_if_due(root: Path, model: str | None, pairs: int | None) -> None:
-    folder = asking.current_model(root, model)
-    if not asking.is_batch_due(root, folder, pairs):
+    folder = pair_sampling.current_model(root, model)
+    if not pair_sampling.is_batch_due(root, folder, pairs):
         return
     try:
         with between_runs(root):
             print(f"Sampling pairs of answers from {folder}.", flush=True)
-            asking.sample_batch(root, load_settings(root).params, folder, pairs)
+            pair_sampling.sample_batch(root, load_settings(root).params, folder, pairs)
     except BusyError as error:
         raise BusyError(f"{error} Pairs can be sampled once it has ended.") from None
 
@@ -48,7 +48,7 @@ def _write_rows(file: Path, rows: list[Row]) -> None:
 
 
 def _export_open_pairs(root: Path, file: Path, model: str | None, pairs: int | None) -> None:
-    asking.current_model(root, model)  # a wrong --model is an error, even if there are open pairs
+    pair_sampling.current_model(root, model)  # a wrong --model is an error, even if there are open pairs
     try:
         _sample_if_due(root, model, pairs)
     except RlhfError as error:
@@ -79,14 +79,14 @@ def _serve(root: Path, host: str, port: int, model: str | None, pairs: int | Non
 
     guidelines = Guidelines(root, load_settings(root).params.feedback.guidelines)
     if model or not _has_open_pairs(root):
-        asking.current_model(root, model)  # raises if there is none to answer with
+        pair_sampling.current_model(root, model)  # raises if there is none to answer with
     with ExitStack() as stack:
-        stack.enter_context(workspace_lock(root, asking.PAGE_LOCK, wait=1))
+        stack.enter_context(workspace_lock(root, pair_sampling.PAGE_LOCK, wait=1))
         listener = stack.enter_context(_listen(host, port))
         address = f"[{host}]" if ":" in host else socket.gethostname() if host == "0.0.0.0" else host
         url = f"http://{address}:{listener.getsockname()[1]}/?token={page_token(root)}"
         print(f"The page is at {url}\nAnyone with that address can label. Ctrl-C ends it.", flush=True)
-        supply = Supply(root, model, pairs)
+        supply = PairSupply(root, model, pairs)
         with supply.running(), suppress(KeyboardInterrupt):
             serve(build_app(root, supply, guidelines), listener)
     take_in_if_idle(root)

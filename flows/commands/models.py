@@ -12,7 +12,7 @@ import typer
 from rlhf_core.errors import InputError
 from rlhf_core.feedback.index import open_index
 from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE, labellers_behind
-from rlhf_core.workspace.models import FoundModel, open_model
+from rlhf_core.workspace.model_names import FoundModel, open_model
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import plain

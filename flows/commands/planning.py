@@ -9,10 +9,10 @@ import typer
 from rlhf_core.config.files import PARAMS_FILE, load_settings, parse_assignments
 from rlhf_core.errors import DoesNotFitError
 from rlhf_core.models.remote_code import consent_to_code
-from rlhf_core.runtime.environment import import_quickly
-from rlhf_core.stages.sources import Sources
+from rlhf_core.runtime.process_setup import import_quickly
+from rlhf_core.stage_inputs.model_locations import ModelLocations
 from rlhf_core.stages.table import STAGES
-from rlhf_core.workspace.graph import require_known
+from rlhf_core.workspace.dvc.repository import require_known
 
 from ..terminal import Screen
 from .options import AsJson, Assignments
@@ -33,8 +33,8 @@ def plan(
     if stage:
         require_known(stage, list(STAGES))
     consent_to_code(settings.cluster.trust_remote_code)
-    import_quickly("rlhf_core.planner.measuring")
-    sources = Sources(root, settings.params, ahead=True)
+    import_quickly("rlhf_core.planner.measure.model_builder")
+    sources = ModelLocations(root, settings.params, ahead=True)
     plans = plan_stages(root, settings, [STAGES[name].planned(sources) for name in ([stage] if stage else STAGES)])
     tightest = tightest_plan(plans)
     if as_json:

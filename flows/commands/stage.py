@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rlhf_core.errors import InputError
-from rlhf_core.runtime import fork_server, stops
-from rlhf_core.runtime.environment import import_quickly
+from rlhf_core.runtime import fork_server, signals
+from rlhf_core.runtime.process_setup import import_quickly
 
 if TYPE_CHECKING:
     import psutil
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 PRELOADED = [
     *(f"rlhf_core.workers.{name}" for name in ("model", "training_state", "sampler", "classifier")),
-    *("rlhf_core.stages.supervisor", "rlhf_core.workspace.repro", "rlhf_flows.cli", "rlhf_flows.tracking"),
+    *("rlhf_core.runner.supervisor", "rlhf_core.workspace.dvc.repro", "rlhf_flows.cli", "rlhf_flows.tracking"),
     *("dvc.repo", "aiohttp", "tensorboard.summary"),
 ]
 
@@ -45,7 +45,7 @@ def _end_with(processes: list["psutil.Process"], orphaned: threading.Event) -> N
 
     while all(map(is_running, processes)):
         time.sleep(0.3)
-    if not stops.state.received:  # otherwise the same signal has ended DVC
+    if not signals.state.received:  # otherwise the same signal has ended DVC
         orphaned.set()
     os.kill(os.getpid(), signal.SIGTERM)
 
@@ -65,11 +65,11 @@ def preload() -> None:
 
 def load_libraries() -> None:
     """Import what the driver needs, while the fork server imports what the workers do."""
-    from rlhf_core.planner.hardware import visible_gpus
+    from rlhf_core.planner.measure.hardware import visible_gpus
 
     if fork_server.is_enabled() and not visible_gpus():
         fork_server.start(f"{__name__}:preload")
-    import_quickly("rlhf_core.stages.supervisor")
+    import_quickly("rlhf_core.runner.supervisor")
 
 
 def _upgrade_first(root: Path, is_under_dvc: bool) -> None:
@@ -90,14 +90,14 @@ def _upgrade_first(root: Path, is_under_dvc: bool) -> None:
 
 def _work(journal: "Journal", planned: list[str] | None, report: "Reporter", is_forced: bool) -> None:
     from rlhf_core.config.files import load_settings
-    from rlhf_core.datasets.sources import refresh_pins
+    from rlhf_core.datasets.io.sources import refresh_fingerprints
     from rlhf_core.runtime.timing import PhaseClock
-    from rlhf_core.workspace.jobs import after_stage, job_of
-    from rlhf_core.workspace.judgements import take_in
-    from rlhf_core.workspace.links import refresh_links
+    from rlhf_core.workspace.dvc.weight_links import share_weights
+    from rlhf_core.workspace.inputs.judgement_snapshots import take_in
+    from rlhf_core.workspace.inputs.link_targets import pin_hub_models
+    from rlhf_core.workspace.inputs.links import refresh_links
     from rlhf_core.workspace.scaffold import mixed_with_example
-    from rlhf_core.workspace.targets import pin_hub_models
-    from rlhf_core.workspace.weight_links import share_weights
+    from rlhf_core.workspace.stage_jobs import after_stage, job_of
 
     from ..tracking import tracking
 
@@ -110,7 +110,7 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter", is_
     for line in pin_hub_models(root, params, name):
         report.note(line)
     if name == "prepare":
-        for change in refresh_pins(root, params.data):
+        for change in refresh_fingerprints(root, params.data):
             report.note(change)
         for file in mixed_with_example(root):
             report.warn(f"{file} is the example's data, and is mixed with yours. Delete it if that is not meant.")
@@ -120,7 +120,7 @@ def _work(journal: "Journal", planned: list[str] | None, report: "Reporter", is_
     report.phase("loading libraries", 1, "steps")
     load_libraries()
 
-    from rlhf_core.stages.supervisor import supervise
+    from rlhf_core.runner.supervisor import supervise
 
     report.advance()
     with tracking(root, name, settings, report):
@@ -138,11 +138,11 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
 
     from rlhf_core.diagnostics.failures import begin_run, record_error, record_lost_driver, record_stop
     from rlhf_core.runtime.events import Reporter
-    from rlhf_core.stages.table import ASK, JOBS
+    from rlhf_core.stages.table import JOBS, SAMPLE_PAIRS
     from rlhf_core.storage.journal import Journal, start_details
-    from rlhf_core.workspace.graph import require_known
+    from rlhf_core.workspace.dvc.repository import require_known
+    from rlhf_core.workspace.dvc.repro import PLANNED_STAGES
     from rlhf_core.workspace.locks import after_feedback
-    from rlhf_core.workspace.repro import PLANNED_STAGES
     from rlhf_core.workspace.scaffold import find_workspace
 
     from ..display import Display
@@ -156,7 +156,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
     orphaned = threading.Event()
     with ExitStack() as stack:
         # DVC has already deleted the stage's outputs, so it waits for the labelling page's sampling.
-        with after_feedback(journal.root) if dvc and planned is None and name != ASK.name else nullcontext():
+        with after_feedback(journal.root) if dvc and planned is None and name != SAMPLE_PAIRS.name else nullcontext():
             stack.enter_context(journal.exclusive())
         report = Reporter(journal.append)
         if planned is None:  # otherwise the flow has begun the journal, and shows it
@@ -180,7 +180,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
             if orphaned.is_set() and planned is None:
                 record_lost_driver(journal, dvc_signal=None)
             else:
-                record_stop(journal, stops.state.received)
+                record_stop(journal, signals.state.received)
             report.emit("end", outcome="interrupted", exit_code=1, message=f"{name} was interrupted.")
             raise
         report.emit("end", outcome="finished", exit_code=0, message="")

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from rlhf_core.feedback.asked import questions_on
-from rlhf_core.feedback.desk import sides_for
+from rlhf_core.feedback.asked_pairs import questions_on
 from rlhf_core.feedback.events import Turns
 from rlhf_core.feedback.index import open_index
+from rlhf_core.feedback.labelling_queue import sides_for
 from rlhf_core.feedback.names import ANONYMOUS
 from rlhf_core.feedback.pool import read_pool
 

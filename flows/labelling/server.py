@@ -14,12 +14,12 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field
 
 from rlhf_core.errors import RlhfError
-from rlhf_core.feedback.desk import Desk, sides_for
 from rlhf_core.feedback.events import Choice
 from rlhf_core.feedback.index import STATE
+from rlhf_core.feedback.labelling_queue import LabellingQueue, sides_for
 from rlhf_core.feedback.questions import Question
-from rlhf_core.workspace.asking import Awaited
-from rlhf_core.workspace.supply import Supply
+from rlhf_core.workspace.labelling.pair_sampling import Awaited
+from rlhf_core.workspace.labelling.pair_supply import PairSupply
 
 from .guidelines import Guidelines
 from .markup import code_styles
@@ -50,7 +50,7 @@ class Person(BaseModel):
     labeller: Annotated[str, Field(max_length=1000)]
 
 
-class Chosen(Person):
+class PostedChoice(Person):
     pair: Annotated[str, Field(max_length=100)]
     choice: Literal["left", "right", "tie", "both_bad", "skip"]
     comment: Annotated[str, Field(max_length=LONGEST_COMMENT)] = ""
@@ -85,9 +85,9 @@ def _pair(labeller: str, question: Question) -> dict[str, Any]:
     }
 
 
-def build_app(root: Path, supply: Supply, guidelines: Guidelines) -> FastAPI:
+def build_app(root: Path, supply: PairSupply, guidelines: Guidelines) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    desk = Desk(root)
+    desk = LabellingQueue(root)
     token = page_token(root).encode()
 
     @app.middleware("http")
@@ -134,7 +134,7 @@ def build_app(root: Path, supply: Supply, guidelines: Guidelines) -> FastAPI:
         }
 
     @app.post("/api/choose")
-    def choose(chosen: Chosen) -> dict[str, Any]:
+    def choose(chosen: PostedChoice) -> dict[str, Any]:
         subject, _, screen = chosen.pair.partition("-")
         desk.choose(chosen.labeller, subject, CHOICES[chosen.choice], screen, chosen.comment.strip() or None)
         return next_pair(chosen)

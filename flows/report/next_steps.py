@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from rlhf_core.config.params import Params
 from rlhf_core.rounds.history import SFT, last_run, name_of, tag_of
-from rlhf_core.rounds.people import awaited_verdict
-from rlhf_core.stages.sources import SFT_MODEL
+from rlhf_core.rounds.human_review import awaited_verdict
+from rlhf_core.stage_inputs.model_locations import SFT_MODEL
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
 from rlhf_core.storage.lineage import RECORD_FILE
-from rlhf_core.workspace.graph import freshness
-from rlhf_core.workspace.judgements import why_not_refreshed
-from rlhf_core.workspace.rounds import sft_has_changed, too_many_rejections
+from rlhf_core.workspace.dvc.repository import freshness
+from rlhf_core.workspace.inputs.judgement_snapshots import why_not_refreshed
+from rlhf_core.workspace.rounds.steps import sft_has_changed, too_many_rejections
 
 from ..comparisons import Evaluations
 from .people import People, pairs_not_learnt

@@ -54,7 +54,7 @@ CURVES = {
 
 
 @dataclass(frozen=True)
-class Result:
+class ComparisonView:
     """A comparison with all that the page shows of it."""
 
     comparison: Comparison
@@ -67,13 +67,13 @@ def _read(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def _results(evaluations: Evaluations, found: conclusion.Conclusion) -> list[Result]:
+def _results(evaluations: Evaluations, found: conclusion.Conclusion) -> list[ComparisonView]:
     """Collect the comparison that the conclusion rests on, and then those of the stages' present results."""
     leading = [found.evidence] if found.evidence else []
     recent = list(evaluations.of_rounds.values())[-MERGED_ROUNDS:]
     earlier = [each for each in leading if each.outcomes and each not in recent]
     unjudged = [each for each in evaluations.of_stages.values() if not each.outcomes]
-    results: list[Result] = []
+    results: list[ComparisonView] = []
     for comparison in merged([*earlier, *recent, *unjudged]):
         is_evidence = any(comparison.conditions == each.conditions for each in leading)
         answers = side_by_side(evaluations.root, comparison, SHOWN_ANSWERS)
@@ -85,7 +85,7 @@ def _results(evaluations: Evaluations, found: conclusion.Conclusion) -> list[Res
             drawn.append(charts.gains(comparison, winner))
         if comparison.baseline.figures["reward"] is not None:
             drawn.append(charts.reward_against_kl(comparison, winner))
-        results.insert(0 if is_evidence else len(results), Result(comparison, winner, drawn, answers))
+        results.insert(0 if is_evidence else len(results), ComparisonView(comparison, winner, drawn, answers))
     return results
 
 

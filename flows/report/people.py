@@ -9,10 +9,10 @@ from typing import Any
 from rlhf_core.config.params import Params
 from rlhf_core.feedback import statistics
 from rlhf_core.feedback.index import open_index
-from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
-from rlhf_core.stages.sources import REWARD_MODEL
+from rlhf_core.stage_inputs.model_locations import REWARD_MODEL
+from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from rlhf_core.storage.lineage import read_record
-from rlhf_core.workspace.judgements import judgements_not_taken_in, models_that_learnt_from
+from rlhf_core.workspace.inputs.judgement_snapshots import judgements_not_taken_in, models_that_learnt_from
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def read_people(root: Path, reward_metrics: Mapping[str, Any]) -> People:
 
 def pairs_not_learnt(root: Path, params: Params) -> int:
     """Count the judged pairs that the reward model could learn from and has not, whether it is to get them or not."""
-    listed = set(read_pin(root, JUDGED_PAIRS))
+    listed = set(read_snapshot(root, JUDGED_PAIRS))
     with open_index(root) as index:
         given = Counter(row["labeller"] for row in index.rows("SELECT id, labeller FROM live") if row["id"] in listed)
     learnt = Counter(read_record(root / REWARD_MODEL).get("judgements", {}))

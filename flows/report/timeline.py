@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf_core.config.files import PARAMS_FILE
-from rlhf_core.config.params import Gate
+from rlhf_core.config.params import GateSettings
 from rlhf_core.config.yaml_files import PARSE_ERRORS
 from rlhf_core.config.yaml_limits import limited_yaml
 from rlhf_core.errors import RlhfError
@@ -31,7 +31,7 @@ def _limits_at_tag(root: Path, number: int) -> dict[str, str]:
     """Read the limits of a round's gate from the settings at its tag. Without the tag they are not known."""
     try:
         settings = limited_yaml("rt").load(git(root, "show", f"{tag_of(number)}:./{PARAMS_FILE}"))
-        gate = Gate.model_validate(settings.get("rounds", {}).get("gate", {}))
+        gate = GateSettings.model_validate(settings.get("rounds", {}).get("gate", {}))
     except (RlhfError, *PARSE_ERRORS):
         return dict.fromkeys(("reward", "people", "judge"), "its limit is not on record")
     return {"reward": gain_limit(gate), "people": people_limit(gate), "judge": judge_limit(gate)}

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..config.algorithms import PreferenceLoss
-from ..config.params import Dpo
+from ..config.params import DpoSettings
 from ..modeling.networks import Output
 from ..modeling.packing import Batch
-from ..runtime.functions import Function
+from ..runtime.functions import NamedFunction
 from . import losses
-from .calling import call_checked
+from .checked_calls import call_checked
 
 #: Values that the driver computed for the micro-batch's trained tokens or answers, by name.
 Given = Mapping[str, Tensor]
@@ -63,9 +63,9 @@ class Preference:
 
     compares_answers: ClassVar[bool] = True
 
-    loss: Function
+    loss: NamedFunction
     needs: PreferenceLoss
-    settings: Dpo
+    settings: DpoSettings
     pairs: int
     chosen_tokens: int
 
@@ -104,8 +104,8 @@ class Unpaired:
 
     compares_answers: ClassVar[bool] = False
 
-    loss: Function
-    settings: Dpo
+    loss: NamedFunction
+    settings: DpoSettings
     answers: int
     #: An estimate of the policy's KL to the reference, over the whole batch.
     kl: float

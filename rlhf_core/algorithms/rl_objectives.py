@@ -5,20 +5,20 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ..config.ppo import Ppo
+from ..config.ppo import PpoSettings
 from ..modeling.networks import Output
 from ..modeling.packing import Batch
-from ..runtime.functions import Function
+from ..runtime.functions import NamedFunction
 from . import losses
 from .advantages import gae
-from .calling import call_checked
+from .checked_calls import call_checked
 from .objectives import Given, Shares
 from .selection import clip_test
 
 
 def estimate_advantages(
-    function: Function,
-    ppo: Ppo,
+    function: NamedFunction,
+    ppo: PpoSettings,
     rewards: Tensor,
     token_rewards: Tensor | None,
     mask: Tensor,
@@ -44,8 +44,8 @@ class PolicyGradient:
 
     compares_answers: ClassVar[bool] = False
 
-    loss: Function
-    settings: Ppo
+    loss: NamedFunction
+    settings: PpoSettings
     #: The optimiser step's trained tokens, and its answers.
     tokens: int
     answers: int

@@ -17,22 +17,22 @@ from ..cluster.session import connect
 from ..config.files import Settings
 from ..diagnostics.diagnosis import StageFailure
 from ..errors import RlhfError, RunError, first_line
-from ..modeling.groups import Group, Request, Sampling
 from ..models.remote_code import consent_to_code
-from ..planner.hardware import detect_node
+from ..planner.measure.hardware import detect_node
 from ..planner.plan import size_text
+from ..rl.sync_check import SYNC_TOLERANCE, log_prob_gap
 from ..runtime.events import Reporter
-from ..stages.sampling import SYNC_TOLERANCE, log_prob_gap
 from ..storage.access import probe_store
 from ..storage.checkpoints import Checkpoints
 from ..storage.journal import FOLDER
 from ..storage.runs import WorkspaceStore, open_store
 from ..storage.store import TRANSFERS
+from ..trajectories import Group, SamplingOptions, SamplingRequest
 from ..workers import probes
 from ..workers.remote import RemoteModel
 from ..workers.remote_sampler import sampler_engine
 from .planned_job import PlannedJob, planned_job, rate_text, time_text
-from .trial import Trial, rows, write_tiny_model
+from .tiny_job import TinyJob, rows, write_tiny_model
 
 #: A silence after which a worker counts as stuck. Each check takes seconds.
 STALL_SECONDS = 120.0
@@ -40,7 +40,7 @@ _WAYS = {"nccl": "NCCL", "ipc": "CUDA IPC", "gloo": "gloo", "store": "Ray's obje
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
     name: str
     ok: bool
     seconds: float
@@ -87,7 +87,7 @@ class _Checks:
         return f" The layouts are those of {self.job.stage}." if self.job else " There is no job to copy layouts from."
 
     def _start(self) -> None:
-        self.trial = Trial(self.root, self.settings, self.folder, self.job.roles if self.job else (), self.running)
+        self.trial = TinyJob(self.root, self.settings, self.folder, self.job.roles if self.job else (), self.running)
         self.remotes = self.trial.start((self.place / "models").share(self.folder))
         self.policy: RemoteModel = self.remotes["policy"]
         self.checkpoints = Checkpoints(self.place / "checkpoints", self.settings.cluster, Reporter())
@@ -170,7 +170,7 @@ class _Checks:
         sampler.load_weights(self.policy)
         seconds, way = time.monotonic() - began, _WAYS[sampler.transport]
         prompts = [row.prompt for row in rows(2 * len(sampler.ranks))]
-        samples = sampler.generate([Request(prompt, [0]) for prompt in prompts], Sampling(8, 1.0, []))
+        samples = sampler.generate([SamplingRequest(prompt, [0]) for prompt in prompts], SamplingOptions(8, 1.0, []))
         groups = [Group(prompt, [drawn[0].tokens]) for prompt, drawn in zip(prompts, samples, strict=True)]
         gap = log_prob_gap(samples, self.policy.infer(groups).result())
         if not gap <= (limit := sampler.role.sync_tolerance or SYNC_TOLERANCE[self.trial.precision]):
@@ -200,7 +200,7 @@ CHECKS = [
 ]
 
 
-def run_checks(root: Path, settings: Settings, plans_job: bool) -> Iterator[Result]:
+def run_checks(root: Path, settings: Settings, plans_job: bool) -> Iterator[CheckResult]:
     """Run the checks until one fails. With `plans_job`, the workspace's job gives the layouts and the estimates."""
     consent_to_code(settings.cluster.trust_remote_code)
     with ExitStack() as cleanup:
@@ -212,6 +212,6 @@ def run_checks(root: Path, settings: Settings, plans_job: bool) -> Iterator[Resu
             except Exception as error:  # the libraries under test have errors of their own
                 traceback.print_exc()
                 ok, detail = False, f"{error if isinstance(error, RlhfError) else first_line(error)} {remedy}"
-            yield Result(name, ok, round(time.monotonic() - began, 2), detail)
+            yield CheckResult(name, ok, round(time.monotonic() - began, 2), detail)
             if not ok:
                 return

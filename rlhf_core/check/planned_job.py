@@ -8,8 +8,8 @@ from ..config.cluster import Cluster
 from ..config.files import Settings
 from ..config.hardware import NodeSpec
 from ..planner.plan import plan_stages, size_text
-from ..planner.spreading import with_written_workers
-from ..stages.sources import Sources
+from ..planner.search.gpu_allocation import with_written_workers
+from ..stage_inputs.model_locations import ModelLocations
 from ..stages.table import STAGES
 
 
@@ -25,7 +25,7 @@ class PlannedJob:
 
 def planned_job(root: Path, settings: Settings, nodes: Sequence[NodeSpec]) -> PlannedJob | None:
     """Plan the stages for these nodes. None if no stage trains."""
-    sources = Sources(root, settings.params, ahead=True)
+    sources = ModelLocations(root, settings.params, ahead=True)
     plans = plan_stages(root, settings, [stage.planned(sources) for stage in STAGES.values()], nodes)
     largest = max(plans, key=lambda plan: (plan.checkpoint_bytes, len(plan.forecast.workload.models)))
     if not largest.checkpoint_bytes:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RlhfError, first_line
-from ..runtime import heartbeat, stops
-from ..runtime.environment import import_quickly
+from ..runtime import heartbeat, signals
+from ..runtime.process_setup import import_quickly
 from .traces import Trace
 from .variables import apply_variables
 
@@ -36,10 +36,10 @@ class WorkerActor:
         heartbeat.listeners.append(self.trace.beat)
         # These write to a file that outlives the process, and work while the interpreter is stuck in native code.
         faulthandler.enable(self.stacks)
-        faulthandler.register(stops.DUMP_STACKS, self.stacks)
+        faulthandler.register(signals.DUMP_STACKS, self.stacks)
         # On notice a worker lives on. The driver hears of it, has the state saved, and then ends the worker.
-        stops.handle(stops.NOTICES, lambda number, _: self.trace.leave(notice=signal.Signals(number).name))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, stops.NOTICES)
+        signals.handle(signals.NOTICES, lambda number, _: self.trace.leave(notice=signal.Signals(number).name))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.NOTICES)
 
     def pid(self) -> int:
         return os.getpid()

@@ -8,7 +8,7 @@ import ray
 from ..runtime.threads import once
 
 
-class Call:
+class ActorCall:
     """Its result is unpickled once, however often it is asked for, and by whichever threads."""
 
     def __init__(self, actor: Any, reference: Any) -> None:

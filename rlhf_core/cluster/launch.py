@@ -13,9 +13,9 @@ from contextlib import suppress
 import psutil
 
 from ..errors import InputError
-from ..planner.hardware import visible_gpus
-from ..runtime import stops
-from ..runtime.environment import heap_variables, prepare_environment
+from ..planner.measure.hardware import visible_gpus
+from ..runtime import signals
+from ..runtime.process_setup import heap_variables, prepare_environment
 from ..runtime.processes import descendants
 
 
@@ -26,7 +26,7 @@ def run_shielded(command: list[str]) -> None:
     """
     if not visible_gpus():
         os.environ.update(heap_variables())
-    with stops.shielding_children():
+    with signals.shielding_children():
         os.execvp(command[0], command)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from ..diagnostics.observations import NodeView, ProcessView
-from ..runtime import stops
+from ..runtime import signals
 from ..runtime.host_memory import host_memory, oom_kills
 from ..runtime.processes import descendants, is_running
 from .traces import Trace
@@ -32,7 +32,7 @@ def _private_bytes(process: psutil.Process) -> int:
 class Monitor:
     def __init__(self, address: str, trace_folder: str, driver_pid: int | None) -> None:
         self.address, self.folder, self.driver_pid = address, Path(trace_folder), driver_pid
-        stops.handle(stops.NOTICES, lambda *_: None)  # a stage that saves on notice is watched to its end
+        signals.handle(signals.NOTICES, lambda *_: None)  # a stage that saves on notice is watched to its end
         self.kills_before = oom_kills()
         self.workers: dict[int, psutil.Process] = {}
         self.children: dict[int, list[psutil.Process]] = {}
@@ -104,7 +104,7 @@ class Monitor:
         if dump_stacks:
             for process in self.workers.values():
                 with suppress(psutil.NoSuchProcess):
-                    process.send_signal(stops.DUMP_STACKS)
+                    process.send_signal(signals.DUMP_STACKS)
             time.sleep(1)
         self._sample()
         with self.lock:

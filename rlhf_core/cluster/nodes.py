@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..config.hardware import NodeSpec
 from ..errors import InputError, first_line
-from ..planner.hardware import detect_node
+from ..planner.measure.hardware import detect_node
 from ..runtime.events import Reporter
 from ..runtime.patches import node_records
 from ..storage.store import Store

@@ -16,8 +16,7 @@ from ray.exceptions import AuthenticationError
 
 from ..config.cluster import Cluster
 from ..errors import InputError, first_line
-from ..runtime import fork_server, stops
-from ..runtime.environment import heap_variables
+from ..runtime import fork_server, signals
 from ..runtime.patches import (
     killing_at_shutdown,
     leaving_signals_alone,
@@ -26,6 +25,7 @@ from ..runtime.patches import (
     ray_host,
     without_uv_upload,
 )
+from ..runtime.process_setup import heap_variables
 from ..runtime.processes import descendants, end_processes, ending_with_us
 from . import forked_worker
 
@@ -110,7 +110,7 @@ def connect(cluster: Cluster, local_gpus: int, extra_bytes: int = 0) -> Iterator
                 mock.patch.dict(os.environ, {} if local_gpus else heap_variables()),
                 loopback_node(),
                 private_node(script),
-                stops.shielding_children(),
+                signals.shielding_children(),
                 _explaining_private_token(),
             ):
                 ray.init(

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from ..models.remote_code import CONSENT
-from ..runtime.environment import QUIET, allocator_variable
+from ..runtime.process_setup import QUIET, allocator_variable
 from .reservation import Slot
 
 #: The user's variables that go from the driver to every worker: those of the network, the allocator and vLLM.

@@ -17,11 +17,11 @@ from ..diagnostics.diagnosis import Diagnosis, StageFailure
 from ..diagnostics.observations import NodeView, ProcessView, WorkerId
 from ..diagnostics.watchdog import Watchdog
 from ..planner.pools import pool_sizes
-from ..runtime import stops
+from ..runtime import signals
 from ..runtime.heartbeat import beat
 from ..storage.store import OUTAGE
 from .actor import Failure, WorkerActor
-from .calls import Call
+from .calls import ActorCall
 from .monitor import Monitor
 from .nodes import living_nodes, ping_nodes
 from .reservation import NodeIds, Slot, reserve
@@ -64,7 +64,7 @@ class WorkerSet:
         self.workers[actor] = worker
         self.monitors[worker.node].watch.remote(worker.pid)
 
-    def wait(self, calls: Sequence[Call]) -> None:
+    def wait(self, calls: Sequence[ActorCall]) -> None:
         """Wait until all `calls` are done.
 
         Raises as soon as any worker fails, dies or stalls, whether or not it is the one waited for.
@@ -88,12 +88,12 @@ class WorkerSet:
     def _heed_notice(self, views: Mapping[WorkerId, ProcessView]) -> None:
         self.told = self.told or diagnosis.diagnose_notice(views)
         if self.told:
-            stops.request()
+            signals.request()
 
     def _watch(self, called: Iterable[Any], is_waiting: bool) -> None:
         views = self.look()
         self._heed_notice(views)
-        if stops.state.is_requested:  # the save needs only those that it calls, and the signal may have ended others
+        if signals.state.is_requested:  # the save needs only those that it calls, and the signal may have ended others
             needed = {self.workers.get(actor) for actor in called}
             views = {worker: view for worker, view in views.items() if worker in needed}
         if any(view.state == "dead" for view in views.values()):

@@ -83,7 +83,7 @@ class Source(Section):
             raise ValueError("not a known text encoding") from None
 
 
-class Data(Section):
+class DataSettings(Section):
     max_length: int = Field(2048, ge=8, description="Tokens in a prompt and one answer. A question is never cut to fit")
     max_prompt_length: int | None = Field(
         None, ge=1, description="Tokens in a prompt that is to be answered; null is half of `max_length`"

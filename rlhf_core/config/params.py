@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from .algorithms import PREFERENCE_LOSSES
-from .data import Data
+from .data import DataSettings
 from .optimisation import Optimisation
-from .ppo import Ppo
+from .ppo import PpoSettings
 from .section import Section, choice
 
 ROLLOUT_PAIRS = "data/rollout/pairs"
@@ -18,7 +18,7 @@ NOTHING_RANKS = f"with reward.from: none nothing can rank sampled answers; set d
 FORMAT = 3
 
 
-class Model(Section):
+class ModelSettings(Section):
     name: str = Field("Qwen/Qwen2.5-1.5B-Instruct", min_length=1, description="A hub name or a folder")
     revision: str = Field("main", min_length=1, description="Branch, tag or commit of a hub model; a branch is pinned")
     chat_template: str | None = Field(None, description="A Jinja file that replaces the model's own template")
@@ -34,7 +34,7 @@ class Model(Section):
         return arguments
 
 
-class Training(Optimisation):
+class TrainingSettings(Optimisation):
     """Passes over a fixed dataset."""
 
     batch_size: int = Field(128, ge=1, description="Rows in one optimiser step, over all workers")
@@ -42,11 +42,11 @@ class Training(Optimisation):
     max_steps: int | None = Field(None, ge=1, description="Stop earlier than the epochs would")
 
 
-class Sft(Training):
+class SftSettings(TrainingSettings):
     from_: str | None = Field(None, alias="from", min_length=1, description="An existing model, used untrained")
 
 
-class Reward(Training):
+class RewardSettings(TrainingSettings):
     from_: str | None = Field(
         None,
         alias="from",
@@ -62,14 +62,14 @@ class WeightedSource(Section):
     weight: float = Field(1.0, description="Its weight in the sum")
 
 
-class Scoring(Section):
+class ScoringSettings(Section):
     """The reward that PPO, rollout and evaluation see: a weighted sum."""
 
     weight: float = Field(1.0, description="Weight of the `reward` stage's result")
     extra: tuple[WeightedSource, ...] = Field((), description="More rewards, each `{source: ..., weight: ...}`")
 
 
-class Dpo(Training):
+class DpoSettings(TrainingSettings):
     learning_rate: float = Field(5e-7, ge=0, description="Peak rate of AdamW")
     pairs: Literal["data/rollout/pairs", "data/prepared/preference"] = Field(
         "data/rollout/pairs", description="`data/prepared/preference` gives offline DPO on your own pairs"
@@ -104,26 +104,28 @@ class Dpo(Training):
         return self
 
 
-class Rollout(Section):
+class RolloutSettings(Section):
     prompts: int = Field(2048, ge=1, description="Prompts in one round")
     samples_per_prompt: int = Field(8, ge=2, description="The best and the worst of these make a pair")
     max_new_tokens: int = Field(512, ge=1, description="Longest answer")
     temperature: float = Field(1.0, gt=0, description="Sampling temperature")
 
 
-class Judge(Section):
+class JudgeSettings(Section):
     model: str = Field(min_length=1, description="A classifier or, without a label, anything `reward.from` takes")
     label: str | None = Field(None, description="The classifier's label that counts as a success")
 
 
-class Evaluate(Section):
+class EvaluateSettings(Section):
     prompts: int = Field(512, ge=1, description="Most held-out prompts that are answered")
     max_new_tokens: int | None = Field(None, ge=1, description="null is that of `ppo` or `rollout`")
     temperature: float = Field(1.0, ge=0, description="0 is greedy")
     samples_per_prompt: int = Field(1, ge=1, description="Answers to each prompt, and so the largest k of pass@k")
     pass_score: float = Field(1.0, description="The score from which an answer passes, for pass@k")
     pass_part: str | None = Field(None, min_length=1, description="The reward's part that is that score; null is all")
-    judge: Judge | None = Field(None, description="`{model: ..., label: ...}`: a scorer that training never sees")
+    judge: JudgeSettings | None = Field(
+        None, description="`{model: ..., label: ...}`: a scorer that training never sees"
+    )
 
     @model_validator(mode="after")
     def _greedy_answers_are_all_one(self) -> Self:
@@ -132,7 +134,7 @@ class Evaluate(Section):
         return self
 
 
-class Gate(Section):
+class GateSettings(Section):
     """What a round's candidate has to meet, on held-out prompts. null turns a limit off."""
 
     confidence: float = Field(0.95, gt=0, lt=1, description="Of the interval around the gain in reward")
@@ -148,15 +150,15 @@ class Gate(Section):
     min_people_win_rate: float = Field(0.5, ge=0, lt=1, description="The candidate's share of wins must lie above this")
 
 
-class Rounds(Section):
+class RoundsSettings(Section):
     reference: Literal["previous", "sft"] = Field("previous", description="DPO's reference: the round's parent or SFT")
     stop_after_rejections: int = Field(3, ge=1, description="Rejections in a row, with the same settings")
     refresh_reward: bool = Field(True, description="New judgements retrain the reward model before each round")
     candidate: Literal["dpo", "ppo"] = Field("dpo", description="The stage whose model a round puts to the gate")
-    gate: Gate = Gate()
+    gate: GateSettings = GateSettings()
 
 
-class Feedback(Section):
+class FeedbackSettings(Section):
     """What `rlhf label` asks. No stage depends on it."""
 
     pairs: int = Field(200, ge=1, le=100_000, description="Pairs in a batch")
@@ -170,17 +172,17 @@ class Params(Section):
     format: int = Field(FORMAT, ge=1, description="Version of the workspace's format, which `rlhf upgrade` raises")
     seed: int = Field(0, ge=0, description="Seeds data order, new weights and sampling")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="`auto` is bf16 where it is fast")
-    model: Model = Model()
-    data: Data = Data()
-    sft: Sft = Sft()
-    reward: Reward = Reward()
-    scoring: Scoring = Scoring()
-    ppo: Ppo = Ppo()
-    rollout: Rollout = Rollout()
-    dpo: Dpo = Dpo()
-    evaluate: Evaluate = Evaluate()
-    rounds: Rounds = Rounds()
-    feedback: Feedback = Feedback()
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    sft: SftSettings = SftSettings()
+    reward: RewardSettings = RewardSettings()
+    scoring: ScoringSettings = ScoringSettings()
+    ppo: PpoSettings = PpoSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    dpo: DpoSettings = DpoSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+    rounds: RoundsSettings = RoundsSettings()
+    feedback: FeedbackSettings = FeedbackSettings()
 
     @property
     def has_reward(self) -> bool:

@@ -12,7 +12,7 @@ from .section import OwnClass, OwnFunction, choice
 USUAL_KL_COEF = 0.02
 
 
-class Ppo(Optimisation):
+class PpoSettings(Optimisation):
     algorithm: Annotated[str, choice(RL_ALGORITHMS)] = Field("ppo", description="A built-in RL algorithm")
     start: Literal["sft", "dpo", "champion"] = Field("sft", description="The first policy, and the KL's reference")
     teacher: str | None = Field(None, min_length=1, description="The model that `distill` learns from")

@@ -12,8 +12,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from .algorithms import PREFERENCE_LOSSES
-from .params import NO_REWARD, OWN_PAIRS, Params, Training
-from .ppo import Ppo
+from .params import NO_REWARD, OWN_PAIRS, Params, TrainingSettings
+from .ppo import PpoSettings
 from .reward_kinds import kind_of
 from .section import Section
 
@@ -40,7 +40,7 @@ class Unused:
         return f"{self.key} has no effect, because {self.reason}."
 
 
-def _clip_is_replaced(ppo: Ppo) -> bool:
+def _clip_is_replaced(ppo: PpoSettings) -> bool:
     has_lower_bound = ppo.part("clip_low") or not ppo.needs.clips_below
     return bool(has_lower_bound and ppo.part("clip_high") and not ppo.loss)
 
@@ -78,7 +78,7 @@ FORMULAS = {
 
 
 def _training_keys(block: str) -> str:
-    return " ".join(f"{block}.{name}" for name in Training.model_fields)
+    return " ".join(f"{block}.{name}" for name in TrainingSettings.model_fields)
 
 
 def _updates_once(params: Params) -> bool:

@@ -16,17 +16,17 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
-from ..config.data import Data, Kind, Source
+from ..config.data import DataSettings, Kind, Source
 from ..errors import InputError
 from . import selection
-from .chat import Renderer
+from .io.listing import Listing
+from .io.sources import KINDS, sources_of
 from .leaks import Sides, held_out_elsewhere, warn_of_shared_prompts
-from .listing import Listing
 from .prepared import BATCH_ROWS, Record, write_rows, write_splits
-from .reading import Account, flaw, read_examples, words
-from .rows import Example, Notices
+from .reading import RowCounts, flaw, read_examples, words
+from .render.renderer import Renderer
+from .rows import Notices, ParsedRow
 from .selection import Hashes, Mask
-from .sources import KINDS, sources_of
 from .tokenising import Numbered, Tokeniser
 
 Sources = list[tuple[Source, Listing]]
@@ -57,7 +57,7 @@ class _Index:
 class _Tokenised:
     """A kind whose rows are written. Its splits are written once those of all kinds are known."""
 
-    account: Account
+    account: RowCounts
     tokeniser: Tokeniser
     sides: Sides
     #: For each record, the number of its source.
@@ -77,7 +77,9 @@ def _old_objects_not_collected() -> Iterator[None]:
 
 
 @_old_objects_not_collected()
-def prepare_data(root: Path, out: Path, settings: Data, renderer: Renderer, progress: Progress) -> dict[str, Any]:
+def prepare_data(
+    root: Path, out: Path, settings: DataSettings, renderer: Renderer, progress: Progress
+) -> dict[str, Any]:
     """Write `out/KIND` for every kind, and return the counts and lengths of each."""
     own = {kind: sources_of(root, kind, settings) for kind in KINDS}
     out.mkdir(parents=True, exist_ok=True)
@@ -108,13 +110,13 @@ def _tokenise_kind(
     kind: Kind,
     sources: Sources,
     folder: Path,
-    settings: Data,
+    settings: DataSettings,
     renderer: Renderer,
     progress: Progress,
     is_optional: bool = False,
 ) -> _Tokenised:
     """Write one kind's rows to `folder`, and decide which of them it holds out."""
-    account = Account()
+    account = RowCounts()
     tokeniser = Tokeniser(renderer, settings, account)
     with tempfile.TemporaryFile(dir=folder.parent) as spool:
         index = _spool(kind, sources, spool, settings, account, progress)
@@ -136,7 +138,7 @@ def _tokenise_kind(
     return _Tokenised(account, tokeniser, sides, index.source[numbers], len(sources))
 
 
-def _keep_kinds_apart(done: dict[Kind, _Tokenised], settings: Data, progress: Progress) -> None:
+def _keep_kinds_apart(done: dict[Kind, _Tokenised], settings: DataSettings, progress: Progress) -> None:
     """Take out of each kind's training rows those whose prompt another kind holds out."""
     sides: dict[Kind, Sides] = {kind: each.sides for kind, each in done.items() if kind != "pretrain"}
     leaks = {kind: held_out_elsewhere(kind, sides, settings.held_out) for kind in sides}
@@ -172,7 +174,7 @@ def _summary(done: _Tokenised) -> dict[str, Any]:
 
 
 def _spool(
-    kind: Kind, sources: Sources, spool: IO[bytes], settings: Data, account: Account, progress: Progress
+    kind: Kind, sources: Sources, spool: IO[bytes], settings: DataSettings, account: RowCounts, progress: Progress
 ) -> _Index:
     """Pickle every usable example of the sources into `spool`, and return their index."""
     numbers = array("Q")
@@ -196,7 +198,7 @@ def _spool(
     return _Index(whole, prompt, row, origin, given.astype(bool))
 
 
-def _select(index: _Index, sources: Sources, settings: Data, account: Account) -> Mask:
+def _select(index: _Index, sources: Sources, settings: DataSettings, account: RowCounts) -> Mask:
     """Choose the rows to use. A held-out split that the user names is used whole, and the others give way to it."""
     given = index.given_held_out
     distinct = selection.first_occurrences(index.whole, given) if settings.deduplicate else np.ones_like(given)
@@ -236,7 +238,7 @@ def _batches(spool: IO[bytes], selected: Mask) -> Iterator[list[Numbered]]:
     for number, wanted in enumerate(selected):
         where, *parts = pickle.load(spool)
         if wanted:
-            batch.append((number, where, Example(*parts)))
+            batch.append((number, where, ParsedRow(*parts)))
         if len(batch) == BATCH_ROWS or (batch and spool.tell() - start > _BATCH_BYTES):
             yield batch
             batch = []
@@ -245,7 +247,9 @@ def _batches(spool: IO[bytes], selected: Mask) -> Iterator[list[Numbered]]:
         yield batch
 
 
-def _split(kind: Kind, index: _Index, numbers: Any, sources: Sources, settings: Data, progress: Progress) -> Sides:
+def _split(
+    kind: Kind, index: _Index, numbers: Any, sources: Sources, settings: DataSettings, progress: Progress
+) -> Sides:
     """Split the records, of which `numbers` gives the examples: as the user's files say, or else by hash."""
     prompts = index.prompt[numbers]
     given = index.given_held_out[numbers]

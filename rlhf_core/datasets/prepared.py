@@ -17,8 +17,8 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from ..errors import InputError, first_line
-from ..modeling.groups import Group
-from .chat import Message
+from ..trajectories import Group
+from .render.renderer import Message
 
 FORMAT = 1
 BATCH_ROWS = 512

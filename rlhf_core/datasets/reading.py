@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
-from ..config.data import Data, Source
+from ..config.data import DataSettings, Source
 from ..errors import InputError
-from .columns import HOW_TO_MAP
-from .containers import file_rows
-from .labels import UnclearLabel
-from .listing import DataFile
-from .rows import BadRow, Example, LeftOut, Notices, WrongColumns
-from .shapes import Shapes
+from .io.file_formats import file_rows
+from .io.listing import DataFile
+from .parse.columns import HOW_TO_MAP
+from .parse.labels import UnclearLabel
+from .parse.row_shapes import Shapes
+from .rows import BadRow, LeftOut, Notices, ParsedRow, WrongColumns
 
 
 @dataclass
 class LengthsNeeded:
     """The limits under which the rows that are too long would fit."""
 
-    settings: Data
+    settings: DataSettings
     #: Whether the rows are prompts alone, which `data.max_prompt_length` limits.
     of_prompts: bool
     lengths: list[int] = field(default_factory=list)
@@ -42,7 +42,7 @@ class LengthsNeeded:
 
 
 @dataclass
-class Account:
+class RowCounts:
     """Counts of the rows of one kind that were read, dropped and left out."""
 
     read: int = 0
@@ -69,7 +69,7 @@ class Account:
             lines.append(line)
         return lines
 
-    def require_few_drops(self, name: str, share: float, settings: Data) -> None:
+    def require_few_drops(self, name: str, share: float, settings: DataSettings) -> None:
         """Raise `InputError` if `share`, the part of the `name` data that was dropped, is above `data.max_dropped`."""
         if share > settings.max_dropped + 1e-9:
             reasons = "".join(f"\n  {line}" for line in self.drops())
@@ -84,8 +84,8 @@ def words(reason: str) -> str:
 
 
 def read_examples(
-    file: DataFile, source: Source, drop_bad_rows: bool, account: Account, notices: Notices
-) -> Iterator[tuple[str, Example]]:
+    file: DataFile, source: Source, drop_bad_rows: bool, account: RowCounts, notices: Notices
+) -> Iterator[tuple[str, ParsedRow]]:
     """Yield a file's examples as (file and line, example), counting its rows in `account`.
 
     At the file's end, or when it is closed before that, `notices` hears how the rows so far were read.
@@ -141,7 +141,7 @@ def _report_file(name: str, rows: int, shapes: Shapes, notices: Notices) -> None
         notices.warn(f"{name}: every label is 1, which is read as naming the answer whose column ends in 1.")
 
 
-def flaw(example: Example) -> str | None:
+def flaw(example: ParsedRow) -> str | None:
     """The reason to drop a well-formed example, such as an empty answer, or None if it is usable."""
     if example.text is not None:
         return None if example.text.strip() else "empty_text"

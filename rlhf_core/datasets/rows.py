@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from .chat import Message, Tools
+from .render.renderer import Message, Tools
 
 
 class Notices(Protocol):
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 @dataclass(slots=True)
-class Example:
+class ParsedRow:
     """A parsed row. `answers` holds one conversation for SFT, chosen and rejected for a pair, or none."""
 
     prompt: list[Message] = field(default_factory=list)

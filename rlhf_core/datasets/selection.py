@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .rows import Example
+from .rows import ParsedRow
 
 Hashes = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -20,7 +20,7 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), "big")
 
 
-def hashes(example: Example) -> tuple[int, int, int]:
+def hashes(example: ParsedRow) -> tuple[int, int, int]:
     """Hash an example three ways: the whole row, its prompt, and its prompt with the first answer.
 
     The prompt is the first thing that the user says, so that a conversation and each of its beginnings, under any

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ..config.data import Data
-from ..modeling.groups import Group
-from .chat import RenderedRow, Renderer, Unrenderable
-from .encoding import BREAK
+from ..config.data import DataSettings
+from ..trajectories import Group
 from .prepared import Record
-from .reading import Account, LengthsNeeded
-from .rows import Example, Notices
-from .sequences import Sequence as TextSequence
-from .truncation import TooLong, document_pieces, fit_answers, fit_prompt
+from .reading import LengthsNeeded, RowCounts
+from .render.encoder import BREAK
+from .render.renderer import RenderedRow, Renderer, Unrenderable
+from .render.sequences import Sequence as TextSequence
+from .render.truncation import TooLong, document_pieces, fit_answers, fit_prompt
+from .rows import Notices, ParsedRow
 
 #: An example with its number, and the file and line that it came from.
-Numbered = tuple[int, str, Example]
+Numbered = tuple[int, str, ParsedRow]
 
 
 class Remarks:
@@ -52,7 +52,7 @@ class Remarks:
 class Tokeniser:
     """Turns examples into records, and counts in `account` those that give none."""
 
-    def __init__(self, renderer: Renderer, settings: Data, account: Account) -> None:
+    def __init__(self, renderer: Renderer, settings: DataSettings, account: RowCounts) -> None:
         self.renderer = renderer
         self.settings = settings
         self.account = account
@@ -114,7 +114,7 @@ class Tokeniser:
                 yield number, record
 
     def _records_of_row(
-        self, example: Example, parts: list[tuple[Group, list[TextSequence]]], where: str
+        self, example: ParsedRow, parts: list[tuple[Group, list[TextSequence]]], where: str
     ) -> list[Record]:
         """Fit each of a row's groups to length. The row counts as dropped if none of them is left."""
         records = []
@@ -135,7 +135,7 @@ class Tokeniser:
             self._drop_as_too_long(example, max(needed), where)
         return records
 
-    def _drop_as_too_long(self, example: Example, needed: int, where: str) -> None:
+    def _drop_as_too_long(self, example: ParsedRow, needed: int, where: str) -> None:
         is_prompt = not example.answers
         reason = "prompt_too_long" if is_prompt else "too_long"
         self.account.drop(reason, f"{where}, with {needed} tokens")
@@ -147,11 +147,11 @@ class Tokeniser:
         self.spell_control_tokens += any(BREAK in text for text in texts)
         self.remarks.add(row, where)
 
-    def _record(self, whole: Group, example: Example, sequences: list[TextSequence]) -> Record:
+    def _record(self, whole: Group, example: ParsedRow, sequences: list[TextSequence]) -> Record:
         """Fit a group to length. Raises `TooLong`."""
         # A prompt can lose its oldest turns only if it is the rendering of just those messages.
         is_rendered_prompt = all(sequence.start == len(example.prompt) for sequence in sequences)
-        turns = example if is_rendered_prompt else Example()
+        turns = example if is_rendered_prompt else ParsedRow()
         if not whole.answers:
             group = fit_prompt(whole, turns, self.renderer, self.settings.prompt_limit)
         else:
@@ -163,7 +163,7 @@ class Tokeniser:
         return Record(group, example.prompt, example.answers, example.tools, example.fields)
 
 
-def _part_of(example: Example, sequences: list[TextSequence]) -> Example:
+def _part_of(example: ParsedRow, sequences: list[TextSequence]) -> ParsedRow:
     """The messages that one of a conversation's sequences holds. A pair or a prompt stays whole."""
     if len(example.answers) != 1:
         return example

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..config.ppo import Ppo
+from ..config.ppo import PpoSettings
 
 Row = Mapping[str, float]
 
@@ -35,7 +35,7 @@ class Trend:
 
     first: Row
     now: Row
-    ppo: Ppo
+    ppo: PpoSettings
     sync_tolerance: float
 
     def has_fallen(self, name: str) -> bool:
@@ -147,7 +147,7 @@ def _onset(history: Sequence[Row], figure: str, now: float) -> int:
 
 
 class Watch:
-    def __init__(self, ppo: Ppo, sync_tolerance: float) -> None:
+    def __init__(self, ppo: PpoSettings, sync_tolerance: float) -> None:
         self.ppo, self.sync_tolerance = ppo, sync_tolerance
 
     def _constant_reward(self, history: Sequence[Row]) -> list[Alarm]:

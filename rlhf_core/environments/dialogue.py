@@ -5,13 +5,13 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ..datasets.chat import Renderer
-from ..datasets.encoding import Encoder
-from ..datasets.template import ANSWER, QUESTION, Message, Tools, Unrenderable
-from ..datasets.turns import Opening
+from ..datasets.render.chat_template import ANSWER, QUESTION, Message, Tools, Unrenderable
+from ..datasets.render.encoder import Encoder
+from ..datasets.render.renderer import Renderer
+from ..datasets.render.turn_text import Opening
 from ..errors import InputError
-from .calls import THOUGHT, CallFormat, infer_format
-from .syntaxes import KEY, NAME, VALUE
+from .call_syntaxes import KEY, NAME, VALUE
+from .tool_calls import THOUGHT, CallFormat, infer_format
 
 #: The words of a turn that stands in for the policy's.
 MARK = "ProbeTurn"

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..datasets.template import Message, Unrenderable
-from ..modeling.groups import Ending, Request, Trajectory, Transcript, Turn
-from . import hosting
-from .calls import Malformed
+from ..datasets.render.chat_template import Message, Unrenderable
+from ..trajectories import Ending, SamplingRequest, Trajectory, Transcript, TurnRequest
+from . import episode_process
 from .dialogue import Dialogue
+from .tool_calls import Malformed
 
 #: No token is longer, so an observation with more characters for each token that is left need not be tokenised.
 LONGEST_TOKEN = 256
@@ -34,7 +34,7 @@ class EnvironmentSpec:
 
 
 @dataclass(frozen=True)
-class Call:
+class EnvironmentCall:
     """A function of `hosting`, to be run in the episode's process."""
 
     #: Where in the user's code that spends its time.
@@ -50,12 +50,18 @@ class EpisodeFailed(Exception):
 
 
 #: It yields what it waits for, and is sent the result or thrown `EpisodeFailed`.
-Steps = Generator[Call | Turn, Any, None]
+Steps = Generator[EnvironmentCall | TurnRequest, Any, None]
 
 
 class Episode:
     def __init__(
-        self, number: int, request: Request, seed: int, spec: EnvironmentSpec, dialogue: Dialogue, max_new_tokens: int
+        self,
+        number: int,
+        request: SamplingRequest,
+        seed: int,
+        spec: EnvironmentSpec,
+        dialogue: Dialogue,
+        max_new_tokens: int,
     ) -> None:
         self.number, self.request, self.seed = number, request, seed
         self.spec, self.dialogue, self.max_new_tokens = spec, dialogue, max_new_tokens
@@ -83,7 +89,9 @@ class Episode:
             request.seeds[0],
             self.dialogue.writes_whole_schemas,
         )
-        transcript.messages, transcript.tools, has_step = yield Call("`reset`", hosting.reset, arguments)
+        transcript.messages, transcript.tools, has_step = yield EnvironmentCall(
+            "`reset`", episode_process.reset, arguments
+        )
         transcript.reward = 0.0 if has_step else None
         transcript.opening = len(transcript.messages)
         prompt = self.dialogue.first_prompt(transcript.messages, transcript.tools)
@@ -94,7 +102,9 @@ class Episode:
             )
         self.prompt = prompt
 
-    def _respond(self, written: Trajectory, is_whole: bool) -> Generator[Call, Any, tuple[Message, hosting.Reply]]:
+    def _respond(
+        self, written: Trajectory, is_whole: bool
+    ) -> Generator[EnvironmentCall, Any, tuple[Message, episode_process.Reply]]:
         """Read a turn and get its reply. The calls of one that was cut off are not run."""
         transcript, text = self.transcript, self.dialogue.renderer.decode(written.tokens.tolist())
         earlier_calls = sum(len(each.get("tool_calls", ())) for each in transcript.messages)
@@ -102,10 +112,10 @@ class Episode:
             message = self.dialogue.message(text, transcript.tools if is_whole else None, earlier_calls)
         except Malformed as fault:
             transcript.messages.append(message := {"role": "assistant", "content": text})
-            return message, hosting.Reply([{"role": "user", "content": str(fault)}], bad_calls=1)
+            return message, episode_process.Reply([{"role": "user", "content": str(fault)}], bad_calls=1)
         transcript.messages.append(message)
         called = dict.fromkeys(f"`{call['function']['name']}`" for call in message.get("tool_calls", ()))
-        return message, (yield Call(" or ".join(called) or "`step`", hosting.respond, (message,)))
+        return message, (yield EnvironmentCall(" or ".join(called) or "`step`", episode_process.respond, (message,)))
 
     def _observe(self, message: Message, observations: list[Message]) -> bool:
         """Append the observations, if that leaves room for another turn."""
@@ -121,10 +131,12 @@ class Episode:
         self.trained += [False] * len(ids)
         return True
 
-    def _take_turns(self) -> Generator[Call | Turn, Any, Ending]:
+    def _take_turns(self) -> Generator[EnvironmentCall | TurnRequest, Any, Ending]:
         transcript, seed = self.transcript, self.seed
         while True:
-            written = yield Turn(self.number, self.prompt + self.tokens, self.max_new_tokens - len(self.tokens), seed)
+            written = yield TurnRequest(
+                self.number, self.prompt + self.tokens, self.max_new_tokens - len(self.tokens), seed
+            )
             self.add_turn(written)
             transcript.turns += 1
             is_whole = self.tokens[-1] in self.dialogue.renderer.stop_ids
@@ -147,7 +159,7 @@ class Episode:
             yield from self._open()
             if not only_opens:
                 self.transcript.ending = yield from self._take_turns()
-            yield Call("`close`", hosting.close)
+            yield EnvironmentCall("`close`", episode_process.close)
         except EpisodeFailed as failure:
             self.transcript.ending, self.transcript.problem = failure.ending, str(failure)
         except Unrenderable as error:

@@ -4,8 +4,8 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from ..errors import RunError
-from ..modeling.groups import Transcript
 from ..runtime.events import Reporter
+from ..trajectories import Transcript
 
 #: The share is taken over the last batch, or over this many episodes if that has fewer.
 WINDOW = 64

@@ -12,7 +12,7 @@ from ..config.data import Source
 from ..datasets.reading import words
 from ..datasets.rows import Notices
 from ..errors import InputError
-from .asked import follow_batches, questions_on
+from .asked_pairs import follow_batches, questions_on
 from .events import Judgement, Retraction, Undo, now, subject_of
 from .index import Index, open_index
 from .log import one_at_a_time, write_all

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from ..datasets.splits import is_data
+from ..datasets.io.split_names import is_data
 from ..storage import journal
 from .events import AnyEvent, now
 from .lines import read_events

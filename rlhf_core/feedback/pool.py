@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from .asked import follow_batches
+from .asked_pairs import follow_batches
 from .index import Index
 
 #: Once another model answers, the pairs of the earlier one leave, except those that someone has begun on.

@@ -97,7 +97,7 @@ class Question(BaseModel, frozen=True):
         )
 
 
-class Batch(BaseModel, frozen=True):
+class QuestionBatch(BaseModel, frozen=True):
     format: int = FORMAT
     model: str
     #: How many pairs were asked for. There may be fewer.
@@ -107,7 +107,7 @@ class Batch(BaseModel, frozen=True):
     round: int | None = None
 
 
-class Request(BaseModel, frozen=True):
+class PairRequest(BaseModel, frozen=True):
     #: The model's folder, and the file that the batch goes to.
     model: str
     output: str
@@ -121,10 +121,10 @@ class Request(BaseModel, frozen=True):
         return 2 * self.pairs
 
 
-def read_request(root: Path) -> Request:
+def read_request(root: Path) -> PairRequest:
     if not (root / REQUEST).exists():
         raise InputError("No pairs have been asked for. `rlhf label` does that.")
-    return Request.model_validate_json((root / REQUEST).read_bytes())
+    return PairRequest.model_validate_json((root / REQUEST).read_bytes())
 
 
 def batch_files(root: Path) -> list[Path]:
@@ -137,25 +137,25 @@ def next_batch_file(root: Path) -> str:
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(path: Path, _modified: int) -> Batch:
+def _parsed(path: Path, _modified: int) -> QuestionBatch:
     stored = json.loads(path.read_bytes())
     require_format(path, stored.get("format"), FORMAT)
-    return Batch.model_validate(stored)
+    return QuestionBatch.model_validate(stored)
 
 
-def read_batch(path: Path) -> Batch | None:
+def read_batch(path: Path) -> QuestionBatch | None:
     try:
         return _parsed(path, path.stat().st_mtime_ns)
     except FileNotFoundError:
         return None
 
 
-def write_batch(path: Path, batch: Batch) -> None:
+def write_batch(path: Path, batch: QuestionBatch) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, batch.model_dump_json())
 
 
-def last_batch(root: Path) -> Batch | None:
+def last_batch(root: Path) -> QuestionBatch | None:
     """Read the newest batch that was sampled for training."""
     files = batch_files(root)
     return read_batch(files[-1]) if files else None

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from ..config.data import Source
-from ..datasets.arena import plain_battle
-from ..datasets.columns import CANDIDATE, NAMES, Column, Plan, found, normalised
-from ..datasets.containers import file_rows
-from ..datasets.labels import TIES, better_first, label_text
-from ..datasets.messages import is_blank, text_of
+from ..datasets.io.file_formats import file_rows
+from ..datasets.parse.arena import plain_battle
+from ..datasets.parse.column_roles import plan_columns
+from ..datasets.parse.columns import CANDIDATE, NAMES, Column, ColumnRoles, found, normalised
+from ..datasets.parse.labels import TIES, better_first, label_text
+from ..datasets.parse.messages import is_blank, text_of
+from ..datasets.parse.row_shapes import Shapes
+from ..datasets.parse.row_values import RowValues
 from ..datasets.reading import flaw
-from ..datasets.roles import plan_columns
-from ..datasets.row_values import RowValues
-from ..datasets.rows import BadRow, Example, LeftOut, Notices, Row, WrongColumns, excerpt
-from ..datasets.shapes import Shapes
+from ..datasets.rows import BadRow, LeftOut, Notices, ParsedRow, Row, WrongColumns, excerpt
 from ..errors import InputError
 from . import exports
 from .events import Choice, Judgement, digest, key_of, subject_of
@@ -50,9 +50,9 @@ class Reader:
         self.pairs = Shapes("preference", self.mapping)
         self.singles = Shapes("sft", self.mapping.model_copy(update={"label": None}))
         self.left_out: Counter[str] = Counter()
-        self._plans: dict[tuple[str, ...], Plan | WrongColumns] = {}
+        self._plans: dict[tuple[str, ...], ColumnRoles | WrongColumns] = {}
 
-    def _pair_plan(self, keys: tuple[str, ...]) -> Plan | WrongColumns:
+    def _pair_plan(self, keys: tuple[str, ...]) -> ColumnRoles | WrongColumns:
         if keys not in self._plans:
             try:
                 self._plans[keys] = plan_columns(keys, "preference", self.mapping)
@@ -60,7 +60,7 @@ class Reader:
                 self._plans[keys] = problem
         return self._plans[keys]
 
-    def _compared(self, row: Row, plan: Plan) -> tuple[Example, Choice]:
+    def _compared(self, row: Row, plan: ColumnRoles) -> tuple[ParsedRow, Choice]:
         """Read two answers and a label. The answers stay in the file's order, in which they were shown."""
         cells, roles = RowValues(plan, row.values, row.cells), plan.roles
         if is_blank(cells.raw("label")):
@@ -101,7 +101,7 @@ class Reader:
             column,
         )
 
-    def _rated(self, row: Row, column: str) -> tuple[Example, Choice]:
+    def _rated(self, row: Row, column: str) -> tuple[ParsedRow, Choice]:
         """Read one answer and its rating. In a conversation, the answer is what follows the user's last turn."""
         choice = self._thumb(row.values[column], column)
         rest = {key: x for key, x in row.values.items() if key != column and not is_blank(x)}
@@ -110,7 +110,7 @@ class Reader:
         start = max([len(example.prompt), *(at + 1 for at, turn in enumerate(turns) if turn["role"] == "user")])
         return replace(example, prompt=turns[:start], answers=[turns[start:]]), choice
 
-    def _plan_for_vote(self, plan: Plan, column: str, value: Any) -> Plan | None:
+    def _plan_for_vote(self, plan: ColumnRoles, column: str, value: Any) -> ColumnRoles | None:
         """Plan a row that says which answer is better, and also has a vote on that. None if `value` is no vote."""
         label = label_text(str(value))
         sides = {"first": "chosen", "second": "rejected"}
@@ -130,12 +130,12 @@ class Reader:
             )
         return None
 
-    def _understood(self, row: Row) -> tuple[Example, Choice, bool]:
+    def _understood(self, row: Row) -> tuple[ParsedRow, Choice, bool]:
         """Returns what was judged, the choice, and whether the answers are in the order shown."""
         values = row.values
         filled = tuple(key for key in values if not is_blank(values[key]))
         # A table that mixes shapes has the other shapes' columns, left empty.
-        if isinstance(self._pair_plan(filled), Plan):
+        if isinstance(self._pair_plan(filled), ColumnRoles):
             row = row._replace(values={key: values[key] for key in filled})
         plan = self._pair_plan(tuple(row.values))
         rating = _column(values, (self.mapping.label,) if self.mapping.label else COLUMNS)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config.yaml_files import PARSE_ERRORS
 from ..config.yaml_limits import LimitError, limited_yaml
-from ..datasets.text_files import detect_encoding
+from ..datasets.io.text_files import detect_encoding
 from ..errors import InputError
 from .other_files import WHAT_IS_READ
 

@@ -10,12 +10,12 @@ from .credentials import names_a_secret
 from .other_files import WHAT_IS_READ
 from .shell_syntax import (
     ASSIGNMENT,
-    Block,
     Branch,
     Case,
-    Function,
     Loop,
     Node,
+    ShellBlock,
+    ShellFunction,
     ShellSyntaxError,
     Simple,
     parse,
@@ -112,7 +112,7 @@ class _Reader:
         match node:
             case Simple():
                 return self._simple(node)
-            case Block(nodes):
+            case ShellBlock(nodes):
                 outcomes = [self.follow(inner) for inner in nodes]
                 return outcomes[-1] if outcomes else True
             case Branch():
@@ -133,7 +133,7 @@ class _Reader:
                 self.follow(body)
                 if len(values) > 1 and len(self.script.commands) > before:
                     self.script.loops.append(name)
-            case Function(name, body):
+            case ShellFunction(name, body):
                 self.functions[name] = body
         return None
 

@@ -47,7 +47,7 @@ class Simple:
 
 
 @dataclass
-class Block:
+class ShellBlock:
     nodes: list["Node"]
 
 
@@ -64,23 +64,23 @@ class Branch:
 @dataclass
 class Case:
     word: str
-    arms: list[tuple[list[str], Block]]
+    arms: list[tuple[list[str], ShellBlock]]
 
 
 @dataclass
 class Loop:
     name: str
     words: list[str]
-    body: Block
+    body: ShellBlock
 
 
 @dataclass
-class Function:
+class ShellFunction:
     name: str
     body: "Node"
 
 
-Node = Simple | Block | Branch | Case | Loop | Function
+Node = Simple | ShellBlock | Branch | Case | Loop | ShellFunction
 
 
 def construct_end(text: str, start: int, opener: str) -> int:
@@ -195,14 +195,14 @@ class _Parser:
             words.append(self.tokens.pop().text)
         return words
 
-    def block(self, *until: str) -> Block:
+    def block(self, *until: str) -> ShellBlock:
         nodes = []
         while self.tokens and not self._next_is(*until):
             if self.tokens[-1].is_word or self._next_is("("):
                 nodes.append(self._chain())
             else:
                 self.tokens.pop()
-        return Block(nodes)
+        return ShellBlock(nodes)
 
     def _chain(self) -> Node:
         node = self._command()
@@ -215,7 +215,7 @@ class _Parser:
 
     def _command(self) -> Node:
         if not self.tokens:
-            return Block([])
+            return ShellBlock([])
         first = self.tokens[-1]
         if self._accept("if"):
             return self._if(first)
@@ -237,7 +237,7 @@ class _Parser:
             if self._accept("("):
                 self._accept(")")
             self._skip("\n")
-            return Function(name, self._command())
+            return ShellFunction(name, self._command())
         command = Simple(first.line)
         while self.tokens and self.tokens[-1].is_word:
             token = self.tokens.pop()
@@ -249,7 +249,7 @@ class _Parser:
                 command.words.append(token.text)
         return command
 
-    def _body(self, opening: Token) -> Block:
+    def _body(self, opening: Token) -> ShellBlock:
         self._skip(";", "\n")
         self._expect("do", opening)
         body = self.block("done")
@@ -280,5 +280,5 @@ class _Parser:
         return case
 
 
-def parse(text: str, line: int = 1) -> Block:
+def parse(text: str, line: int = 1) -> ShellBlock:
     return _Parser(tokenise(text, line)).block()

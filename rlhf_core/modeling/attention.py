@@ -38,12 +38,12 @@ class PackedAttention:
         return Blocks(self.spans, self.positions)
 
     @cached_property
-    def _sequences(self) -> flash.Sequences:
-        return flash.Sequences(self.spans, self.positions.device)
+    def _sequences(self) -> flash.FlashAttention:
+        return flash.FlashAttention(self.spans, self.positions.device)
 
     @cached_property
-    def _on_cpu(self) -> cpu_attention.Sequences:
-        return cpu_attention.Sequences(self.spans)
+    def _on_cpu(self) -> cpu_attention.CpuAttention:
+        return cpu_attention.CpuAttention(self.spans)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         self.calls.append((layer, window))

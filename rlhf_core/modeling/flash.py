@@ -15,7 +15,7 @@ def serves(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return q.is_cuda and q.shape[3] % 8 == 0 and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True))
 
 
-class Sequences:
+class FlashAttention:
     """Attention over a pack with the flash kernel. Each span is a sequence whose keys are its context's and its own."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..models.building import backbone
-from .groups import Group
+from ..trajectories import Group
 
 
 def _products_per_token(model: Any, experts_per_token: int) -> float:

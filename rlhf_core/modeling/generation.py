@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..runtime.heartbeat import beat
+from ..trajectories import Group, SamplingOptions, SamplingRequest, Trajectory
 from .attention import PackedAttention
-from .groups import Group, Request, Sampling, Trajectory
-from .kv_cache import Cache
+from .kv_cache import KvCache
 from .networks import Policy
 from .packing import pack, split_by_budget
 
@@ -26,7 +26,7 @@ class _Prefill:
     """Packed attention that also copies each prompt's keys and values to the rows of all its samples."""
 
     packed: PackedAttention
-    cache: Cache
+    cache: KvCache
     places: tuple[Tensor, ...]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -35,10 +35,12 @@ class _Prefill:
 
 
 class _PackedDecoder:
-    def __init__(self, policy: Policy, requests: Sequence[Request], new_tokens: int, device: torch.device) -> None:
+    def __init__(
+        self, policy: Policy, requests: Sequence[SamplingRequest], new_tokens: int, device: torch.device
+    ) -> None:
         self.policy, self.requests, self.device = policy, requests, device
         lengths = [len(request.prompt) for request in requests for _ in request.seeds]
-        self.cache = Cache(torch.tensor(lengths, device=device), new_tokens)
+        self.cache = KvCache(torch.tensor(lengths, device=device), new_tokens)
 
     def prefill(self) -> Tensor:
         groups = [Group(request.prompt, []) for request in self.requests]
@@ -72,7 +74,7 @@ class _PackedDecoder:
 class PlainDecoder:
     """Decodes one prompt's samples with the model's own cache. The rows have one length, so nothing is padded."""
 
-    def __init__(self, policy: Policy, request: Request, device: torch.device) -> None:
+    def __init__(self, policy: Policy, request: SamplingRequest, device: torch.device) -> None:
         self.model = policy.backbone
         self.ids = torch.tensor([request.prompt] * len(request.seeds), device=device)
         self.rows = torch.arange(len(request.seeds), device=device)
@@ -125,7 +127,11 @@ def next_tokens(policy: Policy, hidden: Tensor, temperature: float, uniform: Ten
 
 
 def _decode(
-    policy: Policy, decoder: _PackedDecoder | PlainDecoder, seeds: list[int], sampling: Sampling, device: torch.device
+    policy: Policy,
+    decoder: _PackedDecoder | PlainDecoder,
+    seeds: list[int],
+    sampling: SamplingOptions,
+    device: torch.device,
 ) -> list[Trajectory]:
     limit = sampling.max_new_tokens
     # Each sample has its own random numbers, so it does not depend on the batch or the worker that it lands in.
@@ -157,7 +163,7 @@ def _decode(
 
 @torch.no_grad()
 def generate(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling, device: torch.device
+    policy: Policy, requests: Sequence[SamplingRequest], sampling: SamplingOptions, device: torch.device
 ) -> list[list[Trajectory]]:
     """Sample answers, as one list per request. The checkpoint's own generation config is ignored."""
     if not requests:

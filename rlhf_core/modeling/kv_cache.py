@@ -15,7 +15,7 @@ def _attend_on_cpu(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: floa
     return weights.flatten(0, 1) @ v.flatten(0, 1)
 
 
-class Cache:
+class KvCache:
     """Keys and values as [rows, heads, slots, dim]. Prompts end at one slot, so that all rows write to the next."""
 
     def __init__(self, prompt_lengths: Tensor, new_tokens: int) -> None:

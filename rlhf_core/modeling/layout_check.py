@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, first_line
+from ..trajectories import Group
 from .attention import UnsupportedAttention
-from .groups import Group
 from .networks import Network
 
 #: Rounding stays well below these relative errors, and a token that sees the wrong tokens lands well above.

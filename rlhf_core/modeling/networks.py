@@ -14,9 +14,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..errors import InputError
 from ..models.building import backbone
 from ..runtime.heartbeat import beat
+from ..trajectories import Group
 from .attention import IMPLEMENTATION
 from .experts import balance_loss
-from .groups import Group
 from .offloading import HostActivations
 from .packing import Batch, pack, pad
 from .vocabulary import ChunkedHead

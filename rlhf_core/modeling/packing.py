@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..trajectories import Group
 from .attention import PackedAttention
-from .groups import Group
 from .spans import Place, lay_out
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from .groups import Group
+from ..trajectories import Group
 
 #: A shorter common beginning saves less than gathering its keys costs.
 SHARED_MINIMUM = 8

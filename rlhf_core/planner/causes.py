@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from .forecast import Forecast
-from .usage import ANSWERS, STORED_ANSWERS, Item
+from .memory.usage import ANSWERS, STORED_ANSWERS, Item
+from .search.forecast import Forecast
 from .workload import PlannedModel
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..storage.checkpoints import KEEP, has_ended
 from ..storage.runs import open_store
-from .forecast import Forecast
+from .search.forecast import Forecast
 
 
 @dataclass(frozen=True)

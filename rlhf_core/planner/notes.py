@@ -5,12 +5,12 @@ from importlib.util import find_spec
 
 from ..config.cluster import Cluster
 from ..config.hardware import NodeSpec
-from .activations import is_guessed
-from .forecast import Forecast
-from .overheads import GIB
+from .memory.activations import is_guessed
+from .memory.overheads import GIB
+from .memory.sampler_memory import answers_per_engine, vllm_cached_answers
 from .pools import pool_of, pool_sizes
-from .sampler_memory import answers_per_engine, vllm_cached_answers
-from .spreading import gpu_count, idle_gpus
+from .search.forecast import Forecast
+from .search.gpu_allocation import gpu_count, idle_gpus
 
 #: With fewer answers in a pass than this, an engine spends its time reading weights.
 _FEW_ANSWERS = 32

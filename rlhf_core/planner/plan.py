@@ -11,16 +11,16 @@ from ..config.files import Settings
 from ..config.hardware import NodeSpec
 from .causes import cause
 from .disk import DiskPlan, plan_disk
-from .footprints import IDLE, MAPPED, STARTED, Place
-from .forecast import Forecast, Scenario, forecast
-from .hardware import detect_node
+from .measure.hardware import detect_node
+from .memory.footprints import IDLE, MAPPED, STARTED, Place
+from .memory.usage import MARGIN, OBJECT_STORE, STORED_ANSWERS, Item, Load, Site, itemise
+from .model_uses import StageModels
 from .notes import assumptions, waste
 from .placement import Placement
-from .remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
-from .search import footprints_of
-from .spreading import idle_gpus, with_written_workers
-from .usage import MARGIN, OBJECT_STORE, STORED_ANSWERS, Item, Load, Site, itemise
-from .uses import StageModels
+from .search.forecast import Forecast, Scenario, forecast
+from .search.gpu_allocation import idle_gpus, with_written_workers
+from .search.layout_search import footprints_of
+from .search.remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
 
 #: After running out of memory, the shares of the planned peak that a new layout should stay under, tried in order.
 CLEARLY_LOWER = (0.85, 0.95)

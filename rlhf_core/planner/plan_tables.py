@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ..config.cluster import SamplerRole
+from .memory.usage import MARGIN, Load, Site
 from .plan import MemoryPlan, site_text, size_text
-from .usage import MARGIN, Load, Site
 
 _PEAKS = ("peak_host_bytes", "peak_device_bytes", "checkpoint_bytes", "disk_bytes")
 

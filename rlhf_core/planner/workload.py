@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..config.data import Data
+from ..config.data import DataSettings
 from ..config.optimisation import Lora
 from ..config.params import Params
-from .model_shape import Shape, adapter_sizes
-from .uses import EPISODES, Head, Held, ModelUse, Work, role_of
+from .measure.model_shape import ModelShape, adapter_sizes
+from .model_uses import EPISODES, Head, Held, ModelUse, Work, role_of
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchShape:
     """The groups of one call, over all ranks. A group is a prompt and its answers."""
 
     groups: int
@@ -67,15 +67,15 @@ class PlannedModel:
     #: The block of `roles` that it runs under.
     role: str
     kind: Head
-    shape: Shape
+    shape: ModelShape
     #: Models with one source read the same files.
     source: str
     #: The precision of those files.
     stored: str
     #: What it reads without gradients or, for the sampler, writes.
-    reads: Batch
+    reads: BatchShape
     #: The terms of an optimiser step. Empty for a model that is not trained.
-    learns: tuple[Batch, ...] = ()
+    learns: tuple[BatchShape, ...] = ()
     lora: Lora | None = None
     keeps_average: bool = False
     keeps_best: bool = False
@@ -121,7 +121,7 @@ def prepared_summary(root: Path) -> dict[str, Any]:
         return {}
 
 
-def _batch(work: Work, data: Data, summary: Mapping[str, Any]) -> Batch:
+def _batch(work: Work, data: DataSettings, summary: Mapping[str, Any]) -> BatchShape:
     def lengths(part: str, limit: int, assumed: float) -> tuple[int, float]:
         """Return the longest and mean length. `prepare` records them before truncation, so they suit any limit."""
         seen = summary.get(work.data, {}).get(f"{part}_length")
@@ -139,14 +139,14 @@ def _batch(work: Work, data: Data, summary: Mapping[str, Any]) -> Batch:
     answer_share = work.answers * mean_answer / mean
     sequence = min(prompt + answer, limit)
     sizes = (work.groups, work.answers, prompt, answer, sequence, mean, answer_share)
-    return Batch(*sizes, stays_whole=work.stays_whole, is_sampled=bool(work.new_tokens))
+    return BatchShape(*sizes, stays_whole=work.stays_whole, is_sampled=bool(work.new_tokens))
 
 
 def workload_of(root: Path, params: Params, uses: Sequence[ModelUse], precision: str) -> Workload:
     summary = prepared_summary(root)
 
     def planned(use: ModelUse) -> PlannedModel:
-        from .measuring import measure  # it imports torch
+        from .measure.model_builder import measure  # it imports torch
 
         shape, stored = measure(root, use, precision)
         return PlannedModel(

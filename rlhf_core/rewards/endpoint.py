@@ -12,7 +12,7 @@ import httpx
 
 from ..config.cluster import Cluster
 from ..errors import InputError, RunError, first_line
-from .episodes import BadRewards, overdue
+from .interface import BadRewards, overdue
 from .server_errors import is_out_of_budget, reason_of, retry_after
 
 DEFAULT_WAIT_SECONDS = Cluster().reward_wait_seconds

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from ..config.cluster import Cluster
 from ..config.reward_kinds import kind_of
-from .episodes import Episode, ExternalReward
 from .function import RewardFunction
-from .judge import Judge
+from .interface import ExternalReward, RewardInput
+from .judge import LlmJudge
 from .service import RewardService
 
-__all__ = ["Episode", "ExternalReward", "Judge", "RewardFunction", "RewardService", "open_reward"]
+__all__ = ["ExternalReward", "LlmJudge", "RewardFunction", "RewardInput", "RewardService", "open_reward"]
 
 
 def open_reward(root: Path, source: str, cluster: Cluster, warn: Callable[[str], None]) -> ExternalReward:
@@ -21,9 +21,9 @@ def open_reward(root: Path, source: str, cluster: Cluster, warn: Callable[[str],
     kinds: dict[str, Callable[[], ExternalReward]] = {
         "function": lambda: RewardFunction(root, source, timeout, cluster.reward_processes, warn),
         "service": lambda: RewardService(source, timeout, retries, warn, wait_seconds),
-        "judge": lambda: Judge(root, source, timeout, retries, cluster.judge_requests, warn, wait_seconds),
+        "judge": lambda: LlmJudge(root, source, timeout, retries, cluster.judge_requests, warn, wait_seconds),
     }
     reward = kinds[kind_of(source)]()
-    if isinstance(reward, RewardService | Judge):
+    if isinstance(reward, RewardService | LlmJudge):
         reward.endpoint.has_had_trial = cluster.reward_trial
     return reward

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from ..errors import RunError
 from ..runtime.isolation import Crashed, IsolatedProcess, Overdue
 from ..runtime.threads import side_by_side
-from . import calling
+from . import function_process
 from .conventions import field_names
-from .episodes import BadRewards, Episode, ExternalReward, overdue, timeouts_for
+from .interface import BadRewards, ExternalReward, RewardInput, overdue, timeouts_for
 from .message_probe import wants_messages
 
 #: Importing the function may take this much longer than a call.
@@ -32,7 +32,7 @@ class RewardFunction(ExternalReward):
         self, root: Path, source: str, timeout: float, processes: int = 4, warn: Callable[[str], None] = print
     ) -> None:
         self.root, self.source, self.timeout, self.most_processes = root.resolve(), source, timeout, processes
-        self.warn, self.name = warn, f"The {calling.KIND} {source}"
+        self.warn, self.name = warn, f"The {function_process.KIND} {source}"
         self._processes: dict[int, IsolatedProcess] = {}
         self._process(0)
         #: None while that is not known, and the function then gets strings.
@@ -62,10 +62,10 @@ class RewardFunction(ExternalReward):
         process = self._processes.get(number)
         if process is None or process.has_ended:
             process = self._processes[number] = IsolatedProcess()
-            self.traits = self._ask(process, calling.describe, loading=True)
+            self.traits = self._ask(process, function_process.describe, loading=True)
         return process
 
-    def _probe(self, episodes: Sequence[Episode]) -> None:
+    def _probe(self, episodes: Sequence[RewardInput]) -> None:
         """Find out whether the function takes messages, in a process whose state then reaches no real call."""
         process = self._process(-1)
         try:
@@ -73,22 +73,22 @@ class RewardFunction(ExternalReward):
         finally:
             self._processes.pop(-1, process).close()
 
-    def _with_known_fields(self, episodes: Sequence[Episode]) -> list[Episode]:
+    def _with_known_fields(self, episodes: Sequence[RewardInput]) -> list[RewardInput]:
         """Tell each episode of all the fields seen so far, so that a call is offered them whatever its batch."""
         self._known_fields = tuple(sorted({*self._known_fields, *field_names(episodes)}))
         return [replace(episode, known_fields=self._known_fields) for episode in episodes]
 
-    def _probe_if_in_doubt(self, episodes: Sequence[Episode]) -> None:
+    def _probe_if_in_doubt(self, episodes: Sequence[RewardInput]) -> None:
         if self.takes_messages is None and self.traits.may_be_trl:
             self._probe(episodes)
 
-    def adapt_to(self, episodes: Sequence[Episode]) -> None:
+    def adapt_to(self, episodes: Sequence[RewardInput]) -> None:
         if episodes:
             episodes = self._with_known_fields(episodes)
-            self._ask(self._process(0), calling.require_arguments, episodes[0])
+            self._ask(self._process(0), function_process.require_arguments, episodes[0])
             self._probe_if_in_doubt(episodes)
 
-    def _score(self, episodes: Sequence[Episode]) -> list[float | None]:
+    def _score(self, episodes: Sequence[RewardInput]) -> list[float | None]:
         processes = min(self.most_processes, len(episodes)) if self.traits.is_independent else 1
         # Answers go out one at a time, so that a slow one holds up no others. Async calls overlap within a process.
         size = 1 if self.traits.is_independent and not self.traits.is_async else math.ceil(len(episodes) / processes)
@@ -101,7 +101,7 @@ class RewardFunction(ExternalReward):
             while (first := _take(waiting)) is not None:
                 part = slice(first, first + size)
                 arguments = (episodes[part], bool(self.takes_messages), first)
-                rewards[part] = self._ask(self._process(number), calling.score, *arguments, answers=size)
+                rewards[part] = self._ask(self._process(number), function_process.score, *arguments, answers=size)
 
         try:
             side_by_side([functools.partial(work, number) for number in range(processes)])
@@ -112,7 +112,7 @@ class RewardFunction(ExternalReward):
             raise
         return rewards
 
-    def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
+    def __call__(self, episodes: Sequence[RewardInput]) -> list[float | None]:
         if not episodes:
             return []
         episodes = self._with_known_fields(episodes)
@@ -127,7 +127,7 @@ class RewardFunction(ExternalReward):
                 raise
         return self._score(episodes)
 
-    def try_out(self, batches: Sequence[Sequence[Episode]]) -> None:
+    def try_out(self, batches: Sequence[Sequence[RewardInput]]) -> None:
         """Pass if any batch gets rewards: a function may well fail on answers that the policy would never write."""
         if untracked := ", ".join(self.traits.untracked):
             self.warn(f"{self.name} loads {untracked} without a plain `import`, so an edit there reruns no stage.")

@@ -12,7 +12,7 @@ import httpx
 from ..config.judge import load_judge
 from ..errors import RunError
 from .endpoint import DEFAULT_WAIT_SECONDS, Endpoint, Refused
-from .episodes import BadRewards, Episode, ExternalReward
+from .interface import BadRewards, ExternalReward, RewardInput
 from .verdicts import question, read_verdict
 
 TOKEN_VARIABLE = "RLHF_JUDGE_TOKEN"
@@ -46,7 +46,7 @@ class _Dialect:
     as_api_key: bool = False
 
 
-class Judge(ExternalReward):
+class LlmJudge(ExternalReward):
     """Asks for one verdict on each answer. One that cannot be read gives None."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Judge(ExternalReward):
             body.pop("temperature", None)
         return None if body == used.body else replace(used, body=body)
 
-    async def _ask(self, client: httpx.AsyncClient, episode: Episode) -> tuple[str, str]:
+    async def _ask(self, client: httpx.AsyncClient, episode: RewardInput) -> tuple[str, str]:
         """Ask for one verdict, in the form of request that this server turns out to take."""
         messages = [{"role": "user", "content": question(self.settings, episode)}]
         while True:
@@ -101,7 +101,7 @@ class Judge(ExternalReward):
                     self._first_denial = refusal
                 self._dialect = better
 
-    async def _verdict(self, client: httpx.AsyncClient, turns: asyncio.Semaphore, episode: Episode) -> float | None:
+    async def _verdict(self, client: httpx.AsyncClient, turns: asyncio.Semaphore, episode: RewardInput) -> float | None:
         try:
             async with turns:
                 reply, finish_reason = await self._ask(client, episode)
@@ -121,7 +121,7 @@ class Judge(ExternalReward):
             self._last_failure = f"One reply ended with {reply[-120:]!r}."
         return verdict
 
-    async def _verdicts(self, episodes: Sequence[Episode]) -> list[float | None]:
+    async def _verdicts(self, episodes: Sequence[RewardInput]) -> list[float | None]:
         turns = asyncio.Semaphore(self.requests)
         try:
             async with self.endpoint.client() as client, asyncio.TaskGroup() as group:
@@ -130,7 +130,7 @@ class Judge(ExternalReward):
             raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
+    def __call__(self, episodes: Sequence[RewardInput]) -> list[float | None]:
         verdicts = asyncio.run(self._verdicts(episodes))
         self.asked += len(verdicts)
         self.unreadable += verdicts.count(None)
@@ -141,7 +141,7 @@ class Judge(ExternalReward):
             self.endpoint.warn(f"{count}. Those answers count as unscored, and not as 0. {self._last_failure}")
         return verdicts
 
-    def try_out(self, batches: Sequence[Sequence[Episode]]) -> None:
+    def try_out(self, batches: Sequence[Sequence[RewardInput]]) -> None:
         self.endpoint.is_on_trial = True
         verdicts = asyncio.run(self._verdicts(batches[0][:TRIAL_ANSWERS]))
         if set(verdicts) == {None}:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .calling import caller_of
-from .episodes import BadRewards, Episode
+from .function_process import caller_of
+from .interface import BadRewards, RewardInput
 
 #: The kinds of object in which the function has looked a key up.
 _looked_into: set[type] = set()
@@ -64,7 +64,7 @@ def _watched_text(text: str) -> _Text:
     return _Text(text or " ")
 
 
-def wants_messages(root: Path, source: str, episodes: Sequence[Episode]) -> bool | None:
+def wants_messages(root: Path, source: str, episodes: Sequence[RewardInput]) -> bool | None:
     """Whether the function needs messages. None if it applies to none of these rows, so that they cannot tell."""
     caller = caller_of(root, source)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .endpoint import DEFAULT_WAIT_SECONDS, Endpoint
-from .episodes import BadRewards, Episode, ExternalReward, checked, columns_of, timeouts_for
+from .interface import BadRewards, ExternalReward, RewardInput, checked, columns_of, timeouts_for
 
 TOKEN_VARIABLE = "RLHF_REWARD_TOKEN"
 
@@ -23,7 +23,7 @@ class RewardService(ExternalReward):
     ) -> None:
         self.endpoint = Endpoint("reward service", url, TOKEN_VARIABLE, timeout, retries, wait_seconds, warn)
 
-    async def _ask(self, episodes: Sequence[Episode]) -> list[float | None]:
+    async def _ask(self, episodes: Sequence[RewardInput]) -> list[float | None]:
         def read(reply: Any) -> list[float | None]:
             if not isinstance(reply, dict) or "rewards" not in reply:
                 raise BadRewards('did not answer with JSON of the form {"rewards": [...]}')
@@ -32,10 +32,10 @@ class RewardService(ExternalReward):
         async with self.endpoint.client() as client:
             return await self.endpoint.post(client, columns_of(episodes), read, timeouts_for(len(episodes)))
 
-    def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
+    def __call__(self, episodes: Sequence[RewardInput]) -> list[float | None]:
         return asyncio.run(self._ask(episodes))
 
-    def try_out(self, batches: Sequence[Sequence[Episode]]) -> None:
+    def try_out(self, batches: Sequence[Sequence[RewardInput]]) -> None:
         self.endpoint.is_on_trial = True
         self(batches[0])
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Part(NamedTuple):
+class RewardPart(NamedTuple):
     weight: float
     rewards: Sequence[float | None]
     #: Whether None means that this reward does not apply. Otherwise it is unknown.
@@ -22,7 +22,7 @@ class Reward:
     parts: dict[str, float]
 
 
-def weighted_sum(parts: Sequence[Part]) -> np.ndarray:
+def weighted_sum(parts: Sequence[RewardPart]) -> np.ndarray:
     """Sum each answer's rewards. It is NaN, for "unscored", if one of them is unknown or none applies."""
     counted = [part for part in parts if part.weight]
     values = np.array([part.weight * np.array(part.rewards, dtype=float) for part in counted])
@@ -31,7 +31,7 @@ def weighted_sum(parts: Sequence[Part]) -> np.ndarray:
     return np.where(is_unknown | is_missing.all(axis=0), np.nan, np.nansum(values, axis=0))
 
 
-def rewards_from(parts: Mapping[str, Part], count: int) -> list[Reward]:
+def rewards_from(parts: Mapping[str, RewardPart], count: int) -> list[Reward]:
     """Sum the named parts into the rewards of `count` answers."""
     sums = weighted_sum(list(parts.values())) if parts else np.full(count, np.nan)
     rewards = [Reward(None if np.isnan(total) else float(total), {}) for total in sums]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config.judge import JudgeFile
-from .episodes import Episode
+from .interface import RewardInput
 from .statements import LABELLED, NAMED, WORDED, Statement, as_plain_text, statements
 from .thoughts import without_thoughts
 
@@ -28,7 +28,7 @@ def _quoted(title: str, text: str) -> str:
     return f"BEGIN {title} {mark}\n{harmless}\nEND {title} {mark}"
 
 
-def question(judge: JudgeFile, episode: Episode) -> str:
+def question(judge: JudgeFile, episode: RewardInput) -> str:
     """Write the judge's prompt. It is one user message, since some chat templates take no system prompt."""
     conversation = "\n\n".join(map(_turn, episode.messages[:-1])) or episode.prompt
     low, high = judge.scale

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, model_validator
 
-from ..config.params import Gate
+from ..config.params import GateSettings
 from .evaluations import Rows, are_too_few, column, confidence_interval, differences
 
 FAILURES_LIMIT = "must not rise by more than chance"
@@ -51,15 +51,15 @@ class Check(BaseModel, frozen=True):
         return self.model_copy(update={"limit": self.limit or limit})
 
 
-def gain_limit(gate: Gate) -> str:
+def gain_limit(gate: GateSettings) -> str:
     return f"the interval must lie above {gate.min_gain:g}"
 
 
-def judge_limit(gate: Gate) -> str:
+def judge_limit(gate: GateSettings) -> str:
     return f"must be at least {0 - (gate.max_judge_loss or 0):.3g}"
 
 
-def people_limit(gate: Gate) -> str:
+def people_limit(gate: GateSettings) -> str:
     return f"must be above {100 * gate.min_people_win_rate:g}%"
 
 
@@ -69,7 +69,7 @@ def _within(name: str, value: float, low: float | None, high: float | None, text
     return Check(name=name, passed=passed, value=value, low=low, high=high, finding=text, limit=f"must be {limits}")
 
 
-def _reward_check(gains: np.ndarray, gate: Gate) -> Check:
+def _reward_check(gains: np.ndarray, gate: GateSettings) -> Check:
     limit = gain_limit(gate)
     if not len(gains):
         finding = "no held-out prompt has a reward for both answers"
@@ -85,7 +85,7 @@ def _reward_check(gains: np.ndarray, gate: Gate) -> Check:
     return Check(name="reward", passed=passed, value=gain, low=low, high=high, finding=finding, limit=limit)
 
 
-def _failures_check(changes: np.ndarray, gate: Gate) -> Check:
+def _failures_check(changes: np.ndarray, gate: GateSettings) -> Check:
     """Failed episodes have no reward, so a candidate that fails on the hard prompts would look good on the rest."""
     change = float(changes.mean())
     low, high = confidence_interval(changes, gate.confidence)
@@ -95,7 +95,7 @@ def _failures_check(changes: np.ndarray, gate: Gate) -> Check:
     )
 
 
-def _judge_check(changes: np.ndarray, gate: Gate) -> Check:
+def _judge_check(changes: np.ndarray, gate: GateSettings) -> Check:
     if not len(changes):
         finding = "no held-out prompt has a verdict on both answers"
         return Check(name="judge", passed=False, value=0, finding=finding, limit=judge_limit(gate))
@@ -105,7 +105,7 @@ def _judge_check(changes: np.ndarray, gate: Gate) -> Check:
     )
 
 
-def judge_candidate(rows: Rows, gate: Gate) -> list[Check]:
+def judge_candidate(rows: Rows, gate: GateSettings) -> list[Check]:
     """Run the gate's checks on the rows of an evaluation's samples. The candidate is promoted if all pass."""
     checks = [_reward_check(differences(rows, "reward", "champion"), gate)]
     if "problem" in rows[0]["policy"]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..config.params import Params
-from ..config.ppo import Ppo
+from ..config.ppo import PpoSettings
 from ..config.round import Round
 from ..datasets.prepared import PreparedSplit, Record
 from ..errors import InputError
@@ -64,7 +64,7 @@ def held_out_uses(root: Path, this_round: Round, count: int) -> Counter[str]:
     return uses
 
 
-def kept_for_validation(held_out: int, ppo: Ppo) -> int:
+def kept_for_validation(held_out: int, ppo: PpoSettings) -> int:
     """How many held-out prompts RL validates on. They are the last, and no evaluation or gate uses them."""
     return min(ppo.validation_prompts, held_out // 2) if ppo.validate_every else 0
 
@@ -81,7 +81,7 @@ def gate_prompts(root: Path, this_round: Round, params: Params) -> list[Record]:
     return [record for record in records if identity(record) not in validated] or records
 
 
-def validation_prompts(root: Path, ppo: Ppo) -> list[Record]:
+def validation_prompts(root: Path, ppo: PpoSettings) -> list[Record]:
     prompts = PreparedSplit(root / "data/prepared/prompts", "held_out")
     return prompts.take(range(len(prompts) - kept_for_validation(len(prompts), ppo), len(prompts)))
 

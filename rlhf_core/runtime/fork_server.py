@@ -23,8 +23,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from .environment import heap_variables
-from .stops import NOTICES
+from .process_setup import heap_variables
+from .signals import NOTICES
 
 #: Names the server, as `PID-TOKEN`. It lives as long as that process does. `off` turns it off.
 SERVER = "RLHF_FORK_SERVER"

@@ -31,7 +31,7 @@ def forget_files() -> None:
 
 
 @dataclass(frozen=True)
-class Function:
+class NamedFunction:
     """A function by name. It carries its file's content, so it also runs on a worker that lacks the file."""
 
     #: What messages call it, such as `reward function`.
@@ -91,16 +91,16 @@ class Function:
         return f"The {self} raised {first_line(error)} ({Path(place.filename).name}, line {place.lineno})."
 
 
-def find_function(root: Path, kind: str, source: str) -> Function:
+def find_function(root: Path, kind: str, source: str) -> NamedFunction:
     """Find and load the function that `source` names, relative to the workspace."""
     file = source.rpartition(":")[0]
     if file.endswith(".py"):
         path = root / Path(file).expanduser()
         if not path.is_file():
             raise InputError(f"Cannot load the {kind} {source} (there is no file {file}).")
-        function = Function(kind, source, path, path.read_bytes())
+        function = NamedFunction(kind, source, path, path.read_bytes())
     else:
-        function = Function(kind, source)
+        function = NamedFunction(kind, source)
     folders = [function.path.parent, root] if function.path else [root]
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
     function.load()

@@ -1,1 +1,1 @@
-"""The table of stages, the supervisor that runs one, and one loop for each. A loop knows nothing of DVC or Ray."""
+"""The table of stages, and one module for each stage. A stage knows nothing of DVC or Ray."""

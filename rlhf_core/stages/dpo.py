@@ -7,17 +7,17 @@ import numpy as np
 from ..algorithms.objectives import Preference
 from ..algorithms.selection import preference_loss
 from ..config.params import OWN_PAIRS
-from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import PreparedSplit, Record, Rows
-from ..modeling.groups import Group
+from ..datasets.render.renderer import Renderer, load_tokenizer
+from ..stage_inputs.context import Context
+from ..stage_inputs.snapshots import RATINGS
+from ..training.export import publish_policy
+from ..training.feedback_dataset import learnt_from
+from ..training.kto import single_answers, unpaired_task
+from ..training.supervised_loop import fit, summary
+from ..trajectories import Group
 from ..workers.remote import RemoteModel
-from ..workers.specs import Example, Task
-from .context import Context
-from .fitting import fit, summary
-from .judged import learnt_from
-from .pins import RATINGS
-from .publishing import publish_policy
-from .unpaired import single_answers, unpaired_task
+from ..workers.specs import LossTask, TrainingExample
 
 
 def summed_log_probs(model: RemoteModel, groups: list[Group], without_adapters: bool = False) -> np.ndarray:
@@ -41,14 +41,16 @@ def run(context: Context) -> None:
         context.report.emit("activity", name="learning")
         return log_probs
 
-    def of_pairs(records: list[Record]) -> Task:
+    def of_pairs(records: list[Record]) -> LossTask:
         chosen = [record.group.only(0) for record in records]
         groups = chosen if needs.chosen_only else [record.group for record in records]
         given = [{"reference": row} for row in by_reference(groups)] if needs.reference else [{} for _ in groups]
         chosen_tokens = sum(group.trained_tokens for group in chosen)
-        return Task(Preference(loss, needs, settings, len(groups), chosen_tokens), list(map(Example, groups, given)))
+        return LossTask(
+            Preference(loss, needs, settings, len(groups), chosen_tokens), list(map(TrainingExample, groups, given))
+        )
 
-    def of_single_answers(records: list[Record]) -> Task:
+    def of_single_answers(records: list[Record]) -> LossTask:
         sampled = 0 if settings.pairs == OWN_PAIRS else params.data.prompt_limit + params.rollout.max_new_tokens
         by_policy = functools.partial(summed_log_probs, policy)
         return unpaired_task(loss, settings, records, by_policy, by_reference, max(sampled, params.data.max_length))

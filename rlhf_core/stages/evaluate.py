@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from ..config.params import Evaluate
+from ..config.params import EvaluateSettings
 from ..config.round import Round
-from ..datasets.chat import Renderer, load_tokenizer
+from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import InputError
 from ..rewards.pass_rates import pass_rates
 from ..rewards.totals import part_means
+from ..rl.generation import AnswerGenerator
+from ..rl.metrics import describe, episode_statistics
+from ..rl.reward_inputs import prompt_text
+from ..rl.scoring import Scorers, training_rewards
+from ..rl.sync_check import as_groups, prove_sync, requests_for
 from ..rounds.evaluations import algorithm_of, with_gains_and_ids
 from ..rounds.prompts import gate_prompts
+from ..stage_inputs.context import Context
+from ..stage_inputs.model_locations import SFT_MODEL
 from ..storage.lineage import read_record, record_id
 from ..storage.samples import Answer
-from .answering import Answering
-from .answers import describe, episode_statistics
-from .context import Context
-from .episodes import prompt_text
-from .sampling import as_groups, prove_sync, requests_for
-from .scoring import Scorers, training_rewards
-from .sources import SFT_MODEL
 from .table import STAGES
 
 #: Keeps this stage's random numbers apart from the others'. Both models get the same ones.
@@ -35,14 +35,16 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return float(np.mean(known)) if known else None
 
 
-def _pass_rates(answers: list[Answer], settings: Evaluate, by: str) -> dict[str, Any]:
+def _pass_rates(answers: list[Answer], settings: EvaluateSettings, by: str) -> dict[str, Any]:
     size, part = settings.samples_per_prompt, settings.pass_part
     scores = [answer.get("parts", {}).get(part) if part else answer[by] for answer in answers]
     groups = [scores[start : start + size] for start in range(0, len(scores), size)]
     return pass_rates([[x >= settings.pass_score for x in group if x is not None] for group in groups], size)
 
 
-def _metrics(answers: list[Answer], baseline: list[Answer], scores: list[str], settings: Evaluate) -> dict[str, Any]:
+def _metrics(
+    answers: list[Answer], baseline: list[Answer], scores: list[str], settings: EvaluateSettings
+) -> dict[str, Any]:
     """Average the answers' metrics, and add the win rate over `baseline`: by the first of `scores`, ties as half.
 
     An answer that lacks a score is counted, and left out of that score's mean and of the win rate.
@@ -101,7 +103,7 @@ def run(context: Context) -> None:
         known = ", ".join(scorers["reward"].weights) or "none"
         raise InputError(f"evaluate.pass_part is {settings.pass_part}, but the reward's parts are: {known}.")
     size = settings.samples_per_prompt
-    answering = Answering(context, renderer, context.uses["sampler"].reads.new_tokens or 0, settings.temperature)
+    answering = AnswerGenerator(context, renderer, context.uses["sampler"].reads.new_tokens or 0, settings.temperature)
     # Each model that answers, with its name in the progress bar. All but the first take turns in the policy's workers.
     models = {"baseline": (context.root / baseline, "the baseline"), "policy": (trained, "the new model")}
     if this_round.parent != SFT_MODEL:

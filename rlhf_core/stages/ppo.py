@@ -6,23 +6,23 @@ from dataclasses import asdict
 from typing import Any
 
 from ..algorithms.advantages import adapted_kl_coef
-from ..datasets.chat import Renderer, load_tokenizer
+from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..diagnostics import throughput
 from ..diagnostics.collapse import Watch
 from ..diagnostics.training import NOTHING_LEARNT, require_finite, why_nothing_was_learnt
 from ..errors import RunError
+from ..planner.model_uses import role_of
 from ..planner.pools import pool_of, pool_sizes
-from ..planner.uses import role_of
+from ..rl.best_step import BestStep, best_step
+from ..rl.extending import has_these_rates, learning_rate, starting_points
+from ..rl.learner import Learner, TrainerState
+from ..rl.rollout_source import RolloutSource
+from ..rl.scoring import training_rewards
+from ..rl.sync_check import require_small_gap, sync_tolerance
+from ..rl.validation import Validation
+from ..stage_inputs.context import Context
 from ..storage.samples import TRAINING, VALIDATION, sample_log
-from .best_step import BestStep, best_step
-from .context import Context
-from .extending import has_these_rates, learning_rate, starting_points
-from .publishing import publish_policy
-from .rl_step import Learner, State
-from .rollout_source import RolloutSource
-from .sampling import require_small_gap, sync_tolerance
-from .scoring import training_rewards
-from .validation import Validation
+from ..training.export import publish_policy
 
 OUTPUT = "models/ppo"
 #: The figures of a step that its progress line has.
@@ -46,7 +46,7 @@ class Trainer:
         if self.ppo.max_staleness:
             self.learners["in_flight"] = self.source.in_flight
         self.learner = Learner(context, self.remotes, self.renderer, rewards)
-        self.state = State(self.ppo.first_kl_coef)
+        self.state = TrainerState(self.ppo.first_kl_coef)
         self.best = BestStep(context)
         self.watch = Watch(self.ppo, sync_tolerance(context))
         self.samples = sample_log(context.root, context.inputs)
@@ -57,7 +57,7 @@ class Trainer:
         """Load the newest checkpoint of this run, or of a shorter one. Returns the steps that are done."""
         context, checkpoints = self.context, self.context.checkpoints
         done, saved = checkpoints.restore(self.learners)
-        self.state = State.of(saved) if saved else self.state
+        self.state = TrainerState.of(saved) if saved else self.state
         origin = checkpoints.restored_from.parent if checkpoints.restored_from else checkpoints.place
         earlier = sample_log(context.root, context.store.run_at(origin).inputs or context.inputs)
         self.samples.begin(earlier, done, self.room_for_samples)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from .. import __version__
 from ..config.params import Params
-from ..datasets.chat import Renderer, load_tokenizer, unread_arguments
 from ..datasets.preparation import prepare_data
+from ..datasets.render.renderer import Renderer, load_tokenizer, unread_arguments
 from ..errors import InputError
 from ..models.files import find_model, local_path
-from .context import Context
-from .sources import starting_model
+from ..stage_inputs.context import Context
+from ..stage_inputs.model_locations import starting_model
 
 
 def starting_renderer(root: Path, params: Params) -> Renderer:

@@ -7,30 +7,30 @@ import numpy as np
 from ..algorithms.objectives import Ranking
 from ..config.params import NO_REWARD, OWN_PAIRS
 from ..config.reward_kinds import kind_of
-from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import Joined, PreparedSplit
+from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..diagnostics.training import chance_warning
 from ..errors import InputError, RunError
-from ..modeling.groups import Group, Trajectory
 from ..models.files import ModelSource, find_model, load_config
 from ..rewards.heads import convert, inspect_reward_model
 from ..rewards.totals import totals
+from ..rl.scoring import Scorers
+from ..stage_inputs.context import Context
+from ..stage_inputs.model_locations import REWARD_MODEL, SFT_MODEL
+from ..stage_inputs.required_models import INFERENCE_CHUNK
+from ..stage_inputs.snapshots import JUDGED_PAIRS
+from ..training.export import copy_weights, publish_scorer
+from ..training.feedback_dataset import judged_rows, learnt_from
+from ..training.supervised_loop import fit, in_chunks, infer_all, shuffled, summary
+from ..trajectories import Group, Trajectory
 from ..workers.sampler import with_text
-from ..workers.specs import Example, Task
-from .context import Context
-from .fitting import fit, in_chunks, infer_all, shuffled, summary
-from .judged import judged_rows, learnt_from
-from .models import INFERENCE_CHUNK
-from .pins import JUDGED_PAIRS
-from .publishing import copy_weights, publish_scorer
-from .scoring import Scorers
-from .sources import REWARD_MODEL, SFT_MODEL
+from ..workers.specs import LossTask, TrainingExample
 
 FEWEST_FOR_SCALE = 32
 
 
-def ranking(groups: list[Group]) -> Task:
-    return Task(Ranking(len(groups)), [Example(group) for group in groups])
+def ranking(groups: list[Group]) -> LossTask:
+    return LossTask(Ranking(len(groups)), [TrainingExample(group) for group in groups])
 
 
 def _share_right(scores: np.ndarray) -> float:

@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from ..config.params import ROLLOUT_PAIRS
-from ..datasets.chat import Renderer, load_tokenizer
 from ..datasets.prepared import write_prepared
+from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import InputError, RunError
-from ..modeling.groups import Group
 from ..rewards.totals import totals
+from ..rl.generation import AnswerGenerator
+from ..rl.scoring import training_rewards
+from ..rl.sync_check import requests_for
 from ..rounds.prompts import PROMPTS_FILE, fresh_rows, identity, used_prompts
-from .answering import Answering
-from .context import Context
-from .sampling import requests_for
-from .scoring import training_rewards
+from ..stage_inputs.context import Context
+from ..trajectories import Group
 
 #: Keeps this stage's random numbers apart from the others'.
 STREAM = 1
@@ -36,7 +36,7 @@ def run(context: Context) -> None:
     renderer = Renderer(load_tokenizer(parent))
     rewards = training_rewards(context, renderer)
     remotes = context.start(**rewards.specs)
-    answering = Answering(context, renderer, settings.max_new_tokens, settings.temperature)
+    answering = AnswerGenerator(context, renderer, settings.max_new_tokens, settings.temperature)
 
     # One entry per prompt: its best and worst answers, and the scores of all.
     batches, ranked = context.checkpoints.restore({})

@@ -1,21 +1,23 @@
 """Supervised fine-tuning, on the answers only."""
 
 from ..algorithms.objectives import LanguageModelling
-from ..modeling.groups import Group
 from ..models.files import find_model
-from ..workers.specs import Example, Task
-from .context import Context
-from .fitting import fit, infer_all, summary
+from ..stage_inputs.context import Context
+from ..stage_inputs.model_locations import SFT_MODEL, starting_model
+from ..training.export import copy_weights, publish_policy, write_generation_files
+from ..training.supervised_loop import fit, infer_all, summary
+from ..trajectories import Group
+from ..workers.specs import LossTask, TrainingExample
 from .prepare import starting_renderer
-from .publishing import copy_weights, publish_policy, write_generation_files
-from .sources import SFT_MODEL, starting_model
 
 #: Held-out rows that the final loss is measured on, at most.
 EVALUATED_ROWS = 1000
 
 
-def imitation(groups: list[Group]) -> Task:
-    return Task(LanguageModelling(sum(group.trained_tokens for group in groups)), [Example(group) for group in groups])
+def imitation(groups: list[Group]) -> LossTask:
+    return LossTask(
+        LanguageModelling(sum(group.trained_tokens for group in groups)), [TrainingExample(group) for group in groups]
+    )
 
 
 def run(context: Context) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 from ..config.params import OWN_PAIRS, Params
 from ..config.round import ROUND_FILE
-from ..planner.uses import ModelUse, StageModels
-from . import models
-from .pins import JUDGED_PAIRS, PPO_ROUND, RATINGS
-from .sources import Sources
+from ..planner.model_uses import ModelUse, StageModels
+from ..stage_inputs import required_models
+from ..stage_inputs.model_locations import ModelLocations
+from ..stage_inputs.snapshots import JUDGED_PAIRS, PPO_ROUND, RATINGS
 
 PARENT = "${round.parent}"
 #: The links in `data/links` that stand for what a setting names.
@@ -30,7 +30,7 @@ class StageDef:
     outs: Sequence[str]
     #: The column of `plots/NAME.json` that DVC draws, for a stage that trains.
     plot: str | None = None
-    models: Callable[[Params, Sources], Sequence[ModelUse]] = lambda params, sources: ()
+    models: Callable[[Params, ModelLocations], Sequence[ModelUse]] = lambda params, sources: ()
     #: Each kind of prepared data, and whether the stage needs training rows of it.
     data: Callable[[Params], Mapping[str, Any]] = lambda params: {}
     #: Its last checkpoint is kept, for a run with more steps.
@@ -50,7 +50,7 @@ class StageDef:
     def in_round(self) -> bool:
         return any(PARENT in path for path in self.deps)
 
-    def planned(self, sources: Sources) -> StageModels:
+    def planned(self, sources: ModelLocations) -> StageModels:
         return StageModels(self.name, lambda params: self.models(params, sources), self.can_be_extended)
 
 
@@ -79,7 +79,7 @@ _TABLE = [
         params=["seed", "precision", "model", "sft"],
         outs=["models/sft"],
         plot="loss",
-        models=models.sft,
+        models=required_models.sft,
         data=lambda params: {"sft": not params.sft.from_},
     ),
     StageDef(
@@ -89,7 +89,7 @@ _TABLE = [
         params=["seed", "precision", "reward"],
         outs=["models/reward"],
         plot="loss",
-        models=models.reward,
+        models=required_models.reward,
         data=lambda params: {"preference": not params.reward.from_},
     ),
     StageDef(
@@ -108,7 +108,7 @@ _TABLE = [
         params=["seed", "precision", "scoring", "ppo"],
         outs=["models/ppo"],
         plot="reward",
-        models=models.ppo,
+        models=required_models.ppo,
         data=lambda params: {"prompts": params.runs_ppo, "pretrain": params.runs_ppo and params.ppo.ptx_coef},
         can_be_extended=True,
     ),
@@ -126,7 +126,7 @@ _TABLE = [
         ],
         params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens", *_VALIDATION],
         outs=["samples/evaluate_ppo.jsonl"],
-        models=models.evaluate_ppo,
+        models=required_models.evaluate_ppo,
     ),
     StageDef(
         "rollout",
@@ -134,7 +134,7 @@ _TABLE = [
         deps=["data/prepared/prompts", PARENT, "models/reward", "data/links/scoring", *_SCORING_IMPORTS],
         params=["seed", "precision", "scoring", "rollout", "dpo.pairs", {ROUND_FILE: ["round"]}],
         outs=["data/rollout/pairs"],
-        models=models.rollout,
+        models=required_models.rollout,
         data=lambda params: {"prompts": params.dpo.pairs != OWN_PAIRS},
     ),
     StageDef(
@@ -145,7 +145,7 @@ _TABLE = [
         params=["seed", "precision", "dpo", "rounds.reference"],
         outs=["models/dpo"],
         plot="loss",
-        models=models.dpo,
+        models=required_models.dpo,
         data=lambda params: {"preference": params.dpo.pairs == OWN_PAIRS and not params.dpo.is_unpaired},
     ),
     StageDef(
@@ -162,14 +162,20 @@ _TABLE = [
         ],
         params=["seed", "precision", "scoring", "evaluate", "rollout.max_new_tokens", *_VALIDATION],
         outs=["samples/evaluate_dpo.jsonl"],
-        models=models.evaluate_dpo,
+        models=required_models.evaluate_dpo,
     ),
 ]
 STAGES = {stage.name: stage for stage in _TABLE}
 #: Samples pairs for `rlhf label`. It runs as a stage does, but is not in `dvc.yaml`, since no result depends on it.
-ASK = StageDef(
-    "ask", module="ask", deps=[], params=["scoring"], outs=[], models=models.ask, data=lambda params: {"prompts": True}
+SAMPLE_PAIRS = StageDef(
+    "ask",
+    module="sample_pairs",
+    deps=[],
+    params=["scoring"],
+    outs=[],
+    models=required_models.ask,
+    data=lambda params: {"prompts": True},
 )
-JOBS = STAGES | {ASK.name: ASK}
+JOBS = STAGES | {SAMPLE_PAIRS.name: SAMPLE_PAIRS}
 #: Where stages and rounds write.
 OUTPUTS = ["models/parent", "models/champion", *(path for stage in _TABLE for path in stage.outs)]

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from ..config.cluster import Cluster
 from ..errors import require_format
-from ..runtime import stops
+from ..runtime import signals
 from ..runtime.events import Reporter
 from ..runtime.threads import in_background
 from .chunks import DamagedError
@@ -131,7 +131,7 @@ class Checkpoints:
 
         A stop waits for the block's end. After an error inside it they are between two steps, and are not saved.
         """
-        with stops.deferred():
+        with signals.deferred():
             self._unsaved = None
             yield
 
@@ -155,7 +155,7 @@ class Checkpoints:
         """Start to save the last step that was offered, once the save before it has ended."""
         if (step := self._unsaved) is None:
             return
-        with stops.deferred():
+        with signals.deferred():
             self.finish()
             self._unsaved, self.has_saved = None, True
             place, background = self.place / f"step-{step.number:08d}", self.cluster.checkpoint_in_background

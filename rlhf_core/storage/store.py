@@ -20,8 +20,8 @@ from fsspec.callbacks import Callback
 from fsspec.core import url_to_fs
 
 from ..errors import RunError, first_line
-from ..runtime.environment import scratch_folder
 from ..runtime.heartbeat import beat
+from ..runtime.process_setup import scratch_folder
 from ..runtime.threads import side_by_side
 
 #: The activity of a process that is waiting out an outage.

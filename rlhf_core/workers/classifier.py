@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from ..datasets.chat import load_tokenizer
-from ..modeling.groups import Group
+from ..datasets.render.renderer import load_tokenizer
 from ..modeling.packing import split_by_budget
 from ..runtime.heartbeat import beat
+from ..trajectories import Group
 from . import device
 from .loading import load_whole
 from .specs import ClassifierSpec

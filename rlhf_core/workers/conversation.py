@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig, TextStreamer
 from transformers.utils import logging
 
-from ..datasets.chat import Message, Renderer, load_tokenizer
+from ..datasets.render.renderer import Message, Renderer, load_tokenizer
 from ..errors import InputError
 from ..models.files import load_config
 from . import device

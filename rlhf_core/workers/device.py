@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from ..modeling.cpu import library
 from ..runtime import patches
-from ..runtime.environment import allocator_variable
+from ..runtime.process_setup import allocator_variable
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

@@ -95,7 +95,7 @@ def _optimizer(network: nn.Module, spec: ModelSpec) -> Any:
 def start_engine(network: nn.Module, spec: ModelSpec, precision: str) -> Any:
     import deepspeed
 
-    from .stepping import PiecewiseOptimizer
+    from .piecewise_optimizer import PiecewiseOptimizer
 
     optimizer = _optimizer(network, spec) if spec.optimisation else None
     parameters = sum(map(element_count, network.parameters()))

@@ -14,7 +14,6 @@ from ..diagnostics.throughput import Effort
 from ..errors import InputError
 from ..modeling.cpu import fused_layers
 from ..modeling.flops import FlopCounter
-from ..modeling.groups import Group
 from ..modeling.layout_check import choose_layout
 from ..modeling.lora import adapters_off, add_adapters
 from ..modeling.networks import Network, Output, Policy, Scorer
@@ -25,10 +24,11 @@ from ..runtime import patches
 from ..runtime.heartbeat import beat
 from ..runtime.timing import timed
 from ..storage.store import Store
+from ..trajectories import Group
 from . import device, weights
 from .engine import backward, deepspeed_config, move_training_state, start_deepspeed, start_engine, summing_in_fp32
 from .loading import load_model
-from .specs import AnswerOutput, ModelSpec, Task
+from .specs import AnswerOutput, LossTask, ModelSpec
 from .sync import senders
 from .sync.link import Link
 
@@ -146,7 +146,7 @@ class ModelWorker:
                 outputs += _by_answer(part, batch, self.engine(batch, temperature))
         return outputs
 
-    def _backward(self, task: Task, run: range, answers_in_step: int) -> dict[str, torch.Tensor]:
+    def _backward(self, task: LossTask, run: range, answers_in_step: int) -> dict[str, torch.Tensor]:
         assert self.spec.optimisation
         examples = [task.examples[i] for i in run]
         groups = [example.group for example in examples]
@@ -170,7 +170,7 @@ class ModelWorker:
             backward(self.engine, loss)
         return shares
 
-    def step(self, tasks: Sequence[Task], rate: float, answers_in_step: int) -> dict[str, float]:
+    def step(self, tasks: Sequence[LossTask], rate: float, answers_in_step: int) -> dict[str, float]:
         """One optimiser step. Returns this rank's share of each statistic."""
         self._wake()
         began = time.monotonic()
@@ -187,7 +187,7 @@ class ModelWorker:
             return dict(totals)
         return {**totals, "skipped": 1} if norm is None else {**totals, "skipped": 0, "grad_norm": norm}
 
-    def _count_effort(self, tasks: Sequence[Task], seconds: float) -> None:
+    def _count_effort(self, tasks: Sequence[LossTask], seconds: float) -> None:
         groups = [example.group for task in tasks for example in task.examples]
         self.effort.tokens += sum(group.unshared_tokens for group in groups)
         self.effort.flops += self.flops.count(groups)

@@ -8,19 +8,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..cluster.group import Pending, WorkerGroup
+from ..cluster.worker_group import Pending, WorkerGroup
 from ..cluster.worker_set import WorkerSet
 from ..diagnostics.throughput import Effort
-from ..modeling.groups import Group
 from ..models.adapters import Base
-from ..planner.uses import role_of
+from ..planner.model_uses import role_of
 from ..runtime.events import Reporter
 from ..runtime.threads import side_by_side
 from ..storage.chunks import index_format_1, read_file
 from ..storage.store import TRANSFERS, Store
-from .dealing import GroupPiece, balance, deal, regroup
+from ..trajectories import Group
+from .partitioning import GroupPiece, balance, deal, regroup
 from .remote_sampler import RemoteSampler, sampler_engine
-from .specs import AnswerOutput, ClassifierSpec, ModelSpec, SamplerSpec, Task
+from .specs import AnswerOutput, ClassifierSpec, LossTask, ModelSpec, SamplerSpec
 
 Spec = ModelSpec | ClassifierSpec | SamplerSpec
 
@@ -67,11 +67,11 @@ class RemoteModel:
         arguments = [([piece.of(groups) for piece in shard], temperature, without_adapters) for shard in shards]
         return self.ranks.each("infer", arguments).then(lambda results: _by_group(shards, results))
 
-    def _shards(self, task: Task) -> list[list[GroupPiece]]:
+    def _shards(self, task: LossTask) -> list[list[GroupPiece]]:
         return self._deal([example.group for example in task.examples], whole=task.objective.compares_answers)
 
-    def step(self, tasks: Sequence[Task], rate: float) -> Pending[dict[str, float]]:
-        shares: list[list[Task]] = [[] for _ in range(len(self.ranks))]
+    def step(self, tasks: Sequence[LossTask], rate: float) -> Pending[dict[str, float]]:
+        shares: list[list[LossTask]] = [[] for _ in range(len(self.ranks))]
         for task in tasks:
             for share, shard in zip(shares, self._shards(task), strict=True):
                 examples = [task.examples[piece.index].only(*piece.answers) for piece in shard]
@@ -79,7 +79,7 @@ class RemoteModel:
         answers = sum(len(example.group.answers) for task in tasks for example in task.examples)
         return self.ranks.each("step", [(share, rate, answers) for share in shares]).then(_added)
 
-    def step_with_outputs(self, task: Task, rate: float) -> tuple[dict[str, float], list[list[AnswerOutput]]]:
+    def step_with_outputs(self, task: LossTask, rate: float) -> tuple[dict[str, float], list[list[AnswerOutput]]]:
         """Take an optimiser step. Returns its statistics, and what `infer` would have given before it."""
         statistics = self.step([replace(task, keeps_outputs=True)], rate).result()
         return statistics, _by_group(self._shards(task), self.ranks.call("take_outputs").result())

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any, Protocol
 
-from ..cluster.group import Pending, WorkerGroup
 from ..cluster.peers import Peers
+from ..cluster.worker_group import Pending, WorkerGroup
 from ..config.cluster import SamplerRole
 from ..environments.episode import EnvironmentSpec
 from ..errors import InputError
-from ..modeling.groups import Request, Sampling, Trajectory
-from ..planner.driver_memory import call_size
-from .dealing import GroupPiece, balance, regroup
+from ..planner.memory.driver_memory import call_size
+from ..trajectories import SamplingOptions, SamplingRequest, Trajectory
+from .partitioning import GroupPiece, balance, regroup
 from .specs import SamplerSpec, SamplingJob
 from .sync.link import Link, sending_rank
 
@@ -41,19 +41,19 @@ def sampler_engine(role: SamplerRole) -> str:
     return "builtin" if role.engine == "builtin" or not installed else "vllm"
 
 
-def _pieces(index: int, request: Request, size: int) -> list[GroupPiece]:
+def _pieces(index: int, request: SamplingRequest, size: int) -> list[GroupPiece]:
     """Cut a request into pieces of `size` answers, and one with the rest."""
     places = range(len(request.seeds))
     return [GroupPiece(index, tuple(places[start : start + size])) for start in places[::size]]
 
 
-def _even_share(requests: Sequence[Request], engines: int, batch_size: int) -> int:
+def _even_share(requests: Sequence[SamplingRequest], engines: int, batch_size: int) -> int:
     """The most answers in a piece: they fit in one batch, and leave some for every engine."""
     answers = sum(len(request.seeds) for request in requests)
     return min(batch_size, math.ceil(answers / engines))
 
 
-def fixed_batches(requests: Sequence[Request], engines: int, batch_size: int) -> list[Item]:
+def fixed_batches(requests: Sequence[SamplingRequest], engines: int, batch_size: int) -> list[Item]:
     """Make the built-in sampler's batches. Each gives the same answers on any engine, bit for bit."""
     size = _even_share(requests, engines, batch_size)
     pieces = [piece for index, request in enumerate(requests) for piece in _pieces(index, request, size)]
@@ -67,7 +67,7 @@ def fixed_batches(requests: Sequence[Request], engines: int, batch_size: int) ->
     return batches
 
 
-def small_items(requests: Sequence[Request], engines: int, batch_size: int, new_tokens: int) -> list[Item]:
+def small_items(requests: Sequence[SamplingRequest], engines: int, batch_size: int, new_tokens: int) -> list[Item]:
     """Make vLLM's items. Long answers to one prompt spread over the engines, and short ones share their prompt."""
     most = _even_share(requests, engines, batch_size)
     items = []
@@ -77,10 +77,10 @@ def small_items(requests: Sequence[Request], engines: int, batch_size: int, new_
     return items
 
 
-def _request_of(piece: GroupPiece, requests: Sequence[Request]) -> Request:
+def _request_of(piece: GroupPiece, requests: Sequence[SamplingRequest]) -> SamplingRequest:
     """The request for a piece's answers, without what only an environment reads."""
     request = requests[piece.index]
-    return Request(request.prompt, [request.seeds[place] for place in piece.answers])
+    return SamplingRequest(request.prompt, [request.seeds[place] for place in piece.answers])
 
 
 class RemoteSampler:
@@ -96,13 +96,13 @@ class RemoteSampler:
         role = self.role.model_copy(update={"workers": len(self.ranks)})
         return max(1, call_size(role, self.engine, new_tokens) // answers)
 
-    def _items(self, requests: Sequence[Request], sampling: Sampling) -> list[Item]:
+    def _items(self, requests: Sequence[SamplingRequest], sampling: SamplingOptions) -> list[Item]:
         if self.engine == "vllm":
             return small_items(requests, len(self.ranks), self.layout.batch_size, sampling.max_new_tokens)
         return fixed_batches(requests, len(self.ranks), self.layout.batch_size)
 
     def start(
-        self, requests: Sequence[Request], sampling: Sampling, environment: EnvironmentSpec | None = None
+        self, requests: Sequence[SamplingRequest], sampling: SamplingOptions, environment: EnvironmentSpec | None = None
     ) -> Pending[list[list[Trajectory]]]:
         """Start to answer the requests or, with an environment, to play episodes from them."""
         if environment:  # a prompt's episodes stay together, since they are given one task
@@ -119,7 +119,7 @@ class RemoteSampler:
 
         return self.ranks.call("sample", self.ranks.shared(job), sampling, environment).then(by_request)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
+    def generate(self, requests: Sequence[SamplingRequest], sampling: SamplingOptions) -> list[list[Trajectory]]:
         return self.start(requests, sampling).result()
 
     def _link_from(self, source: RemotePolicy) -> Link:

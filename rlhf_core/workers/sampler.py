@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from ..config.cluster import SamplerRole
-from ..datasets.chat import Renderer, load_tokenizer
+from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..environments.episode import EnvironmentSpec
-from ..environments.playing import Player
+from ..environments.player import Player
 from ..errors import RunError
 from ..modeling.cpu import fused_layers, small_batch
+from ..modeling.episode_decoding import BuiltinTurns
 from ..modeling.generation import generate
-from ..modeling.groups import Request, Sampling, Trajectory, TurnWriter
 from ..modeling.layout_check import choose_layout
 from ..modeling.networks import Policy
-from ..modeling.turns import BuiltinTurns
+from ..trajectories import SamplingOptions, SamplingRequest, Trajectory, TurnWriter
 from . import device
 from .loading import class_for, load_whole
 from .shared_queue import SharedQueue
@@ -53,13 +53,17 @@ class Sampler(ABC):
         """Why it cannot use its fast path for this model, if it cannot."""
 
     @abstractmethod
-    def answer(self, items: Sequence[Sequence[Request]], queue: SharedQueue, sampling: Sampling) -> Answered:
+    def answer(
+        self, items: Sequence[Sequence[SamplingRequest]], queue: SharedQueue, sampling: SamplingOptions
+    ) -> Answered:
         """Answer the items that this engine takes from the queue."""
 
     @abstractmethod
-    def turns(self, sampling: Sampling) -> TurnWriter: ...
+    def turns(self, sampling: SamplingOptions) -> TurnWriter: ...
 
-    def _play(self, job: SamplingJob, queue: SharedQueue, sampling: Sampling, environment: EnvironmentSpec) -> Answered:
+    def _play(
+        self, job: SamplingJob, queue: SharedQueue, sampling: SamplingOptions, environment: EnvironmentSpec
+    ) -> Answered:
         """Play an episode for each seed. The environments run on this worker's node."""
         self._player = self._player or Player(environment, self.renderer)
         at_once = self.role.layout().batch_size
@@ -75,7 +79,9 @@ class Sampler(ABC):
         )
         return {number: [episodes] for number, episodes in played.items()}
 
-    def sample(self, job: SamplingJob, sampling: Sampling, environment: EnvironmentSpec | None = None) -> Answered:
+    def sample(
+        self, job: SamplingJob, sampling: SamplingOptions, environment: EnvironmentSpec | None = None
+    ) -> Answered:
         """Do this engine's part of a job. Every engine is given the whole job."""
         queue = SharedQueue(job.name, job.sizes)
         if environment:
@@ -121,13 +127,15 @@ class BuiltinSampler(Sampler):
     def why_padded(self) -> str | None:
         return self.padding_reason
 
-    def answer(self, items: Sequence[Sequence[Request]], queue: SharedQueue, sampling: Sampling) -> Answered:
+    def answer(
+        self, items: Sequence[Sequence[SamplingRequest]], queue: SharedQueue, sampling: SamplingOptions
+    ) -> Answered:
         policy = self.policy.to(self.device)
         # Every engine begins with an item of its own, so that a proof of the sync covers all of them.
         taken = itertools.chain(queue.deal(room=1), queue.first_come())
         return {number: generate(policy, items[number], sampling, self.device) for number in taken}
 
-    def turns(self, sampling: Sampling) -> TurnWriter:
+    def turns(self, sampling: SamplingOptions) -> TurnWriter:
         return BuiltinTurns(self.policy.to(self.device), sampling, self.device)
 
     def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:

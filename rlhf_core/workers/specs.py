@@ -7,9 +7,9 @@ import numpy as np
 
 from ..config.cluster import Layout, SamplerRole
 from ..config.optimisation import Optimisation
-from ..modeling.groups import Group, Request
 from ..planner.pools import Transport
 from ..storage.store import Store
+from ..trajectories import Group, SamplingRequest
 
 if TYPE_CHECKING:
     from ..algorithms.objectives import Objective
@@ -52,13 +52,13 @@ class SamplerSpec:
 
 
 @dataclass(frozen=True)
-class Example:
+class TrainingExample:
     """A group, and what its objective needs to be given: one value per trained token, or per answer."""
 
     group: Group
     given: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def only(self, *answers: int) -> "Example":
+    def only(self, *answers: int) -> "TrainingExample":
         """Keep these of the group's answers. If those are not all, `given` must hold a value per trained token."""
         if len(answers) == len(self.group.answers):
             return self
@@ -67,15 +67,15 @@ class Example:
         for name, values in self.given.items():
             by_answer = np.split(values, ends)
             given[name] = np.concatenate([by_answer[number] for number in answers])
-        return Example(self.group.only(*answers), given)
+        return TrainingExample(self.group.only(*answers), given)
 
 
 @dataclass(frozen=True)
-class Task:
+class LossTask:
     """One term of an optimiser step's loss."""
 
     objective: "Objective"
-    examples: list[Example]
+    examples: list[TrainingExample]
     temperature: float = 1.0
     #: The model keeps what its forward passes gave, for `RemoteModel.step_with_outputs`.
     keeps_outputs: bool = False
@@ -97,7 +97,7 @@ class SamplingJob:
 
     #: It tells this call's queue from the others'.
     name: str
-    items: list[list[Request]]
+    items: list[list[SamplingRequest]]
 
     @property
     def sizes(self) -> list[int]:

@@ -17,8 +17,8 @@ from ..runtime.heartbeat import beat
 from ..storage.chunks import DamagedError, decode_indexes
 from ..storage.store import Store
 from .parameters import element_count
+from .piecewise_optimizer import MOMENTS
 from .sharded_files import Slice, SliceWriter, load_slices, open_connections
-from .stepping import MOMENTS
 
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 

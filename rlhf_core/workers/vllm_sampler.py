@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import InputError
-from ..modeling.groups import Request, Sampling, Trajectory, Turn, TurnWriter
 from ..models.building import has_towers
 from ..models.files import load_config
 from ..models.remote_code import runs_own_code
 from ..runtime.heartbeat import beat
+from ..trajectories import SamplingOptions, SamplingRequest, Trajectory, TurnRequest, TurnWriter
 from . import device
 from .sampler import Answered, Sampler
 from .shared_queue import SharedQueue
@@ -41,14 +41,14 @@ def _cpu_cache_bytes(spec: SamplerSpec, config: Any, element_bytes: int) -> int:
 class _VllmTurns:
     """vLLM's `TurnWriter`. Its prefix cache holds an episode between two turns."""
 
-    def __init__(self, llm_engine: Any, sampling: Sampling) -> None:
+    def __init__(self, llm_engine: Any, sampling: SamplingOptions) -> None:
         self.llm_engine, self.sampling = llm_engine, sampling
 
     @property
     def is_busy(self) -> bool:
         return self.llm_engine.has_unfinished_requests()
 
-    def add(self, turn: Turn) -> None:
+    def add(self, turn: TurnRequest) -> None:
         from vllm import SamplingParams
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
@@ -185,11 +185,13 @@ class VllmSampler(Sampler):
             self.sleeping.difference_update(wanted)
             self.llm.wake_up(tags=wanted if self.sleeping else None)
 
-    def turns(self, sampling: Sampling) -> TurnWriter:
+    def turns(self, sampling: SamplingOptions) -> TurnWriter:
         self._wake("weights", "kv_cache")
         return _VllmTurns(self.llm.llm_engine, sampling)
 
-    def answer(self, items: Sequence[Sequence[Request]], queue: SharedQueue, sampling: Sampling) -> Answered:
+    def answer(
+        self, items: Sequence[Sequence[SamplingRequest]], queue: SharedQueue, sampling: SamplingOptions
+    ) -> Answered:
         writer = self.turns(sampling)
         batch_size = self.role.layout().batch_size
         begun = 0
@@ -202,7 +204,7 @@ class VllmSampler(Sampler):
                     numbers.setdefault(item, []).append(range(begun, begun + len(request.seeds)))
                     # One turn for each sample gives each its own seed. Prefix caching still computes the prompt once.
                     for seed in request.seeds:
-                        writer.add(Turn(begun, request.prompt, sampling.max_new_tokens, seed))
+                        writer.add(TurnRequest(begun, request.prompt, sampling.max_new_tokens, seed))
                         begun += 1
             for _ in range(PASSES_PER_DEAL):
                 if writer.is_busy:

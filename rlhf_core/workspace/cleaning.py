@@ -7,18 +7,18 @@ from pathlib import Path
 from ..config.files import load_settings
 from ..errors import InputError
 from ..rounds.history import read_outcomes, tag_of
-from ..stages.handover import forget_recorded
+from ..runner.outputs import forget_recorded
 from ..storage.access import probe_store
 from ..storage.checkpoints import has_ended
 from ..storage.journal import workspace_lock
 from ..storage.runs import AREAS, WorkspaceStore, family_of, open_store
 from ..storage.store import Store
+from .dvc.repository import input_hashes
+from .dvc.versioning import collect_garbage, free_uploaded, has_remote, probe_remote
+from .dvc.weight_links import share_weights
 from .git import tags
-from .graph import input_hashes
 from .locks import while_idle
 from .scaffold import stage_names
-from .versioning import collect_garbage, free_uploaded, has_remote, probe_remote
-from .weight_links import share_weights
 
 
 @dataclass(frozen=True)

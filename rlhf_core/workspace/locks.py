@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from ..storage.journal import BusyError, workspace_lock
-from .keeper import is_keeper_alive
+from .dvc.keeper import is_keeper_alive
 
 #: Held together with `run` by short jobs for feedback, which a run waits for and is not refused by.
 _FEEDBACK_LOCK = "feedback run"

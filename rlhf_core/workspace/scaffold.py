@@ -21,9 +21,9 @@ from ..config.params import FORMAT
 from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml
 from ..errors import InputError, require_format
-from .dvc_file import write_dvc_file
+from .dvc.pipeline_file import write_dvc_file
 from .git import git, identity
-from .links import check_links, refresh_links
+from .inputs.links import check_links, refresh_links
 
 TEMPLATE = Path(__file__).parent / "template"
 EXAMPLE = Path(__file__).parent / "example"

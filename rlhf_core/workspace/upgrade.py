@@ -29,30 +29,30 @@ from ..feedback import log
 from ..feedback.index import index_in_memory
 from ..models import hub
 from ..models.hub_commits import UNKNOWN, look_up, read_commits, write_commits
-from ..runtime.environment import scratch_folder
-from ..stages.held_out import without_held_out
-from ..stages.pins import JUDGED_PAIRS, RATINGS, read_pin, write_pin
+from ..runtime.process_setup import scratch_folder
+from ..stage_inputs.snapshots import JUDGED_PAIRS, RATINGS, read_snapshot, write_snapshot
 from ..storage.journal import workspace_lock
 from ..storage.runs import WorkspaceStore, open_store
-from .dvc_file import DVC_FILE
-from .dvc_records import LOCK_FILE, Record, open_cache, read_lock
-from .graph import stages_up_to
-from .judgements import pairs_for_next_run
-from .links import LINKS, refresh_links
+from ..training.held_out_judgements import without_held_out
+from .dvc.pipeline_file import DVC_FILE
+from .dvc.repository import stages_up_to
+from .dvc.run_records import LOCK_FILE, Record, open_cache, read_lock
+from .dvc.versioning import RAW
+from .inputs.judgement_recovery import recover_judgements
+from .inputs.judgement_snapshots import pairs_for_next_run
+from .inputs.link_targets import hub_models
+from .inputs.links import LINKS, refresh_links
 from .migrations import MIGRATIONS, runs, tokens
 from .migrations.corrections import corrected_readers
 from .migrations.format_3 import has_targets
 from .migrations.old_checkpoints import ADOPTED_FILE
 from .migrations.upgraded import Upgraded
-from .recovery import recover_judgements
-from .targets import hub_models
-from .versioning import RAW
 
 Documents = dict[str, dict[str, Any]]
 
 
 @dataclass
-class Plan:
+class UpgradePlan:
     #: The settings after the upgrade.
     params: Params
     #: In order.
@@ -114,7 +114,7 @@ def _commits_in_use(root: Path, params: Mapping[str, Any]) -> dict[str, str]:
     return commits
 
 
-def _plan_checkpoints(plan: Plan, workspace: Upgraded, old_records: list[Record]) -> None:
+def _plan_checkpoints(plan: UpgradePlan, workspace: Upgraded, old_records: list[Record]) -> None:
     root = workspace.root
     store = WorkspaceStore(root, replace(open_store(root, workspace.settings.cluster), patience=0))
     for stage, place, migrated in runs.unlabelled_checkpoints(workspace, store, old_records):
@@ -123,7 +123,7 @@ def _plan_checkpoints(plan: Plan, workspace: Upgraded, old_records: list[Record]
             plan.corrections.setdefault(stage, migrated.wrong_settings)
 
 
-def _plan_runs(plan: Plan, workspace: Upgraded, before: Documents, after: Documents, scratch: Path) -> None:
+def _plan_runs(plan: UpgradePlan, workspace: Upgraded, before: Documents, after: Documents, scratch: Path) -> None:
     """Plan the changes to checkpoints, to DVC's records and to the prepared data."""
     root = workspace.root
     cache = open_cache(root)
@@ -155,7 +155,7 @@ def _plan_runs(plan: Plan, workspace: Upgraded, before: Documents, after: Docume
     plan.writes.append(partial(tokens.replace_wrong_tokens, root, comparison, scratch))
 
 
-def _gather_judgements(root: Path, plan: Plan) -> None:
+def _gather_judgements(root: Path, plan: UpgradePlan) -> None:
     """Move the judgements into the log, and say how many have come back that were no longer in the workspace."""
 
     def count() -> int:
@@ -171,20 +171,20 @@ def _gather_judgements(root: Path, plan: Plan) -> None:
         )
 
 
-def _plan_judgements(plan: Plan, workspace: Upgraded) -> None:
+def _plan_judgements(plan: UpgradePlan, workspace: Upgraded) -> None:
     """Plan to take the judgements of held-out prompts out of the lists that the stages learn from."""
     root = workspace.root
     for stage, pin in (("reward", JUDGED_PAIRS), ("dpo", RATINGS)):
-        if not ((ids := read_pin(root, pin)) and (root / RAW).exists()):
+        if not ((ids := read_snapshot(root, pin)) and (root / RAW).exists()):
             continue
         with index_in_memory(root) as index:
             kept = without_held_out(root, index, ids, workspace.settings.params.data.held_out)
         if kept != ids:
-            plan.writes.append(partial(write_pin, root, pin, kept))
+            plan.writes.append(partial(write_snapshot, root, pin, kept))
             plan.corrections.setdefault(stage, []).append("it learnt from judgements of held-out prompts")
 
 
-def _plan_files(plan: Plan, workspace: Upgraded, before: Documents, after: Documents) -> None:
+def _plan_files(plan: UpgradePlan, workspace: Upgraded, before: Documents, after: Documents) -> None:
     """Plan the changes to the links, the settings and the graph."""
     root = workspace.root
     plan.writes.append(partial(refresh_links, root, workspace.settings.params))
@@ -213,11 +213,11 @@ def _plan_files(plan: Plan, workspace: Upgraded, before: Documents, after: Docum
 
 
 @contextmanager
-def _planned(root: Path) -> Iterator[Plan]:
+def _planned(root: Path) -> Iterator[UpgradePlan]:
     before = read_documents(root)
     after = _upgraded_documents(root, has_old_graph=bool(_old_entries(read_yaml(root / DVC_FILE))))
     workspace = Upgraded(root, settings_of(after), _commits_in_use(root, after[PARAMS_FILE]))
-    plan = Plan(workspace.settings.params, [partial(write_commits, root, workspace.commits)])
+    plan = UpgradePlan(workspace.settings.params, [partial(write_commits, root, workspace.commits)])
     plan.writes.append(partial(_gather_judgements, root, plan))
     if (root / log.FOLDER).exists():
         plan.changes.append("judgements: gather them inside .git, with any that only DVC's cache or remote still has")
@@ -227,7 +227,7 @@ def _planned(root: Path) -> Iterator[Plan]:
         yield plan
 
 
-def _stages_after(root: Path, plan: Plan) -> list[str]:
+def _stages_after(root: Path, plan: UpgradePlan) -> list[str]:
     """The finished stages that read what a corrected stage makes, directly or not."""
     records = read_lock(root).get("stages", {})
     changing = list(plan.wrong_data)
@@ -243,7 +243,7 @@ def _stages_after(root: Path, plan: Plan) -> list[str]:
     return later
 
 
-def _what_runs_again(root: Path, plan: Plan) -> list[str]:
+def _what_runs_again(root: Path, plan: UpgradePlan) -> list[str]:
     lines = [f"{name} will run again: {'; '.join(reasons)}." for name, reasons in plan.corrections.items()]
     if later := _stages_after(root, plan):
         lines.append(f"These follow from that, and will run again too: {', '.join(later)}.")

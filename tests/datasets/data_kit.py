@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizer_kit import tiny_tokenizer
 
-from rlhf_core.config.data import Data, Source
-from rlhf_core.datasets.chat import Renderer
+from rlhf_core.config.data import DataSettings, Source
 from rlhf_core.datasets.preparation import prepare_data
 from rlhf_core.datasets.prepared import PreparedSplit
-from rlhf_core.datasets.showing import shown_lines
+from rlhf_core.datasets.preview import shown_lines
+from rlhf_core.datasets.render.renderer import Renderer
 
 CONTAINERS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "jsonl.gz", "csv.gz")
 
@@ -138,7 +138,9 @@ def prepare(root, files=(), using=None, out="out", **settings):
     for name, content in dict(files).items():
         write(root / "data" / "raw" / name, content)
     heard = Heard()
-    return Prepared(root / out, prepare_data(root, root / out, Data(**settings), using or renderer(), heard), heard)
+    return Prepared(
+        root / out, prepare_data(root, root / out, DataSettings(**settings), using or renderer(), heard), heard
+    )
 
 
 def demonstrations(count, start=0, topic="Question"):

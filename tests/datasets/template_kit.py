@@ -12,9 +12,9 @@ import jinja2
 from data_kit import assistant, system, user
 from tokenizer_kit import TURN_END, tiny_tokenizer
 
-from rlhf_core.datasets.chat import Renderer
-from rlhf_core.datasets.sequences import REASONING_LOST, TEXT_LOST
-from rlhf_core.datasets.template import DAY, with_defaults
+from rlhf_core.datasets.render.chat_template import DAY, with_defaults
+from rlhf_core.datasets.render.renderer import Renderer
+from rlhf_core.datasets.render.sequences import REASONING_LOST, TEXT_LOST
 
 #: Small templates, each with one trait of a real one.
 TRAITS = {path.stem: path for path in sorted((Path(__file__).parent / "templates").glob("*.jinja"))}

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from data_kit import assistant, show, user, write
 
-from rlhf_core.datasets.arrow_sizes import value_sizes
+from rlhf_core.datasets.io.arrow_sizes import value_sizes
 from rlhf_core.errors import InputError
 
 MEBIBYTE = pa.array(["x" * 2**20])

@@ -11,7 +11,7 @@ import re
 import pytest
 from data_kit import CONTAINERS, Heard, assistant, show, user, workbook, write
 
-from rlhf_core.datasets import limits, text_files
+from rlhf_core.datasets.io import limits, text_files
 from rlhf_core.errors import InputError
 
 TEXTS = [("Café, or not?", 'It’s "open"; go.'), ("007", "NA"), ("None", " two\nlines"), ("1.50", "TRUE")]

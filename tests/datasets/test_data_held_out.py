@@ -3,7 +3,7 @@
 import pytest
 from data_kit import demonstrations, pairs, prepare, write
 
-from rlhf_core.datasets.splits import named_as_held_out
+from rlhf_core.datasets.io.split_names import named_as_held_out
 from rlhf_core.errors import InputError
 
 KINDS = ("sft", "preference", "prompts")

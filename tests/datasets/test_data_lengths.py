@@ -7,9 +7,9 @@ from data_kit import assistant, demonstrations, pairs, prepare, renderer, system
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf_core.config.data import Data
-from rlhf_core.datasets.reading import Account
-from rlhf_core.datasets.rows import Example
+from rlhf_core.config.data import DataSettings
+from rlhf_core.datasets.reading import RowCounts
+from rlhf_core.datasets.rows import ParsedRow
 from rlhf_core.datasets.tokenising import Tokeniser
 from rlhf_core.errors import InputError
 
@@ -18,7 +18,7 @@ CALL = {"type": "function", "function": {"name": "look", "arguments": {}}}
 
 
 def fitted(example, **data):
-    tokeniser = Tokeniser(renderer(chat=True), Data(**data), Account())
+    tokeniser = Tokeniser(renderer(chat=True), DataSettings(**data), RowCounts())
     return [record.group for _, record in tokeniser.records([(0, "a row", example)])]
 
 
@@ -75,7 +75,7 @@ def test_a_cut_demonstration_is_warned_of(tmp_path):
     ],
 )
 def test_what_belongs_to_the_question_is_no_earlier_turn(prompt):
-    assert fitted(Example(prompt), max_length=300) == []
+    assert fitted(ParsedRow(prompt), max_length=300) == []
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -86,7 +86,7 @@ def test_a_kept_prompt_is_whole_turns_up_to_the_last_question(questions, answers
     turns = [turn for length in questions for turn in (user("q" * length), assistant("a"))][:-1]
     compared = [[assistant(letter * length)] for letter, length in zip("yn", answers, strict=False)]
     allowed = [renderer(chat=True).prompt_ids([system("S"), *turns[start:]]) for start in range(0, len(turns), 2)]
-    groups = fitted(Example([system("S"), *turns], compared), max_length=max_length)
+    groups = fitted(ParsedRow([system("S"), *turns], compared), max_length=max_length)
     for group in groups:
         assert group.prompt in allowed
         assert len(group.prompt) + max(map(len, group.answers), default=0) <= max_length

@@ -10,7 +10,7 @@ from rlhf_core.config.files import build_settings
 from rlhf_core.datasets.preparation import KINDS
 from rlhf_core.datasets.prepared import BATCH_ROWS, PreparedSplit, Record, write_prepared
 from rlhf_core.errors import InputError
-from rlhf_core.modeling.groups import Group
+from rlhf_core.trajectories import Group
 
 
 def test_no_data_gives_empty_splits(tmp_path):

@@ -8,10 +8,10 @@ from data_kit import CONTAINERS, Heard, assistant, renderer, show, system, user,
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf_core.config.data import Data, Source
-from rlhf_core.datasets.locations import local_file
-from rlhf_core.datasets.reading import Account, read_examples
-from rlhf_core.datasets.rows import Example
+from rlhf_core.config.data import DataSettings, Source
+from rlhf_core.datasets.io.locations import local_file
+from rlhf_core.datasets.reading import RowCounts, read_examples
+from rlhf_core.datasets.rows import ParsedRow
 from rlhf_core.datasets.selection import quotas
 from rlhf_core.datasets.tokenising import Tokeniser
 from rlhf_core.errors import InputError
@@ -79,7 +79,7 @@ def sequences(folder, kind, shapes):
     """For every shape in every container, the token sequences that it gives."""
     for (number, row), container in itertools.product(enumerate(shapes), CONTAINERS):
         file = local_file(folder, write(folder / f"{number}.{container}", [row]))
-        ((_, example),) = read_examples(file, Source(kind=kind, path=file.name), False, Account(), Heard())
+        ((_, example),) = read_examples(file, Source(kind=kind, path=file.name), False, RowCounts(), Heard())
         group = renderer(chat=True).group(example.prompt, example.answers, example.tools)
         yield (container, row), [group.prompt + answer for answer in group.answers]
 
@@ -115,9 +115,9 @@ def test_a_pair_gives_the_same_tokens_in_every_shape_and_container(folder, rule,
 @given(histories, texts, texts, st.integers(8, 250))
 def test_a_cut_row_fits_and_trains_on_the_start_of_its_answers(history, question, answer, max_length):
     chat, messages = renderer(chat=True), turns([*history, (question, answer)])
-    account = Account()
-    examples = [(0, "a", Example(messages[:1], [messages[1:]]))]
-    records = [record for _, record in Tokeniser(chat, Data(max_length=max_length), account).records(examples)]
+    account = RowCounts()
+    examples = [(0, "a", ParsedRow(messages[:1], [messages[1:]]))]
+    records = [record for _, record in Tokeniser(chat, DataSettings(max_length=max_length), account).records(examples)]
     whole = chat.group(messages[:1], [messages[1:]])
     if not records:
         assert account.dropped == {"too_long": 1} and whole.tokens > max_length

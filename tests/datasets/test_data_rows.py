@@ -6,7 +6,7 @@ import pytest
 from data_kit import Heard, assistant, prepare, show, user, write
 
 from rlhf_core.config.data import Source
-from rlhf_core.datasets.showing import shown_lines
+from rlhf_core.datasets.preview import shown_lines
 from rlhf_core.errors import InputError
 
 CALL = {"type": "function", "function": {"name": "clock", "arguments": {}}}

@@ -12,9 +12,9 @@ import pytest
 from data_kit import demonstrations, prepare, show, write
 from huggingface_hub import constants
 
-from rlhf_core.config.data import Data, Source
-from rlhf_core.datasets.locations import list_files
-from rlhf_core.datasets.sources import refresh_pins
+from rlhf_core.config.data import DataSettings, Source
+from rlhf_core.datasets.io.locations import list_files
+from rlhf_core.datasets.io.sources import refresh_fingerprints
 from rlhf_core.errors import InputError
 
 REVISIONS = ("v1", "refs/pr/1", "refs/convert/parquet", "feature/x")
@@ -22,12 +22,16 @@ PIN = "data/raw/sft/.sources.json"
 
 
 def sft_from(path, **options):
-    return Data(sources=[{"kind": "sft", "path": path, **options}])
+    return DataSettings(sources=[{"kind": "sft", "path": path, **options}])
 
 
 def test_files_inside_raw_need_no_pin(tmp_path):
     write(tmp_path / "data/raw/sft/a.jsonl", demonstrations(2))
-    assert refresh_pins(tmp_path, Data()) == refresh_pins(tmp_path, sft_from("data/raw/sft/a.jsonl")) == []
+    assert (
+        refresh_fingerprints(tmp_path, DataSettings())
+        == refresh_fingerprints(tmp_path, sft_from("data/raw/sft/a.jsonl"))
+        == []
+    )
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["a.jsonl"]
 
 
@@ -35,13 +39,13 @@ def test_a_pin_follows_content_and_nothing_else(tmp_path):
     root, settings = tmp_path / "workspace", sft_from("../a.jsonl")
     root.mkdir()
     write(tmp_path / "a.jsonl", demonstrations(2))
-    assert refresh_pins(root, settings) == ["../a.jsonl is new (sft data)."]
+    assert refresh_fingerprints(root, settings) == ["../a.jsonl is new (sft data)."]
     write(tmp_path / "a.jsonl", demonstrations(2))
-    assert refresh_pins(root, settings) == []
+    assert refresh_fingerprints(root, settings) == []
     write(tmp_path / "a.jsonl", demonstrations(3))
-    assert refresh_pins(root, settings) == ["../a.jsonl has changed (sft data)."]
+    assert refresh_fingerprints(root, settings) == ["../a.jsonl has changed (sft data)."]
     assert hashlib.sha256((tmp_path / "a.jsonl").read_bytes()).hexdigest() in (root / PIN).read_text()
-    assert refresh_pins(root, Data()) == ["../a.jsonl is no longer a source (sft data)."]
+    assert refresh_fingerprints(root, DataSettings()) == ["../a.jsonl is no longer a source (sft data)."]
     assert not (root / PIN).exists()
 
 
@@ -55,7 +59,7 @@ def test_a_pin_follows_content_and_nothing_else(tmp_path):
 )
 def test_a_source_that_is_not_there(tmp_path, path, message):
     with pytest.raises(InputError, match=message):
-        refresh_pins(tmp_path, sft_from(path))
+        refresh_fingerprints(tmp_path, sft_from(path))
 
 
 def test_a_folder_in_raw_keeps_its_splits_apart(tmp_path):
@@ -84,14 +88,14 @@ def test_s3_is_read_and_a_change_is_noticed(tmp_path, s3):
     upload("train-1.jsonl.gz", demonstrations(5, 5))
     upload("test.jsonl", demonstrations(5, 10))
     settings = sft_from(folder)
-    refresh_pins(tmp_path, settings)
+    refresh_fingerprints(tmp_path, settings)
     assert prepare(tmp_path, sources=settings.sources).summary["sft"]["read"] == 10
     assert len(show(f"{folder}/test.jsonl")) == len(show(f"{folder}/*.parquet")) == 5
     upload("train-0.parquet", demonstrations(5))
     upload("test.jsonl", demonstrations(6, 10))
-    assert refresh_pins(tmp_path, settings) == []
+    assert refresh_fingerprints(tmp_path, settings) == []
     upload("train-0.parquet", demonstrations(5, 100))
-    assert refresh_pins(tmp_path, settings) == [f"{folder} has changed (sft data)."]
+    assert refresh_fingerprints(tmp_path, settings) == [f"{folder} has changed (sft data)."]
     assert "Question 100" in prepare(tmp_path, sources=settings.sources).prompts("sft")
 
 
@@ -167,14 +171,14 @@ def test_a_hub_dataset_is_read_and_a_change_is_noticed(tmp_path, hub):
     hub.put("data/train-00000-of-00001.parquet", demonstrations(6))
     hub.put("data/test-00000-of-00001.parquet", demonstrations(3, 6))
     settings = sft_from("hf://datasets/org/chats")
-    refresh_pins(tmp_path, settings)
+    refresh_fingerprints(tmp_path, settings)
     assert prepare(tmp_path, sources=settings.sources).summary["sft"]["read"] == 6
     assert len(show("hf://datasets/org/chats@v1", split="test")) == 3
     assert len(show("hf://datasets/org/chats/data/*.parquet")) == 9
     hub.files["README.md"] = b"A better card"
-    assert refresh_pins(tmp_path, settings) == []
+    assert refresh_fingerprints(tmp_path, settings) == []
     hub.put("data/train-00000-of-00001.parquet", demonstrations(7))
-    assert refresh_pins(tmp_path, settings) == ["hf://datasets/org/chats has changed (sft data)."]
+    assert refresh_fingerprints(tmp_path, settings) == ["hf://datasets/org/chats has changed (sft data)."]
     assert prepare(tmp_path, sources=settings.sources).summary["sft"]["read"] == 7
 
 
@@ -203,12 +207,12 @@ def test_hub_refusals_are_bad_input(hub, name, message):
 def test_a_pin_outlasts_an_outage(tmp_path, hub):
     hub.put("train.jsonl", demonstrations(2))
     settings = sft_from("hf://datasets/org/chats")
-    refresh_pins(tmp_path, settings)
+    refresh_fingerprints(tmp_path, settings)
     pinned, hub.down = (tmp_path / PIN).read_bytes(), True
-    assert "is taken to be unchanged" in refresh_pins(tmp_path, settings)[0]
+    assert "is taken to be unchanged" in refresh_fingerprints(tmp_path, settings)[0]
     assert (tmp_path / PIN).read_bytes() == pinned
     with pytest.raises(InputError, match="Cannot read hf://datasets/org/chats"):
-        refresh_pins(tmp_path / "new", settings)
+        refresh_fingerprints(tmp_path / "new", settings)
 
 
 TREE = [

@@ -12,10 +12,10 @@ import pytest
 from pydantic import BaseModel, Field
 from template_kit import PUBLISHED, TOOLS, TRAITS, renderer_for
 
-from rlhf_core.datasets.template import ANSWER, QUESTION, Unrenderable
-from rlhf_core.environments.calls import Malformed, infer_format
+from rlhf_core.datasets.render.chat_template import ANSWER, QUESTION, Unrenderable
+from rlhf_core.environments.call_syntaxes import TAG
 from rlhf_core.environments.dialogue import Dialogue
-from rlhf_core.environments.syntaxes import TAG
+from rlhf_core.environments.tool_calls import Malformed, infer_format
 from rlhf_core.environments.tools import Tool
 
 ARGUMENTS = {"city": "12", "days": 3, "hours": ["noon, or: {later}", True]}

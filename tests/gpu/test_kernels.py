@@ -9,10 +9,10 @@ from model_kit import ARCHITECTURES, UNPACKABLE, gradients, plain_log_probs, ran
 from rlhf_core.modeling import flash
 from rlhf_core.modeling.blocks import Blocks
 from rlhf_core.modeling.generation import generate
-from rlhf_core.modeling.groups import Request, Sampling
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy
 from rlhf_core.modeling.packing import pack
+from rlhf_core.trajectories import SamplingOptions, SamplingRequest
 
 GPU = torch.device("cuda", 0)
 GROUPS = random_groups((3, 1), (1, 2, 9), (5, 4, 1, 7), (170, 140, 30, 1), (2, 3), (100, 50), shared=10)
@@ -41,7 +41,7 @@ def test_the_flash_kernel_equals_attention_by_blocks(groups, window):
     fast = [x.detach().to(GPU, torch.float16).requires_grad_() for x in exact]
     assert flash.serves(*fast)
     theirs = Blocks(layout.spans, layout.positions).attend(*exact, 0.2, window)
-    ours = flash.Sequences(layout.spans, GPU).attend(*fast, 0.2, window)
+    ours = flash.FlashAttention(layout.spans, GPU).attend(*fast, 0.2, window)
     upstream = torch.randn_like(theirs)
     assert error([ours], [theirs]) < 2e-3
     assert (
@@ -66,8 +66,8 @@ def test_log_probs_and_gradients_equal_each_sequence_alone(architecture, dtype, 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, *UNPACKABLE])
 def test_the_sampler_reports_the_models_log_probs(architecture, dtype, tolerance):
     model = tiny_model(architecture)
-    requests = [Request(group.prompt, [1, 2, 3]) for group in GROUPS]
-    samples = generate(on_gpu(model, dtype), requests, Sampling(12, 0.8, list(range(20))), GPU)
+    requests = [SamplingRequest(group.prompt, [1, 2, 3]) for group in GROUPS]
+    samples = generate(on_gpu(model, dtype), requests, SamplingOptions(12, 0.8, list(range(20))), GPU)
     drawn = [(request.prompt, sample) for request, each in zip(requests, samples, strict=True) for sample in each]
     assert len({len(sample.tokens) for _, sample in drawn}) > 1
     expected = [plain_log_probs(model, prompt, sample.tokens, 0.8) for prompt, sample in drawn]

@@ -8,13 +8,13 @@ from model_kit import CPU, plain_log_probs
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.optimisation import Optimisation
 from rlhf_core.modeling.generation import generate
-from rlhf_core.modeling.groups import Group, Request, Sampling
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.lora import add_adapters
 from rlhf_core.modeling.networks import Policy
 from rlhf_core.models.building import build_whole
 from rlhf_core.models.stored_weights import StoredWeights
 from rlhf_core.storage.store import Store
+from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest
 from rlhf_core.workers.loading import load_model
 from rlhf_core.workers.specs import ModelSpec
 
@@ -53,7 +53,7 @@ def test_it_loads_trains_with_qlora_and_samples(architecture, tmp_path):
         policy = Policy(load_model(ModelSpec(Store(str(tmp_path)), "policy", Layout(), settings), torch.float32, {}))
         add_adapters(policy.model, settings.lora)
         choose_layout(policy, CPU, torch.float32)
-        ((sample,),) = generate(policy, [Request([5, 6, 7], [0])], Sampling(4, 1.0, []), CPU)
+        ((sample,),) = generate(policy, [SamplingRequest([5, 6, 7], [0])], SamplingOptions(4, 1.0, []), CPU)
         log_probs = policy(policy.batch([Group([5, 6, 7], [sample.tokens])], CPU)).tokens
         torch.testing.assert_close(log_probs, torch.tensor(sample.log_probs), atol=1e-4, rtol=0)
         torch.testing.assert_close(log_probs, plain_log_probs(model, [5, 6, 7], sample.tokens), atol=tolerance, rtol=0)

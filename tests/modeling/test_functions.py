@@ -7,12 +7,12 @@ import torch
 from model_kit import CPU, random_groups
 
 from rlhf_core.algorithms import orpo
+from rlhf_core.algorithms.dry_run import try_preference_loss, try_rl_functions
 from rlhf_core.algorithms.objectives import Preference
 from rlhf_core.algorithms.selection import PREFERENCE_ARGUMENTS, preference_loss
-from rlhf_core.algorithms.trial import try_preference_loss, try_rl_functions
 from rlhf_core.config.algorithms import PREFERENCE_LOSSES, RL_ALGORITHMS
-from rlhf_core.config.params import Dpo
-from rlhf_core.config.ppo import Ppo
+from rlhf_core.config.params import DpoSettings
+from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.errors import RlhfError
 from rlhf_core.modeling.networks import Output
 from rlhf_core.modeling.packing import pack
@@ -21,16 +21,16 @@ from rlhf_core.runtime.functions import find_function
 
 @pytest.mark.parametrize("name", [name for name, row in PREFERENCE_LOSSES.items() if not row.unpaired])
 def test_each_row_says_what_its_loss_takes(name):
-    function, row = preference_loss(None, Dpo(loss=name))
+    function, row = preference_loss(None, DpoSettings(loss=name))
     assert row.reference == function.takes("reference_chosen", "reference_rejected")
     assert row.smoothing == function.takes("label_smoothing")
     assert row.chosen_only != function.takes("rejected")
-    try_preference_loss(None, Dpo(loss=name))
+    try_preference_loss(None, DpoSettings(loss=name))
 
 
 @pytest.mark.parametrize("name", RL_ALGORITHMS)
 def test_each_algorithm_passes_the_checks_that_a_users_functions_get(name):
-    try_rl_functions(None, Ppo(algorithm=name, teacher="org/teacher" if name == "distill" else None))
+    try_rl_functions(None, PpoSettings(algorithm=name, teacher="org/teacher" if name == "distill" else None))
 
 
 @pytest.mark.parametrize(
@@ -63,16 +63,16 @@ def test_a_mistake_names_the_setting_and_the_function(tmp_path, key, code, messa
     (tmp_path / "own.py").write_text(f"f = {code}")
     with pytest.raises(RlhfError, match=rf"{key} function own\.py:f .*{message}"):
         if key == "dpo.loss":
-            try_preference_loss(tmp_path, Dpo(loss="own.py:f"))
+            try_preference_loss(tmp_path, DpoSettings(loss="own.py:f"))
         else:
-            try_rl_functions(tmp_path, Ppo(algorithm="grpo", **{key.removeprefix("ppo."): "own.py:f"}))
+            try_rl_functions(tmp_path, PpoSettings(algorithm="grpo", **{key.removeprefix("ppo."): "own.py:f"}))
 
 
 def test_padding_may_hold_anything(tmp_path):
     (tmp_path / "own.py").write_text(
         "f = lambda ratio, mask: ratio / mask\ng = lambda token_rewards, mask: token_rewards / mask"
     )
-    try_rl_functions(tmp_path, Ppo(loss="own.py:f", advantage="own.py:g"))
+    try_rl_functions(tmp_path, PpoSettings(loss="own.py:f", advantage="own.py:g"))
 
 
 def test_a_function_runs_where_its_file_is_not(tmp_path):
@@ -90,7 +90,7 @@ def test_orpo_stays_finite_for_an_answer_that_is_certain_or_hopeless():
 
 def test_a_loss_may_change_its_arguments_in_place(tmp_path):
     def result(name):
-        dpo, log_probs = Dpo(loss=f"own.py:{name}", nll_coef=1), torch.linspace(-3, -1, 5, requires_grad=True)
+        dpo, log_probs = DpoSettings(loss=f"own.py:{name}", nll_coef=1), torch.linspace(-3, -1, 5, requires_grad=True)
         objective = Preference(*preference_loss(tmp_path, dpo), dpo, pairs=1, chosen_tokens=2)
         loss, shares = objective(Output(log_probs), pack(random_groups((2, 2, 3)), CPU), {})
         return shares, torch.autograd.grad(loss, log_probs)
@@ -104,10 +104,10 @@ def test_a_loss_may_change_its_arguments_in_place(tmp_path):
 def test_the_trial_leaves_no_state_behind_and_gives_rewards_that_a_success_rate_could_be(tmp_path):
     code = "seen = []\ndef f(rewards):\n    seen.append(1)\n    return len(seen) / (rewards * (1 - rewards)).sqrt()"
     (tmp_path / "own.py").write_text(code)
-    try_rl_functions(tmp_path, Ppo(advantage="own.py:f"))
+    try_rl_functions(tmp_path, PpoSettings(advantage="own.py:f"))
     assert find_function(tmp_path, "function", "own.py:f")(rewards=torch.tensor(0.5)) == 2
 
 
 def test_a_preference_loss_can_have_every_argument_that_is_listed(tmp_path):
     (tmp_path / "own.py").write_text(f"f = lambda {', '.join(PREFERENCE_ARGUMENTS)}: chosen")
-    try_preference_loss(tmp_path, Dpo(loss="own.py:f"))
+    try_preference_loss(tmp_path, DpoSettings(loss="own.py:f"))

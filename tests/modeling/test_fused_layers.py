@@ -7,17 +7,17 @@ from model_kit import CPU, gradients, plain_log_probs, random_groups, tiny_model
 
 from rlhf_core.config.cluster import SamplerRole
 from rlhf_core.modeling.cpu import fused_layers, library, products, small_batch
-from rlhf_core.modeling.groups import Request, Sampling
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy
 from rlhf_core.models.architectures import LLAMA_LIKE
 from rlhf_core.storage.store import Store
+from rlhf_core.trajectories import SamplingOptions, SamplingRequest
 from rlhf_core.workers.device import DTYPES
 from rlhf_core.workers.sampler import BuiltinSampler
 from rlhf_core.workers.specs import SamplerSpec, SamplingJob
 from rlhf_core.workers.weights import to_bucket
 
-REQUESTS = [Request(group.prompt, [1, 2]) for group in random_groups((3,), (20,))]
+REQUESTS = [SamplingRequest(group.prompt, [1, 2]) for group in random_groups((3,), (20,))]
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 MODELS = [*((name, {}) for name in LLAMA_LIKE), ("qwen2", SLIDING), ("llama", {"mlp_bias": True})]
 MODELS += [("llama", {"hidden_act": "gelu", "attention_bias": True, "head_dim": 20})]
@@ -39,7 +39,7 @@ def sampler_of(model, folder, precision):
 
 
 def gap(sampler, model):
-    result = sampler.sample(SamplingJob(uuid.uuid4().hex, [REQUESTS]), Sampling(12, 1.0, []))[0]
+    result = sampler.sample(SamplingJob(uuid.uuid4().hex, [REQUESTS]), SamplingOptions(12, 1.0, []))[0]
     gaps = [
         torch.tensor(sample.log_probs) - plain_log_probs(model, request.prompt, sample.tokens)
         for request, samples in zip(REQUESTS, result, strict=True)

@@ -7,14 +7,14 @@ from model_kit import ARCHITECTURES, CPU, UNPACKABLE, plain_log_probs, random_gr
 from rlhf_core.modeling import generation
 from rlhf_core.modeling.cpu import fused_layers, small_batch
 from rlhf_core.modeling.generation import draw, generate
-from rlhf_core.modeling.groups import Request, Sampling
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy
+from rlhf_core.trajectories import SamplingOptions, SamplingRequest
 
 PROMPTS = [group.prompt for group in random_groups((1,), (9,), (140,), (4,))]
-REQUESTS = [Request(prompt, [10 * i + j for j in range(3)]) for i, prompt in enumerate(PROMPTS)]
+REQUESTS = [SamplingRequest(prompt, [10 * i + j for j in range(3)]) for i, prompt in enumerate(PROMPTS)]
 # A tenth of the tokens stop an answer, so that rows finish at different times.
-SAMPLING = Sampling(max_new_tokens=12, temperature=0.5, stop_ids=list(range(0, 288, 10)))
+SAMPLING = SamplingOptions(max_new_tokens=12, temperature=0.5, stop_ids=list(range(0, 288, 10)))
 
 
 def policy_of(model):
@@ -47,7 +47,7 @@ def test_scoring_a_sample_again_gives_the_samplers_log_probs(architecture, monke
 
 @pytest.mark.parametrize("system", [[], list(range(12))])
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(system):
-    policy, requests = policy_of(tiny_model()), [Request(system + r.prompt, r.seeds) for r in REQUESTS]
+    policy, requests = policy_of(tiny_model()), [SamplingRequest(system + r.prompt, r.seeds) for r in REQUESTS]
     together = tokens(generate(policy, requests, SAMPLING, CPU))
     assert [tokens(generate(policy, [request], SAMPLING, CPU))[0] for request in requests] == together
     assert all(len(set(map(tuple, answers))) > 1 for answers in together)
@@ -70,7 +70,7 @@ def test_the_checkpoints_generation_settings_are_not_inherited():
 def test_temperature_zero_is_the_models_own_greedy_answer():
     model = tiny_model()
     expected = model.generate(torch.tensor([PROMPTS[1]]), do_sample=False, max_new_tokens=8, eos_token_id=None)
-    result = generate(policy_of(model), [Request(PROMPTS[1], [0])], Sampling(8, 0.0, []), CPU)
+    result = generate(policy_of(model), [SamplingRequest(PROMPTS[1], [0])], SamplingOptions(8, 0.0, []), CPU)
     assert tokens(result) == [[expected[0, 9:].tolist()]]
 
 

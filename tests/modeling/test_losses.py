@@ -12,13 +12,13 @@ from rlhf_core.algorithms import advantages, dpo, losses, objectives, rl_objecti
 from rlhf_core.algorithms.schedule import rate_factor
 from rlhf_core.algorithms.selection import preference_loss, rl_function
 from rlhf_core.config.optimisation import Optimisation
-from rlhf_core.config.params import Dpo
-from rlhf_core.config.ppo import Ppo
+from rlhf_core.config.params import DpoSettings
+from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.modeling.experts import balance_loss
-from rlhf_core.modeling.groups import Group
 from rlhf_core.modeling.networks import Output
 from rlhf_core.modeling.packing import pack
 from rlhf_core.rewards.totals import with_neutral_scores
+from rlhf_core.trajectories import Group
 
 # One pair: a chosen answer of two tokens and a rejected one of three.
 PAIR = pack(random_groups((2, 2, 3)), CPU)
@@ -63,7 +63,7 @@ def test_bradley_terry():
 )
 def test_preference_losses(settings, expected):
     objective = objectives.Preference(
-        *preference_loss(None, Dpo(**settings)), Dpo(**settings), pairs=1, chosen_tokens=2
+        *preference_loss(None, DpoSettings(**settings)), DpoSettings(**settings), pairs=1, chosen_tokens=2
     )
     close(objective(LOG_PROBS, PAIR, {"reference": tensor([-4.0, -4.5])})[0], expected)
 
@@ -80,7 +80,9 @@ def test_importance_weights_and_the_kl_loss():
         "sampled_log_probs": tensor([-1.1 + log(2)]),
         "reference_log_probs": tensor([-1.5]),
     }
-    objective = rl_objectives.PolicyGradient(rl_function(None, Ppo(), "loss"), Ppo(), tokens=2, answers=1, kl_coef=0.1)
+    objective = rl_objectives.PolicyGradient(
+        rl_function(None, PpoSettings(), "loss"), PpoSettings(), tokens=2, answers=1, kl_coef=0.1
+    )
     loss, _ = objective(Output(tensor([-1.0], requires_grad=True)), pack(random_groups((2, 1)), CPU), given)
     close(loss, (-0.5 * exp(0.1) * 2 + 0.1 * (exp(-0.5) - 1 + 0.5)) / 2)
 
@@ -130,7 +132,7 @@ def test_ppo_computes_returns_before_it_whitens_advantages_over_real_tokens():
     raw = [first, second, third, -1.4 - 0.2]
     mean = sum(raw) / 4
     whitened = [(x - mean) / sqrt(sum((y - mean) ** 2 for y in raw) / 4) for x in raw]
-    advantage = advantages_of(Ppo(gamma=0.9, lam=0.8), SCORES, KL, MASK, values)
+    advantage = advantages_of(PpoSettings(gamma=0.9, lam=0.8), SCORES, KL, MASK, values)
     _, returns = advantages.gae(advantages.token_rewards(SCORES, KL, MASK, 0.1), values, 0.9, 0.8)
     close(returns, [[first + 0.5, second + 0.4, third + 0.3], [-1.4, 0.0, 0.0]])
     close(advantage, [whitened[:3], [whitened[3], 0.0, 0.0]])
@@ -146,13 +148,13 @@ def test_ppo_computes_returns_before_it_whitens_advantages_over_real_tokens():
     ],
 )
 def test_advantages_without_a_critic(algorithm, expected):
-    ppo = Ppo(algorithm=algorithm, samples_per_prompt=2)
+    ppo = PpoSettings(algorithm=algorithm, samples_per_prompt=2)
     close(advantages_of(ppo, SCORES, KL, MASK), expected)
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo", "reinforce++"])
 def test_equal_rewards_and_single_tokens_stay_finite(algorithm):
-    ppo, zeros = Ppo(algorithm=algorithm, samples_per_prompt=2), torch.zeros(2, 1)
+    ppo, zeros = PpoSettings(algorithm=algorithm, samples_per_prompt=2), torch.zeros(2, 1)
     close(advantages_of(ppo, torch.ones(2), zeros, zeros == 0, zeros), [[0.0], [0.0]])
     close(advantages.whiten(tensor([[3.0]]), tensor([[True]])), [[0.0]])
 
@@ -185,7 +187,7 @@ def test_the_rate_warms_up_and_decays_to_a_tenth():
 @pytest.mark.parametrize("algorithm", ["grpo", "dr_grpo", "rloo", "reinforce++"])
 @pytest.mark.parametrize("reward", [7.3, 0.1, -1234.567])
 def test_equal_rewards_give_advantages_of_exactly_zero(algorithm, reward):
-    ppo = Ppo(algorithm=algorithm, samples_per_prompt=7, rollout_batch_size=14, minibatches=1)
+    ppo = PpoSettings(algorithm=algorithm, samples_per_prompt=7, rollout_batch_size=14, minibatches=1)
     scores = with_neutral_scores(np.array([reward] * 6 + [np.nan] * 8), 7)
     rewards, mask = torch.tensor(scores, dtype=torch.float32), torch.ones(14, 3, dtype=torch.bool)
     by_token = advantages.token_rewards(rewards, torch.zeros(14, 3), mask, 0.0)

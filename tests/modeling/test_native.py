@@ -87,7 +87,7 @@ def test_rotary_positions(dim):
 @pytest.mark.parametrize("spread", [1, 100])
 def test_the_gate(spread):
     opening, up = numbers((301, 77), (301, 77))
-    assert_follows(rows.Gate.apply, lambda opening, up: functional.silu(opening) * up, [opening * spread, up])
+    assert_follows(rows.SwiGluGate.apply, lambda opening, up: functional.silu(opening) * up, [opening * spread, up])
 
 
 @pytest.mark.parametrize("window", [None, 6, 100])
@@ -96,7 +96,7 @@ def test_attention_over_a_pack(heads, key_heads, dim, window):
     _, spans = lay_out(random_groups((3, 1), (0, 2, 9), (70, 80, 131, 1), (64, 64), shared=10))
     positions = torch.tensor([len(span.context) + at for span in spans for at in range(len(span.tokens))])
     inputs = numbers(*((1, count, len(positions), dim) for count in (heads, key_heads, key_heads)))
-    ours, exact = attention.Sequences(spans), Blocks(spans, positions)
+    ours, exact = attention.CpuAttention(spans), Blocks(spans, positions)
     assert_follows(lambda *x: ours.attend(*x, 0.2, window), lambda *x: exact.attend(*x, 0.2, window), inputs)
 
 
@@ -157,7 +157,7 @@ def test_a_number_that_is_not_finite_shows_in_the_results(bad):
     _, spans = lay_out(random_groups((1, 1)))
     outputs = [
         logits.TokenLogProbs.apply(x, weight, None, torch.tensor([0, 0]), 1.0)[:, None],
-        attention.Sequences(spans).attend(x[None, None], keys, keys, None, None)[0, :, 0],
+        attention.CpuAttention(spans).attend(x[None, None], keys, keys, None, None)[0, :, 0],
         rows.normalise(x, weight[0], 1e-6),
         rows.gate(x, torch.ones_like(x)),
     ]

@@ -16,11 +16,11 @@ from model_kit import (
 )
 
 from rlhf_core.modeling import attention, blocks, vocabulary
-from rlhf_core.modeling.groups import Group
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy, Scorer
 from rlhf_core.modeling.offloading import HostActivations
 from rlhf_core.modeling.packing import pack, split_by_budget
+from rlhf_core.trajectories import Group
 
 # Short groups that share a block, and long ones whose answers attend one by one.
 SHAPES = (3, 1), (1, 2, 9), (5, 4, 1, 7), (70, 80, 131, 1), (2, 3), (100, 50)

@@ -6,10 +6,10 @@ import pytest
 import torch
 from model_kit import plain_log_probs, tiny_model
 
-from rlhf_core.modeling.groups import Sampling, Turn
+from rlhf_core.modeling.episode_decoding import BuiltinTurns
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy
-from rlhf_core.modeling.turns import BuiltinTurns
+from rlhf_core.trajectories import SamplingOptions, TurnRequest
 
 CPU = torch.device("cpu")
 PROMPT, OBSERVATION = list(range(5, 25)), list(range(100, 200))
@@ -17,12 +17,12 @@ PROMPT, OBSERVATION = list(range(5, 25)), list(range(100, 200))
 
 def play(policy, episodes, chance):
     """Two turns of each episode, which join at random moments. Returns each one's tokens and log-probs."""
-    writer = BuiltinTurns(policy, Sampling(99, 1.0, []), CPU)
+    writer = BuiltinTurns(policy, SamplingOptions(99, 1.0, []), CPU)
     waiting, played = list(episodes), {episode: (list(PROMPT), []) for episode in episodes}
     while waiting or writer.is_busy:
         for episode in [episode for episode in waiting if chance.random() < 0.4]:
             waiting.remove(episode)
-            writer.add(Turn(episode, list(played[episode][0]), 6, episode))
+            writer.add(TurnRequest(episode, list(played[episode][0]), 6, episode))
         for episode, turn in writer.step().items():
             tokens, log_probs = played[episode]
             tokens += turn.tokens.tolist() + ([] if log_probs else OBSERVATION)

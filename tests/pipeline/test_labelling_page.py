@@ -17,7 +17,7 @@ from workspace_kit import command, start
 from rlhf_core.errors import RunError
 from rlhf_core.feedback import log
 from rlhf_core.storage.journal import workspace_lock
-from rlhf_core.workspace import asking, supply
+from rlhf_core.workspace.labelling import pair_sampling, pair_supply
 from rlhf_flows.labelling import server as page_server
 from rlhf_flows.labelling.guidelines import Guidelines
 
@@ -41,8 +41,8 @@ class Site(ExitStack):
     def open(self, guidelines=None, samples=False):
         """Start the server, or restart it. Returns its address."""
         self.close()
-        self.enter_context(workspace_lock(self.root, asking.PAGE_LOCK))
-        pairs = supply.Supply(self.root)
+        self.enter_context(workspace_lock(self.root, pair_sampling.PAGE_LOCK))
+        pairs = pair_supply.PairSupply(self.root)
         if samples:
             self.enter_context(pairs.running())
         app = page_server.build_app(self.root, pairs, Guidelines(self.root, guidelines))
@@ -367,8 +367,8 @@ def test_new_pairs_come_by_themselves_and_a_wait_is_explained(browser, root, sit
             append(appender, event)
 
     monkeypatch.setattr(log.Appender, "append", append_slowly)
-    monkeypatch.setattr(asking, "run_job", sample)
-    monkeypatch.setattr(supply, "POLL_SECONDS", 0.2)
+    monkeypatch.setattr(pair_sampling, "run_job", sample)
+    monkeypatch.setattr(pair_supply, "POLL_SECONDS", 0.2)
     ask(root, numbered(1))
     with workspace_lock(root, "run"):  # as a round does
         page = sit_down(browser, site.open(samples=True), "model-one")

@@ -20,9 +20,9 @@ from workspace_kit import command, events, finish, leftovers, make_workspace, me
 from rlhf_core.config.files import update_settings
 from rlhf_core.errors import RlhfError
 from rlhf_core.stages.table import STAGES
-from rlhf_core.workspace import versioning
-from rlhf_core.workspace.graph import freshness, locked_outputs
-from rlhf_core.workspace.repro import reproduce
+from rlhf_core.workspace.dvc import versioning
+from rlhf_core.workspace.dvc.repository import freshness, locked_outputs
+from rlhf_core.workspace.dvc.repro import reproduce
 
 
 def outcomes(output):

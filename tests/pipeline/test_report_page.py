@@ -13,11 +13,11 @@ from rich.console import Console
 import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.feedback import adding
-from rlhf_core.feedback.questions import VERDICT, Batch, write_batch
+from rlhf_core.feedback.questions import VERDICT, QuestionBatch, write_batch
 from rlhf_core.rounds.history import note_end_of_run
 from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.git import git, identity
-from rlhf_core.workspace.judgements import take_in
+from rlhf_core.workspace.inputs.judgement_snapshots import take_in
 from rlhf_flows.provenance import Usage, model_card
 from rlhf_flows.report.page import render
 from rlhf_flows.results import print_results, print_rounds, read_metrics
@@ -203,7 +203,7 @@ def test_it_says_what_happens_next(root, show):
     assert "Rounds have stopped. 3 in a row" in show(root).inner_text("#next .notice")
     roll_back(root, 1)
     assert "stopped" not in show(root).inner_text("#next")
-    write_batch(root / VERDICT, Batch(model="any", size=1, questions=[question("Asked?", "a", "b")], round=5))
+    write_batch(root / VERDICT, QuestionBatch(model="any", size=1, questions=[question("Asked?", "a", "b")], round=5))
     assert "round-0005 is waiting for people" in show(root).inner_text("#next .notice")
 
 

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import pytest
 
 from rlhf_core.cluster import reservation
-from rlhf_core.cluster.group import WorkerGroup
 from rlhf_core.cluster.peers import Peers
 from rlhf_core.cluster.session import connect
+from rlhf_core.cluster.worker_group import WorkerGroup
 from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.files import build_settings
 from rlhf_core.diagnostics.diagnosis import StageFailure

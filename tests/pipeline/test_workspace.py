@@ -13,8 +13,8 @@ from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.errors import InputError
 from rlhf_core.models.files import ModelSource, find_model
 from rlhf_core.stages.table import STAGES
-from rlhf_core.workspace.graph import stages_up_to
-from rlhf_core.workspace.links import refresh_links
+from rlhf_core.workspace.dvc.repository import stages_up_to
+from rlhf_core.workspace.inputs.links import refresh_links
 from rlhf_core.workspace.scaffold import EXAMPLE, mixed_with_example
 
 REPOSITORY = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 from rlhf_core.config.files import build_settings
 from rlhf_core.planner.plan import plan_stage
-from rlhf_core.stages.sources import Sources
+from rlhf_core.stage_inputs.model_locations import ModelLocations
 from rlhf_core.stages.table import STAGES
 
 GIB = 2**30
@@ -78,7 +78,7 @@ def plan_for(root, model, stage, *changes):
 
 def ahead(root, settings, stage):
     """A stage's models, as `rlhf plan` foresees them."""
-    return STAGES[stage].planned(Sources(root, settings.params, ahead=True))
+    return STAGES[stage].planned(ModelLocations(root, settings.params, ahead=True))
 
 
 def plan_named(root, settings, stage):

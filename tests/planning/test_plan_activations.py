@@ -7,14 +7,14 @@ from plan_kit import nodes, plan_for, write_config
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlhf_core.modeling.groups import Group
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy
-from rlhf_core.planner import activations
-from rlhf_core.planner.footprints import Conditions
-from rlhf_core.planner.measuring import shape_of
-from rlhf_core.planner.tracing import Tracer
-from rlhf_core.planner.workload import Batch
+from rlhf_core.planner.measure.model_builder import shape_of
+from rlhf_core.planner.measure.tracing import Tracer
+from rlhf_core.planner.memory import activations
+from rlhf_core.planner.memory.footprints import Conditions
+from rlhf_core.planner.workload import BatchShape
+from rlhf_core.trajectories import Group
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
@@ -82,7 +82,7 @@ def test_llamas_formulas_agree_with_a_trace(architecture, task):
 
 def test_many_short_rows_cost_a_chunked_scan_more_than_a_few_long_ones():
     shape = shape_of(hybrid("nemotron_h").to("meta"), "policy")
-    batch = Batch(groups=256, answers=1, prompt=64, answer=64, sequence=128, mean=8, answer_share=0.5)
+    batch = BatchShape(groups=256, answers=1, prompt=64, answer=64, sequence=128, mean=8, answer_share=0.5)
     passes = activations.largest_passes(shape, batch, 1, 1024)
     sizes = {one.span: one.tokens * activations.working_per_token(shape, one.span, 4) for one in passes}
     assert sizes[8] > 3 * sizes[128]

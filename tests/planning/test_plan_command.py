@@ -14,7 +14,7 @@ from plan_kit import GIB, nodes, write_model
 
 from rlhf_core.config.files import build_settings
 from rlhf_core.errors import InputError
-from rlhf_core.planner.hardware import detect_node
+from rlhf_core.planner.measure.hardware import detect_node
 from rlhf_core.stages.table import STAGES
 from rlhf_flows.commands.importing import import_script
 from rlhf_flows.commands.planning import plan

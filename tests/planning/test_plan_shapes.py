@@ -12,10 +12,11 @@ from rlhf_core.errors import InputError
 from rlhf_core.modeling import generation, vocabulary
 from rlhf_core.modeling.cpu import logits
 from rlhf_core.modeling.lora import add_adapters
-from rlhf_core.planner import activations, measuring, model_memory, sampler_memory
-from rlhf_core.planner.measuring import shape_of
-from rlhf_core.planner.model_shape import adapter_sizes
-from rlhf_core.workers import engine, sharded_files, stepping, vllm_sampler, weights
+from rlhf_core.planner.measure import model_builder
+from rlhf_core.planner.measure.model_builder import shape_of
+from rlhf_core.planner.measure.model_shape import adapter_sizes
+from rlhf_core.planner.memory import activations, model_memory, sampler_memory
+from rlhf_core.workers import engine, piecewise_optimizer, sharded_files, vllm_sampler, weights
 
 TINY = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
@@ -105,8 +106,8 @@ def test_checkpointing_is_refused_where_the_layers_do_not_support_it(tmp_path):
 
 
 def test_a_config_is_built_once_however_many_remedies_are_tried(tmp_path, monkeypatch):
-    heads, build = [], measuring.build_empty
-    monkeypatch.setattr(measuring, "build_empty", lambda *given: heads.append(given[1]) or build(*given))
+    heads, build = [], model_builder.build_empty
+    monkeypatch.setattr(model_builder, "build_empty", lambda *given: heads.append(given[1]) or build(*given))
     model = write_config(tmp_path, "llama", **TINY | {"vocab_size": 2**24})
     assert plan_of(tmp_path, model, "sft", {"nodes": [{"memory": "16GiB"}]}).advice()
     assert heads == ["policy"]
@@ -116,8 +117,8 @@ def test_limits_are_those_of_the_workers():
     assert model_memory.BUCKET_ELEMENTS == engine.BUCKET_ELEMENTS
     assert model_memory.FILE_ELEMENTS == sharded_files.FILE_ELEMENTS
     assert model_memory.MOST_PREFETCHED == engine.MOST_PREFETCHED
-    assert model_memory.PIECE_ELEMENTS[False] == stepping.PIECE_ELEMENTS_CPU
-    assert model_memory.PIECE_ELEMENTS[True] == stepping.PIECE_ELEMENTS_DEVICE
+    assert model_memory.PIECE_ELEMENTS[False] == piecewise_optimizer.PIECE_ELEMENTS_CPU
+    assert model_memory.PIECE_ELEMENTS[True] == piecewise_optimizer.PIECE_ELEMENTS_DEVICE
     assert model_memory.SHARD_BYTES == weights.SHARD_BYTES
     assert sampler_memory.PREFILL_TOKENS[False] == generation.PREFILL_TOKENS_CPU
     assert sampler_memory.PREFILL_TOKENS[True] == generation.PREFILL_TOKENS_DEVICE

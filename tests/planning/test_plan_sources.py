@@ -8,7 +8,7 @@ from plan_kit import nodes, plan_for, write_model
 from tokenizer_kit import tiny_tokenizer
 
 from rlhf_core.config.files import build_settings
-from rlhf_core.stages.sources import Sources
+from rlhf_core.stage_inputs.model_locations import ModelLocations
 from rlhf_core.stages.table import STAGES
 
 REWARD_MODELS = {
@@ -29,7 +29,9 @@ REWARD_MODELS = {
 @pytest.mark.parametrize("case", REWARD_MODELS)
 def test_the_plan_and_the_launcher_start_the_critic_from_the_same_model(tmp_path, case):
     def critic(ahead):
-        (use,) = [use for use in STAGES["ppo"].models(params, Sources(tmp_path, params, ahead)) if use.name == "critic"]
+        (use,) = [
+            use for use in STAGES["ppo"].models(params, ModelLocations(tmp_path, params, ahead)) if use.name == "critic"
+        ]
         return use.source.name, use.new_head
 
     save, expected = REWARD_MODELS[case]

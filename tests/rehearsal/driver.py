@@ -3,12 +3,12 @@
 from pathlib import Path
 from unittest import mock
 
+from rlhf_core.runner import attempt
+from rlhf_core.runner.supervisor import supervise
 from rlhf_core.runtime.events import Reporter
-from rlhf_core.stages import attempt
-from rlhf_core.stages.supervisor import supervise
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workers.remote import load_workers
-from rlhf_core.workspace.jobs import job_of
+from rlhf_core.workspace.stage_jobs import job_of
 
 
 def load_on_pretended_gpus(groups, *arguments):

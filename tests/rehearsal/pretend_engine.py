@@ -15,11 +15,11 @@ from vllm.model_executor.model_loader import reload
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from rlhf_core.modeling.groups import Sampling, Turn
+from rlhf_core.modeling.episode_decoding import BuiltinTurns
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy
-from rlhf_core.modeling.turns import BuiltinTurns
 from rlhf_core.models.fused_experts import parts_in_files
+from rlhf_core.trajectories import SamplingOptions, TurnRequest
 
 
 def called_like(real):
@@ -68,9 +68,9 @@ class Engine:
     def add_request(self, number, prompt, settings):
         assert not self.llm.asleep, "it samples while asleep"
         self.flat = settings.flat_logprobs
-        sampling = Sampling(settings.max_tokens, settings.temperature, settings.stop_token_ids)
+        sampling = SamplingOptions(settings.max_tokens, settings.temperature, settings.stop_token_ids)
         self.writer = self.writer or BuiltinTurns(self.llm.model.policy, sampling, pretend_cuda.CPU)
-        self.writer.add(Turn(int(number), prompt["prompt_token_ids"], settings.max_tokens, settings.seed))
+        self.writer.add(TurnRequest(int(number), prompt["prompt_token_ids"], settings.max_tokens, settings.seed))
 
     def has_unfinished_requests(self):
         return bool(self.writer and self.writer.is_busy)

@@ -13,7 +13,7 @@ import pytest
 from rig import copy_workspace
 from workspace_kit import ROUNDS, command, finish, make_workspace, start
 
-from rlhf_core.workspace.graph import freshness
+from rlhf_core.workspace.dvc.repository import freshness
 
 #: The commit of each release. Add one whenever main is released with a new format of anything stored.
 RELEASES = ["3434c49", "1bf2abb"]

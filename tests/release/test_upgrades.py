@@ -19,8 +19,8 @@ from rlhf_core.config.params import FORMAT
 from rlhf_core.config.yaml_files import read_yaml, write_yaml
 from rlhf_core.errors import InputError
 from rlhf_core.stages.table import STAGES
-from rlhf_core.workspace.dvc_file import stage_entry
-from rlhf_core.workspace.graph import stages_up_to
+from rlhf_core.workspace.dvc.pipeline_file import stage_entry
+from rlhf_core.workspace.dvc.repository import stages_up_to
 from rlhf_core.workspace.upgrade import needs_upgrade, upgrade
 from rlhf_flows.cli import build_app
 

@@ -16,11 +16,11 @@ from workspace_kit import command, events, finish, leftovers, metrics, start, wr
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.rounds.history import read_outcomes
 from rlhf_core.runtime.processes import is_running
-from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
+from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.git import git, tags
-from rlhf_flows.turns import WAITING
+from rlhf_flows.run_lock import WAITING
 
 
 class Serving:
@@ -279,7 +279,7 @@ def test_judgements_between_scheduled_rounds_change_the_reward_model_until_they_
     serving.until(lambda: (root / "rounds/round-0001").exists())
     *kept, undone = [page.choose() for _ in range(4)]
     command(root, "rlhf", "feedback", "add", "new.jsonl", "--labeller", "model-one")
-    serving.until(lambda: undone in read_pin(root, JUDGED_PAIRS))  # a round has begun with it
+    serving.until(lambda: undone in read_snapshot(root, JUDGED_PAIRS))  # a round has begun with it
     page.undo(undone)
     serving.until(
         lambda: (

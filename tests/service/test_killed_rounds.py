@@ -21,14 +21,14 @@ setattr(owner, name, lambda *arguments: (function(*arguments), os.kill(os.getpid
 cli.main()
 """
 STEPS = [
-    "rlhf_core.workspace.versioning:untrack",
-    "rlhf_core.workspace.versioning:add_raw_data",
+    "rlhf_core.workspace.dvc.versioning:untrack",
+    "rlhf_core.workspace.dvc.versioning:add_raw_data",
     "rlhf_flows.pipeline:reproduce",
-    "rlhf_core.workspace.rounds:begin_round",
-    "rlhf_core.workspace.judging:judge_round",
+    "rlhf_core.workspace.rounds.steps:begin_round",
+    "rlhf_core.workspace.rounds.promotion:judge_round",
     "rlhf_core.workspace.git:untrack",  # the champion is replaced, and the commit half made
-    "rlhf_core.workspace.rounds:commit_round",
-    "rlhf_core.workspace.rounds:push_round",
+    "rlhf_core.workspace.rounds.steps:commit_round",
+    "rlhf_core.workspace.rounds.steps:push_round",
 ]
 
 

@@ -58,7 +58,7 @@ def flows(workers, prefect_url):
     """The flows run in this process and report to a real server, with their stages on the shared workers."""
     with (
         mock.patch("rlhf_flows.pipeline.reproduce", workers.reproduce),
-        mock.patch("rlhf_core.workspace.asking.run_job", lambda root: workers.run(root, "ask")),
+        mock.patch("rlhf_core.workspace.labelling.pair_sampling.run_job", lambda root: workers.run(root, "ask")),
         temporary_settings({PREFECT_API_URL: prefect_url}),
     ):
         yield

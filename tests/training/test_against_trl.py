@@ -12,12 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_core.algorithms.rl_objectives import PolicyGradient
 from rlhf_core.algorithms.selection import preference_loss, rl_function
-from rlhf_core.config.params import Dpo
-from rlhf_core.config.ppo import Ppo
+from rlhf_core.config.params import DpoSettings
+from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.stages.dpo import summed_log_probs
-from rlhf_core.stages.judged import IS_GOOD
-from rlhf_core.stages.unpaired import unpaired_task
-from rlhf_core.workers.specs import Example, Task
+from rlhf_core.training.feedback_dataset import IS_GOOD
+from rlhf_core.training.kto import unpaired_task
+from rlhf_core.workers.specs import LossTask, TrainingExample
 
 from .test_gradients import assert_gradients_match
 
@@ -52,7 +52,7 @@ def trl_loss(name, folder, model, old, advantages):
 @pytest.mark.parametrize(("ranks", "micro_batch_tokens"), [(1, 1000), (2, 12)])
 @pytest.mark.parametrize("name", IN_TRL)
 def test_the_loss_and_its_gradient_are_trls(workers, tmp_path, name, ranks, micro_batch_tokens):
-    ppo = Ppo(algorithm=name, samples_per_prompt=2, max_new_tokens=LIMIT)
+    ppo = PpoSettings(algorithm=name, samples_per_prompt=2, max_new_tokens=LIMIT)
 
     def algorithm(model, groups):
         torch.manual_seed(0)
@@ -65,12 +65,12 @@ def test_the_loss_and_its_gradient_are_trls(workers, tmp_path, name, ranks, micr
                 ("old_log_probs", "sampled_log_probs", "reference_log_probs"), torch.cat(old[own]).numpy()
             )
             examples.append(
-                Example(
+                TrainingExample(
                     group, given | {"advantages": np.repeat(advantages[own].numpy(), [len(a) for a in group.answers])}
                 )
             )
         objective = PolicyGradient(rl_function(None, ppo, "loss"), ppo, sum(map(len, old)), len(old))
-        return Task(objective, examples), trl_loss(name, tmp_path / "trl", model, old, advantages)
+        return LossTask(objective, examples), trl_loss(name, tmp_path / "trl", model, old, advantages)
 
     remote = workers.load(save_model(tmp_path / "model"), ranks=ranks, micro_batch_tokens=micro_batch_tokens)
     assert_gradients_match(remote, tiny_model(), algorithm, [GROUPS], tolerance=1e-5)
@@ -100,7 +100,7 @@ def trl_kto_loss(folder, model, reference, groups, labels):
 
 @pytest.mark.parametrize(("ranks", "micro_batch_tokens"), [(1, 1000), (2, 12)])
 def test_ktos_loss_and_its_gradient_are_trls(workers, tmp_path, ranks, micro_batch_tokens):
-    dpo, labels = Dpo(loss="kto", beta=0.3, good_weight=1.5, bad_weight=0.7), [True, False, False, True, True]
+    dpo, labels = DpoSettings(loss="kto", beta=0.3, good_weight=1.5, bad_weight=0.7), [True, False, False, True, True]
     remote = workers.load(save_model(tmp_path / "model"), ranks=ranks, micro_batch_tokens=micro_batch_tokens)
     reference = tiny_model()
     with torch.no_grad():  # a worse model, so that the KL is above 0

@@ -5,7 +5,7 @@ import torch
 from workspace_kit import curve, metrics
 
 from rlhf_core.algorithms.advantages import overlong
-from rlhf_core.config.ppo import Ppo
+from rlhf_core.config.ppo import PpoSettings
 
 from .test_resume import assert_identical, result, resumed_after, stop_after
 
@@ -40,7 +40,9 @@ def test_groups_with_equal_rewards_are_replaced_a_bounded_number_of_times(worker
 
 
 def test_the_parts_are_settings_that_replace_the_algorithms_own():
-    assert Ppo(algorithm="dapo").clip_bounds == (0.2, 0.28) and Ppo(clip=0.1, clip_high=0.3).clip_bounds == (0.1, 0.3)
-    assert Ppo(algorithm="dapo", max_resamples=0).part("max_resamples") == 0
-    assert [Ppo(algorithm="gspo", kl_penalty=on).first_kl_coef for on in (None, True)] == [0, 0.02]
+    assert PpoSettings(algorithm="dapo").clip_bounds == (0.2, 0.28) and PpoSettings(
+        clip=0.1, clip_high=0.3
+    ).clip_bounds == (0.1, 0.3)
+    assert PpoSettings(algorithm="dapo", max_resamples=0).part("max_resamples") == 0
+    assert [PpoSettings(algorithm="gspo", kl_penalty=on).first_kl_coef for on in (None, True)] == [0, 0.02]
     assert overlong(torch.tensor([1, 80, 90, 100]), 100, 0.2).tolist() == [0, 0, 0.5, 1]

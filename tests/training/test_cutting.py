@@ -11,9 +11,9 @@ from workspace_kit import curve, metrics
 from rlhf_core.algorithms import rl_objectives
 from rlhf_core.algorithms.selection import rl_function
 from rlhf_core.config.algorithms import RL_ALGORITHMS
-from rlhf_core.config.ppo import Ppo
-from rlhf_core.modeling.groups import Group
-from rlhf_core.workers.specs import Example, Task
+from rlhf_core.config.ppo import PpoSettings
+from rlhf_core.trajectories import Group
+from rlhf_core.workers.specs import LossTask, TrainingExample
 
 from .test_gradients import noise
 
@@ -31,19 +31,21 @@ def policy_tasks(remote):
     for group, log_probs in zip(GROUPS, current, strict=True):
         names = ("old_log_probs", "sampled_log_probs", "reference_log_probs")
         given = {name: log_probs + 0.2 * noise(group, number) for number, name in enumerate(names)}
-        examples.append(Example(group, given | {"advantages": noise(group, 3)}))
+        examples.append(TrainingExample(group, given | {"advantages": noise(group, 3)}))
     for algorithm in RL_ALGORITHMS:
-        ppo = Ppo(algorithm=algorithm, teacher="other", entropy_coef=0.1, max_new_tokens=17)
+        ppo = PpoSettings(algorithm=algorithm, teacher="other", entropy_coef=0.1, max_new_tokens=17)
         gradient = rl_objectives.PolicyGradient(rl_function(None, ppo, "loss"), ppo, TOKENS, ANSWERS, kl_coef=0.3)
-        yield Task(gradient, examples, with_entropy=True)
-        yield Task(rl_objectives.OnPolicyGradient(gradient), examples)
+        yield LossTask(gradient, examples, with_entropy=True)
+        yield LossTask(rl_objectives.OnPolicyGradient(gradient), examples)
 
 
 def critic_tasks(_):
     regression = rl_objectives.ValueRegression(TOKENS, 0.2)
-    yield Task(regression, [Example(g, {"old_values": noise(g, 0), "returns": noise(g, 1)}) for g in GROUPS])
+    yield LossTask(
+        regression, [TrainingExample(g, {"old_values": noise(g, 0), "returns": noise(g, 1)}) for g in GROUPS]
+    )
     on_policy = rl_objectives.OnPolicyValueRegression(regression, 0.99, 0.9)
-    yield Task(on_policy, [Example(group, {"token_rewards": noise(group, 2)}) for group in GROUPS])
+    yield LossTask(on_policy, [TrainingExample(group, {"token_rewards": noise(group, 2)}) for group in GROUPS])
 
 
 def steps(remote, tasks):

@@ -11,7 +11,7 @@ from workspace_kit import curve, metrics
 import rlhf_flows
 from rlhf_core.config.files import update_settings
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.workspace.graph import freshness
+from rlhf_core.workspace.dvc.repository import freshness
 from rlhf_flows.samples import figures_of, of_rl, outdated_notice
 
 from .test_resume import assert_identical, result, resumed_after, stop_after

@@ -10,10 +10,10 @@ from torch.nn.functional import logsigmoid
 
 from rlhf_core.algorithms import objectives, rl_objectives
 from rlhf_core.algorithms.selection import preference_loss, rl_function
-from rlhf_core.config.params import Dpo
-from rlhf_core.config.ppo import Ppo
+from rlhf_core.config.params import DpoSettings
+from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.workers.device import COLLECTIVE_TIMEOUT
-from rlhf_core.workers.specs import Example, Task
+from rlhf_core.workers.specs import LossTask, TrainingExample
 
 # Two steps: in the first the ranks have unequal numbers of micro-batches, and in the second one rank has none.
 STEPS = [random_groups((3, 1, 2), (2, 20, 9), (4, 2, 2), (1, 3, 1), (5, 4, 2)), random_groups((2, 3, 5), seed=1)]
@@ -35,15 +35,15 @@ def sft(model, groups):
 def reward(model, groups):
     scores = [[plain_values(model, g.prompt, answer)[-1] for answer in g.answers] for g in groups]
     loss = torch.stack([-logsigmoid(chosen - rejected) for chosen, rejected in scores]).mean()
-    return Task(objectives.Ranking(len(groups)), [Example(group) for group in groups]), loss
+    return LossTask(objectives.Ranking(len(groups)), [TrainingExample(group) for group in groups]), loss
 
 
 def dpo(model, groups):
     reference = np.array([-20.0, -23.0], dtype=np.float32)
     sums = [[x.sum() for x in log_probs(model, group)] for group in groups]
     loss = torch.stack([-logsigmoid(0.1 * ((chosen + 20) - (rejected + 23))) for chosen, rejected in sums]).mean()
-    objective = objectives.Preference(*preference_loss(None, Dpo()), Dpo(beta=0.1), len(groups), 1)
-    return Task(objective, [Example(group, {"reference": reference}) for group in groups]), loss
+    objective = objectives.Preference(*preference_loss(None, DpoSettings()), DpoSettings(beta=0.1), len(groups), 1)
+    return LossTask(objective, [TrainingExample(group, {"reference": reference}) for group in groups]), loss
 
 
 def joined(examples, name):
@@ -53,7 +53,7 @@ def joined(examples, name):
 def ppo_policy(model, groups):
     new = [torch.cat(log_probs(model, group, 0.7)) for group in groups]
     examples = [
-        Example(
+        TrainingExample(
             g,
             {
                 "old_log_probs": x.detach().numpy() + 0.2 * noise(g, 0),
@@ -67,19 +67,21 @@ def ppo_policy(model, groups):
     ratio, advantage = (torch.cat(new) - joined(examples, "old_log_probs")).exp(), joined(examples, "advantages")
     importance = (joined(examples, "old_log_probs") - joined(examples, "sampled_log_probs")).exp().clamp(max=2)
     each = torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2)) * importance
-    return Task(
-        rl_objectives.PolicyGradient(rl_function(None, Ppo(), "loss"), Ppo(), len(each), 2 * len(groups)),
+    return LossTask(
+        rl_objectives.PolicyGradient(
+            rl_function(None, PpoSettings(), "loss"), PpoSettings(), len(each), 2 * len(groups)
+        ),
         examples,
         temperature=0.7,
     ), each.mean()
 
 
 def ppo_critic(model, groups):
-    examples = [Example(group, {"old_values": noise(group, 0), "returns": noise(group, 1)}) for group in groups]
+    examples = [TrainingExample(group, {"old_values": noise(group, 0), "returns": noise(group, 1)}) for group in groups]
     values = torch.cat([plain_values(model, g.prompt, answer)[:-1] for g in groups for answer in g.answers])
     old, returns = joined(examples, "old_values"), joined(examples, "returns")
     each = torch.max((values - returns) ** 2, (torch.clamp(values, old - 0.2, old + 0.2) - returns) ** 2) / 2
-    return Task(rl_objectives.ValueRegression(len(each), 0.2), examples), each.mean()
+    return LossTask(rl_objectives.ValueRegression(len(each), 0.2), examples), each.mean()
 
 
 def assert_gradients_match(remote, model, algorithm, steps, tolerance=1e-4):
@@ -115,13 +117,13 @@ def test_accumulation_does_not_average_averages(workers, tmp_path, ranks, budget
 def test_a_step_reads_the_values_from_before_it_and_learns_their_returns(workers, tmp_path, groups):
     remote = workers.load(save_model(tmp_path, scorer=True), "scorer", micro_batch_tokens=12, zero_stage=3)
     before = [answer.tokens.copy() for group in remote.infer(groups).result() for answer in group]
-    examples = [Example(group, {"token_rewards": noise(group, 0)}) for group in groups]
+    examples = [TrainingExample(group, {"token_rewards": noise(group, 0)}) for group in groups]
     rewards = joined(examples, "token_rewards").split([len(values) for values in before])
     errors = np.concatenate([x.numpy()[::-1].cumsum()[::-1] - v for x, v in zip(rewards, before, strict=True)])
     objective = rl_objectives.OnPolicyValueRegression(
         rl_objectives.ValueRegression(len(errors), 0.2), gamma=1.0, lam=1.0
     )
-    statistics, outputs = remote.step_with_outputs(Task(objective, examples), 0.1)
+    statistics, outputs = remote.step_with_outputs(LossTask(objective, examples), 0.1)
     torch.testing.assert_close([answer.tokens.copy() for group in outputs for answer in group], before)
     assert statistics["value_loss"] == pytest.approx((errors**2).mean() / 2, rel=1e-4)
 
@@ -202,7 +204,9 @@ def test_uneven_evaluation_gives_the_result_of_one_process(workers, tmp_path, la
 def test_a_step_that_loss_scaling_skips_is_counted_and_changes_nothing(workers, tmp_path):
     remote = workers.load(save_model(tmp_path), precision="fp16", zero_stage=2)
     before = state_of(remote, "weight")
-    overflowing = Task(objectives.LanguageModelling(tokens=1, weight=1e4), [Example(group) for group in STEPS[0]])
+    overflowing = LossTask(
+        objectives.LanguageModelling(tokens=1, weight=1e4), [TrainingExample(group) for group in STEPS[0]]
+    )
     assert remote.step([overflowing], 0.1).result()["skipped"] == 1
     torch.testing.assert_close(state_of(remote, "weight"), before, atol=0, rtol=0)
 
@@ -213,7 +217,7 @@ def test_many_micro_batches_add_up_without_loss_in_bf16(workers, tmp_path, layou
     moments = []
     for count in (2, 96):
         remote = workers.load(save_model(tmp_path), precision="bf16", micro_batch_tokens=1, **layout)
-        task = Task(objectives.LanguageModelling(tokens=64), [Example(STEPS[1][0])] * count)
+        task = LossTask(objectives.LanguageModelling(tokens=64), [TrainingExample(STEPS[1][0])] * count)
         remote.step([task], 0.0).result()
         moments.append(torch.cat([x.flatten() for _, x in sorted(state_of(remote, "exp_avg").items())]) / count)
     assert (moments[0] - moments[1]).norm() < 0.004 * moments[0].norm()

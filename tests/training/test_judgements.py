@@ -13,12 +13,12 @@ from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.errors import InputError
 from rlhf_core.feedback.index import open_index
 from rlhf_core.rounds.history import read_outcomes, standing
-from rlhf_core.stages.held_out import prompt_hash
-from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
+from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from rlhf_core.storage.lineage import read_record
-from rlhf_core.workspace import asking
+from rlhf_core.training.held_out_judgements import prompt_hash
+from rlhf_core.workspace.dvc.repository import freshness
 from rlhf_core.workspace.git import git, tags
-from rlhf_core.workspace.graph import freshness
+from rlhf_core.workspace.labelling import pair_sampling
 from rlhf_flows.cli import build_app
 
 from .test_rounds import assert_same_model
@@ -51,7 +51,7 @@ def likes(letter):
 
 
 def test_judgements_retrain_the_reward_for_the_next_round_and_a_retraction_undoes_that(line, two_rounds, rlhf, capfd):
-    asking.sample_batch(line, load_settings(line).params, asking.current_model(line), 40)
+    pair_sampling.sample_batch(line, load_settings(line).params, pair_sampling.current_model(line), 40)
     assert len(questions_of(line)) == label(line, "model-one", likes("b")) == 40
     assert counts(line)["reward_agreement"]["share"] < 0.5 and freshness(line)["reward"] == "done"
 
@@ -92,10 +92,10 @@ def test_a_given_reward_model_is_tuned_on_the_judgements_alone(workers, root, tr
     write_rows(root / "one.jsonl", [{"prompt": held_out, "chosen": " bbbbb", "rejected": " aaaaa"}])
     rlhf(root, "feedback", "add", "one.jsonl")
     workers.run(root, "reward")
-    assert metrics(root, "reward")["steps"] == 0 and len(read_pin(root, JUDGED_PAIRS)) == 1
+    assert metrics(root, "reward")["steps"] == 0 and len(read_snapshot(root, JUDGED_PAIRS)) == 1
     update_settings(root, {"rounds.refresh_reward": False})
     assert "rounds.refresh_reward is false" in rlhf(root, "feedback", "add", "new.jsonl")
-    assert len(read_pin(root, JUDGED_PAIRS)) == 1
+    assert len(read_snapshot(root, JUDGED_PAIRS)) == 1
     update_settings(root, {"rounds.refresh_reward": True})
     rlhf(root, "feedback", "add", "new.jsonl")
     workers.run(root, "reward")
@@ -178,7 +178,7 @@ def test_nothing_learns_from_judgements_of_prompts_that_a_named_split_holds_out(
     workers.run(root, "prepare", "reward", settings={"data.sources": sources, "reward.max_steps": 1})
     share = load_settings(root).params.data.held_out
     with open_index(root) as index:
-        pinned = [each.prompt for each in index.read(read_pin(root, JUDGED_PAIRS))]
+        pinned = [each.prompt for each in index.read(read_snapshot(root, JUDGED_PAIRS))]
     trained = [prompt[0]["content"] for prompt in pinned if prompt_hash(prompt) / 2**64 >= share]
     assert len(trained) == metrics(root, "reward")["judged_pairs"] > 30
     assert not any("unseen" in prompt for prompt in trained)

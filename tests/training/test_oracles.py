@@ -10,9 +10,9 @@ from state_kit import LAYOUTS, layout_name
 
 from rlhf_core.algorithms.rl_objectives import PolicyGradient
 from rlhf_core.algorithms.selection import rl_function
-from rlhf_core.config.ppo import Ppo
-from rlhf_core.modeling.groups import Group
-from rlhf_core.workers.specs import Example, Task
+from rlhf_core.config.ppo import PpoSettings
+from rlhf_core.trajectories import Group
+from rlhf_core.workers.specs import LossTask, TrainingExample
 
 from .test_gradients import STEPS, assert_gradients_match, sft
 
@@ -26,7 +26,7 @@ def all_log_probs(model, tokens, temperature=1.0):
 @pytest.mark.parametrize(("ranks", "layout"), DIVISIONS)
 def test_distillation_descends_the_reverse_kl(workers, tmp_path, ranks, layout):
     """Each token of the vocabulary is an answer, as if sampled uniformly. The importance weights make that the mean."""
-    ppo, teacher = Ppo(algorithm="distill", teacher="other", importance_cap=VOCABULARY), tiny_model(seed=1)
+    ppo, teacher = PpoSettings(algorithm="distill", teacher="other", importance_cap=VOCABULARY), tiny_model(seed=1)
 
     def algorithm(model, groups):
         examples, divergences = [], []
@@ -37,10 +37,10 @@ def test_distillation_descends_the_reverse_kl(workers, tmp_path, ranks, layout):
             given = dict.fromkeys(("old_log_probs", "reference_log_probs"), own.detach().numpy())
             given["sampled_log_probs"] = np.full(VOCABULARY, -math.log(VOCABULARY), np.float32)
             every_token = Group(group.prompt, [[token] for token in range(VOCABULARY)])
-            examples.append(Example(every_token, given | {"advantages": advantages.numpy()}))
+            examples.append(TrainingExample(every_token, given | {"advantages": advantages.numpy()}))
         count = VOCABULARY * len(groups)
         objective = PolicyGradient(rl_function(None, ppo, "loss"), ppo, count, count)
-        return Task(objective, examples), torch.stack(divergences).mean()
+        return LossTask(objective, examples), torch.stack(divergences).mean()
 
     remote = workers.load(save_model(tmp_path), ranks=ranks, **layout)
     assert_gradients_match(remote, tiny_model(), algorithm, [random_groups((3,), (7,), (2,))], tolerance=1e-5)
@@ -49,7 +49,7 @@ def test_distillation_descends_the_reverse_kl(workers, tmp_path, ranks, layout):
 @pytest.mark.parametrize(("ranks", "layout"), DIVISIONS)
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_the_entropy_bonus_is_the_exact_entropy(workers, tmp_path, architecture, ranks, layout):
-    ppo = Ppo(entropy_coef=0.7)
+    ppo = PpoSettings(entropy_coef=0.7)
 
     def algorithm(model, groups):
         examples, losses = [], []
@@ -58,10 +58,10 @@ def test_the_entropy_bonus_is_the_exact_entropy(workers, tmp_path, architecture,
             every = torch.cat([all_log_probs(model, group.prompt + answer, 0.8)[start:-1] for answer in group.answers])
             own = every[range(len(every)), [token for answer in group.answers for token in answer]]
             given = dict.fromkeys(("old_log_probs", "sampled_log_probs", "reference_log_probs"), own.detach().numpy())
-            examples.append(Example(group, given | {"advantages": np.full(len(own), 0.1, np.float32)}))
+            examples.append(TrainingExample(group, given | {"advantages": np.full(len(own), 0.1, np.float32)}))
             losses.append(-0.1 * (own - own.detach()).exp() + 0.7 * (every.exp() * every).sum(-1))
         objective = PolicyGradient(rl_function(None, ppo, "loss"), ppo, sum(map(len, losses)), 2 * len(groups))
-        return Task(objective, examples, 0.8, with_entropy=True), torch.cat(losses).mean()
+        return LossTask(objective, examples, 0.8, with_entropy=True), torch.cat(losses).mean()
 
     remote = workers.load(save_model(tmp_path, architecture), ranks=ranks, **layout)
     assert_gradients_match(remote, tiny_model(architecture), algorithm, STEPS, tolerance=1e-5)

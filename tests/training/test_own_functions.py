@@ -5,7 +5,7 @@ import torch
 from workspace_kit import curve, weights
 
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.workspace.graph import freshness
+from rlhf_core.workspace.dvc.repository import freshness
 
 OWN = """
 import torch

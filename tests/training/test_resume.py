@@ -12,8 +12,8 @@ from workspace_kit import weights, write_rows
 from rlhf_core.config.files import update_settings
 from rlhf_core.diagnostics.diagnosis import StageFailure, make
 from rlhf_core.errors import DoesNotFitError, InputError, RunError
-from rlhf_core.runtime import stops
-from rlhf_core.stages.fitting import batch_rows
+from rlhf_core.runtime import signals
+from rlhf_core.training.supervised_loop import batch_rows
 from rlhf_core.workers.remote import RemoteModel
 
 
@@ -194,10 +194,10 @@ def test_a_stage_that_cannot_be_placed_or_would_not_fit_starts_nothing(workers, 
 @pytest.fixture
 def notices(monkeypatch):
     """This process takes SIGTERM as a stage's does."""
-    monkeypatch.setattr(stops, "state", stops._State())
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM, *stops.NOTICES)}
+    monkeypatch.setattr(signals, "state", signals._State())
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM, *signals.NOTICES)}
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
-    stops.listen()
+    signals.listen()
     yield
     for number, handler in before.items():
         signal.signal(number, handler)
@@ -218,7 +218,7 @@ def test_a_signal_at_any_moment_of_ppo_saves_the_last_whole_step(workers, root, 
 
     with pytest.raises(KeyboardInterrupt):
         workers.run(root, "ppo", listener=listener)
-    stops.state.received = None
+    signals.state.received = None
     assert resumed_after(workers.run(root, "ppo")) == saved
     assert_identical(result(root, "ppo"), expected)
 
@@ -237,7 +237,7 @@ def test_sigterm_while_sharded_ranks_export_saves_the_last_step(workers, root, n
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(RemoteModel, "export", export)
         workers.run(root, "sft")
-    stops.state.received = None
+    signals.state.received = None
     assert resumed_after(workers.run(root, "sft")) == 2
     assert_identical(result(root, "sft"), expected)
 
@@ -252,7 +252,7 @@ def test_a_step_is_not_waited_for_past_the_grace_time_or_a_second_ctrl_c(workers
             for number in numbers:
                 sent.append(number)
                 signal.raise_signal(number)
-                time.sleep(2 * stops.ECHO_SECONDS)
+                time.sleep(2 * signals.ECHO_SECONDS)
             time.sleep(60)
 
     with pytest.raises(KeyboardInterrupt):

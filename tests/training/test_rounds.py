@@ -15,10 +15,11 @@ from rlhf_core.errors import InputError, RunError
 from rlhf_core.rounds.history import read_outcomes, standing
 from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.storage.lineage import read_ancestors, read_record
-from rlhf_core.workspace import rounds, versioning
 from rlhf_core.workspace.cleaning import clean
+from rlhf_core.workspace.dvc import versioning
+from rlhf_core.workspace.dvc.repository import freshness, open_repository
 from rlhf_core.workspace.git import git, tags
-from rlhf_core.workspace.graph import freshness, open_repository
+from rlhf_core.workspace.rounds import steps
 
 WORSE = {"dpo.learning_rate": 0.0}
 
@@ -89,7 +90,7 @@ def test_a_candidate_that_is_no_better_is_kept_on_record_and_rejections_stop_the
         "stopped": result["stopped"],
     }
     update_settings(line, {"dpo.learning_rate": 0.001})
-    assert rounds.too_many_rejections(line, load_settings(line).params) is None
+    assert steps.too_many_rejections(line, load_settings(line).params) is None
 
 
 def test_after_a_rollback_the_next_round_starts_from_that_model_and_a_harmful_one_is_rejected(line, two_rounds):

@@ -15,7 +15,7 @@ from rlhf_core.config.files import update_settings
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.storage.lineage import read_record
 from rlhf_core.workspace.cleaning import clean
-from rlhf_core.workspace.graph import stages_up_to
+from rlhf_core.workspace.dvc.repository import stages_up_to
 from rlhf_flows.cli import build_app
 from rlhf_flows.report.page import render
 from rlhf_flows.results import print_results

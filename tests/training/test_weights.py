@@ -9,11 +9,11 @@ from state_kit import LAYOUTS, imitate, layout_name, save, state_of
 from transformers import AutoModelForCausalLM
 
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.modeling.groups import Group, Request, Sampling
 from rlhf_core.models.adapters import Base, read_adapter
 from rlhf_core.models.files import ADAPTER_FILE, write_weight_index
-from rlhf_core.stages.sampling import log_prob_gap
+from rlhf_core.rl.sync_check import log_prob_gap
 from rlhf_core.storage.store import Store
+from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest
 from rlhf_core.workers import weights
 from rlhf_core.workers.specs import SamplerSpec
 
@@ -38,8 +38,8 @@ def alone(model):
 
 
 def sync_gap(policy, sampler):
-    requests = [Request(group.prompt, [1, 2]) for group in GROUPS]
-    samples = sampler.generate(requests, Sampling(6, 0.5, []))
+    requests = [SamplingRequest(group.prompt, [1, 2]) for group in GROUPS]
+    samples = sampler.generate(requests, SamplingOptions(6, 0.5, []))
     groups = [Group(r.prompt, [s.tokens for s in drawn]) for r, drawn in zip(requests, samples, strict=True)]
     claimed = torch.tensor([x for drawn in samples for sample in drawn for x in sample.log_probs])
     return (log_probs(policy, groups, temperature=0.5) - claimed).abs().max()
@@ -85,7 +85,9 @@ def test_an_overfitted_model_stops_although_padding_is_eos(workers, tmp_path):
     for _ in range(25):
         policy.step(imitate(groups), 0.02).result()
     sampler.load_weights(policy)
-    samples = sampler.generate([Request(group.prompt, [0]) for group in groups], Sampling(20, 0.0, [eos]))
+    samples = sampler.generate(
+        [SamplingRequest(group.prompt, [0]) for group in groups], SamplingOptions(20, 0.0, [eos])
+    )
     assert [drawn[0].tokens.tolist() for drawn in samples] == [group.answers[0] for group in groups]
 
 
@@ -195,7 +197,7 @@ def test_a_small_lora_update_in_bf16_reaches_the_sampler_and_the_export(workers,
 
     sampler = workers.sampler(folder)
     sampler.load_weights(policy)
-    ((sample,),) = sampler.generate([Request([5, 6], [0])], Sampling(30, 1.0, []))
+    ((sample,),) = sampler.generate([SamplingRequest([5, 6], [0])], SamplingOptions(30, 1.0, []))
     expected = plain_log_probs(published, [5, 6], sample.tokens)
     torch.testing.assert_close(torch.tensor(sample.log_probs), expected, atol=2e-5, rtol=0)
 
@@ -209,7 +211,7 @@ def test_a_prompt_for_each_engine_shows_the_one_that_is_stale(workers, tmp_path)
     spec = SamplerSpec(Store(str(folder)), sampler.role, 256)
     sampler.ranks.each("rlhf_core.workers.sampler:BuiltinSampler", [(spec, "fp32")])
     sampler.ranks.each("time:sleep", [(0.5,)])
-    samples = sampler.generate([Request([5, 6], [0, 1])] * len(sampler.ranks), Sampling(6, 1.0, []))
+    samples = sampler.generate([SamplingRequest([5, 6], [0, 1])] * len(sampler.ranks), SamplingOptions(6, 1.0, []))
     outputs = policy.infer([Group([5, 6], [each.tokens for each in drawn]) for drawn in samples]).result()
     gaps = [log_prob_gap([drawn], [read]) for drawn, read in zip(samples, outputs, strict=True)]
     assert [gap > 0.01 for gap in gaps] == [rank == 0 for rank in range(len(sampler.ranks))]

@@ -1,9 +1,9 @@
 import pytest
 
-from rlhf_core.config.ppo import Ppo
+from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.diagnostics.collapse import Watch
-from rlhf_core.modeling.groups import Trajectory
-from rlhf_core.stages.answers import sameness
+from rlhf_core.rl.metrics import sameness
+from rlhf_core.trajectories import Trajectory
 
 START = {"reward": 0.1, "reward_std": 0.3, "kl": 0.0, "length": 20, "entropy": 2.0, "sampler_gap": 0.01}
 START |= dict.fromkeys(("sameness", "repetition", "truncated"), 0.0)
@@ -11,7 +11,7 @@ START |= dict.fromkeys(("sameness", "repetition", "truncated"), 0.0)
 
 def alarms(*rows, **settings):
     history = [{"step": step, **START, **row} for step, row in enumerate(rows, start=1)]
-    return {alarm.sign: alarm for alarm in Watch(Ppo(**settings), 0.12).alarms(history)}
+    return {alarm.sign: alarm for alarm in Watch(PpoSettings(**settings), 0.12).alarms(history)}
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ import threading
 import numpy as np
 import pytest
 
-from rlhf_core.modeling.groups import Group, Request
 from rlhf_core.modeling.packing import split_by_budget
 from rlhf_core.runtime.threads import side_by_side
+from rlhf_core.trajectories import Group, SamplingRequest
 from rlhf_core.workers import device
-from rlhf_core.workers.dealing import deal, regroup
+from rlhf_core.workers.partitioning import deal, regroup
 from rlhf_core.workers.remote_sampler import fixed_batches, small_items
 from rlhf_core.workers.shared_queue import Engines, SharedQueue
-from rlhf_core.workers.specs import Example
+from rlhf_core.workers.specs import TrainingExample
 
 
 def group(prompt, *answers):
@@ -57,7 +57,7 @@ def test_pairs_and_groups_that_fit_stay_whole():
 
 def test_a_piece_of_an_example_has_its_own_tokens_values():
     episodes = Group([0], [[1, 1, 1], [2, 2], [3, 3]], [[True, False, True], [True, True], [False, True]])
-    piece = Example(episodes, {"advantages": np.arange(5)}).only(0, 2)
+    piece = TrainingExample(episodes, {"advantages": np.arange(5)}).only(0, 2)
     assert piece.given["advantages"].tolist() == [0, 1, 4]
     assert (piece.group.answers, piece.group.trained) == ([[1, 1, 1], [3, 3]], [[True, False, True], [False, True]])
 
@@ -68,14 +68,14 @@ def answers_in(items):
 
 @pytest.mark.parametrize(("prompts", "samples", "engines", "size"), [(1, 16, 4, 128), (9, 16, 2, 6), (50, 1, 3, 8)])
 def test_no_batch_is_larger_than_asked_and_every_engine_gets_one(prompts, samples, engines, size):
-    requests = [Request([1] * 100, list(range(samples)))] * prompts
+    requests = [SamplingRequest([1] * 100, list(range(samples)))] * prompts
     for items in (fixed_batches(requests, engines, size), small_items(requests, engines, size, 16)):
         assert sorted(itertools.chain(*answers_in(items))) == list(itertools.product(range(prompts), range(samples)))
         assert max(map(len, answers_in(items))) <= size and len(items) >= engines
 
 
 def test_long_answers_to_a_prompt_spread_over_vllms_engines_and_short_ones_share_it():
-    requests = [Request([1] * 1000, list(range(16)))] * 32
+    requests = [SamplingRequest([1] * 1000, list(range(16)))] * 32
     assert {len(each) for each in answers_in(small_items(requests, 8, 64, 32768))} == {1}
     assert {len(each) for each in answers_in(small_items(requests, 8, 64, 128))} == {16}
 

@@ -7,17 +7,17 @@ import psutil
 import pytest
 from tokenizer_kit import TURN_END, tiny_tokenizer
 
-from rlhf_core.datasets.chat import Renderer
+from rlhf_core.datasets.render.renderer import Renderer
 from rlhf_core.environments.episode import EnvironmentSpec
 from rlhf_core.environments.failures import Failures
-from rlhf_core.environments.playing import Player
+from rlhf_core.environments.player import Player
 from rlhf_core.environments.tools import Tool
 from rlhf_core.errors import RunError
-from rlhf_core.modeling.groups import Request, Trajectory, Transcript
 from rlhf_core.runtime import printing
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.runtime.isolation import Crashed, IsolatedProcess
 from rlhf_core.runtime.processes import is_running
+from rlhf_core.trajectories import SamplingRequest, Trajectory, Transcript
 
 RENDERER = Renderer(tiny_tokenizer(chat=True))
 END = RENDERER.tokenizer.convert_tokens_to_ids(TURN_END)
@@ -109,7 +109,9 @@ def play(tmp_path):
 
     def play(name, *scripts, tokens=2000, seconds=20, fields=None, root=tmp_path, lockstep=False):
         spec = EnvironmentSpec(f"mine.py:{name}", root, {root / "mine.py": CODE.encode()}, 8, 1000, seconds)
-        request = Request([1], list(range(len(scripts))), [{"role": "user", "content": "Go"}], None, fields or {})
+        request = SamplingRequest(
+            [1], list(range(len(scripts))), [{"role": "user", "content": "Go"}], None, fields or {}
+        )
         play.writer = Script(scripts)
         with closing(Player(spec, RENDERER)) as player:
             return player.play([request], [0], play.writer, tokens, 16, lockstep)[0]

@@ -12,7 +12,7 @@ from rlhf_core.config.reward_kinds import kind_of
 from rlhf_core.errors import RunError
 from rlhf_core.rewards import endpoint, server_errors
 from rlhf_core.rewards.external import RewardService, open_reward
-from rlhf_core.rewards.totals import Part, weighted_sum, with_neutral_scores
+from rlhf_core.rewards.totals import RewardPart, weighted_sum, with_neutral_scores
 from rlhf_core.runtime.threads import in_background
 
 EPISODES = episodes(" 4", " 7", answer="#### 4")
@@ -34,9 +34,9 @@ def test_kinds_of_source(source, kind):
 
 
 def test_a_reward_that_does_not_apply_adds_nothing_and_an_unknown_one_leaves_the_answer_unscored():
-    functions = [Part(2, [1, None, None], True), Part(1, [5, 5, None], True), Part(0, [None, 1, 1])]
+    functions = [RewardPart(2, [1, None, None], True), RewardPart(1, [5, 5, None], True), RewardPart(0, [None, 1, 1])]
     np.testing.assert_equal(weighted_sum(functions), [7, 5, np.nan])
-    np.testing.assert_equal(weighted_sum([*functions, Part(1, [None, 3, 3])]), [np.nan, 8, 3])
+    np.testing.assert_equal(weighted_sum([*functions, RewardPart(1, [None, 3, 3])]), [np.nan, 8, 3])
 
 
 def test_an_unscored_answer_learns_from_the_mean_of_its_group_or_batch():

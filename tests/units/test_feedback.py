@@ -11,18 +11,18 @@ from feedback_kit import ask, choose, counts, label, numbered, question, rlhf, s
 
 from rlhf_core.config.data import Columns
 from rlhf_core.config.files import build_settings, update_settings
-from rlhf_core.config.params import Feedback
+from rlhf_core.config.params import FeedbackSettings
+from rlhf_core.datasets.parse.row_shapes import Shapes
 from rlhf_core.datasets.rows import Row
-from rlhf_core.datasets.shapes import Shapes
 from rlhf_core.errors import InputError
 from rlhf_core.feedback import index, log
-from rlhf_core.feedback.choosing import choose_pairs
-from rlhf_core.feedback.desk import Desk, sides_for
-from rlhf_core.rounds.doubts import doubts
+from rlhf_core.feedback.labelling_queue import LabellingQueue, sides_for
+from rlhf_core.feedback.pair_selection import choose_pairs
 from rlhf_core.rounds.gate import Check
-from rlhf_core.stages.pins import JUDGED_PAIRS, RATINGS, read_pin
-from rlhf_core.workspace.judgements import take_in
-from rlhf_core.workspace.rounds import check_round
+from rlhf_core.rounds.reward_hacking import doubts
+from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, RATINGS, read_snapshot
+from rlhf_core.workspace.inputs.judgement_snapshots import take_in
+from rlhf_core.workspace.rounds.steps import check_round
 
 EXPORTS = Path(__file__).parent / "exports"
 STUDIO_FORMS = [".json", ".min.json", ".csv"]
@@ -109,7 +109,7 @@ def test_status_finds_each_bias_and_who_has_it(root):
     label(root, "model-true", is_good)
     label(root, "model-long", len)
     for each in asked:
-        choose(Desk(root), "model-left", each, "first")
+        choose(LabellingQueue(root), "model-left", each, "first")
     found = counts(root)
     true, long, left = (found["labellers"][f"model-{name}"] for name in ("true", "long", "left"))
     assert (true["reward_agreement"]["share"], true["reward_agreement"]["of"]) == (1, 60)
@@ -126,15 +126,15 @@ def test_a_retraction_empties_the_pins_blocks_the_name_and_can_be_undone(root):
     label(root, "model-one", is_good)
     add(root, [{"prompt": "q", "completion": "a", "label": 1}], "--labeller", "model-one")
     take_in(root, kto := build_settings({"dpo.loss": "kto"}).params)
-    assert [len(read_pin(root, pin)) for pin in (JUDGED_PAIRS, RATINGS)] == [3, 1]
+    assert [len(read_snapshot(root, pin)) for pin in (JUDGED_PAIRS, RATINGS)] == [3, 1]
     assert "No model has learnt" in rlhf("feedback", "retract", "--labeller", "model-one")
-    assert not read_pin(root, JUDGED_PAIRS) and not take_in(root, kto) and counts(root)["pairs"] == 0
+    assert not read_snapshot(root, JUDGED_PAIRS) and not take_in(root, kto) and counts(root)["pairs"] == 0
     with pytest.raises(InputError, match="were retracted"):
         label(root, "model-one", is_good)
     with pytest.raises(InputError, match="nearest names are: model-one"):
         rlhf("feedback", "retract", "--labeller", "model-1")
     rlhf("feedback", "retract", "--labeller", "model-one", "--undo")
-    assert len(read_pin(root, JUDGED_PAIRS)) == 3
+    assert len(read_snapshot(root, JUDGED_PAIRS)) == 3
 
 
 def test_the_index_follows_the_files_whatever_happens_to_them(root):
@@ -157,7 +157,7 @@ def test_the_index_follows_the_files_whatever_happens_to_them(root):
 
 def test_a_skipped_pair_goes_to_someone_else_and_sides_are_a_coin_toss(root):
     ask(root, asked := numbered(200))
-    desk = Desk(root)
+    desk = LabellingQueue(root)
     choose(desk, "model-one", asked[0], "skip")
     assert [desk.next_turn(name).question for name in ("model-one", "model-two")] == [asked[1], asked[0]]
     assert 75 < sum(sides_for("model-one", each)[0] for each in asked) < 125
@@ -166,13 +166,15 @@ def test_a_skipped_pair_goes_to_someone_else_and_sides_are_a_coin_toss(root):
 def test_most_pairs_are_the_closest_and_the_random_ones_ignore_the_reward():
     texts = [["a", "b", "c"]] * 200
     one, other = (np.random.default_rng(seed).normal(size=(200, 3)) for seed in range(2))
-    chosen, again = (choose_pairs(texts, rewards.tolist(), Feedback(pairs=100), [0]) for rewards in (one, other))
+    chosen, again = (
+        choose_pairs(texts, rewards.tolist(), FeedbackSettings(pairs=100), [0]) for rewards in (one, other)
+    )
     assert Counter(each.purpose for each in chosen) == {"random": 25, "unsure": 75}
     assert len({each.prompt for each in chosen}) == 100 and sum(each.wanted == 2 for each in chosen) == 10
     assert [each for each in chosen if each.purpose == "random"] == [each for each in again if each.purpose == "random"]
     gaps = [np.ptp(one[each.prompt, each.answers]) for each in chosen if each.purpose == "unsure"]
     assert sorted(gaps) == pytest.approx(np.sort(np.diff(np.sort(one[25:])).min(1))[:75])
-    unscored = choose_pairs([["a", "a ", ""], ["a", "b", "c"]], [[None] * 3] * 2, Feedback(), [0])
+    unscored = choose_pairs([["a", "a ", ""], ["a", "b", "c"]], [[None] * 3] * 2, FeedbackSettings(), [0])
     assert [(each.prompt, each.purpose) for each in unscored] == [(1, "random")]
 
 
@@ -360,5 +362,5 @@ def test_a_reward_that_cannot_learn_says_so_and_stops_no_round(root, reward, rea
         save_encoder(root / "encoder", ["score"])
     settings = update_settings(root, {"reward.from": reward, "ppo.environment": "game.py:Game"})
     assert f"not used: reward.from {reason}" in add(root, [pair | {"prompt": "q"}])
-    assert len(read_pin(root, JUDGED_PAIRS)) == (reward != "encoder")
+    assert len(read_snapshot(root, JUDGED_PAIRS)) == (reward != "encoder")
     check_round(root, settings)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from rlhf_core.config.params import Gate
+from rlhf_core.config.params import GateSettings
 from rlhf_core.errors import InputError
+from rlhf_core.rl.metrics import repetition
 from rlhf_core.rounds import history
 from rlhf_core.rounds.evaluations import confidence_interval, gain_over_baseline, with_gains_and_ids
 from rlhf_core.rounds.gate import Check, judge_candidate
-from rlhf_core.stages.answers import repetition
 
 ANSWER = {"reward": 0.0, "kl": 0.0, "length": 20, "judge": 0.5, "repetition": 0.02}
 
@@ -44,7 +44,7 @@ def rows(count=100, champion=None, noise=0.1, **candidate):
     ],
 )
 def test_each_limit_rejects_by_itself(samples, gate, failed):
-    assert [check.name for check in judge_candidate(samples, Gate(**gate)) if not check.passed] == failed
+    assert [check.name for check in judge_candidate(samples, GateSettings(**gate)) if not check.passed] == failed
 
 
 def test_the_interval_agrees_with_the_normal_one():
@@ -88,13 +88,13 @@ def test_a_candidate_that_breaks_its_environment_more_often_is_rejected():
     sound = {"reward": 0, "kl": 0, "length": 5, "repetition": 0, "judge": None, "problem": None}
     failed = sound | {"reward": None, "length": 1, "problem": "It hung."}
     rows = [{"baseline": sound, "policy": failed if number < 10 else sound | {"reward": 1}} for number in range(50)]
-    checks = {check.name: check for check in judge_candidate(rows, Gate())}
+    checks = {check.name: check for check in judge_candidate(rows, GateSettings())}
     assert [name for name, check in checks.items() if not check.passed] == ["failures"] and checks["length"].value == 1
 
 
 def test_every_check_names_its_limit_whether_it_passes_or_not():
     for samples in (rows(), rows(reward=-1.0, kl=30.0, judge=0.1), rows(3)):
-        limits = {check.name: check.limit for check in judge_candidate(samples, Gate(min_gain=0.25, max_kl=7))}
+        limits = {check.name: check.limit for check in judge_candidate(samples, GateSettings(min_gain=0.25, max_kl=7))}
         assert limits == {
             "reward": "the interval must lie above 0.25",
             "kl": "must be at most 7",

@@ -12,7 +12,7 @@ from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.errors import DoesNotFitError, InputError, RunError
 from rlhf_core.storage.journal import Journal
 from rlhf_flows import api, cli
-from rlhf_flows.changes import changed_settings
+from rlhf_flows.setting_overrides import changed_settings
 from rlhf_flows.terminal import Screen, guard_terminal
 
 KEY = "made0up0value"

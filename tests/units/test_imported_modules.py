@@ -2,8 +2,8 @@ import pytest
 
 from rlhf_core.config.params import Params
 from rlhf_core.runtime.imports import local_modules
-from rlhf_core.stages.pins import PLACEHOLDER
-from rlhf_core.workspace.links import refresh_links
+from rlhf_core.stage_inputs.snapshots import PLACEHOLDER
+from rlhf_core.workspace.inputs.links import refresh_links
 
 FILES = {
     "checks/mine.py": "import json, beside\ndef reward():\n    from kit import text\n",

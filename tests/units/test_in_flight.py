@@ -6,12 +6,12 @@ import json
 import pytest
 from tokenizer_kit import tiny_tokenizer
 
-from rlhf_core.cluster.group import Pending
-from rlhf_core.datasets.chat import Renderer
-from rlhf_core.modeling.groups import Trajectory, Transcript
-from rlhf_core.stages.in_flight import FILE, InFlight
+from rlhf_core.cluster.worker_group import Pending
+from rlhf_core.datasets.render.renderer import Renderer
+from rlhf_core.rl.in_flight import FILE, InFlight
 from rlhf_core.storage.chunks import DamagedError
 from rlhf_core.storage.store import Store
+from rlhf_core.trajectories import Trajectory, Transcript
 
 RENDERER = Renderer(tiny_tokenizer())
 HI, OK = (RENDERER.encoder.plain([text])[0] for text in ("hi", "ok"))

@@ -20,13 +20,15 @@ from rlhf_core.feedback.events import Undo
 from rlhf_core.feedback.index import open_index
 from rlhf_core.rounds.history import Outcome, standing, tag_of, write_outcome
 from rlhf_core.runtime.events import Reporter
-from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
-from rlhf_core.workspace import recovery, rounds, versioning
+from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from rlhf_core.workspace.cleaning import clean
+from rlhf_core.workspace.dvc import versioning
+from rlhf_core.workspace.dvc.repository import open_repository
 from rlhf_core.workspace.git import git, identity, tags
-from rlhf_core.workspace.graph import open_repository
-from rlhf_core.workspace.judgements import take_in, why_not_refreshed
-from rlhf_core.workspace.recovery import recover_judgements
+from rlhf_core.workspace.inputs import judgement_recovery
+from rlhf_core.workspace.inputs.judgement_recovery import recover_judgements
+from rlhf_core.workspace.inputs.judgement_snapshots import take_in, why_not_refreshed
+from rlhf_core.workspace.rounds import steps
 
 LABELLERS = ("model-one", "model-two", "model-three")
 FORK = multiprocessing.get_context("fork")
@@ -69,9 +71,9 @@ def run_round(root):
     outcome = Outcome(number=number, promoted=False, parent=0, **untrained)
     (root / "rounds" / tag_of(number)).mkdir(parents=True)
     write_outcome(root, outcome)
-    rounds.commit_round(root, outcome)
-    rounds.push_round(root, outcome)
-    rounds.tag_round(root, outcome)
+    steps.commit_round(root, outcome)
+    steps.push_round(root, outcome)
+    steps.tag_round(root, outcome)
     return tag_of(number)
 
 
@@ -198,7 +200,7 @@ def test_any_mix_of_commands_ends_with_exactly_the_judgements_that_were_made(roo
     assert standing_ones(root) == standing_ones(clone(root, tmp_path / "clone")) == team.expected() != set()
     for tag in tags(root):
         git(root, "checkout", "--force", tag)
-        assert set(read_pin(root, JUDGED_PAIRS)) == team.used[tag]
+        assert set(read_snapshot(root, JUDGED_PAIRS)) == team.used[tag]
 
 
 def test_an_earlier_round_keeps_its_judgements_and_the_next_one_gets_all(root):
@@ -211,10 +213,10 @@ def test_an_earlier_round_keeps_its_judgements_and_the_next_one_gets_all(root):
     check_out(root, first)
     judge(root, "d")
     take_in(root, params := load_settings(root).params)
-    assert read_pin(root, JUDGED_PAIRS) == ["a"] and "earlier round" in why_not_refreshed(root, params)
+    assert read_snapshot(root, JUDGED_PAIRS) == ["a"] and "earlier round" in why_not_refreshed(root, params)
     check_out(root, "main")
     run_round(root)
-    assert read_pin(root, JUDGED_PAIRS) == ["a", "c", "d"]
+    assert read_snapshot(root, JUDGED_PAIRS) == ["a", "c", "d"]
 
 
 def test_a_merge_of_two_clones_has_the_judgements_of_both_whichever_side_it_takes(root, tmp_path):
@@ -226,7 +228,7 @@ def test_a_merge_of_two_clones_has_the_judgements_of_both_whichever_side_it_take
         run_round(each)
     git(root, *identity(root), "pull", "--no-rebase", "--no-tags", "--strategy=ours", "--no-edit", str(other), "main")
     run_round(root)
-    assert read_pin(root, JUDGED_PAIRS) == ["both", "ours", "theirs"]
+    assert read_snapshot(root, JUDGED_PAIRS) == ["both", "ours", "theirs"]
 
 
 def test_judgements_that_only_the_cache_or_the_remote_has_are_found_before_a_clean_up(root):
@@ -255,7 +257,7 @@ def test_a_remote_whose_judgements_cannot_be_read_is_not_cleaned(root, monkeypat
     run_round(root)
     for folder in (log.log_folder(root), root / ".dvc/cache"):
         shutil.rmtree(folder)
-    monkeypatch.setattr(recovery, "_from_stores", fail)
+    monkeypatch.setattr(judgement_recovery, "_from_stores", fail)
     with pytest.raises(RunError, match="could not be read first"):
         clean(root, on_remote=True)
 

@@ -10,7 +10,7 @@ from workspace_kit import command, finish, leftovers, start
 
 import rlhf_flows
 from rlhf_core.storage.journal import Journal
-from rlhf_core.workspace.keeper import is_keeper_alive, wait_for_keeper
+from rlhf_core.workspace.dvc.keeper import is_keeper_alive, wait_for_keeper
 
 #: Trains until it gets a signal. Its save then lasts until the file `may-save` is there.
 STAGE = """
@@ -33,7 +33,7 @@ raise SystemExit(1)
 """
 FLOW = """
 from pathlib import Path
-from rlhf_core.workspace.repro import reproduce
+from rlhf_core.workspace.dvc.repro import reproduce
 
 try:
     reproduce(Path.cwd(), "train", [], print)

@@ -9,20 +9,21 @@ import pytest
 from feedback_kit import ask, called, label, numbered, question, rlhf, stored, tool
 
 from rlhf_core.config.files import load_settings, update_settings
-from rlhf_core.config.params import Gate
+from rlhf_core.config.params import GateSettings
 from rlhf_core.config.yaml_files import read_yaml, write_yaml
 from rlhf_core.datasets.prepared import Record
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.feedback import log
-from rlhf_core.feedback.asked import questions_on
-from rlhf_core.feedback.desk import Desk
+from rlhf_core.feedback.asked_pairs import questions_on
 from rlhf_core.feedback.index import open_index
+from rlhf_core.feedback.labelling_queue import LabellingQueue
 from rlhf_core.feedback.pool import read_pool
 from rlhf_core.feedback.questions import batch_files, gate_questions, read_request, split_shared
-from rlhf_core.rounds.people import Waiting, people_check, stop_waiting
-from rlhf_core.stages.pins import JUDGED_PAIRS, read_pin
+from rlhf_core.rounds.human_review import Waiting, people_check, stop_waiting
+from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from rlhf_core.storage.journal import workspace_lock
-from rlhf_core.workspace import asking, keeper, supply
+from rlhf_core.workspace.dvc import keeper
+from rlhf_core.workspace.labelling import pair_sampling, pair_supply
 from rlhf_flows.labelling.markup import plain, styled
 
 PIECES = [
@@ -67,10 +68,10 @@ def test_markup_holds_every_character_of_any_text():
 def test_a_choice_is_stored_for_the_order_that_was_on_screen(root):
     ask(root, asked := numbered(2))
     for each, order in zip(asked, [(0, 1), (1, 0)], strict=True):
-        Desk(root).choose("model-one", each.subject, "first", each.screen(order))
+        LabellingQueue(root).choose("model-one", each.subject, "first", each.screen(order))
     assert [each.answers[0][0]["content"] for each in stored(root)] == ["good 0", "bad 1"]
     with pytest.raises(InputError, match="no longer asked"):
-        Desk(root).choose("model-two", asked[0].subject, "first", asked[1].screen((0, 1)))
+        LabellingQueue(root).choose("model-two", asked[0].subject, "first", asked[1].screen((0, 1)))
 
 
 def test_a_new_model_retires_only_the_pairs_that_nobody_has_begun_on(root):
@@ -80,7 +81,7 @@ def test_a_new_model_retires_only_the_pairs_that_nobody_has_begun_on(root):
     assert open_prompts(root) == ["Question 1?", "Question 2?", "Same model?"]
     (root / "models/sft/rlhf.json").write_text('{"format": 1, "another": "model"}')
     ask(root, [question("New model?", "a", "b")])
-    Desk(root).undo("model-one", Desk(root).next_turn("model-one").last)
+    LabellingQueue(root).undo("model-one", LabellingQueue(root).next_turn("model-one").last)
     assert open_prompts(root) == ["Question 0?", "New model?"]
 
 
@@ -88,9 +89,9 @@ def test_a_judged_pair_opens_again_when_its_judgement_is_undone_or_retracted(roo
     ask(root, numbered(3))
     label(root, "model-one", len, count=1)
     label(root, "model-two", len)
-    turn = Desk(root).next_turn("model-two")
+    turn = LabellingQueue(root).next_turn("model-two")
     assert (turn.question, turn.done, turn.total, turn.own) == (None, 3, 3, 2)
-    Desk(root).undo("model-two", turn.last)
+    LabellingQueue(root).undo("model-two", turn.last)
     assert open_prompts(root) == ["Question 2?"]
     rlhf("feedback", "retract", "--labeller", "model-one")
     assert open_prompts(root) == ["Question 0?", "Question 2?"]
@@ -115,8 +116,8 @@ def test_an_old_export_does_not_bring_back_a_choice_that_was_undone_or_corrected
     label(root, "model-one", lambda text: "good" in text)
     rlhf("label", "--export", "old.json", "--judged")
     for each in stored(root):
-        Desk(root).undo("model-one", each.id)
-    Desk(root).choose("model-one", asked[0].subject, "second", asked[0].screen((0, 1)))
+        LabellingQueue(root).undo("model-one", each.id)
+    LabellingQueue(root).choose("model-one", asked[0].subject, "second", asked[0].screen((0, 1)))
     assert "2 that their labeller has since corrected or undone" in rlhf("feedback", "add", "old.json")
     assert [each.answers[each.winner][0]["content"] for each in stored(root)] == ["bad 0"]
 
@@ -164,7 +165,7 @@ def test_the_gate_asks_about_whole_episodes(root):
 
     new, old = called("add", {"a": 2}, "4", "It is 4."), called("add", {"a": 2}, "timed out", "No idea.")
     rows = [{"policy": played(new), "baseline": played(old)}, {"policy": played(new), "baseline": played(new)}]
-    arguments = (root, rows, [Record(None, QUESTION, [], None, {})] * 2, "candidate", Gate(people=2))
+    arguments = (root, rows, [Record(None, QUESTION, [], None, {})] * 2, "candidate", GateSettings(people=2))
     with pytest.raises(Waiting, match="0 of the 1 pairs"):
         people_check(*arguments)
     assert [(each.prompt, each.answers) for each in gate_questions(root)] == [(QUESTION, (new, old))]
@@ -184,7 +185,7 @@ def test_a_gates_episode_that_comes_back_after_its_round_is_not_trained_on(root)
     ]
     rows = [{"policy": played[0], "baseline": played[1]}]
     with pytest.raises(Waiting):
-        people_check(root, rows, [Record(None, QUESTION, [], None, {})], "candidate", Gate(people=1))
+        people_check(root, rows, [Record(None, QUESTION, [], None, {})], "candidate", GateSettings(people=1))
     rlhf("label", "--export", "pairs.json")
     stop_waiting(root)
     assert not open_prompts(root)
@@ -192,7 +193,7 @@ def test_a_gates_episode_that_comes_back_after_its_round_is_not_trained_on(root)
     (root / "back.json").write_text(json.dumps([row | {"winner": "a"}]))
     rlhf("feedback", "add", "back.json")
     assert [(each.purpose, each.row_prompt) for each in stored(root)] == [("gate", QUESTION)]
-    assert not read_pin(root, JUDGED_PAIRS)
+    assert not read_snapshot(root, JUDGED_PAIRS)
 
 
 def test_a_batch_is_sampled_ahead_and_a_failure_is_not_repeated_until_something_changes(root, monkeypatch):
@@ -202,10 +203,10 @@ def test_a_batch_is_sampled_ahead_and_a_failure_is_not_repeated_until_something_
         sizes.append(read_request(root).pairs)
         raise RunError("Out of memory.")
 
-    monkeypatch.setattr(asking, "run_job", fail)
+    monkeypatch.setattr(pair_sampling, "run_job", fail)
     ask(root, numbered(8))
-    pairs = supply.Supply(root, pairs=8)
-    with workspace_lock(root, asking.PAGE_LOCK):
+    pairs = pair_supply.PairSupply(root, pairs=8)
+    with workspace_lock(root, pair_sampling.PAGE_LOCK):
         label(root, "model-one", len, count=5)
         pairs.tend()
         assert (sizes, pairs.state.awaited) == ([], None)
@@ -220,20 +221,20 @@ def test_a_batch_is_sampled_ahead_and_a_failure_is_not_repeated_until_something_
             pairs.tend()
         pairs.tend()
         assert pairs.state.awaited == "run"
-        monkeypatch.setattr(supply, "QUIET_SECONDS", 0)
+        monkeypatch.setattr(pair_supply, "QUIET_SECONDS", 0)
         pairs.tend()
         assert (pairs.state.awaited, pairs.state.problem) == ("repair", "Out of memory.")
         with pytest.raises(RunError):  # a round samples for the page, with the page's options
-            asking.renew_batch(root, load_settings(root).params)
+            pair_sampling.renew_batch(root, load_settings(root).params)
         assert sizes == [8, 8, 8]
 
 
 def test_nothing_is_sampled_until_a_stopped_stage_has_its_outputs_back(root, monkeypatch):
     jobs = []
-    monkeypatch.setattr(asking, "run_job", jobs.append)
+    monkeypatch.setattr(pair_sampling, "run_job", jobs.append)
     ask(root, [])
-    pairs = supply.Supply(root)
-    with workspace_lock(root, asking.PAGE_LOCK):
+    pairs = pair_supply.PairSupply(root)
+    with workspace_lock(root, pair_sampling.PAGE_LOCK):
         with workspace_lock(root, keeper.LOCK):
             pairs.tend()
         assert (jobs, pairs.state.awaited) == ([], "run")

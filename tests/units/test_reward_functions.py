@@ -10,11 +10,11 @@ from tokenizer_kit import tiny_tokenizer
 
 from rlhf_core.datasets.prepared import Record, write_prepared
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.modeling.groups import Group
 from rlhf_core.rewards import function as functions
 from rlhf_core.rewards.external import RewardFunction
+from rlhf_core.rl.reward_inputs import TrialAnswers
 from rlhf_core.runtime.processes import descendants, is_running
-from rlhf_core.stages.episodes import TrialAnswers
+from rlhf_core.trajectories import Group
 
 SUMS = episodes("12", "13", answer="12", data_source="sums", reward_model={"ground_truth": "12"})
 #: Each gives 1 for "12" and 0 for "13".
@@ -244,8 +244,8 @@ def test_a_stuck_function_is_killed_with_its_children(load, capfd):
 def test_nothing_outlives_a_caller_that_is_killed(tmp_path):
     (tmp_path / "mine.py").write_text(STUCK)
     script = (
-        "import pathlib; from rlhf_core.rewards.external import Episode, RewardFunction\n"
-        "RewardFunction(pathlib.Path(), 'mine.py:reward', 600)([Episode('', '', [], {})])"
+        "import pathlib; from rlhf_core.rewards.external import RewardInput, RewardFunction\n"
+        "RewardFunction(pathlib.Path(), 'mine.py:reward', 600)([RewardInput('', '', [], {})])"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) as caller:
         family = [psutil.Process(int(pid)) for pid in caller.stdout.readline().split()]

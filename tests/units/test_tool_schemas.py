@@ -6,8 +6,8 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field
 
+from rlhf_core.environments.argument_types import typed
 from rlhf_core.environments.tools import BadArguments, Tool
-from rlhf_core.environments.values import typed
 
 DOCSTRINGS = {
     "google": "Args:\n    text: What to keep,\n        tag: and all.\n    tag (Optional[str]):\n        One word.",

@@ -17,7 +17,7 @@ from reward_kit import episodes, write_judge
 from tokenizer_kit import TURN_END, TURN_START, tiny_tokenizer
 
 from rlhf_core.errors import RunError
-from rlhf_core.rewards.external import Judge
+from rlhf_core.rewards.external import LlmJudge
 from rlhf_core.rewards.verdicts import question
 from rlhf_core.runtime.processes import descendants, end_processes
 
@@ -75,7 +75,7 @@ def url(tmp_path_factory):
 @pytest.fixture
 def judge(url, tmp_path, monkeypatch):
     monkeypatch.setenv("RLHF_JUDGE_TOKEN", TOKEN)
-    return lambda **settings: Judge(tmp_path, write_judge(tmp_path, url, **settings), 120, 0, 4, print)
+    return lambda **settings: LlmJudge(tmp_path, write_judge(tmp_path, url, **settings), 120, 0, 4, print)
 
 
 def test_verdicts_are_read_past_the_reasoning_and_a_prompt_that_is_too_long_is_counted(judge):

@@ -13,9 +13,9 @@ from workspace_kit import command, curve, leftovers, make_workspace, metrics, we
 
 from rlhf_core.algorithms.objectives import LanguageModelling
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.modeling.groups import Group, Request, Sampling
+from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest
 from rlhf_core.workers.remote_sampler import RemoteSampler
-from rlhf_core.workers.specs import Example, Task
+from rlhf_core.workers.specs import LossTask, TrainingExample
 
 # vLLM's CPU kernels have no heads smaller than 32.
 SIZE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.05}
@@ -48,8 +48,8 @@ def test_ppo_and_a_round_of_dpo_learn_from_vllms_samples(finished, branch):
 
 
 def gap(policy, sampler, temperature=0.5):
-    requests = [Request(group.prompt, [1, 2]) for group in GROUPS]
-    samples = sampler.generate(requests, Sampling(6, temperature, []))
+    requests = [SamplingRequest(group.prompt, [1, 2]) for group in GROUPS]
+    samples = sampler.generate(requests, SamplingOptions(6, temperature, []))
     groups = [Group(r.prompt, [s.tokens for s in drawn]) for r, drawn in zip(requests, samples, strict=True)]
     ours = torch.cat([torch.tensor(r.tokens) for group in policy.infer(groups, temperature).result() for r in group])
     return (ours - torch.tensor([x for drawn in samples for sample in drawn for x in sample.log_probs])).abs().mean()
@@ -60,7 +60,7 @@ def assert_sync_works(rig, folder, precision="fp32", tolerance=1e-4, **policy_op
     policy, sampler = rig.load(folder, precision=precision, **policy_options), rig.sampler(folder, precision, "gloo")
     assert gap(policy, sampler) < tolerance
     for _ in range(2):
-        policy.step([Task(LanguageModelling(15), [Example(group) for group in GROUPS])], 0.01).result()
+        policy.step([LossTask(LanguageModelling(15), [TrainingExample(group) for group in GROUPS])], 0.01).result()
         assert gap(policy, sampler) > 3 * tolerance
         sampler.ranks.call("sleep").result()
         sampler.load_weights(policy)
@@ -128,7 +128,8 @@ class TestOnSharedActors:
         (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "max_new_tokens": 2}')
         sampler, stops = rig.sampler(folder), list(range(0, 288, 10))
         first, again = (
-            sampler.generate([Request([5, 6], list(range(8)))], Sampling(12, 1.0, stops))[0] for _ in range(2)
+            sampler.generate([SamplingRequest([5, 6], list(range(8)))], SamplingOptions(12, 1.0, stops))[0]
+            for _ in range(2)
         )
         answers = [sample.tokens.tolist() for sample in first]
         assert answers == [sample.tokens.tolist() for sample in again] and len(set(map(tuple, answers))) == 8
@@ -137,9 +138,13 @@ class TestOnSharedActors:
 
     def test_prompts_that_overflow_one_forward_pass_are_answered(self, rig, tmp_path):
         sampler = rig.sampler(save_model(tmp_path, **SIZE))
-        requests = [Request(group.prompt, [seed]) for seed, group in enumerate(random_groups(*[(150,)] * 32))]
+        requests = [SamplingRequest(group.prompt, [seed]) for seed, group in enumerate(random_groups(*[(150,)] * 32))]
         together, apart = (
-            [sample.tokens.tolist() for part in parts for (sample,) in sampler.generate(part, Sampling(4, 1.0, []))]
+            [
+                sample.tokens.tolist()
+                for part in parts
+                for (sample,) in sampler.generate(part, SamplingOptions(4, 1.0, []))
+            ]
             for parts in ([requests], [requests[:16], requests[16:]])
         )
         assert together == apart and len(together) == 32
@@ -173,12 +178,12 @@ def test_several_engines_and_tensor_parallelism(tmp_path, layout):
     with open_rig(["critic", "sampler"], sampler={"engine": "vllm", "batch_size": 32, **layout}) as rig:
         policy, sampler = assert_sync_works(rig, save_model(tmp_path, **SIZE), ranks=1)
         # More answers than the engines hold, so that they take some as they fall idle.
-        requests = [Request(group.prompt, list(range(30))) for group in GROUPS]
-        first, again = (sampler.generate(requests, Sampling(40, 1.0, list(range(0, 288, 12)))) for _ in range(2))
+        requests = [SamplingRequest(group.prompt, list(range(30))) for group in GROUPS]
+        first, again = (sampler.generate(requests, SamplingOptions(40, 1.0, list(range(0, 288, 12)))) for _ in range(2))
         assert [len(drawn) for drawn in first] == [30, 30, 30]
         for one, other in zip(itertools.chain(*first), itertools.chain(*again), strict=True):
             assert one.tokens.tolist() == other.tokens.tolist()
         sampler.transport, policy.connected = "store", None
-        policy.step([Task(LanguageModelling(15), [Example(group) for group in GROUPS])], 0.01).result()
+        policy.step([LossTask(LanguageModelling(15), [TrainingExample(group) for group in GROUPS])], 0.01).result()
         sampler.load_weights(policy)
         assert gap(policy, sampler) < 1e-4

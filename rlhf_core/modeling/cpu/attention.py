@@ -37,7 +37,7 @@ class _Attend(torch.autograd.Function):
         return *results, None
 
 
-class Sequences:
+class CpuAttention:
     """Attention over a pack with the CPU kernel. Each span is a sequence whose keys are its context's and its own."""
 
     def __init__(self, spans: Sequence[Span]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
 from ...models.architectures import LLAMA_LIKE
-from ..kv_cache import Cache
+from ..kv_cache import KvCache
 from ..networks import Network, Policy
 from . import products, rows, small_batch
 from .decoding import DecoderLayer
@@ -43,7 +43,7 @@ def _gated(mlp: Any, x: Tensor) -> Tensor:
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     if not (serves(x) and mlp.config.hidden_act == "silu"):
         return mlp.act_fn(gate) * up
-    return (rows.Gate.apply if torch.is_grad_enabled() else rows.gate)(gate, up)
+    return (rows.SwiGluGate.apply if torch.is_grad_enabled() else rows.gate)(gate, up)
 
 
 def _forward(layer: Any, own: Callable[..., Tensor], window: int | None, x: Tensor, **given: Any) -> Tensor:
@@ -63,7 +63,7 @@ def _forward(layer: Any, own: Callable[..., Tensor], window: int | None, x: Tens
 
 
 def _decode(layer: Any, whole: DecoderLayer, own: Callable[..., Tensor], x: Tensor, **given: Any) -> Tensor:
-    if not isinstance(cache := given.get("rlhf_attention"), Cache):
+    if not isinstance(cache := given.get("rlhf_attention"), KvCache):
         return own(x, **given)
     stored = cache.layers[layer.self_attn.layer_idx]
     return whole(x, given["position_embeddings"], stored, cache.first, cache.seen(_window(layer)))

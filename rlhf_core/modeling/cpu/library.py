@@ -19,8 +19,8 @@ from torch import Tensor
 
 from ...errors import first_line
 from ...runtime.compiler import compiler_command
-from ...runtime.environment import scratch_folder
 from ...runtime.heartbeat import beat
+from ...runtime.process_setup import scratch_folder
 
 SOURCES = Path(__file__).parent
 FLAGS = ["-std=gnu++17", "-O2", "-march=native", "-fopenmp", "-fPIC", "-fno-strict-aliasing", "-Wno-psabi"]

@@ -67,7 +67,7 @@ class Rotate(torch.autograd.Function):
         return rotate(grads[0], cos, sin, -1.0), None, None
 
 
-class Gate(torch.autograd.Function):
+class SwiGluGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_proj: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_proj, up)

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from ...models.building import build_empty
 from ...models.files import load_config
 from ...models.fused_experts import parts_in_files
-from ...runtime import patches, stops
+from ...runtime import patches, signals
 from .channels import join_channel
 
 NAME = "rlhf"
@@ -80,7 +80,7 @@ class Extension:
 
     def outlive_notices(self) -> None:
         """Live on after a scheduler's signal. A sync that broke off would leave the policy's ranks unable to save."""
-        stops.handle(stops.NOTICES, lambda *_: None)
+        signals.handle(signals.NOTICES, lambda *_: None)
 
 
 WeightTransferEngineFactory.register_engine(NAME, ChannelEngine)

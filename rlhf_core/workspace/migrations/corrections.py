@@ -14,11 +14,11 @@ from ...config.reward_kinds import kind_of
 from ...config.round import load_round
 from ...datasets.prepared import PreparedSplit
 from ...rounds.prompts import kept_for_validation
-from ...stages.sources import Sources
+from ...stage_inputs.model_locations import ModelLocations
 from ...storage.journal import FOLDER
 from ...storage.lineage import RECORD_FILE
 from ...storage.samples import TRAINING, SampleLog
-from ..dvc_records import Inputs
+from ..dvc.run_records import Inputs
 from .old_checkpoints import old_name
 from .upgraded import Upgraded
 
@@ -108,7 +108,7 @@ def _had_another_baseline(run: OldRun, workspace: Upgraded) -> bool:
     params = workspace.settings.params
     if run.stage != "evaluate_ppo" or params.ppo.start == "sft":
         return False
-    return not Sources(workspace.root, params).is_ppo_round
+    return not ModelLocations(workspace.root, params).is_ppo_round
 
 
 def _may_share_prompts(run: OldRun, workspace: Upgraded) -> bool:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...config.files import PARAMS_FILE
-from ...stages.pins import PLACEHOLDER
-from ..dvc_records import Inputs
-from ..imported import imported_files
+from ...stage_inputs.snapshots import PLACEHOLDER
+from ..dvc.run_records import Inputs
+from ..inputs.user_imports import imported_files
 from .entries import add_missing
 from .upgraded import Upgraded
 

@@ -9,9 +9,9 @@ from ...config.params import Params
 from ...config.round import ROUND_FILE
 from ...stages.table import STAGES
 from ...storage.lineage import TARGETS_FILE
-from ..dvc_file import stage_entry
-from ..dvc_records import Inputs
-from ..targets import targets_of
+from ..dvc.pipeline_file import stage_entry
+from ..dvc.run_records import Inputs
+from ..inputs.link_targets import targets_of
 from .entries import add_missing, own_list
 from .upgraded import Upgraded
 

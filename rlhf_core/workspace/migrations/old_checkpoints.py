@@ -12,7 +12,7 @@ from ...storage.checkpoints import read_manifest, steps_in
 from ...storage.chunks import DamagedError
 from ...storage.runs import WorkspaceStore, digest_of, family_of
 from ...storage.store import Store
-from ..dvc_records import Inputs
+from ..dvc.run_records import Inputs
 from .format_2 import ADDED_LINKS, PLACEHOLDER_MD5
 
 #: Format 2 kept the hashes here that imported modules had when it began to track them.

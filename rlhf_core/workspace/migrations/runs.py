@@ -15,15 +15,15 @@ from ...config.documents import value_at
 from ...config.files import PARAMS_FILE
 from ...config.yaml_files import write_whole
 from ...errors import InputError, first_line
-from ...stages.handover import FINISHED, RECORD
+from ...runner.outputs import FINISHED, RECORD
 from ...stages.table import STAGES
 from ...storage.journal import FOLDER
 from ...storage.lineage import TARGETS_FILE
 from ...storage.runs import WorkspaceStore
 from ...storage.samples import sample_log
 from ...storage.store import Store
-from ..dvc_records import Cache, Inputs, Record, inputs_in, with_inputs
-from ..graph import input_hashes
+from ..dvc.repository import input_hashes
+from ..dvc.run_records import DvcCache, Inputs, Record, inputs_in, with_inputs
 from . import MIGRATIONS
 from .corrections import OldRun, faults_of, settings_in_effect
 from .old_checkpoints import newest_state, old_name, old_runs
@@ -66,7 +66,7 @@ def _read_file(folder: Path, path: str) -> bytes | None:
     return (folder / path).read_bytes() if (folder / path).is_file() else None
 
 
-def _locked_run(record: Record, cache: Cache, root: Path) -> OldRun:
+def _locked_run(record: Record, cache: DvcCache, root: Path) -> OldRun:
     def read(path: str) -> bytes | None:
         try:
             return cache.read_output(record, path) or _read_file(root, path)
@@ -89,7 +89,7 @@ def _follow_settings(record: dict[str, Any], before: Mapping[str, Any], after: M
 def migrate_lock(
     records: dict[str, Any],
     workspace: Upgraded,
-    cache: Cache,
+    cache: DvcCache,
     params: tuple[Mapping[str, Any], Mapping[str, Any]],
 ) -> dict[str, list[str]]:
     """Change the records of `dvc.lock`. `params` is that file before and after. Returns what each stage got wrong."""
@@ -111,7 +111,7 @@ def mark_outdated(record: dict[str, Any]) -> None:
     record["cmd"] = str(record["cmd"]).removesuffix(OUTDATED) + OUTDATED
 
 
-def migrate_run_cache(workspace: Upgraded, cache: Cache, locked: Mapping[str, Record]) -> None:
+def migrate_run_cache(workspace: Upgraded, cache: DvcCache, locked: Mapping[str, Record]) -> None:
     """Let earlier settings still restore their models. Data and evaluations of other settings are made anew."""
     cache = replace(cache, remote_files=None)
     for record in filter(is_old, list(cache.runs())):
@@ -146,7 +146,7 @@ def unlabelled_checkpoints(
             yield stage, place, migrate_run(run, workspace)
 
 
-def copy_samples(workspace: Upgraded, cache: Cache, records: list[Record]) -> None:
+def copy_samples(workspace: Upgraded, cache: DvcCache, records: list[Record]) -> None:
     """File RL's stored answers under their runs' new inputs. The old folders go as the oldest logs always do."""
     root = workspace.root
     runs = [_locked_run(record, cache, root) for record in records if stage_of(record) == "ppo" and is_old(record)]

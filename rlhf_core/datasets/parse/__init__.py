@@ -1,0 +1,1 @@
+"""From rows to conversations: finds the prompt and the answers in each shape of row."""

@@ -1,0 +1,1 @@
+"""From conversations to tokens, through the model's chat template."""

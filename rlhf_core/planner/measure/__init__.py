@@ -1,0 +1,1 @@
+"""Measures a model's sizes and this machine's hardware."""

@@ -1,0 +1,1 @@
+"""Reinforcement learning. `trainer.py` has the loop, and the other modules are its parts."""

@@ -1,0 +1,1 @@
+"""Samples the pairs that the labelling page shows."""

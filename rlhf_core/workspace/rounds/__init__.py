@@ -1,0 +1,1 @@
+"""The steps of a round of iterative DPO that are not stages."""
