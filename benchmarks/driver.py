@@ -26,11 +26,11 @@ from rlhf_core.config.files import load_settings
 from rlhf_core.diagnostics.throughput import Effort
 from rlhf_core.planner.memory.usage import ANSWERS, STORED_ANSWERS
 from rlhf_core.planner.plan import plan_stage
+from rlhf_core.rl.trainer import Trainer
 from rlhf_core.runner.supervisor import supervise
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.runtime.process_setup import prepare_environment
 from rlhf_core.stage_inputs.model_locations import ModelLocations
-from rlhf_core.stages.ppo import Trainer
 from rlhf_core.stages.table import STAGES
 from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest, Trajectory
 from rlhf_core.workers import remote
@@ -95,14 +95,14 @@ def watch(peaks: dict[str, int]) -> None:
 
 
 def measured_steps(trainer: Trainer) -> None:
-    trainer.restore()
+    state = trainer.checkpoints.restore()
     before = {line: resident(line) for line in ("RssAnon", "RssShmem", "VmRSS")}
     peaks = dict(before)
     watcher = threading.Thread(target=watch, args=(peaks,), daemon=True)
     watcher.start()
     began = time.process_time()
     for step in range(STEPS):
-        trainer.take_step(step)
+        trainer.take_step(step, state)
     watching = time.clock_gettime(time.pthread_getcpuclockid(watcher.ident or 0))
     seconds = (time.process_time() - began - watching) / STEPS
     own, shared, both = (f"{(peaks[line] - before[line]) / 2**20:,.0f} MiB" for line in peaks)

@@ -16,11 +16,10 @@ from pathlib import Path
 from rlhf_core.config.files import load_settings
 from rlhf_core.datasets.prepared import PreparedSplit
 from rlhf_core.rewards.answers import exact_answer
-from rlhf_core.rl.rollout_source import PROMPTS
 from rlhf_core.runtime.process_setup import prepare_environment
 from rlhf_core.storage.journal import Journal
 from rlhf_core.storage.lineage import read_record
-from rlhf_core.training.supervised_loop import endless_slice
+from rlhf_core.training.data_order import Stream, endless_slice
 
 #: Answers in one forward pass.
 MICRO_BATCH = 16
@@ -37,7 +36,9 @@ def train_with_trl(root: Path) -> float:
 
     params = load_settings(root).params
     ppo, prompts = params.ppo, PreparedSplit(root / "data/prepared/prompts", "train")
-    order = endless_slice(len(prompts), 0, ppo.steps * ppo.rollout_batch_size // ppo.samples, params.seed, PROMPTS)
+    order = endless_slice(
+        len(prompts), 0, ppo.steps * ppo.rollout_batch_size // ppo.samples, params.seed, Stream.RL_PROMPTS
+    )
     data = Dataset.from_list([{"prompt": record.prompt, **record.fields} for record in prompts.take(order)])
     config = GRPOConfig(
         str(root / "trl"),

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from rlhf_core.errors import InputError
 from rlhf_core.storage.samples import TRAINING, VALIDATION, Answer, SampleLog, by_reward, sample_log, sample_logs
-from rlhf_core.workspace.dvc.repository import freshness, input_hashes, stages_up_to
+from rlhf_core.workspace.dvc.input_hashes import input_hashes
+from rlhf_core.workspace.dvc.repository import freshness, stages_up_to
 
 EVALUATIONS = ("evaluate_ppo", "evaluate_dpo")
 ENDINGS = {

@@ -9,8 +9,7 @@ from workspace_kit import make_workspace, write_rows
 from rlhf_core.config.files import load_settings
 from rlhf_core.datasets.prepared import PreparedSplit
 from rlhf_core.datasets.render.renderer import Renderer, load_tokenizer
-from rlhf_core.rl.generation import environment_of
-from rlhf_core.rl.sync_check import as_groups, requests_for
+from rlhf_core.rl.generation import as_groups, environment_of, requests_for
 from rlhf_core.trajectories import SamplingOptions
 
 DROPS_THOUGHT = (Path(__file__).parent / "datasets/templates/drops_thought.jinja").read_text()

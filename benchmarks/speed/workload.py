@@ -15,8 +15,7 @@ from rich.table import Table
 from rlhf_core.config.files import build_settings, load_settings, write_settings
 from rlhf_core.config.params import OWN_PAIRS
 from rlhf_core.datasets.prepared import PreparedSplit
-from rlhf_core.rl.rollout_source import PROMPTS
-from rlhf_core.training.supervised_loop import batch_rows, endless_slice
+from rlhf_core.training.data_order import Stream, batch_rows, endless_slice
 from rlhf_core.trajectories import Group
 from rlhf_core.workspace.scaffold import create_workspace
 
@@ -96,7 +95,10 @@ def batches(root: Path, job: str) -> list[list[Group]]:
     data, settings = PreparedSplit(root / "data/prepared" / kind, "train"), getattr(params, stage)
     if stage == "ppo":
         count = settings.rollout_batch_size // settings.samples
-        rows = [endless_slice(len(data), step * count, count, params.seed, PROMPTS) for step in range(settings.steps)]
+        rows = [
+            endless_slice(len(data), step * count, count, params.seed, Stream.RL_PROMPTS)
+            for step in range(settings.steps)
+        ]
     else:
         rows = [batch_rows(len(data), settings.batch_size, step, params.seed) for step in range(settings.max_steps)]
     return [[record.group for record in data.take(each)] for each in rows]

@@ -1,63 +1,75 @@
-"""Going on from an RL run that differs from this one only in its number of steps."""
+"""Extends an RL run: finds checkpoints of runs that differ from this one only in their number of steps."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ..algorithms.schedule import rate_factor
 from ..config.ppo import PpoSettings
 from ..stage_inputs.context import Context
 from ..storage.checkpoints import read_manifest, steps_in
 from ..storage.chunks import DamagedError
 from ..storage.runs import Run, family_of
 from ..storage.store import Store
+from .updates import learning_rate
 
 
-def learning_rate(ppo: PpoSettings, step: int) -> float:
-    return ppo.learning_rate * rate_factor(ppo, step, ppo.steps)
+@dataclass(frozen=True)
+class _RelatedCheckpoint:
+    run: Run
+    place: Store
+    manifest: dict[str, Any]
 
 
 def has_these_rates(ppo: PpoSettings, history: Sequence[Mapping[str, float]]) -> bool:
-    """Whether these steps were taken at the rates that one run of `ppo.steps` has."""
-    rates = (learning_rate(ppo, step) for step in range(len(history)))
-    return all(row.get("learning_rate", rate) == rate for row, rate in zip(history, rates, strict=True))
+    """Return whether these steps had the learning rates that one run of `ppo.steps` steps has."""
+    for step, row in enumerate(history):
+        if "learning_rate" in row and row["learning_rate"] != learning_rate(ppo, step):
+            return False
+    return True
 
 
-def _relatives(context: Context) -> Iterator[tuple[Run, Store, dict[str, Any]]]:
-    """Yield the checkpoints of runs with other free settings, up to this run's end, each with its run and manifest."""
+def _related_checkpoints(context: Context) -> list[_RelatedCheckpoint]:
+    """List the whole checkpoints of runs of another length, up to this run's last step."""
+    family = family_of(context.inputs)
+    related = []
     for run in context.store.runs(context.stage):
-        if not run.inputs or run.inputs == context.inputs or family_of(run.inputs) != family_of(context.inputs):
+        if not run.inputs or run.inputs == context.inputs or family_of(run.inputs) != family:
             continue
-        for step in steps_in(run.place):
-            with suppress(FileNotFoundError, DamagedError):
-                manifest = read_manifest(step)
-                if manifest["step"] <= context.params.ppo.steps:
-                    yield run, step, manifest
-
-
-def _discard_relatives(context: Context) -> None:
-    """Delete the steps that a repeated run makes anew. A longer run could otherwise go on from the old ones."""
-    for run, step, _ in list(_relatives(context)):
-        if run.is_own:
-            step.remove()
+        for place in steps_in(run.place):
+            try:
+                manifest = read_manifest(place)
+            except (FileNotFoundError, DamagedError):
+                continue
+            if manifest["step"] <= context.params.ppo.steps:
+                related.append(_RelatedCheckpoint(run, place, manifest))
+    return related
 
 
 def starting_points(context: Context) -> list[Store]:
-    """Find the checkpoints of other runs that this one may go on from, and warn of one that it passes over."""
+    """Return the checkpoints of other runs that this one may resume, and warn if it passes one over."""
+    related = _related_checkpoints(context)
     if context.is_repeat:
-        _discard_relatives(context)
+        # This run makes those steps anew. A longer run could otherwise resume the old ones.
+        for checkpoint in related:
+            if checkpoint.run.is_own:
+                checkpoint.place.remove()
         return []
-    ppo, usable, passed_over = context.params.ppo, [], 0
+
+    ppo = context.params.ppo
     accepts_other_rates = ppo.extend == "continue" or (ppo.extend == "auto" and ppo.schedule == "constant")
-    for _, step, manifest in _relatives(context):
-        if accepts_other_rates or has_these_rates(ppo, manifest["state"]["history"]):
-            usable.append(step)
+    usable = []
+    latest_unusable_step = 0
+    for checkpoint in related:
+        if accepts_other_rates or has_these_rates(ppo, checkpoint.manifest["state"]["history"]):
+            usable.append(checkpoint.place)
         else:
-            passed_over = max(passed_over, manifest["step"])
-    if passed_over and ppo.extend == "auto":
+            latest_unusable_step = max(latest_unusable_step, checkpoint.manifest["step"])
+
+    if latest_unusable_step and ppo.extend == "auto":
         context.report.warn(
-            f"An earlier run reached step {passed_over}, but its {ppo.schedule} schedule was laid out for another "
-            f"number of steps, so going on from there would differ from one run of {ppo.steps}. This run starts over. "
-            "To go on instead, stop it and set ppo.extend=continue. ppo.extend=restart turns this warning off."
+            f"An earlier run reached step {latest_unusable_step}, but its {ppo.schedule} schedule was laid out for "
+            f"another number of steps, so going on from there would differ from one run of {ppo.steps}. This run "
+            "starts over. To go on instead, stop it and set ppo.extend=continue. ppo.extend=restart turns this "
+            "warning off."
         )
     return usable

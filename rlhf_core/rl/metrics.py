@@ -1,4 +1,4 @@
-"""What is recorded of sampled answers: a row for each, and statistics over them."""
+"""Describes sampled answers: a row for each, and metrics over them."""
 
 import hashlib
 from collections import Counter
@@ -12,97 +12,139 @@ from ..datasets.render.renderer import Renderer
 from ..rewards.totals import Reward, part_means, totals, with_neutral_scores
 from ..storage.samples import Answer
 from ..trajectories import Trajectory, Transcript
-from .reward_inputs import prompt_text, with_calls
+from .reward_inputs import prompt_text, text_with_tool_calls
+from .state import Metrics
 
 
 def repetition(tokens: np.ndarray) -> float:
-    """The share of an answer's trigrams that repeat an earlier one."""
+    """Return the share of an answer's trigrams that repeat an earlier one."""
     if len(tokens) < 3:
         return 0.0
     ids = tokens.astype(np.int64)
     # Three ids of 21 bits make one number.
     trigrams = np.sort(ids[:-2] << 42 | ids[1:-1] << 21 | ids[2:])
-    return int(np.count_nonzero(trigrams[1:] == trigrams[:-1])) / len(trigrams)
+    repeats = int(np.count_nonzero(trigrams[1:] == trigrams[:-1]))
+    return repeats / len(trigrams)
+
+
+def _equal_pairs(digests: Sequence[bytes]) -> int:
+    """Count the ordered pairs of equal digests, including each digest with itself."""
+    return sum(count**2 for count in Counter(digests).values())
 
 
 def sameness(samples: Sequence[Sequence[Trajectory]]) -> float:
-    """The chance that two answers to different prompts are the same, token for token."""
+    """Return the chance that two answers to different prompts are the same, token for token."""
+    all_digests = []
+    pairs_within_prompts = 0
+    equal_within_prompts = 0
+    for answers in samples:
+        digests = [hashlib.sha1(answer.own_tokens.tobytes()).digest() for answer in answers]
+        all_digests += digests
+        pairs_within_prompts += len(digests) ** 2
+        equal_within_prompts += _equal_pairs(digests)
 
-    def equal_pairs(digests: Sequence[bytes]) -> int:
-        return sum(count**2 for count in Counter(digests).values())
-
-    by_prompt = [[hashlib.sha1(sample.own_tokens.tobytes()).digest() for sample in drawn] for drawn in samples]
-    everything = [digest for digests in by_prompt for digest in digests]
-    pairs = len(everything) ** 2 - sum(len(drawn) ** 2 for drawn in samples)
-    return (equal_pairs(everything) - sum(map(equal_pairs, by_prompt))) / max(1, pairs)
+    pairs = len(all_digests) ** 2 - pairs_within_prompts
+    equal = _equal_pairs(all_digests) - equal_within_prompts
+    return equal / max(1, pairs)
 
 
-def _of_episode(played: Transcript) -> Answer:
-    turns = [f"{each['role']}: {with_calls(each)}" for each in played.messages[played.opening :]]
-    if played.left_out is not None:
-        turns.append(f"(no room was left for this observation) {played.left_out}")
-    return {
+def _describe_episode(transcript: Transcript) -> Answer:
+    """Return the keys that an episode's row adds to that of a plain answer, or replaces in it."""
+    messages = transcript.messages[transcript.opening :]
+    turns = [f"{message['role']}: {text_with_tool_calls(message)}" for message in messages]
+    if transcript.left_out is not None:
+        turns.append(f"(no room was left for this observation) {transcript.left_out}")
+
+    row: Answer = {
         "text": "\n\n".join(turns),
-        "finished": played.ending not in ("max_turns", "max_new_tokens"),
-        **{name: getattr(played, name) for name in ("turns", "bad_calls", "ending", "problem", "messages")},
-        **({"tools": played.tools} if played.tools else {}),
+        "finished": transcript.ending not in ("max_turns", "max_new_tokens"),
+        "turns": transcript.turns,
+        "bad_calls": transcript.bad_calls,
+        "ending": transcript.ending,
+        "problem": transcript.problem,
+        "messages": transcript.messages,
     }
+    if transcript.tools:
+        row["tools"] = transcript.tools
+    return row
 
 
 def describe(sample: Trajectory, reward: Reward, renderer: Renderer) -> Answer:
-    own = sample.own_tokens
-    return {
+    """Make the row that describes one answer or episode."""
+    tokens = sample.own_tokens
+    row: Answer = {
         "text": sample.text,
         "reward": reward.total,
         "parts": reward.parts,
-        "length": len(own),
-        "finished": int(own[-1]) in renderer.stop_ids,
-        "repetition": repetition(own),
-        **(_of_episode(sample.transcript) if sample.transcript else {}),
+        "length": len(tokens),
+        "finished": int(tokens[-1]) in renderer.stop_ids,
+        "repetition": repetition(tokens),
     }
+    if sample.transcript:
+        row |= _describe_episode(sample.transcript)
+    return row
 
 
 def describe_all(
     records: Sequence[Record], samples: Sequence[Sequence[Trajectory]], rewards: Sequence[Reward], renderer: Renderer
 ) -> list[Answer]:
     """Make a row for each answer. Answers to one prompt have the same `group`."""
-    answers = [(number, sample) for number, drawn in enumerate(samples) for sample in drawn]
-    return [
-        {"group": number, "prompt": prompt_text(records[number]), **describe(sample, reward, renderer)}
-        for (number, sample), reward in zip(answers, rewards, strict=True)
-    ]
+    numbered = [(number, sample) for number, answers in enumerate(samples) for sample in answers]
+    rows = []
+    for (number, sample), reward in zip(numbered, rewards, strict=True):
+        row: Answer = {"group": number, "prompt": prompt_text(records[number])}
+        rows.append(row | describe(sample, reward, renderer))
+    return rows
 
 
-def differ(rewards: Sequence[Reward], ppo: PpoSettings) -> np.ndarray:
-    """Whether each prompt's answers have different rewards, as training sees them. Otherwise they teach nothing."""
+def rewards_differ(rewards: Sequence[Reward], ppo: PpoSettings) -> np.ndarray:
+    """Return, for each prompt, whether training sees different rewards for its answers. If not, they teach nothing."""
     scores = totals(rewards).astype(np.float32)
     if ppo.reward_clip and not ppo.normalise_reward:
         scores = scores.clip(-ppo.reward_clip, ppo.reward_clip)
-    return np.ma.masked_invalid(scores.reshape(-1, ppo.samples)).ptp(axis=1).filled(0) > 0
+    by_prompt = np.ma.masked_invalid(scores.reshape(-1, ppo.samples))
+    spreads = by_prompt.ptp(axis=1).filled(0)
+    return spreads > 0
 
 
-def reward_statistics(rewards: Sequence[Reward], ppo: PpoSettings) -> dict[str, float]:
-    """The mean and spread of a step's rewards. A step in which no answer has one has no such figures."""
-    if all(each.total is None for each in rewards):
+def reward_metrics(rewards: Sequence[Reward], ppo: PpoSettings) -> Metrics:
+    """Return the mean and the spread of a step's rewards. A step with no reward at all has no such metrics."""
+    if all(reward.total is None for reward in rewards):
         return {}
     scores = with_neutral_scores(totals(rewards), ppo.samples)
-    statistics = {"reward": float(scores.mean()), "reward_std": float(scores.std()) if np.ptp(scores) else 0.0}
-    statistics |= {f"reward/{name}": mean for name, mean in part_means([each.parts for each in rewards]).items()}
+    metrics = {"reward": float(scores.mean()), "reward_std": 0.0}
+    if np.ptp(scores):  # rounding would give equal scores a deviation above 0
+        metrics["reward_std"] = float(scores.std())
+
+    for name, mean in part_means([reward.parts for reward in rewards]).items():
+        metrics[f"reward/{name}"] = mean
     if ppo.samples > 1:
-        statistics["equal_groups"] = float(1 - differ(rewards, ppo).mean())
-    return statistics
+        metrics["equal_groups"] = float(1 - rewards_differ(rewards, ppo).mean())
+    return metrics
 
 
-def episode_statistics(answers: Sequence[Answer]) -> dict[str, float]:
-    """The mean turns and bad calls of episodes, and the number that failed. Plain answers have none of them."""
+def _mean_of(answers: Sequence[Answer], name: str) -> float:
+    return float(np.mean([answer[name] for answer in answers]))
+
+
+def episode_metrics(answers: Sequence[Answer]) -> Metrics:
+    """Return the mean turns and bad tool calls of episodes, and how many failed. Plain answers have none of these."""
     if "turns" not in answers[0]:
         return {}
-    means = {name: float(np.mean([each[name] for each in answers])) for name in ("turns", "bad_calls")}
-    return {**means, "failed_episodes": sum(bool(each["problem"]) for each in answers)}
+    return {
+        "turns": _mean_of(answers, "turns"),
+        "bad_calls": _mean_of(answers, "bad_calls"),
+        "failed_episodes": sum(1 for answer in answers if answer["problem"]),
+    }
 
 
-def answer_statistics(answers: Sequence[Answer]) -> dict[str, float]:
-    means = {name: float(np.mean([each[name] for each in answers])) for name in ("length", "finished", "repetition")}
-    unscored = sum(answer["reward"] is None for answer in answers)
-    counts = {**episode_statistics(answers), **({"unscored": unscored} if unscored else {})}
-    return {**means, "truncated": 1 - means["finished"], **counts}
+def answer_metrics(answers: Sequence[Answer]) -> Metrics:
+    """Return the answers' mean length and repetition, and the shares that finished or were cut off."""
+    metrics = {name: _mean_of(answers, name) for name in ("length", "finished", "repetition")}
+    metrics["truncated"] = 1 - metrics["finished"]
+    metrics |= episode_metrics(answers)
+
+    unscored = sum(1 for answer in answers if answer["reward"] is None)
+    if unscored:
+        metrics["unscored"] = unscored
+    return metrics

@@ -1,15 +1,14 @@
-"""Gives each RL step its scored answers, which are sampled up to `ppo.max_staleness` steps ahead.
+"""Gives each RL step its rollouts: prompts, their sampled answers, and the answers' rewards.
 
-With a staleness of k, step s learns from the policy as it was after max(0, s - k) steps, however long anything takes.
-A staleness of 0 is the synchronous loop.
+Batches are sampled up to `ppo.max_staleness` steps ahead of learning. With a staleness of k, step s learns from the
+policy as it was after max(0, s - k) steps, however long anything takes. A staleness of 0 is the synchronous loop.
 """
 
 import functools
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,178 +19,210 @@ from ..rewards.totals import Reward, RewardPart
 from ..runtime.threads import in_background
 from ..stage_inputs.context import Context
 from ..stage_inputs.snapshots import PPO_ROUND, read_snapshot
-from ..training.supervised_loop import endless_slice
-from ..trajectories import SamplingOptions, Trajectory
-from .generation import AnswerGenerator, Samples
+from ..training.data_order import Stream, endless_slice
+from .generation import AnswerGenerator, Samples, requests_for
 from .in_flight import InFlight
-from .metrics import differ
+from .metrics import rewards_differ
 from .scoring import Scorers
-from .sync_check import as_groups, log_prob_gap, requests_for, require_small_gap
-
-#: Keeps these random numbers apart from the other stages'.
-PROMPTS = 2
-#: What each engine writes to prove a sync, where the step's own answers are too old for that.
-PROBE_ANSWERS, PROBE_TOKENS = 4, 16
-
-T = TypeVar("T")
+from .sync_check import WeightSync
+from .wait_clock import WaitClock
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """A step's prompts, each with its answers."""
+    """A step's prompts, each with its answers, and the reward of each answer."""
 
     records: Sequence[Record]
-    samples: Sequence[Sequence[Trajectory]]
+    samples: Samples
     rewards: Pending[list[Reward]]
-    #: Where prompts were replaced: the rewards of the first batch, which is not biased by that choice.
-    first_rewards: Sequence[Reward] | None = None
+    #: How many batches were sampled. It is above 1 where prompts were replaced.
     batches: int = 1
-    #: The gap between the sampler's log-probs and the policy's, if a probe has measured it.
-    gap: float | None = None
+    #: Where prompts can be replaced: the rewards of the first batch, which that choice has not biased.
+    first_rewards: Sequence[Reward] | None = None
 
 
 @dataclass
-class _Batch:
+class RolloutBatch:
+    """A batch of prompts on its way through sampling and scoring."""
+
+    step: int
     records: Sequence[Record]
-    samples: Pending[Samples]
+    pending_samples: Pending[Samples]
     #: What functions, services and judges give. A thread calls them as soon as the answers are there.
-    external: Future[dict[str, RewardPart]] | None = None
+    external_rewards: Future[dict[str, RewardPart]] | None = None
+    #: The answers, once the driver has waited for them.
+    samples: Samples | None = None
+    #: The whole rewards, once scoring has begun.
     rewards: Pending[list[Reward]] | None = None
 
 
 class RolloutSource:
-    def __init__(self, context: Context, remotes: Mapping[str, Any], renderer: Renderer, rewards: Scorers) -> None:
-        self.context, self.ppo, self.remotes, self.rewards = context, context.params.ppo, remotes, rewards
-        self.sampler, self.policy = remotes["sampler"], remotes["policy"]
+    """Chooses each step's prompts, and has them answered and scored."""
+
+    def __init__(
+        self,
+        context: Context,
+        models: Mapping[str, Any],
+        renderer: Renderer,
+        scorers: Scorers,
+        weight_sync: WeightSync,
+        waits: WaitClock,
+    ) -> None:
+        self.context = context
+        self.ppo = context.params.ppo
+        self.models = models
+        self.scorers = scorers
+        self.weight_sync = weight_sync
+        self.waits = waits
         self.prompts = context.training_data("prompts")
-        self.answering = AnswerGenerator(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
-        self.count = self.ppo.rollout_batch_size // self.ppo.samples
-        self.most_batches = 1 + self.ppo.part("max_resamples")
-        # Each round whose candidate this is draws other prompts and answers.
-        self.seed = (context.params.seed, PROMPTS, *map(int, read_snapshot(context.root, PPO_ROUND)[:1]))
+        self.generator = AnswerGenerator(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
         self.in_flight = InFlight(self.ppo.max_staleness, renderer)
-        #: The first batch of each step that has been started and not yet taken.
-        self._ahead: dict[int, _Batch] = {}
-        #: The step whose weights the sampler holds. It drops them if it sleeps while a reward model scores.
-        self._synced: int | None = None
-        self._idle_since: float | None = None
-        self._waits = {"learner_waited": 0.0, "sampler_waited": 0.0}
-        for lane in range(1 + self.ppo.max_staleness):
-            rewards.open_lane(lane)
 
-    def _waiting(self, result: Callable[[], T], activity: str | None = None) -> T:
-        if activity:
-            self.context.report.emit("activity", name=activity)
-        began = time.monotonic()
-        found = result()
-        self._waits["learner_waited"] += time.monotonic() - began
-        return found
+        self.prompts_per_batch = self.ppo.rollout_batch_size // self.ppo.samples
+        self.most_batches = 1 + self.ppo.part("max_resamples")
+        self.seed = [context.params.seed, Stream.RL_PROMPTS.value]
+        ppo_round = read_snapshot(context.root, PPO_ROUND)
+        if ppo_round:  # each round whose candidate this is draws other prompts and answers
+            self.seed.append(int(ppo_round[0]))
 
-    def take_waits(self) -> dict[str, float]:
-        """The seconds since the last call that the learner waited for answers or rewards, and the sampler for work."""
-        waits, self._waits = self._waits, dict.fromkeys(self._waits, 0.0)
-        return waits
+        #: The first batch of each step that has been started and not yet learnt from.
+        self._started: dict[int, RolloutBatch] = {}
+        # Steps that are scored at the same time use different lanes.
+        self._lanes = 1 + self.ppo.max_staleness
+        for lane in range(self._lanes):
+            scorers.open_lane(lane)
 
-    def _sync(self, step: int) -> None:
-        if self._synced != step:
-            self.context.report.emit("activity", name="syncing weights")
-            self.sampler.load_weights(self.policy)
-            self._synced = step
+    def finish_earlier_batches(self) -> None:
+        """Wait for the answers that earlier steps have asked for, and start to score them."""
+        for batch in self._started.values():
+            if batch.step < self.ppo.steps:
+                self._start_scoring(batch)
 
-    def _sample(self, records: Sequence[Record], first: int, now: int) -> Pending[Samples]:
-        self._sync(now)
-        self._waits["sampler_waited"] += time.monotonic() - self._idle_since if self._idle_since else 0.0
-        self._idle_since = None
-        requests = requests_for(records, first, self.ppo.samples, *self.seed)
-        pending = self.answering.start(self.sampler, requests)
-        pending = pending.then(lambda samples: [[replace(each, version=now) for each in own] for own in samples])
-        return replace(pending, result=functools.cache(lambda: self._waiting(pending.result)))
+    def sample(self, step: int) -> RolloutBatch:
+        """Start the batches that this step's weights are to write, and wait for the step's own answers."""
+        if self.most_batches > 1:
+            # Replacements are needed in this step, so they must not queue behind a later step's batch.
+            self._start_batches(step, last=step)
+        else:
+            self._start_batches(step, last=step + self.ppo.max_staleness)
+        batch = self._started[step]
+        self._wait_for_samples(batch)
+        return batch
 
-    def _start(self, step: int, batch: int, now: int, saved: Pending[Samples] | None = None) -> _Batch:
-        """Start to sample and score one of a step's batches, with the weights after `now` steps."""
-        first = (step * self.most_batches + batch) * self.count
-        rows = endless_slice(len(self.prompts), first, self.count, *self.seed)
-        records = self.prompts.take(rows)
-        samples = saved or self._sample(records, first, now)
+    def score(self, batch: RolloutBatch) -> Rollouts:
+        """Start to score a step's batch. Under `ppo.max_resamples`, replace the prompts that would teach nothing."""
+        if self.most_batches > 1:
+            rollouts = self._with_replacements(batch)
+            self._start_batches(batch.step, last=batch.step + self.ppo.max_staleness)
+        else:
+            rollouts = Rollouts(batch.records, self._wait_for_samples(batch), self._start_scoring(batch))
+        del self._started[batch.step]
+        return rollouts
 
-        def score() -> dict[str, RewardPart]:
-            drawn = samples.from_thread()
-            self._idle_since = time.monotonic()
-            return self.rewards.external_parts(records, drawn, step, lane=step % (1 + self.ppo.max_staleness))
+    def _start_batches(self, current_step: int, last: int) -> None:
+        """Start the first batch of each step up to `last` that has none yet."""
+        # A run that may be extended samples past its end, as the longer run would have.
+        if not self.context.cluster.keep_last_checkpoint:
+            last = min(last, self.ppo.steps - 1)
+        for step in range(current_step, last + 1):
+            if step not in self._started:
+                batch = self._start_batch(step, 0, current_step, self._restored_samples(step))
+                self._started[step] = batch
+                self.in_flight.batches[step] = batch.pending_samples
 
-        return _Batch(records, samples, in_background(score) if step < self.ppo.steps else None)
-
-    def _saved(self, step: int) -> Pending[Samples] | None:
-        """A checkpoint's batch for this step, unless so much of it failed that every resume would stop at it."""
-        saved = self.in_flight.batches.get(step)
-        if saved and self.answering.would_stop(saved.result()):
+    def _restored_samples(self, step: int) -> Pending[Samples] | None:
+        """Return a checkpoint's answers for this step, unless so many failed that every resume would stop at them."""
+        restored = self.in_flight.batches.get(step)
+        if restored and self.generator.has_too_many_failures(restored.result()):
             self.context.report.warn(f"Step {step + 1} is sampled again, by newer weights, as its episodes had failed.")
             return None
-        return saved
+        return restored
 
-    def _start_through(self, last: int, now: int) -> None:
-        # A run that may be extended samples past its end, as the longer run would have.
-        last = last if self.context.cluster.keep_last_checkpoint else min(last, self.ppo.steps - 1)
-        for step in [step for step in range(now, last + 1) if step not in self._ahead]:
-            self._ahead[step] = self._start(step, 0, now, self._saved(step))
-            self.in_flight.batches[step] = self._ahead[step].samples
+    def _start_batch(
+        self, step: int, number: int, current_step: int, restored: Pending[Samples] | None = None
+    ) -> RolloutBatch:
+        """Start to sample batch `number` of a step, and to call its external rewards."""
+        first = (step * self.most_batches + number) * self.prompts_per_batch
+        rows = endless_slice(len(self.prompts), first, self.prompts_per_batch, *self.seed)
+        records = self.prompts.take(rows)
+        pending_samples = restored or self._start_sampling(records, first, current_step)
 
-    def _scoring(self, batch: _Batch) -> Pending[list[Reward]]:
-        """Wait for a batch's answers, and have the reward models start on them."""
-        if batch.rewards is None:
+        def call_external_rewards() -> dict[str, RewardPart]:
+            samples = pending_samples.from_thread()
+            self.waits.sampler_finished()
+            return self.scorers.external_parts(records, samples, step, lane=step % self._lanes)
+
+        batch = RolloutBatch(step, records, pending_samples)
+        if step < self.ppo.steps:
+            batch.external_rewards = in_background(call_external_rewards)
+        return batch
+
+    def _start_sampling(self, records: Sequence[Record], first: int, current_step: int) -> Pending[Samples]:
+        """Start to answer prompts with the current weights."""
+        self.weight_sync.ensure_synced(current_step)
+        self.waits.sampler_started()
+
+        def with_version(samples: Samples) -> Samples:
+            return [[replace(sample, version=current_step) for sample in answers] for answers in samples]
+
+        requests = requests_for(records, first, self.ppo.samples, *self.seed)
+        pending = self.generator.start(self.models["sampler"], requests).then(with_version)
+        timed_result = functools.cache(lambda: self.waits.wait_for(pending.result))
+        return replace(pending, result=timed_result)
+
+    def _wait_for_samples(self, batch: RolloutBatch) -> Samples:
+        if batch.samples is None:
             self.context.report.emit("activity", name="sampling")
-            samples = self.answering.checked(batch.samples.result())
-            rewards = self.rewards.score(self.remotes, batch.records, samples, external=batch.external)
-            batch.rewards = Pending(lambda: self._waiting(rewards.result, "scoring"))
-            self._synced = None if self.rewards.models else self._synced
+            batch.samples = batch.pending_samples.result()
+            self.generator.count_failures(batch.samples)
+        return batch.samples
+
+    def _start_scoring(self, batch: RolloutBatch) -> Pending[list[Reward]]:
+        """Wait for a batch's answers, and have the reward models start on them."""
+        if batch.rewards is not None:
+            return batch.rewards
+
+        samples = self._wait_for_samples(batch)
+        pending = self.scorers.score(self.models, batch.records, samples, external=batch.external_rewards)
+        if self.scorers.models:
+            self.weight_sync.forget()
+
+        def wait_for_rewards() -> list[Reward]:
+            self.context.report.emit("activity", name="scoring")
+            return self.waits.wait_for(pending.result)
+
+        batch.rewards = Pending(wait_for_rewards)
         return batch.rewards
 
-    def _with_replacements(self, step: int, batch: _Batch) -> Rollouts:
-        """Draw batches until enough prompts have answers that differ. Those that do not fill what is still missing."""
-        records: list[Record] = []
-        samples: Samples = []
-        rewards: list[Reward] = []
-        size = self.ppo.samples
-        for number in range(self.most_batches):
-            batch = self._start(step, number, step) if number else batch
-            rewards += self._scoring(batch).result()
+    def _with_replacements(self, first_batch: RolloutBatch) -> Rollouts:
+        """Sample more batches until enough prompts have answers with different rewards, as DAPO does.
+
+        If the batches run out first, prompts with equal rewards fill the rest of the step.
+        """
+        step = first_batch.step
+        records = list(first_batch.records)
+        samples = list(self._wait_for_samples(first_batch))
+        first_rewards = self._start_scoring(first_batch).result()
+        rewards = list(first_rewards)
+
+        batches = 1
+        while batches < self.most_batches and rewards_differ(rewards, self.ppo).sum() < self.prompts_per_batch:
+            batch = self._start_batch(step, batches, step)
             records += batch.records
-            samples += batch.samples.result()
-            if differ(rewards, self.ppo).sum() >= self.count:
-                break
-        kept = np.argsort(~differ(rewards, self.ppo), kind="stable")[: self.count]
-        kept_rewards = Pending(lambda: [reward for i in kept for reward in rewards[i * size : (i + 1) * size]])
-        first_rewards = rewards[: self.ppo.rollout_batch_size]
-        return Rollouts([records[i] for i in kept], [samples[i] for i in kept], kept_rewards, first_rewards, number + 1)
+            samples += self._wait_for_samples(batch)
+            rewards += self._start_scoring(batch).result()
+            batches += 1
 
-    def _probe(self, step: int) -> Pending[float]:
-        """Have each engine write a few tokens. The result proves that all of them have this step's weights."""
-        self._sync(step)
-        records = self.prompts.take([step % len(self.prompts)]) * len(self.sampler.ranks)
-        sampling = SamplingOptions(min(PROBE_TOKENS, self.ppo.max_new_tokens), self.ppo.temperature, [])
-        pending = self.sampler.start(requests_for(records, 0, PROBE_ANSWERS, step), sampling)
-
-        def prove(samples: Samples) -> float:
-            outputs = self.policy.infer(as_groups(records, samples), self.ppo.temperature).result()
-            gaps = [log_prob_gap([drawn], [read]) for drawn, read in zip(samples, outputs, strict=True)]
-            return require_small_gap(self.context, float(np.max(gaps)))
-
-        return pending.then(prove)
-
-    def take(self, step: int) -> Rollouts:
-        """Sync the sampler, start the batches that these weights are to sample, and return this step's."""
-        last = step + self.ppo.max_staleness
-        for batch in [batch for batch in self._ahead.values() if batch.external]:
-            self._scoring(batch)
-        probe = self._probe(step) if self.ppo.max_staleness else None
-        # Replacements are needed now, so they must not queue behind a later step's batch.
-        self._start_through(step if self.most_batches > 1 else last, step)
-        batch = self._ahead[step]
-        if self.most_batches > 1:
-            drawn = self._with_replacements(step, batch)
-        else:
-            rewards = self._scoring(batch)
-            drawn = Rollouts(batch.records, batch.samples.result(), rewards)
-        self._start_through(last, step)
-        del self._ahead[step]
-        return replace(drawn, gap=self._waiting(probe.result) if probe else None)
+        useful_first = np.argsort(~rewards_differ(rewards, self.ppo), kind="stable")
+        kept = useful_first[: self.prompts_per_batch]
+        size = self.ppo.samples
+        kept_rewards = []
+        for index in kept:
+            kept_rewards += rewards[index * size : (index + 1) * size]
+        return Rollouts(
+            records=[records[index] for index in kept],
+            samples=[samples[index] for index in kept],
+            rewards=Pending(lambda: kept_rewards),
+            batches=batches,
+            first_rewards=first_rewards,
+        )

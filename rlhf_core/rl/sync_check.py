@@ -1,68 +1,48 @@
-"""Asking the sampler for answers, and proving that it holds the weights that it should."""
+"""Sends the policy's weights to the sampler, and proves that they arrived.
 
-import os
-from collections.abc import Sequence
+The proof is the sampler gap: the mean difference between the sampler's log-probs and the policy's, for the same
+tokens. With the same weights, only rounding separates them.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ..datasets.prepared import Record
+from ..cluster.worker_group import Pending
 from ..errors import RunError
 from ..stage_inputs.context import Context
-from ..trajectories import Group, SamplingRequest, Trajectory
+from ..trajectories import SamplingOptions, Trajectory
 from ..workers.specs import AnswerOutput
+from .experience import Experience, PerToken, per_token, sampled_log_probs
+from .generation import Samples, as_groups, requests_for
+from .wait_clock import WaitClock
 
-#: The mean absolute log-prob gap, per token, that rounding alone stays below.
+#: The sampler gap that rounding alone stays below, for each precision.
 SYNC_TOLERANCE = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.12}
+#: The size of a probe, for each engine.
+PROBE_ANSWERS = 4
+PROBE_TOKENS = 16
 
 
-def requests_for(records: Sequence[Record], first: int, samples: int, *seed: int) -> list[SamplingRequest]:
-    """Make a sampling request for each prompt. Seeds come from `seed` and the prompt's number, not from the worker."""
-    seeds = (np.random.SeedSequence([*seed, first + i]).generate_state(samples).tolist() for i in range(len(records)))
-    return [
-        SamplingRequest(r.group.prompt, own, r.prompt, r.tools, r.fields) for r, own in zip(records, seeds, strict=True)
-    ]
-
-
-def _as_group(record: Record, drawn: Sequence[Trajectory]) -> Group:
-    """Make a group. Where its episodes began differently, the rest of each prompt leads its answer, untrained."""
-    prompts = [each.prompt or record.group.prompt for each in drawn]
-    shared = list(os.path.commonprefix(prompts))  # noqa: RUF071 (of lists)
-    if not shared:
-        raise RunError("Two episodes of one prompt begin with different roles, so they cannot be compared.")
-    rests = [prompt[len(shared) :] for prompt in prompts]
-    if not any(rests) and all(each.trained is None for each in drawn):
-        return Group(shared, [each.tokens for each in drawn])
-    answers, masks = [], []
-    for rest, each in zip(rests, drawn, strict=True):
-        answers.append(np.concatenate([np.array(rest, dtype=np.int32), each.tokens]))
-        masks.append(np.concatenate([np.zeros(len(rest), dtype=bool), each.mask]))
-    return Group(shared, answers, masks)
-
-
-def as_groups(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]) -> list[Group]:
-    return [_as_group(record, drawn) for record, drawn in zip(records, samples, strict=True)]
+def _mean_gap(from_sampler: PerToken, from_policy: PerToken) -> float:
+    gaps = [float(np.abs(one - other).sum()) for one, other in zip(from_sampler, from_policy, strict=True)]
+    tokens = sum(len(answer) for answer in from_policy)
+    return sum(gaps) / tokens
 
 
 def log_prob_gap(samples: Sequence[Sequence[Trajectory]], outputs: Sequence[Sequence[AnswerOutput]]) -> float:
-    """The mean gap between the sampler's log-probs and the policy's for the same tokens."""
-    theirs = [sample.log_probs for drawn in samples for sample in drawn]
-    ours = [output.tokens for group in outputs for output in group]
-    gaps = [float(np.abs(one - other).sum()) for one, other in zip(theirs, ours, strict=True)]
-    return sum(gaps) / sum(map(len, ours))
-
-
-def prove_sync(
-    context: Context, samples: Sequence[Sequence[Trajectory]], outputs: Sequence[Sequence[AnswerOutput]]
-) -> float:
-    """Check that the sampler's log-probs match the policy's. Returns the mean gap."""
-    return require_small_gap(context, log_prob_gap(samples, outputs))
+    """Return the sampler gap, given the samples and the policy's outputs for them."""
+    return _mean_gap(sampled_log_probs(samples), per_token(outputs))
 
 
 def sync_tolerance(context: Context) -> float:
+    """Return the largest sampler gap that is allowed."""
     return context.cluster.roles.sampler.sync_tolerance or SYNC_TOLERANCE[context.precision]
 
 
-def require_small_gap(context: Context, gap: float) -> float:
+def require_small_gap(context: Context, gap: float) -> None:
+    """Raise a `RunError` if the sampler gap is more than rounding explains."""
     limit = sync_tolerance(context)
     if not np.isfinite(gap):
         raise RunError("The policy's log-probs are NaN or infinite. Lower the learning rate, or raise `precision`.")
@@ -72,4 +52,74 @@ def require_small_gap(context: Context, gap: float) -> float:
             f"at most {limit:g}. Try roles.sampler.sync: store, or roles.sampler.engine: builtin. If this model is "
             "known to round badly, raise roles.sampler.sync_tolerance."
         )
-    return gap
+
+
+class WeightSync:
+    """Keeps the sampler's weights equal to the policy's during RL, and measures the sampler gap in every step.
+
+    The gap comes from the first of these that the step has:
+
+    1. A probe. Answers that were sampled ahead come from older weights, so each engine writes a few new tokens.
+    2. The policy's pass over the step's answers, before it learns from them.
+    3. The policy's update, in a step that leaves that pass out.
+    """
+
+    def __init__(self, context: Context, models: Mapping[str, Any], waits: WaitClock) -> None:
+        self.context = context
+        self.ppo = context.params.ppo
+        self.sampler = models["sampler"]
+        self.policy = models["policy"]
+        self.waits = waits
+        self.prompts = context.training_data("prompts")
+        #: The step whose weights the sampler holds.
+        self._synced_step: int | None = None
+        self._probe: Pending[float] | None = None
+        self._gap = 0.0
+
+    def send(self, step: int) -> None:
+        """Give the sampler the policy's weights at the start of a step."""
+        self.ensure_synced(step)
+        if self.ppo.max_staleness:
+            self._probe = self._start_probe(step)
+
+    def ensure_synced(self, step: int) -> None:
+        """Send the weights unless the sampler holds them already."""
+        if self._synced_step != step:
+            self.context.report.emit("activity", name="syncing weights")
+            self.sampler.load_weights(self.policy)
+            self._synced_step = step
+
+    def forget(self) -> None:
+        """Note that the sampler may have dropped its weights, as it does when it sleeps while a reward model scores."""
+        self._synced_step = None
+
+    def check(self, experience: Experience) -> None:
+        """Stop the run before it learns, if a probe or the policy's pass shows that the sampler is stale."""
+        if self._probe:
+            self._gap = self.waits.wait_for(self._probe.result)
+        elif experience.has_policy_pass:
+            self._gap = _mean_gap(experience.sampled_log_probs, experience.old_log_probs)
+        else:
+            self._gap = 0.0
+        require_small_gap(self.context, self._gap)
+
+    def measured_gap(self, update_metrics: Mapping[str, float]) -> float:
+        """Return the step's sampler gap. Where the update has measured it, check it first."""
+        if "sampler_gap" not in update_metrics:
+            return self._gap
+        require_small_gap(self.context, update_metrics["sampler_gap"])
+        return update_metrics["sampler_gap"]
+
+    def _start_probe(self, step: int) -> Pending[float]:
+        """Have each engine write a few tokens. The result is the largest sampler gap of any engine."""
+        engines = len(self.sampler.ranks)
+        records = self.prompts.take([step % len(self.prompts)]) * engines
+        requests = requests_for(records, 0, PROBE_ANSWERS, step)
+        options = SamplingOptions(min(PROBE_TOKENS, self.ppo.max_new_tokens), self.ppo.temperature, [])
+
+        def largest_gap(samples: Samples) -> float:
+            outputs = self.policy.infer(as_groups(records, samples), self.ppo.temperature).result()
+            gaps = [log_prob_gap([answers], [output]) for answers, output in zip(samples, outputs, strict=True)]
+            return float(np.max(gaps))
+
+        return self.sampler.start(requests, options).then(largest_gap)

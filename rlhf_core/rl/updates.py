@@ -1,124 +1,153 @@
-"""The optimiser steps that the policy and the critic take on one RL step's answers.
-
-With one epoch and one minibatch, a model's only update computes what a pass before it would, so that pass is left out.
-"""
+"""The optimiser steps that the policy and the critic take on one RL step's experience."""
 
 import numpy as np
 
 from ..algorithms.advantages import gae
-from ..algorithms.objectives import LanguageModelling
+from ..algorithms.objectives import LanguageModelling, Objective
 from ..algorithms.rl_objectives import OnPolicyGradient, OnPolicyValueRegression, PolicyGradient, ValueRegression
 from ..algorithms.schedule import rate_factor
 from ..algorithms.selection import rl_function
 from ..cluster.worker_group import Pending
 from ..config.ppo import PpoSettings
+from ..datasets.prepared import PreparedSplit
 from ..stage_inputs.context import Context
-from ..training.supervised_loop import endless_slice, shuffled
-from ..trajectories import Group
+from ..training.data_order import Stream, endless_slice, shuffled
 from ..workers.remote import RemoteModel
-from ..workers.specs import AnswerOutput, LossTask, TrainingExample
+from ..workers.specs import LossTask, TrainingExample
 from .experience import Experience, PerToken, padded, per_token
-from .extending import learning_rate
+from .state import Metrics
 
-#: Keep these random numbers apart from each other, and from the other stages'.
-MINIBATCHES, PRETRAINING = 3, 4
+#: Optimiser steps that are under way. Each gives its metrics.
+Updates = list[Pending[Metrics]]
 
-Updates = list[Pending[dict[str, float]]]
+
+def learning_rate(ppo: PpoSettings, step: int) -> float:
+    """Return the policy's learning rate in a step."""
+    return ppo.learning_rate * rate_factor(ppo, step, ppo.steps)
 
 
 def updates_once(ppo: PpoSettings, step: int) -> bool:
-    # The log-probs of an older policy cannot stand in for this one's.
-    return ppo.epochs == ppo.minibatches == 1 and step >= ppo.critic_warmup_steps and not ppo.max_staleness
+    """Return whether a step has a single update, on answers that the current policy wrote.
+
+    That update computes the old log-probs or values itself, so no pass for them is needed before it.
+    """
+    has_one_update = ppo.epochs == 1 and ppo.minibatches == 1
+    return has_one_update and step >= ppo.critic_warmup_steps and not ppo.max_staleness
 
 
 def minibatches(context: Context, step: int, groups: int) -> list[list[int]]:
-    """Split the step's groups into shuffled minibatches, for all epochs: a list of indices per optimiser step."""
+    """Shuffle and split a step's groups, once for each epoch. Returns the groups' indices for each optimiser step."""
     ppo = context.params.ppo
-    orders = (shuffled(groups, context.params.seed, MINIBATCHES, step, epoch) for epoch in range(ppo.epochs))
-    return [part.tolist() for order in orders for part in np.array_split(order, ppo.minibatches)]
+    batches = []
+    for epoch in range(ppo.epochs):
+        order = shuffled(groups, context.params.seed, Stream.MINIBATCHES, step, epoch)
+        batches += [part.tolist() for part in np.array_split(order, ppo.minibatches)]
+    return batches
 
 
-def mean_statistics(updates: Updates) -> dict[str, float]:
-    """Wait for the updates. Returns the mean of each statistic, and the number that were skipped."""
+def mean_metrics(updates: Updates) -> Metrics:
+    """Wait for the updates. Returns the mean of each metric, and as `skipped` the number that were skipped."""
     results = [update.result() for update in updates]
-    names = dict.fromkeys(name for result in results for name in result)
-    means = {name: float(np.mean([result[name] for result in results if name in result])) for name in names}
-    return {**means, "skipped": sum(result["skipped"] for result in results)}
+    values: dict[str, list[float]] = {}
+    for result in results:
+        for name, value in result.items():
+            values.setdefault(name, []).append(value)
 
-
-def _as_critics(statistics: dict[str, float]) -> dict[str, float]:
-    return {"critic_grad_norm" if name == "grad_norm" else name: value for name, value in statistics.items()}
+    means = {name: float(np.mean(series)) for name, series in values.items()}
+    means["skipped"] = sum(result["skipped"] for result in results)
+    return means
 
 
 class PolicyUpdates:
+    """Starts the policy's optimiser steps."""
+
     def __init__(self, context: Context, policy: RemoteModel) -> None:
-        self.context, self.ppo, self.policy = context, context.params.ppo, policy
+        self.context = context
+        self.ppo = context.params.ppo
+        self.policy = policy
         self.loss = rl_function(context.root, self.ppo, "loss")
-        self.pretraining = context.training_data("pretrain") if self.ppo.ptx_coef else None
-
-    def old_log_probs(self, step: int, groups: list[Group]) -> Pending[list[list[AnswerOutput]]] | None:
-        """Start the pass for the old log-probs, unless the update will give them."""
-        return None if updates_once(self.ppo, step) else self.policy.infer(groups, self.ppo.temperature)
-
-    def _pretraining_tasks(self, update: int) -> list[LossTask]:
-        if self.pretraining is None:
-            return []
-        size = self.ppo.ptx_batch_size
-        rows = endless_slice(len(self.pretraining), update * size, size, self.context.params.seed, PRETRAINING)
-        groups = [record.group for record in self.pretraining.take(rows)]
-        objective = LanguageModelling(sum(group.trained_tokens for group in groups), self.ppo.ptx_coef, "ptx_loss")
-        return [LossTask(objective, [TrainingExample(group) for group in groups])]
+        self.pretraining_data: PreparedSplit | None = None
+        if self.ppo.ptx_coef:
+            self.pretraining_data = context.training_data("pretrain")
 
     def start(self, step: int, experience: Experience, advantages: PerToken, kl_coef: float) -> Updates:
-        """Start the step's updates. `kl_coef` weighs a KL term in the loss."""
+        """Start an update for each minibatch. `kl_coef` is the weight of a KL term in the loss."""
         ppo = self.ppo
         if step < ppo.critic_warmup_steps:
             return []
-        given = {"sampled_log_probs": experience.sampled_log_probs, "advantages": advantages}
-        if not updates_once(ppo, step):
-            given["old_log_probs"] = experience.old_log_probs
+
+        inputs = {"sampled_log_probs": experience.sampled_log_probs, "advantages": advantages}
+        if experience.has_policy_pass:
+            inputs["old_log_probs"] = experience.old_log_probs
         if experience.reference_log_probs is not None:
-            given["reference_log_probs"] = experience.reference_log_probs
+            inputs["reference_log_probs"] = experience.reference_log_probs
+
         rate = learning_rate(ppo, step)
-        parts = minibatches(self.context, step, len(experience.groups))
+        batches = minibatches(self.context, step, len(experience.groups))
         updates = []
-        for number, part in enumerate(parts, start=step * len(parts)):
-            gradient = PolicyGradient(self.loss, ppo, experience.tokens(part), len(part) * ppo.samples, kl_coef)
-            objective = OnPolicyGradient(gradient) if updates_once(ppo, step) else gradient
-            task = LossTask(
-                objective, experience.examples(part, **given), ppo.temperature, with_entropy=ppo.entropy_coef > 0
-            )
+        for number, indices in enumerate(batches, start=step * len(batches)):
+            objective = self._objective(experience, indices, kl_coef)
+            examples = experience.examples(indices, **inputs)
+            task = LossTask(objective, examples, ppo.temperature, with_entropy=ppo.entropy_coef > 0)
             updates.append(self.policy.step([task, *self._pretraining_tasks(number)], rate))
         return updates
 
+    def _objective(self, experience: Experience, indices: list[int], kl_coef: float) -> Objective:
+        answers = len(indices) * self.ppo.samples
+        gradient = PolicyGradient(self.loss, self.ppo, experience.tokens(indices), answers, kl_coef)
+        if experience.has_policy_pass:
+            return gradient
+        return OnPolicyGradient(gradient)
+
+    def _pretraining_tasks(self, update: int) -> list[LossTask]:
+        """Make the language-model term that `ppo.ptx_coef` adds to an update, if there is one."""
+        data = self.pretraining_data
+        if data is None:
+            return []
+        size = self.ppo.ptx_batch_size
+        rows = endless_slice(len(data), update * size, size, self.context.params.seed, Stream.PRETRAINING)
+        groups = [record.group for record in data.take(rows)]
+        tokens = sum(group.trained_tokens for group in groups)
+        objective = LanguageModelling(tokens, self.ppo.ptx_coef, "ptx_loss")
+        return [LossTask(objective, [TrainingExample(group) for group in groups])]
+
+
+def _as_critic_metrics(metrics: Metrics) -> Metrics:
+    """Rename the critic's gradient norm, to keep it apart from the policy's."""
+    new_names = {"grad_norm": "critic_grad_norm"}
+    return {new_names.get(name, name): value for name, value in metrics.items()}
+
 
 class CriticUpdates:
-    def __init__(self, context: Context, critic: RemoteModel, policy: RemoteModel) -> None:
-        self.context, self.ppo, self.critic = context, context.params.ppo, critic
-        self.takes_turns = critic.ranks.pool == policy.ranks.pool
+    """Starts the critic's optimiser steps."""
 
-    def values(self, step: int, groups: list[Group]) -> Pending[PerToken] | None:
-        """Start the pass for the values, unless the update will give them.
-
-        The policy's update then waits for the critic's, which costs nothing only where the two take turns anyway.
-        """
-        return None if updates_once(self.ppo, step) and self.takes_turns else self.critic.infer(groups).then(per_token)
+    def __init__(self, context: Context, critic: RemoteModel) -> None:
+        self.context = context
+        self.ppo = context.params.ppo
+        self.critic = critic
 
     def start(self, step: int, experience: Experience) -> tuple[PerToken, Updates]:
-        """Start the step's updates. Also returns the values from before them."""
+        """Start an update for each minibatch. Returns the values from before the updates, and the updates."""
         ppo = self.ppo
         rate = ppo.critic_learning_rate * rate_factor(ppo, step, ppo.steps)
         if experience.values is None:
-            everything = range(len(experience.groups))
-            regression = ValueRegression(experience.tokens(everything), ppo.value_clip)
-            examples = experience.examples(everything, token_rewards=experience.unpadded(experience.token_rewards))
-            task = LossTask(OnPolicyValueRegression(regression, ppo.gamma, ppo.lam), examples)
-            statistics, outputs = self.critic.step_with_outputs(task, rate)
-            return per_token(outputs), [Pending(lambda: _as_critics(statistics))]
-        _, returns = gae(experience.token_rewards, padded(experience.values), ppo.gamma, ppo.lam)
+            return self._update_once(experience, rate)
+
+        _, padded_returns = gae(experience.token_rewards, padded(experience.values), ppo.gamma, ppo.lam)
+        returns = experience.unpadded(padded_returns)
         updates = []
-        for part in minibatches(self.context, step, len(experience.groups)):
-            examples = experience.examples(part, old_values=experience.values, returns=experience.unpadded(returns))
-            task = LossTask(ValueRegression(experience.tokens(part), ppo.value_clip), examples)
-            updates.append(self.critic.step([task], rate).then(_as_critics))
+        for indices in minibatches(self.context, step, len(experience.groups)):
+            objective = ValueRegression(experience.tokens(indices), ppo.value_clip)
+            examples = experience.examples(indices, old_values=experience.values, returns=returns)
+            update = self.critic.step([LossTask(objective, examples)], rate)
+            updates.append(update.then(_as_critic_metrics))
         return experience.values, updates
+
+    def _update_once(self, experience: Experience, rate: float) -> tuple[PerToken, Updates]:
+        """Take the step's only update, whose forward pass also gives the values."""
+        indices = range(len(experience.groups))
+        regression = ValueRegression(experience.tokens(indices), self.ppo.value_clip)
+        objective = OnPolicyValueRegression(regression, self.ppo.gamma, self.ppo.lam)
+        examples = experience.examples(indices, token_rewards=experience.unpadded(experience.token_rewards))
+        metrics, outputs = self.critic.step_with_outputs(LossTask(objective, examples), rate)
+        return per_token(outputs), [Pending(lambda: _as_critic_metrics(metrics))]

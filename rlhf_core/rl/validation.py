@@ -1,30 +1,44 @@
-"""Scoring the policy on held-out prompts during RL. It shares no random numbers and no state with the training."""
+"""Scores the policy on held-out prompts during RL. It shares no random numbers and no state with the training."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..datasets.render.renderer import Renderer
 from ..errors import InputError, RunError
-from ..rewards.totals import Reward, part_means
+from ..rewards.totals import part_means
 from ..rounds.prompts import validation_prompts
 from ..stage_inputs.context import Context
 from ..storage.samples import Answer
+from ..training.data_order import Stream
 from .distillation import with_teacher
-from .generation import AnswerGenerator
-from .metrics import describe_all, episode_statistics
+from .experience import per_token, sampled_log_probs
+from .generation import AnswerGenerator, as_groups, requests_for
+from .metrics import describe_all, episode_metrics
 from .scoring import Scorers
-from .sync_check import as_groups, requests_for
+from .state import Metrics, TrainerState
 
-#: Keeps these random numbers apart from the other stages'. Every validation gets the same ones.
-STREAM = 6
+
+@dataclass(frozen=True)
+class ValidationResult:
+    """The metrics and the answers of the policy after `step` steps."""
+
+    step: int
+    metrics: Metrics
+    answers: list[Answer]
 
 
 class Validation:
-    def __init__(self, context: Context, renderer: Renderer, rewards: Scorers) -> None:
-        self.context, self.ppo, self.renderer, self.rewards = context, context.params.ppo, renderer, rewards
-        self.answering = AnswerGenerator(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
+    """Has the policy answer each validation prompt once, always with the same seeds."""
+
+    def __init__(self, context: Context, renderer: Renderer, scorers: Scorers) -> None:
+        self.context = context
+        self.ppo = context.params.ppo
+        self.renderer = renderer
+        self.scorers = scorers
+        self.generator = AnswerGenerator(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
         self.records = validation_prompts(context.root, self.ppo)
         if self.ppo.validate_every and not self.records:
             raise InputError(
@@ -32,35 +46,51 @@ class Validation:
                 "validation does. Raise data.held_out."
             )
 
-    def is_due(self, done: int) -> bool:
-        every = self.ppo.validate_every
-        return bool(every and (done % every == 0 or done == self.ppo.steps))
+        #: The numbers of finished steps at which the policy is validated.
+        self.steps: set[int] = set()
+        if self.ppo.validate_every:
+            self.steps = {*range(0, self.ppo.steps, self.ppo.validate_every), self.ppo.steps}
 
-    def _score(self, remotes: Mapping[str, Any], first: int, done: int) -> list[Answer]:
-        """Answer and score as many prompts as a training step has answers, which is what the memory plan counts."""
-        records = self.records[first : first + self.ppo.rollout_batch_size]
-        remotes["sampler"].load_weights(remotes["policy"])
-        requests = requests_for(records, first, 1, self.context.params.seed, STREAM)
-        samples = self.answering(remotes["sampler"], requests)
-        rewards: list[Reward] = self.rewards.score(remotes, records, samples, done, lane="validation").result()
-        if "teacher" in remotes:
-            outputs = remotes["teacher"].infer(as_groups(records, samples), self.ppo.temperature).result()
-            rewards = with_teacher(rewards, samples, outputs, is_total=not self.rewards)
-        return [row | {"group": first + row["group"]} for row in describe_all(records, samples, rewards, self.renderer)]
+    def is_due(self, state: TrainerState) -> bool:
+        """Return whether the policy is to be validated now. A checkpoint may hold the result already."""
+        has_result = state.history and "validation_reward" in state.history[-1]
+        return state.steps_done in self.steps and not has_result
 
-    def __call__(self, remotes: Mapping[str, Any], done: int) -> tuple[dict[str, float], list[Answer]]:
-        """Validate the policy after `done` steps. Returns the statistics and the answers."""
+    def run(self, models: Mapping[str, Any], step: int) -> ValidationResult:
+        """Validate the policy after `step` steps."""
         self.context.report.emit("activity", name="validating")
-        starts = range(0, len(self.records), self.ppo.rollout_batch_size)
-        answers = [answer for first in starts for answer in self._score(remotes, first, done)]
-        if not (scores := [answer["reward"] for answer in answers if answer["reward"] is not None]):
+        answers = []
+        for first in range(0, len(self.records), self.ppo.rollout_batch_size):
+            answers += self._scored_answers(models, first, step)
+
+        scores = [answer["reward"] for answer in answers if answer["reward"] is not None]
+        if not scores:
             raise RunError(
                 f"None of the {len(answers)} validation answers has a reward: no function applies, or they failed."
             )
-        parts = part_means([answer["parts"] for answer in answers])
-        return {
-            "validation_reward": float(np.mean(scores)),
-            **{f"validation_reward/{name}": mean for name, mean in parts.items()},
-            "validation_length": float(np.mean([answer["length"] for answer in answers])),
-            **{f"validation_{name}": value for name, value in episode_statistics(answers).items()},
-        }, answers
+
+        metrics: Metrics = {"step": step, "validation_reward": float(np.mean(scores))}
+        for name, mean in part_means([answer["parts"] for answer in answers]).items():
+            metrics[f"validation_reward/{name}"] = mean
+        metrics["validation_length"] = float(np.mean([answer["length"] for answer in answers]))
+        for name, value in episode_metrics(answers).items():
+            metrics[f"validation_{name}"] = value
+        return ValidationResult(step, metrics, answers)
+
+    def _scored_answers(self, models: Mapping[str, Any], first: int, step: int) -> list[Answer]:
+        """Answer and score one batch of prompts. It has as many answers as a training step, as the plan assumes."""
+        records = self.records[first : first + self.ppo.rollout_batch_size]
+        sampler = models["sampler"]
+        sampler.load_weights(models["policy"])
+        requests = requests_for(records, first, 1, self.context.params.seed, Stream.VALIDATION)
+        samples = self.generator.generate(sampler, requests)
+
+        rewards = self.scorers.score(models, records, samples, step, lane="validation").result()
+        if "teacher" in models:
+            outputs = models["teacher"].infer(as_groups(records, samples), self.ppo.temperature).result()
+            rewards = with_teacher(rewards, sampled_log_probs(samples), per_token(outputs), is_total=not self.scorers)
+
+        answers = describe_all(records, samples, rewards, self.renderer)
+        for answer in answers:
+            answer["group"] += first
+        return answers

@@ -36,102 +36,158 @@ def _this_node() -> NodeSpec:
     return node.model_copy(update={"gpus": min(node.gpus, device.gpu_count())})
 
 
+def _changed_roles(before: Cluster, after: Cluster) -> str:
+    """List the settings of `roles` that differ, as they would be typed."""
+    old_roles = before.roles.model_dump(mode="json")
+    changes = []
+    for role, settings in after.roles.model_dump(mode="json").items():
+        for key, value in settings.items():
+            if key != "workers" and value != old_roles[role][key]:
+                changes.append(f"roles.{role}.{key}={value}")
+    return ", ".join(changes)
+
+
 class Attempt:
+    """Plans a stage's memory, and then starts its workers. All that it starts ends with `cleanup`."""
+
     def __init__(
         self, root: Path, models: StageModels, settings: Settings, report: Reporter, cleanup: ExitStack
     ) -> None:
-        self.root, self.models, self.settings, self.report, self.cleanup = root, models, settings, report, cleanup
-        self.uses = {use.name: use for use in self.models.under(settings.params)}
+        self.root = root
+        self.models = models
+        self.settings = settings
+        self.report = report
+        self.cleanup = cleanup
+        self.uses = {use.name: use for use in models.under(settings.params)}
         self.worker_set: WorkerSet | None = None
+        #: On an existing cluster: for each pool, the node of each of its devices.
         self.node_ids: dict[str, list[str]] | None = None
+
+    @property
+    def notice(self) -> Diagnosis | None:
+        """The diagnosis of a worker that was told to end, as by a scheduler that takes its node away."""
+        if self.worker_set is None:
+            return None
+        return self.worker_set.told
 
     def plan(self, awaited_nodes: int = 0) -> MemoryPlan:
         """Plan memory and placement: for this machine before Ray starts, or for an existing cluster once joined."""
-        cluster, nodes = self.settings.cluster, {}
-        if cluster.ray_address != "local" and self.uses:
-            self.cleanup.enter_context(connect(cluster, 0))
-            await_nodes(awaited_nodes, cluster.node_wait_seconds, self.report)
-            uses_vllm = "sampler" in self.uses and sampler_engine(cluster.roles.sampler) == "vllm"
-            nodes = survey_nodes(open_store(self.root, cluster), uses_vllm)
+        cluster_nodes = {}
+        if self.settings.cluster.ray_address != "local" and self.uses:
+            cluster_nodes = self._join_cluster(awaited_nodes)
         # `nodes` in cluster.yaml describes other hardware, for `rlhf plan`. A launch goes by what is there.
-        self.nodes = list(nodes.values()) or [_this_node()]
+        self.nodes = list(cluster_nodes.values()) or [_this_node()]
         self.memory = plan_stage(self.root, self.settings, self.models, self.nodes)
-        placement, ids = self.memory.placement, list(nodes)
-        if nodes:
+
+        placement = self.memory.placement
+        if cluster_nodes:
+            ids = list(cluster_nodes)
             self.node_ids = {pool: [ids[index] for index in devices] for pool, devices in placement.items()}
         elif placement:  # too many workers is the better explanation, where memory is short as well
             sizes = {pool: len(devices) for pool, devices in placement.items()}
             require_room(sizes, device.gpu_count(), os.cpu_count() or 1)
-        if not self.memory.fits and cluster.memory_check == "refuse":
-            raise DoesNotFitError(self.memory.explain())
-        if not self.memory.fits or self.memory.marginal:
-            self.report.warn(self.memory.explain())
-        else:
-            for note in self.memory.waste_notes:
-                self.report.warn(note)
+        self._require_fit()
         return self.memory
 
     def launch(self, specs: Mapping[str, Spec]) -> tuple[dict[str, Any], str]:
+        """Start the workers and load their models. Returns the driver's handle on each, and the precision."""
         cluster = self.memory.cluster
         self.report.emit("plan", text=plan_text(self.memory))
         if cluster.ray_address == "local":
-            self.report.phase("starting Ray", 1, "steps")
-            forecast = self.memory.forecast
-            store_bytes = object_store_bytes(forecast.workload, cluster.roles.sampler, forecast.conditions)
-            self.cleanup.enter_context(connect(cluster, device.gpu_count(), store_bytes))
-            self.report.advance()
-        self.worker_set = WorkerSet(cluster, map(role_of, specs), self.node_ids)
+            self._start_private_ray()
+
+        self.worker_set = WorkerSet(cluster, [role_of(name) for name in specs], self.node_ids)
         self.cleanup.callback(self.worker_set.close)
-        groups, fastest = open_groups(self.worker_set, specs, self.report)
-        precision = fastest if self.settings.params.precision == "auto" else self.settings.params.precision
+        groups, fastest_precision = open_groups(self.worker_set, specs, self.report)
+
+        precision: str = self.settings.params.precision
+        if precision == "auto":
+            precision = fastest_precision
         self.remotes = load_workers(groups, specs, precision, self.report)
         self.worker_set.watchdog.starting = False
         return self.remotes, precision
 
-    def next_cluster(self, found: Diagnosis, has_saved: bool) -> Cluster | None:
+    def next_cluster(self, diagnosis: Diagnosis, has_saved: bool) -> Cluster | None:
         """Return the cluster settings for the next attempt, or None if trying again cannot help."""
-        if found.cause == "error":
+        if diagnosis.cause == "error":
             return None
-        if found.cause not in ("host_oom", "device_oom"):
+        if diagnosis.cause not in ("host_oom", "device_oom"):
             return self.settings.cluster
+
         used = self.memory.cluster
-        if found.cause == "host_oom" and has_saved and used.checkpoint_in_background:
+        if diagnosis.cause == "host_oom" and has_saved and used.checkpoint_in_background:
             self.report.note("The next attempt holds no copy of a checkpoint: checkpoint_in_background=false.")
             return self.settings.cluster.model_copy(update={"checkpoint_in_background": False})
-        role = role_of(found.role) if found.role else None
-        limit: Literal["host", "device"] = "host" if found.cause == "host_oom" else "device"
-        smaller = smaller_cluster(self.root, self.settings, self.models, used, limit, role, self.nodes)
+
+        role = role_of(diagnosis.role) if diagnosis.role else None
+        memory: Literal["host", "device"] = "host" if diagnosis.cause == "host_oom" else "device"
+        smaller = smaller_cluster(self.root, self.settings, self.models, used, memory, role, self.nodes)
         if smaller:
-            before, after = (cluster.roles.model_dump(mode="json") for cluster in (used, smaller))
-            changes = ", ".join(
-                f"roles.{name}.{key}={value}"
-                for name, keys in after.items()
-                for key, value in keys.items()
-                if value != before[name][key] and key != "workers"
-            )
+            changes = _changed_roles(used, smaller)
             self.report.note(f"The next attempt needs less memory: {changes}. Put that in cluster.yaml to keep it.")
         return smaller
 
     def report_seconds(self) -> None:
-        if self.worker_set:
-            for name, seconds in learning_seconds(self.remotes).items():
-                self.report.note(f"Time in the {name}'s steps: {in_words(seconds)}.")
+        """Say how each trained model's time was divided between its forward, backward and optimiser passes."""
+        if self.worker_set is None:
+            return
+        for name, seconds in learning_seconds(self.remotes).items():
+            self.report.note(f"Time in the {name}'s steps: {in_words(seconds)}.")
 
     def record_memory(self, journal: Journal, has_saved: bool) -> None:
+        """Write and report the peak memory that was measured, beside what was planned."""
         if self.worker_set is None:
             return
         self.worker_set.look()
-        others_hold = min(
-            (n.gpu_memory - (n.available_gpu_memory or n.gpu_memory) for n in self.nodes if n.gpus), default=0
-        )
+        planned_host_bytes = self.memory.private_host_bytes
+        if has_saved:
+            planned_host_bytes += self.memory.checkpoint_copy_bytes
         figures = {
-            "planned_host_bytes": self.memory.private_host_bytes + has_saved * self.memory.checkpoint_copy_bytes,
+            "planned_host_bytes": planned_host_bytes,
             "measured_host_bytes": max(node.peak_bytes for node in self.worker_set.nodes.values()),
             "planned_device_bytes": self.memory.peak_device_bytes,
-            "measured_device_bytes": max(0, device_peak(self.remotes) - others_hold),
+            "measured_device_bytes": max(0, device_peak(self.remotes) - self._gpu_bytes_of_other_programs()),
         }
         (journal.folder / "memory.json").write_text(json.dumps({"format": 1, **figures}, indent=2))
+
         for place in ("host", "device"):
-            if measured := figures[f"measured_{place}_bytes"]:
-                planned = figures[f"planned_{place}_bytes"]
+            measured = figures[f"measured_{place}_bytes"]
+            planned = figures[f"planned_{place}_bytes"]
+            if measured:
                 self.report.note(f"Peak {place} memory: {gib(measured)}, of {gib(planned)} planned.")
+
+    def _join_cluster(self, awaited_nodes: int) -> dict[str, NodeSpec]:
+        """Connect to an existing cluster, and return its nodes by id."""
+        cluster = self.settings.cluster
+        self.cleanup.enter_context(connect(cluster, 0))
+        await_nodes(awaited_nodes, cluster.node_wait_seconds, self.report)
+        uses_vllm = "sampler" in self.uses and sampler_engine(cluster.roles.sampler) == "vllm"
+        return survey_nodes(open_store(self.root, cluster), uses_vllm)
+
+    def _require_fit(self) -> None:
+        """Refuse a stage that does not fit. Warn of one that barely does, or that leaves devices idle."""
+        plan = self.memory
+        if not plan.fits and self.settings.cluster.memory_check == "refuse":
+            raise DoesNotFitError(plan.explain())
+        if not plan.fits or plan.marginal:
+            self.report.warn(plan.explain())
+            return
+        for note in plan.waste_notes:
+            self.report.warn(note)
+
+    def _start_private_ray(self) -> None:
+        cluster = self.memory.cluster
+        forecast = self.memory.forecast
+        self.report.phase("starting Ray", 1, "steps")
+        store_bytes = object_store_bytes(forecast.workload, cluster.roles.sampler, forecast.conditions)
+        self.cleanup.enter_context(connect(cluster, device.gpu_count(), store_bytes))
+        self.report.advance()
+
+    def _gpu_bytes_of_other_programs(self) -> int:
+        """Return the GPU memory that was taken before the stage began, on the node where that was least."""
+        taken = []
+        for node in self.nodes:
+            if node.gpus:
+                available = node.available_gpu_memory or node.gpu_memory
+                taken.append(node.gpu_memory - available)
+        return min(taken, default=0)

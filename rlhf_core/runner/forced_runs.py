@@ -16,19 +16,23 @@ def _mark(root: Path, stage: str) -> Path:
 
 
 def begin(root: Path, stage: str, inputs: Mapping[str, Any]) -> None:
-    _mark(root, stage).parent.mkdir(exist_ok=True)
-    write_whole(_mark(root, stage), digest_of(inputs))
+    """Note that a forced run with these inputs has begun."""
+    mark = _mark(root, stage)
+    mark.parent.mkdir(exist_ok=True)
+    write_whole(mark, digest_of(inputs))
 
 
 def end(root: Path, stage: str) -> None:
+    """Note that the stage has finished."""
     _mark(root, stage).unlink(missing_ok=True)
 
 
 def is_unfinished(root: Path, stage: str, inputs: Mapping[str, Any]) -> bool:
-    """Whether a forced run with these inputs has begun, and has not finished."""
-    return _mark(root, stage).exists() and _mark(root, stage).read_text() == digest_of(inputs)
+    """Return whether a forced run with these inputs has begun, and has not finished."""
+    mark = _mark(root, stage)
+    return mark.exists() and mark.read_text() == digest_of(inputs)
 
 
 def was_to_be_replaced(root: Path, stage: str) -> bool:
-    """Whether the stage's recorded result is one that an unfinished forced run was to replace."""
+    """Return whether an unfinished forced run was meant to replace the stage's recorded result."""
     return _mark(root, stage).exists() and is_unfinished(root, stage, locked_inputs(root, stage))

@@ -1,4 +1,4 @@
-"""Handing a finished stage's outputs to DVC, which takes minutes to record a large model and may be killed meanwhile.
+"""Hands a finished stage's outputs to DVC, which takes minutes to record a large model and may be killed meanwhile.
 
 The outputs stay under `.rlhf/finished`, as hard links that take no space, until `dvc.lock` has the run. A stage that
 finds them there with the same inputs publishes them again.
@@ -20,44 +20,61 @@ FORMAT = 1
 
 
 def _lock_time(root: Path) -> int:
-    return (root / "dvc.lock").stat().st_mtime_ns if (root / "dvc.lock").exists() else 0
+    """Return when `dvc.lock` was last written, or 0 if there is none."""
+    lock = root / "dvc.lock"
+    if not lock.exists():
+        return 0
+    return lock.stat().st_mtime_ns
 
 
 def locked_inputs(root: Path, stage: str) -> dict[str, Any]:
-    """The hashes and settings that `dvc.lock` has for the stage's last run."""
-    record = read_yaml(root / "dvc.lock").get("stages", {}).get(stage, {}) if _lock_time(root) else {}
-    hashes = {each["path"]: each["md5"] for each in record.get("deps", ())}
-    return json.loads(json.dumps(hashes | dict(record.get("params", {}))))
+    """Return the hashes and settings that `dvc.lock` has for the stage's last run."""
+    lock = root / "dvc.lock"
+    if not lock.exists():
+        return {}
+    record = read_yaml(lock).get("stages", {}).get(stage, {})
+    inputs = {dependency["path"]: dependency["md5"] for dependency in record.get("deps", ())}
+    inputs.update(record.get("params", {}))
+    return json.loads(json.dumps(inputs))  # as plain JSON values, like those that they are compared with
 
 
-def _awaiting_dvc(root: Path, stage: str) -> dict[str, Any] | None:
-    """The inputs of a finished run that DVC has not recorded, if there is one."""
-    if not (file := root / FINISHED / stage / RECORD).exists():
+def _unrecorded_inputs(root: Path, stage: str) -> dict[str, Any] | None:
+    """Return the inputs of a finished run that DVC has not recorded, if there is one."""
+    file = root / FINISHED / stage / RECORD
+    if not file.exists():
         return None
     record = json.loads(file.read_bytes())
-    is_recorded = _lock_time(root) != record["lock_time"] and locked_inputs(root, stage) == record["inputs"]
-    return None if is_recorded or record["format"] != FORMAT else record["inputs"]
+    if record["format"] != FORMAT:
+        return None
+    lock_has_changed = _lock_time(root) != record["lock_time"]
+    if lock_has_changed and locked_inputs(root, stage) == record["inputs"]:
+        return None
+    return record["inputs"]
 
 
 def is_finished(root: Path, stage: str, inputs: Mapping[str, Any]) -> bool:
-    return _awaiting_dvc(root, stage) == inputs
+    """Return whether the outputs for these inputs are waiting for DVC."""
+    return _unrecorded_inputs(root, stage) == inputs
 
 
 def forget(root: Path, stage: str) -> None:
+    """Delete the stage's kept outputs. The record goes first, so that a kill cannot leave half of them as valid."""
     (root / FINISHED / stage / RECORD).unlink(missing_ok=True)
     shutil.rmtree(root / FINISHED / stage, ignore_errors=True)
 
 
 def forget_recorded(root: Path) -> None:
+    """Delete the kept outputs of every run that DVC has recorded."""
     for folder in (root / FINISHED).glob("*"):
-        if _awaiting_dvc(root, folder.name) is None:
+        if _unrecorded_inputs(root, folder.name) is None:
             forget(root, folder.name)
 
 
 def keep(root: Path, stage: str, staging: Path, inputs: Mapping[str, Any]) -> None:
-    """Take the folder in which a stage has made its outputs."""
+    """Move the folder in which a stage has made its outputs to `.rlhf/finished`."""
     forget(root, stage)
-    write_whole(staging / RECORD, json.dumps({"format": FORMAT, "inputs": inputs, "lock_time": _lock_time(root)}))
+    record = {"format": FORMAT, "inputs": inputs, "lock_time": _lock_time(root)}
+    write_whole(staging / RECORD, json.dumps(record))
     (root / FINISHED).mkdir(exist_ok=True)
     staging.rename(root / FINISHED / stage)
 
@@ -70,8 +87,10 @@ def _link(source: str | Path, target: str | Path) -> None:
 
 
 def publish(root: Path, stage: str, outputs: Sequence[str]) -> None:
+    """Link the kept outputs to their places in the workspace, in place of any earlier ones."""
     for output in outputs:
-        source, target = root / FINISHED / stage / output, root / output
+        source = root / FINISHED / stage / output
+        target = root / output
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_dir():
             shutil.rmtree(target)

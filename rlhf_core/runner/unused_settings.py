@@ -1,7 +1,7 @@
 """Refuses to run a stage again for a setting that has no effect on it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +16,44 @@ from .outputs import locked_inputs
 
 
 def _last_settings(root: Path, stage: StageDef) -> Mapping[str, Any]:
-    """The settings of the stage's last run, by the keys that `dvc.yaml` names."""
-    if stage.outs and (record := read_record(root / stage.outs[0])):
-        return record["settings"]
+    """Return the settings of the stage's last run, by the keys that `dvc.yaml` names."""
+    if stage.outs:
+        record = read_record(root / stage.outs[0])
+        if record:
+            return record["settings"]
     return locked_inputs(root, stage.name).get(PARAMS_FILE, {})
 
 
-def _unused_by(stage: StageDef, params: Params) -> Iterator[Unused]:
+def _unused_by(stage: StageDef, params: Params) -> dict[str, Unused]:
+    """Return the stage's settings that have no effect under the others, by key."""
+    by_key = {}
     for unused in unused_in_parts(params):
-        if unused.key in stage.settings or unused.key.partition(".")[0] in stage.settings:
-            yield unused
+        block = unused.key.partition(".")[0]
+        if unused.key in stage.settings or block in stage.settings:
+            by_key[unused.key] = unused
+    return by_key
 
 
-def _flattened(values: Mapping[str, Any], block: str = "") -> Iterator[tuple[str, Any]]:
+def _by_dotted_key(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping) and value:
-            yield from _flattened(value, f"{block}{name}.")
+            flat |= _by_dotted_key(value, f"{prefix}{name}.")
         else:
-            yield block + name, value
+            flat[prefix + name] = value
+    return flat
 
 
 def require_effect(root: Path, stage: StageDef, params: Params, report: Reporter) -> None:
-    """Refuse a run whose only changed settings have no effect. Any other run names such settings."""
-    last = dict(_flattened(_last_settings(root, stage)))
-    present = dict(_flattened(params.model_dump(mode="json")))
-    changed = {key for key, value in last.items() if present.get(key, value) != value}
-    unused = {each.key: each for each in _unused_by(stage, params)}
+    """Refuse a run whose only changed settings have no effect. Any other run names such settings in a note."""
+    last = _by_dotted_key(_last_settings(root, stage))
+    present = _by_dotted_key(params.model_dump(mode="json"))
+    changed = {key for key, value in last.items() if key in present and present[key] != value}
+    unused = _unused_by(stage, params)
+
     if changed and changed <= unused.keys():
-        raise InputError("\n".join(f"{unused[key]} Set it back to {json.dumps(last[key])}." for key in sorted(changed)))
-    for key, each in unused.items():
+        lines = [f"{unused[key]} Set it back to {json.dumps(last[key])}." for key in sorted(changed)]
+        raise InputError("\n".join(lines))
+    for key, setting in unused.items():
         if key in changed or key not in last:
-            report.note(str(each))
+            report.note(str(setting))

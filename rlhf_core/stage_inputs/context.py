@@ -1,4 +1,4 @@
-"""All that a stage is given."""
+"""The context of a running stage: its settings, its workers, and where its outputs go."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -24,64 +24,78 @@ from ..workers.remote import Spec
 from ..workers.specs import ModelSpec, SamplerSpec
 from .model_locations import ModelLocations
 
+#: What a stage can be given in place of its training data.
+_INSTEAD_OF_DATA = {"sft": ", or name a model in sft.from", "reward": ", or name a reward in reward.from"}
+
 
 def open_data(root: Path, kind: str, stage: str) -> PreparedSplit:
     """Open the prepared training rows of this kind. If there are none, the error says that `stage` needs them."""
     data = PreparedSplit(root / "data/prepared" / kind, "train")
     if not len(data):
-        instead = {"sft": ", or name a model in sft.from", "reward": ", or name a reward in reward.from"}
-        raise InputError(f"{stage} needs {kind} data. Put files in data/raw/{kind}{instead.get(stage, '')}.")
+        instead = _INSTEAD_OF_DATA.get(stage, "")
+        raise InputError(f"{stage} needs {kind} data. Put files in data/raw/{kind}{instead}.")
     return data
 
 
 @dataclass
 class Context:
+    """The one argument of a stage's `run`. Through it the stage starts workers, reads data and writes its outputs."""
+
     stage: str
     root: Path
     params: Params
     cluster: Cluster
     round: Round
-    sources: ModelLocations
+    locations: ModelLocations
     #: The models that the table of stages gives this one, by name. The memory plan was made for these.
     uses: Mapping[str, ModelUse]
+    #: How the policy's weights travel to the sampler.
     transport: Transport
     report: Reporter
     store: WorkspaceStore
     checkpoints: Checkpoints
     #: Outputs are written here under their workspace paths, and moved into place only once all are whole.
     staging: Path
-    #: Starts the workers. Returns each name's remote and the precision in use.
+    #: Starts the workers. Returns the driver's handle on each model, and the precision in use.
     launch: Callable[[Mapping[str, Spec]], tuple[dict[str, Any], str]]
-    #: What DVC knows of the stage's dependencies.
+    #: DVC's hash of each of the stage's dependencies, and the values of its settings.
     inputs: Mapping[str, Any]
     #: Ends what the stage has started, when this attempt at it is over.
     cleanup: ExitStack
     #: Whether the stage is one of a round's. Its record then has the round's number.
     is_in_round: bool = False
-    #: Whether the user has asked for a finished run to be made anew. It then goes on from no other run.
+    #: Whether the user has asked for a finished run to be made anew. It then resumes no other run.
     is_repeat: bool = False
     #: How the result was computed, for the record in its folder.
     made_with: dict[str, Any] = field(default_factory=dict)
 
     @property
     def precision(self) -> str:
+        """The precision that the workers compute in. It is known once they have started."""
         return self.made_with["precision"]
 
     @property
     def plays_episodes(self) -> bool:
+        """Whether the sampler plays episodes of `ppo.environment`, and does not only answer prompts."""
         return "sampler" in self.uses and self.uses["sampler"].reads.data == EPISODES
 
-    def start(self, **given: Spec) -> dict[str, Any]:
-        """Start the workers of the stage's models, and return each one's remote. `given` are specs made already."""
-        specs = {name: given.get(name) or self.spec_of(use) for name, use in self.uses.items()}
-        remotes, self.made_with["precision"] = self.launch(specs)
+    def start(self, **ready_specs: Spec) -> dict[str, Any]:
+        """Start the workers of the stage's models, and return the driver's handle on each, by name.
+
+        A model is loaded as the table of stages says, unless `ready_specs` has a spec for it.
+        """
+        specs = {name: ready_specs.get(name) or self.spec_of(use) for name, use in self.uses.items()}
+        models, precision = self.launch(specs)
+
         roles = self.cluster.roles.model_dump(mode="json")
+        self.made_with["precision"] = precision
         self.made_with["roles"] = {name: roles[role_of(name)] for name in specs}
-        if "sampler" in remotes:
-            self.made_with["sampler"] = remotes["sampler"].engine
-        return remotes
+        if "sampler" in models:
+            self.made_with["sampler"] = models["sampler"].engine
+        return models
 
     def share(self, folder: Path) -> Store:
+        """Make a local folder readable for workers on any node."""
         return self.store.area("models").share(folder)
 
     def spec_of(self, use: ModelUse, folder: Path | None = None) -> ModelSpec | SamplerSpec:
@@ -95,6 +109,7 @@ class Context:
         )
 
     def training_data(self, kind: str) -> PreparedSplit:
+        """Open the prepared training rows of this kind."""
         return open_data(self.root, kind, self.stage)
 
     def held_out(self, kind: str, limit: int) -> list[Record]:
@@ -103,23 +118,28 @@ class Context:
         return rows.take(range(min(len(rows), limit)))
 
     def folder(self, output: str) -> Path:
-        (self.staging / output).mkdir(parents=True, exist_ok=True)
-        return self.staging / output
-
-    def write_json(self, output: str, value: Any) -> None:
-        self.folder(str(Path(output).parent))
-        (self.staging / output).write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        """Create and return the folder in which to write an output, such as `models/sft`."""
+        folder = self.staging / output
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def write_results(self, metrics: Mapping[str, Any], history: Sequence[Mapping[str, float]] | None = None) -> None:
-        self.write_json(f"metrics/{self.stage}.json", metrics)
+        """Write the stage's metrics and, for a stage that trains, a row for each step."""
+        self._write_json("metrics", metrics)
         if history is not None:
-            self.write_json(f"plots/{self.stage}.json", history)
+            self._write_json("plots", history)
 
     def write_samples(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Write an evaluation's answers."""
         lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
         (self.folder("samples") / f"{self.stage}.jsonl").write_text(lines, encoding="utf-8")
 
     def write_record(self, output: str, **details: Any) -> None:
+        """Write how an output was made, and its lineage, into its folder."""
         if self.is_in_round:
             details["round"] = self.round.number
         write_lineage(self.root, self.folder(output), self.inputs, {"stage": self.stage, **self.made_with, **details})
+
+    def _write_json(self, folder: str, value: Any) -> None:
+        text = json.dumps(value, indent=2, allow_nan=False) + "\n"
+        (self.folder(folder) / f"{self.stage}.json").write_text(text, encoding="utf-8")

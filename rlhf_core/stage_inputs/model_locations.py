@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ..config.params import NO_REWARD, Params
 from ..config.reward_kinds import kind_of
@@ -18,64 +19,73 @@ REWARD_MODEL = "models/reward"
 
 
 def starting_model(params: Params) -> ModelSource:
+    """Return the model that the pipeline starts from."""
     if params.sft.from_:
         return ModelSource("sft.from", params.sft.from_)
     return ModelSource("model.name", params.model.name, params.model.revision)
 
 
 def teacher_of(params: Params) -> ModelSource:
+    """Return the teacher of distillation."""
     return ModelSource("ppo.teacher", str(params.ppo.teacher))
 
 
 class ModelLocations:
-    """Locates the models and rewards that earlier stages made, as a running stage finds them.
+    """Locates the models and rewards that earlier stages made.
 
-    `rlhf plan` looks `ahead`: there the outputs may be missing or stale, so the settings say what they will be.
+    A running stage reads those stages' outputs. `rlhf plan` looks `ahead`: the outputs may then be missing or stale,
+    so the settings say what they will be.
     """
 
     def __init__(self, root: Path, params: Params, ahead: bool = False) -> None:
-        self.root, self.params, self.ahead = root, params, ahead
+        self.root = root
+        self.params = params
+        self.ahead = ahead
+        #: The counts and lengths of the prepared data, by kind.
         self.summary = prepared_summary(root)
         self.sft = self.output(SFT_MODEL, starting_model(params), trained=not params.sft.from_)
 
     def output(self, path: str, origin: ModelSource, trained: bool = True) -> ModelSource:
-        """The model in a stage's output folder, which is made from `origin`."""
+        """Return the model in a stage's output folder, which is made from `origin`."""
         if not self.ahead:
             return ModelSource(path, path)
         return ModelSource(origin.key, path, origin=origin, trained=trained or origin.trained)
 
     def at_most(self, kind: str, split: str, rows: int) -> int:
-        """`rows`, or fewer if the prepared data is known to have fewer."""
-        return min(rows, self.summary.get(kind, {}).get(split) or rows)
+        """Return `rows`, or fewer if the prepared data is known to have fewer."""
+        prepared_rows = self.summary.get(kind, {}).get(split)
+        if not prepared_rows:
+            return rows
+        return min(rows, prepared_rows)
 
     @cached_property
     def parent(self) -> ModelSource:
         """The model that the round of DPO starts from."""
-        path = load_round(self.root).parent if (self.root / ROUND_FILE).exists() else SFT_MODEL
-        return self.sft if path == SFT_MODEL else self.output(path, self.sft)
+        if not (self.root / ROUND_FILE).exists():
+            return self.sft
+        return self._sft_or_descendant(load_round(self.root).parent)
 
     @cached_property
     def start(self) -> ModelSource:
         """The model that RL starts from."""
-        path = f"models/{self.params.ppo.start}"
-        return self.sft if path == SFT_MODEL else self.output(path, self.sft)
+        return self._sft_or_descendant(f"models/{self.params.ppo.start}")
 
     @cached_property
     def is_ppo_round(self) -> bool:
         """Whether the RL model is the candidate of the present round."""
-        pinned = read_snapshot(self.root, PPO_ROUND)
-        return bool(pinned) and pinned[0] == str(load_round(self.root).number)
+        snapshot = read_snapshot(self.root, PPO_ROUND)
+        return bool(snapshot) and snapshot[0] == str(load_round(self.root).number)
 
     @cached_property
     def ppo_baseline(self) -> ModelSource:
-        """The model that RL's result is compared with: the one that it began with. A gate's limits need SFT's."""
-        if self.is_ppo_round:
+        """The model that RL's result is compared with, which is the one that it began with."""
+        if self.is_ppo_round:  # the promotion gate's limits are relative to the SFT model
             return self.sft
         if self.ahead:
             return self.start
         settings = read_record(self.root / "models/ppo").get("settings", {})
-        path = f"models/{settings.get('ppo', {}).get('start', 'sft')}"
-        return self.output(path, self.sft)
+        start = settings.get("ppo", {}).get("start", "sft")
+        return self.output(f"models/{start}", self.sft)
 
     @cached_property
     def reward(self) -> str:
@@ -83,48 +93,71 @@ class ModelLocations:
         if not self.ahead:
             return read_record(self.root / REWARD_MODEL).get("source", REWARD_MODEL)
         given = self.params.reward.from_
-        return given if given and (given == NO_REWARD or kind_of(given) != "model") else REWARD_MODEL
+        if given and (given == NO_REWARD or kind_of(given) != "model"):
+            return given
+        return REWARD_MODEL
 
     @property
     def reward_model(self) -> ModelSource:
+        """The model in `models/reward`."""
         given = self.params.reward.from_
-        return self.output(REWARD_MODEL, ModelSource("reward.from", given) if given else self.sft, trained=not given)
+        if given:
+            return self.output(REWARD_MODEL, ModelSource("reward.from", given), trained=False)
+        return self.output(REWARD_MODEL, self.sft)
 
     @property
     def runs_ppo(self) -> bool:
+        """Whether RL has anything to learn from."""
         return self.reward != NO_REWARD or bool(self.params.scoring.extra) or self.params.ppo.has_own_signal
 
     @cached_property
     def rewards(self) -> dict[str, tuple[str, float]]:
-        """The source and the weight of each part of the reward, by name."""
+        """The source and the weight of each part of the reward. The names are `reward`, `reward-2` and so on."""
         scoring = self.params.scoring
-        parts = {"reward": (self.reward, scoring.weight)} if self.reward != NO_REWARD and scoring.weight else {}
-        return parts | {f"reward-{n}": (extra.source, extra.weight) for n, extra in enumerate(scoring.extra, start=2)}
+        parts = {}
+        if self.reward != NO_REWARD and scoring.weight:
+            parts["reward"] = (self.reward, scoring.weight)
+        for number, extra in enumerate(scoring.extra, start=2):
+            parts[f"reward-{number}"] = (extra.source, extra.weight)
+        return parts
 
     @cached_property
     def critic(self) -> ModelSource:
-        """The critic's start: the reward model if that is a decoder that reads the policy's tokens, or else RL's."""
+        """The model that the critic starts from: the reward model if it reads the policy's tokens, or else RL's."""
         if self.reward != REWARD_MODEL or "reward" not in self.rewards:
             return self.start
-        if self.reward_model.origin == self.sft:
+        if self.reward_model.origin == self.sft or self._reward_reads_policy_tokens():
             return self.reward_model
-        return self.reward_model if self._reward_reads_policy_tokens() else self.start
+        return self.start
 
-    def _vocabulary(self, source: ModelSource) -> int:
+    def _sft_or_descendant(self, path: str) -> ModelSource:
+        if path == SFT_MODEL:
+            return self.sft
+        return self.output(path, self.sft)
+
+    def _vocabulary_size(self, source: ModelSource) -> int:
         folder = find_origin(self.root, source, "config")
         return load_config(folder, f"{source.key}: {folder}").get_text_config().vocab_size
 
     def _reward_reads_policy_tokens(self) -> bool:
+        """Return whether the reward model is a decoder with the policy's tokenizer."""
         from ..rewards.heads import has_score_head
 
-        template = self.params.model.chat_template if self.ahead else None
         try:
-            folder = find_origin(self.root, self.reward_model, "tokenizer")
-            theirs = load_tokenizer(folder)
-            sft_folder = find_origin(self.root, self.sft, "tokenizer")
-            ours = load_tokenizer(sft_folder, local_path(self.root, template) if template else None)
+            reward_folder = find_origin(self.root, self.reward_model, "tokenizer")
+            reward_tokenizer = load_tokenizer(reward_folder)
+            policy_tokenizer = self._policy_tokenizer()
         except InputError:
             # A job can be planned from configs alone, though not launched. Vocabularies may be padded.
-            sizes = [self._vocabulary(source) for source in (self.reward_model, self.sft)]
-            return abs(sizes[0] / sizes[1] - 1) < 0.01
-        return same_tokens(ours, theirs) and has_score_head(load_config(folder, str(folder)))
+            ratio = self._vocabulary_size(self.reward_model) / self._vocabulary_size(self.sft)
+            return abs(ratio - 1) < 0.01
+        if not same_tokens(policy_tokenizer, reward_tokenizer):
+            return False
+        return has_score_head(load_config(reward_folder, str(reward_folder)))
+
+    def _policy_tokenizer(self) -> Any:
+        folder = find_origin(self.root, self.sft, "tokenizer")
+        template = None
+        if self.ahead and self.params.model.chat_template:
+            template = local_path(self.root, self.params.model.chat_template)
+        return load_tokenizer(folder, template)

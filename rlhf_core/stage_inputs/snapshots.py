@@ -1,4 +1,4 @@
-"""Files in `data/links` that fix what a stage reads, while the thing itself may go on changing.
+"""Snapshots: files in `data/links` that fix what a stage reads, while the thing itself goes on changing.
 
 People judge answers while a stage trains. So the stage depends on a list of judgements, and not on their folder.
 """
@@ -11,28 +11,38 @@ from ..errors import InputError, require_format
 
 #: What a path in `data/links` holds while it is not used.
 PLACEHOLDER = "The settings name nothing local here.\n"
-#: The ids of the judgements that the reward model learns from, and of those that KTO does.
-JUDGED_PAIRS, RATINGS = "data/links/judged_pairs", "data/links/ratings"
-#: The round that puts the PPO model to the gate, and the record id of its champion.
+#: The ids of the judgements that the reward model learns from.
+JUDGED_PAIRS = "data/links/judged_pairs"
+#: The ids of the judgements that KTO learns from.
+RATINGS = "data/links/ratings"
+#: The number of the round whose candidate is the PPO model, and the record id of that round's champion.
 PPO_ROUND = "data/links/ppo_round"
 SNAPSHOTS = (JUDGED_PAIRS, RATINGS, PPO_ROUND)
 FORMAT = 1
 
 
-def read_snapshot(root: Path, pin: str) -> list[str]:
-    text = (root / pin).read_text(encoding="utf-8") if (root / pin).exists() else PLACEHOLDER
+def read_snapshot(root: Path, snapshot: str) -> list[str]:
+    """Return the items that a snapshot lists. The file has the line `format 1`, and then an item on each line."""
+    file = root / snapshot
+    if not file.exists():
+        return []
+    text = file.read_text(encoding="utf-8")
     if text == PLACEHOLDER:
         return []
+
     words = text.split()
-    if words[:1] != ["format"] or not "".join(words[1:2]).isdigit():
-        raise InputError(f"{pin} is damaged. `git restore` brings it back.")
-    require_format(pin, int(words[1]), FORMAT)
+    if len(words) < 2 or words[0] != "format" or not words[1].isdigit():
+        raise InputError(f"{snapshot} is damaged. `git restore` brings it back.")
+    require_format(snapshot, int(words[1]), FORMAT)
     return words[2:]
 
 
-def write_snapshot(root: Path, pin: str, items: Sequence[str]) -> bool:
-    """Write the pin, and return whether it has changed."""
-    if list(items) == read_snapshot(root, pin):
+def write_snapshot(root: Path, snapshot: str, items: Sequence[str]) -> bool:
+    """Write a snapshot, and return whether it has changed."""
+    if list(items) == read_snapshot(root, snapshot):
         return False
-    write_whole(root / pin, "\n".join([f"format {FORMAT}", *items, ""]) if items else PLACEHOLDER)
+    text = PLACEHOLDER
+    if items:
+        text = "\n".join([f"format {FORMAT}", *items, ""])
+    write_whole(root / snapshot, text)
     return True

@@ -1,6 +1,8 @@
-"""Direct preference optimisation and its relatives, on sampled pairs, on the user's own, or on ratings."""
+"""The `dpo` stage: direct preference optimisation and its relatives, on sampled pairs, the user's pairs, or ratings."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -14,48 +16,82 @@ from ..stage_inputs.snapshots import RATINGS
 from ..training.export import publish_policy
 from ..training.feedback_dataset import learnt_from
 from ..training.kto import single_answers, unpaired_task
-from ..training.supervised_loop import fit, summary
+from ..training.supervised_loop import summarise, train
 from ..trajectories import Group
 from ..workers.remote import RemoteModel
 from ..workers.specs import LossTask, TrainingExample
 
 
 def summed_log_probs(model: RemoteModel, groups: list[Group], without_adapters: bool = False) -> np.ndarray:
-    """Each answer's log-prob, as [groups, answers]."""
+    """Return each answer's log-prob, as an array [groups, answers]."""
     outputs = model.infer(groups, without_adapters=without_adapters).result()
     return np.array([[answer.tokens.sum() for answer in answers] for answers in outputs])
 
 
-def run(context: Context) -> None:
-    params, settings, parent = context.params, context.params.dpo, context.root / context.round.parent
-    renderer = Renderer(load_tokenizer(parent))
-    loss, needs = preference_loss(context.root, settings)
-    pairs = PreparedSplit(context.root / settings.pairs, "train")
-    data: Rows = single_answers(context, pairs, renderer) if needs.unpaired else pairs
-    remotes = context.start()
-    policy = remotes["policy"]
+class PreferenceTasks:
+    """Turns a batch of rows into the task of one optimiser step."""
 
-    def by_reference(groups: list[Group]) -> np.ndarray:
-        context.report.emit("activity", name="scoring")
-        log_probs = summed_log_probs(remotes.get("reference", policy), groups, "reference" not in remotes)
-        context.report.emit("activity", name="learning")
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.settings = context.params.dpo
+        self.loss, self.needs = preference_loss(context.root, self.settings)
+
+    def make(self, models: Mapping[str, Any], records: list[Record]) -> LossTask:
+        """Make a step's task. The reference model reads the batch first, if the loss needs it."""
+        if self.needs.unpaired:
+            return self._for_single_answers(models, records)
+        return self._for_pairs(models, records)
+
+    def _for_pairs(self, models: Mapping[str, Any], records: list[Record]) -> LossTask:
+        groups = [record.group for record in records]
+        chosen = [group.only(0) for group in groups]
+        if self.needs.chosen_only:
+            groups = chosen
+
+        if self.needs.reference:
+            with_log_probs = zip(groups, self._reference_log_probs(models, groups), strict=True)
+            examples = [TrainingExample(group, {"reference": log_probs}) for group, log_probs in with_log_probs]
+        else:
+            examples = [TrainingExample(group) for group in groups]
+
+        chosen_tokens = sum(group.trained_tokens for group in chosen)
+        return LossTask(Preference(self.loss, self.needs, self.settings, len(groups), chosen_tokens), examples)
+
+    def _for_single_answers(self, models: Mapping[str, Any], records: list[Record]) -> LossTask:
+        params = self.context.params
+        longest_row = params.data.max_length
+        if self.settings.pairs != OWN_PAIRS:
+            longest_row = max(longest_row, params.data.prompt_limit + params.rollout.max_new_tokens)
+        policy = functools.partial(summed_log_probs, models["policy"])
+        reference = functools.partial(self._reference_log_probs, models)
+        return unpaired_task(self.loss, self.settings, records, policy, reference, longest_row)
+
+    def _reference_log_probs(self, models: Mapping[str, Any], groups: list[Group]) -> np.ndarray:
+        self.context.report.emit("activity", name="scoring")
+        if "reference" in models:
+            log_probs = summed_log_probs(models["reference"], groups)
+        else:  # with its adapters off, a LoRA policy is its own reference
+            log_probs = summed_log_probs(models["policy"], groups, without_adapters=True)
+        self.context.report.emit("activity", name="learning")
         return log_probs
 
-    def of_pairs(records: list[Record]) -> LossTask:
-        chosen = [record.group.only(0) for record in records]
-        groups = chosen if needs.chosen_only else [record.group for record in records]
-        given = [{"reference": row} for row in by_reference(groups)] if needs.reference else [{} for _ in groups]
-        chosen_tokens = sum(group.trained_tokens for group in chosen)
-        return LossTask(
-            Preference(loss, needs, settings, len(groups), chosen_tokens), list(map(TrainingExample, groups, given))
-        )
 
-    def of_single_answers(records: list[Record]) -> LossTask:
-        sampled = 0 if settings.pairs == OWN_PAIRS else params.data.prompt_limit + params.rollout.max_new_tokens
-        by_policy = functools.partial(summed_log_probs, policy)
-        return unpaired_task(loss, settings, records, by_policy, by_reference, max(sampled, params.data.max_length))
+def run(context: Context) -> None:
+    """Train the round's parent model on preferences."""
+    settings = context.params.dpo
+    parent = context.root / context.round.parent
+    renderer = Renderer(load_tokenizer(parent))
+    tasks = PreferenceTasks(context)
 
-    history = fit(context, policy, settings, data, of_single_answers if needs.unpaired else of_pairs)
-    publish_policy(context, policy, "models/dpo", parent, renderer, **learnt_from(context, RATINGS))
-    counts = {"pairs": 0 if settings.only_ratings else len(pairs), **({"answers": len(data)} if needs.unpaired else {})}
-    context.write_results({**summary(history), **counts}, history)
+    pairs = PreparedSplit(context.root / settings.pairs, "train")
+    data: Rows = pairs
+    counts = {"pairs": 0 if settings.only_ratings else len(pairs)}
+    if tasks.needs.unpaired:
+        data = single_answers(context, pairs, renderer)
+        counts["answers"] = len(data)
+
+    models = context.start()
+    history = train(context, models["policy"], settings, data, functools.partial(tasks.make, models))
+
+    publish_policy(context, models["policy"], "models/dpo", parent, renderer, **learnt_from(context, RATINGS))
+    context.write_results({**summarise(history), **counts}, history)

@@ -1,4 +1,4 @@
-"""Raw files to token ids, with a held-out split."""
+"""The `prepare` stage: turns raw files into token ids, and holds some prompts out."""
 
 from pathlib import Path
 
@@ -13,15 +13,18 @@ from ..stage_inputs.model_locations import starting_model
 
 
 def starting_renderer(root: Path, params: Params) -> Renderer:
-    name = params.model.chat_template
-    template = local_path(root, name) if name else None
-    if name and template is None:
-        raise InputError(f"model.chat_template: there is no file {name}.")
+    """Return the renderer of the model that training starts from, with the chat template that the settings name."""
+    template = None
+    if params.model.chat_template:
+        template = local_path(root, params.model.chat_template)
+        if template is None:
+            raise InputError(f"model.chat_template: there is no file {params.model.chat_template}.")
     folder = find_model(root, starting_model(params), "tokenizer")
     return Renderer(load_tokenizer(folder, template, params.model.template_args))
 
 
 def run(context: Context) -> None:
+    """Prepare every kind of data."""
     renderer = starting_renderer(context.root, context.params)
     for warning in unread_arguments(renderer.tokenizer, context.params.model.template_args):
         context.report.warn(warning)

@@ -1,5 +1,6 @@
-"""A Bradley-Terry reward model, trained on pairs and on people's judgements; or the user's own reward."""
+"""The `reward` stage: trains a Bradley-Terry reward model on pairs and judgements, or takes the user's own reward."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -7,132 +8,200 @@ import numpy as np
 from ..algorithms.objectives import Ranking
 from ..config.params import NO_REWARD, OWN_PAIRS
 from ..config.reward_kinds import kind_of
-from ..datasets.prepared import Joined, PreparedSplit
+from ..datasets.prepared import Joined, PreparedSplit, Record, Rows
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..diagnostics.training import chance_warning
 from ..errors import InputError, RunError
 from ..models.files import ModelSource, find_model, load_config
-from ..rewards.heads import convert, inspect_reward_model
+from ..rewards.heads import RewardModel, convert, inspect_reward_model
 from ..rewards.totals import totals
 from ..rl.scoring import Scorers
 from ..stage_inputs.context import Context
 from ..stage_inputs.model_locations import REWARD_MODEL, SFT_MODEL
 from ..stage_inputs.required_models import INFERENCE_CHUNK
 from ..stage_inputs.snapshots import JUDGED_PAIRS
+from ..training.data_order import shuffled
 from ..training.export import copy_weights, publish_scorer
-from ..training.feedback_dataset import judged_rows, learnt_from
-from ..training.supervised_loop import fit, in_chunks, infer_all, shuffled, summary
-from ..trajectories import Group, Trajectory
+from ..training.feedback_dataset import FeedbackDataset, feedback_dataset, learnt_from
+from ..training.supervised_loop import in_chunks, infer_all, summarise, train
+from ..trajectories import Trajectory
+from ..workers.remote import RemoteModel
 from ..workers.sampler import with_text
 from ..workers.specs import LossTask, TrainingExample
 
+#: With fewer held-out pairs than this, training pairs help to set the reward's scale.
 FEWEST_FOR_SCALE = 32
 
 
-def ranking(groups: list[Group]) -> LossTask:
-    return LossTask(Ranking(len(groups)), [TrainingExample(group) for group in groups])
+def run(context: Context) -> None:
+    """Train the reward model, or record the reward that `reward.from` names."""
+    given = context.params.reward.from_
+    sft = context.root / SFT_MODEL
+    if "policy" not in context.uses:
+        _use_given_reward(context, str(given), Renderer(load_tokenizer(sft)))
+    elif given:
+        _train(context, _trainable_folder(context, given))
+    else:
+        _train(context, sft)
 
 
-def _share_right(scores: np.ndarray) -> float:
-    """The pairwise accuracy. `scores` is [pairs, 2], chosen first; a tie is half."""
-    return float((np.sign(scores[:, 0] - scores[:, 1]).mean() + 1) / 2)
+def _pairwise_accuracy(scores: np.ndarray) -> float:
+    """Return the share of pairs whose chosen answer scores higher. `scores` is [pairs, 2], and a tie counts as half."""
+    signs = np.sign(scores[:, 0] - scores[:, 1])
+    return float((signs.mean() + 1) / 2)
 
 
-def _accuracy(context: Context, scores: np.ndarray) -> dict[str, float]:
-    """Measure the accuracy, and warn if it is near chance."""
-    accuracy = _share_right(scores)
-    if warning := chance_warning(accuracy, len(scores)):
+def _accuracy_metrics(context: Context, scores: np.ndarray) -> dict[str, float]:
+    """Measure the held-out accuracy, and warn if it is near chance."""
+    accuracy = _pairwise_accuracy(scores)
+    warning = chance_warning(accuracy, len(scores))
+    if warning:
         context.report.warn(warning)
     return {"accuracy": accuracy, "held_out_pairs": len(scores)}
 
 
-def _adopt(context: Context, source: str, renderer: Renderer) -> None:
-    context.report.note("There is no reward model." if source == NO_REWARD else f"Using {source} as it is.")
+def _inspect_given_model(context: Context, source: str) -> RewardModel:
+    folder = find_model(context.root, ModelSource("reward.from", source))
+    return inspect_reward_model(folder, f"reward.from: {source}")
+
+
+def _use_given_reward(context: Context, source: str, renderer: Renderer) -> None:
+    """Record the user's reward with no training. A model is also copied, and measured on the held-out pairs."""
+    if source == NO_REWARD:
+        context.report.note("There is no reward model.")
+    else:
+        context.report.note(f"Using {source} as it is.")
+
     metrics: dict[str, float] = {"steps": 0}
     if source == NO_REWARD or kind_of(source) != "model":
         # The record holds the hashes of the inputs, so an edit to the function reruns the stages that use it.
         context.write_record(REWARD_MODEL, source=source)
         context.write_results(metrics, [])
         return
-    given = find_model(context.root, ModelSource("reward.from", source))
-    model = inspect_reward_model(given, f"reward.from: {source}")
+
+    model = _inspect_given_model(context, source)
     folder = context.folder(REWARD_MODEL)
     if model.is_foreign:
         convert(model, folder)
     else:
         copy_weights(model.folder, folder)
     load_tokenizer(model.folder).save_pretrained(folder)
-    if "reward" in context.uses and (records := context.held_out("preference", context.params.reward.eval_pairs)):
-        scorers = Scorers(context, renderer)
-        scorers.add("reward", source, folder=folder)
-        remotes = context.start(**scorers.specs)
-        scores = []
-        for chunk in in_chunks(context, "evaluating", "rows", len(records), INFERENCE_CHUNK):
-            part = records[chunk.start : chunk.stop]
-            pairs = [[with_text(Trajectory.of(ids, []), renderer) for ids in row.group.answers] for row in part]
-            scores.append(totals(scorers.score(remotes, part, pairs).result()))
-        metrics |= _accuracy(context, np.concatenate(scores).reshape(-1, 2))
+
+    if "reward" in context.uses:
+        held_out = context.held_out("preference", context.params.reward.eval_pairs)
+        if held_out:
+            scores = _score_with_given_model(context, source, folder, held_out, renderer)
+            metrics |= _accuracy_metrics(context, scores)
     context.write_record(REWARD_MODEL, given=source)
     context.write_results(metrics, [])
 
 
-def _given_for_training(context: Context, source: str) -> Path:
-    """The folder of the user's reward model, as a plain sequence classifier that can be trained on."""
-    model = inspect_reward_model(find_model(context.root, ModelSource("reward.from", source)), f"reward.from: {source}")
+def _score_with_given_model(
+    context: Context, source: str, folder: Path, pairs: list[Record], renderer: Renderer
+) -> np.ndarray:
+    """Score pairs as RL would score sampled answers. Returns an array [pairs, 2]."""
+    scorers = Scorers(context, renderer)
+    scorers.add("reward", source, folder=folder)
+    models = context.start(**scorers.specs)
+
+    scores = []
+    for chunk in in_chunks(context, "evaluating", "rows", len(pairs), INFERENCE_CHUNK):
+        records = pairs[chunk.start : chunk.stop]
+        samples = []
+        for record in records:
+            samples.append([with_text(Trajectory.of(ids, []), renderer) for ids in record.group.answers])
+        scores.append(totals(scorers.score(models, records, samples).result()))
+    return np.concatenate(scores).reshape(-1, 2)
+
+
+def _trainable_folder(context: Context, source: str) -> Path:
+    """Return a folder with the user's reward model as a plain sequence classifier."""
+    model = _inspect_given_model(context, source)
     if not model.is_foreign:
         return model.folder
-    convert(model, folder := context.folder(".converted/reward"))
+    folder = context.folder(".converted/reward")
+    convert(model, folder)
     load_tokenizer(model.folder).save_pretrained(folder)
     return folder
 
 
+def _ranking_task(records: list[Record]) -> LossTask:
+    return LossTask(Ranking(len(records)), [TrainingExample(record.group) for record in records])
+
+
 def _train(context: Context, source: Path) -> None:
     """Train from the SFT model on all pairs, or from the user's reward model on the judgements alone."""
-    settings, renderer = context.params.reward, Renderer(load_tokenizer(source))
-    judged = judged_rows(context, JUDGED_PAIRS, renderer)
-    own = [] if settings.from_ else [PreparedSplit(context.root / OWN_PAIRS, "train")]
-    if not len(data := Joined([*own, judged.train])):
+    settings = context.params.reward
+    renderer = Renderer(load_tokenizer(source))
+    feedback = feedback_dataset(context, JUDGED_PAIRS, renderer)
+    if settings.from_:
+        data = Joined([feedback.train])
+    else:
+        data = Joined([PreparedSplit(context.root / OWN_PAIRS, "train"), feedback.train])
+
+    if not len(data):
         reason = "Every judged pair is held out or unusable, so the reward model has nothing to learn from."
         if not settings.from_:
             raise InputError(reason)
         context.report.note(reason)
-        _adopt(context, settings.from_, renderer)
+        _use_given_reward(context, settings.from_, renderer)
         return
-    if len(judged.train) or len(judged.held_out):
+    if len(feedback.train) or len(feedback.held_out):
         context.report.note(
-            f"Learning from {len(judged.train):,} judged pairs. {len(judged.held_out):,} more are held out to test it."
+            f"Learning from {len(feedback.train):,} judged pairs. "
+            f"{len(feedback.held_out):,} more are held out to test it."
         )
-    model = context.start(policy=context.spec_of(context.uses["policy"], source))["policy"]
-    history = fit(context, model, settings, data, lambda records: ranking([record.group for record in records]))
 
-    judged_held_out = judged.held_out.take(range(min(len(judged.held_out), settings.eval_pairs)))
-    held_out = judged_held_out + (context.held_out("preference", settings.eval_pairs) if own else [])
-    # The scores' mean and deviation set the reward's scale, which a few pairs would leave to chance.
-    is_short = len(judged.train) and len(held_out) < FEWEST_FOR_SCALE
-    rows = shuffled(len(data), context.params.seed)[: settings.eval_pairs].tolist() if is_short else []
-    scored = held_out + data.take(rows) or data.take([0])
-    outputs = infer_all(context, model, [record.group for record in scored], "evaluating")
-    scores = np.array([[output.score for output in pair] for pair in outputs])
-    if not np.isfinite(scores).all():
-        raise RunError("The reward model gives NaN or infinite scores. Lower reward.learning_rate.")
-    # The scores come normalised as the model that training started from did it.
-    before = load_config(source, str(source))
-    scale = getattr(before, "reward_std", 1.0)
-    mean = getattr(before, "reward_mean", 0.0) + scale * float(scores.mean())
-    std = scale * float(scores.std()) or 1.0
+    model = context.start(policy=context.spec_of(context.uses["policy"], source))["policy"]
+    history = train(context, model, settings, data, _ranking_task)
+
+    judged_count = min(len(feedback.held_out), settings.eval_pairs)
+    held_out = feedback.held_out.take(range(judged_count))
+    if not settings.from_:
+        held_out += context.held_out("preference", settings.eval_pairs)
+    scores = _score_pairs(context, model, held_out + _extra_pairs_for_scale(context, data, feedback, len(held_out)))
+
+    mean, std = _reward_scale(source, scores)
     publish_scorer(context, model, REWARD_MODEL, source, renderer, reward_mean=mean, reward_std=std)
     context.write_record(REWARD_MODEL, **learnt_from(context, JUDGED_PAIRS))
-    measured = _accuracy(context, scores[: len(held_out)]) if held_out else {}
-    if len(judged.train):
-        measured["judged_pairs"] = len(judged.train)
-    if count := len(judged_held_out):
-        measured |= {"judged_accuracy": _share_right(scores[:count]), "judged_held_out_pairs": count}
-    context.write_results({**measured, **summary(history), "mean": mean, "std": std}, history)
+
+    metrics: dict[str, float] = {}
+    if held_out:
+        metrics |= _accuracy_metrics(context, scores[: len(held_out)])
+    if len(feedback.train):
+        metrics["judged_pairs"] = len(feedback.train)
+    if judged_count:
+        metrics["judged_accuracy"] = _pairwise_accuracy(scores[:judged_count])
+        metrics["judged_held_out_pairs"] = judged_count
+    context.write_results({**metrics, **summarise(history), "mean": mean, "std": std}, history)
 
 
-def run(context: Context) -> None:
-    given, sft = context.params.reward.from_, context.root / SFT_MODEL
-    if "policy" in context.uses:
-        _train(context, _given_for_training(context, given) if given else sft)
-    else:
-        _adopt(context, str(given), Renderer(load_tokenizer(sft)))
+def _extra_pairs_for_scale(context: Context, data: Rows, feedback: FeedbackDataset, held_out: int) -> list[Record]:
+    """Return training pairs to score too, where the held-out ones are too few to set the scale."""
+    if len(feedback.train) and held_out < FEWEST_FOR_SCALE:
+        order = shuffled(len(data), context.params.seed)
+        return data.take(order[: context.params.reward.eval_pairs].tolist())
+    if not held_out:
+        return data.take([0])
+    return []
+
+
+def _score_pairs(context: Context, model: RemoteModel, pairs: Sequence[Record]) -> np.ndarray:
+    outputs = infer_all(context, model, [pair.group for pair in pairs], "evaluating")
+    scores = np.array([[answer.score for answer in answers] for answers in outputs])
+    if not np.isfinite(scores).all():
+        raise RunError("The reward model gives NaN or infinite scores. Lower reward.learning_rate.")
+    return scores
+
+
+def _reward_scale(source: Path, scores: np.ndarray) -> tuple[float, float]:
+    """Return the mean and the deviation of the model's raw outputs. RL standardises its rewards with them.
+
+    The scores are already standardised with those of the model that training started from, so that is undone.
+    """
+    config = load_config(source, str(source))
+    earlier_mean = getattr(config, "reward_mean", 0.0)
+    earlier_std = getattr(config, "reward_std", 1.0)
+    mean = earlier_mean + earlier_std * float(scores.mean())
+    std = earlier_std * float(scores.std())
+    return mean, std or 1.0

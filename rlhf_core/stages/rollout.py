@@ -1,90 +1,120 @@
-"""Sample several answers to each prompt, score them, and pair the best with the worst."""
+"""The `rollout` stage: samples several answers to each prompt, scores them, and pairs the best with the worst."""
 
 from dataclasses import replace
+from typing import TypedDict
 
 import numpy as np
 
 from ..config.params import ROLLOUT_PAIRS
-from ..datasets.prepared import write_prepared
+from ..datasets.prepared import Record, write_prepared
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import InputError, RunError
 from ..rewards.totals import totals
-from ..rl.generation import AnswerGenerator
+from ..rl.generation import AnswerGenerator, requests_for
 from ..rl.scoring import training_rewards
-from ..rl.sync_check import requests_for
 from ..rounds.prompts import PROMPTS_FILE, fresh_rows, identity, used_prompts
 from ..stage_inputs.context import Context
+from ..training.data_order import Stream
 from ..trajectories import Group
 
-#: Keeps this stage's random numbers apart from the others'.
-STREAM = 1
+
+class RankedAnswers(TypedDict):
+    """The outcome for one prompt, as a checkpoint stores it."""
+
+    #: The token ids of the best answer and of the worst.
+    pair: list[list[int]]
+    #: The reward of each answer. An unscored one has None.
+    scores: list[float | None]
 
 
 def run(context: Context) -> None:
-    params, settings = context.params, context.params.rollout
+    """Make the round's pairs from prompts that no earlier round has used."""
     if not context.uses:
         context.report.note("Not needed: DPO trains on your own pairs.")
         write_prepared(context.folder(ROLLOUT_PAIRS), [])
         context.write_results({"skipped": True})
         return
 
-    parent, prompts = context.root / context.round.parent, context.training_data("prompts")
-    used = used_prompts(context.root, context.round.first, context.round.number)
-    records = prompts.take(fresh_rows(prompts, used, params.seed)[: settings.prompts])
-    if not (count := len(records)):
-        raise InputError("Earlier rounds have used every prompt. Add some to data/raw/prompts.")
-    renderer = Renderer(load_tokenizer(parent))
-    rewards = training_rewards(context, renderer)
-    remotes = context.start(**rewards.specs)
-    answering = AnswerGenerator(context, renderer, settings.max_new_tokens, settings.temperature)
-
-    # One entry per prompt: its best and worst answers, and the scores of all.
-    batches, ranked = context.checkpoints.restore({})
-    ranked = ranked or []
-    size = remotes["sampler"].prompts_per_call(settings.samples_per_prompt, settings.max_new_tokens)
-    context.report.phase("sampling", count, "prompts", len(ranked))
-    while part := records[len(ranked) : len(ranked) + size]:
-        requests = requests_for(
-            part, len(ranked), settings.samples_per_prompt, params.seed, STREAM, context.round.number
-        )
-        samples = answering(remotes["sampler"], requests)
-        # Unscored answers are masked, so that they are neither the best nor the worst.
-        scores = np.ma.masked_invalid(totals(rewards.score(remotes, part, samples).result()).reshape(len(part), -1))
-        new = [
-            {"pair": [drawn[row.argmax()].tokens.tolist(), drawn[row.argmin()].tokens.tolist()], "scores": row.tolist()}
-            for drawn, row in zip(samples, scores, strict=True)
-        ]
-        ranked = ranked + new
-        context.report.advance(len(part), {"reward": float(scores.mean())} if scores.count() else {})
-        batches += 1
-        context.checkpoints.offer(batches, ranked, {})
+    records = _unused_prompts(context)
+    renderer = Renderer(load_tokenizer(context.root / context.round.parent))
+    ranked = _sample_and_rank(context, records, renderer)
 
     scores = np.ma.masked_invalid(np.array([entry["scores"] for entry in ranked], dtype=float))
-    pairs = [
-        replace(
-            record,
-            group=Group(record.group.prompt, entry["pair"]),
-            answers=[[{"role": "assistant", "content": renderer.decode(ids)}] for ids in entry["pair"]],
-        )
-        for record, entry, spread in zip(records, ranked, scores.ptp(axis=1).filled(0), strict=True)
-        if spread > 0 and entry["pair"][0] != entry["pair"][1]
-    ]
+    spreads = scores.ptp(axis=1).filled(0)
+    pairs = []
+    for record, entry, spread in zip(records, ranked, spreads, strict=True):
+        best, worst = entry["pair"]
+        if spread > 0 and best != worst:
+            pairs.append(_as_pair(record, entry["pair"], renderer))
     if not pairs:
         raise RunError(
-            f"For each of {count} prompts all answers got the same reward or none, so there is no pair to learn from. "
-            "Raise rollout.samples_per_prompt or rollout.temperature, or check the reward."
+            f"For each of {len(records)} prompts all answers got the same reward or none, so there is no pair to "
+            "learn from. Raise rollout.samples_per_prompt or rollout.temperature, or check the reward."
         )
-    write_prepared(context.folder(ROLLOUT_PAIRS), pairs)
-    (context.folder(ROLLOUT_PAIRS) / PROMPTS_FILE).write_text("".join(f"{identity(record)}\n" for record in records))
+
+    folder = context.folder(ROLLOUT_PAIRS)
+    write_prepared(folder, pairs)
+    (folder / PROMPTS_FILE).write_text("".join(f"{identity(record)}\n" for record in records))
     context.write_record(ROLLOUT_PAIRS)
     context.write_results(
         {
-            "prompts": count,
+            "prompts": len(records),
             "pairs": len(pairs),
-            "ties": count - len(pairs),
+            "ties": len(records) - len(pairs),
             "unscored": int(np.ma.count_masked(scores)),
             "reward": float(scores.mean()),
             "best": float(scores.max(1).mean()),
             "worst": float(scores.min(1).mean()),
         }
     )
+
+
+def _unused_prompts(context: Context) -> list[Record]:
+    prompts = context.training_data("prompts")
+    used = used_prompts(context.root, context.round.first, context.round.number)
+    rows = fresh_rows(prompts, used, context.params.seed)
+    records = prompts.take(rows[: context.params.rollout.prompts])
+    if not records:
+        raise InputError("Earlier rounds have used every prompt. Add some to data/raw/prompts.")
+    return records
+
+
+def _sample_and_rank(context: Context, records: list[Record], renderer: Renderer) -> list[RankedAnswers]:
+    """Answer and score the prompts in batches, from a checkpoint if there is one."""
+    settings = context.params.rollout
+    scorers = training_rewards(context, renderer)
+    models = context.start(**scorers.specs)
+    sampler = models["sampler"]
+    generator = AnswerGenerator(context, renderer, settings.max_new_tokens, settings.temperature)
+    seed = (context.params.seed, Stream.ROLLOUT, context.round.number)
+    batch_size = sampler.prompts_per_call(settings.samples_per_prompt, settings.max_new_tokens)
+
+    batches_done, ranked = context.checkpoints.restore({})
+    ranked = ranked or []
+    context.report.phase("sampling", len(records), "prompts", len(ranked))
+    for first in range(len(ranked), len(records), batch_size):
+        batch = records[first : first + batch_size]
+        samples = generator.generate(sampler, requests_for(batch, first, settings.samples_per_prompt, *seed))
+        rewards = scorers.score(models, batch, samples).result()
+
+        # Unscored answers are masked, so that they are neither the best nor the worst.
+        scores = np.ma.masked_invalid(totals(rewards).reshape(len(batch), -1))
+        new_entries = []
+        for answers, answer_scores in zip(samples, scores, strict=True):
+            best = answers[answer_scores.argmax()].tokens.tolist()
+            worst = answers[answer_scores.argmin()].tokens.tolist()
+            new_entries.append(RankedAnswers(pair=[best, worst], scores=answer_scores.tolist()))
+        ranked = ranked + new_entries  # a new list, because a stop may still save the one that was last offered
+
+        shown = {}
+        if scores.count():
+            shown["reward"] = float(scores.mean())
+        context.report.advance(len(batch), shown)
+        batches_done += 1
+        context.checkpoints.offer(batches_done, ranked, {})
+    return ranked
+
+
+def _as_pair(record: Record, answers: list[list[int]], renderer: Renderer) -> Record:
+    messages = [[{"role": "assistant", "content": renderer.decode(ids)}] for ids in answers]
+    return replace(record, group=Group(record.group.prompt, answers), answers=messages)

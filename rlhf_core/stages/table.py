@@ -11,29 +11,43 @@ from ..stage_inputs import required_models
 from ..stage_inputs.model_locations import ModelLocations
 from ..stage_inputs.snapshots import JUDGED_PAIRS, PPO_ROUND, RATINGS
 
+#: The model that a round starts from. DVC fills this in from `data/round.yaml`.
 PARENT = "${round.parent}"
 #: The links in `data/links` that stand for what a setting names.
 NAMED_LINKS = (
-    *("model", "template", "reward", "scoring", "judge"),
-    *("ppo_loss", "ppo_advantage", "ppo_environment", "ppo_teacher", "dpo_loss"),
+    "model",
+    "template",
+    "reward",
+    "scoring",
+    "judge",
+    "ppo_loss",
+    "ppo_advantage",
+    "ppo_environment",
+    "ppo_teacher",
+    "dpo_loss",
 )
 
 
 @dataclass(frozen=True)
 class StageDef:
+    """One row of the table: what a stage reads, what it writes, and which models it loads."""
+
     name: str
     #: The module of this package whose `run(context)` does the work. Only the stage's own process imports it.
     module: str
-    #: As in `dvc.yaml`. Each stage also writes `metrics/NAME.json`.
+    #: These three are as in `dvc.yaml`. Each stage also writes `metrics/NAME.json`.
     deps: Sequence[str]
     params: Sequence[Any]
     outs: Sequence[str]
     #: The column of `plots/NAME.json` that DVC draws, for a stage that trains.
     plot: str | None = None
-    models: Callable[[Params, ModelLocations], Sequence[ModelUse]] = lambda params, sources: ()
-    #: Each kind of prepared data, and whether the stage needs training rows of it.
+    #: Lists the models that the stage loads under the given settings.
+    models: Callable[[Params, ModelLocations], Sequence[ModelUse]] = lambda params, locations: ()
+    #: Says, for each kind of prepared data, whether the stage needs training rows of it.
     data: Callable[[Params], Mapping[str, Any]] = lambda params: {}
-    #: Its last checkpoint is kept, for a run with more steps.
+    #: Whether it has nothing to do under settings that give it no model.
+    can_be_skipped: bool = False
+    #: Whether its last checkpoint is kept, for a run with more steps.
     can_be_extended: bool = False
 
     @property
@@ -48,12 +62,19 @@ class StageDef:
 
     @property
     def in_round(self) -> bool:
+        """Whether the stage runs again in each round of DPO."""
         return any(PARENT in path for path in self.deps)
 
-    def planned(self, sources: ModelLocations) -> StageModels:
-        return StageModels(self.name, lambda params: self.models(params, sources), self.can_be_extended)
+    def is_skipped(self, locations: ModelLocations) -> bool:
+        """Return whether the stage has nothing to do under the settings, as RL has with no reward."""
+        return self.can_be_skipped and not self.models(locations.params, locations)
+
+    def planned(self, locations: ModelLocations) -> StageModels:
+        """Describe the stage's models for the memory plan."""
+        return StageModels(self.name, lambda params: self.models(params, locations), self.can_be_extended)
 
 
+_RAW = [f"data/raw/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
 _PREPARED = [f"data/prepared/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
 _PPO_FUNCTIONS = ["data/links/ppo_loss", "data/links/ppo_advantage", "data/links/ppo_imports"]
 _PPO_OTHERS = ["data/links/ppo_teacher", "data/links/ppo_environment", PPO_ROUND]
@@ -68,7 +89,7 @@ _TABLE = [
     StageDef(
         "prepare",
         module="prepare",
-        deps=[*(path.replace("prepared", "raw") for path in _PREPARED), "data/links/model", "data/links/template"],
+        deps=[*_RAW, "data/links/model", "data/links/template"],
         params=["model", "data", "sft.from"],
         outs=_PREPARED,
     ),
@@ -110,6 +131,7 @@ _TABLE = [
         plot="reward",
         models=required_models.ppo,
         data=lambda params: {"prompts": params.runs_ppo, "pretrain": params.runs_ppo and params.ppo.ptx_coef},
+        can_be_skipped=True,
         can_be_extended=True,
     ),
     StageDef(
@@ -127,6 +149,7 @@ _TABLE = [
         params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens", *_VALIDATION],
         outs=["samples/evaluate_ppo.jsonl"],
         models=required_models.evaluate_ppo,
+        can_be_skipped=True,
     ),
     StageDef(
         "rollout",
@@ -135,6 +158,7 @@ _TABLE = [
         params=["seed", "precision", "scoring", "rollout", "dpo.pairs", {ROUND_FILE: ["round"]}],
         outs=["data/rollout/pairs"],
         models=required_models.rollout,
+        can_be_skipped=True,
         data=lambda params: {"prompts": params.dpo.pairs != OWN_PAIRS},
     ),
     StageDef(
@@ -165,6 +189,7 @@ _TABLE = [
         models=required_models.evaluate_dpo,
     ),
 ]
+#: The stages of `dvc.yaml`, in order.
 STAGES = {stage.name: stage for stage in _TABLE}
 #: Samples pairs for `rlhf label`. It runs as a stage does, but is not in `dvc.yaml`, since no result depends on it.
 SAMPLE_PAIRS = StageDef(
@@ -173,9 +198,10 @@ SAMPLE_PAIRS = StageDef(
     deps=[],
     params=["scoring"],
     outs=[],
-    models=required_models.ask,
+    models=required_models.sample_pairs,
     data=lambda params: {"prompts": True},
 )
+#: All that `rlhf stage` can run.
 JOBS = STAGES | {SAMPLE_PAIRS.name: SAMPLE_PAIRS}
 #: Where stages and rounds write.
 OUTPUTS = ["models/parent", "models/champion", *(path for stage in _TABLE for path in stage.outs)]

@@ -1,8 +1,9 @@
-"""Writing models as folders that plain `transformers` loads."""
+"""Writes trained models as folders that plain `transformers` loads."""
 
 import json
 import shutil
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from ..storage.store import TRANSFERS, Store
 from ..workers.device import DTYPES
 from ..workers.remote import RemoteModel
 
-#: Written last into an export in the store.
+#: Says which file each weight is in. It is the last file that an export writes.
 CONTENTS = "contents.json"
 
 
@@ -33,10 +34,11 @@ def _base_of(context: Context) -> Base:
     """Name the model that the stage's adapter was trained on."""
     use = context.uses["policy"]
     assert use.optimisation
-    name, record = use.source.name, read_record(context.root / use.source.name)
-    if "given" in record:
+    name = use.source.name
+    record = read_record(context.root / name)
+    if "given" in record:  # a stage's copy of a model that the settings name
         base = Base(record["given"], pinned_commit(context.root, record["given"], "main"))
-    elif record:
+    elif record:  # a model that a stage has trained
         base = Base(name, record=record_id(context.root / name))
     else:
         base = Base(name, pinned_commit(context.root, name, use.source.revision))
@@ -47,49 +49,53 @@ def export_to_store(context: Context, model: RemoteModel, place: Store, averaged
     """Have the ranks write the whole model's weights, with LoRA merged, and also any adapter alone."""
     optimisation = context.uses["policy"].optimisation
     with signals.deferred():  # ranks that lost their folder half way would fall out of step, and could not save
-        file_of = model.export(place, averaged)
+        file_of_weight = model.export(place, averaged)
         if optimisation and optimisation.lora.rank:
             model.export_adapter(place / ADAPTER_FILE, _base_of(context))
-    (place / CONTENTS).write_text(json.dumps(file_of))
+    (place / CONTENTS).write_text(json.dumps(file_of_weight))
 
 
-def _fetch_export(place: Store, folder: Path, keep: bool) -> dict[str, str]:
-    """Bring an export's files into `folder`. Returns the file that each weight is in."""
-    file_of = json.loads((place / CONTENTS).read_text())
-    files = {*file_of.values(), *([ADAPTER_FILE] if (place / ADAPTER_FILE).exists() else [])}
-    fetch = Store.copy_to if keep else Store.move_to
+def _fetch_export(place: Store, folder: Path, fetch: Callable[[Store, Path], Any]) -> dict[str, str]:
+    """Copy or move an export's files into `folder`. Returns the file that each weight is in."""
+    file_of_weight = json.loads((place / CONTENTS).read_text())
+    files = set(file_of_weight.values())
+    if (place / ADAPTER_FILE).exists():
+        files.add(ADAPTER_FILE)
     side_by_side([partial(fetch, place / file, folder / file) for file in files], TRANSFERS)
-    return file_of
+    return file_of_weight
 
 
 def _export_weights(
     context: Context, model: RemoteModel | Store, output: str, source: Path, averaged: bool = False
 ) -> Path:
-    """Put a model's weights into an output's folder: the workers' own, or those of an earlier export."""
+    """Put the weights of the workers, or of an earlier export, into an output's folder. Returns that folder."""
     context.report.phase("exporting", 1, "models")
     folder = context.folder(output)
     if isinstance(model, Store):
-        file_of = _fetch_export(model, folder, keep=True)
+        file_of_weight = _fetch_export(model, folder, Store.copy_to)
     else:
         place = context.store.area("exports") / uuid.uuid4().hex
         try:
             export_to_store(context, model, place, averaged)
-            file_of = _fetch_export(place, folder, keep=False)
+            file_of_weight = _fetch_export(place, folder, Store.move_to)
         finally:
             place.remove()
-    towers = copy_towers(source, folder)
-    if towers and (folder / "model.safetensors").exists():  # with that name, it would be read without the towers
-        (folder / "model.safetensors").rename(folder / "model-text.safetensors")
-        file_of = dict.fromkeys(file_of, "model-text.safetensors")
-    write_weight_index(folder, towers | file_of)
+
+    file_of_tower_weight = copy_towers(source, folder)
+    single_file = folder / "model.safetensors"
+    if file_of_tower_weight and single_file.exists():  # under that name, it would be read without the towers
+        single_file.rename(folder / "model-text.safetensors")
+        file_of_weight = dict.fromkeys(file_of_weight, "model-text.safetensors")
+    write_weight_index(folder, file_of_tower_weight | file_of_weight)
     context.report.advance()
     return folder
 
 
 def copy_weights(source: Path, target: Path) -> None:
-    files = weight_files(source)
-    index = [file for file in source.glob("*.index.json") if files[0].suffix in file.suffixes]
-    files = [*files, *index, source / "config.json", *source.glob(ADAPTER_FILE)]
+    """Copy a model's weights, config, adapter, processor and code, but not its tokenizer."""
+    weights = weight_files(source)
+    indexes = [file for file in source.glob("*.index.json") if weights[0].suffix in file.suffixes]
+    files = [*weights, *indexes, source / "config.json", *source.glob(ADAPTER_FILE)]
     side_by_side([partial(shutil.copyfile, file, target / file.name) for file in files], TRANSFERS)
     copy_processor_files(source, target)
     copy_code(source, target)
@@ -99,11 +105,12 @@ def write_generation_files(folder: Path, renderer: Renderer) -> None:
     """Write the tokenizer, and a generation config that stops where training taught the model to."""
     renderer.tokenizer.save_pretrained(folder)
     padding = renderer.tokenizer.pad_token_id
-    GenerationConfig(
-        bos_token_id=renderer.tokenizer.bos_token_id,
-        eos_token_id=renderer.stop_ids,
-        pad_token_id=renderer.terminator if padding is None else padding,
-    ).save_pretrained(folder)
+    if padding is None:
+        padding = renderer.terminator
+    config = GenerationConfig(
+        bos_token_id=renderer.tokenizer.bos_token_id, eos_token_id=renderer.stop_ids, pad_token_id=padding
+    )
+    config.save_pretrained(folder)
 
 
 def publish_policy(
@@ -115,6 +122,7 @@ def publish_policy(
     averaged: bool = False,
     **details: Any,
 ) -> None:
+    """Write a language model that was trained from `source` to `output`. The `details` go into its record."""
     folder = _export_weights(context, policy, output, source, averaged)
     config = load_config(source, str(source))
     config.dtype = DTYPES[context.precision]
@@ -128,18 +136,26 @@ def _padding_token(renderer: Renderer) -> int | None:
     """Pick a padding token that is no stop token, since `transformers` scores the last token that is not padding."""
     tokenizer = renderer.tokenizer
     special = [token for token, added in sorted(tokenizer.added_tokens_decoder.items()) if added.special]
-    return next((t for t in (tokenizer.pad_token_id, *special) if t is not None and t not in renderer.stop_ids), None)
+    for token in (tokenizer.pad_token_id, *special):
+        if token is not None and token not in renderer.stop_ids:
+            return token
+    return None
 
 
 def publish_scorer(
-    context: Context, scorer: RemoteModel, output: str, source: Path, renderer: Renderer, **stored: Any
+    context: Context, scorer: RemoteModel, output: str, source: Path, renderer: Renderer, **config_values: Any
 ) -> None:
+    """Write a reward model that was trained from `source` to `output`, as a sequence classifier with one label."""
     folder = _export_weights(context, scorer, output, source)
+    padding = _padding_token(renderer)
+
     config = load_config(source, str(source))
-    config.update({"dtype": DTYPES[context.precision], "pad_token_id": _padding_token(renderer), **stored})
-    config.num_labels, config.architectures = 1, [classifier_class(config, str(source)).__name__]
-    config.get_text_config().pad_token_id = config.pad_token_id
+    config.update({"dtype": DTYPES[context.precision], "pad_token_id": padding, **config_values})
+    config.architectures = [classifier_class(config, str(source)).__name__]
+    config.num_labels = 1
+    config.get_text_config().pad_token_id = padding
     config.save_pretrained(folder)
     copy_code(source, folder)
-    renderer.tokenizer.pad_token_id = config.pad_token_id
+
+    renderer.tokenizer.pad_token_id = padding
     renderer.tokenizer.save_pretrained(folder)

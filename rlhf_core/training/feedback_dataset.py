@@ -1,8 +1,8 @@
-"""People's judgements as training rows: those that a pin lists."""
+"""Turns people's judgements into training rows. A snapshot in `data/links` says which judgements."""
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,57 +30,84 @@ BATCH_ROWS = 64
 
 @dataclass(frozen=True)
 class FeedbackDataset:
+    """Tokenised judgements, split into training and held-out rows."""
+
     train: PreparedSplit
     held_out: PreparedSplit
-    #: How many of the training rows are good single answers.
+    #: How many of the training rows are single answers that were rated good.
     good: int
 
 
-def _examples(judgement: Judgement) -> list[ParsedRow]:
-    """A pair with the better answer first, or each answer that is rated."""
-    prompt, answers, tools = judgement.prompt, judgement.answers, judgement.tools
-    fields: dict[str, Any] = {ROW_PROMPT: judgement.row_prompt} if judgement.row_prompt else {}
-    if (winner := judgement.winner) is not None:
+def _rows_of(judgement: Judgement) -> list[ParsedRow]:
+    """Return one row for a compared pair, with the better answer first, or a row for each rated answer."""
+    answers = judgement.answers
+    fields: dict[str, Any] = {}
+    if judgement.row_prompt:
+        fields[ROW_PROMPT] = judgement.row_prompt
+
+    winner = judgement.winner
+    if winner is not None:
         fields[WAS_ASKED] = bool(judgement.purpose)
-        return [ParsedRow(prompt, [answers[winner], answers[1 - winner]], tools, fields)]
+        return [ParsedRow(judgement.prompt, [answers[winner], answers[1 - winner]], judgement.tools, fields)]
+
     fields[IS_GOOD] = judgement.choice == "good"
-    return [ParsedRow(prompt, [answer], tools, fields) for answer in answers]
+    return [ParsedRow(judgement.prompt, [answer], judgement.tools, fields) for answer in answers]
 
 
 def _is_held_out(record: Record, share: float) -> bool:
-    """Hold out by the prompt, as all data is. Asked pairs all have training prompts, so theirs is the other end."""
-    place = prompt_hash(record.fields.get(ROW_PROMPT, record.prompt)) / 2**64
-    return place < share or (record.fields.get(WAS_ASKED, False) and place > 1 - share)
+    """Hold out a row by its prompt's hash, as all data is.
+
+    The pairs that this workspace asked for all have training prompts, so theirs is the share at the top of the range.
+    """
+    position = prompt_hash(record.fields.get(ROW_PROMPT, record.prompt)) / 2**64
+    if position < share:
+        return True
+    return record.fields.get(WAS_ASKED, False) and position > 1 - share
 
 
-def judged_rows(context: Context, pin: str, renderer: Renderer) -> FeedbackDataset:
-    """Tokenise the pinned judgements, and split them."""
-    settings, account = context.params.data, RowCounts()
-    tokeniser, ids = Tokeniser(renderer, settings, account), read_snapshot(context.root, pin)
-    is_held_out, is_good = [], []
+def _tokenise(context: Context, ids: Sequence[str], tokeniser: Tokeniser) -> Iterator[Record]:
+    if not ids:
+        return
+    context.report.phase("tokenising judgements", len(ids), "rows")
+    with open_index(context.root) as index:
+        judgements = index.read(ids)
+        while batch := list(itertools.islice(judgements, BATCH_ROWS)):
+            rows = []
+            for judgement in batch:
+                rows += [(0, f"the judgement {judgement.id}", row) for row in _rows_of(judgement)]
+            for _, record in tokeniser.records(rows):
+                yield record
+            context.report.advance(len(batch))
+
+
+def feedback_dataset(context: Context, snapshot: str, renderer: Renderer) -> FeedbackDataset:
+    """Tokenise the judgements that a snapshot lists, and split them."""
+    settings = context.params.data
+    counts = RowCounts()
+    tokeniser = Tokeniser(renderer, settings, counts)
+    is_held_out = []
+    is_good = []
 
     def records() -> Iterator[Record]:
-        context.report.phase("tokenising judgements", len(ids), "rows")
-        with open_index(context.root) as index:
-            judgements = index.read(ids)
-            while part := list(itertools.islice(judgements, BATCH_ROWS)):
-                batch = [(0, f"the judgement {each.id}", example) for each in part for example in _examples(each)]
-                for _, record in tokeniser.records(batch):
-                    is_held_out.append(_is_held_out(record, settings.held_out))
-                    is_good.append(record.fields.get(IS_GOOD, False) and not is_held_out[-1])
-                    yield record
-                context.report.advance(len(part))
+        for record in _tokenise(context, read_snapshot(context.root, snapshot), tokeniser):
+            is_held_out.append(_is_held_out(record, settings.held_out))
+            is_good.append(record.fields.get(IS_GOOD, False))
+            yield record
 
-    folder = context.folder(f".judged/{pin}")
-    write_rows(folder, records() if ids else ())
-    dropped = account.dropped.total()
-    account.require_few_drops("judged", dropped / max(1, dropped + len(is_held_out)), settings)
-    held_out = np.array(is_held_out, dtype=bool)
-    write_splits(folder, np.flatnonzero(~held_out), np.flatnonzero(held_out))
-    for line in account.drops():
+    folder = context.folder(f".judged/{snapshot}")
+    write_rows(folder, records())
+    dropped = counts.dropped.total()
+    counts.require_few_drops("judged", dropped / max(1, dropped + len(is_held_out)), settings)
+
+    held_out_mask = np.array(is_held_out, dtype=bool)
+    training_rows = np.flatnonzero(~held_out_mask)
+    write_splits(folder, training_rows, np.flatnonzero(held_out_mask))
+
+    for line in counts.drops():
         context.report.warn(f"judgements: dropped {line}.")
     tokeniser.tell_of_cuts(context.report, "judgements: ")
-    return FeedbackDataset(PreparedSplit(folder, "train"), PreparedSplit(folder, "held_out"), sum(is_good))
+    good = sum(1 for row in training_rows if is_good[row])
+    return FeedbackDataset(PreparedSplit(folder, "train"), PreparedSplit(folder, "held_out"), good)
 
 
 def learnt_from(context: Context, pin: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Finds the judgements that are of held-out prompts, which nothing may learn from."""
+"""Finds the judgements of held-out prompts, which no model may learn from."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,34 +13,44 @@ CHUNK_ROWS = 4096
 
 
 def prompt_hash(prompt: list[Message]) -> int:
+    """Return the 64-bit hash that decides whether a prompt is held out."""
     return selection.hashes(ParsedRow(prompt))[1]
 
 
-def _hashes(rows: PreparedSplit) -> Iterator[int]:
+def _prompt_hashes(rows: PreparedSplit) -> Iterator[int]:
     for start in range(0, len(rows), CHUNK_ROWS):
-        for record in rows.take(range(start, min(len(rows), start + CHUNK_ROWS))):
+        end = min(len(rows), start + CHUNK_ROWS)
+        for record in rows.take(range(start, end)):
             yield prompt_hash(record.prompt)
 
 
 def _held_out_prompts(folder: Path) -> set[int]:
+    """Return the hashes of the prompts that one kind of prepared data holds out."""
     if not folder.exists():
         return set()
-    held_out = set(_hashes(PreparedSplit(folder, "held_out")))
-    if 0 < len(held_out) < selection.FEW_PROMPTS:  # such data may be split by row, and then it trains on them too
-        held_out.difference_update(_hashes(PreparedSplit(folder, "train")))
+    held_out = set(_prompt_hashes(PreparedSplit(folder, "held_out")))
+    # Data with few prompts may be split by row, and then its held-out prompts are trained on too.
+    if 0 < len(held_out) < selection.FEW_PROMPTS:
+        held_out.difference_update(_prompt_hashes(PreparedSplit(folder, "train")))
     return held_out
 
 
 def without_held_out(root: Path, index: Index, ids: Sequence[str], share: float) -> list[str]:
-    """Drop the judgements that would be trained on, though the prepared data holds their prompts out.
+    """Drop the judgements that would be trained on although the prepared data holds their prompts out.
 
-    A named split does that. Judgements whose prompts fall into the held-out `share` stay, to measure the reward model.
+    That happens with a named test split. A judgement whose prompt falls into the held-out `share` is not trained on,
+    so it stays, and measures the reward model.
     """
     if not ids:
         return []
-    held_out = set().union(*(_held_out_prompts(root / "data/prepared" / kind) for kind in ("prompts", "preference")))
+    prepared = root / "data/prepared"
+    held_out = _held_out_prompts(prepared / "prompts") | _held_out_prompts(prepared / "preference")
     forbidden = {prompt for prompt in held_out if prompt / 2**64 >= share}
     if not forbidden:
         return list(ids)
-    dropped = {each.id for each in index.read(ids) if prompt_hash(each.row_prompt or each.prompt) in forbidden}
-    return [each for each in ids if each not in dropped]
+
+    dropped = set()
+    for judgement in index.read(ids):
+        if prompt_hash(judgement.row_prompt or judgement.prompt) in forbidden:
+            dropped.add(judgement.id)
+    return [id_ for id_ in ids if id_ not in dropped]

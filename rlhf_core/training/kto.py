@@ -1,4 +1,4 @@
-"""The data and the steps of KTO: single answers, from people's ratings and from the halves of pairs."""
+"""The data and the batches of KTO, which learns from single answers: people's ratings, and the halves of pairs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,16 +15,16 @@ from ..stage_inputs.context import Context
 from ..stage_inputs.snapshots import RATINGS
 from ..trajectories import Group
 from ..workers.specs import LossTask, TrainingExample
-from .feedback_dataset import IS_GOOD, judged_rows
+from .feedback_dataset import IS_GOOD, feedback_dataset
 
-#: Gives each group's summed log-probs.
-Reads = Callable[[list[Group]], np.ndarray]
+#: Returns a model's summed log-prob of each answer, as an array [groups, answers].
+LogProbs = Callable[[list[Group]], np.ndarray]
 #: The paper advises that the weighted counts of good and bad answers are within 4/3 of each other.
 MOST_IMBALANCE = 1.5
 
 
 class Halves:
-    """Pairs as single answers: the chosen one is good, and the rejected one bad."""
+    """Presents pairs as single answers. The chosen answer is good, and the rejected one is bad."""
 
     def __init__(self, pairs: Rows) -> None:
         self.pairs = pairs
@@ -33,47 +33,67 @@ class Halves:
         return 2 * len(self.pairs)
 
     def take(self, indices: Sequence[int]) -> list[Record]:
-        pairs = zip(self.pairs.take([index // 2 for index in indices]), indices, strict=True)
-        return [replace(pair, group=pair.group.only(at % 2), fields={IS_GOOD: at % 2 == 0}) for pair, at in pairs]
+        """Read these rows. Rows 2n and 2n + 1 are the halves of pair n."""
+        pairs = self.pairs.take([index // 2 for index in indices])
+        halves = []
+        for pair, index in zip(pairs, indices, strict=True):
+            side = index % 2
+            halves.append(replace(pair, group=pair.group.only(side), fields={IS_GOOD: side == 0}))
+        return halves
 
 
 def single_answers(context: Context, pairs: Rows, renderer: Renderer) -> Rows:
+    """Join the halves of the pairs with people's ratings, and warn if good and bad answers are out of balance."""
     settings = context.params.dpo
-    ratings = judged_rows(context, RATINGS, renderer)
-    data = Joined([ratings.train] if settings.only_ratings else [Halves(pairs), ratings.train])
+    ratings = feedback_dataset(context, RATINGS, renderer)
+    if settings.only_ratings:
+        pair_count = 0
+        data = Joined([ratings.train])
+    else:
+        pair_count = len(pairs)
+        data = Joined([Halves(pairs), ratings.train])
     if not len(data):
         raise InputError("KTO has nothing to learn from. `rlhf feedback add FILE` takes in ratings.")
-    halves = (len(data) - len(ratings.train)) // 2
-    good, bad = halves + ratings.good, halves + len(ratings.train) - ratings.good
+
+    good = pair_count + ratings.good
+    bad = len(data) - good
     context.report.note(f"{good:,} good and {bad:,} bad answers, of which {len(ratings.train):,} are ratings.")
-    if count := len(ratings.held_out):
-        context.report.note(f"{count:,} ratings are of held-out prompts, and are not trained on.")
-    weighted = sorted((good * settings.good_weight, bad * settings.bad_weight))
-    if weighted[1] > MOST_IMBALANCE * weighted[0]:
+    if len(ratings.held_out):
+        context.report.note(f"{len(ratings.held_out):,} ratings are of held-out prompts, and are not trained on.")
+
+    lighter, heavier = sorted((good * settings.good_weight, bad * settings.bad_weight))
+    if heavier > MOST_IMBALANCE * lighter:
         context.report.warn("One side outweighs the other. dpo.good_weight and dpo.bad_weight can even them out.")
     return data
 
 
 def mismatched(groups: list[Group], limit: int) -> list[Group]:
-    """Give each prompt the answer of the one before it, cut to fit. KTO estimates its KL on those."""
-    others = []
-    for group, other in zip(groups, [groups[-1], *groups], strict=False):
+    """Give each prompt the answer of the prompt before it, cut to `limit` tokens in all. KTO's KL is measured there."""
+    swapped = []
+    for index, group in enumerate(groups):
+        previous = groups[index - 1]
         room = max(1, limit - len(group.prompt))
-        others.append(Group(group.prompt, [other.answers[0][:room]], other.trained and [other.trained[0][:room]]))
-    return [group for group in others if group.trained_tokens]
+        trained = None
+        if previous.trained:
+            trained = [previous.trained[0][:room]]
+        swapped.append(Group(group.prompt, [previous.answers[0][:room]], trained))
+    return [group for group in swapped if group.trained_tokens]
 
 
 def unpaired_task(
-    loss: NamedFunction, settings: DpoSettings, records: list[Record], policy: Reads, reference: Reads, limit: int
+    loss: NamedFunction, settings: DpoSettings, records: list[Record], policy: LogProbs, reference: LogProbs, limit: int
 ) -> LossTask:
+    """Make one step's task: estimate the KL on mismatched answers, and give each row its reference log-prob."""
     groups = [record.group for record in records]
-    others = mismatched(groups, limit)
-    own, of_others = np.split(reference(groups + others), [len(groups)])
-    kl = max(0.0, float((policy(others) - of_others).mean())) if others else 0.0
-    examples = [
-        TrainingExample(
-            record.group, {"reference": log_prob, "is_good": np.array([record.fields[IS_GOOD]], np.float32)}
-        )
-        for record, log_prob in zip(records, own, strict=True)
-    ]
+    swapped = mismatched(groups, limit)
+    reference_log_probs, reference_of_swapped = np.split(reference(groups + swapped), [len(groups)])
+
+    kl = 0.0
+    if swapped:
+        kl = max(0.0, float((policy(swapped) - reference_of_swapped).mean()))
+
+    examples = []
+    for record, log_prob in zip(records, reference_log_probs, strict=True):
+        is_good = np.array([record.fields[IS_GOOD]], np.float32)
+        examples.append(TrainingExample(record.group, {"reference": log_prob, "is_good": is_good}))
     return LossTask(Unpaired(loss, settings, len(records), kl), examples)

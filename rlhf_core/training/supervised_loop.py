@@ -1,6 +1,5 @@
 """The loop over a fixed dataset that SFT, reward training and DPO share."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -16,75 +15,76 @@ from ..stage_inputs.required_models import INFERENCE_CHUNK
 from ..trajectories import Group
 from ..workers.remote import RemoteModel
 from ..workers.specs import AnswerOutput, LossTask
+from .data_order import batch_rows
 
 
-@functools.lru_cache(maxsize=4)
-def shuffled(count: int, *seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).permutation(count)
-
-
-def endless_slice(count: int, start: int, length: int, *seed: int) -> list[int]:
-    """Return `length` row numbers from `start` on, of an endless stream that reshuffles all rows for each pass."""
-    return [int(shuffled(count, *seed, at // count)[at % count]) for at in range(start, start + length)]
-
-
-def batch_rows(count: int, batch_size: int, step: int, seed: int) -> list[int]:
-    """The rows of one step. They depend on the step alone, so a resumed run needs no data position."""
-    epoch, index = divmod(step, math.ceil(count / batch_size))
-    return shuffled(count, seed, epoch)[index * batch_size : (index + 1) * batch_size].tolist()
-
-
-def fit(
+def train(
     context: Context,
-    learner: RemoteModel,
+    model: RemoteModel,
     settings: TrainingSettings,
     data: Rows,
-    task_of: Callable[[list[Record]], LossTask],
+    make_task: Callable[[list[Record]], LossTask],
 ) -> list[dict[str, float]]:
-    """Train `learner` on `data`, resuming from a checkpoint if there is one. Returns one row of statistics per step."""
+    """Train a model on `data`, from a checkpoint if there is one. Returns a row of metrics for each step.
+
+    `make_task` turns a batch of rows into the loss that the workers compute.
+    """
     steps = settings.epochs * math.ceil(len(data) / settings.batch_size)
-    steps = min(steps, settings.max_steps or steps)
-    done, history = context.checkpoints.restore({"policy": learner})
+    if settings.max_steps:
+        steps = min(steps, settings.max_steps)
+    learners = {"policy": model}
+    steps_done, history = context.checkpoints.restore(learners)
     history = history or []
-    context.report.phase("training", steps, "steps", done)
-    for step in range(done, steps):
+    context.report.phase("training", steps, "steps", steps_done)
+
+    for step in range(steps_done, steps):
         rows = batch_rows(len(data), settings.batch_size, step, context.params.seed)
-        records = data.take(rows)
+        task = make_task(data.take(rows))
         rate = settings.learning_rate * rate_factor(settings, step, steps)
-        task = task_of(records)
+
         with context.checkpoints.taking_step():
-            statistics = learner.step([task], rate).result()
-            require_finite(step + 1, statistics, context.precision)
-            history.append({"step": step + 1, "learning_rate": rate, **statistics})
-            # Speeds stay out of the history, which a repeated run gives again exactly.
-            speed = throughput.learning_speed(learner.take_effort())
-            context.report.emit("step", values=history[-1] | speed)
-            shown: dict[str, float] = {name: statistics[name] for name in ("loss", "accuracy") if name in statistics}
-            context.report.advance(1, shown | throughput.shown(speed))
-            context.checkpoints.offer(step + 1, history, {"policy": learner}, is_last=step + 1 == steps)
-    if warning := why_nothing_was_learnt(history):
+            metrics = model.step([task], rate).result()
+            require_finite(step + 1, metrics, context.precision)
+            history.append({"step": step + 1, "learning_rate": rate, **metrics})
+            _report_step(context, model, history[-1])
+            context.checkpoints.offer(step + 1, history, learners, is_last=step + 1 == steps)
+
+    warning = why_nothing_was_learnt(history)
+    if warning:
         context.report.warn(warning)
     return history
 
 
-def summary(history: Sequence[dict[str, float]]) -> dict[str, float]:
-    """Sum up a training run: its steps, its skipped steps, and the mean loss over the last tenth of the steps."""
-    last = history[-math.ceil(len(history) / 10) :]
+def _report_step(context: Context, model: RemoteModel, metrics: dict[str, float]) -> None:
+    """Report a step with its speed. Speeds stay out of the history, which must repeat exactly."""
+    speed = throughput.learning_speed(model.take_effort())
+    context.report.emit("step", values=metrics | speed)
+    shown: dict[str, float] = {name: metrics[name] for name in ("loss", "accuracy") if name in metrics}
+    context.report.advance(1, shown | throughput.shown(speed))
+
+
+def summarise(history: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Return a run's steps, its skipped steps, and its mean loss over the last tenth of the steps."""
+    last_tenth = history[-math.ceil(len(history) / 10) :]
     return {
         "steps": len(history),
         "skipped_steps": int(sum(row["skipped"] for row in history)),
-        "loss": float(np.mean([row["loss"] for row in last])),
+        "loss": float(np.mean([row["loss"] for row in last_tenth])),
     }
 
 
 def in_chunks(context: Context, phase: str, unit: str, count: int, size: int) -> Iterator[range]:
-    """Ranges that cover `count` items, with the progress bar moved on after each."""
+    """Yield ranges that cover `count` items, and advance the progress bar after each."""
     context.report.phase(phase, count, unit)
     for start in range(0, count, size):
-        yield (chunk := range(start, min(count, start + size)))
+        chunk = range(start, min(count, start + size))
+        yield chunk
         context.report.advance(len(chunk))
 
 
 def infer_all(context: Context, model: RemoteModel, groups: Sequence[Group], phase: str) -> list[list[AnswerOutput]]:
-    chunks = in_chunks(context, phase, "rows", len(groups), INFERENCE_CHUNK * len(model.ranks))
-    return [outputs for chunk in chunks for outputs in model.infer([groups[i] for i in chunk]).result()]
+    """Run a model over many groups, with a progress bar."""
+    outputs = []
+    for chunk in in_chunks(context, phase, "rows", len(groups), INFERENCE_CHUNK * len(model.ranks)):
+        outputs += model.infer([groups[index] for index in chunk]).result()
+    return outputs

@@ -13,7 +13,7 @@ from ..storage.checkpoints import has_ended
 from ..storage.journal import workspace_lock
 from ..storage.runs import AREAS, WorkspaceStore, family_of, open_store
 from ..storage.store import Store
-from .dvc.repository import input_hashes
+from .dvc.input_hashes import input_hashes
 from .dvc.versioning import collect_garbage, free_uploaded, has_remote, probe_remote
 from .dvc.weight_links import share_weights
 from .git import tags

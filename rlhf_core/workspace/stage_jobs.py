@@ -1,33 +1,30 @@
-"""What `rlhf stage` does around a stage's own work, where that takes DVC."""
+"""What `rlhf stage` does before and after a stage's own work, where that takes DVC."""
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..config.files import load_settings
 from ..feedback.questions import read_request
+from ..runner.job import Job
 from ..stages.table import SAMPLE_PAIRS
-from .dvc.repository import input_hashes, outputs_of
+from .dvc.input_hashes import InputHashes
 from .inputs.given_model import keep_record_of_given_model
 from .inputs.judgement_snapshots import drop_held_out
 from .labelling.pair_sampling import job_inputs
 
-if TYPE_CHECKING:
-    from ..runner.supervisor import Job
-
 
 def job_of(
     root: Path, name: str, planned: Collection[str] | None, is_under_dvc: bool = False, is_forced: bool = False
-) -> "Job":
-    from ..runner.supervisor import Job  # it imports torch
-
+) -> Job:
+    """Describe a run of the stage for the supervisor, with its inputs hashed."""
     if name == SAMPLE_PAIRS.name:
         return Job(root, name, [read_request(root).output], lambda: job_inputs(root), [name])
-    return Job(root, name, outputs_of(root, name), lambda: input_hashes(root, name), planned, is_under_dvc, is_forced)
+    hashes = InputHashes(root, name)
+    return Job(root, name, hashes.outputs, hashes.current, planned, is_under_dvc, is_forced)
 
 
 def after_stage(root: Path, name: str) -> None:
-    """Call this once the stage has run."""
+    """Bring the workspace in line with a stage that has just run."""
     if name == "prepare":  # judged prompts may be held out now
         drop_held_out(root, load_settings(root).params)
     if name == "sft":

@@ -13,7 +13,7 @@ from rlhf_core.config.files import update_settings
 from rlhf_core.diagnostics.diagnosis import StageFailure, make
 from rlhf_core.errors import DoesNotFitError, InputError, RunError
 from rlhf_core.runtime import signals
-from rlhf_core.training.supervised_loop import batch_rows
+from rlhf_core.training.data_order import batch_rows
 from rlhf_core.workers.remote import RemoteModel
 
 

@@ -15,7 +15,7 @@ from workspace_kit import curve, make_workspace, metrics, weights
 from rlhf_core.datasets.prepared import PreparedSplit
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.rl import updates
-from rlhf_core.rl.sync_check import requests_for
+from rlhf_core.rl.generation import requests_for
 from rlhf_core.workers.remote import RemoteSampler
 
 

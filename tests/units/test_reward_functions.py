@@ -12,7 +12,7 @@ from rlhf_core.datasets.prepared import Record, write_prepared
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.rewards import function as functions
 from rlhf_core.rewards.external import RewardFunction
-from rlhf_core.rl.reward_inputs import TrialAnswers
+from rlhf_core.rl.trial_answers import TrialAnswers
 from rlhf_core.runtime.processes import descendants, is_running
 from rlhf_core.trajectories import Group
 

@@ -17,7 +17,7 @@ from rlhf_core.storage.chunks import Chunk, DamagedError, read_chunk, write_chun
 from rlhf_core.storage.runs import ABANDONED_SECONDS, WorkspaceStore
 from rlhf_core.storage.store import OUTAGE, Store
 from rlhf_core.workspace.cleaning import clean
-from rlhf_core.workspace.dvc.repository import input_hashes
+from rlhf_core.workspace.dvc.input_hashes import input_hashes
 
 
 @pytest.fixture(autouse=True)

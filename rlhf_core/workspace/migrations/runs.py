@@ -22,7 +22,7 @@ from ...storage.lineage import TARGETS_FILE
 from ...storage.runs import WorkspaceStore
 from ...storage.samples import sample_log
 from ...storage.store import Store
-from ..dvc.repository import input_hashes
+from ..dvc.input_hashes import input_hashes
 from ..dvc.run_records import DvcCache, Inputs, Record, inputs_in, with_inputs
 from . import MIGRATIONS
 from .corrections import OldRun, faults_of, settings_in_effect
