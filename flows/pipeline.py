@@ -40,14 +40,16 @@ SHOWN_SAMPLES = 12
 
 @task(cache_policy=NO_CACHE, persist_result=False)
 def stage_task(root: Path, stage: str, planned: list[str]) -> Any:
+    """Run one stage, and show its events on the terminal, in Prefect's log and as Prefect's artifacts."""
     began = time.monotonic()
     log = Lines(stage, log_line)
     with Artifacts(stage) as artifacts:
         with Display(stage, Screen()) as display:
 
             def listener(event: Event) -> None:
-                for each in (display, log, artifacts):
-                    each(event)
+                display(event)
+                log(event)
+                artifacts(event)
 
             outcome = reproduce(root, stage, planned, listener)
         artifacts.metrics(read_metrics(root, [stage]).get(stage, {}))
@@ -64,13 +66,17 @@ class StageTasks:
     """Runs the stages up to `targets`, each as a Prefect task that the UI shows after those it reads from."""
 
     def __init__(self, root: Path, targets: Sequence[str]) -> None:
-        self.root, self.order = root, stages_up_to(root, targets)
+        self.root = root
+        #: The stages in running order, each with those that it reads from.
+        self.order = stages_up_to(root, targets)
+        #: Prefect's state of each stage that has run.
         self.states: dict[str, Any] = {}
 
     def run(self, last: str | None = None) -> None:
         """Run the stages that have not run yet, up to and including `last`."""
         names = list(self.order)
-        for position in range(len(self.states), names.index(last) + 1 if last else len(names)):
+        end = names.index(last) + 1 if last else len(names)
+        for position in range(len(self.states), end):
             stage = names[position]
             if stage == "reward":  # the first that reads judgements, of which some may have been retracted by now
                 take_in(self.root, load_settings(self.root).params, new=False)
@@ -81,22 +87,25 @@ class StageTasks:
 
 
 def upgrade_workspace(root: Path) -> None:
+    """Bring a workspace of an earlier release up to this one, and say what changed."""
     for change in upgrade(root):
         say(f"upgrade: {change}")
 
 
 def apply_settings(root: Path) -> Settings:
-    """Bring what follows from the settings up to date."""
+    """Bring the links, the hub commits, the data's fingerprints and the judgements in line with the settings."""
     settings = update_settings(root, {})
     refresh_links(root, settings.params)
     for line in pin_hub_models(root, settings.params):
         say(line)
     refresh_fingerprints(root, settings.params.data)
     take_in(root, settings.params)
-    if (reason := why_not_refreshed(root, settings.params)) and (
-        count := judgements_not_taken_in(root, settings.params)
-    ):
-        say(f"{count:,} judged pairs are not used: {reason}.")
+
+    reason = why_not_refreshed(root, settings.params)
+    if reason:
+        count = judgements_not_taken_in(root, settings.params)
+        if count:
+            say(f"{count:,} judged pairs are not used: {reason}.")
     return settings
 
 

@@ -27,6 +27,8 @@ USUAL_PORT = 4200
 
 @dataclass(frozen=True)
 class Server:
+    """A Prefect server that this process has started."""
+
     url: str
     port: int
     process: subprocess.Popen[bytes]
@@ -48,7 +50,9 @@ def start_server(listener: socket.socket, database: Path, log: Path, settings: M
     }
     with listener, log.open("ab") as output:
         host, port = listener.getsockname()
-        url = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}/api"
+        if host == "0.0.0.0":
+            host = "127.0.0.1"
+        url = f"http://{host}:{port}/api"
         # By default any web page that the user opens could call the server, and so start runs.
         environment.setdefault("PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS", url.removesuffix("/api"))
         application = ["--factory", "prefect.server.api.server:create_app", "--fd", str(listener.fileno())]
@@ -106,16 +110,21 @@ def workspace_server(root: Path, host: str, port: int | None) -> AbstractContext
 
 
 def without_credentials(url: str) -> str:
+    """Return the URL with no user or password, for messages."""
     return str(httpx.URL(url).copy_with(userinfo=None))
 
 
 def configured_server() -> str | None:
-    if url := PREFECT_API_URL.value():
-        with prefect.get_client(sync_client=True) as client:
-            if problem := client.api_healthcheck():
-                shown = without_credentials(url)
-                raise InputError(f"PREFECT_API_URL is {shown}, which does not answer ({first_line(problem)}).")
-    return url or None
+    """Return the URL of the user's own server, if they have set one, after checking that it answers."""
+    url = PREFECT_API_URL.value()
+    if not url:
+        return None
+    with prefect.get_client(sync_client=True) as client:
+        problem = client.api_healthcheck()
+    if problem:
+        shown = without_credentials(url)
+        raise InputError(f"PREFECT_API_URL is {shown}, which does not answer ({first_line(problem)}).")
+    return url
 
 
 @contextmanager

@@ -113,7 +113,7 @@ def open_rig(names, **roles):
     with ExitStack() as stack:
         with fork_server.shared():  # only while the actors start, so that the tests' commands get servers of their own
             if cluster.roles.sampler.engine != "vllm":  # those tests cover workers that are no forks
-                fork_server.start("rlhf_flows.commands.stage:preload")
+                fork_server.start("rlhf_flows.preloading:preload")
             stack.enter_context(connect(cluster, int(ON_GPU)))
             worker_set = WorkerSet(cluster, map(role_of, names))
             stack.callback(worker_set.close)

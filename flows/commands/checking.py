@@ -11,9 +11,9 @@ from rlhf_core.runtime import fork_server
 from rlhf_core.storage.journal import FOLDER
 
 from ..display import plain
+from ..preloading import load_libraries
 from ..terminal import Screen, noise_to
 from .options import AsJson, Assignments
-from .stage import load_libraries
 
 
 def check(as_json: AsJson = False, assignments: Assignments = None) -> None:

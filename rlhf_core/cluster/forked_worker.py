@@ -6,6 +6,7 @@ from rlhf_core.runtime import fork_server
 
 
 def run_worker() -> None:
+    """Run Ray's worker in this process."""
     from rlhf_core.runtime.patches import RAY_WORKER_MODULE, loopback_node
 
     with loopback_node():  # in a fork, Ray was imported before it could read that from the environment

@@ -1,4 +1,4 @@
-"""A connection to Ray."""
+"""Connects to Ray: to an existing cluster, or to a private one that a stage starts for itself."""
 
 import os
 import shutil
@@ -9,8 +9,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 from ray.exceptions import AuthenticationError
 
@@ -33,7 +35,7 @@ from . import forked_worker
 OBJECT_STORE_BYTES = 2**29
 
 
-def _knock(address: str) -> None:
+def _require_listener(address: str) -> None:
     """Raise if nothing listens there. Ray would try for many minutes, and heed no signal meanwhile."""
     host, _, port = address.rpartition(":")
     if port.isdigit():
@@ -84,56 +86,67 @@ def _explaining_private_token() -> Iterator[None]:
 def connect(cluster: Cluster, local_gpus: int, extra_bytes: int = 0) -> Iterator[None]:
     """Join the configured cluster, or start a private Ray that ends with the block.
 
-    Its object store gets room for `extra_bytes` of sampled answers, and of weights on their way to the sampler.
+    A private Ray's object store gets `extra_bytes` more, for sampled answers and for weights on their way.
     """
-    hook, on_sigterm = sys.excepthook, signal.getsignal(signal.SIGTERM)
     with ExitStack() as cleanup:
-        cleanup.callback(setattr, sys, "excepthook", hook)
+        cleanup.callback(setattr, sys, "excepthook", sys.excepthook)
         cleanup.enter_context(without_uv_upload())
         cleanup.enter_context(leaving_signals_alone())
         if cluster.ray_address == "local":
-            # Under /tmp and not TMPDIR, because the path of a socket may have only 107 bytes.
-            folder = tempfile.mkdtemp(prefix="rlhf-", dir="/tmp")
-            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-            earlier = set(descendants())
-
-            def stop() -> None:
-                started = [process for process in descendants() if process not in earlier]
-                with killing_at_shutdown():
-                    ray.shutdown()
-                end_processes(started, grace=0)
-
-            cleanup.callback(stop)
-            store_bytes = OBJECT_STORE_BYTES + extra_bytes
-            script = forked_worker.__file__ if fork_server.is_enabled() else None
-            with (
-                mock.patch.dict(os.environ, {} if local_gpus else heap_variables()),
-                loopback_node(),
-                private_node(script),
-                signals.shielding_children(),
-                _explaining_private_token(),
-            ):
-                ray.init(
-                    "local",
-                    num_gpus=local_gpus,
-                    include_dashboard=False,
-                    object_store_memory=store_bytes,
-                    _temp_dir=folder,
-                )
-                signal.signal(signal.SIGTERM, on_sigterm)
-            # Most of Ray dies with its driver, but its agents would stay.
-            started = [process.pid for process in descendants() if process not in earlier]
-            cleanup.enter_context(ending_with_us(started, "KILL", folder))
-        elif cluster.ray_address.startswith("ray://"):
-            raise InputError("ray_address: Ray Client is not supported. Run on a node of the cluster, with host:port.")
+            _start_private_ray(cleanup, local_gpus, OBJECT_STORE_BYTES + extra_bytes)
         else:
-            try:
-                _knock(cluster.ray_address)
-                ray.init(cluster.ray_address)
-            except AuthenticationError:
-                raise InputError(f"ray_address: cannot join {cluster.ray_address}. {_token_problem()}") from None
-            except (OSError, ValueError, RuntimeError) as error:
-                raise InputError(f"ray_address: cannot join {cluster.ray_address} ({first_line(error)}).") from None
+            _join(cluster.ray_address)
             cleanup.callback(ray.shutdown)
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit past our record of the run
         yield
+
+
+def _init_ray(address: str, **options: Any) -> None:
+    """Call `ray.init`, and keep our handler of SIGTERM. Ray's own would exit without recording how the run ended."""
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    ray.init(address, **options)
+    signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _join(address: str) -> None:
+    if address.startswith("ray://"):
+        raise InputError("ray_address: Ray Client is not supported. Run on a node of the cluster, with host:port.")
+    try:
+        _require_listener(address)
+        _init_ray(address)
+    except AuthenticationError:
+        raise InputError(f"ray_address: cannot join {address}. {_token_problem()}") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"ray_address: cannot join {address} ({first_line(error)}).") from None
+
+
+def _start_private_ray(cleanup: ExitStack, gpus: int, store_bytes: int) -> None:
+    """Start a Ray on loopback. All of its processes end with `cleanup`, or with this process."""
+    # Under /tmp and not TMPDIR, because the path of a socket may have only 107 bytes.
+    folder = tempfile.mkdtemp(prefix="rlhf-", dir="/tmp")
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+    earlier_processes = set(descendants())
+
+    def started_processes() -> list[psutil.Process]:
+        return [process for process in descendants() if process not in earlier_processes]
+
+    def stop() -> None:
+        processes = started_processes()
+        with killing_at_shutdown():
+            ray.shutdown()
+        end_processes(processes, grace=0)
+
+    cleanup.callback(stop)
+    worker_script = forked_worker.__file__ if fork_server.is_enabled() else None
+    variables = {} if gpus else heap_variables()
+    with (
+        mock.patch.dict(os.environ, variables),
+        loopback_node(),
+        private_node(worker_script),
+        signals.shielding_children(),
+        _explaining_private_token(),
+    ):
+        _init_ray("local", num_gpus=gpus, include_dashboard=False, object_store_memory=store_bytes, _temp_dir=folder)
+
+    # Most of Ray dies with its driver, but not all of it.
+    pids = [process.pid for process in started_processes()]
+    cleanup.enter_context(ending_with_us(pids, "KILL", folder))

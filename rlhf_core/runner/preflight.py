@@ -69,7 +69,7 @@ def run_checks(job: Job, settings: Settings, report: Reporter) -> None:
     _check_data(root, params, will_read_data)
     _check_lengths(root, params, will_run, report)
     # These two start processes. A stage with nothing to do leaves them to the next stage that has work.
-    if not stage.is_skipped(ModelLocations(root, params)):
+    if not stage.is_skipped(params, ModelLocations(root, params)):
         _try_environment(root, settings, will_read_data)
         _try_rewards(root, settings, may_run, will_read_data, report)
     report.advance()

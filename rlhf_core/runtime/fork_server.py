@@ -30,22 +30,25 @@ from .signals import NOTICES
 SERVER = "RLHF_FORK_SERVER"
 #: In a fork, its client's process id.
 CLIENT = "RLHF_FORK_CLIENT"
+#: Sent in place of a request, it ends the server.
+_END = b"!"
 
 
 def _is_ours(connection: socket.socket) -> bool:
-    """Whether the other end belongs to this user. Anyone can reach a socket in Linux's abstract namespace."""
+    """Return whether the other end belongs to this user. Anyone can reach a socket in Linux's abstract namespace."""
     _, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return user == os.geteuid()
 
 
 def _address() -> str:
-    """The socket's name. A process that differs in what a fork cannot take over gets a server of its own."""
+    """Return the socket's name. A process that differs in what a fork cannot take over gets a server of its own."""
     read_on_import = sorted(item for item in os.environ.items() if item[0].startswith(("HF_", "PYTHONPATH")))
     inherited = (sys.prefix, os.nice(0), os.sched_getaffinity(0), read_on_import)
     return f"\0rlhf-{os.environ[SERVER]}-{zlib.crc32(repr(inherited).encode())}"
 
 
 def is_enabled() -> bool:
+    """Return whether this process may use a fork server."""
     return sys.platform == "linux" and os.environ.get(SERVER, "off") != "off"
 
 
@@ -57,9 +60,26 @@ def _connect() -> socket.socket | None:
     return None
 
 
+def _forward_signals(pid: int) -> None:
+    """Pass this process's signals on to its fork. Ctrl-Z suspends both."""
+
+    def forward(number: int, _: object) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+    def suspend(*_: object) -> None:
+        forward(signal.SIGSTOP, None)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    for number in (signal.SIGINT, *NOTICES, signal.SIGCONT):
+        signal.signal(number, forward)
+    signal.signal(signal.SIGTSTP, suspend)
+
+
 def run_in_fork(function: str) -> None:
     """Have a fork call `module:function` in this process's place, and exit as it does. Returns if no server answers."""
-    if (connection := _connect()) is None:
+    connection = _connect()
+    if connection is None:
         return
     request = {
         "function": function,
@@ -75,16 +95,9 @@ def run_in_fork(function: str) -> None:
         except (OSError, ValueError):  # the server ended while it imported
             return
 
-        def forward(number: int, _: object) -> None:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGSTOP if number == signal.SIGTSTP else number)
-            if number == signal.SIGTSTP:
-                os.kill(os.getpid(), signal.SIGSTOP)
-
-        for number in (signal.SIGINT, *NOTICES, signal.SIGTSTP, signal.SIGCONT):
-            signal.signal(number, forward)
+        _forward_signals(pid)
         status = replies.read()
-    if not status:
+    if not status:  # the fork was killed
         os.kill(os.getpid(), signal.SIGKILL)
     os._exit(int(status))
 
@@ -112,12 +125,16 @@ def _take_over(connection: socket.socket) -> str:
 
 
 def _live_as_fork(connection: socket.socket) -> NoReturn:
+    """Do the client's work, send it the exit status, and exit."""
     status = 1
     try:
         pkgutil.resolve_name(_take_over(connection))()
         status = 0
     except SystemExit as ending:
-        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        if ending.code is None:
+            status = 0
+        elif isinstance(ending.code, int):
+            status = ending.code
     except BaseException:
         traceback.print_exc()
     finally:
@@ -131,6 +148,7 @@ def _live_as_fork(connection: socket.socket) -> NoReturn:
 
 
 def _serve(listener: socket.socket, preload: str) -> None:
+    """Import the libraries, and then fork for each client until the owner ends or asks for the end."""
     import psutil
 
     from .processes import is_running
@@ -143,7 +161,7 @@ def _serve(listener: socket.socket, preload: str) -> None:
         with suppress(TimeoutError), listener.accept()[0] as connection:
             if not _is_ours(connection):
                 continue
-            if connection.recv(1, socket.MSG_PEEK) == b"!":
+            if connection.recv(1, socket.MSG_PEEK) == _END:
                 return
             if os.fork() == 0:
                 listener.close()
@@ -181,9 +199,10 @@ def shared() -> Iterator[None]:
     try:
         yield
     finally:
-        if connection := _connect():
+        connection = _connect()
+        if connection:
             with connection, suppress(OSError):
-                connection.sendall(b"!")
+                connection.sendall(_END)
         del os.environ[SERVER]
 
 

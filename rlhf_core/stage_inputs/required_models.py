@@ -1,4 +1,4 @@
-"""The models that each stage loads. A stage that has nothing to do under the settings loads none."""
+"""The models that each stage loads, and how much each reads at a time. The memory plan and the launcher use this."""
 
 import math
 from dataclasses import replace
@@ -72,8 +72,6 @@ def _rl_data(params: Params) -> str:
 
 def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models of the `ppo` stage: a sampler, the policy, and whichever others the algorithm needs."""
-    if not locations.runs_ppo:
-        return []
     settings = params.ppo
     prompts = settings.rollout_batch_size // settings.samples
     samples = Work(_rl_data(params), prompts, settings.samples, settings.max_new_tokens)
@@ -110,9 +108,7 @@ def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
 
 
 def rollout(params: Params, locations: ModelLocations) -> list[ModelUse]:
-    """List the models of the `rollout` stage. It loads none if DPO trains on the user's own pairs."""
-    if params.dpo.pairs == OWN_PAIRS:
-        return []
+    """List the models of the `rollout` stage."""
     prompts = locations.at_most("prompts", "train", params.rollout.prompts)
     samples = Work("prompts", prompts, params.rollout.samples_per_prompt, params.rollout.max_new_tokens)
     sampler = ModelUse("sampler", locations.parent, "sampler", samples, held=driver_memory.pairs(prompts))
@@ -184,9 +180,7 @@ def _evaluation(
 
 
 def evaluate_ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
-    """List the models that evaluate RL's result. There are none if RL was skipped."""
-    if not locations.runs_ppo:
-        return []
+    """List the models that evaluate RL's result."""
     baseline = locations.ppo_baseline
     return _evaluation(params, locations, "models/ppo", baseline, params.ppo.max_new_tokens, _rl_data(params))
 

@@ -45,8 +45,8 @@ class StageDef:
     models: Callable[[Params, ModelLocations], Sequence[ModelUse]] = lambda params, locations: ()
     #: Says, for each kind of prepared data, whether the stage needs training rows of it.
     data: Callable[[Params], Mapping[str, Any]] = lambda params: {}
-    #: Whether it has nothing to do under settings that give it no model.
-    can_be_skipped: bool = False
+    #: Says whether the stage has nothing to do under the given settings. It then loads no model.
+    is_skipped: Callable[[Params, ModelLocations], bool] = lambda params, locations: False
     #: Whether its last checkpoint is kept, for a run with more steps.
     can_be_extended: bool = False
 
@@ -65,13 +65,15 @@ class StageDef:
         """Whether the stage runs again in each round of DPO."""
         return any(PARENT in path for path in self.deps)
 
-    def is_skipped(self, locations: ModelLocations) -> bool:
-        """Return whether the stage has nothing to do under the settings, as RL has with no reward."""
-        return self.can_be_skipped and not self.models(locations.params, locations)
-
     def planned(self, locations: ModelLocations) -> StageModels:
         """Describe the stage's models for the memory plan."""
-        return StageModels(self.name, lambda params: self.models(params, locations), self.can_be_extended)
+
+        def models_under(params: Params) -> Sequence[ModelUse]:
+            if self.is_skipped(params, locations):
+                return []
+            return self.models(params, locations)
+
+        return StageModels(self.name, models_under, self.can_be_extended)
 
 
 _RAW = [f"data/raw/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
@@ -131,7 +133,7 @@ _TABLE = [
         plot="reward",
         models=required_models.ppo,
         data=lambda params: {"prompts": params.runs_ppo, "pretrain": params.runs_ppo and params.ppo.ptx_coef},
-        can_be_skipped=True,
+        is_skipped=lambda params, locations: not locations.runs_ppo,
         can_be_extended=True,
     ),
     StageDef(
@@ -149,7 +151,7 @@ _TABLE = [
         params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens", *_VALIDATION],
         outs=["samples/evaluate_ppo.jsonl"],
         models=required_models.evaluate_ppo,
-        can_be_skipped=True,
+        is_skipped=lambda params, locations: not locations.runs_ppo,
     ),
     StageDef(
         "rollout",
@@ -158,7 +160,7 @@ _TABLE = [
         params=["seed", "precision", "scoring", "rollout", "dpo.pairs", {ROUND_FILE: ["round"]}],
         outs=["data/rollout/pairs"],
         models=required_models.rollout,
-        can_be_skipped=True,
+        is_skipped=lambda params, locations: params.dpo.pairs == OWN_PAIRS,
         data=lambda params: {"prompts": params.dpo.pairs != OWN_PAIRS},
     ),
     StageDef(

@@ -20,7 +20,7 @@ from workspace_kit import command, events, finish, leftovers, make_workspace, me
 from rlhf_core.config.files import update_settings
 from rlhf_core.errors import RlhfError
 from rlhf_core.stages.table import STAGES
-from rlhf_core.workspace.dvc import versioning
+from rlhf_core.workspace.dvc import repro_process, versioning
 from rlhf_core.workspace.dvc.repository import freshness, locked_outputs
 from rlhf_core.workspace.dvc.repro import reproduce
 
@@ -190,7 +190,8 @@ def start_endless_sft(root, environment=None):
 
 def test_when_dvc_is_killed_the_flow_ends_the_stage_and_tells_prefect_why(root, server):
     process = start_endless_sft(root, server)
-    next(child for child in psutil.Process(process.pid).children(recursive=True) if "repro" in child.cmdline()).kill()
+    family = psutil.Process(process.pid).children(recursive=True)
+    next(child for child in family if repro_process.__name__ in child.cmdline()).kill()
     assert "DVC was ended by SIGKILL" in finish(process, expect=1)
     assert not leftovers(root) and (root / "models/sft/model.safetensors").exists()
     artifact = httpx.get(f"{server['PREFECT_API_URL']}/artifacts/diagnosis-sft/latest").json()

@@ -1,4 +1,4 @@
-"""The keeper: a small process that runs `dvc repro` for one stage on a flow's behalf, and sees it to its end.
+"""The keeper: a small process that has DVC run one stage on a flow's behalf, and sees it to its end.
 
 Prefect kills a cancelled flow after 30 seconds, and a save may take longer. So the flow only asks for a stop. The
 keeper gives the stage its time to save, ends what is left of it, and puts the earlier outputs back. It has a session
@@ -50,11 +50,12 @@ def start_keeper(journal: Journal, grace: float, environment: dict[str, str]) ->
 
 
 def is_keeper_alive(root: Path) -> bool:
-    """Whether a keeper is at work. To the holder of the `run` lock, that means that a stopped stage still saves."""
+    """Return whether a keeper is at work. If no flow is running, that means that a stopped stage still saves."""
     return is_locked(root, LOCK)
 
 
 def wait_for_keeper(root: Path) -> None:
+    """Wait until no keeper is at work."""
     with workspace_lock(root, LOCK, wait=math.inf):
         pass
 
@@ -66,11 +67,8 @@ def restore_outputs(journal: Journal) -> None:
     root = journal.root
     missing = [path for path in locked_outputs(root, journal.stage) if not (root / path).exists()]
     if missing:
-        subprocess.run(_dvc("checkout", "--allow-missing", *missing), cwd=root, capture_output=True)
-
-
-def _dvc(*arguments: str) -> list[str]:
-    return [sys.executable, "-P", "-m", "dvc", "--wait-for-lock", *arguments]
+        command = [sys.executable, "-P", "-m", "dvc", "--wait-for-lock", "checkout", "--allow-missing", *missing]
+        subprocess.run(command, cwd=root, capture_output=True)
 
 
 def _listen_for_stops() -> queue.SimpleQueue[int]:
@@ -98,10 +96,13 @@ def _let_it_save(
     stage: psutil.Process, dvc: subprocess.Popen[bytes], requests: queue.SimpleQueue[int], seconds: float
 ) -> None:
     """Pass signals on to the stage alone, and wait while it saves. DVC then ends by itself."""
-    first = requests.get()
+    first_signal = requests.get()
     with suppress(psutil.NoSuchProcess):
-        stage.send_signal(first)
-    deadline = math.inf if first == signal.SIGINT else time.monotonic() + seconds  # no kill follows Ctrl-C
+        stage.send_signal(first_signal)
+
+    deadline = time.monotonic() + seconds
+    if first_signal == signal.SIGINT:  # no scheduler's kill follows Ctrl-C, so the save may take its time
+        deadline = math.inf
     while (is_running(stage) or dvc.poll() is None) and time.monotonic() < deadline:
         with suppress(queue.Empty, psutil.NoSuchProcess):
             stage.send_signal(requests.get(timeout=POLL_SECONDS))
@@ -126,7 +127,7 @@ def _end_the_rest(dvc: subprocess.Popen[bytes], stage: psutil.Process | None) ->
 def keep(journal: Journal, grace: float) -> int:
     """Run the stage through DVC until it ends or a stop is asked for, and return DVC's exit status."""
     requests = _listen_for_stops()
-    command = _dvc("repro", "--single-item", journal.stage)
+    command = [sys.executable, "-P", "-m", f"{__package__}.repro_process", journal.stage]
     with workspace_lock(journal.root, LOCK, wait=math.inf):
         dvc = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True)
         with ending_with_us([-dvc.pid]):

@@ -1,8 +1,7 @@
-"""Running one stage through DVC, which decides whether it has to run."""
+"""Runs one stage for a flow through DVC, which decides whether it has to run."""
 
 import json
 import os
-import re
 import signal
 import subprocess
 from collections.abc import Callable, Sequence
@@ -12,17 +11,19 @@ from pathlib import Path
 from ...config.files import load_settings
 from ...diagnostics.diagnosis import StageFailure
 from ...diagnostics.failures import begin_run, record_lost_driver
-from ...errors import InputError, RunError, error_for
+from ...errors import InputError, RlhfError, RunError, error_for
 from ...runner.outputs import forget_recorded
 from ...runtime import signals
 from ...runtime.events import Event
 from ...storage.journal import Journal
 from .keeper import GRACE_SECONDS, restore_outputs, start_keeper
 from .repository import open_repository
+from .repro_process import ReproResult, read_result, result_file
 from .weight_links import share_weights
 
-#: Tells a stage that a flow shows its progress, and which stages that flow will run after it.
+#: This variable tells a stage that a flow shows its progress, and which stages that flow will run after it.
 PLANNED_STAGES = "RLHF_PLANNED_STAGES"
+POLL_SECONDS = 0.1
 
 
 class CommandFailed(RunError):
@@ -30,22 +31,75 @@ class CommandFailed(RunError):
 
     stage: str
     status: int
+    #: The last line that the command printed.
     last_line: str
 
 
-def _command_failure(stage: str, said: str, message: str) -> CommandFailed | None:
-    output, _, reason = said.rpartition("ERROR: failed to reproduce")
-    if not (found := re.search(r"failed to run: .*exited with (\d+)\s*$", reason, re.DOTALL)):
-        return None
-    error = CommandFailed(message)
-    error.stage, error.status = stage, int(found[1])
-    lines = output.rpartition("\n> ")[2].strip().splitlines()[1:]  # after DVC's echo of the command
-    error.last_line = "".join(lines[-1:])[:300]
-    return error
+class _EventFollower:
+    """Passes a stage's events to a listener as the stage writes them."""
+
+    def __init__(self, journal: Journal, listener: Callable[[Event], None]) -> None:
+        self.journal = journal
+        self.listener = listener
+        self.last_event: Event | None = None
+        self._position = 0
+
+    def follow(self, process: subprocess.Popen[bytes]) -> None:
+        """Pass events on until the process has ended, and its last event has been read."""
+        has_ended = False
+        while not has_ended:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(POLL_SECONDS)
+            has_ended = process.returncode is not None
+            self._read_new_events()
+
+    def _read_new_events(self) -> None:
+        with self.journal.events.open("rb") as file:
+            file.seek(self._position)
+            for line in file:
+                if not line.endswith(b"\n"):  # the stage is still writing it
+                    return
+                self._position += len(line)
+                event = json.loads(line)
+                self.last_event = event
+                self.listener(event)
+
+
+def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable[[Event], None]) -> str:
+    """Run one stage through DVC, and pass its events to `listener`. A failure puts the earlier outputs back.
+
+    Returns `ran`, `restored` (from DVC's cache) or `unchanged`.
+    """
+    journal = Journal(root, stage)
+    with journal.exclusive():
+        begin_run(journal)
+    if _is_unchanged(root, stage):
+        return "unchanged"
+
+    result_file(journal).unlink(missing_ok=True)
+    follower = _EventFollower(journal, listener)
+    status = _run_dvc(journal, planned, follower)
+    result = read_result(journal)
+    if status == 0 and result:
+        forget_recorded(root)
+        share_weights(root)
+        return result.outcome
+
+    last_event = follower.last_event
+    if last_event:
+        has_ended_itself = last_event["kind"] == "end"
+        dvc_signal = max(0, -status)
+        if dvc_signal or not has_ended_itself:  # DVC or the stage was killed
+            diagnosis = record_lost_driver(journal, dvc_signal=dvc_signal)
+            listener({"kind": "diagnosis", "diagnosis": diagnosis.to_json()})
+            raise StageFailure(diagnosis)
+        if last_event["exit_code"]:
+            raise error_for(last_event["exit_code"])(last_event["message"])
+    raise _dvc_failure(journal, result or ReproResult("failed", f"it exited with {status}"))
 
 
 def _is_unchanged(root: Path, stage: str) -> bool:
-    """Whether the stage is up to date, without the second that starting `dvc repro` takes. Errors are left to that."""
+    """Return whether the stage is up to date, without starting a process. Any error is left for DVC's own run."""
     from dvc.repo import lock_repo
 
     with suppress(InputError), open_repository(root) as repository, lock_repo(repository):
@@ -53,52 +107,19 @@ def _is_unchanged(root: Path, stage: str) -> bool:
     return False
 
 
-class _Follower:
-    """Reads a stage's events as it writes them."""
-
-    def __init__(self, journal: Journal, listener: Callable[[Event], None]) -> None:
-        self.journal, self.listener = journal, listener
-        self.events: list[Event] = []
-        self._position = 0
-
-    def until_end_of(self, process: subprocess.Popen[bytes]) -> None:
-        has_ended = False
-        while not has_ended:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(0.1)
-            has_ended = process.returncode is not None
-            with self.journal.events.open("rb") as file:
-                file.seek(self._position)
-                while (line := file.readline()).endswith(b"\n"):
-                    self._position += len(line)
-                    self.events.append(json.loads(line))
-                    self.listener(self.events[-1])
-
-
-def _ask_to_stop(keeper: subprocess.Popen[bytes], follower: _Follower, cause: BaseException) -> None:
-    """Have the keeper stop the stage, and show the save for as long as this process is left alive."""
-    number = signal.SIGTERM  # inside a flow, Prefect raises an exception of its own for that
-    if isinstance(cause, KeyboardInterrupt):
-        number = signal.Signals(signals.state.received or signal.SIGINT)
-    with signals.ignoring_signals(on_ctrl_c=lambda: keeper.send_signal(signal.SIGINT)):
-        keeper.send_signal(number)
-        with suppress(Exception):  # the terminal or the Prefect server that shows the events may be gone
-            follower.until_end_of(keeper)
-        keeper.wait()
-
-
-def _run_dvc(journal: Journal, planned: Sequence[str], follower: _Follower) -> int:
+def _run_dvc(journal: Journal, planned: Sequence[str], follower: _EventFollower) -> int:
     """Run the stage under a keeper, and return DVC's exit status."""
     grace = load_settings(journal.root).cluster.stop_grace_seconds
     with start_keeper(journal, grace, {**os.environ, PLANNED_STAGES: ",".join(planned)}) as keeper:
         try:
-            follower.until_end_of(keeper)
+            follower.follow(keeper)
         except BaseException as error:
             _ask_to_stop(keeper, follower, error)
             raise
-        status = keeper.communicate()[0]
-    if status:
-        return int(status)
+        printed_status = keeper.communicate()[0]
+    if printed_status:
+        return int(printed_status)
+
     # The keeper itself has died, and the stage stops with it.
     journal.wait_until_idle(grace + GRACE_SECONDS)
     restore_outputs(journal)
@@ -108,32 +129,29 @@ def _run_dvc(journal: Journal, planned: Sequence[str], follower: _Follower) -> i
     )
 
 
-def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable[[Event], None]) -> str:
-    """Run one stage through `dvc repro`, passing its events to `listener`. A failure puts the earlier outputs back.
+def _ask_to_stop(keeper: subprocess.Popen[bytes], follower: _EventFollower, cause: BaseException) -> None:
+    """Have the keeper stop the stage, and show the save for as long as this process is left alive."""
+    number = signal.SIGTERM  # inside a flow, Prefect raises an exception of its own for that
+    if isinstance(cause, KeyboardInterrupt):
+        number = signal.Signals(signals.state.received or signal.SIGINT)
+    with signals.ignoring_signals(on_ctrl_c=lambda: keeper.send_signal(signal.SIGINT)):
+        keeper.send_signal(number)
+        with suppress(Exception):  # the terminal or the Prefect server that shows the events may be gone
+            follower.follow(keeper)
+        keeper.wait()
 
-    Returns `ran`, `restored` (from DVC's cache) or `unchanged`.
-    """
-    journal = Journal(root, stage)
-    with journal.exclusive():
-        begin_run(journal)
-    if _is_unchanged(root, stage):
-        return "unchanged"
-    follower = _Follower(journal, listener)
-    status = _run_dvc(journal, planned, follower)
-    events = follower.events
-    said = journal.dvc_log.read_text(errors="replace")
-    if status == 0:
-        forget_recorded(root)
-        share_weights(root)
-        return "ran" if events or "Running stage" in said else "restored" if "is cached" in said else "unchanged"
-    if events and events[-1]["kind"] == "end" and status > 0 and events[-1]["exit_code"]:
-        raise error_for(events[-1]["exit_code"])(events[-1]["message"])
-    if events and (events[-1]["kind"] != "end" or status < 0):
-        found = record_lost_driver(journal, dvc_signal=max(0, -status))
-        listener({"kind": "diagnosis", "diagnosis": found.to_json()})
-        raise StageFailure(found)
-    reason = f"it exited with {status}"
-    if "ERROR" in said:
-        reason = " ".join(said[said.rfind("ERROR") :].split())
-    message = f"DVC could not run {stage}: {reason}"
-    raise _command_failure(stage, said, message) or error_for(2 if "does not exist" in reason else 1)(message)
+
+def _dvc_failure(journal: Journal, result: ReproResult) -> RlhfError:
+    """Make the error for a failure that no stage of ours has explained."""
+    message = f"DVC could not run {journal.stage}: {result.error}"
+    if result.is_path_missing:
+        return InputError(message)
+    if result.command_status is None or result.command_status < 0:  # a command that was killed gave no verdict
+        return RunError(message)
+
+    error = CommandFailed(message)
+    error.stage = journal.stage
+    error.status = result.command_status
+    printed = journal.dvc_log.read_text(errors="replace").strip().splitlines()
+    error.last_line = printed[-1][:300] if printed else ""
+    return error
