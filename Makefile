@@ -10,7 +10,7 @@ run: install
 	$(BIN)/rlhf run
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-fast: install
 	$(BIN)/pytest -m "not slow" $(ARGS)

@@ -24,6 +24,8 @@ os.environ.update(
     GIT_CONFIG_GLOBAL=os.devnull,
     GIT_CONFIG_SYSTEM=os.devnull,
     WANDB_MODE="offline",
+    # All commands of this process's tests share one fork server, unless `workspace_kit.start` gives them their own.
+    RLHF_FORK_SERVER=f"{os.getpid()}-tests",
     # Many small processes share the cores, and a thread that spins while it waits would hold the others up.
     OMP_WAIT_POLICY="PASSIVE",
 )
@@ -51,8 +53,7 @@ def s3(s3_server, monkeypatch):  # noqa: F811
     return s3_server
 
 
-@pytest.hookimpl(tryfirst=True)
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def blank(tmp_path_factory):
     import rlhf_flows
 
@@ -66,10 +67,28 @@ def root(blank, tmp_path, monkeypatch):
     return copy
 
 
+def _group_of(item):
+    """Name the tests that one process of `make test` runs together, because they share something slow to start."""
+    if item.get_closest_marker("actors"):
+        return "actors"
+    return f"{item.path.parent.name}/{item.path.stem}"
+
+
+def _place_in_order(item):
+    """Put the slow groups first, so that the quick ones fill the gaps at the end."""
+    if item.get_closest_marker("actors"):
+        return 0
+    if item.path.parent.name in FAST_FOLDERS:
+        return 2
+    return 1
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark what `make test-fast` leaves out, and keep the tests that share Ray actors in a process of their own."""
+    """Group and order the tests, and mark what `make test-fast` leaves out."""
+    items.sort(key=_place_in_order)
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("actors" if item.path.parent.name == "training" else "others"))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
         if item.path.parent.name not in FAST_FOLDERS or SERVER_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 

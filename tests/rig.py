@@ -21,10 +21,11 @@ from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.store import Store
 from rlhf_core.workers.remote import load_workers, open_groups
 from rlhf_core.workers.specs import ModelSpec, SamplerSpec
-from rlhf_core.workspace.dvc.repository import freshness, open_repository
-from rlhf_core.workspace.dvc.repro import reproduce
+from rlhf_core.workspace.dvc.repository import open_repository
+from rlhf_core.workspace.dvc.repro import is_unchanged, reproduce
 from rlhf_core.workspace.inputs.links import refresh_links
 from rlhf_core.workspace.stage_jobs import after_stage, job_of
+from rlhf_flows.preloading import start_fork_server
 
 #: `make test-gpu` sets this. Every role then has one worker, and all share one GPU.
 ON_GPU = bool(os.environ.get("RLHF_TEST_GPU"))
@@ -97,7 +98,7 @@ class Rig:
         """As `dvc repro --single-item`, but on these actors."""
         if stage not in STAGES:
             return reproduce(root, stage, planned, listener)
-        if freshness(root)[stage] == "done":
+        if is_unchanged(root, stage):
             return "unchanged"
         self.run(root, stage, listener=listener)
         with open_repository(root) as repository:
@@ -111,13 +112,13 @@ def open_rig(names, **roles):
     model = ModelSpec(Store(""), "policy", Layout())
     specs = {name: SamplerSpec(Store(""), cluster.roles.sampler, 0) if name == "sampler" else model for name in names}
     with ExitStack() as stack:
-        with fork_server.shared():  # only while the actors start, so that the tests' commands get servers of their own
-            if cluster.roles.sampler.engine != "vllm":  # those tests cover workers that are no forks
-                fork_server.start("rlhf_flows.preloading:preload")
-            stack.enter_context(connect(cluster, int(ON_GPU)))
-            worker_set = WorkerSet(cluster, map(role_of, names))
-            stack.callback(worker_set.close)
-            groups = open_groups(worker_set, specs, Reporter())[0]
+        if cluster.roles.sampler.engine == "vllm":  # those tests cover workers that are no forks
+            stack.enter_context(mock.patch.dict(os.environ, {fork_server.SERVER: "off"}))
+        start_fork_server()
+        stack.enter_context(connect(cluster, int(ON_GPU)))
+        worker_set = WorkerSet(cluster, map(role_of, names))
+        stack.callback(worker_set.close)
+        groups = open_groups(worker_set, specs, Reporter())[0]
         yield Rig(cluster, groups)
 
 

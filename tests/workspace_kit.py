@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ from model_kit import save_model
 from safetensors.torch import load_file
 
 import rlhf_flows
+from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.processes import descendants, end_processes
 from rlhf_core.storage.journal import Journal
 
@@ -92,12 +94,24 @@ def events(root, stage):
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
+#: In a command's environment, this has it start and end a fork server of its own, as a user's does.
+OWN_FORK_SERVER = {fork_server.SERVER: None}
+
+
+def _environment_of_command(root, changes):
+    """A command forks from the tests' shared server, unless it has variables that libraries read on import."""
+    environment = {**os.environ, "RLHF_TEST_MARK": str(root), **changes}
+    if any(name.startswith(("HF_", "RAY_")) for name in changes):
+        environment = {**environment, **OWN_FORK_SERVER, **changes}
+    return {name: value for name, value in environment.items() if value is not None}
+
+
 def start(root, *arguments, environment=None):
     """Every process that this starts carries a mark, by which `leftovers` finds it."""
     process = subprocess.Popen(
         arguments,
         cwd=root,
-        env={**os.environ, "RLHF_TEST_MARK": str(root), **(environment or {})},
+        env=_environment_of_command(root, environment or {}),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -127,6 +141,16 @@ def command(root, *arguments, expect=0, environment=None):
     return finish(start(root, *arguments, environment=environment), expect)
 
 
+def _is_shared_fork_server(process):
+    """Forks have their server's command line and environment too, but their parent is that server."""
+    with suppress(psutil.Error):
+        is_shared = process.environ().get(fork_server.SERVER) == os.environ.get(fork_server.SERVER)
+        return (
+            is_shared and fork_server.__name__ in process.cmdline() and process.parent().cmdline() != process.cmdline()
+        )
+    return False
+
+
 def leftovers(root, seconds=30):
     """The processes of this workspace's commands that are still there after a wait."""
     marked = [
@@ -134,5 +158,5 @@ def leftovers(root, seconds=30):
         for process in psutil.process_iter(["environ", "cwd"])
         if (process.info["environ"] or {}).get("RLHF_TEST_MARK") == str(root) or process.info["cwd"] == str(root)
     ]
-    alive = psutil.wait_procs(marked, timeout=seconds)[1]
+    alive = psutil.wait_procs([process for process in marked if not _is_shared_fork_server(process)], seconds)[1]
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]

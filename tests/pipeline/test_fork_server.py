@@ -50,6 +50,7 @@ CLIENT = (
 def folder(tmp_path, monkeypatch):
     (tmp_path / "jobs.py").write_text(JOBS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delenv(fork_server.SERVER)
     with fork_server.shared():
         fork_server.start("jobs:preload")
         yield tmp_path

@@ -15,7 +15,17 @@ import pytest
 from model_kit import save_model
 from rig import copy_workspace
 from s3_kit import free_ports
-from workspace_kit import command, events, finish, leftovers, make_workspace, metrics, start, write_rows
+from workspace_kit import (
+    OWN_FORK_SERVER,
+    command,
+    events,
+    finish,
+    leftovers,
+    make_workspace,
+    metrics,
+    start,
+    write_rows,
+)
 
 from rlhf_core.config.files import update_settings
 from rlhf_core.errors import RlhfError
@@ -43,8 +53,8 @@ def server(prefect_url):
 def finished(tmp_path_factory):
     """`dvc repro` has run the first stages, and `rlhf run`, with no server set up, the rest."""
     root = make_workspace(tmp_path_factory.mktemp("a folder's name") / "workspace")
-    by_dvc = command(root, "dvc", "repro", "sft")
-    return root, by_dvc, command(root, "rlhf", "run")
+    by_dvc = command(root, "dvc", "repro", "sft", environment=OWN_FORK_SERVER)
+    return root, by_dvc, command(root, "rlhf", "run", environment=OWN_FORK_SERVER)
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 import copy
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
 from dvc.utils import serialize
+from in_process import ROLES, local_rig
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from rig import ON_GPU, copy_workspace, open_rig
 from workspace_kit import ROUNDS, make_workspace
@@ -12,8 +14,9 @@ import rlhf_flows
 
 @pytest.fixture(scope="package", autouse=True)
 def dvc_parses_each_text_once():
-    """DVC would parse the same few files thousands of times, which is a fifth of this process's work."""
-    parse, parsed = serialize.parse_yaml, {}
+    """DVC would parse the same few files thousands of times."""
+    parse = serialize.parse_yaml
+    parsed = {}
 
     def parse_once(text, path, typ="safe"):
         if (text, typ) not in parsed:
@@ -27,23 +30,62 @@ def dvc_parses_each_text_once():
         yield
 
 
-@pytest.fixture(scope="package")
-def workers(prefect_url):
-    """On a CPU, the policy has two DeepSpeed ranks, the teacher three, and the sampler two engines.
+class SharedActors:
+    """Real Ray actors, which start for the first test that needs them and end after the last."""
 
-    Prefect's server starts first, because a private Ray ends the processes that started after it.
-    """
-    count = 1 if ON_GPU else 2
-    names = ["policy", "critic", "reference", "reward", "reward-2", "judge", "teacher", "sampler"]
-    sampler = {"workers": count, "engine": "builtin", "sync_bucket_mib": 1}
-    with open_rig(names, policy={"workers": count}, teacher={"workers": 1 if ON_GPU else 3}, sampler=sampler) as rig:
-        yield rig
+    rig = None
+    cleanup = ExitStack()
+
+    @classmethod
+    def get(cls):
+        """On a CPU, the policy has two DeepSpeed ranks, the teacher three, and the sampler two engines."""
+        if cls.rig is None:
+            count = 1 if ON_GPU else 2
+            sampler = {"workers": count, "engine": "builtin", "sync_bucket_mib": 1}
+            roles = {"policy": {"workers": count}, "teacher": {"workers": 1 if ON_GPU else 3}, "sampler": sampler}
+            cls.rig = cls.cleanup.enter_context(open_rig(ROLES, **roles))
+        return cls.rig
+
+    @classmethod
+    def end(cls):
+        cls.rig = None
+        cls.cleanup.close()
 
 
-@pytest.fixture(scope="package")
-def trained(workers, tmp_path_factory):
+def needs_actors(item):
+    return item is not None and (ON_GPU or item.get_closest_marker("actors") is not None)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    """End the actors at once, because a private Ray also ends the servers that have started after it."""
+    if not needs_actors(nextitem):
+        SharedActors.end()
+
+
+@pytest.fixture(scope="session")
+def actors():
+    """Returns the shared actors when it is called."""
+    return SharedActors.get
+
+
+@pytest.fixture(scope="session")
+def in_process():
+    return local_rig()
+
+
+@pytest.fixture
+def workers(request, actors, in_process):
+    """What runs a test's stages: this process, or real actors if the test has the mark `actors` or there is a GPU."""
+    if needs_actors(request.node):
+        return actors()
+    return in_process
+
+
+@pytest.fixture(scope="session")
+def trained(in_process, tmp_path_factory):
     root = make_workspace(tmp_path_factory.mktemp("trained") / "workspace")
-    workers.run(root, "prepare", "sft", "reward")
+    in_process.run(root, "prepare", "sft", "reward")
     return root
 
 
@@ -53,25 +95,32 @@ def root(trained, tmp_path):
     return copy_workspace(trained, tmp_path / "workspace")
 
 
-@pytest.fixture(scope="package")
-def flows(workers, prefect_url):
-    """The flows run in this process and report to a real server, with their stages on the shared workers."""
+@contextmanager
+def flows_on(rig, prefect_url):
     with (
-        mock.patch("rlhf_flows.pipeline.reproduce", workers.reproduce),
-        mock.patch("rlhf_core.workspace.labelling.pair_sampling.run_job", lambda root: workers.run(root, "ask")),
+        mock.patch("rlhf_flows.pipeline.reproduce", rig.reproduce),
+        mock.patch("rlhf_core.workspace.labelling.pair_sampling.run_job", lambda root: rig.run(root, "ask")),
         temporary_settings({PREFECT_API_URL: prefect_url}),
     ):
         yield
 
 
-@pytest.fixture(scope="package")
-def two_rounds(flows, tmp_path_factory):
+@pytest.fixture
+def flows(in_process, prefect_url):
+    """The flows and their stages run in this process, and report to a real server."""
+    with flows_on(in_process, prefect_url):
+        yield
+
+
+@pytest.fixture(scope="session")
+def two_rounds(in_process, prefect_url, tmp_path_factory):
     root = make_workspace(tmp_path_factory.mktemp("rounds") / "workspace", ROUNDS)
-    rlhf_flows.run_rounds(root, 2)
+    with flows_on(in_process, prefect_url):
+        rlhf_flows.run_rounds(root, 2)
     return root
 
 
 @pytest.fixture
-def line(two_rounds, tmp_path):
+def line(flows, two_rounds, tmp_path):
     """A workspace of the test's own, after two promoted rounds."""
     return copy_workspace(two_rounds, tmp_path / "workspace")

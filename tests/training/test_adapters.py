@@ -43,6 +43,7 @@ def assert_same_logits(model, folder, auto=AutoModelForCausalLM):
 
 
 @pytest.mark.parametrize(("architecture", "zero_stage"), [("qwen2", 0), ("qwen2", 3), ("gpt2", 2), ("mixtral", 3)])
+@pytest.mark.actors
 def test_qlora_has_the_outputs_and_gradients_of_peft(workers, tmp_path, architecture, zero_stage):
     folder = save_model(tmp_path / "start", architecture)
     optimisation = {"lora": QLORA, "balance_coef": 0}
@@ -67,6 +68,7 @@ def test_qlora_has_the_outputs_and_gradients_of_peft(workers, tmp_path, architec
     torch.testing.assert_close(alone(exported(policy, folder, tmp_path / "out")), log_probs(policy), atol=1e-4, rtol=0)
 
 
+@pytest.mark.actors
 def test_4_bit_weights_survive_sharding_in_bf16(workers, tmp_path):
     folder = save_model(tmp_path)
     whole, sharded = (
@@ -78,6 +80,7 @@ def test_4_bit_weights_survive_sharding_in_bf16(workers, tmp_path):
     assert (whole - quantised).abs().mean() < (whole - plain).abs().mean() / 2
 
 
+@pytest.mark.actors
 def test_every_stage_trains_with_qlora_and_keeps_what_the_one_before_learnt(workers, root, monkeypatch):
     settings = {f"{stage}.lora": QLORA for stage in ("sft", "reward", "ppo")}
     settings |= {"dpo.lora": QLORA | {"rank": 2, "alpha": 3, "targets": ["v_proj", "down_proj"]}}

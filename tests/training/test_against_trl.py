@@ -21,6 +21,8 @@ from rlhf_core.workers.specs import LossTask, TrainingExample
 
 from .test_gradients import assert_gradients_match
 
+pytestmark = pytest.mark.actors
+
 #: The prompts are equally long, so that TRL pads none.
 GROUPS = random_groups((3, 1, 2), (3, 20, 9), (3, 2, 2), (3, 7, 1))
 LIMIT = 24

@@ -17,6 +17,8 @@ from rlhf_core.workers.specs import LossTask, TrainingExample
 
 from .test_gradients import noise
 
+pytestmark = pytest.mark.actors
+
 LONG, SHORT = random_groups((4, 9, 2, 17, 5, 11, 3), (6, 1, 8, 8, 2, 14, 4))
 #: The second is of episodes, whose observations carry no loss.
 GROUPS = [LONG, Group(SHORT.prompt, SHORT.answers, [[t % 3 != 1 for t in range(len(x))] for x in SHORT.answers])]

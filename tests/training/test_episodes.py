@@ -25,9 +25,9 @@ def turns(prompts, completions, messages):
 
 
 @pytest.fixture(scope="module")
-def taught(workers, tmp_path_factory):
+def taught(in_process, tmp_path_factory):
     root = make_game(tmp_path_factory.mktemp("game") / "workspace")
-    workers.run(root, "prepare", "sft", "reward")
+    in_process.run(root, "prepare", "sft", "reward")
     return root
 
 
@@ -36,6 +36,7 @@ def game(taught, tmp_path):
     return copy_workspace(taught, tmp_path / "game")
 
 
+@pytest.mark.actors
 def test_the_trainer_reads_exactly_what_was_sampled(workers, taught):
     assert_exact_tokens(workers, taught)
 
@@ -103,6 +104,7 @@ def test_an_environment_that_cannot_work_is_refused_before_any_model_loads(worke
         workers.run(game, "rollout")
 
 
+@pytest.mark.actors
 def test_a_stale_run_is_extended_exactly_and_survives_damaged_batches(workers, root, tmp_path):
     update_settings(root, {"ppo": {"max_staleness": 2, "steps": 5, "minibatches": 1, "validate_every": 3}})
     workers.run(whole := copy_workspace(root, tmp_path / "whole"), "ppo")
@@ -116,6 +118,7 @@ def test_a_stale_run_is_extended_exactly_and_survives_damaged_batches(workers, r
     assert metrics(root, "ppo")["learner_waited"] > 0
 
 
+@pytest.mark.actors
 def test_scoring_runs_ahead_of_learning(workers, root):
     """Step 1's reward comes only once the scoring of step 3 has begun."""
     (root / "meet.py").write_text(

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 from workspace_kit import make_workspace
 
-pytestmark = pytest.mark.skipif(ON_GPU, reason="the curves were recorded on a CPU")
+pytestmark = [pytest.mark.actors, pytest.mark.skipif(ON_GPU, reason="the curves were recorded on a CPU")]
 
 GOLDEN = Path(__file__).with_name("golden.json")
 PASSES = {"max_steps": 3, "batch_size": 8, "learning_rate": 0.001}
@@ -64,11 +64,11 @@ def character_tokenizer():
 
 
 @pytest.fixture(scope="module")
-def start(workers, tmp_path_factory):
+def start(actors, tmp_path_factory):
     tokenizer = character_tokenizer()
     sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     root = make_workspace(tmp_path_factory.mktemp("golden") / "workspace", tokenizer=tokenizer, **sizes)
-    workers.run(root, "prepare", "sft", "reward", settings=SETTINGS)
+    actors().run(root, "prepare", "sft", "reward", settings=SETTINGS)
     return root
 
 

@@ -15,6 +15,8 @@ from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.workers.device import COLLECTIVE_TIMEOUT
 from rlhf_core.workers.specs import LossTask, TrainingExample
 
+pytestmark = pytest.mark.actors
+
 # Two steps: in the first the ranks have unequal numbers of micro-batches, and in the second one rank has none.
 STEPS = [random_groups((3, 1, 2), (2, 20, 9), (4, 2, 2), (1, 3, 1), (5, 4, 2)), random_groups((2, 3, 5), seed=1)]
 

@@ -9,6 +9,8 @@ from workspace_kit import curve
 from rlhf_core.errors import InputError
 from rlhf_core.models.remote_code import CONSENT
 
+pytestmark = pytest.mark.actors
+
 CODE = """
 import pathlib
 

@@ -16,6 +16,8 @@ from rlhf_core.workers.specs import LossTask, TrainingExample
 
 from .test_gradients import STEPS, assert_gradients_match, sft
 
+pytestmark = pytest.mark.actors
+
 DIVISIONS = [(1, {"micro_batch_tokens": 1000}), (2, {"micro_batch_tokens": 12, "zero_stage": 3})]
 
 

@@ -16,6 +16,8 @@ from rlhf_core.runtime import signals
 from rlhf_core.training.data_order import batch_rows
 from rlhf_core.workers.remote import RemoteModel
 
+pytestmark = pytest.mark.actors
+
 
 class Stop(KeyboardInterrupt):
     pass

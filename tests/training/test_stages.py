@@ -53,6 +53,7 @@ def test_plain_transformers_gives_the_reward_models_scores_in_a_padded_batch(tra
     assert stored == pytest.approx((scores.mean().item(), scores.std(correction=0).item()), abs=1e-4)
 
 
+@pytest.mark.actors
 def test_ppo_raises_the_reward_and_the_judge(workers, root):
     workers.run(root, "ppo")
     assert workers.started["critic"].files.url == str(root / "models/reward")
@@ -72,6 +73,7 @@ def test_a_python_reward_that_reads_the_rows_fields_rises_with_no_critic(workers
     assert set(workers.started) == {"policy", "reference", "sampler"}
 
 
+@pytest.mark.actors
 def test_lora_is_its_own_reference_under_zero_3(workers, root):
     lora = {"lora.rank": 4, "learning_rate": 0.01}
     settings = {f"{stage}.{key}": value for stage in ("ppo", "dpo") for key, value in lora.items()}
@@ -120,6 +122,7 @@ def test_a_sampler_that_is_not_updated_stops_the_run(workers, root, monkeypatch,
 
 
 @pytest.mark.skipif(ON_GPU, reason="the kernels are for a CPU")
+@pytest.mark.actors
 def test_ppo_in_bf16_runs_alike_without_a_compiler_and_says_why_it_is_slower(workers, root):
     def run(compiler):
         try:

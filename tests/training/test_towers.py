@@ -29,6 +29,7 @@ def towers(folder):
         ("gemma3", ["sft", "reward", "ppo"], {"sft.lora": {"rank": 2, "quantize": "nf4"}}),
     ],
 )
+@pytest.mark.actors
 def test_the_text_part_learns_and_the_towers_are_unchanged(workers, root, tmp_path, architecture, stages, settings):
     start = save_with_towers(tmp_path / "start", architecture)
     if architecture == "qwen3_5":  # published ones hold a head that transformers does not build

@@ -17,6 +17,8 @@ from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest
 from rlhf_core.workers import weights
 from rlhf_core.workers.specs import SamplerSpec
 
+pytestmark = pytest.mark.actors
+
 GROUPS = random_groups((3, 4), (2, 9), (6, 2))
 
 

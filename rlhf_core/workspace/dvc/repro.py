@@ -73,7 +73,7 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
     journal = Journal(root, stage)
     with journal.exclusive():
         begin_run(journal)
-    if _is_unchanged(root, stage):
+    if is_unchanged(root, stage):
         return "unchanged"
 
     result_file(journal).unlink(missing_ok=True)
@@ -98,7 +98,7 @@ def reproduce(root: Path, stage: str, planned: Sequence[str], listener: Callable
     raise _dvc_failure(journal, result or ReproResult("failed", f"it exited with {status}"))
 
 
-def _is_unchanged(root: Path, stage: str) -> bool:
+def is_unchanged(root: Path, stage: str) -> bool:
     """Return whether the stage is up to date, without starting a process. Any error is left for DVC's own run."""
     from dvc.repo import lock_repo
 
