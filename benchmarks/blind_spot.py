@@ -4,6 +4,10 @@
 
 An answer is eight letters. Each `a` is worth 1, the first `!` nothing, and each further one -2. In the first pairs the
 better answer has one `!` and the worse has none, so the reward model takes it for a merit.
+
+The gate goes by that reward alone. Before each round from the second on, a program judges 60 pairs of the champion's
+answers by the true measure, and the refreshed reward model learns from them. The result is the true measure of each
+round's champion on held-out prompts. It varies between seeds and processors, so one run does not rank close results.
 """
 
 import json
