@@ -1,4 +1,7 @@
-"""The functions behind `rlhf init`, `run`, `round` and `rollback`."""
+"""The Python API, which is also behind `rlhf init`, `run`, `round` and `rollback`.
+
+Imports are inside the functions, so that `import rlhf_flows` is quick.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -10,7 +13,11 @@ from rlhf_core.runtime.process_setup import prepare_environment
 
 
 def init(folder: str | os.PathLike[str], *, blank: bool = False, settings: Mapping[str, Any] | None = None) -> Path:
-    """Make a workspace and return its path. `settings` maps dotted keys, such as `ppo.steps`, to values."""
+    """Create a workspace, and return its path.
+
+    It holds an example that runs as it is, unless `blank` is set. `settings` maps dotted keys to values, as in
+    `{"ppo.steps": 4}`.
+    """
     from rlhf_core.workspace.scaffold import create_workspace
 
     prepare_environment()
@@ -22,7 +29,10 @@ def init(folder: str | os.PathLike[str], *, blank: bool = False, settings: Mappi
 def run(
     workspace: str | os.PathLike[str] = ".", stages: Sequence[str] = (), *, settings: Mapping[str, Any] | None = None
 ) -> dict[str, dict[str, Any]]:
-    """Run the flow up to `stages`, by default all, and return each stage's metrics. `settings` are written first."""
+    """Run the pipeline up to `stages`, by default all of it, and return each stage's metrics.
+
+    `settings` are written to the workspace's settings files first.
+    """
     from rlhf_core.config.files import load_settings
     from rlhf_core.workspace.dvc.repository import require_known
     from rlhf_core.workspace.scaffold import find_workspace, stage_names
@@ -48,7 +58,11 @@ def run_rounds(
     settings: Mapping[str, Any] | None = None,
     new_line: bool = False,
 ) -> dict[str, Any]:
-    """Run rounds of DPO. Returns each one's record under `rounds` and, if they had to stop, why under `stopped`."""
+    """Run rounds, each of which trains a candidate and puts it to the promotion gate.
+
+    The result has each round's outcome under `rounds` and, if they had to stop, the reason under `stopped`.
+    `settings` are written to the settings files first. `new_line` starts again from the SFT model.
+    """
     from rlhf_core.config.files import load_settings
     from rlhf_core.workspace.scaffold import find_workspace
 
@@ -66,7 +80,7 @@ def run_rounds(
 
 
 def rollback(workspace: str | os.PathLike[str], to: int | str) -> None:
-    """Make a round's model the champion. `to` is its number or tag, or `sft`."""
+    """Make a round's model the champion. `to` is the round's number or tag, or `sft`."""
     from rlhf_core.rounds.history import parse_round
     from rlhf_core.workspace.locks import while_idle
     from rlhf_core.workspace.rounds.steps import choose_champion

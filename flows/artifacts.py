@@ -1,4 +1,7 @@
-"""What a task shows in Prefect's UI. It is sent in the background, so that a server which is down holds nothing up."""
+"""Publishes a stage's progress and results in Prefect's UI.
+
+They are sent from a background thread, so that a server which is down holds nothing up.
+"""
 
 import contextvars
 import json
@@ -6,7 +9,7 @@ import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from uuid import UUID
 
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
@@ -14,87 +17,111 @@ from prefect.artifacts import create_markdown_artifact, create_progress_artifact
 from rlhf_core.diagnostics.diagnosis import Diagnosis
 from rlhf_core.runtime.events import Event
 
-from .display import as_text
-from .results import MODEL_NAMES
+from .display import as_code_block
 
+#: How often the progress bar is updated within a phase.
 PROGRESS_SECONDS = 3.0
+#: How long the end of a stage waits for what is still to be sent.
 FLUSH_SECONDS = 10.0
+#: The title of each model that may have answered in a row of samples, by its key in the row.
+MODEL_TITLES = {"baseline": "Baseline", "champion": "Champion", "policy": "New"}
+
+
+class _BarState(NamedTuple):
+    """What the progress bar shows."""
+
+    percent: float
+    phase: str
+
+
+def _format_sample(row: Mapping[str, Any]) -> str:
+    lines = [f"Prompt: {row['prompt']}"]
+    for key, title in MODEL_TITLES.items():
+        if key in row:
+            lines.append(f"{title}: {row[key]['text']}")
+    return "\n".join(lines)
 
 
 class Artifacts:
-    """Publishes a stage's events and results as Prefect artifacts. Each artifact's key ends in `name`."""
+    """A listener that publishes a stage's events, and also its results, as Prefect artifacts.
+
+    Use it as a context manager. Each artifact's key ends in `name`, as in `metrics-sft`.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name.replace("_", "-")
-        self._waiting: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
-        self._sender = threading.Thread(target=contextvars.copy_context().run, args=(self._send,), daemon=True)
+        #: The calls that the background thread has yet to make. None ends the thread.
+        self._outbox: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
+        # Prefect finds the current task in the context variables, so the thread gets a copy of them.
+        self._sender = threading.Thread(target=contextvars.copy_context().run, args=(self._send_all,), daemon=True)
         self._phase: Event = {}
-        #: The percentage and the phase: as they are now, and as the bar in the UI has them.
-        self._progress: tuple[float, str] | None = None
-        self._shown: tuple[float, str] | None = None
-        self._bar: UUID | None = None
+        self._bar_id: UUID | None = None
+        self._latest_state: _BarState | None = None
+        self._sent_state: _BarState | None = None
 
     def __enter__(self) -> Self:
         self._sender.start()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        if self._phase and kind is None:
-            self._progress = (100.0, "finished")
-        self._waiting.put(self._move_bar)
-        self._waiting.put(None)
+    def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
+        if self._phase and error_type is None:
+            self._latest_state = _BarState(100.0, "finished")
+        self._outbox.put(self._update_bar)
+        self._outbox.put(None)
         self._sender.join(FLUSH_SECONDS)
 
-    def _next(self) -> Callable[[], Any] | None:
-        """The next thing to send. Whenever there has been nothing for a while, the bar catches up."""
-        try:
-            return self._waiting.get(timeout=PROGRESS_SECONDS)
-        except queue.Empty:
-            return self._move_bar
-
-    def _send(self) -> None:
-        while send := self._next():
-            with suppress(Exception):  # the workspace holds all of it too
-                send()
-
-    def _move_bar(self) -> None:
-        """Show the newest progress, however many events have come since the last call."""
-        progress = self._progress
-        if progress is None or progress == self._shown:
-            return
-        percent, phase = progress
-        if self._bar is None:
-            self._bar = create_progress_artifact(percent, description=f"{self.name}: {phase}")  # type: ignore[assignment]
-        else:
-            update_progress_artifact(self._bar, percent, f"{self.name}: {phase}")
-        self._shown = progress
-
-    def _note_progress(self, done: int) -> None:
-        percent = min(100.0, 100 * done / max(1, self._phase["total"]))
-        self._progress = (percent, self._phase["name"])
+    def __call__(self, event: Event) -> None:
+        kind = event["kind"]
+        if kind == "diagnosis":
+            self.text("diagnosis", str(Diagnosis(**event["diagnosis"])))
+        elif kind == "plan":
+            self.text("plan", event["text"])
+        elif kind == "phase":
+            self._phase = event
+            self._note_progress(event["done"])
+            self._outbox.put(self._update_bar)
+        elif kind == "advance":
+            self._note_progress(event["done"])
 
     def text(self, kind: str, text: str) -> None:
-        self._waiting.put(lambda: create_markdown_artifact(as_text(text), key=f"{kind}-{self.name}"))
+        """Publish plain text under the key `KIND-NAME`."""
+        self._outbox.put(lambda: create_markdown_artifact(as_code_block(text), key=f"{kind}-{self.name}"))
 
     def metrics(self, values: Mapping[str, Any]) -> None:
+        """Publish a stage's metrics as JSON."""
         self.text("metrics", json.dumps(values, indent=2))
 
     def samples(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        def shown(row: Mapping[str, Any]) -> str:
-            answers = (f"{title}: {row[name]['text']}" for name, title in MODEL_NAMES.items() if name in row)
-            return "\n".join([f"Prompt: {row['prompt']}", *answers])
-
+        """Publish rows of an evaluation's samples, if there are any."""
         if rows:
-            self.text("samples", "\n\n".join(map(shown, rows)))
+            self.text("samples", "\n\n".join(_format_sample(row) for row in rows))
 
-    def __call__(self, event: Event) -> None:
-        if event["kind"] == "diagnosis":
-            self.text("diagnosis", str(Diagnosis(**event["diagnosis"])))
-        elif event["kind"] == "plan":
-            self.text("plan", event["text"])
-        elif event["kind"] == "phase":
-            self._phase = event
-            self._note_progress(event["done"])
-            self._waiting.put(self._move_bar)
-        elif event["kind"] == "advance":
-            self._note_progress(event["done"])
+    def _note_progress(self, done: int) -> None:
+        total = max(1, self._phase["total"])
+        percent = min(100.0, 100 * done / total)
+        self._latest_state = _BarState(percent, self._phase["name"])
+
+    def _send_all(self) -> None:
+        """Make the calls in the outbox. Whenever it has been empty for a while, update the progress bar."""
+        while True:
+            try:
+                send = self._outbox.get(timeout=PROGRESS_SECONDS)
+            except queue.Empty:
+                send = self._update_bar
+            if send is None:
+                return
+            with suppress(Exception):  # the workspace holds all of it too
+                send()
+
+    def _update_bar(self) -> None:
+        """Send the latest progress, however many events have come since the last call."""
+        state = self._latest_state
+        if state is None or state == self._sent_state:
+            return
+
+        description = f"{self.name}: {state.phase}"
+        if self._bar_id is None:
+            self._bar_id = create_progress_artifact(state.percent, description=description)  # type: ignore[assignment]
+        else:
+            update_progress_artifact(self._bar_id, state.percent, description)
+        self._sent_state = state

@@ -1,4 +1,4 @@
-"""The `rlhf` command."""
+"""The entry point of the `rlhf` command, and the table of its subcommands."""
 
 import os
 import pkgutil
@@ -15,7 +15,7 @@ from rlhf_core.runtime.process_setup import prepare_environment
 
 from .terminal import guard_terminal
 
-#: Each command's function, or its group of commands, in `commands/`.
+#: Where each command is defined under `commands/`, as `module:name`. It is a function, or a group of commands.
 COMMANDS = {
     "init": "running:init",
     "import": "importing:import_script",
@@ -51,7 +51,12 @@ def build_app(wanted: Sequence[str] = ()) -> typer.Typer:
     """Build the command line. If `wanted` holds a command's name, the other commands are not imported."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback(invoke_without_command=True)(_rlhf)
-    for name in COMMANDS.keys() & wanted or COMMANDS:
+
+    names = [name for name in COMMANDS if name in wanted]
+    if not names:
+        names = list(COMMANDS)
+
+    for name in names:
         command = pkgutil.resolve_name(f"{__package__}.commands.{COMMANDS[name]}")
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
@@ -61,11 +66,13 @@ def build_app(wanted: Sequence[str] = ()) -> typer.Typer:
 
 
 def main() -> None:
+    """Run the command in `sys.argv`. An expected failure ends it with one message and its exit code."""
     guard_terminal()
     prepare_environment()
     # Prefect's logs go to its server. The terminal gets the progress, and one message for a failure.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     signals.listen()
+
     try:
         build_app(sys.argv[1:2])()
     except RlhfError as error:

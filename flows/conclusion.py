@@ -1,133 +1,177 @@
-"""The answer that the report opens with and the terminal's tables end with: the best model, and by how much."""
+"""Says which model is the best, and by how much. The report opens with this, and the terminal's tables end with it."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf_core.rounds.evaluations import Gain, gain_over_baseline
-from rlhf_core.rounds.history import SFT, name_of, read_choices
+from rlhf_core.rounds.history import SFT, Choice, name_of, read_choices
 
-from .comparisons import Comparison, Entry, Evaluations, merged, read_rows
+from .comparisons import ComparedModel, Comparison, Evaluations, merge_comparisons, read_sample_rows
 
 
 @dataclass(frozen=True)
 class Conclusion:
+    """A headline about the best model, and the sentences that support it."""
+
     headline: str
     sentences: list[str]
-    #: The model that the headline names, and the evaluation that shows it.
-    winner: Entry | None = None
+    #: The model that the headline names, and the comparison that shows it.
+    winner: ComparedModel | None = None
     evidence: Comparison | None = None
 
 
-def _meaning(gain: Gain, baseline: str) -> str:
+def _interpret_gain(gain: Gain, baseline_title: str) -> str:
     if gain.low is None or gain.high is None:
         return "No interval is on record for this gain."
     if gain.is_clear:
-        return f"It beats {baseline} by more than chance."
+        return f"It beats {baseline_title} by more than chance."
     if gain.high < 0:
-        return f"It is worse than {baseline}."
-    return f"The interval includes 0, so it may be no better than {baseline}."
+        return f"It is worse than {baseline_title}."
+    return f"The interval includes 0, so it may be no better than {baseline_title}."
 
 
-def _gain_sentences(entry: Entry, comparison: Comparison, subject: str = "Its gain") -> list[str]:
-    """Say how a model did against the baseline, and what the judge thinks if it disagrees."""
+def _describe_gain(model: ComparedModel, comparison: Comparison, opening: str = "Its gain") -> list[str]:
+    """Return sentences on how a model did against the baseline, and on the judge's score if that disagrees."""
     baseline = comparison.baseline
-    if entry.gain is None:
-        return [f"{subject} over {baseline.title} is not known, since answers were unscored."]
+    if model.gain is None:
+        return [f"{opening} over {baseline.title} is not known, since answers were unscored."]
+
     sentences = [
-        f"{subject} over {baseline.title} is {entry.gain.text}, on {comparison.caption}.",
-        _meaning(entry.gain, baseline.title),
+        f"{opening} over {baseline.title} is {model.gain.text}, on {comparison.caption}.",
+        _interpret_gain(model.gain, baseline.title),
     ]
-    own, other = entry.figures["judge"], baseline.figures["judge"]
-    if entry.gain.mean > 0 and None not in (own, other) and own < other:
-        sentences.append(f"But the judge scores it lower: {own:.3g} against {other:.3g}.")
+
+    judge_score = model.metrics["judge"]
+    baseline_score = baseline.metrics["judge"]
+    is_judged = judge_score is not None and baseline_score is not None
+    if model.gain.mean > 0 and is_judged and judge_score < baseline_score:
+        sentences.append(f"But the judge scores it lower: {judge_score:.3g} against {baseline_score:.3g}.")
     return sentences
 
 
-def of_champion(evaluations: Evaluations) -> Conclusion:
-    """Name the champion, and give its gain from the last round in which it was measured."""
-    now = evaluations.standing
-    headline = f"The champion is {name_of(now.champion)}."
+def _choice_of_champion(evaluations: Evaluations) -> Choice | None:
+    """Return the rollback or new line that chose the present champion, or None if the gate did."""
     choices = read_choices(evaluations.root)
     promotions = [number for number, outcome in evaluations.outcomes.items() if outcome.promoted]
-    is_chosen = bool(choices) and choices[-1].after >= max(promotions, default=0)
-    how = []
-    if is_chosen and choices[-1].new_line:
-        how.append("A new line of rounds began with it.")
-    elif is_chosen:
-        how.append("A rollback chose it.")
-    if now.champion == SFT:
-        return Conclusion(headline, [*how, f"No round has passed the gate {'since' if is_chosen else 'yet'}."])
-    made = evaluations.outcomes.get(now.champion)
-    if made and not made.promoted:
-        how.append(f"The gate had {made.verdict}.")
+    if choices and choices[-1].after >= max(promotions, default=0):
+        return choices[-1]
+    return None
+
+
+def _last_measurement(evaluations: Evaluations, round_number: int) -> tuple[ComparedModel, Comparison] | None:
+    """Find a round's model in the last round that measured it."""
     for comparison in reversed(evaluations.of_rounds.values()):
-        for entry in comparison.models:
-            if entry.round == now.champion:
-                has_interval = entry.gain is not None and entry.gain.low is not None
-                if made and made.promoted and (made.parent != SFT or not has_interval):
-                    how.append(f"It was {made.verdict}.")
-                return Conclusion(headline, [*_gain_sentences(entry, comparison), *how], entry, comparison)
-    return Conclusion(headline, how)
+        for model in comparison.models:
+            if model.round == round_number:
+                return model, comparison
+    return None
 
 
-def _ranked(comparison: Comparison) -> list[Entry]:
+def conclude_from_rounds(evaluations: Evaluations) -> Conclusion:
+    """Name the champion, say how it became that, and give its gain from the last round that measured it."""
+    champion = evaluations.standing.champion
+    headline = f"The champion is {name_of(champion)}."
+
+    history = []
+    choice = _choice_of_champion(evaluations)
+    if choice and choice.new_line:
+        history.append("A new line of rounds began with it.")
+    elif choice:
+        history.append("A rollback chose it.")
+
+    if champion == SFT:
+        when = "since" if choice else "yet"
+        return Conclusion(headline, [*history, f"No round has passed the gate {when}."])
+
+    outcome = evaluations.outcomes.get(champion)
+    if outcome and not outcome.promoted:
+        history.append(f"The gate had {outcome.verdict}.")
+
+    measurement = _last_measurement(evaluations, champion)
+    if measurement is None:
+        return Conclusion(headline, history)
+
+    model, comparison = measurement
+    has_interval = model.gain is not None and model.gain.low is not None
+    # A promotion over the SFT model would only repeat the gain over the baseline, if that has its interval.
+    if outcome and outcome.promoted and (outcome.parent != SFT or not has_interval):
+        history.append(f"It was {outcome.verdict}.")
+    return Conclusion(headline, [*_describe_gain(model, comparison), *history], model, comparison)
+
+
+def _rank_by_gain(comparison: Comparison) -> list[ComparedModel]:
     """Sort the models that have a gain, the best first. Those whose gain may be chance come last."""
-    measured = [(entry.gain, entry) for entry in comparison.models if entry.gain]
-    measured.sort(key=lambda pair: (pair[0].is_clear, pair[0].mean), reverse=True)
-    return [entry for _, entry in measured]
+
+    def rank(model: ComparedModel) -> tuple[bool, float]:
+        assert model.gain
+        return model.gain.is_clear, model.gain.mean
+
+    measured = [model for model in comparison.models if model.gain]
+    return sorted(measured, key=rank, reverse=True)
 
 
-def _lead(root: Path, first: Entry, second: Entry) -> Gain | None:
-    """Measure one model's gain over another of its comparison, from their answers."""
-    if not first.answers or not second.answers:
+def _gain_between(root: Path, model: ComparedModel, rival: ComparedModel) -> Gain | None:
+    """Measure a model's gain over another model of its comparison, if the answers of both are stored."""
+    if not model.answers or not rival.answers:
         return None
-    rows = [
-        {"group": own.get("group", number), "policy": own[first.answers.key], "baseline": other[second.answers.key]}
-        for number, (own, other) in enumerate(
-            zip(read_rows(root, first.answers.stage), read_rows(root, second.answers.stage), strict=False)
-        )
-    ]
+
+    model_rows = read_sample_rows(root, model.answers.stage)
+    rival_rows = read_sample_rows(root, rival.answers.stage)
+    rows = []
+    for number, (model_row, rival_row) in enumerate(zip(model_rows, rival_rows, strict=False)):
+        group = model_row.get("group", number)
+        rows.append({"group": group, "policy": model_row[model.answers.key], "baseline": rival_row[rival.answers.key]})
     return gain_over_baseline(rows)
 
 
-def _best_within(root: Path, comparison: Comparison) -> Conclusion:
-    ranked = _ranked(comparison)
+def _conclude_from_comparison(root: Path, comparison: Comparison) -> Conclusion:
+    """Name the best model of one comparison."""
+    ranked = _rank_by_gain(comparison)
     if not ranked:
         return Conclusion("No model has been scored.", ["The evaluation had no score from a reward or a judge."])
+
     best = ranked[0]
     if not (best.gain and best.gain.is_clear):
-        sentences = _gain_sentences(best, comparison, f"The gain of {best.title}")
-        return Conclusion(
-            f"No trained model is shown to beat {comparison.baseline.title}.", sentences, None, comparison
-        )
+        headline = f"No trained model is shown to beat {comparison.baseline.title}."
+        sentences = _describe_gain(best, comparison, f"The gain of {best.title}")
+        return Conclusion(headline, sentences, evidence=comparison)
+
     headline = f"The best model is {best.title}."
-    sentences = _gain_sentences(best, comparison)
-    if len(ranked) > 1 and (lead := _lead(root, best, ranked[1])):
-        sentences.append(f"Its gain over {ranked[1].title} is {lead.text}.")
-        if not lead.is_clear:
-            headline = f"{best.title} and {ranked[1].title} are too close to call."
+    sentences = _describe_gain(best, comparison)
+    if len(ranked) > 1:
+        runner_up = ranked[1]
+        lead = _gain_between(root, best, runner_up)
+        if lead:
+            sentences.append(f"Its gain over {runner_up.title} is {lead.text}.")
+            if not lead.is_clear:
+                headline = f"{best.title} and {runner_up.title} are too close to call."
     return Conclusion(headline, sentences, best, comparison)
 
 
-def of_stages(evaluations: Evaluations) -> Conclusion:
+def conclude_from_stages(evaluations: Evaluations) -> Conclusion:
     """Name the best of the models that the stages have evaluated, as far as their figures can be compared."""
-    comparisons = merged(evaluations.of_stages.values())
+    comparisons = merge_comparisons(evaluations.of_stages.values())
     if not comparisons:
         return Conclusion("No model has been evaluated yet.", [])
-    conclusions = [_best_within(evaluations.root, comparison) for comparison in comparisons]
+
+    conclusions = [_conclude_from_comparison(evaluations.root, comparison) for comparison in comparisons]
     if len(conclusions) == 1:
         return conclusions[0]
+
     sentences = []
     for comparison in comparisons:
-        for entry in comparison.models:
-            sentences += _gain_sentences(entry, comparison, f"The gain of {entry.title}")
-    # RL may have begun with the other stage's model. The two are then ranked by the evaluation that holds both.
-    winners = {each.winner.title: each for each in conclusions if each.winner}
-    for each in conclusions:
-        if each.evidence and (start := winners.get(each.evidence.baseline.title)):
-            best = each if each.winner else start
+        for model in comparison.models:
+            sentences += _describe_gain(model, comparison, f"The gain of {model.title}")
+
+    # RL may have begun with the other comparison's winner. RL's own evaluation then holds both, and so ranks them.
+    by_winner = {conclusion.winner.title: conclusion for conclusion in conclusions if conclusion.winner}
+    for conclusion in conclusions:
+        if conclusion.evidence and conclusion.evidence.baseline.title in by_winner:
+            about_baseline = by_winner[conclusion.evidence.baseline.title]
+            best = conclusion if conclusion.winner else about_baseline
             return Conclusion(best.headline, sentences, best.winner, best.evidence)
-    if not winners:
+
+    if not by_winner:
         return Conclusion("No trained model is shown to beat its baseline.", sentences)
     reason = "Their evaluations differ in the scorer, the prompts, the baseline or the limits on an answer."
     return Conclusion("The trained models cannot be ranked.", [reason, *sentences])

@@ -1,4 +1,4 @@
-"""The two deployments of a workspace, and the schedule of its rounds."""
+"""Builds a workspace's two Prefect deployments, and the schedule of its rounds."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -9,7 +9,6 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.deployments.runner import EntrypointType, RunnerDeployment
 from prefect.exceptions import ObjectNotFound
-from pydantic import ValidationError
 
 from rlhf_core import __version__
 from rlhf_core.errors import InputError
@@ -20,64 +19,98 @@ from .rounds import dpo_round
 Schedules = list[DeploymentScheduleCreate]
 
 
-def parse_schedule(cron: str | None, interval: float | None, none: bool) -> Schedules | None:
-    """Turn the options of `rlhf serve` into schedules. With none given, returns None: keep what the server has."""
-    if (cron is not None) + (interval is not None) + none > 1:
+def parse_schedule(cron: str | None, interval: float | None, no_schedule: bool) -> Schedules | None:
+    """Turn the options of `rlhf serve` into schedules. With no option it returns None, which keeps the server's."""
+    are_given = [cron is not None, interval is not None, no_schedule]
+    if are_given.count(True) > 1:
         raise InputError("Give only one of --cron, --interval and --no-schedule.")
-    try:
-        if cron is not None:
+
+    if cron is not None:
+        try:
             return [DeploymentScheduleCreate(schedule=CronSchedule(cron=cron, timezone="UTC"))]
-        if interval is not None:
+        except (ValueError, OverflowError):
+            raise InputError(f"--cron: {cron!r} is not a cron expression, such as '0 2 * * *'.") from None
+
+    if interval is not None:
+        try:
             return [DeploymentScheduleCreate(schedule=IntervalSchedule(interval=timedelta(seconds=interval)))]
-    except (ValidationError, ValueError, OverflowError):
-        if cron is None:
+        except (ValueError, OverflowError):
             raise InputError(f"--interval is {interval:g}, but must be a number of seconds above 0.") from None
-        raise InputError(f"--cron: {cron!r} is not a cron expression, such as '0 2 * * *'.") from None
-    return [] if none else None
+
+    if no_schedule:
+        return []
+    return None
 
 
-def describe(schedules: Schedules) -> str:
-    def one(each: Any) -> str:
-        timing = each.schedule
-        if hasattr(timing, "interval"):
-            when = f"every {timing.interval.total_seconds():g} seconds"
-        else:
-            when = f"at {getattr(timing, 'cron', None) or timing.rrule} ({timing.timezone or 'UTC'})"
-        return when if each.active else f"{when}, but that schedule is paused"
-
-    return f"Rounds run {'; and '.join(map(one, schedules))}." if schedules else "Rounds have no schedule."
+def _describe_timing(timing: Any) -> str:
+    """Describe an interval, a cron expression or a recurrence rule."""
+    if hasattr(timing, "interval"):
+        return f"every {timing.interval.total_seconds():g} seconds"
+    rule = getattr(timing, "cron", None) or timing.rrule
+    return f"at {rule} ({timing.timezone or 'UTC'})"
 
 
-async def _kept_schedules(client: PrefectClient, root: Path, name: str) -> Schedules:
+def describe_schedules(schedules: Schedules) -> str:
+    """Return a sentence that says when rounds run."""
+    if not schedules:
+        return "Rounds have no schedule."
+
+    descriptions = []
+    for schedule in schedules:
+        description = _describe_timing(schedule.schedule)
+        if not schedule.active:
+            description += ", but that schedule is paused"
+        descriptions.append(description)
+    return f"Rounds run {'; and '.join(descriptions)}."
+
+
+async def _existing_schedules(client: PrefectClient, root: Path, name: str) -> Schedules:
+    """Return the schedules that the server has for this workspace's deployment.
+
+    Raises `InputError` if another workspace is being served under that name.
+    """
     try:
-        existing = await client.read_deployment_by_name(name)
+        deployment = await client.read_deployment_by_name(name)
     except ObjectNotFound:
         return []
-    other = existing.parameters.get("workspace")
-    if other == str(root):
-        keys = {"schedule", "active", "parameters", "slug"}
-        return [DeploymentScheduleCreate(**each.model_dump(include=keys)) for each in existing.schedules]
-    if existing.status == "READY":
-        raise InputError(f"{name} was served for {other} within the last minute. Give this workspace another --name.")
+
+    workspace = deployment.parameters.get("workspace")
+    if workspace == str(root):
+        fields = {"schedule", "active", "parameters", "slug"}
+        return [DeploymentScheduleCreate(**schedule.model_dump(include=fields)) for schedule in deployment.schedules]
+
+    if deployment.status == "READY":
+        raise InputError(
+            f"{name} was served for {workspace} within the last minute. Give this workspace another --name."
+        )
     return []
 
 
+async def _build_deployment(flow: Any, root: Path, name: str, schedules: Schedules) -> RunnerDeployment:
+    deployment = await flow.ato_deployment(
+        name=name,
+        parameters={"workspace": str(root)},
+        version=__version__,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+    deployment.schedules = list(schedules)
+    # `prefect deploy` may have set these.
+    deployment.work_pool_name = None
+    deployment.work_queue_name = None
+    return deployment
+
+
 async def make_deployments(
-    client: PrefectClient, root: Path, name: str, schedules: Schedules | None
+    client: PrefectClient, root: Path, name: str, round_schedules: Schedules | None
 ) -> tuple[list[RunnerDeployment], Schedules]:
     """Build the deployments of both flows. Returns them, and the schedules that the rounds then have."""
-    kept = await _kept_schedules(client, root, f"{dpo_round.name}/{name}")
-    schedules = kept if schedules is None else schedules
-    pipeline_schedules = await _kept_schedules(client, root, f"{pipeline.name}/{name}")
-    deployments = []
-    for flow, own in ((pipeline, pipeline_schedules), (dpo_round, schedules)):
-        deployment = await flow.ato_deployment(
-            name=name,
-            parameters={"workspace": str(root)},
-            version=__version__,
-            entrypoint_type=EntrypointType.MODULE_PATH,
-        )
-        deployment.schedules = list(own)
-        deployment.work_pool_name = deployment.work_queue_name = None  # `prefect deploy` may have set them
-        deployments.append(deployment)
-    return deployments, schedules
+    existing_round_schedules = await _existing_schedules(client, root, f"{dpo_round.name}/{name}")
+    if round_schedules is None:
+        round_schedules = existing_round_schedules
+    pipeline_schedules = await _existing_schedules(client, root, f"{pipeline.name}/{name}")
+
+    deployments = [
+        await _build_deployment(pipeline, root, name, pipeline_schedules),
+        await _build_deployment(dpo_round, root, name, round_schedules),
+    ]
+    return deployments, round_schedules

@@ -1,4 +1,4 @@
-"""Writes a model's files for someone else: the merged weights, or the LoRA adapter alone."""
+"""Writes the files of `rlhf export`: a model's merged weights, or its LoRA adapter alone."""
 
 import fnmatch
 import json
@@ -18,41 +18,44 @@ from .provenance import Usage
 if TYPE_CHECKING:
     from rlhf_core.models.adapters import Base
 
-#: The files that an adapter goes without. With a `config.json`, loaders would take it for a whole model.
-_OF_THE_WHOLE_MODEL = ("*.safetensors", "*.bin", "*.index.json", "config.json", "*.py", ADAPTER_FILE)
-#: How an address starts once `Path` has made one slash of two: `hf:/`, `s3:/`, or git's `user@host:`.
-_ADDRESS = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):(?:/|$)|[\w.-]+@[\w.-]+:")
-_UPLOADS = {
-    "hf": "hf upload ORG/NAME {}",
-    "s3": "aws s3 cp --recursive {} s3://BUCKET/KEY",
-    "gs": "gcloud storage cp --recursive {} gs://BUCKET/KEY",
+#: The files that are not copied with an adapter. With a `config.json`, loaders would take it for a whole model.
+_WHOLE_MODEL_FILES = ("*.safetensors", "*.bin", "*.index.json", "config.json", "*.py", ADAPTER_FILE)
+#: How a URL starts once `Path` has made one slash of two: `hf:/`, `s3:/`, or git's `user@host:`.
+_URL_START = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):(?:/|$)|[\w.-]+@[\w.-]+:")
+#: The command that uploads the folder `exported`, by the URL's scheme.
+_UPLOAD_COMMANDS = {
+    "hf": "hf upload ORG/NAME exported",
+    "s3": "aws s3 cp --recursive exported s3://BUCKET/KEY",
+    "gs": "gcloud storage cp --recursive exported gs://BUCKET/KEY",
 }
 
 
 def require_local_folder(folder: Path) -> None:
     """Refuse a URL as the place to export to, and say how to get the model there."""
-    address = _ADDRESS.match(folder.as_posix())
-    if not address:
+    url_start = _URL_START.match(folder.as_posix())
+    if not url_start:
         return
-    scheme = (address["scheme"] or "ssh").lower()
-    upload = _UPLOADS.get("hf" if {"huggingface.co", "hf.co"} & set(folder.parts) else scheme)
-    then = f"run `{upload.format('exported')}`" if upload else "copy that folder there"
+
+    scheme = (url_start["scheme"] or "ssh").lower()
+    is_on_hub = "huggingface.co" in folder.parts or "hf.co" in folder.parts
+    command = _UPLOAD_COMMANDS.get("hf" if is_on_hub else scheme)
+    advice = f"run `{command}`" if command else "copy that folder there"
     raise InputError(
         f"`rlhf export` writes a local folder and uploads nothing, but DIR is a URL ({scheme}://). "
-        f"Run `rlhf export MODEL exported`, read its README.md, and then {then}."
+        f"Run `rlhf export MODEL exported`, read its README.md, and then {advice}."
     )
 
 
 def write_merged(model: FoundModel, folder: Path) -> Usage:
-    for file in filter(Path.is_file, model.folder.iterdir()):
-        shutil.copyfile(file, folder / file.name)
-    loader = _loader(model.folder)
-    return Usage(
-        "transformers", f"The weights are whole, with any LoRA adapters merged in. `{loader}` loads this folder."
-    )
+    """Copy a whole model into `folder`, and return how to load it."""
+    _copy_files(model.folder, folder)
+    loader = _loader_class(model.folder)
+    text = f"The weights are whole, with any LoRA adapters merged in. `{loader}` loads this folder."
+    return Usage("transformers", text)
 
 
 def write_adapter(model: FoundModel, folder: Path) -> Usage:
+    """Write a model's LoRA adapter into `folder` in the format of peft, and return how to load it."""
     from rlhf_core.models.adapters import read_adapter
 
     adapter = read_adapter(model.folder)
@@ -61,12 +64,13 @@ def write_adapter(model: FoundModel, folder: Path) -> Usage:
             "This model has no LoRA adapter: it was trained with lora.rank 0, or by release 0.1, which kept only the "
             "merged weights. Export it without --adapter."
         )
-    base, described = _located(adapter.base, model.root)
+
+    base, base_description = _locate_base(adapter.base, model.root)
     replace(adapter, base=base).save_for_peft(folder)
-    for file in filter(Path.is_file, model.folder.iterdir()):
-        if not any(fnmatch.fnmatch(file.name, pattern) for pattern in _OF_THE_WHOLE_MODEL):
-            shutil.copyfile(file, folder / file.name)
-    text = f"This is a LoRA adapter of rank {adapter.rank} for {described}, as `{_loader(model.folder)}` loads that."
+    _copy_files(model.folder, folder, leave_out=_WHOLE_MODEL_FILES)
+
+    loader = _loader_class(model.folder)
+    text = f"This is a LoRA adapter of rank {adapter.rank} for {base_description}, as `{loader}` loads that."
     if base.quantize:
         text += (
             " It was trained on 4-bit weights, and gives the same outputs with"
@@ -75,18 +79,34 @@ def write_adapter(model: FoundModel, folder: Path) -> Usage:
     return Usage("peft", text)
 
 
-def _located(base: "Base", root: Path | None) -> tuple["Base", str]:
-    """Give a base model that is a folder its full path. Also returns words that name the model."""
+def _copy_files(source: Path, target: Path, leave_out: tuple[str, ...] = ()) -> None:
+    """Copy a folder's files, but for those whose name matches a pattern in `leave_out`."""
+    for file in source.iterdir():
+        is_left_out = any(fnmatch.fnmatch(file.name, pattern) for pattern in leave_out)
+        if file.is_file() and not is_left_out:
+            shutil.copyfile(file, target / file.name)
+
+
+def _locate_base(base: "Base", root: Path | None) -> tuple["Base", str]:
+    """Return an adapter's base model, named by its full path if it is a folder, and a description of it."""
     folder = local_path(root, base.name) if root else None
-    if base.record and not (folder and (folder / RECORD_FILE).exists() and record_id(folder) == base.record):
-        words = f"the model with the id {base.record} in `rlhf lineage`, which is no longer in {base.name}"
-        return replace(base, name=""), words
+
+    if base.record:  # a stage made the base model, and may have replaced it since
+        is_still_there = folder and (folder / RECORD_FILE).exists() and record_id(folder) == base.record
+        if not is_still_there:
+            description = f"the model with the id {base.record} in `rlhf lineage`, which is no longer in {base.name}"
+            return replace(base, name=""), description
+
     name = str(folder.resolve()) if folder else base.name
     return replace(base, name=name), name
 
 
-def _loader(folder: Path) -> str:
+def _loader_class(folder: Path) -> str:
+    """Return the name of the class that loads the model in this folder."""
     if read_record(folder)["stage"] == "reward":
         return "transformers.AutoModelForSequenceClassification"
-    has_towers = "vision_config" in json.loads((folder / "config.json").read_bytes())
-    return f"transformers.{'AutoModelForImageTextToText' if has_towers else 'AutoModelForCausalLM'}"
+
+    config = json.loads((folder / "config.json").read_bytes())
+    if "vision_config" in config:
+        return "transformers.AutoModelForImageTextToText"
+    return "transformers.AutoModelForCausalLM"

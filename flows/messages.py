@@ -1,4 +1,4 @@
-"""The one way in which a flow speaks: each message goes to the terminal and to the run's log in Prefect."""
+"""How a flow reports to the user: each message is printed once, and goes to the run's log in Prefect."""
 
 import functools
 import io
@@ -24,32 +24,41 @@ from .terminal import Screen, escaped
 
 Parameters = ParamSpec("Parameters")
 
-#: The failures whose message says all that there is to say.
+#: The errors whose message is enough, so that no traceback is shown.
 EXPLAINED = (RlhfError, OSError)
 TABLE_WIDTH = 120
 RENAME_SECONDS = 5
+#: Stands between a run's status and its own name.
 NAME_SEPARATOR = " · "
+
+#: The ids of this process's flow runs. Prefect still logs after a flow has returned, so none is ever removed.
+_our_run_ids: set[str] = set()
 
 
 def current_run() -> FlowRun:
+    """Return the flow run that the caller is part of."""
     context = FlowRunContext.get()
     assert context and context.flow_run
     return context.flow_run
 
 
-def log(text: str, level: int = logging.INFO) -> None:
-    """Write to the run's log alone, for what the terminal shows in a form of its own, such as a bar."""
+def log(text: str, level: int = logging.INFO, *, is_on_terminal: bool = True) -> None:
+    """Write to the run's log in Prefect. Outside a run, do nothing.
+
+    `is_on_terminal` means that the user sees the text in another way, so Prefect's logger must not print it too.
+    """
     with suppress(MissingContextError):
-        get_run_logger().log(level, "%s", escaped(without_keys(text)))
+        get_run_logger().log(level, "%s", escaped(without_keys(text)), extra={"is_on_terminal": is_on_terminal})
 
 
-def log_line(line: str, warns: bool) -> None:
-    """Write one of a stage's lines to the run's log."""
-    log(line, logging.WARNING if warns else logging.INFO)
+def log_line(line: str, is_warning: bool) -> None:
+    """Write a line from `display.Lines` to the run's log."""
+    level = logging.WARNING if is_warning else logging.INFO
+    log(line, level)
 
 
 def say(text: str, *, is_done: bool = False) -> None:
-    """Tell the user something. On a terminal, `is_done` puts a tick before it."""
+    """Print a message and log it. On a terminal, `is_done` puts a tick before it."""
     screen = Screen()
     if is_done and screen.is_terminal:
         screen.print("[green]✓[/] ", end="")
@@ -58,28 +67,36 @@ def say(text: str, *, is_done: bool = False) -> None:
 
 
 def warn(text: str) -> None:
+    """Print a warning and log it."""
     line = f"warning: {text}"
     Screen().print(plain(line, "yellow"), soft_wrap=True)
     log(line, logging.WARNING)
 
 
 def publish_tables(name: str, print_tables: Callable[[Console], None]) -> None:
-    """Put the tables that close a command into the run's log, and into the artifact `results-NAME`."""
+    """Put a run's closing tables into its log, and into the artifact `results-NAME`."""
     page = io.StringIO()
-    print_tables(Console(file=page, width=TABLE_WIDTH, force_terminal=False, force_jupyter=False, highlight=False))
-    text = "\n".join(line.rstrip() for line in page.getvalue().splitlines()).strip("\n")
-    if text:
-        log(f"Results:\n{text}")
-        with Artifacts(name) as artifacts:
-            artifacts.text("results", text)
+    console = Console(file=page, width=TABLE_WIDTH, force_terminal=False, force_jupyter=False, highlight=False)
+    print_tables(console)
+
+    lines = [line.rstrip() for line in page.getvalue().splitlines()]
+    text = "\n".join(lines).strip("\n")
+    if not text:
+        return
+
+    # A command prints the tables itself and silences Prefect's logger. A Python program gets them from that logger.
+    log(f"Results:\n{text}", is_on_terminal=False)
+    with Artifacts(name) as artifacts:
+        artifacts.text("results", text)
 
 
 def show_in_name(status: str | None) -> None:
-    """Put `status` before the run's own name in Prefect's list of runs. None takes it away again."""
+    """Put `status` before the run's name in Prefect's list of runs. None removes it again."""
     run = current_run()
     name = run.name.rpartition(NAME_SEPARATOR)[2]  # a run that is retried still has its earlier status
     if status:
         name = f"{status}{NAME_SEPARATOR}{name}"
+
     with (
         suppress(httpx.HTTPError, PrefectException),  # a server that is down must not stop the run
         get_client(sync_client=True, httpx_settings={"timeout": RENAME_SECONDS}) as client,
@@ -87,40 +104,55 @@ def show_in_name(status: str | None) -> None:
         client.set_flow_run_name(run.id, name)
 
 
-class _NoEchoes(logging.Filter):
-    """Drops Prefect's tracebacks and repeats of a failure that our flows report themselves."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        #: The ids of our runs. Prefect still logs after a flow has returned, so they stay.
-        self.runs: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if getattr(record, "flow_run_id", None) not in self.runs:
-            return True
-        if record.exc_info and isinstance(record.exc_info[1], EXPLAINED):
-            return False
-        return not str(record.msg).startswith("Finished in state Failed")
+def _is_of_our_run(record: logging.LogRecord) -> bool:
+    return getattr(record, "flow_run_id", None) in _our_run_ids
 
 
-_NO_ECHOES = _NoEchoes()
+def _belongs_in_log(record: logging.LogRecord) -> bool:
+    """Filter out Prefect's traceback and its closing line for a failure that our flow has logged itself."""
+    if not _is_of_our_run(record):
+        return True
+    if record.exc_info and isinstance(record.exc_info[1], EXPLAINED):
+        return False
+    return not str(record.msg).startswith("Finished in state Failed")
+
+
+def _belongs_on_terminal(record: logging.LogRecord) -> bool:
+    """Filter out the lines that our flow has printed itself, and Prefect's closing lines, which quote them."""
+    if not _is_of_our_run(record):
+        return True
+    if getattr(record, "is_on_terminal", False):
+        return False
+    return not str(record.msg).startswith("Finished in state")
+
+
+def _filter_repeats(run: FlowRun) -> None:
+    """Keep Prefect's loggers from repeating what this run reports itself."""
+    _our_run_ids.add(str(run.id))
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).addFilter(_belongs_in_log)
+
+    # Those loggers pass each record on to the root logger, whose handlers are Prefect's console or the program's own.
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler):
+            handler.addFilter(_belongs_on_terminal)
 
 
 def reporting_failures(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
-    """Make a flow's function report a failure to Prefect as the terminal shows it: once, and with no traceback."""
+    """Wrap a flow's function so that each of its messages is shown once, and a failure has no traceback."""
 
     @functools.wraps(function)
-    def reported(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
+    def wrapper(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
         run = current_run()
-        _NO_ECHOES.runs.add(str(run.id))
-        for name in ("prefect.flow_runs", "prefect.task_runs"):
-            logging.getLogger(name).addFilter(_NO_ECHOES)
+        _filter_repeats(run)
         try:
             return function(*arguments, **keywords)
         except EXPLAINED as error:
-            log(f"error: {error}", logging.ERROR)
-            if run.deployment_id is None:  # the caller is a command or a program, which handles the exception
+            # Without a deployment, the caller is a command or a program, which shows the exception itself.
+            has_caller = run.deployment_id is None
+            log(f"error: {error}", logging.ERROR, is_on_terminal=has_caller)
+            if has_caller:
                 raise
             return Failed(message=escaped(without_keys(str(error))), data=error)
 
-    return reported
+    return wrapper

@@ -1,4 +1,4 @@
-"""A model's lineage for people: as text for the terminal, and as a model card."""
+"""Describes a model's lineage: as text for `rlhf lineage`, and as the model card of `rlhf export`."""
 
 import json
 import textwrap
@@ -12,56 +12,91 @@ from rlhf_core.rounds.evaluations import algorithm_of
 from rlhf_core.rounds.history import tag_of
 from rlhf_core.storage.lineage import RECORD_FILE, Record, read_ancestors, read_record, record_id
 
-from .comparisons import COLUMNS, baseline_of, figures_of, stored_gain
-from .display import as_text
+from .comparisons import COLUMNS, baseline_of, format_columns, stored_gain
+from .display import as_code_block
+
+LINE_WIDTH = 120
 
 
-def trace(folder: Path) -> dict[str, Record]:
-    """Return the lineage records of a model and its ancestors by id, each before those that it was made from."""
-    if not (own := read_record(folder)):
+class Usage(NamedTuple):
+    """How to load an exported model: the library, and a sentence for the model card."""
+
+    library: str
+    text: str
+
+
+def read_lineage(folder: Path) -> dict[str, Record]:
+    """Return the lineage records of a model and its ancestors by id. Each comes before those that it was made from."""
+    model_record = read_record(folder)
+    if not model_record:
         raise InputError(f"{folder} has no {RECORD_FILE}, so no stage made it and its lineage is not known.")
-    records = {record_id(folder): own, **read_ancestors(folder)}
-    sorter = TopologicalSorter({name: record["parents"].values() for name, record in records.items()})
-    return {name: records[name] for name in reversed(list(sorter.static_order()))}
+
+    records = {record_id(folder): model_record, **read_ancestors(folder)}
+    parents = {id_: record["parents"].values() for id_, record in records.items()}
+    oldest_first = list(TopologicalSorter(parents).static_order())
+    return {id_: records[id_] for id_ in reversed(oldest_first)}
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def _model_record(records: Mapping[str, Record]) -> Record:
+    """Return the record of the model whose lineage this is."""
+    return next(iter(records.values()))
+
+
+def _assignments(values: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Flatten nested values into items such as `ppo.steps=4`."""
+    items = []
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            items += _assignments(value, f"{prefix}{key}.")
+        elif isinstance(value, str):
+            items.append(f"{prefix}{key}={value}")
         else:
-            yield f"{prefix}{key}={value if isinstance(value, str) else json.dumps(value)}"
+            items.append(f"{prefix}{key}={json.dumps(value)}")
+    return items
 
 
-def _title(record: Record) -> str:
-    number = record.get("round")
-    stage, algorithm = record["stage"], algorithm_of(record)
-    title = stage if algorithm == stage else f"{stage} ({algorithm})"
-    return f"{title} of {tag_of(number)}" if number else title
+def _record_title(record: Record) -> str:
+    """Return a title for a model, such as `ppo (grpo) of round-0002`."""
+    title = record["stage"]
+    algorithm = algorithm_of(record)
+    if algorithm != record["stage"]:
+        title += f" ({algorithm})"
+    if record.get("round"):
+        title += f" of {tag_of(record['round'])}"
+    return title
+
+
+def _record_sections(record: Record, records: Mapping[str, Record]) -> dict[str, list[str]]:
+    """Return the items to show of one record, by their label."""
+    computed = {key: record[key] for key in ("given", "precision", "sampler") if key in record}
+    policy = record.get("roles", {}).get("policy")
+    if policy:
+        computed["workers"] = policy["workers"]
+        computed["zero_stage"] = policy["zero_stage"]
+
+    return {
+        "made from": [f"{_record_title(records[parent])} [{parent}]" for parent in record["parents"].values()],
+        "sources": _assignments(record.get("sources", {})),
+        "raw data": _assignments(record["raw_data"]),
+        "judged by": _assignments(record.get("judgements", {})),
+        "inputs": _assignments(record["inputs"]),
+        "settings": _assignments(record["settings"]),
+        "computed": _assignments(computed),
+        "versions": _assignments({"rlhf-flows": record["version"], **record["libraries"]}),
+    }
 
 
 def lineage_lines(records: Mapping[str, Record]) -> Iterator[str]:
-    for name, record in records.items():
-        computed = {key: record[key] for key in ("given", "precision", "sampler") if key in record}
-        policy = record.get("roles", {}).get("policy", {})
-        parts = {
-            "made from": [f"{_title(records[parent])} [{parent}]" for parent in record["parents"].values()],
-            "sources": list(_flat(record.get("sources", {}))),
-            "raw data": list(_flat(record["raw_data"])),
-            "judged by": list(_flat(record.get("judgements", {}))),
-            "inputs": list(_flat(record["inputs"])),
-            "settings": list(_flat(record["settings"])),
-            "computed": list(_flat(computed | {key: policy[key] for key in ("workers", "zero_stage") if policy})),
-            "versions": list(_flat({"rlhf-flows": record["version"], **record["libraries"]})),
-        }
-        yield f"{_title(record)} [{name}]"
-        for label, items in parts.items():
-            first = f"  {label:<11}"
+    """Yield the lines that describe a lineage, with a paragraph for each record."""
+    for id_, record in records.items():
+        yield f"{_record_title(record)} [{id_}]"
+        for label, items in _record_sections(record, records).items():
+            heading = f"  {label:<11}"
             yield from textwrap.wrap(
                 ", ".join(items),
-                120,
-                initial_indent=first,
-                subsequent_indent=" " * len(first),
+                LINE_WIDTH,
+                initial_indent=heading,
+                subsequent_indent=" " * len(heading),
                 break_long_words=False,
                 break_on_hyphens=False,
             )
@@ -69,60 +104,70 @@ def lineage_lines(records: Mapping[str, Record]) -> Iterator[str]:
 
 
 def _baseline_title(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> str:
-    """Name the model that an evaluation compared with. If it is not the SFT model, RL began with it."""
-    if baseline_of(metrics) == "sft":
+    """Return a title for an evaluation's baseline. If that is not the SFT model, it is the model that RL began with."""
+    baseline = baseline_of(metrics)
+    if baseline == "sft":
         return "SFT"
-    parents = next(iter(records.values()))["parents"]
-    return f"Its start, {_title(records[parents[f'models/{baseline_of(metrics)}']])}"
+    baseline_id = _model_record(records)["parents"][f"models/{baseline}"]
+    return f"Its start, {_record_title(records[baseline_id])}"
 
 
-def _results(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> Iterator[str]:
+def _table_row(title: str, cells: list[str]) -> str:
+    return f"| {title} | {' | '.join(cells)} |"
+
+
+def _results_lines(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> list[str]:
+    """Return the Markdown of a model card's results."""
+    if not metrics:
+        return ["No evaluation of this very model is on record."]
     if "baseline" not in metrics:
-        yield as_text("\n".join(_flat(metrics))) if metrics else "No evaluation of this very model is on record."
-        return
-    yield (
+        return [as_code_block("\n".join(_assignments(metrics)))]
+
+    lines = [
         f"Both models answered the same {metrics['prompts']} held-out prompts, and one reward scored them: the one "
-        "that training optimised. These figures cannot be compared with those on another card.\n"
-    )
-    yield f"| Model | {' | '.join(COLUMNS)} |\n|---|{'---:|' * len(COLUMNS)}"
-    for name, row in ((_baseline_title(records, metrics), metrics["baseline"]), ("This model", metrics)):
-        yield f"| {name} | {' | '.join(figures_of(row))} |"
-    if gain := stored_gain(metrics, metrics["baseline"]):
-        yield f"\nThis model's gain over the other is {gain.text}."
-
-
-class Usage(NamedTuple):
-    """How exported files are loaded."""
-
-    library: str
-    text: str
+        "that training optimised. These figures cannot be compared with those on another card.\n",
+        _table_row("Model", list(COLUMNS)),
+        "|---|" + "---:|" * len(COLUMNS),
+        _table_row(_baseline_title(records, metrics), format_columns(metrics["baseline"])),
+        _table_row("This model", format_columns(metrics)),
+    ]
+    gain = stored_gain(metrics, metrics["baseline"])
+    if gain:
+        lines.append(f"\nThis model's gain over the other is {gain.text}.")
+    return lines
 
 
 def model_card(records: Mapping[str, Record], metrics: Mapping[str, Any], usage: Usage) -> str:
-    own = next(iter(records.values()))
-    sft = next(record for record in records.values() if record["stage"] == "sft")
-    base = sft.get("given") or sft["settings"]["model"]["name"]
-    is_scorer = own["stage"] == "reward"
-    header = {
-        "library_name": usage.library,
-        "pipeline_tag": "text-classification" if is_scorer else "text-generation",
-        "tags": ["rlhf", algorithm_of(own)],
-    }
-    # A folder is no name that the hub could follow.
-    if not sft["inputs"]["data/links/model"].endswith(".dir"):
-        header["base_model"] = base
+    """Return the README.md of an exported model, with the header that the Hugging Face hub reads."""
+    record = _model_record(records)
+    sft_record = next(ancestor for ancestor in records.values() if ancestor["stage"] == "sft")
+    base_model = sft_record.get("given") or sft_record["settings"]["model"]["name"]
+
+    if record["stage"] == "reward":
+        kind = "Reward model"
+        task = "text-classification"
+    else:
+        kind = "Language model"
+        task = "text-generation"
+
+    header = {"library_name": usage.library, "pipeline_tag": task, "tags": ["rlhf", algorithm_of(record)]}
+    is_base_a_folder = sft_record["inputs"]["data/links/model"].endswith(".dir")
+    if not is_base_a_folder:  # the hub could not follow a folder's name
+        header["base_model"] = base_model
+    header_lines = [f"{key}: {json.dumps(value)}" for key, value in header.items()]
+
     lines = [
         "---",
-        *(f"{key}: {json.dumps(value)}" for key, value in header.items()),
+        *header_lines,
         "---\n",
-        f"# {'Reward model' if is_scorer else 'Language model'}: {_title(own)}\n",
-        f"Trained with rlhf-flows {own['version']}, starting from:\n",
-        as_text(base) + "\n",
+        f"# {kind}: {_record_title(record)}\n",
+        f"Trained with rlhf-flows {record['version']}, starting from:\n",
+        as_code_block(base_model) + "\n",
         usage.text,
         "The terms of the starting model and of the training data still apply.\n",
         "## Results\n",
-        *_results(records, metrics),
+        *_results_lines(records, metrics),
         "\n## How it was made\n",
-        as_text("\n".join(lineage_lines(records))),
+        as_code_block("\n".join(lineage_lines(records))),
     ]
     return "\n".join(lines).rstrip() + "\n"

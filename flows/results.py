@@ -1,8 +1,8 @@
-"""A workspace's metrics and samples, and the tables that close a run."""
+"""Reads a workspace's metrics and samples, and prints the tables that close a run."""
 
-import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,105 +15,164 @@ from rlhf_core.diagnostics.training import NOTHING_LEARNT
 from rlhf_core.rounds.history import tag_of
 from rlhf_core.stages.table import STAGES
 
-from . import conclusion
-from .comparisons import COLUMNS, Comparison, Entry, Evaluations, figures_of, gain_figures, merged, pass_figures
+from .comparisons import (
+    COLUMNS,
+    ComparedModel,
+    Comparison,
+    Evaluations,
+    format_columns,
+    format_gain,
+    format_pass_at_k,
+    merge_comparisons,
+    samples_file,
+)
+from .conclusion import Conclusion, conclude_from_rounds, conclude_from_stages
 from .display import plain
 
 SHOWN_SAMPLES = 4
 SHOWN_CHARACTERS = 240
-#: The models that may have answered in a row of samples.
-MODEL_NAMES = {"baseline": "Baseline", "champion": "Champion", "policy": "New"}
 SHOWN_ROUNDS = 5
 
-#: A prompt, and each model's answer to it.
-SideBySide = tuple[str, list[tuple[Entry, dict[str, Any]]]]
+
+@dataclass(frozen=True)
+class SideBySide:
+    """A prompt, and each model's answer to it."""
+
+    prompt: str
+    answers: list[tuple[ComparedModel, dict[str, Any]]] = field(default_factory=list)
 
 
 def read_metrics(root: Path, stages: Iterable[str]) -> dict[str, dict[str, Any]]:
-    paths = {stage: root / "metrics" / f"{stage}.json" for stage in stages}
-    return {stage: json.loads(path.read_text(encoding="utf-8")) for stage, path in paths.items() if path.exists()}
+    """Read the metrics of these stages, by stage. A stage that has none is left out."""
+    metrics = {}
+    for stage in stages:
+        path = root / "metrics" / f"{stage}.json"
+        if path.exists():
+            metrics[stage] = json.loads(path.read_text(encoding="utf-8"))
+    return metrics
 
 
 def read_samples(root: Path, stage: str, count: int = SHOWN_SAMPLES) -> list[dict[str, Any]]:
-    """Read the first answers to each of an evaluation's first `count` prompts."""
-    if not (path := root / "samples" / f"{stage}.jsonl").exists():
+    """Read the first row of samples for each of an evaluation's first `count` prompts."""
+    path = samples_file(root, stage)
+    if not path.exists():
         return []
+
+    rows: list[dict[str, Any]] = []
+    last_group = None
     with path.open(encoding="utf-8") as lines:
-        groups = itertools.groupby(enumerate(map(json.loads, lines)), lambda pair: pair[1].get("group", pair[0]))
-        return [next(rows)[1] for _, rows in itertools.islice(groups, count)]
+        for number, line in enumerate(lines):
+            if len(rows) == count:
+                break
+            row = json.loads(line)
+            group = row.get("group", number)
+            if group != last_group:
+                rows.append(row)
+            last_group = group
+    return rows
 
 
-def side_by_side(root: Path, comparison: Comparison, count: int = SHOWN_SAMPLES) -> list[SideBySide]:
-    """Read the answers to a comparison's first prompts, of those of its models whose answers are stored."""
-    prompts: dict[int, SideBySide] = {}
-    for entry in comparison.entries:
-        if entry.answers:
-            for number, row in enumerate(read_samples(root, entry.answers.stage, count)):
-                _, answers = prompts.setdefault(number, (row["prompt"], []))
-                answers.append((entry, row[entry.answers.key]))
-    return list(prompts.values())
+def read_side_by_side(root: Path, comparison: Comparison, count: int = SHOWN_SAMPLES) -> list[SideBySide]:
+    """Read the answers to a comparison's first `count` prompts, from every model whose answers are stored."""
+    prompts: list[SideBySide] = []
+    for model in comparison.all_models:
+        if not model.answers:
+            continue
+        for number, row in enumerate(read_samples(root, model.answers.stage, count)):
+            if number == len(prompts):
+                prompts.append(SideBySide(row["prompt"]))
+            prompts[number].answers.append((model, row[model.answers.key]))
+    return prompts
 
 
-def _short(text: str) -> Text:
+def _shortened(text: str) -> Text:
     text = " ".join(text.split())
-    return plain(text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "…")
+    if len(text) > SHOWN_CHARACTERS:
+        text = text[:SHOWN_CHARACTERS] + "…"
+    return plain(text)
 
 
-def _print_figures(console: Console, comparison: Comparison) -> None:
-    gains = f"gain over {comparison.baseline.title}"
-    figures = Table("model", gains, *COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-    passes = Table("model", *(f"pass@{k} (interval)" for k in comparison.ks), box=box.SIMPLE_HEAD)
-    for entry in comparison.entries:
-        gain = "baseline" if entry is comparison.baseline else gain_figures(entry.gain)
-        figures.add_row(plain(entry.title), gain, *figures_of(entry.figures))
-        passes.add_row(plain(entry.title), *(pass_figures(entry.figures, k) for k in comparison.ks))
-    console.print(plain(f"\nOn {comparison.caption}:"), figures)
-    if comparison.ks:
-        console.print(passes)
+def _print_metrics(console: Console, comparison: Comparison) -> None:
+    """Print a comparison's table of metrics, and its table of pass@k if it has one."""
+    gain_heading = f"gain over {comparison.baseline.title}"
+    table = Table("model", gain_heading, *COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    for model in comparison.all_models:
+        gain = "baseline" if model is comparison.baseline else format_gain(model.gain)
+        table.add_row(plain(model.title), gain, *format_columns(model.metrics))
+    console.print(plain(f"\nOn {comparison.caption}:"), table)
+
+    ks = comparison.pass_ks
+    if ks:
+        headings = [f"pass@{k} (interval)" for k in ks]
+        pass_table = Table("model", *headings, box=box.SIMPLE_HEAD)
+        for model in comparison.all_models:
+            cells = [format_pass_at_k(model.metrics, k) for k in ks]
+            pass_table.add_row(plain(model.title), *cells)
+        console.print(pass_table)
 
 
 def _print_answers(console: Console, root: Path, comparison: Comparison) -> None:
-    if prompts := side_by_side(root, comparison):
-        table = Table("prompt", show_lines=True)
-        for entry, _ in prompts[0][1]:
-            table.add_column(
-                plain(f"before ({entry.title})" if entry is comparison.baseline else f"after {entry.title}")
-            )
-        for prompt, answers in prompts:
-            table.add_row(_short(prompt), *(_short(answer["text"]) for _, answer in answers))
-        console.print("", table)
+    """Print the models' answers to a comparison's first prompts, side by side."""
+    rows = read_side_by_side(root, comparison)
+    if not rows:
+        return
+
+    table = Table("prompt", show_lines=True)
+    for model, _ in rows[0].answers:
+        if model is comparison.baseline:
+            table.add_column(plain(f"before ({model.title})"))
+        else:
+            table.add_column(plain(f"after {model.title}"))
+
+    for row in rows:
+        answers = [_shortened(answer["text"]) for _, answer in row.answers]
+        table.add_row(_shortened(row.prompt), *answers)
+    console.print("", table)
 
 
-def _print_conclusion(console: Console, found: conclusion.Conclusion, tables: int) -> None:
-    if tables > 1:
+def _print_conclusion(console: Console, conclusion: Conclusion, table_count: int) -> None:
+    if table_count > 1:
         console.print("\nFigures can be compared only within one table.")
-    console.print(plain("\n" + " ".join([found.headline, *found.sentences])), soft_wrap=True)
+    text = " ".join([conclusion.headline, *conclusion.sentences])
+    console.print(plain(f"\n{text}"), soft_wrap=True)
 
 
 def print_rounds(console: Console, root: Path) -> None:
     """Print the last rounds and the champion. Rounds share a table only if they were measured alike."""
     evaluations = Evaluations(root, read_metrics(root, STAGES))
-    comparisons = merged(list(evaluations.of_rounds.values())[-SHOWN_ROUNDS:])
+    last_rounds = list(evaluations.of_rounds.values())[-SHOWN_ROUNDS:]
+    comparisons = merge_comparisons(last_rounds)
+
     for comparison in comparisons:
-        _print_figures(console, comparison)
+        _print_metrics(console, comparison)
         for outcome in comparison.outcomes:
             console.print(plain(f"{tag_of(outcome.number)} was {outcome.verdict}"), soft_wrap=True)
+
     if comparisons:
-        _print_conclusion(console, conclusion.of_champion(evaluations), len(comparisons))
+        _print_conclusion(console, conclude_from_rounds(evaluations), len(comparisons))
 
 
 def print_results(console: Console, root: Path, metrics: dict[str, dict[str, Any]]) -> None:
-    """Print what these stages found. Evaluations share a table only if they were measured alike."""
-    if "accuracy" in metrics.get("reward", {}):
-        reward = metrics["reward"]
+    """Print the results of the stages in `metrics`. Evaluations share a table only if they were measured alike."""
+    reward = metrics.get("reward", {})
+    if "accuracy" in reward:
         console.print(f"\nReward model: accuracy {reward['accuracy']:.2f} on {reward['held_out_pairs']} held-out pairs")
+
     evaluations = Evaluations(root, metrics)
-    comparisons = merged(evaluations.of_stages.values())
+    comparisons = merge_comparisons(evaluations.of_stages.values())
     for comparison in comparisons:
-        _print_figures(console, comparison)
+        _print_metrics(console, comparison)
         _print_answers(console, root, comparison)
-    # Where there are rounds, the gate decides which model is the best.
+
+    # Where there are rounds, the promotion gate decides which model is the best.
     if comparisons and not evaluations.outcomes:
-        _print_conclusion(console, conclusion.of_stages(evaluations), len(comparisons))
-    if alarm := metrics.get("ppo", {}).get("alarms", {}).get(NOTHING_LEARNT):
+        _print_conclusion(console, conclude_from_stages(evaluations), len(comparisons))
+
+    alarm = rl_alarms(metrics).get(NOTHING_LEARNT)
+    if alarm:
         console.print(plain(f"warning: ppo: {alarm['text']}", "yellow"), soft_wrap=True)
+
+
+def rl_alarms(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Return the signs of collapse that the stage `ppo` recorded, by name, given the stages' metrics."""
+    return metrics.get("ppo", {}).get("alarms", {})

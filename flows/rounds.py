@@ -1,8 +1,9 @@
-"""The flow `dpo-round`: sample from the champion, train, evaluate, judge, commit, push and tag."""
+"""The flow `dpo-round`. A round trains a candidate, puts it to the promotion gate, and is committed and tagged."""
 
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,177 +41,30 @@ from .results import print_rounds
 from .run_lock import SKIPPED, Skipped, own_turn
 from .setting_overrides import changed_settings
 
-#: The pauses before an upload is tried again.
+#: The seconds to wait before each retry of an upload.
 UPLOAD_PAUSES = [2.0, 10.0, 30.0, 120.0]
-#: Times that a round goes through its stages again because its inputs were edited meanwhile.
-MAX_EDITS = 3
-#: How many of a run's rounds its name has room for.
+#: How many times a round goes through its stages, if its inputs keep being edited meanwhile.
+MAX_ATTEMPTS = 3
+#: How many rounds are listed in a run's name.
 NAMED_ROUNDS = 3
 
 
-class Stop(Exception):
-    """Ends a series of rounds, when no further one makes sense until the user acts."""
+class StopRounds(Exception):
+    """Ends a series of rounds, because no further round makes sense until the user acts."""
 
 
-class NeedsNewLine(Stop):
+class NeedsNewLine(StopRounds):
     """The SFT model has changed, so rounds can go on only with `--new-line`."""
 
 
-def _name_run(done: list[Outcome], now: str | None = None) -> None:
-    """Show the verdicts of the run's latest rounds, and what it is at `now`, in Prefect's list of runs."""
-    parts = [f"{tag_of(outcome.number)} {'promoted' if outcome.promoted else 'rejected'}" for outcome in done]
-    if now:
-        parts.append(now)
-    if len(parts) > NAMED_ROUNDS:
-        parts = ["…", *parts[-NAMED_ROUNDS:]]
-    show_in_name(", ".join(parts))
+@dataclass
+class _Series:
+    """The rounds that one run has finished, and why it ended early if it did."""
 
-
-def _step(name: str, function: Callable[..., Any], *arguments: Any, pauses: list[float] | None = None) -> Any:
-    def run() -> Any:
-        try:
-            return function(*arguments)
-        except RunError as error:
-            if pauses:
-                warn(str(error))
-            raise
-
-    options: dict[str, Any] = {"retries": len(pauses), "retry_delay_seconds": pauses} if pauses else {}
-    return task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False, **options)(run)()
-
-
-def _run_checks(root: Path, names: list[str], done: list[str]) -> list[Check]:
-    """Run the user's own stages, and what they need. One that reads from a failed one is left out."""
-    checks, failed = [], set[str]()
-    for name, needs in stages_up_to(root, names).items() if names else ():
-        if failed.intersection(needs):
-            failed.add(name)
-        elif name not in done:
-            try:
-                stage_task.with_options(name=name, task_run_name=name)(root, name, [name])
-                checks += [finished_check(root, name)] if name in names else []
-            except CommandFailed as error:
-                if name not in names:
-                    raise
-                checks.append(failed_check(error))
-                failed.add(name)
-    return checks
-
-
-def _judge(root: Path, params: Params, findings: list[Check]) -> Outcome | Waiting:
-    """Run the gate. Having to wait is returned, since it is no failure of the task."""
-    try:
-        return promotion.judge_round(root, params, findings)
-    except Waiting as waiting:
-        return waiting
-
-
-def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
-    """Run a round's stages and its gate, and return the outcome.
-
-    Returns None if inputs were edited meanwhile, since the commit would then not hold what the stages read.
-    """
-    settings = apply_settings(root)
-    params = settings.params
-    for warning in _step("check", steps.check_round, root, settings):
-        warn(warning)
-    if not new_line and (reason := steps.too_many_rejections(root, params)):
-        raise Stop(reason)
-    checks, raw_data = own_checks(root, params), versioning.raw_data_stamps(root)
-    _step("add raw data", versioning.add_raw_data, root)
-    stages = StageTasks(root, [f"evaluate_{params.rounds.candidate}"])
-    stages.run("prepare")
-    if versioning.raw_data_stamps(root) != raw_data:
-        return None
-    require_held_out(root)
-    stages.run("sft")
-    now = standing(root)
-    if new_line and now.first < now.next_number:
-        _step("start a new line", steps.choose_champion, root, SFT, True)
-    if reason := steps.sft_has_changed(root):
-        raise NeedsNewLine(reason)
-    if reason := steps.too_few_prompts(root, params):
-        raise Stop(reason)
-    number = _step("begin", steps.begin_round, root, params)
-    say(f"{tag_of(number)} starts from {name_of(standing(root).champion)}.")
-    if "ppo" in stages.order:
-        steps.require_start(root, params)
-    stages.run()
-    findings = _run_checks(root, checks, done=list(stages.order))
-    # A retraction counts at once, so the candidate is trained again without those judgements.
-    if load_settings(root).params != params or take_in(root, params, new=False):
-        return None
-    outcome = _step("gate", _judge, root, params, findings)
-    if isinstance(outcome, Waiting):
-        raise outcome
-    # The verdict may rest on judgements that came while the round ran. Other new data belongs to the next round.
-    if params.rounds.gate.people and versioning.raw_data_stamps(root) == raw_data:
-        versioning.add_raw_data(root)
-    return outcome
-
-
-def _round(root: Path, new_line: bool, done: list[Outcome]) -> Outcome:
-    """Run one round, or finish one that was cut short. `done` holds the earlier rounds of this run."""
-    outcome = steps.unfinished_round(root)
-    _name_run(done, tag_of(outcome.number if outcome else standing(root).next_number))
-    if outcome:
-        say(f"{tag_of(outcome.number)} was cut short after its commit, and is finished now.")
-    else:
-        outcome = next(filter(None, (_train_and_judge(root, new_line) for _ in range(MAX_EDITS))), None)
-        if outcome is None:
-            raise RunError("The settings or the raw data keep changing while the round runs. Run it again.")
-        _step("commit", steps.commit_round, root, outcome)
-    if versioning.has_remote(root):
-        try:
-            _step("push", steps.push_round, root, outcome, pauses=UPLOAD_PAUSES)
-        except RunError as error:
-            raise RunError(f"{error} The round is committed; the next `rlhf round` only uploads and tags it.") from None
-    _step("tag", steps.tag_round, root, outcome)
-    verdict = f"{tag_of(outcome.number)} is {outcome.verdict}"
-    say(verdict)
-    if count := sum(outcome.judgements.values()):
-        say(f"{count:,} judgements are behind it, counting those that were held out to test its reward model.")
-    for check in outcome.checks:
-        if check.name == "people" and outcome.promoted:  # a rejection has already named it
-            say(check.line)
-    _name_run([*done, outcome])
-    for warning in outcome.warnings:
-        warn(warning)
-    with Artifacts("round") as artifacts:
-        lines = [*(check.line for check in outcome.checks), *(f"warning: {text}" for text in outcome.warnings)]
-        artifacts.text("verdict", "\n".join([verdict, "", *lines]))
-    if remote := load_settings(root).cluster.git_remote:
-        _step("git push", steps.push_commits, root, remote, pauses=UPLOAD_PAUSES)
-    return outcome
-
-
-def _renew_pairs(root: Path) -> None:
-    began = time.time()
-    try:
-        renew_batch(root, load_settings(root).params)
-    except RlhfError as error:
-        warn(f"The labelling page keeps its old pairs. {error}")
-    # The job has shown its own progress on the terminal.
-    log = Lines(SAMPLE_PAIRS.name, log_line)
-    for event in Journal(root, SAMPLE_PAIRS.name).read():
-        if event["time"] >= began:
-            log(event)
-
-
-def _pause_schedules(run: FlowRun) -> None:
-    if run.deployment_id is None:
-        return
-    try:
-        with get_client(sync_client=True) as client:
-            for schedule in client.read_deployment_schedules(run.deployment_id):
-                client.update_deployment_schedule(run.deployment_id, schedule.id, active=False)
-                say("The schedule is paused. Turn it on in the UI, or give it to `rlhf serve` again.")
-    except (httpx.HTTPError, PrefectException):
-        warn("The schedule could not be paused. Its next run tries again.")
-
-
-def came_due_during_a_round(root: Path, run: FlowRun) -> bool:
-    return run.expected_start_time is not None and run.expected_start_time.timestamp() < last_run(root).ended
+    outcomes: list[Outcome] = field(default_factory=list)
+    stop: StopRounds | None = None
+    #: What the promotion gate is waiting for.
+    waiting: str | None = None
 
 
 @flow(name="dpo-round", persist_result=False)
@@ -231,45 +85,296 @@ def dpo_round(
     """
     root = open_workspace(workspace, settings)
     run = current_run()
-    done: list[Outcome] = []
-    stop, waiting = None, None
+    series = _Series()
+
     with ExitStack() as stack:
         try:
             stack.enter_context(own_turn(root))
-            if run.auto_scheduled and came_due_during_a_round(root, run):
-                raise Skipped
         except Skipped:
             return Completed(name="Skipped", message=SKIPPED)
-        stack.callback(lambda: note_end_of_run(root, stop and str(stop)))
+        if run.auto_scheduled and _came_due_during_a_round(root, run):
+            return Completed(name="Skipped", message=SKIPPED)
+
+        stack.callback(_note_end, root, series)
         stack.enter_context(fork_server.shared())
         upgrade_workspace(root)
         stack.enter_context(changed_settings(root, settings or {}))
         apply_settings(root)
-        try:
-            if new_line and steps.unfinished_round(root):
-                _round(root, new_line=False, done=[])
-            for index in range(rounds):
-                done.append(_round(root, new_line and index == 0, done))
-                _renew_pairs(root)
-            if reason := steps.too_many_rejections(root, load_settings(root).params):
-                raise Stop(reason)
-        except Stop as error:
-            stop = error
-            _name_run(done, "rounds stopped")
-        except Waiting:
-            waiting = awaited_verdict(root)
-            _name_run(done, f"{tag_of(standing(root).next_number)} waiting for people")
+
+        _run_series(root, series, rounds, new_line)
         publish_tables("round", lambda console: print_rounds(console, root))
-    result = {"rounds": [outcome.model_dump(mode="json") for outcome in done], "stopped": None}
-    if waiting:
-        say(f"{waiting} The next run of a round gives the verdict.")
-        return Completed(name="Waiting", message=waiting, data={**result, "waiting": waiting})
-    if stop is None:
-        return Completed(message=f"{tag_of(done[-1].number)} is {done[-1].verdict}", data=result)
+
+    return _final_state(run, series)
+
+
+def _came_due_during_a_round(root: Path, run: FlowRun) -> bool:
+    if run.expected_start_time is None:
+        return False
+    return run.expected_start_time.timestamp() < last_run(root).ended
+
+
+def _note_end(root: Path, series: _Series) -> None:
+    reason = str(series.stop) if series.stop else None
+    note_end_of_run(root, reason)
+
+
+def _run_series(root: Path, series: _Series, count: int, new_line: bool) -> None:
+    """Run up to `count` rounds, and record in `series` how they went."""
+    try:
+        if new_line and steps.unfinished_round(root):  # it belongs to the old line, so it is finished first
+            _run_round(root, new_line=False, earlier=[])
+
+        for position in range(count):
+            starts_new_line = new_line and position == 0
+            series.outcomes.append(_run_round(root, starts_new_line, series.outcomes))
+            _renew_pairs(root)
+
+        reason = steps.too_many_rejections(root, load_settings(root).params)
+        if reason:
+            raise StopRounds(reason)
+    except StopRounds as stop:
+        series.stop = stop
+        _name_run(series.outcomes, "rounds stopped")
+    except Waiting:
+        series.waiting = awaited_verdict(root)
+        _name_run(series.outcomes, f"{tag_of(standing(root).next_number)} waiting for people")
+
+
+def _run_round(root: Path, new_line: bool, earlier: list[Outcome]) -> Outcome:
+    """Run one round, or finish one that was cut short. `earlier` holds this run's earlier rounds."""
+    outcome = steps.unfinished_round(root)
+    if outcome:
+        _name_run(earlier, tag_of(outcome.number))
+        say(f"{tag_of(outcome.number)} was cut short after its commit, and is finished now.")
+    else:
+        _name_run(earlier, tag_of(standing(root).next_number))
+        outcome = _train_until_inputs_hold(root, new_line)
+        _run_task("commit", steps.commit_round, root, outcome)
+
+    if versioning.has_remote(root):
+        try:
+            _run_upload("push", steps.push_round, root, outcome)
+        except RunError as error:
+            raise RunError(f"{error} The round is committed; the next `rlhf round` only uploads and tags it.") from None
+    _run_task("tag", steps.tag_round, root, outcome)
+    _announce(outcome, earlier)
+
+    git_remote = load_settings(root).cluster.git_remote
+    if git_remote:
+        _run_upload("git push", steps.push_commits, root, git_remote)
+    return outcome
+
+
+def _train_until_inputs_hold(root: Path, new_line: bool) -> Outcome:
+    """Train and judge a candidate, and start over if its inputs were edited meanwhile."""
+    for _ in range(MAX_ATTEMPTS):
+        outcome = _train_and_judge(root, new_line)
+        if outcome:
+            return outcome
+    raise RunError("The settings or the raw data keep changing while the round runs. Run it again.")
+
+
+def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
+    """Run a round's stages and its promotion gate, and return the outcome.
+
+    Returns None if inputs were edited meanwhile, since the commit would then not hold what the stages read.
+    """
+    settings = apply_settings(root)
+    params = settings.params
+    for warning in _run_task("check", steps.check_round, root, settings):
+        warn(warning)
+    if not new_line:
+        reason = steps.too_many_rejections(root, params)
+        if reason:
+            raise StopRounds(reason)
+    check_stages = own_checks(root, params)
+
+    # Version the raw data, and prepare it.
+    raw_data_stamps = versioning.raw_data_stamps(root)
+    _run_task("add raw data", versioning.add_raw_data, root)
+    stages = StageTasks(root, [f"evaluate_{params.rounds.candidate}"])
+    stages.run("prepare")
+    if versioning.raw_data_stamps(root) != raw_data_stamps:
+        return None
+    require_held_out(root)
+
+    # Train and evaluate the candidate.
+    stages.run("sft")
+    _begin_round(root, params, new_line)
+    if "ppo" in stages.order:
+        steps.require_start(root, params)
+    stages.run()
+    user_checks = _run_user_checks(root, check_stages, already_run=list(stages.order))
+
+    # A retraction counts at once, so the candidate is trained again without those judgements.
+    if load_settings(root).params != params or take_in(root, params, new=False):
+        return None
+
+    outcome = _run_task("gate", _run_gate, root, params, user_checks)
+    if isinstance(outcome, Waiting):
+        raise outcome
+
+    # The verdict may rest on judgements that came while the round ran. Other new data belongs to the next round.
+    if params.rounds.gate.people and versioning.raw_data_stamps(root) == raw_data_stamps:
+        versioning.add_raw_data(root)
+    return outcome
+
+
+def _begin_round(root: Path, params: Params, new_line: bool) -> None:
+    """Point the stages at the next round. Raises `StopRounds` if the SFT model or the prompts do not allow one."""
+    current = standing(root)
+    line_has_rounds = current.first < current.next_number
+    if new_line and line_has_rounds:
+        _run_task("start a new line", steps.choose_champion, root, SFT, True)
+
+    reason = steps.sft_has_changed(root)
+    if reason:
+        raise NeedsNewLine(reason)
+    reason = steps.too_few_prompts(root, params)
+    if reason:
+        raise StopRounds(reason)
+
+    number = _run_task("begin", steps.begin_round, root, params)
+    say(f"{tag_of(number)} starts from {name_of(standing(root).champion)}.")
+
+
+def _run_user_checks(root: Path, check_stages: list[str], already_run: list[str]) -> list[Check]:
+    """Run the user's own check stages and the stages that they need. One that needs a failed check is left out."""
+    if not check_stages:
+        return []
+
+    checks = []
+    failed: set[str] = set()
+    for stage, needs in stages_up_to(root, check_stages).items():
+        if failed.intersection(needs):
+            failed.add(stage)
+            continue
+        if stage in already_run:
+            continue
+
+        try:
+            stage_task.with_options(name=stage, task_run_name=stage)(root, stage, [stage])
+        except CommandFailed as error:
+            if stage not in check_stages:
+                raise
+            checks.append(failed_check(error))
+            failed.add(stage)
+            continue
+        if stage in check_stages:
+            checks.append(finished_check(root, stage))
+    return checks
+
+
+def _run_gate(root: Path, params: Params, user_checks: list[Check]) -> Outcome | Waiting:
+    """Run the promotion gate. `Waiting` is returned and not raised, since the task has not failed."""
+    try:
+        return promotion.judge_round(root, params, user_checks)
+    except Waiting as waiting:
+        return waiting
+
+
+def _announce(outcome: Outcome, earlier: list[Outcome]) -> None:
+    """Report a round's verdict: on the terminal, in the run's name and as an artifact."""
+    verdict = f"{tag_of(outcome.number)} is {outcome.verdict}"
+    say(verdict)
+
+    judgements = sum(outcome.judgements.values())
+    if judgements:
+        say(f"{judgements:,} judgements are behind it, counting those that were held out to test its reward model.")
+    for check in outcome.checks:
+        if check.name == "people" and outcome.promoted:  # the verdict of a rejection has already named it
+            say(check.line)
+
+    _name_run([*earlier, outcome])
+    for warning in outcome.warnings:
+        warn(warning)
+
+    lines = [verdict, ""]
+    lines += [check.line for check in outcome.checks]
+    lines += [f"warning: {warning}" for warning in outcome.warnings]
     with Artifacts("round") as artifacts:
-        artifacts.text("stopped", str(stop))
+        artifacts.text("verdict", "\n".join(lines))
+
+
+def _renew_pairs(root: Path) -> None:
+    """Sample new pairs for the labelling page, if they are due. A failure is only a warning."""
+    began = time.time()
+    try:
+        renew_batch(root, load_settings(root).params)
+    except RlhfError as error:
+        warn(f"The labelling page keeps its old pairs. {error}")
+
+    # The job has shown its own progress on the terminal, so only the run's log still lacks it.
+    log = Lines(SAMPLE_PAIRS.name, log_line)
+    for event in Journal(root, SAMPLE_PAIRS.name).read():
+        if event["time"] >= began:
+            log(event)
+
+
+def _final_state(run: FlowRun, series: _Series) -> Any:
+    """Return the state that the flow run ends in. If the rounds have stopped, pause their schedule too."""
+    result = {"rounds": [outcome.model_dump(mode="json") for outcome in series.outcomes], "stopped": None}
+    if series.waiting:
+        say(f"{series.waiting} The next run of a round gives the verdict.")
+        return Completed(name="Waiting", message=series.waiting, data={**result, "waiting": series.waiting})
+    if series.stop is None:
+        last = series.outcomes[-1]
+        return Completed(message=f"{tag_of(last.number)} is {last.verdict}", data=result)
+
+    reason = str(series.stop)
+    with Artifacts("round") as artifacts:
+        artifacts.text("stopped", reason)
     _pause_schedules(run)
-    if isinstance(stop, NeedsNewLine):
-        raise InputError(str(stop))
-    say(f"Rounds have stopped. {stop}")
-    return Completed(name="Stopped", message=str(stop), data={**result, "stopped": str(stop)})
+    if isinstance(series.stop, NeedsNewLine):
+        raise InputError(reason)
+    say(f"Rounds have stopped. {reason}")
+    return Completed(name="Stopped", message=reason, data={**result, "stopped": reason})
+
+
+def _pause_schedules(run: FlowRun) -> None:
+    if run.deployment_id is None:
+        return
+    try:
+        with get_client(sync_client=True) as client:
+            for schedule in client.read_deployment_schedules(run.deployment_id):
+                client.update_deployment_schedule(run.deployment_id, schedule.id, active=False)
+                say("The schedule is paused. Turn it on in the UI, or give it to `rlhf serve` again.")
+    except (httpx.HTTPError, PrefectException):
+        warn("The schedule could not be paused. Its next run tries again.")
+
+
+def _name_run(outcomes: list[Outcome], activity: str | None = None) -> None:
+    """Show the verdicts of the run's latest rounds, and what it is doing now, in Prefect's list of runs."""
+    parts = []
+    for outcome in outcomes:
+        verdict = "promoted" if outcome.promoted else "rejected"
+        parts.append(f"{tag_of(outcome.number)} {verdict}")
+    if activity:
+        parts.append(activity)
+
+    if len(parts) > NAMED_ROUNDS:
+        parts = ["…", *parts[-NAMED_ROUNDS:]]
+    show_in_name(", ".join(parts))
+
+
+def _run_task(name: str, function: Callable[..., Any], *arguments: Any, **task_options: Any) -> Any:
+    """Call a function as a Prefect task, so that the UI shows it as a step of the round."""
+
+    @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False, **task_options)
+    def run() -> Any:
+        return function(*arguments)
+
+    return run()
+
+
+def _run_upload(name: str, function: Callable[..., Any], *arguments: Any) -> None:
+    """Call a function as a Prefect task that is retried, with a warning for each failure."""
+
+    def upload() -> None:
+        try:
+            function(*arguments)
+        except RunError as error:
+            warn(str(error))
+            raise
+
+    _run_task(name, upload, retries=len(UPLOAD_PAUSES), retry_delay_seconds=UPLOAD_PAUSES)

@@ -1,6 +1,7 @@
-"""One run at a time in a workspace, and what becomes of a run that finds it busy.
+"""Lets only one flow run use a workspace at a time.
 
-A command or a call from Python is refused, a schedule's run is skipped, and any other run of a deployment waits.
+If the workspace is busy, a command or a call from Python is refused, a scheduled run is skipped, and any other run of
+a deployment waits.
 """
 
 import time
@@ -25,24 +26,26 @@ STAGE_SECONDS = 10.0
 
 
 class Skipped(Exception):
-    """A schedule's run has found the workspace busy."""
+    """A scheduled run has found the workspace busy."""
 
 
 @contextmanager
 def _hold(root: Path, stage_seconds: float) -> Iterator[None]:
-    """Hold the workspace, or raise `BusyError`."""
+    """Hold the workspace, or raise `BusyError`. A stage of plain `dvc repro` gets `stage_seconds` to end."""
     with run_lock(root):
-        if is_keeper_alive(root):
+        if is_keeper_alive(root):  # the stage of an earlier run is still saving
             if current_run().auto_scheduled:
                 raise BusyError(SKIPPED)
             say(STILL_SAVING)
             wait_for_keeper(root)
+
         with workspace_lock(root, "stage", wait=stage_seconds):  # plain `dvc repro` holds only this one
             pass
         yield
 
 
 def _try_to_hold(root: Path, stack: ExitStack, stage_seconds: float = 0.0) -> bool:
+    """Hold the workspace until `stack` closes, and return whether that worked."""
     try:
         stack.enter_context(_hold(root, stage_seconds))
     except BusyError:
@@ -50,12 +53,26 @@ def _try_to_hold(root: Path, stack: ExitStack, stage_seconds: float = 0.0) -> bo
     return True
 
 
+def _wait_to_hold(root: Path, stack: ExitStack) -> None:
+    """Wait until the workspace is free, and hold it until `stack` closes."""
+    say(WAITING)
+    show_in_name("waiting its turn")
+    try:
+        while not _try_to_hold(root, stack):
+            time.sleep(POLL_SECONDS)
+    finally:
+        show_in_name(None)
+    say("The workspace is free, and this run begins.")
+
+
 @contextmanager
 def own_turn(root: Path) -> Iterator[None]:
-    """Hold the workspace for the current run. If it is busy: wait, or raise `Skipped` or `BusyError`."""
+    """Hold the workspace for the current run. If it is busy, wait or raise `Skipped` or `BusyError`."""
     run = current_run()
-    if (page := served_page(root)) and page.awaited == "sampling":
+    page = served_page(root)
+    if page and page.awaited == "sampling":
         say(PAGE_IS_SAMPLING)
+
     with ExitStack() as stack:
         if run.deployment_id is None:
             stack.enter_context(_hold(root, STAGE_SECONDS))
@@ -63,12 +80,5 @@ def own_turn(root: Path) -> Iterator[None]:
             if not _try_to_hold(root, stack, STAGE_SECONDS):
                 raise Skipped
         elif not _try_to_hold(root, stack):
-            say(WAITING)
-            show_in_name("waiting its turn")
-            try:
-                while not _try_to_hold(root, stack):
-                    time.sleep(POLL_SECONDS)
-            finally:
-                show_in_name(None)
-            say("The workspace is free, and this run begins.")
+            _wait_to_hold(root, stack)
         yield

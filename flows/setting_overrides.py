@@ -1,4 +1,4 @@
-"""Writing a run's `--set` changes, and taking them back if the run refuses its input."""
+"""Writes a run's `--set` changes to the settings files, and takes them back if the run refuses its input."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -20,54 +20,62 @@ from .messages import say
 @contextmanager
 def changed_settings(root: Path, changes: Mapping[str, Any]) -> Iterator[None]:
     """Write `changes`. If the block then refuses its input, keep only those that training has already used."""
-    began, before = time.time(), _texts(root) if _is_valid(root) else None
-    settings = update_settings(root, changes)
+    began = time.time()
+    old_files = None
+    if _load_if_valid(root):
+        old_files = {name: (root / name).read_bytes().decode() for name in SCHEMAS}
+    written_settings = update_settings(root, changes)
+
     try:
         yield
     except (InputError, DoesNotFitError):
-        kept = _used(root, changes, began)
-        if before and len(kept) < len(changes) and _is_unedited(root, settings):
-            _put_back(root, before, kept)
-            say(f"Not kept, as the run was refused: {', '.join(key for key in changes if key not in kept)}.")
+        used = _used_changes(root, changes, began)
+        unused_keys = [key for key in changes if key not in used]
+        # If the user has edited the files meanwhile, they stay as they are.
+        if old_files and unused_keys and _load_if_valid(root) == written_settings:
+            _restore(root, old_files, used)
+            say(f"Not kept, as the run was refused: {', '.join(unused_keys)}.")
         raise
 
 
-def _texts(root: Path) -> dict[str, str]:
-    return {name: (root / name).read_bytes().decode() for name in SCHEMAS}
-
-
-def _is_valid(root: Path) -> bool:
+def _load_if_valid(root: Path) -> Settings | None:
     try:
-        load_settings(root)
+        return load_settings(root)
     except InputError:
-        return False
-    return True
+        return None
 
 
-def _is_unedited(root: Path, written: Settings) -> bool:
-    """Whether the files still hold what this run wrote."""
-    return _is_valid(root) and load_settings(root) == written
+def _block_of(key: str) -> str:
+    """Return the first part of a dotted key, such as `ppo` for `ppo.steps`."""
+    return key.partition(".")[0]
 
 
-def _used(root: Path, changes: Mapping[str, Any], since: float) -> dict[str, Any]:
-    """The changes that the results and checkpoints made after `since` depend on."""
-    finished = []
+def _used_changes(root: Path, changes: Mapping[str, Any], since: float) -> dict[str, Any]:
+    """Return the changes that the results and checkpoints made after `since` depend on."""
+    finished = set()
     for stage in STAGES:
         events = [event for event in Journal(root, stage).read() if event["time"] >= since]
         if any(event.get("outcome") == "finished" for event in events):
-            finished.append(stage)
+            finished.add(stage)
         elif any(event["kind"] == "step" for event in events):
-            return dict(changes)  # it was training, and can resume only under the same settings
-    if set(finished) <= {"prepare"}:
+            return dict(changes)  # the stage was training, and can resume only under the same settings
+
+    if finished <= {"prepare"}:  # nothing was trained
         return {}
-    blocks = {key.partition(".")[0] for stage in ("prepare", *finished) for key in STAGES[stage].settings}
-    return {key: value for key, value in changes.items() if key.partition(".")[0] in blocks}
+
+    used_blocks = set()
+    for stage in finished | {"prepare"}:
+        for key in STAGES[stage].settings:
+            used_blocks.add(_block_of(key))
+    return {key: value for key, value in changes.items() if _block_of(key) in used_blocks}
 
 
-def _put_back(root: Path, texts: Mapping[str, str], kept: Mapping[str, Any]) -> None:
-    for name, text in texts.items():
+def _restore(root: Path, old_files: Mapping[str, str], kept_changes: Mapping[str, Any]) -> None:
+    """Put the old settings files back with `kept_changes` in them, and update what follows from the settings."""
+    for name, text in old_files.items():
         write_whole(root / name, text)
-    with suppress(InputError):  # the refusal is the error to show
-        params = (update_settings(root, kept) if kept else load_settings(root)).params
-        refresh_links(root, params)
-        refresh_fingerprints(root, params.data)
+
+    with suppress(InputError):  # the run's own refusal is the error to show
+        settings = update_settings(root, kept_changes) if kept_changes else load_settings(root)
+        refresh_links(root, settings.params)
+        refresh_fingerprints(root, settings.params.data)

@@ -1,6 +1,8 @@
 """Pairs to judge without a model that samples them, and programs that stand in for people."""
 
+import csv
 import itertools
+import json
 
 from typer.testing import CliRunner
 
@@ -22,6 +24,13 @@ from rlhf_flows.cli import build_app
 
 def rlhf(*arguments):
     return CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False).output
+
+
+def bare_workspace(folder):
+    """Make a folder with only what the log of judgements needs, for tests that run neither git nor DVC."""
+    (folder / ".git").mkdir(parents=True)
+    (folder / "data/raw").mkdir(parents=True)
+    return folder
 
 
 def question(prompt, *answers, **details):
@@ -66,25 +75,43 @@ def tool(name, description, **types):
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-def choose(desk, labeller, asked, choice):
+def choose(queue, labeller, asked, choice):
     """Make a choice on a pair as the page shows it to this person."""
-    desk.choose(labeller, asked.subject, choice, asked.screen(sides_for(labeller, asked)))
+    queue.choose(labeller, asked.subject, choice, asked.screen(sides_for(labeller, asked)))
 
 
 def label(root, labeller, score, count=None):
     """Judge pairs as the page does, preferring the answer with the higher `score`. Returns how many."""
-    desk = LabellingQueue(root)
+    queue = LabellingQueue(root)
     for done in itertools.count():
-        if done == count or (asked := desk.next_turn(labeller).question) is None:
+        if done == count or (asked := queue.next_pair(labeller).question) is None:
             return done
         left, right = (score(asked.answers[side]) for side in sides_for(labeller, asked))
-        choose(desk, labeller, asked, "tie" if left == right else "first" if left > right else "second")
+        choose(queue, labeller, asked, "tie" if left == right else "first" if left > right else "second")
 
 
 def stored(root):
-    """The judgements that stand, oldest first."""
+    """The live judgements, oldest first."""
     with open_index(root) as index:
         return list(index.read(index.column("SELECT id FROM live ORDER BY time")))
+
+
+def verdicts(root):
+    """The text of the preferred answer of each live judgement, or else its choice."""
+    return [each.choice if each.winner is None else each.answers[each.winner][0]["content"] for each in stored(root)]
+
+
+def write_rows(path, rows):
+    """Write rows as JSON Lines, JSON or CSV, by the file's suffix."""
+    if path.suffix == ".csv":
+        with path.open("w", newline="", encoding="utf-8-sig") as file:
+            table = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
+            table.writeheader()
+            table.writerows(rows)
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows))
+    else:
+        path.write_text("\n".join(map(json.dumps, rows)))
 
 
 def counts(root):

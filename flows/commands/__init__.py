@@ -1,1 +1,4 @@
-"""One module per group of `rlhf` commands. Slow imports, such as Prefect and torch, stay in the functions."""
+"""The `rlhf` commands, in one module for each group.
+
+A command's docstring is its help text. Slow imports, such as Prefect and torch, stay inside the functions.
+"""

@@ -1,29 +1,48 @@
-"""`rlhf check`."""
+"""The command `rlhf check`, which tests a machine or a cluster with a tiny job."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
-from rlhf_core.config.files import PARAMS_FILE, build_settings, load_settings, parse_assignments
+from rlhf_core.config.files import build_settings, load_settings, parse_assignments
 from rlhf_core.runtime import fork_server
 from rlhf_core.storage.journal import FOLDER
 
 from ..display import plain
 from ..terminal import Screen, noise_to
-from .options import AsJson, Assignments
+from .options import AsJson, Assignments, find_settings_folder
 from .stage import load_libraries
+
+if TYPE_CHECKING:
+    from rlhf_core.check.checks import CheckResult
+
+
+def _print_result(screen: Screen, result: "CheckResult") -> None:
+    details = f"{result.name} ({result.seconds:.1f} s): {result.detail}"
+    if result.ok:
+        screen.print(plain(f"ok     {details}"), soft_wrap=True)
+    else:
+        screen.print(plain(f"FAILED {details}", "red"), soft_wrap=True)
 
 
 def check(as_json: AsJson = False, assignments: Assignments = None) -> None:
-    """Prove this machine or cluster with a tiny model, before a real job: links, store, save, resume and sync."""
-    here, changes = Path.cwd(), parse_assignments(assignments or [])
-    workspace = next((folder for folder in (here, *here.parents) if (folder / PARAMS_FILE).is_file()), None)
-    root, settings = workspace or here, load_settings(workspace, changes) if workspace else build_settings(changes)
-    (root / FOLDER).mkdir(exist_ok=True)
+    """Test this machine or cluster with a tiny model before a real job: network, storage, save, resume, weight sync."""
+    changes = parse_assignments(assignments or [])
+    workspace = find_settings_folder()
+    if workspace:
+        root = workspace
+        settings = load_settings(workspace, changes)
+    else:
+        root = Path.cwd()
+        settings = build_settings(changes)
+
+    log = root / FOLDER / "check.log"
+    log.parent.mkdir(exist_ok=True)
     results = []
-    with noise_to(log := root / FOLDER / "check.log") as terminal, fork_server.shared():
+    with noise_to(log) as terminal, fork_server.shared():
         load_libraries()
         from rlhf_core.check.checks import run_checks
 
@@ -31,12 +50,15 @@ def check(as_json: AsJson = False, assignments: Assignments = None) -> None:
         for result in run_checks(root, settings, plans_job=workspace is not None):
             results.append(result)
             if not as_json:
-                line = f"{'ok' if result.ok else 'FAILED':6} {result.name} ({result.seconds:.1f} s): {result.detail}"
-                screen.print(plain(line, "" if result.ok else "red"), soft_wrap=True)
+                _print_result(screen, result)
+
     is_ok = all(result.ok for result in results)
     if as_json:
         print(json.dumps({"ok": is_ok, "checks": [asdict(result) for result in results]}, indent=2))
+    elif is_ok:
+        print("Every check passed.")
     else:
-        print("Every check passed." if is_ok else f"The checks after that one did not run. Log: {log}")
+        print(f"The checks after that one did not run. Log: {log}")
+
     if not is_ok:
         raise typer.Exit(1)

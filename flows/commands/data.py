@@ -1,4 +1,4 @@
-"""`rlhf data`."""
+"""The commands `rlhf data show` and `rlhf data pin`."""
 
 import os
 import sys
@@ -20,12 +20,14 @@ from rlhf_core.models.remote_code import consent_to_code
 from rlhf_core.stage_inputs.model_locations import starting_model
 
 from ..terminal import escaped
-from .file_input import Delimiter, Encoding, Header, MappedColumns, Sheet, StandardError, reading_options
+from .file_input import Delimiter, Encoding, Header, MappedColumns, Sheet, StderrNotices, reading_options
 
 app = typer.Typer(help="Look at data files.", no_args_is_help=True)
 
 
-class Kind(StrEnum):
+class DataKind(StrEnum):
+    """What the rows of a data file are for."""
+
     sft = "sft"
     preference = "preference"
     prompts = "prompts"
@@ -35,7 +37,7 @@ class Kind(StrEnum):
 @app.command()
 def show(
     file: Annotated[str, typer.Argument(help="A file, folder or glob, s3://bucket/key or hf://datasets/org/name.")],
-    kind: Annotated[Kind, typer.Option(help="What the rows are for.")],
+    kind: Annotated[DataKind, typer.Option(help="What the rows are for.")],
     limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many rows.")] = None,
     fields: Annotated[bool, typer.Option("--fields", help="Add the fields that reward functions get.")] = False,
     tokens: Annotated[bool, typer.Option("--tokens", help="Add the tokens, with the trained ones marked.")] = False,
@@ -50,7 +52,7 @@ def show(
     subset: Annotated[str | None, typer.Option(help="The configuration of a hub dataset.")] = None,
     drop_bad_rows: Annotated[bool, typer.Option("--drop-bad-rows", help="Count malformed rows and go on.")] = False,
 ) -> None:
-    """Print rows as they are understood, as JSON Lines, before duplicates are removed or text is cut.
+    """Print a file's rows as they are parsed, as JSON Lines, before duplicates are removed or text is truncated.
 
     In a workspace, the file's entry in data.sources applies, and --tokens also says which rows are too long.
     """
@@ -58,26 +60,38 @@ def show(
 
     if holds_key(model):
         raise InputError(f"--model: {HOLDS_A_KEY}.")
+
     root = Path.cwd()
-    in_workspace = (root / PARAMS_FILE).is_file() and (root / CLUSTER_FILE).is_file()
-    own = load_settings(root) if in_workspace else None
-    params = own.params if own else None
-    consent_to_code(bool(own and own.cluster.trust_remote_code))
-    entry = _entry_for(file, kind, params.data) if params else None
-    settings: dict[str, Any] = entry.model_dump() if entry else {}
-    options = reading_options(column, header, encoding, delimiter, sheet) | {"split": split, "subset": subset}
-    if entry and entry.path != file and Path(file).is_file():
-        settings["split"] = None
-    settings |= {"kind": kind.value, "path": file, "held_out_split": None}
+    params = None
+    trusts_remote_code = False
+    if (root / PARAMS_FILE).is_file() and (root / CLUSTER_FILE).is_file():
+        settings = load_settings(root)
+        params = settings.params
+        trusts_remote_code = settings.cluster.trust_remote_code
+        drop_bad_rows = drop_bad_rows or params.data.bad_rows == "drop"
+    consent_to_code(trusts_remote_code)
+    data_settings = params.data if params else None
+
+    options = reading_options(column, header, encoding, delimiter, sheet)
+    if split:
+        options["split"] = split
+    if subset:
+        options["subset"] = subset
+    source = _build_source(file, kind, options, data_settings)
+
+    renderer = None
+    if tokens or model or chat_template:
+        renderer = _load_renderer(model, chat_template, params)
+
     lines = shown_lines(
         root,
-        validate(Source, settings | {name: value for name, value in options.items() if value}, "rlhf data show"),
-        StandardError(),
-        drop_bad_rows=drop_bad_rows or bool(params and params.data.bad_rows == "drop"),
+        source,
+        StderrNotices(),
+        drop_bad_rows=drop_bad_rows,
         limit=limit,
         fields=fields,
-        renderer=_renderer(model, chat_template, params) if tokens or model or chat_template else None,
-        settings=params.data if params else None,
+        renderer=renderer,
+        settings=data_settings,
     )
     for line in lines:
         sys.stdout.buffer.write(escaped(line).encode(errors="replace") + b"\n")
@@ -85,34 +99,63 @@ def show(
 
 @app.command()
 def pin() -> None:
-    """Record the content of the sources outside data/raw, so that `dvc repro` sees a change. `rlhf run` does it too."""
-    changes = refresh_fingerprints(Path.cwd(), load_settings(Path.cwd()).params.data)
+    """Fingerprint the data sources outside data/raw, so that `dvc repro` sees a change. `rlhf run` does this too."""
+    root = Path.cwd()
+    changes = refresh_fingerprints(root, load_settings(root).params.data)
     print("\n".join(changes) or "No source has changed.")
 
 
-def _entry_for(file: str, kind: Kind, data: DataSettings) -> Source | None:
-    """The source that names `file`, by itself or through a folder or a glob; one of this kind if there are several."""
-    path = Path(os.path.normpath(Path(file).absolute()))
+def _build_source(file: str, kind: DataKind, options: dict[str, Any], data: DataSettings | None) -> Source:
+    """Build the source to show: the file's entry in `data.sources`, if it has one, with the options on top."""
+    values: dict[str, Any] = {}
+    entry = _find_entry(file, kind, data) if data else None
+    if entry:
+        values = entry.model_dump()
+        if entry.path != file and Path(file).is_file():  # the entry's split is of its whole folder or glob
+            values["split"] = None
 
-    def names_it(source: Source) -> bool:
-        named = Path(os.path.normpath(Path(source.path).absolute()))
-        return source.path == file or path.is_relative_to(named) or path.match(str(named))
-
-    return min(filter(names_it, data.sources), key=lambda source: source.kind != kind, default=None)
+    values |= {"kind": kind.value, "path": file, "held_out_split": None}
+    values |= options
+    return validate(Source, values, "rlhf data show")
 
 
-def _renderer(model: str | None, chat_template: Path | None, params: Params | None) -> Renderer:
-    """Load the tokenizer that is asked for. A workspace's template goes with its model, and its arguments with any."""
+def _absolute(path: str) -> Path:
+    """Return an absolute path without `..`, and without following links."""
+    return Path(os.path.normpath(Path(path).absolute()))
+
+
+def _find_entry(file: str, kind: DataKind, data: DataSettings) -> Source | None:
+    """Find the source that includes `file`, by name or through a folder or a glob. One of this kind is preferred."""
+    path = _absolute(file)
+    matches = []
+    for source in data.sources:
+        source_path = _absolute(source.path)
+        if source.path == file or path.is_relative_to(source_path) or path.match(str(source_path)):
+            matches.append(source)
+
+    for source in matches:
+        if source.kind == kind:
+            return source
+    return matches[0] if matches else None
+
+
+def _load_renderer(model: str | None, chat_template: Path | None, params: Params | None) -> Renderer:
+    """Load the tokenizer of `model`, or else of the workspace's model.
+
+    The workspace's chat template applies only to its own model. Its template arguments apply to any.
+    """
     if model:
         source = ModelSource("--model", model)
     elif params:
         source = starting_model(params)
-        chat_template = chat_template or (Path(params.model.chat_template) if params.model.chat_template else None)
+        if chat_template is None and params.model.chat_template:
+            chat_template = Path(params.model.chat_template)
     else:
         raise InputError("Outside a workspace, --tokens needs --model NAME.")
+
     arguments = params.model.template_args if params else {}
     folder = local_path(Path.cwd(), source.name) or find_model(Path.cwd(), source, "tokenizer")
     tokenizer = load_tokenizer(folder, chat_template, arguments)
     for warning in unread_arguments(tokenizer, arguments):
-        StandardError().warn(warning)
+        StderrNotices().warn(warning)
     return Renderer(tokenizer)

@@ -1,4 +1,4 @@
-"""`rlhf feedback`."""
+"""The commands `rlhf feedback add`, `status` and `retract`."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,6 @@ from rlhf_core.config.files import load_settings, validate
 from rlhf_core.feedback import adding, statistics
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.names import labeller_name
-from rlhf_core.rounds.history import name_of, read_outcomes, standing
 from rlhf_core.workspace.inputs.judgement_recovery import recover_judgements
 from rlhf_core.workspace.inputs.judgement_snapshots import models_that_learnt_from, take_in_if_idle, why_not_refreshed
 from rlhf_core.workspace.rounds.steps import CHAMPION
@@ -22,24 +21,33 @@ from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import plain
 from ..results import read_metrics
+from ..retractions import rollback_advice
 from ..terminal import Screen
-from .file_input import Delimiter, Encoding, Header, MappedColumns, Sheet, StandardError, reading_options
+from .file_input import Delimiter, Encoding, Header, MappedColumns, Sheet, StderrNotices, reading_options
 from .options import AsJson
 
-app = typer.Typer(help="Take in, count and withdraw people's judgements.", no_args_is_help=True)
+app = typer.Typer(help="Add, count and retract people's judgements.", no_args_is_help=True)
 
-#: Each share of `status`: its column, and its line.
-SHARES = {
-    "agreement": ("others", "Two people agree"),
-    "reward_agreement": ("reward", "The reward agrees with people, on random pairs"),
-    "reward_agreement_when_unsure": (None, "The reward agrees with people, on pairs where it was unsure"),
-    "first_preferred": ("first", "The answer that was shown first wins"),
-    "longer_preferred": ("longer", "The longer answer wins"),
+#: The sentence for each share that `status` prints.
+SHARE_LINES = {
+    "agreement": "Two people agree",
+    "reward_agreement": "The reward agrees with people, on random pairs",
+    "reward_agreement_when_unsure": "The reward agrees with people, on pairs where it was unsure",
+    "first_preferred": "The answer that was shown first wins",
+    "longer_preferred": "The longer answer wins",
+    "held_out_accuracy": "The reward model is right on held-out judgements",
+}
+#: The heading of each share in the table of labellers.
+SHARE_COLUMNS = {
+    "agreement": "others",
+    "reward_agreement": "reward",
+    "first_preferred": "first",
+    "longer_preferred": "longer",
 }
 
 
-def _workspace() -> Path:
-    """Find the workspace, and gather the judgements that it has at hand."""
+def _open_workspace() -> Path:
+    """Find the workspace, and recover any judgements that it has locally but that are not in its log."""
     root = find_workspace(Path.cwd())
     recover_judgements(root, fetch=False)
     return root
@@ -55,55 +63,67 @@ def add(
     delimiter: Delimiter = None,
     sheet: Sheet = None,
 ) -> None:
-    """Take in pairs and single ratings. What is stored already counts once, and a bad row adds nothing."""
-    root = _workspace()
+    """Add judged pairs and single ratings from a file. Duplicates count once, and one bad row stops the whole file."""
+    root = _open_workspace()
     params = load_settings(root).params
-    options = {key: x for key, x in reading_options(column, header, encoding, delimiter, sheet).items() if x}
+    options = reading_options(column, header, encoding, delimiter, sheet)
     source = validate(Source, {"kind": "preference", "path": file, **options}, "The options")
-    added = adding.add_file(root, source, None if labeller is None else labeller_name(labeller), StandardError())
+    if labeller is not None:
+        labeller = labeller_name(labeller)
+
+    added = adding.add_file(root, source, labeller, StderrNotices())
     take_in_if_idle(root)
+
     print(f"Added {added['pair']:,} pairs and {added['rating']:,} ratings.")
-    if added["pair"] and (reason := why_not_refreshed(root, params)):
-        print(f"The pairs are not used: {reason}.")
+    if added["pair"]:
+        reason = why_not_refreshed(root, params)
+        if reason:
+            print(f"The pairs are not used: {reason}.")
     if added["rating"] and not params.dpo.is_unpaired:
         print("The ratings are not used until you set dpo.loss to kto.")
 
 
-def _percent(found: Mapping[str, Any]) -> str:
-    return f"{found['share']:.0%} of {found['of']:,}" if found["of"] else "-"
+def _format_share(share: Mapping[str, Any]) -> str:
+    if not share["of"]:
+        return "-"
+    return f"{share['share']:.0%} of {share['of']:,}"
+
+
+def _print_labellers(labellers: Mapping[str, Mapping[str, Any]]) -> None:
+    table = Table(Column("labeller", overflow="fold"), "pairs", "ratings", *SHARE_COLUMNS.values(), box=box.SIMPLE_HEAD)
+    for labeller, figures in labellers.items():
+        shares = [_format_share(figures[name]) for name in SHARE_COLUMNS]
+        table.add_row(plain(labeller), f"{figures['pairs']:,}", f"{figures['ratings']:,}", *shares)
+    Screen().print(table)
+    print("How often each agrees with others and with the reward, and prefers the first and the longer answer.")
 
 
 @app.command()
 def status(as_json: AsJson = False) -> None:
-    """Count the judgements, and show how far people agree, with each other and with the reward, and their biases."""
-    root = _workspace()
+    """Count the judgements, and show the labellers' biases and how far they agree with each other and the reward."""
+    root = _open_workspace()
     with open_index(root) as index:
-        found = statistics.status(index)
-    reward = read_metrics(root, ["reward"]).get("reward", {})
-    held_out = reward.get("judged_held_out_pairs", 0)
-    found["held_out_accuracy"] = statistics.share(reward.get("judged_accuracy", 0) * held_out, held_out)
+        figures = statistics.status(index)
+    reward_metrics = read_metrics(root, ["reward"]).get("reward", {})
+    figures["held_out_accuracy"] = statistics.held_out_accuracy(reward_metrics)
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(figures, indent=2))
         return
+
     print(
-        f"{found['pairs']:,} pairs, of which {found['ties']:,} are ties and {found['both_bad']:,} both bad, "
-        f"and {found['ratings']:,} ratings. {found['skipped']:,} pairs were skipped."
+        f"{figures['pairs']:,} pairs, of which {figures['ties']:,} are ties and {figures['both_bad']:,} both bad, "
+        f"and {figures['ratings']:,} ratings. {figures['skipped']:,} pairs were skipped."
     )
-    lines = {name: line for name, (_, line) in SHARES.items()}
-    for name, line in (lines | {"held_out_accuracy": "The reward model is right on held-out judgements"}).items():
-        if found[name]["of"]:
-            print(
-                f"{line}: {_percent(found[name])} (95% interval {{:.0%}} to {{:.0%}}).".format(*found[name]["interval"])
-            )
-    if found["labellers"]:
-        columns = {name: title for name, (title, _) in SHARES.items() if title}
-        table = Table(Column("labeller", overflow="fold"), "pairs", "ratings", *columns.values(), box=box.SIMPLE_HEAD)
-        for name, own in found["labellers"].items():
-            table.add_row(plain(name), f"{own['pairs']:,}", f"{own['ratings']:,}", *(_percent(own[x]) for x in columns))
-        Screen().print(table)
-        print("How often each agrees with others and with the reward, and prefers the first and the longer answer.")
-    if found["retracted"]:
-        print(f"Retracted: {', '.join(found['retracted'])}.")
+    for name, sentence in SHARE_LINES.items():
+        share = figures[name]
+        if share["of"]:
+            low, high = share["interval"]
+            print(f"{sentence}: {_format_share(share)} (95% interval {low:.0%} to {high:.0%}).")
+
+    if figures["labellers"]:
+        _print_labellers(figures["labellers"])
+    if figures["retracted"]:
+        print(f"Retracted: {', '.join(figures['retracted'])}.")
 
 
 @app.command()
@@ -112,21 +132,26 @@ def retract(
     undo: Annotated[bool, typer.Option("--undo", help="Let them count again.")] = False,
 ) -> None:
     """Take a labeller's judgements out of all later training, and name the models that have learnt from them."""
-    root = _workspace()
+    root = _open_workspace()
     params = load_settings(root).params
     name, count = adding.retract(root, labeller, undo)
     is_idle = take_in_if_idle(root)
+
     if undo:
         print(f"The {count:,} judgements of {name} count again.")
-        if reason := why_not_refreshed(root, params):
+        reason = why_not_refreshed(root, params)
+        if reason:
             print(f"Their pairs are not used: {reason}.")
         return
+
     print(f"The {count:,} judgements of {name} are retracted. No later training uses them.")
     if not is_idle:
         print("A run is under way, and may be learning from them. A round then trains again; repeat any other run.")
+
     models = models_that_learnt_from(root, name)
-    print(f"These have learnt from them: {', '.join(models)}." if models else "No model has learnt from them.")
+    if models:
+        print(f"These have learnt from them: {', '.join(models)}.")
+    else:
+        print("No model has learnt from them.")
     if CHAMPION in models:
-        clean = [each.number for each in read_outcomes(root) if each.promoted and name not in each.judgements]
-        last = max((number for number in clean if number >= standing(root).first), default=0)
-        print(f"The champion keeps what it has learnt. `rlhf rollback {last or 'sft'}` goes back to {name_of(last)}.")
+        print(f"The champion keeps what it has learnt. {rollback_advice(root, [name])}.")

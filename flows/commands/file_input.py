@@ -1,4 +1,4 @@
-"""What the commands that read a user's file have in common."""
+"""The options and helpers of the commands that read a user's data file."""
 
 import sys
 from typing import Annotated, Any
@@ -16,36 +16,51 @@ Encoding = Annotated[str | None, typer.Option(help="Such as cp1251; detected by 
 Delimiter = Annotated[str | None, typer.Option(help="Of a CSV file; detected by default.")]
 Sheet = Annotated[str | None, typer.Option(help="The sheet of a workbook.")]
 
-_SEVERAL_VALUES = ("prompt", "first_wins", "second_wins", "tie")
+#: The roles for which `--column` may be given several times.
+_ROLES_WITH_LISTS = ("prompt", "first_wins", "second_wins", "tie")
 
 
-class StandardError:
+class StderrNotices:
+    """Prints notes and warnings about a file to standard error, where they do not mix with the command's output."""
+
     def note(self, text: str) -> None:
+        """Print a note."""
         print(text, file=sys.stderr)
 
     def warn(self, text: str) -> None:
+        """Print a warning."""
         print(f"warning: {text}", file=sys.stderr)
 
 
-def _mapping(assignments: list[str]) -> dict[str, Any]:
+def _parse_columns(assignments: list[str]) -> dict[str, Any]:
+    """Turn the values of `--column ROLE=NAME` into a source's `columns`."""
     mapping: dict[str, Any] = {}
     for assignment in assignments:
         role, equals, name = assignment.partition("=")
         if not equals or role not in Columns.model_fields:
             roles = ", ".join(Columns.model_fields)
             raise InputError(f"--column takes ROLE=NAME, not {assignment!r}. The roles are: {roles}.")
-        mapping[role] = [*mapping.get(role, ()), name] if role in _SEVERAL_VALUES else name
+
+        if role in _ROLES_WITH_LISTS:
+            mapping.setdefault(role, []).append(name)
+        else:
+            mapping[role] = name
     return mapping
 
 
 def reading_options(
     column: list[str] | None, header: str | None, encoding: str | None, delimiter: str | None, sheet: str | None
 ) -> dict[str, Any]:
-    """Turn the options into the keys of a source."""
-    return {
-        "columns": _mapping(column or []),
-        "header": header and [name.strip() for name in header.split(",")],
-        "encoding": encoding,
-        "delimiter": "\t" if delimiter in ("tab", "\\t") else delimiter,
-        "sheet": sheet,
-    }
+    """Turn the options that were given into the fields of a `Source`."""
+    options: dict[str, Any] = {}
+    if column:
+        options["columns"] = _parse_columns(column)
+    if header:
+        options["header"] = [name.strip() for name in header.split(",")]
+    if encoding:
+        options["encoding"] = encoding
+    if delimiter:
+        options["delimiter"] = "\t" if delimiter in ("tab", "\\t") else delimiter
+    if sheet:
+        options["sheet"] = sheet
+    return options

@@ -1,4 +1,4 @@
-"""`rlhf import`."""
+"""The command `rlhf import`, which converts another tool's launch script into settings."""
 
 import sys
 from pathlib import Path
@@ -24,20 +24,21 @@ def import_script(
     from rlhf_core.importers.summary import summarise
     from rlhf_core.importers.translation import translate
 
-    is_piped = str(script) == "-"
-    name = "standard input" if is_piped else str(script)
-    if is_piped:
+    if str(script) == "-":
+        name = "standard input"
         text = decode(sys.stdin.buffer.read(MAX_BYTES + 1), name)
     else:
+        name = str(script)
         refuse_by_name(script)
         text = read_text(script)
     refuse_by_content(text, name)
+
+    origin = str(script.absolute())
     try:
-        translation = translate(
-            text, origin=str(script.absolute()), read=reader_near(script), gpus=gpus, command=command
-        )
+        translation = translate(text, origin=origin, read=reader_near(script), gpus=gpus, command=command)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
+
     root = Path.cwd()
     in_workspace = (root / "dvc.yaml").exists()
     backups = replace_settings(root, build_settings(translation.changes))

@@ -1,4 +1,4 @@
-"""`rlhf status` and `rlhf explain`."""
+"""The commands `rlhf status` and `rlhf explain`."""
 
 import json
 import sys
@@ -21,31 +21,51 @@ from rlhf_core.workspace.labelling.pair_supply import labelling_status
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import duration
-from ..results import read_metrics
+from ..results import read_metrics, rl_alarms
 from ..terminal import Screen
 from .options import AsJson
 
 
-def _stage_states(root: Path) -> dict[str, dict[str, Any]]:
-    for file in filter(Path.exists, (root / PARAMS_FILE, root / "dvc.yaml", root / "dvc.lock")):
-        read_yaml(file)  # DVC reads them next, and has no limits
-    stages: dict[str, dict[str, Any]] = {}
-    for name, fresh in freshness(root).items():
-        last = Journal(root, name).progress()
-        state = {"lost": "failed", "finished": fresh}.get(last.get("state", "finished"), last.get("state"))
-        stages[name] = {"state": state, "phase": None, "step": None, "workers": []}
-        if state == "running":
-            shown = ("phase", "activity", "step", "total", "eta_seconds", "workers")
-            stages[name] |= {"pid": last["start"]["pid"], **{key: last.get(key) for key in shown}}
-        elif fresh == "done":
-            stages[name]["state"] = fresh
-        elif state != fresh:
-            stages[name] |= {"phase": last["phase"], "step": last["step"]}
-    return stages
+def _stage_status(journal: Journal, dvc_state: str) -> dict[str, Any]:
+    """Return a stage's entry in `rlhf status`, from its last run's journal and from whether DVC finds it up to date."""
+    progress = journal.progress()
+    state = progress.get("state", "finished")
+    if state == "lost":
+        state = "failed"
+    entry: dict[str, Any] = {"state": state, "phase": None, "step": None, "workers": []}
+
+    if state == "running":
+        entry["pid"] = progress["start"]["pid"]
+        for key in ("phase", "activity", "step", "total", "eta_seconds", "workers"):
+            entry[key] = progress.get(key)
+    elif state in ("finished", dvc_state) or dvc_state == "done":
+        entry["state"] = dvc_state
+    else:  # its last run was cut short, and this is where
+        entry["phase"] = progress["phase"]
+        entry["step"] = progress["step"]
+    return entry
 
 
-def _labelling(root: Path) -> dict[str, Any] | None:
-    """Return the state of the labelling. Judgements that cannot be read must not hide the stages' states."""
+def _stage_statuses(root: Path) -> dict[str, dict[str, Any]]:
+    # DVC reads these files next, and has no limits on what a YAML file may hold.
+    for name in (PARAMS_FILE, "dvc.yaml", "dvc.lock"):
+        if (root / name).exists():
+            read_yaml(root / name)
+
+    return {stage: _stage_status(Journal(root, stage), dvc_state) for stage, dvc_state in freshness(root).items()}
+
+
+def _rounds_status(root: Path) -> dict[str, Any]:
+    current = standing(root)
+    rounds = {"finished": current.next_number - 1, "champion": current.champion, "stopped": last_run(root).stopped}
+    waiting = awaited_verdict(root)
+    if waiting:
+        rounds["waiting"] = waiting
+    return rounds
+
+
+def _labelling_status(root: Path) -> dict[str, Any] | None:
+    """Return the state of the labelling. An unreadable judgement is only a warning, so that it hides nothing else."""
     try:
         return labelling_status(root)
     except RlhfError as error:
@@ -53,35 +73,36 @@ def _labelling(root: Path) -> dict[str, Any] | None:
         return None
 
 
+def _print_stages(stages: dict[str, dict[str, Any]]) -> None:
+    table = Table("stage", "state", "phase", "step", "ETA", "workers", box=box.SIMPLE_HEAD)
+    for name, stage in stages.items():
+        phase = ": ".join(stage[key] for key in ("phase", "activity") if stage.get(key))
+        step = "/".join(str(stage[key]) for key in ("step", "total") if stage.get(key) is not None)
+        eta = "" if stage.get("eta_seconds") is None else duration(stage["eta_seconds"])
+        workers = "\n".join(f"{worker['role']} {worker['rank']}, pid {worker['pid']}" for worker in stage["workers"])
+        table.add_row(name, stage["state"], phase, step, eta, workers)
+    Screen().print(table)
+
+
 def status(as_json: AsJson = False) -> None:
-    """Show each stage's state, the progress and workers of one that is running, and what labellers wait for."""
+    """Show each stage's state, the progress and workers of a running stage, and what labellers are waiting for."""
     root = find_workspace(Path.cwd())
-    stages = _stage_states(root)
-    now = standing(root)
-    rounds = {"finished": now.next_number - 1, "champion": now.champion, "stopped": last_run(root).stopped}
-    if waiting := awaited_verdict(root):
-        rounds["waiting"] = waiting
-    labelling = _labelling(root)
+    stages = _stage_statuses(root)
+    rounds = _rounds_status(root)
+    labelling = _labelling_status(root)
     if as_json:
         print(json.dumps({"stages": stages, "rounds": rounds, "labelling": labelling}, indent=2))
         return
-    table = Table("stage", "state", "phase", "step", "ETA", "workers", box=box.SIMPLE_HEAD)
-    for name, stage in stages.items():
-        table.add_row(
-            name,
-            stage["state"],
-            ": ".join(filter(None, (stage["phase"], stage.get("activity")))),
-            "/".join(str(stage[key]) for key in ("step", "total") if stage.get(key) is not None),
-            "" if stage.get("eta_seconds") is None else duration(stage["eta_seconds"]),
-            "\n".join(f"{worker['role']} {worker['rank']}, pid {worker['pid']}" for worker in stage["workers"]),
-        )
-    Screen().print(table)
+
+    _print_stages(stages)
+
     if rounds["finished"]:
-        print(f"Rounds so far: {rounds['finished']}. The champion is {name_of(now.champion)}.")
+        print(f"Rounds so far: {rounds['finished']}. The champion is {name_of(rounds['champion'])}.")
     if "waiting" in rounds:
         print(rounds["waiting"])
     if rounds["stopped"]:
         print(f"Rounds have stopped. {rounds['stopped']}")
+
     if labelling:
         served = "is being served" if labelling["is_served"] else "is not being served"
         print(f"The labelling page {served}. Open pairs: {labelling['open']:,} of {labelling['pairs']:,}.")
@@ -89,12 +110,17 @@ def status(as_json: AsJson = False) -> None:
             print(labelling["awaited"])
 
 
-def _alarms(root: Path) -> dict[str, dict[str, Any]]:
-    """The signs of collapse in the RL run that is under way or was cut short, or else in the published one."""
+def _read_alarms(root: Path) -> dict[str, dict[str, Any]]:
+    """Return the signs of collapse in the RL run that is under way or was cut short, or else in the finished one."""
     journal = Journal(root, "ppo")
     if journal.progress().get("state", "finished") == "finished":
-        return read_metrics(root, ["ppo"]).get("ppo", {}).get("alarms", {})
-    return {x["sign"]: {"began": x["began"], "text": x["text"]} for x in journal.read() if "sign" in x}
+        return rl_alarms(read_metrics(root, ["ppo"]))
+
+    alarms = {}
+    for event in journal.read():
+        if "sign" in event:
+            alarms[event["sign"]] = {"began": event["began"], "text": event["text"]}
+    return alarms
 
 
 def explain(as_json: AsJson = False) -> None:
@@ -102,16 +128,23 @@ def explain(as_json: AsJson = False) -> None:
     root = find_workspace(Path.cwd())
     for name in JOBS:
         notice_lost_driver(Journal(root, name))
-    found, alarms = read_failure(root), _alarms(root)
+    failure = read_failure(root)
+    alarms = _read_alarms(root)
+
     if as_json:
-        nothing = {**dict.fromkeys(("cause", "role", "rank", "phase", "remedy")), "evidence": ()}
-        print(json.dumps({**(found.to_json() if found else nothing), "alarms": alarms}, indent=2))
+        no_failure = {"cause": None, "role": None, "rank": None, "phase": None, "remedy": None, "evidence": ()}
+        details = failure.to_json() if failure else no_failure
+        print(json.dumps({**details, "alarms": alarms}, indent=2))
         return
+
     for alarm in alarms.values():
         print(f"ppo: {alarm['text']}")
-    if found is None:
+    if failure is None:
         print("No stage has failed in this workspace.")
+        return
+
+    print(f"{failure.stage}: {failure}")
+    if failure.recovered:
+        print("The stage started again and finished.")
     else:
-        print(f"{found.stage}: {found}")
-        log = Journal(root, str(found.stage)).log
-        print("The stage started again and finished." if found.recovered else f"Log: {log}")
+        print(f"Log: {Journal(root, str(failure.stage)).log}")

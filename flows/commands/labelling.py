@@ -1,4 +1,4 @@
-"""`rlhf label`."""
+"""The command `rlhf label`, which serves the labelling page or exports its pairs."""
 
 import json
 import socket
@@ -19,9 +19,10 @@ from rlhf_core.workspace.labelling.pair_supply import PairSupply
 from rlhf_core.workspace.locks import between_runs
 from rlhf_core.workspace.scaffold import find_workspace
 
-from ..labelling.exporting import Row, judged_rows, open_rows
+from ..labelling.exporting import JsonRow, judged_rows, open_rows
 
 DEFAULT_PORT = 4300
+#: Suffixes that promise another format than the JSON that `--export` writes.
 OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 
 
@@ -31,9 +32,11 @@ def _has_open_pairs(root: Path) -> bool:
 
 
 def _sample_if_due(root: Path, model: str | None, pairs: int | None) -> None:
+    """Sample a new batch of pairs, if the model needs one."""
     folder = pair_sampling.current_model(root, model)
     if not pair_sampling.is_batch_due(root, folder, pairs):
         return
+
     try:
         with between_runs(root):
             print(f"Sampling pairs of answers from {folder}.", flush=True)
@@ -42,9 +45,9 @@ def _sample_if_due(root: Path, model: str | None, pairs: int | None) -> None:
         raise BusyError(f"{error} Pairs can be sampled once it has ended.") from None
 
 
-def _write_rows(file: Path, rows: list[Row]) -> None:
-    with file.open("x", encoding="utf-8") as written:
-        json.dump(rows, written, ensure_ascii=False, indent=1)
+def _write_rows(file: Path, rows: list[JsonRow]) -> None:
+    with file.open("x", encoding="utf-8") as output:
+        json.dump(rows, output, ensure_ascii=False, indent=1)
 
 
 def _export_open_pairs(root: Path, file: Path, model: str | None, pairs: int | None) -> None:
@@ -55,6 +58,7 @@ def _export_open_pairs(root: Path, file: Path, model: str | None, pairs: int | N
         if not _has_open_pairs(root):
             raise
         print(f"warning: {error} These are the pairs that were sampled before.")
+
     rows = open_rows(root)
     _write_rows(file, rows)
     print(f"Wrote {len(rows):,} pairs to {file}. Fill in each `winner`, and run `rlhf feedback add` on it.")
@@ -67,25 +71,37 @@ def _export_judged_pairs(root: Path, file: Path) -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port.") from None
 
 
-def _serve(root: Path, host: str, port: int, model: str | None, pairs: int | None) -> None:
+def _host_in_url(host: str) -> str:
+    """Return the name under which a browser reaches a server that listens on `host`."""
+    if ":" in host:
+        return f"[{host}]"
+    if host == "0.0.0.0":
+        return socket.gethostname()
+    return host
+
+
+def _serve_page(root: Path, host: str, port: int, model: str | None, pairs: int | None) -> None:
     from ..labelling.guidelines import Guidelines
     from ..labelling.server import build_app, page_token, serve
 
     guidelines = Guidelines(root, load_settings(root).params.feedback.guidelines)
     if model or not _has_open_pairs(root):
-        pair_sampling.current_model(root, model)  # raises if there is none to answer with
+        pair_sampling.current_model(root, model)  # raises if there is no model to sample pairs from
+
     with ExitStack() as stack:
         stack.enter_context(workspace_lock(root, pair_sampling.PAGE_LOCK, wait=1))
         listener = stack.enter_context(_listen(host, port))
-        address = f"[{host}]" if ":" in host else socket.gethostname() if host == "0.0.0.0" else host
-        url = f"http://{address}:{listener.getsockname()[1]}/?token={page_token(root)}"
+        bound_port = listener.getsockname()[1]
+        url = f"http://{_host_in_url(host)}:{bound_port}/?token={page_token(root)}"
         print(f"The page is at {url}\nAnyone with that address can label. Ctrl-C ends it.", flush=True)
+
         supply = PairSupply(root, model, pairs)
         with supply.running(), suppress(KeyboardInterrupt):
             serve(build_app(root, supply, guidelines), listener)
@@ -93,7 +109,7 @@ def _serve(root: Path, host: str, port: int, model: str | None, pairs: int | Non
 
 
 def label(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any that is free.")] = DEFAULT_PORT,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = DEFAULT_PORT,
     pairs: Annotated[int | None, typer.Option(min=1, max=100_000, help="How many; by default feedback.pairs.")] = None,
     model: Annotated[str | None, typer.Option(help="champion, ppo, dpo or sft; by default the current one.")] = None,
     host: Annotated[str, typer.Option(help="Where the page listens.")] = "127.0.0.1",
@@ -110,6 +126,7 @@ def label(
         raise InputError(f"{export} exists. Nothing is overwritten.")
     if export and export.suffix.lower() in OTHER_FORMATS:
         raise InputError(f"--export writes JSON, so name the file {export.with_suffix('.json')}.")
+
     if export and judged:
         _export_judged_pairs(root, export)
     elif export:
@@ -117,4 +134,4 @@ def label(
     elif judged:
         raise InputError("--judged needs --export FILE.")
     else:
-        _serve(root, host, port, model, pairs)
+        _serve_page(root, host, port, model, pairs)

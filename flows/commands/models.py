@@ -1,4 +1,4 @@
-"""`rlhf report`, `lineage`, `chat` and `export`."""
+"""The commands about trained models: `rlhf report`, `lineage`, `chat` and `export`."""
 
 import json
 import sys
@@ -15,12 +15,12 @@ from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE, labellers_beh
 from rlhf_core.workspace.model_names import FoundModel, open_model
 from rlhf_core.workspace.scaffold import find_workspace
 
-from ..display import plain
 from ..exporting import require_local_folder, write_adapter, write_merged
-from ..provenance import lineage_lines, model_card, trace
+from ..provenance import lineage_lines, model_card, read_lineage
+from ..terminal import escaped
 from .options import AsJson
 
-Model = Annotated[
+ModelName = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="sft, reward, ppo, dpo, champion, a round such as round-0002, or a folder."),
 ]
@@ -43,28 +43,34 @@ def report(
 
 
 def _warn_of_retractions(model: FoundModel) -> None:
+    """Warn if a model has learnt from labellers who are now retracted."""
     labellers = labellers_behind(model.folder)
     if model.root is None or not labellers:
         return
+
     with open_index(model.root) as index:
         retracted = sorted(index.retracted().intersection(labellers))
     if retracted:
         warning = f"warning: This model has learnt from judgements that are now retracted: {', '.join(retracted)}."
-        print(plain(warning).plain, file=sys.stderr)
+        print(escaped(warning), file=sys.stderr)
 
 
-def lineage(model: Model, as_json: AsJson = False) -> None:
+def lineage(model: ModelName, as_json: AsJson = False) -> None:
     """Trace a model to its data hashes, settings, parents and versions."""
-    with open_model(Path.cwd(), model, only=(RECORD_FILE, ANCESTORS_FILE)) as found:
-        records = trace(found.folder)
-        _warn_of_retractions(found)
+    with open_model(Path.cwd(), model, only=(RECORD_FILE, ANCESTORS_FILE)) as opened:
+        records = read_lineage(opened.folder)
+        _warn_of_retractions(opened)
+
     if as_json:
-        print(json.dumps({"model": next(iter(records)), "records": records}, indent=2))
+        model_id = next(iter(records))
+        print(json.dumps({"model": model_id, "records": records}, indent=2))
     else:
-        print(plain("\n".join(lineage_lines(records)).rstrip()).plain)
+        text = "\n".join(lineage_lines(records)).rstrip()
+        print(escaped(text))
 
 
 def _typed_lines() -> Iterator[str]:
+    """Yield the lines of standard input, with a prompt before each on a terminal."""
     while True:
         try:
             yield input("> " if sys.stdin.isatty() else "")
@@ -72,48 +78,59 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
+def _print_piece(piece: str) -> None:
+    print(escaped(piece), end="", flush=True)
+
+
 def chat(
-    model: Model,
+    model: ModelName,
     prompt: Annotated[str | None, typer.Option(help="Answer this and exit. Otherwise each line is a turn.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Longest answer.")] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.7,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63, help="Makes the answers repeatable.")] = None,
 ) -> None:
-    """Try a model. An empty line starts a new conversation, and Ctrl-D ends."""
-    with open_model(Path.cwd(), model) as found:
+    """Chat with a model. An empty line starts a new conversation, and Ctrl-D ends."""
+    with open_model(Path.cwd(), model) as opened:
         from rlhf_core.workers.conversation import Conversation
 
-        conversation = Conversation(found.folder, max_new_tokens, temperature, seed)
+        conversation = Conversation(opened.folder, max_new_tokens, temperature, seed)
         lines = _typed_lines() if prompt is None else [prompt]
         for line in lines:
             if line.strip():
-                conversation.answer(line, lambda piece: print(plain(piece).plain, end="", flush=True))
+                conversation.answer(line, _print_piece)
                 print()
             else:
                 conversation.messages = []
 
 
 def export(
-    model: Model,
+    model: ModelName,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty local folder.")],
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write the LoRA adapter alone, for peft and vLLM.")
     ] = False,
 ) -> None:
-    """Write a model's merged weights, its tokenizer and a model card, to hand over."""
+    """Write a model's merged weights, its tokenizer and a model card into a folder."""
     require_local_folder(folder)
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Nothing is overwritten.")
-    with open_model(Path.cwd(), model) as found:
-        records = trace(found.folder)
-        _warn_of_retractions(found)
+
+    with open_model(Path.cwd(), model) as opened:
+        records = read_lineage(opened.folder)
+        _warn_of_retractions(opened)
+
+        # The files are written beside the folder and then moved, so that it appears whole or not at all.
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as temporary:
-            (staged := Path(temporary) / "model").mkdir()
-            usage = write_adapter(found, staged) if adapter else write_merged(found, staged)
-            (staged / "README.md").write_text(model_card(records, found.metrics, usage), encoding="utf-8")
+            staged = Path(temporary) / "model"
+            staged.mkdir()
+            write_weights = write_adapter if adapter else write_merged
+            usage = write_weights(opened, staged)
+            card = model_card(records, opened.metrics, usage)
+            (staged / "README.md").write_text(card, encoding="utf-8")
             staged.replace(folder)
+
     print(f"Wrote {folder}, with its model card in README.md.")
     if adapter:
         print(usage.text)

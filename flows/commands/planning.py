@@ -1,4 +1,4 @@
-"""`rlhf plan`."""
+"""The command `rlhf plan`, which predicts a job's use of memory and disk."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rlhf_core.config.files import PARAMS_FILE, load_settings, parse_assignments
+from rlhf_core.config.files import load_settings, parse_assignments
 from rlhf_core.errors import DoesNotFitError
 from rlhf_core.models.remote_code import consent_to_code
 from rlhf_core.runtime.process_setup import import_quickly
@@ -15,7 +15,7 @@ from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.dvc.repository import require_known
 
 from ..terminal import Screen
-from .options import AsJson, Assignments
+from .options import AsJson, Assignments, find_settings_folder
 
 
 def plan(
@@ -27,16 +27,20 @@ def plan(
     from rlhf_core.planner.plan import plan_stages
     from rlhf_core.planner.plan_tables import combined_json, other_notes, plan_tables, tightest_plan
 
-    here = Path.cwd()
-    root = next((folder for folder in (here, *here.parents) if (folder / PARAMS_FILE).is_file()), here)
+    root = find_settings_folder() or Path.cwd()
     settings = load_settings(root, parse_assignments(assignments or []))
+    stages = list(STAGES)
     if stage:
-        require_known(stage, list(STAGES))
+        require_known(stage, stages)
+        stages = [stage]
+
     consent_to_code(settings.cluster.trust_remote_code)
     import_quickly("rlhf_core.planner.measure.model_builder")
-    sources = ModelLocations(root, settings.params, ahead=True)
-    plans = plan_stages(root, settings, [STAGES[name].planned(sources) for name in ([stage] if stage else STAGES)])
+    locations = ModelLocations(root, settings.params, ahead=True)
+    jobs = [STAGES[name].planned(locations) for name in stages]
+    plans = plan_stages(root, settings, jobs)
     tightest = tightest_plan(plans)
+
     if as_json:
         print(json.dumps(combined_json(plans), indent=2))
     else:
@@ -47,5 +51,6 @@ def plan(
             print("This plan is for this machine. To plan for the Ray cluster, describe it under `nodes`.")
         # Not through rich, which would break the lines that are meant to be pasted.
         print(*other_notes(plans), tightest.explain(), sep="\n")
+
     if not tightest.fits:
         raise typer.Exit(DoesNotFitError.exit_code)

@@ -1,4 +1,4 @@
-"""`rlhf round`, `rollback`, `serve` and `clean`."""
+"""The commands that run rounds and look after them: `rlhf round`, `rollback`, `serve` and `clean`."""
 
 import re
 from pathlib import Path
@@ -27,12 +27,13 @@ def run_rounds(
 ) -> None:
     """Run rounds of iterative DPO now. Each is committed and tagged, whether or not it is promoted."""
     root = find_workspace(Path.cwd())
-    api.run_rounds(root, rounds, settings=parse_assignments(assignments or []), new_line=new_line)
+    changes = parse_assignments(assignments or [])
+    api.run_rounds(root, rounds, settings=changes, new_line=new_line)
     print_rounds(Screen(), root)
 
 
 def rollback(to: Annotated[str, typer.Argument(metavar="ROUND", help="A number, a tag, or sft.")]) -> None:
-    """Make that round's model the champion. The next round starts from it."""
+    """Make a round's model the champion. The next round starts from it."""
     api.rollback(Path.cwd(), to)
     print(f"The champion, in models/champion, is now {name_of(parse_round(to))}.")
 
@@ -40,23 +41,35 @@ def rollback(to: Annotated[str, typer.Argument(metavar="ROUND", help="A number, 
 def serve(
     cron: Annotated[str | None, typer.Option(metavar="EXPR", help="Run a round at these times, in UTC.")] = None,
     interval: Annotated[float | None, typer.Option(metavar="SECONDS", help="Run a round this often.")] = None,
-    no_schedule: Annotated[bool, typer.Option("--no-schedule", help="Remove the schedule, which else stays.")] = False,
+    no_schedule: Annotated[bool, typer.Option("--no-schedule", help="Remove the stored schedule.")] = False,
     name: Annotated[str, typer.Option(help="The deployments' name.")] = "default",
-    host: Annotated[str, typer.Option(help="Where a server that this command starts listens.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Where the Prefect server listens, if this starts one.")] = "127.0.0.1",
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="By default 4200, or any if that is taken.")
     ] = None,
 ) -> None:
     """Serve the deployments rlhf-pipeline and dpo-round, on your Prefect server or on one that this starts."""
     root = find_workspace(Path.cwd())
-    load_settings(root)
+    load_settings(root)  # a mistake in them is reported before Prefect is imported
     if not re.fullmatch(r"[\w-]+", name):
         raise InputError(f"--name is {name!r}, but may hold only letters, digits, - and _.")
 
     from .. import serving
     from ..deployments import parse_schedule
 
-    serving.serve(root, name, parse_schedule(cron, interval, no_schedule), host, port)
+    schedules = parse_schedule(cron, interval, no_schedule)
+    serving.serve(root, name, schedules, host, port)
+
+
+def _free_old_rounds(root: Path) -> None:
+    """Remove from DVC's cache the earlier rounds that the remote holds, or say why they stay."""
+    try:
+        freed_bytes = cleaning.free_old_rounds(root)
+    except InputError as error:
+        print(f"Earlier rounds stay in the cache: {error}")
+        return
+    if freed_bytes:
+        print(f"Removed {freed_bytes:,} bytes of earlier rounds. `rlhf rollback` fetches them from the remote.")
 
 
 def clean(
@@ -72,16 +85,15 @@ def clean(
         changes = upgrade(root)
     for change in changes:
         print(f"upgrade: {change}")
-    # The user may yet want the old settings, and with them their checkpoints.
+
+    # After an upgrade, the user may still want the old settings back, and with them their checkpoints.
     cleaned = cleaning.clean(root, remote, others, spares_runs=bool(changes))
     mib = cleaned.cache_bytes / 2**20
     print(f"Removed {cleaned.folders} folders from the store, and {mib:,.1f} MiB from DVC's cache.")
     if cleaned.folders_of_others:
         print(f"{cleaned.folders_of_others} folders there are of other workspaces. If those are gone, add --others.")
-    try:
-        if not keep_rounds and (freed := cleaning.free_old_rounds(root)):
-            print(f"Removed {freed:,} bytes of earlier rounds. `rlhf rollback` fetches them from the remote.")
-    except InputError as error:
-        print(f"Earlier rounds stay in the cache: {error}")
+
+    if not keep_rounds:
+        _free_old_rounds(root)
     if remote:
         print("The remote now holds only what this workspace, its branches and its tags need.")

@@ -1,4 +1,4 @@
-"""`rlhf init`, `run` and `upgrade`."""
+"""The commands `rlhf init`, `run` and `upgrade`."""
 
 import shlex
 from pathlib import Path
@@ -23,7 +23,9 @@ def init(
     assignments: Assignments = None,
 ) -> None:
     """Make a workspace: git, DVC, the settings files and an example that runs as it is."""
-    root = api.init(folder, blank=blank, settings=parse_assignments(assignments or []))
+    changes = parse_assignments(assignments or [])
+    root = api.init(folder, blank=blank, settings=changes)
+
     print(f"Made the workspace {root}.")
     if (root / "data/raw/README.md").exists():
         print("It holds the example. To use your own data, replace the files under data/raw.")
@@ -36,20 +38,29 @@ def run(
     stages: Annotated[list[str] | None, typer.Argument(metavar="[STAGE]...", help="By default, all.")] = None,
     assignments: Assignments = None,
 ) -> None:
-    """Run the pipeline up to these stages. What is up to date is skipped."""
+    """Run the pipeline up to these stages. Stages that are up to date are skipped."""
     root = find_workspace(Path.cwd())
-    metrics = api.run(root, stages or [], settings=parse_assignments(assignments or []))
+    changes = parse_assignments(assignments or [])
+    metrics = api.run(root, stages or [], settings=changes)
     print_results(Screen(), root, metrics)
 
 
 def upgrade(check: Annotated[bool, typer.Option("--check", help="Only say what would change.")] = False) -> None:
-    """Bring the workspace to this release, and name the stages that a correction makes stale."""
+    """Upgrade the workspace to this release, and name the stages that have to run again."""
     root = find_workspace(Path.cwd())
     if check:
         changes = upgrading.check_upgrade(root)
     else:
         with while_idle(root):
             changes = upgrading.upgrade(root)
-    if changes:
-        print("`rlhf upgrade` would make these changes:" if check else "Upgraded the workspace. Nothing is committed.")
-    print("\n".join(f"  {change}" for change in changes) or "The workspace is up to date.")
+
+    if not changes:
+        print("The workspace is up to date.")
+        return
+
+    if check:
+        print("`rlhf upgrade` would make these changes:")
+    else:
+        print("Upgraded the workspace. Nothing is committed.")
+    for change in changes:
+        print(f"  {change}")

@@ -1,4 +1,4 @@
-"""`rlhf samples`."""
+"""The command `rlhf samples`, which shows the best and the worst answers of a stage."""
 
 import json
 from dataclasses import replace
@@ -10,25 +10,34 @@ import typer
 from rlhf_core.errors import InputError
 from rlhf_core.workspace.scaffold import find_workspace
 
-from ..display import as_text, plain
-from ..samples import EVALUATIONS, Shown, figures_of, of_evaluation, of_rl, outdated_notice
+from ..display import as_code_block, plain
+from ..samples import EVALUATIONS, RankedAnswers, figures_of, of_rl, outdated_notice, read_evaluation_answers
 from ..terminal import Screen
 from .options import AsJson
 
 
-def _print(stage: str, shown: Shown, count: int) -> None:
-    console, kept = Screen(), len(shown.answers)
-    stored = "" if kept == shown.sampled else f", of which samples_mib had room for {kept}"
-    heading = shown.title if shown.step is None else f"{stage}. {shown.title}"
-    console.print(plain(f"{heading}: {shown.sampled} answers{stored}.", "bold"), soft_wrap=True)
-    if shown.notice:
-        console.print(plain(shown.notice, "yellow"), soft_wrap=True)
-    for number, (place, answer) in enumerate(shown.extremes(count)):
-        if number in (0, count):
-            console.print("\nThe worst" if number else "\nThe best", style="bold")
-        console.print(plain(f"\n{place} of {kept}: {figures_of(answer)}", "cyan"), soft_wrap=True)
-        for title, name in (("Prompt", "prompt"), ("Answer", "text")):
-            console.print(plain(f"  {title}\n{as_text(answer[name])}"), soft_wrap=True)
+def _print_extremes(stage: str, ranked: RankedAnswers, count: int) -> None:
+    """Print the `count` best answers and the `count` worst."""
+    console = Screen()
+    stored = len(ranked.answers)
+
+    heading = f"{ranked.title}: {ranked.sampled} answers"
+    if ranked.step is not None:
+        heading = f"{stage}. {heading}"
+    if stored != ranked.sampled:
+        heading += f", of which samples_mib had room for {stored}"
+    console.print(plain(f"{heading}.", "bold"), soft_wrap=True)
+    if ranked.notice:
+        console.print(plain(ranked.notice, "yellow"), soft_wrap=True)
+
+    for position, (rank, answer) in enumerate(ranked.extremes(count)):
+        if position == 0:
+            console.print("\nThe best", style="bold")
+        elif position == count:
+            console.print("\nThe worst", style="bold")
+        console.print(plain(f"\n{rank} of {stored}: {figures_of(answer)}", "cyan"), soft_wrap=True)
+        console.print(plain(f"  Prompt\n{as_code_block(answer['prompt'])}"), soft_wrap=True)
+        console.print(plain(f"  Answer\n{as_code_block(answer['text'])}"), soft_wrap=True)
 
 
 def samples(
@@ -43,18 +52,20 @@ def samples(
 ) -> None:
     """Show the answers of an RL step or an evaluation, with each part of their reward. It works during a run."""
     root = find_workspace(Path.cwd())
-    if stage not in ("ppo", *EVALUATIONS):
-        raise InputError(f"{stage} has no answers to show. Name ppo, {' or '.join(EVALUATIONS)}.")
-    if stage != "ppo" and (step is not None or validation):
-        raise InputError(f"--step and --validation go with ppo, and {stage} has no steps.")
-    if stage == "ppo" and model != "policy":
-        raise InputError("--model goes with an evaluation. In ppo, only the policy answers.")
     if stage == "ppo":
-        shown = of_rl(root, step, validation)
+        if model != "policy":
+            raise InputError("--model goes with an evaluation. In ppo, only the policy answers.")
+        ranked = of_rl(root, step, validation)
+    elif stage in EVALUATIONS:
+        if step is not None or validation:
+            raise InputError(f"--step and --validation go with ppo, and {stage} has no steps.")
+        ranked = read_evaluation_answers(root, stage, model)
+        ranked = replace(ranked, notice=outdated_notice(root, stage))
     else:
-        shown = replace(of_evaluation(root, stage, model), notice=outdated_notice(root, stage))
+        raise InputError(f"{stage} has no answers to show. Name ppo, {' or '.join(EVALUATIONS)}.")
+
     if as_json:
-        about = {"stage": stage, "step": shown.step, "sampled": shown.sampled, "notice": shown.notice}
-        print(json.dumps({**about, "answers": shown.answers}, indent=2))
+        summary = {"stage": stage, "step": ranked.step, "sampled": ranked.sampled, "notice": ranked.notice}
+        print(json.dumps({**summary, "answers": ranked.answers}, indent=2))
     else:
-        _print(stage, shown, count)
+        _print_extremes(stage, ranked, count)

@@ -1,1 +1,1 @@
-"""The page on which people compare answers."""
+"""The labelling page, on which labellers compare pairs of answers."""

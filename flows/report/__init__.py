@@ -1,1 +1,1 @@
-"""`rlhf report`: a workspace as one HTML page."""
+"""The report of `rlhf report`, which shows a workspace's results on one HTML page."""

@@ -1,4 +1,4 @@
-"""The report's charts, each as a light and a dark SVG image in a `data:` address."""
+"""Draws the report's charts. Each is a light and a dark SVG image in a `data:` URL."""
 
 import base64
 import io
@@ -14,9 +14,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..comparisons import Comparison, Entry
+from ..comparisons import ComparedModel, Comparison
 
-BLUE, GREEN, GREY, PALE, INK, GRID = "#2563c9", "#17713f", "#667085", "#b9c0cc", "#1b2230", "#eceef2"
+BLUE = "#2563c9"
+GREEN = "#17713f"
+GREY = "#667085"
+PALE = "#b9c0cc"
+INK = "#1b2230"
+GRID = "#eceef2"
 #: What each colour becomes in dark mode.
 DARK = {BLUE: "#7fb0ff", GREEN: "#5fd394", GREY: "#a3adbd", PALE: "#5b6576", INK: "#e4e8ef", GRID: "#29303b"}
 STYLE: Any = {
@@ -40,96 +45,130 @@ STYLE: Any = {
 MAX_POINTS = 300
 #: In inches. At this width, the labels can still be read on a phone.
 WIDTH = 4.4
+#: The width and the height of a training curve.
 SMALL = (3.4, 2.0)
 
 
 @dataclass
 class Chart:
+    """A chart's title, and the URLs of its images for light mode and for dark mode."""
+
     title: str
     light: str = ""
     dark: str = ""
 
 
-def _address(svg: str) -> str:
+def _data_url(svg: str) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
 
 
 @contextmanager
-def _drawing(chart: Chart, size: tuple[float, float], x: str, y: str = "") -> Iterator[Axes]:
+def _drawing(chart: Chart, size: tuple[float, float], x_label: str, y_label: str = "") -> Iterator[Axes]:
+    """Yield axes to draw on, and afterwards store the drawing in `chart`."""
     with matplotlib.rc_context(STYLE):
         figure = Figure(size, layout="constrained")
-        yield figure.add_subplot(xlabel=x, ylabel=y)
+        yield figure.add_subplot(xlabel=x_label, ylabel=y_label)
         image = io.StringIO()
         figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-    chart.light = _address(image.getvalue())
-    chart.dark = _address(re.sub("|".join(DARK), lambda colour: DARK[colour[0]], image.getvalue()))
+
+    light_svg = image.getvalue()
+    dark_svg = re.sub("|".join(DARK), lambda colour: DARK[colour[0]], light_svg)
+    chart.light = _data_url(light_svg)
+    chart.dark = _data_url(dark_svg)
 
 
-def _points(rows: Sequence[Mapping[str, float]], *names: str) -> np.ndarray:
-    """Return these metrics as an array [names, points], averaged down to at most `MAX_POINTS` points."""
-    values = np.array([[row[name] for name in names] for row in rows if all(name in row for name in names)])
-    return np.array([part.mean(0) for part in np.array_split(values, min(len(values), MAX_POINTS))]).T
+def _points(rows: Sequence[Mapping[str, float]], x_name: str, y_name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return two metrics from the rows that have both, averaged down to at most `MAX_POINTS` points."""
+    values = np.array([(row[x_name], row[y_name]) for row in rows if x_name in row and y_name in row])
+    buckets = np.array_split(values, min(len(values), MAX_POINTS))
+    means = np.array([bucket.mean(0) for bucket in buckets])
+    return means[:, 0], means[:, 1]
 
 
-def curve(title: str, rows: Sequence[Mapping[str, float]], name: str) -> Chart:
-    with _drawing(chart := Chart(title), SMALL, "step") as axes:
-        axes.plot(*_points(rows, "step", name), color=BLUE, linewidth=1.4, marker="." if len(rows) < 30 else "")
+def draw_curve(title: str, steps: Sequence[Mapping[str, float]], metric: str) -> Chart:
+    """Draw one metric over the steps of training."""
+    chart = Chart(title)
+    marker = "." if len(steps) < 30 else ""
+    with _drawing(chart, SMALL, "step") as axes:
+        axes.plot(*_points(steps, "step", metric), color=BLUE, linewidth=1.4, marker=marker)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return chart
 
 
-def training_path(steps: Sequence[Mapping[str, float]]) -> Chart:
-    with _drawing(chart := Chart("RL: reward against KL, on training prompts"), SMALL, "KL") as axes:
+def draw_training_path(steps: Sequence[Mapping[str, float]]) -> Chart:
+    """Draw the reward against the KL over the steps of RL."""
+    chart = Chart("RL: reward against KL, on training prompts")
+    with _drawing(chart, SMALL, "KL") as axes:
         axes.plot(*_points(steps, "kl", "reward"), ".-", color=BLUE, linewidth=1)
     return chart
 
 
-def _height(comparison: Comparison) -> float:
-    return max(2.3, 0.9 + 0.3 * len(comparison.models))
+def _size_for(comparison: Comparison) -> tuple[float, float]:
+    height = max(2.3, 0.9 + 0.3 * len(comparison.models))
+    return WIDTH, height
 
 
-def gains(comparison: Comparison, winner: Entry | None) -> Chart:
+def _colour_of(model: ComparedModel, comparison: Comparison, winner: ComparedModel | None) -> str:
+    if model is comparison.baseline:
+        return GREY
+    if model is winner:
+        return GREEN
+    return BLUE
+
+
+def draw_gains(comparison: Comparison, winner: ComparedModel | None) -> Chart:
     """Draw each model's gain over the baseline, with its interval."""
     chart = Chart(f"Gain over {comparison.baseline.title}, with its interval")
-    with _drawing(chart, (WIDTH, _height(comparison)), "gain") as axes:
+    titles = [model.title for model in comparison.models]
+    with _drawing(chart, _size_for(comparison), "gain") as axes:
         axes.axvline(0, color=GREY, linewidth=1)
-        for place, entry in enumerate(comparison.models):
-            colour = GREEN if entry is winner else BLUE
-            if entry.gain:
-                axes.plot(entry.gain.mean, place, "o", color=colour)
-            if entry.gain and entry.gain.low is not None and entry.gain.high is not None:
-                axes.plot([entry.gain.low, entry.gain.high], [place, place], color=colour, linewidth=2)
-        axes.set_yticks(range(len(comparison.models)), [entry.title for entry in comparison.models], color=INK)
-        axes.set_ylim(len(comparison.models) - 0.4, -0.6)
+        for row, model in enumerate(comparison.models):
+            gain = model.gain
+            if gain is None:
+                continue
+            colour = _colour_of(model, comparison, winner)
+            axes.plot(gain.mean, row, "o", color=colour)
+            if gain.low is not None and gain.high is not None:
+                axes.plot([gain.low, gain.high], [row, row], color=colour, linewidth=2)
+
+        axes.set_yticks(range(len(titles)), titles, color=INK)
+        axes.set_ylim(len(titles) - 0.4, -0.6)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.grid(False, axis="y")
     return chart
 
 
-def reward_against_kl(comparison: Comparison, winner: Entry | None) -> Chart:
-    """Draw what each model earns against how far it has moved from the baseline."""
-    size = (WIDTH, _height(comparison))
-    x = f"KL to {comparison.baseline.title}" + (" (numbers are rounds)" if comparison.outcomes else "")
-    with _drawing(chart := Chart("Reward against KL"), size, x, "reward") as axes:
-        for entry in comparison.entries:
-            place = entry.figures["kl"], entry.figures["reward"]
-            if None in place:
+def draw_reward_against_kl(comparison: Comparison, winner: ComparedModel | None) -> Chart:
+    """Draw each model's reward against how far it has moved from the baseline."""
+    chart = Chart("Reward against KL")
+    x_label = f"KL to {comparison.baseline.title}"
+    if comparison.outcomes:
+        x_label += " (numbers are rounds)"
+
+    with _drawing(chart, _size_for(comparison), x_label, "reward") as axes:
+        for model in comparison.all_models:
+            kl = model.metrics["kl"]
+            reward = model.metrics["reward"]
+            if kl is None or reward is None:
                 continue
-            colour = GREEN if entry is winner else BLUE
-            axes.plot(*place, "o", color=GREY if entry is comparison.baseline else colour)
-            label = str(entry.round or entry.title)
-            axes.annotate(label, place, (0, 6), textcoords="offset points", horizontalalignment="center")
+            axes.plot(kl, reward, "o", color=_colour_of(model, comparison, winner))
+            label = str(model.round or model.title)
+            axes.annotate(label, (kl, reward), (0, 6), textcoords="offset points", horizontalalignment="center")
         axes.margins(x=0.15, y=0.2)
     return chart
 
 
-def memory(place: str, peaks: Mapping[str, Mapping[str, int]]) -> Chart:
-    chart = Chart(f"Peak {'GPU' if place == 'device' else place} memory")
-    with _drawing(chart, (WIDTH, 0.9 + 0.36 * len(peaks)), "GiB") as axes:
+def draw_memory(place: str, peaks: Mapping[str, Mapping[str, int]]) -> Chart:
+    """Draw each stage's planned and measured peak of memory. `place` is `host` or `device`."""
+    place_name = "GPU" if place == "device" else place
+    chart = Chart(f"Peak {place_name} memory")
+    height = 0.9 + 0.36 * len(peaks)
+    with _drawing(chart, (WIDTH, height), "GiB") as axes:
         for offset, kind, colour in ((-0.2, "planned", PALE), (0.2, "measured", BLUE)):
             sizes = [peak[f"{kind}_{place}_bytes"] / 2**30 for peak in peaks.values()]
             bars = axes.barh(np.arange(len(peaks)) + offset, sizes, 0.38, color=colour, label=kind)
             axes.bar_label(bars, fmt="%.1f", padding=3)
+
         axes.set_yticks(range(len(peaks)), list(peaks))
         axes.invert_yaxis()
         axes.margins(x=0.1)

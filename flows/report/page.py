@@ -1,5 +1,6 @@
-"""Gathering what the report shows. The template escapes all of it, and the page may run no script."""
+"""Gathers what the report shows, and renders it. The template escapes all of it, and the page may run no script."""
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,20 +19,35 @@ from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
 from rlhf_core.storage.samples import TRAINING, VALIDATION
 
-from .. import conclusion, samples
-from ..comparisons import COLUMNS, Comparison, Entry, Evaluations, figures_of, gain_figures, merged, pass_figures
-from ..results import SideBySide, read_metrics, side_by_side
-from ..text_direction import paragraphs
+from .. import samples
+from ..comparisons import (
+    COLUMNS,
+    ComparedModel,
+    Comparison,
+    Evaluations,
+    format_columns,
+    format_gain,
+    format_pass_at_k,
+    merge_comparisons,
+    samples_file,
+)
+from ..conclusion import Conclusion, conclude_from_rounds, conclude_from_stages
+from ..results import SideBySide, read_metrics, read_side_by_side
+from ..text_direction import split_by_direction
 from . import charts
 from .next_steps import next_steps
-from .people import read_people
-from .timeline import timeline
+from .people import summarise_feedback
+from .timeline import list_rounds
 
+#: How many prompts of a comparison are shown with their answers.
 SHOWN_ANSWERS = 20
-#: The best and the worst answers that are shown of a step, and the most steps.
-EXTREMES, SHOWN_STEPS = 3, 20
+#: How many of a step's best answers are shown, and how many of its worst.
+EXTREMES = 3
+#: The most steps of RL whose answers are shown.
+SHOWN_STEPS = 20
 #: How many of the last rounds may join a table of results. Each round also has a table of its own.
 MERGED_ROUNDS = 8
+#: The title of each training curve, by stage and metric.
 CURVES = {
     "sft": {"loss": "SFT: loss"},
     "reward": {"loss": "Reward model: loss", "accuracy": "Reward model: training accuracy"},
@@ -58,67 +74,105 @@ class ComparisonView:
     """A comparison with all that the page shows of it."""
 
     comparison: Comparison
-    winner: Entry | None
+    winner: ComparedModel | None
     charts: list[charts.Chart]
     answers: list[SideBySide]
 
 
-def _read(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.exists() else None
+def _read_json(path: Path) -> Any:
+    """Read a JSON file, or return None if it does not exist."""
+    if not path.exists():
+        return None
+    return json.loads(path.read_bytes())
 
 
-def _results(evaluations: Evaluations, found: conclusion.Conclusion) -> list[ComparisonView]:
-    """Collect the comparison that the conclusion rests on, and then those of the stages' present results."""
-    leading = [found.evidence] if found.evidence else []
-    recent = list(evaluations.of_rounds.values())[-MERGED_ROUNDS:]
-    earlier = [each for each in leading if each.outcomes and each not in recent]
-    unjudged = [each for each in evaluations.of_stages.values() if not each.outcomes]
-    results: list[ComparisonView] = []
-    for comparison in merged([*earlier, *recent, *unjudged]):
-        is_evidence = any(comparison.conditions == each.conditions for each in leading)
-        answers = side_by_side(evaluations.root, comparison, SHOWN_ANSWERS)
-        if not is_evidence and not any(entry.answers for entry in comparison.models):
-            continue
-        winner = next((each for each in comparison.models if found.winner and each.title == found.winner.title), None)
-        drawn = []
-        if any(entry.gain for entry in comparison.models):
-            drawn.append(charts.gains(comparison, winner))
-        if comparison.baseline.figures["reward"] is not None:
-            drawn.append(charts.reward_against_kl(comparison, winner))
-        results.insert(0 if is_evidence else len(results), ComparisonView(comparison, winner, drawn, answers))
-    return results
+def _view_of(root: Path, comparison: Comparison, conclusion: Conclusion) -> ComparisonView:
+    """Draw a comparison's charts, and read its answers."""
+    winner = None
+    if conclusion.winner:
+        models_by_title = {model.title: model for model in comparison.models}
+        winner = models_by_title.get(conclusion.winner.title)
+
+    comparison_charts = []
+    if any(model.gain for model in comparison.models):
+        comparison_charts.append(charts.draw_gains(comparison, winner))
+    if comparison.baseline.metrics["reward"] is not None:
+        comparison_charts.append(charts.draw_reward_against_kl(comparison, winner))
+
+    answers = read_side_by_side(root, comparison, SHOWN_ANSWERS)
+    return ComparisonView(comparison, winner, comparison_charts, answers)
 
 
-def _curves(root: Path, stage: str) -> list[charts.Chart]:
-    history = _read(root / "plots" / f"{stage}.json") or []
-    names = dict.fromkeys(name for row in history for name in row)
-    parts = {name: f"RL: {name}" for name in names if name.startswith("reward/")}
-    drawn = [charts.curve(title, history, name) for name, title in (CURVES[stage] | parts).items() if name in names]
-    if any("kl" in row and "reward" in row for row in history):
-        drawn.append(charts.training_path(history))
-    return drawn
+def _result_views(evaluations: Evaluations, conclusion: Conclusion) -> list[ComparisonView]:
+    """Return the comparison that the conclusion rests on, and then those of the stages' present results."""
+    evidence = conclusion.evidence
+    comparisons = list(evaluations.of_rounds.values())[-MERGED_ROUNDS:]
+    if evidence and evidence.outcomes and evidence not in comparisons:  # the champion was last measured long ago
+        comparisons.insert(0, evidence)
+    comparisons += [comparison for comparison in evaluations.of_stages.values() if not comparison.outcomes]
+
+    views: list[ComparisonView] = []
+    for comparison in merge_comparisons(comparisons):
+        if evidence and comparison.conditions == evidence.conditions:
+            views.insert(0, _view_of(evaluations.root, comparison, conclusion))
+        elif any(model.answers for model in comparison.models):
+            views.append(_view_of(evaluations.root, comparison, conclusion))
+    return views
 
 
-def _extremes(root: Path, evaluations: Mapping[str, Comparison]) -> list[samples.Shown]:
-    """Collect the evaluations, and RL steps from the first to the last."""
-    stored = [stage for stage in evaluations if (root / "samples" / f"{stage}.jsonl").exists()]
-    titles = {stage: f"{evaluations[stage].models[-1].title}, on held-out prompts" for stage in stored}
-    shown = [replace(samples.of_evaluation(root, stage), title=title) for stage, title in titles.items()]
-    if log := samples.current_log(root):
+def _training_curves(root: Path, stage: str) -> list[charts.Chart]:
+    """Draw the curves of a stage's last run: those in `CURVES`, and one for each part of the reward."""
+    steps = _read_json(root / "plots" / f"{stage}.json") or []
+    recorded: dict[str, float] = {}
+    for step in steps:
+        recorded.update(step)
+
+    titles = dict(CURVES[stage])
+    for metric in recorded:
+        if metric.startswith("reward/"):
+            titles[metric] = f"RL: {metric}"
+
+    curves = [charts.draw_curve(title, steps, metric) for metric, title in titles.items() if metric in recorded]
+    if any("kl" in step and "reward" in step for step in steps):
+        curves.append(charts.draw_training_path(steps))
+    return curves
+
+
+def _ranked_answers(root: Path, comparisons: Mapping[str, Comparison]) -> list[samples.RankedAnswers]:
+    """Read the answers of each stage's evaluation, and of steps that are spread evenly over the RL run."""
+    rankings = []
+    for stage, comparison in comparisons.items():
+        if samples_file(root, stage).exists():
+            title = f"{comparison.models[-1].title}, on held-out prompts"
+            rankings.append(replace(samples.read_evaluation_answers(root, stage), title=title))
+
+    log = samples.current_log(root)
+    if log:
         for kind in (TRAINING, VALIDATION):
             steps = log.steps(kind)
-            chosen = np.linspace(0, len(steps) - 1, min(len(steps), SHOWN_STEPS)).round()
-            shown += [samples.of_step(log, steps[int(index)], kind) for index in chosen]
-    return shown
+            positions = np.linspace(0, len(steps) - 1, min(len(steps), SHOWN_STEPS)).round()
+            for position in positions:
+                rankings.append(samples.read_step_answers(log, steps[int(position)], kind))
+    return rankings
 
 
-def _memory(root: Path) -> list[charts.Chart]:
-    peaks = {stage: peak for stage in STAGES if (peak := _read(Journal(root, stage).folder / "memory.json"))}
-    places = [place for place in ("host", "device") if any(peak[f"measured_{place}_bytes"] for peak in peaks.values())]
-    return [charts.memory(place, peaks) for place in places]
+def _memory_charts(root: Path) -> list[charts.Chart]:
+    """Draw the stages' peaks of host memory and of GPU memory, where any were measured."""
+    peaks = {}
+    for stage in STAGES:
+        peak = _read_json(Journal(root, stage).folder / "memory.json")
+        if peak:
+            peaks[stage] = peak
+
+    memory_charts = []
+    for place in ("host", "device"):
+        if any(peak[f"measured_{place}_bytes"] for peak in peaks.values()):
+            memory_charts.append(charts.draw_memory(place, peaks))
+    return memory_charts
 
 
-def _gather(root: Path) -> dict[str, Any]:
+def _template_values(root: Path) -> dict[str, Any]:
+    """Gather everything that the template shows."""
     params = load_settings(root).params
     metrics = read_metrics(root, STAGES)
     evaluations = Evaluations(root, metrics)
@@ -126,33 +180,59 @@ def _gather(root: Path) -> dict[str, Any]:
         raise InputError(
             "No stage has finished in this workspace, so there is nothing to report. `rlhf run` runs them."
         )
-    found = conclusion.of_champion(evaluations) if evaluations.outcomes else conclusion.of_stages(evaluations)
-    people = read_people(root, metrics.get("reward", {}))
+
+    conclude = conclude_from_rounds if evaluations.outcomes else conclude_from_stages
+    conclusion = conclude(evaluations)
+    reward_metrics = metrics.get("reward", {})
+    feedback = summarise_feedback(root, reward_metrics)
+
+    curves = []
+    for stage in CURVES:
+        curves += _training_curves(root, stage)
+    rankings = _ranked_answers(root, evaluations.of_stages)
+
     return {
         "name": root.name,
         "model": params.sft.from_ or params.model.name,
-        "conclusion": found,
-        "steps": next_steps(evaluations, params, metrics, people),
-        "results": _results(evaluations, found),
-        "reward": metrics.get("reward", {}),
-        "timeline": timeline(evaluations),
+        "version": __version__,
+        "written": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        "conclusion": conclusion,
+        "steps": next_steps(evaluations, params, metrics, feedback),
+        "results": _result_views(evaluations, conclusion),
+        "reward": reward_metrics,
+        "timeline": list_rounds(evaluations),
         "champion": evaluations.standing.champion,
-        "people": people,
-        "curves": [chart for stage in CURVES for chart in _curves(root, stage)],
+        "rejected": [number for number, outcome in evaluations.outcomes.items() if not outcome.promoted],
+        "people": feedback,
+        "curves": curves,
         "rl": metrics.get("ppo", {}),
-        "extremes": [(shown.title, shown.extremes(EXTREMES)) for shown in _extremes(root, evaluations.of_stages)],
-        "memory": _memory(root),
+        "extremes": [(ranking.title, ranking.extremes(EXTREMES)) for ranking in rankings],
+        "memory": _memory_charts(root),
     }
 
 
-def render(root: Path) -> str:
-    """Write the workspace's report as one HTML page."""
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+@functools.cache
+def _load_template() -> jinja2.Template:
     environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    environment.globals.update(columns=COLUMNS, figures_of=figures_of, name_of=name_of, tag_of=tag_of)
-    environment.globals.update(gain_figures=gain_figures, pass_figures=pass_figures, scores_of=samples.figures_of)
-    environment.filters.update(paragraphs=paragraphs)
-    written = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
-    return environment.get_template("page.html.jinja").render(_gather(root), version=__version__, written=written)
+    environment.globals.update(
+        columns=COLUMNS,
+        format_columns=format_columns,
+        format_gain=format_gain,
+        format_pass_at_k=format_pass_at_k,
+        format_scores=samples.figures_of,
+        name_of=name_of,
+        tag_of=tag_of,
+    )
+    environment.filters["split_by_direction"] = split_by_direction
+    return environment.get_template("page.html.jinja")
+
+
+def render(root: Path) -> str:
+    """Return the workspace's report as one HTML page."""
+    return _load_template().render(_template_values(root))

@@ -1,4 +1,4 @@
-"""What the report says of people's judgements."""
+"""Gathers what the report says about the labellers and their judgements."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -16,7 +16,9 @@ from rlhf_core.workspace.inputs.judgement_snapshots import judgements_not_taken_
 
 
 @dataclass(frozen=True)
-class People:
+class FeedbackSummary:
+    """The figures in the report's section on people and the reward model."""
+
     #: The counts and shares of `statistics.status`.
     status: dict[str, Any]
     #: The share of held-out judgements that the present reward model gets right.
@@ -25,18 +27,20 @@ class People:
     retracted: dict[str, list[str]]
 
 
-def read_people(root: Path, reward_metrics: Mapping[str, Any]) -> People:
+def summarise_feedback(root: Path, reward_metrics: Mapping[str, Any]) -> FeedbackSummary:
+    """Summarise a workspace's judgements, given the metrics of its stage `reward`."""
     with open_index(root) as index:
         status = statistics.status(index)
-    held_out = reward_metrics.get("judged_held_out_pairs", 0)
-    accuracy = statistics.share(reward_metrics.get("judged_accuracy", 0) * held_out, held_out)
-    return People(status, accuracy, {name: models_that_learnt_from(root, name) for name in status["retracted"]})
+    retracted = {labeller: models_that_learnt_from(root, labeller) for labeller in status["retracted"]}
+    return FeedbackSummary(status, statistics.held_out_accuracy(reward_metrics), retracted)
 
 
-def pairs_not_learnt(root: Path, params: Params) -> int:
-    """Count the judged pairs that the reward model could learn from and has not, whether it is to get them or not."""
-    listed = set(read_snapshot(root, JUDGED_PAIRS))
+def count_pairs_not_learnt(root: Path, params: Params) -> int:
+    """Count the judged pairs that the reward model could learn from but has not, whether or not it will get them."""
+    snapshot = read_snapshot(root, JUDGED_PAIRS)
     with open_index(root) as index:
-        given = Counter(row["labeller"] for row in index.rows("SELECT id, labeller FROM live") if row["id"] in listed)
+        in_snapshot = Counter(index.count_by_labeller(snapshot, only_live=True))
     learnt = Counter(read_record(root / REWARD_MODEL).get("judgements", {}))
-    return (given - learnt).total() + judgements_not_taken_in(root, params)
+
+    waiting_in_snapshot = (in_snapshot - learnt).total()
+    return waiting_in_snapshot + judgements_not_taken_in(root, params)

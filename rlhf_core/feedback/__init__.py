@@ -1,1 +1,1 @@
-"""People's judgements of answers: asking for them, storing them and counting them."""
+"""Human feedback: choosing pairs of answers to ask about, storing the labellers' judgements, and counting them."""

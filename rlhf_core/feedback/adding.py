@@ -1,4 +1,4 @@
-"""Adding a file's judgements, and retracting a labeller's."""
+"""Adds the judgements in a user's file to the log, and retracts or restores a labeller."""
 
 import difflib
 import itertools
@@ -12,14 +12,14 @@ from ..config.data import Source
 from ..datasets.reading import words
 from ..datasets.rows import Notices
 from ..errors import InputError
-from .asked_pairs import follow_batches, questions_on
-from .events import Judgement, Retraction, Undo, now, subject_of
+from .events import Judgement, Retraction, Undo, now
 from .index import Index, open_index
 from .log import one_at_a_time, write_all
 from .names import ANONYMOUS
-from .reading import Reader
+from .pool import follow_batches, questions_on
+from .reading import JudgementReader
 
-#: What is said of the added judgements that are of these kinds.
+#: What the user is told about added judgements of these kinds, after their number.
 _REMARKS = {
     "correcting": "take the place of another verdict by the same labeller",
     "contradicting": "contradict the same labeller's verdict in another row. Both count",
@@ -27,87 +27,109 @@ _REMARKS = {
 }
 
 
-def _earlier(index: Index, judgement: Judgement) -> dict[str, bool]:
-    """The labeller's standing judgements of the same answers, by id, each with whether it says the same."""
-    query = "SELECT id, coalesce(verdict, choice) = ? FROM live WHERE subject = ? AND +labeller = ?"
-    rows = index.rows(query, judgement.verdict, subject_of(judgement.prompt, judgement.answers), judgement.labeller)
-    return {id_: bool(is_same) for id_, is_same in rows}
+def _new_events(
+    index: Index, reader: JudgementReader, notices: Notices, counts: Counter[str]
+) -> Iterator[Judgement | Undo]:
+    """Yield the file's new judgements, and an `Undo` for each stored judgement that one of them corrects.
 
-
-def _why_not_new(index: Index, judgement: Judgement, earlier: dict[str, bool]) -> str | None:
-    if any(earlier.values()):
-        return "already_stored"
-    # Adding an old file again must not take back a correction or an undo.
-    query = "SELECT 1 FROM judgements WHERE subject = ? AND +labeller = ? AND coalesce(verdict, choice) = ?"
-    if index.rows(query, subject_of(judgement.prompt, judgement.answers), judgement.labeller, judgement.verdict):
-        return "that_their_labeller_has_since_corrected_or_undone"
-    return None
-
-
-def _new_events(index: Index, reader: Reader, notices: Notices, added: Counter[str]) -> Iterator[Judgement | Undo]:
-    """Yield the file's new judgements and the undoing of those that they correct, and count them in `added`."""
+    The new judgements are counted in `counts`, by their kind and by the keys of `_REMARKS`.
+    """
     retracted = index.retracted()
-    ids: set[str] = set()
-    judged: set[tuple[str, str]] = set()
+    added_ids: set[str] = set()
+    judged_in_file: set[tuple[str, str]] = set()
+
     for judgement in reader.read(Path(reader.source.path), notices):
-        earlier = _earlier(index, judgement)
-        reason = "repeated_in_the_file" if judgement.id in ids else _why_not_new(index, judgement, earlier)
-        if reason := "of_a_retracted_labeller" if judgement.labeller in retracted else reason:
+        labeller = judgement.labeller
+        subject = judgement.subject
+        verdict = judgement.verdict
+        stored_verdicts = index.live_verdicts(labeller, subject)
+
+        reason = None
+        if labeller in retracted:
+            reason = "of_a_retracted_labeller"
+        elif judgement.id in added_ids:
+            reason = "repeated_in_the_file"
+        elif verdict in stored_verdicts.values():
+            reason = "already_stored"
+        elif index.was_ever_given(labeller, subject, verdict):
+            # Adding an old file again must not take back a correction or an undo.
+            reason = "that_their_labeller_has_since_corrected_or_undone"
+        if reason:
             reader.left_out[reason] += 1
             continue
-        ids.add(judgement.id)
-        added[judgement.kind] += 1
+
+        added_ids.add(judgement.id)
+        counts[judgement.kind] += 1
         yield judgement
-        if judgement.labeller == ANONYMOUS:  # may be many people, so it neither corrects nor contradicts itself
-            added["anonymous"] += 1
+
+        if labeller == ANONYMOUS:  # this may be many people, so it neither corrects nor contradicts itself
+            counts["anonymous"] += 1
             continue
-        whose = judgement.labeller, subject_of(judgement.prompt, judgement.answers)
-        added["contradicting"] += whose in judged
-        judged.add(whose)
-        for id_ in earlier:
-            added["correcting"] += 1
-            yield Undo(labeller=judgement.labeller, id=id_)
+
+        if (labeller, subject) in judged_in_file:
+            counts["contradicting"] += 1
+        judged_in_file.add((labeller, subject))
+
+        for corrected_id in stored_verdicts:
+            counts["correcting"] += 1
+            yield Undo(labeller=labeller, id=corrected_id)
 
 
 def add_file(root: Path, source: Source, labeller: str | None, notices: Notices) -> Counter[str]:
-    """Store those of a file's judgements that are new: all of them, or none. Returns counts of `pair` and `rating`."""
-    added: Counter[str] = Counter()
+    """Store the new judgements in a file: all of them, or none if a row is bad.
+
+    Returns how many were added, under the keys `pair` and `rating`.
+    """
+    counts: Counter[str] = Counter()
     with one_at_a_time(root), open_index(root) as index:
         follow_batches(index)
-        reader = Reader(source, labeller, partial(questions_on, index, with_ended=True), index.names())
-        events = _new_events(index, reader, notices, added)
-        if first := next(events, None):
-            write_all(root, itertools.chain([first], events))
+        find_questions = partial(questions_on, index, with_ended=True)
+        reader = JudgementReader(source, labeller, find_questions, index.names())
+        events = _new_events(index, reader, notices, counts)
+
+        first_event = next(events, None)
+        if first_event:  # otherwise an empty file would join the log
+            write_all(root, itertools.chain([first_event], events))
             index.update()
-    if not added and not reader.left_out:
+
+    if not counts and not reader.left_out:
         raise InputError(f"{source.path} has no rows.")
+
     for name, remark in _REMARKS.items():
-        if count := added.pop(name, 0):
+        count = counts.pop(name, 0)
+        if count:
             notices.note(f"{count:,} {remark}.")
     for reason, count in reader.left_out.items():
         notices.note(f"Left out: {count:,} {words(reason)}.")
-    return added
+    return counts
 
 
-def _after_last_retraction(index: Index, labeller: str) -> str:
-    """Return the time for a new retraction. The latest one holds, and another machine's clock may be ahead."""
-    (last,) = index.column("SELECT max(time) FROM retractions WHERE labeller = ?", labeller)
-    if last is None:
+def _time_for_retraction(index: Index, labeller: str) -> str:
+    """Return a time after the labeller's last retraction. The latest one holds, and another clock may be ahead."""
+    last_time = index.last_retraction_time(labeller)
+    if last_time is None:
         return now()
-    just_after = datetime.fromisoformat(last) + timedelta(microseconds=1)
+    just_after = datetime.fromisoformat(last_time) + timedelta(microseconds=1)
     return max(now(), just_after.isoformat(timespec="microseconds"))
 
 
-def retract(root: Path, typed: str, undo: bool = False) -> tuple[str, int]:
-    """Take a labeller's judgements out of use, or put them back. Returns their name, and how many they are."""
+def retract(root: Path, typed_name: str, undo: bool = False) -> tuple[str, int]:
+    """Take a labeller's judgements out of use or, with `undo`, restore them.
+
+    Returns the labeller's stored name, and the number of their judgements.
+    """
     with one_at_a_time(root), open_index(root) as index:
         names = index.names()
-        labeller = names.spelt(typed)
+        labeller = names.resolve(typed_name)
         if labeller not in names.stored:
             nearest = difflib.get_close_matches(labeller, names.stored, n=3, cutoff=0)
             raise InputError(f"There is no labeller {labeller}. The nearest names are: {', '.join(nearest) or 'none'}.")
-        if (labeller in index.retracted()) == undo:
-            time = _after_last_retraction(index, labeller)
-            write_all(root, [Retraction(kind="restore" if undo else "retract", labeller=labeller, time=time)])
-        query = "SELECT count(*) FROM judgements WHERE labeller = ? AND id NOT IN undone AND choice != 'skip'"
-        return labeller, index.column(query, labeller)[0]
+
+        is_retracted = labeller in index.retracted()
+        time = _time_for_retraction(index, labeller)
+        if undo and is_retracted:
+            write_all(root, [Retraction(kind="restore", labeller=labeller, time=time)])
+        elif not undo and not is_retracted:
+            write_all(root, [Retraction(kind="retract", labeller=labeller, time=time)])
+
+        return labeller, index.count_made_by(labeller)

@@ -1,4 +1,4 @@
-"""What a line of the log holds: a judgement, or the taking back of some."""
+"""The events in the log of judgements: a judgement, the undoing of one, and the retraction of a labeller."""
 
 import hashlib
 import json
@@ -11,36 +11,48 @@ from pydantic import BaseModel, Field, TypeAdapter
 FORMAT = 1
 
 Turns = list[dict[str, Any]]
-#: Why a pair was asked: by chance, as the reward model was unsure, or for the gate.
+#: Why a pair was asked: at random, because the reward model was unsure, or for the promotion gate.
 Purpose = Literal["random", "unsure", "gate"]
 Choice = Literal["first", "second", "tie", "both_bad", "skip", "good", "bad"]
 
 
 def digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:20]
+    """Return a short hash of the values."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
 def now() -> str:
+    """Return the current time in UTC, as text that sorts in the order of time."""
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
 def key_of(turns: Turns) -> str:
-    """Identify messages by what they say, so that a trip through a spreadsheet changes nothing."""
-    return digest([(turn["role"], " ".join(turn["content"].split()), turn.get("tool_calls")) for turn in turns])
+    """Return a hash of messages that ignores their spacing, which a trip through a spreadsheet may change."""
+    contents = []
+    for turn in turns:
+        text = " ".join(turn["content"].split())
+        contents.append((turn["role"], text, turn.get("tool_calls")))
+    return digest(contents)
 
 
 def subject_of(prompt: Turns, answers: Sequence[Turns]) -> str:
-    """Identify what is judged, whatever the order of the answers."""
-    return digest(key_of(prompt), sorted(map(key_of, answers)))
+    """Return the *subject* of a judgement: a hash of the prompt and the answers, whatever their order."""
+    answer_keys = sorted(key_of(answer) for answer in answers)
+    return digest(key_of(prompt), answer_keys)
 
 
 class Event(BaseModel, frozen=True):
+    """The fields that every line of the log has."""
+
     format: int = FORMAT
     labeller: str
     time: str = Field(default_factory=now)
 
 
 class Judgement(Event, frozen=True):
+    """One labeller's choice between two answers, or their rating of a single answer."""
+
     kind: Literal["pair", "rating"]
     id: str
     prompt: Turns
@@ -51,7 +63,7 @@ class Judgement(Event, frozen=True):
     choice: Choice
     #: Whether `answers` are in the order in which the labeller saw them.
     as_shown: bool = False
-    #: Of a pair that this workspace asked for: why, whose answers, and the reward of each at the time.
+    #: For a pair that this workspace asked about: why it asked, which model answered, and the rewards at the time.
     purpose: Purpose | None = None
     model: str | None = None
     rewards: list[float] | None = None
@@ -60,22 +72,31 @@ class Judgement(Event, frozen=True):
 
     @property
     def winner(self) -> int | None:
+        """The index of the preferred answer, or None if the choice prefers neither."""
         return {"first": 0, "second": 1}.get(self.choice)
 
     @property
     def verdict(self) -> str:
-        """What the judgement says, whichever answer stood on which side."""
-        return self.choice if self.winner is None else key_of(self.answers[self.winner])
+        """The hash of the preferred answer, or else the choice. It does not depend on the order of the answers."""
+        if self.winner is None:
+            return self.choice
+        return key_of(self.answers[self.winner])
+
+    @property
+    def subject(self) -> str:
+        """The hash of the prompt and the answers."""
+        return subject_of(self.prompt, self.answers)
 
 
 class Undo(Event, frozen=True):
+    """Takes back the judgement with this id."""
+
     kind: Literal["undo"] = "undo"
-    #: The judgement that is taken back.
     id: str
 
 
 class Retraction(Event, frozen=True):
-    """Takes out all judgements under a name, past and future, or lets them in again."""
+    """Takes all of a labeller's judgements out of use, past and future, or restores them."""
 
     kind: Literal["retract", "restore"]
 
@@ -85,4 +106,5 @@ _EVENTS: TypeAdapter[AnyEvent] = TypeAdapter(Annotated[AnyEvent, Field(discrimin
 
 
 def parse_event(line: bytes) -> AnyEvent:
+    """Parse one line of the log. Raises `ValueError` if it is not an event."""
     return _EVENTS.validate_json(line)

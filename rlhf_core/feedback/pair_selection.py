@@ -1,29 +1,54 @@
-"""Which pairs of sampled answers are worth a person's time."""
+"""Selects the pairs of sampled answers that are worth a labeller's time."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..config.params import FeedbackSettings
 from .events import Purpose
 
+#: The indices of two answers to one prompt.
+AnswerPair = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class SelectedPair:
+    """A pair to ask about, given by the index of its prompt and the indices of its two answers."""
+
     prompt: int
-    answers: tuple[int, int]
+    answers: AnswerPair
     purpose: Purpose
+    #: How many labellers should judge it.
     wanted: int = 1
 
 
-def _pairs(texts: Sequence[str]) -> list[tuple[int, int]]:
-    """The pairs of answers that a person could tell apart, in the order of sampling."""
+def _distinct_pairs(texts: Sequence[str]) -> list[AnswerPair]:
+    """Return the pairs of answers that are not empty and differ in more than spacing, in the order of sampling."""
     words = [text.split() for text in texts]
-    numbers = itertools.combinations(range(len(texts)), 2)
-    return [(a, b) for a, b in numbers if words[a] and words[b] and words[a] != words[b]]
+    pairs = itertools.combinations(range(len(texts)), 2)
+    return [(a, b) for a, b in pairs if words[a] and words[b] and words[a] != words[b]]
+
+
+def _closest_pairs(
+    candidates: dict[int, list[AnswerPair]], rewards: Sequence[Sequence[float | None]], count: int
+) -> dict[int, AnswerPair]:
+    """Return up to `count` pairs with the smallest gaps in reward, at most one for each prompt, by prompt."""
+    closest_per_prompt = []
+    for prompt, pairs in candidates.items():
+        scores = np.array(rewards[prompt], dtype=float)  # a missing reward becomes NaN
+        gaps = []
+        for a, b in pairs:
+            gap = abs(scores[a] - scores[b])
+            if not np.isnan(gap):
+                gaps.append((gap, prompt, (a, b)))
+        if gaps:
+            closest_per_prompt.append(min(gaps))
+
+    closest_per_prompt.sort()
+    return {prompt: pair for _, prompt, pair in closest_per_prompt[:count]}
 
 
 def choose_pairs(
@@ -34,22 +59,29 @@ def choose_pairs(
 ) -> list[SelectedPair]:
     """Choose `settings.pairs` pairs, at most one for each prompt. The prompts must be in a random order.
 
-    The random pairs are the first answers to the first prompts, whatever their rewards. The others are those whose
-    rewards are closest. Where there are too few rewards for that, more are random.
+    The random pairs are the first answers to the first prompts, whatever their rewards. The others are the pairs
+    whose rewards are closest, where the reward model is unsure. If too few answers have rewards, more are random.
     """
-    options = {prompt: pairs for prompt, own in enumerate(texts) if (pairs := _pairs(own))}
-    count = min(settings.pairs, len(options))
-    by_chance = list(options)[: math.ceil(count * settings.random_share)]
-    closest = []
-    for prompt in options.keys() - by_chance:
-        scores = np.array(rewards[prompt], dtype=float)
-        gaps = [(abs(scores[a] - scores[b]), prompt, (a, b)) for a, b in options[prompt]]
-        closest += sorted(gap for gap in gaps if not np.isnan(gap[0]))[:1]
-    unsure = {prompt: pair for _, prompt, pair in sorted(closest)[: count - len(by_chance)]}
-    by_chance = [prompt for prompt in options if prompt not in unsure][: count - len(unsure)]
-    picks: list[tuple[int, tuple[int, int], Purpose]] = [(prompt, options[prompt][0], "random") for prompt in by_chance]
-    picks += [(prompt, pair, "unsure") for prompt, pair in unsure.items()]
-    # Both kinds, and the overlap, are spread over the batch, in case people stop half way.
-    chance = np.random.default_rng(seed)
-    shared = set(chance.permutation(count)[: math.ceil(count * settings.overlap)])
-    return [SelectedPair(*picks[number], 1 + (number in shared)) for number in map(int, chance.permutation(count))]
+    candidates = {}
+    for prompt, answers in enumerate(texts):
+        pairs = _distinct_pairs(answers)
+        if pairs:
+            candidates[prompt] = pairs
+
+    count = min(settings.pairs, len(candidates))
+    least_random = math.ceil(count * settings.random_share)
+    later_candidates = dict(list(candidates.items())[least_random:])
+    unsure = _closest_pairs(later_candidates, rewards, count - least_random)
+
+    other_prompts = [prompt for prompt in candidates if prompt not in unsure]
+    random_prompts = other_prompts[: count - len(unsure)]
+    selected = [SelectedPair(prompt, candidates[prompt][0], "random") for prompt in random_prompts]
+    selected += [SelectedPair(prompt, pair, "unsure") for prompt, pair in unsure.items()]
+
+    generator = np.random.default_rng(seed)
+    second_opinions = math.ceil(count * settings.overlap)
+    for position in generator.permutation(count)[:second_opinions]:
+        selected[position] = replace(selected[position], wanted=2)
+
+    # Both kinds, and the second opinions, are spread over the batch, in case labellers stop half way.
+    return [selected[position] for position in generator.permutation(count)]

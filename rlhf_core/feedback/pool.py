@@ -1,105 +1,153 @@
-"""The pairs that are on offer, over all batches, and who has judged or skipped each."""
+"""The pairs on offer to labellers, over all batches, and who has judged or skipped each.
 
-import json
-from dataclasses import dataclass, field
-
-from .asked_pairs import follow_batches
-from .index import Index
-
-#: Once another model answers, the pairs of the earlier one leave, except those that someone has begun on.
-_OFFERED = """
-    asked JOIN batches ON name = batch WHERE (
-        kind = 'gate' OR kind = 'training' AND (
-            model = (SELECT model FROM batches WHERE kind = 'training' ORDER BY name DESC LIMIT 1)
-            OR subject IN (SELECT subject FROM judgements)
-        )
-    )
+Every pair that was ever asked is copied into the index, so that it is found without reading its batch.
 """
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .index import AskedPair, BatchKind, Index, stamp_of
+from .questions import ENDED_VERDICTS, VERDICT, Question, batch_files, read_batch
+
+
+@dataclass(frozen=True)
+class _BatchFile:
+    """A batch's file as it is on the disk now."""
+
+    path: Path
+    kind: BatchKind
+    stamp: str
+
+
+def _batches_on_disk(root: Path) -> dict[str, _BatchFile]:
+    """Return the file of each batch, by the batch's name in the index."""
+    kinds: dict[Path, BatchKind] = {root / VERDICT: "gate"}
+    for path in batch_files(root):
+        kinds[path] = "training"
+    for path in (root / ENDED_VERDICTS).glob("*.json"):
+        kinds[path] = "ended"
+
+    files = {}
+    for path, kind in kinds.items():
+        with suppress(FileNotFoundError):
+            stamp = str(tuple(stamp_of(path)))
+            files[f"{path.parent.name}/{path.name}"] = _BatchFile(path, kind, stamp)
+    return files
+
+
+def _index_batch(index: Index, name: str, file: _BatchFile) -> None:
+    batch = read_batch(file.path)
+    if batch is None:  # it has been moved or deleted meanwhile
+        return
+    pairs = (
+        AskedPair(question.subject, question.prompt_key, question.wanted, question.model_dump_json())
+        for question in batch.questions
+    )
+    index.add_batch(name, file.stamp, file.kind, batch.model, pairs)
+
+
+def follow_batches(index: Index) -> None:
+    """Bring the index up to date with the files of the batches."""
+    with index.transaction():
+        files = _batches_on_disk(index.root)
+        indexed_stamps = index.batch_stamps()
+
+        for name, stamp in indexed_stamps.items():
+            if name not in files or files[name].stamp != stamp:
+                index.forget_batch(name)
+
+        for name, file in files.items():
+            if indexed_stamps.get(name) != file.stamp:
+                _index_batch(index, name, file)
+
+
+def questions_on(index: Index, subject: str, with_ended: bool = False) -> list[Question]:
+    """Return every question with this subject: those of a gate first, and then the newest first.
+
+    `with_ended` includes the questions of the gates of rounds that have ended.
+    """
+    return [Question.model_validate_json(text) for text in index.questions_as_json(subject, with_ended)]
+
+
+def is_offered(index: Index, subject: str) -> bool:
+    """Return whether a pair is still on offer, whether it is open or settled."""
+    follow_batches(index)
+    return index.is_offered(subject)
+
+
+def offered_prompts(index: Index) -> dict[str, str]:
+    """Return the key of the prompt of each pair that is still on offer, by subject."""
+    follow_batches(index)
+    return index.offered_prompts()
 
 
 @dataclass
 class Pool:
-    """The open pairs, which lack a judgement or a second opinion. A skip is neither. Each dictionary is by subject."""
+    """The open pairs, which still need a first judgement or a second opinion. A skip counts as neither.
 
-    #: How many more people should judge a pair, in the order in which the pairs are offered.
+    The key of each dictionary is the pair's subject.
+    """
+
+    #: How many more labellers should judge each open pair, in the order in which the pairs are offered.
     missing: dict[str, int] = field(default_factory=dict)
-    #: The names of those who judged a pair.
-    judges: dict[str, set[str]] = field(default_factory=dict)
-    #: The names of those who skipped a pair, each with the id of their skip.
+    #: The labellers who have judged each pair.
+    judged_by: dict[str, set[str]] = field(default_factory=dict)
+    #: The labellers who have skipped each pair, each with the id of their skip.
     skips: dict[str, dict[str, str]] = field(default_factory=dict)
     #: How many pairs are no longer open.
     settled: int = 0
 
     @property
     def total(self) -> int:
+        """The number of pairs, open or settled."""
         return self.settled + len(self.missing)
 
     @property
     def judged(self) -> int:
-        """Count the pairs that at least one person has judged."""
-        return self.settled + sum(subject in self.judges for subject in self.missing)
+        """The number of pairs that at least one labeller has judged."""
+        partly_judged = self.missing.keys() & self.judged_by.keys()
+        return self.settled + len(partly_judged)
 
     def unseen(self) -> list[str]:
-        """Return the pairs that nobody has judged or skipped, and that can therefore be given to anyone."""
-        return [subject for subject in self.missing if subject not in self.judges and subject not in self.skips]
+        """Return the pairs that nobody has judged or skipped, which can therefore be given to anyone."""
+        return [subject for subject in self.missing if subject not in self.judged_by and subject not in self.skips]
 
     def was_seen_by(self, labeller: str, subject: str) -> bool:
-        return labeller in self.judges.get(subject, ()) or labeller in self.skips.get(subject, ())
+        """Return whether a labeller has judged or skipped a pair."""
+        return labeller in self.judged_by.get(subject, ()) or labeller in self.skips.get(subject, ())
 
     def open_skips(self, labeller: str) -> list[str]:
-        """Return the ids of this labeller's skips of pairs that are still open."""
-        skips = (self.skips.get(subject, {}) for subject in self.missing)
-        return [by_name[labeller] for by_name in skips if labeller in by_name]
-
-
-def _unsettled(index: Index) -> dict[str, int]:
-    """Return how many people each pair wants that is not known to have them: the gate's first, and then the oldest."""
-    query = f"SELECT subject, wanted FROM {_OFFERED} AND is_settled = 0 ORDER BY kind != 'gate', batch, position"
-    wanted: dict[str, int] = {}
-    for subject, people in index.rows(query):
-        wanted.setdefault(subject, people)
-    return wanted
+        """Return the ids of a labeller's skips of pairs that are still open."""
+        ids = []
+        for subject in self.missing:
+            skips = self.skips.get(subject, {})
+            if labeller in skips:
+                ids.append(skips[labeller])
+        return ids
 
 
 def read_pool(index: Index) -> Pool:
-    """Gather the open pairs. Those that have all of their judgements are marked, so that the next look passes them."""
+    """Find the open pairs. Pairs with all their judgements are marked as settled, so that later calls pass them by."""
     follow_batches(index)
     pool = Pool()
     with index.transaction():
-        wanted = _unsettled(index)
-        for row in index.on_subjects(wanted):
+        wanted_by_subject = index.unsettled_pairs()
+        for row in index.on_subjects(wanted_by_subject):
+            subject = row["subject"]
             if row["choice"] == "skip":
-                pool.skips.setdefault(row["subject"], {})[row["labeller"]] = row["id"]
+                pool.skips.setdefault(subject, {})[row["labeller"]] = row["id"]
             else:
-                pool.judges.setdefault(row["subject"], set()).add(row["labeller"])
-        settled = []
-        for subject, people in wanted.items():
-            if (missing := people - len(pool.judges.get(subject, ()))) > 0:
+                pool.judged_by.setdefault(subject, set()).add(row["labeller"])
+
+        newly_settled = []
+        for subject, wanted in wanted_by_subject.items():
+            missing = wanted - len(pool.judged_by.get(subject, ()))
+            if missing > 0:
                 pool.missing[subject] = missing
             else:
-                settled.append(subject)
-        marking = "UPDATE asked SET is_settled = 1 WHERE subject IN (SELECT value FROM json_each(?))"
-        index.rows(marking, json.dumps(settled))
-        (pool.settled,) = index.column("SELECT count(DISTINCT subject) FROM asked WHERE is_settled = 1")
+                newly_settled.append(subject)
+
+        index.settle(newly_settled)
+        pool.settled = index.count_settled()
     return pool
-
-
-def is_offered(index: Index, subject: str) -> bool:
-    """Whether a pair is still asked, be it open or settled."""
-    follow_batches(index)
-    return bool(index.rows(f"SELECT 1 FROM {_OFFERED} AND subject = ?", subject))
-
-
-def offered_prompts(index: Index) -> dict[str, str]:
-    """Return the key of the prompt of each pair that is still asked, by subject."""
-    follow_batches(index)
-    return dict(index.rows(f"SELECT subject, prompt FROM {_OFFERED}"))
-
-
-def count_judged_by(index: Index, labeller: str) -> int:
-    """Count the asked pairs that this person has judged."""
-    query = """
-        SELECT count(DISTINCT subject) FROM live
-        WHERE labeller = ? AND choice != 'skip' AND +subject IN (SELECT subject FROM asked)
-    """
-    return int(index.column(query, labeller)[0])

@@ -1,4 +1,4 @@
-"""The pairs that people are asked to compare. They come in batches, each a file under `.rlhf/feedback`."""
+"""The pairs that labellers are asked to compare. They come in batches, each a file under `.rlhf/feedback`."""
 
 import functools
 import json
@@ -13,37 +13,44 @@ from ..errors import InputError, require_format
 from .events import Choice, Judgement, Purpose, Turns, digest, key_of, subject_of
 from .index import STATE, Index
 
+#: The folder of the batches that were sampled for training.
 BATCHES = f"{STATE}/questions"
-#: The batch that a round is waiting for.
+#: The batch that a round's promotion gate is waiting for.
 VERDICT = f"{STATE}/verdict.json"
-#: Those of rounds that have ended. A judgement of such a pair may still come in a file, and is never trained on.
+#: The gates' batches of rounds that have ended. A file may still bring a judgement of one, which is never trained on.
 ENDED_VERDICTS = f"{STATE}/verdicts"
-#: What the job that samples a batch is to do.
+#: The instructions for the job that samples a batch.
 REQUEST = f"{STATE}/request.json"
 #: Since format 2, an answer may be a whole episode.
 FORMAT = 2
 
 
 def as_turns(answer: str | Turns) -> Turns:
-    """Return an answer as messages."""
-    return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+    """Return an answer as messages. A text becomes one message of the assistant."""
+    if isinstance(answer, str):
+        return [{"role": "assistant", "content": answer}]
+    return answer
 
 
 def split_shared(one: Turns, other: Turns) -> tuple[Turns, tuple[Turns, Turns]]:
-    """Split two whole episodes into the messages that they share, and the rest of each.
+    """Split two whole episodes into the opening messages that they share, and the rest of each.
 
-    The rests begin with a turn of the assistant, even if it was the environment's reply to it that differed.
+    Each rest begins with a turn of the assistant, even if only the environment's reply to that turn differs.
     """
+    most_shared = min(len(one), len(other)) - 1
     shared = 0
-    while shared < min(len(one), len(other)) - 1 and one[shared] == other[shared]:
+    while shared < most_shared and one[shared] == other[shared]:
         shared += 1
-    starts = [place for place in range(shared + 1) if one[place]["role"] == other[place]["role"] == "assistant"]
-    start = max(starts, default=shared)
+
+    start = shared
+    for position in range(shared + 1):
+        if one[position]["role"] == other[position]["role"] == "assistant":
+            start = position
     return one[:start], (one[start:], other[start:])
 
 
 class Question(BaseModel, frozen=True):
-    """A prompt and two answers, for people to compare."""
+    """A prompt and two answers, for labellers to compare."""
 
     prompt: Turns
     tools: list[dict[str, Any]] | None = None
@@ -54,7 +61,7 @@ class Question(BaseModel, frozen=True):
     purpose: Purpose
     #: The record id of the model that answered.
     model: str
-    #: How many people should judge it.
+    #: How many labellers should judge it.
     wanted: int = 1
     #: The prompt in the data, if `prompt` is the start of an episode and so differs from it.
     row_prompt: Turns | None = None
@@ -64,22 +71,27 @@ class Question(BaseModel, frozen=True):
         return [as_turns(self.answers[side]) for side in order]
 
     def screen(self, order: Sequence[int]) -> str:
-        """Identify exactly what a person sees who is shown the answers in this order."""
+        """Return a hash of exactly what a labeller sees when the answers are shown in this order."""
         return digest(self.prompt, self.tools, self.turns(order))
 
     @property
     def prompt_key(self) -> str:
-        """Identify the prompt in the data that was answered."""
+        """The hash of the prompt as it is in the data."""
         return key_of(self.row_prompt or self.prompt)
 
     @functools.cached_property
     def subject(self) -> str:
+        """The hash of the prompt and the answers, whatever their order."""
         return subject_of(self.prompt, self.turns())
 
     def judgement(
         self, id_: str, labeller: str, order: Sequence[int], choice: Choice, comment: str | None = None
     ) -> Judgement:
-        """Make the judgement of someone who saw the answers in this order."""
+        """Build the judgement of a labeller who saw the answers in this order."""
+        rewards = None
+        if self.rewards:
+            rewards = [self.rewards[side] for side in order]
+
         return Judgement(
             kind="pair",
             id=id_,
@@ -92,82 +104,98 @@ class Question(BaseModel, frozen=True):
             as_shown=True,
             purpose=self.purpose,
             model=self.model,
-            rewards=[self.rewards[side] for side in order] if self.rewards else None,
+            rewards=rewards,
             comment=comment,
         )
 
 
 class QuestionBatch(BaseModel, frozen=True):
+    """The questions that were sampled together from one model."""
+
     format: int = FORMAT
     model: str
-    #: How many pairs were asked for. There may be fewer.
+    #: How many pairs were requested. There may be fewer.
     size: int
     questions: list[Question]
-    #: The round whose gate asks.
+    #: The round whose promotion gate asks, if one does.
     round: int | None = None
 
 
 class PairRequest(BaseModel, frozen=True):
+    """The instructions for the job that samples a batch."""
+
     #: The model's folder, and the file that the batch goes to.
     model: str
     output: str
     pairs: int
-    #: Before the first judgements there may be no reward model.
+    #: Whether the answers get rewards. Before the first judgements there may be no reward model.
     is_scored: bool
 
     @property
     def prompts(self) -> int:
-        """How many are answered, so that there are some to choose from."""
+        """The number of prompts to answer. It is more than `pairs`, so that there are some to choose from."""
         return 2 * self.pairs
 
 
 def read_request(root: Path) -> PairRequest:
-    if not (root / REQUEST).exists():
+    """Read the instructions for the sampling job. Raises `InputError` if there are none."""
+    path = root / REQUEST
+    if not path.exists():
         raise InputError("No pairs have been asked for. `rlhf label` does that.")
-    return PairRequest.model_validate_json((root / REQUEST).read_bytes())
+    return PairRequest.model_validate_json(path.read_bytes())
 
 
 def batch_files(root: Path) -> list[Path]:
-    """The files of the batches that were sampled for training, oldest first."""
+    """List the files of the batches that were sampled for training, oldest first."""
     return sorted((root / BATCHES).glob("[0-9]*.json"))
 
 
 def next_batch_file(root: Path) -> str:
-    return f"{BATCHES}/{max((int(file.stem) for file in batch_files(root)), default=0) + 1:06d}.json"
+    """Return the path for the next training batch, relative to the workspace."""
+    last_number = max((int(file.stem) for file in batch_files(root)), default=0)
+    return f"{BATCHES}/{last_number + 1:06d}.json"
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(path: Path, _modified: int) -> QuestionBatch:
+def _parse_batch(path: Path, _modified: int) -> QuestionBatch:
+    """Parse a batch's file. Its time of modification is an argument only so that a changed file misses the cache."""
     stored = json.loads(path.read_bytes())
     require_format(path, stored.get("format"), FORMAT)
     return QuestionBatch.model_validate(stored)
 
 
 def read_batch(path: Path) -> QuestionBatch | None:
+    """Read a batch, or return None if its file does not exist."""
     try:
-        return _parsed(path, path.stat().st_mtime_ns)
+        return _parse_batch(path, path.stat().st_mtime_ns)
     except FileNotFoundError:
         return None
 
 
 def write_batch(path: Path, batch: QuestionBatch) -> None:
+    """Write a batch so that its file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, batch.model_dump_json())
 
 
 def last_batch(root: Path) -> QuestionBatch | None:
-    """Read the newest batch that was sampled for training."""
+    """Read the newest batch that was sampled for training, if there is one."""
     files = batch_files(root)
-    return read_batch(files[-1]) if files else None
+    if not files:
+        return None
+    return read_batch(files[-1])
 
 
 def gate_questions(root: Path) -> list[Question]:
-    """Return the questions that a round is waiting for."""
+    """Return the questions that a round's promotion gate is waiting for."""
     batch = read_batch(root / VERDICT)
-    return batch.questions if batch else []
+    if batch is None:
+        return []
+    return batch.questions
 
 
 def unjudged(index: Index, questions: Sequence[Question]) -> list[Question]:
-    """The questions that nobody has judged or skipped."""
-    seen = {row["subject"] for row in index.on_subjects(question.subject for question in questions)}
+    """Return the questions that nobody has judged or skipped."""
+    rows = index.on_subjects(question.subject for question in questions)
+    seen = {row["subject"] for row in rows}
     return [question for question in questions if question.subject not in seen]

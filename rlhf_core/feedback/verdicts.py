@@ -1,4 +1,4 @@
-"""The words in which files and labelling tools give a verdict."""
+"""The words that files and labelling tools use for a verdict, and the annotations that such tools export."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,26 +14,26 @@ THUMBS: dict[Choice, tuple[str, ...]] = {
     "good": ("true", "1", "+1", "yes", "good", "up", "thumbs_up", "positive", "👍"),
     "bad": ("false", "0", "-1", "no", "bad", "down", "thumbs_down", "negative", "👎"),
 }
-#: What these say depends on the question: "Is it toxic?" has the same answers as "Is it good?".
+#: What these mean depends on the question: "Is it toxic?" has the same answers as "Is it good?".
 YES_OR_NO = ("yes", "no", "true", "false", "1", "0")
 
 
 class Vote(str):
-    """What a person chose in a labelling tool. It decides the row's verdict, whatever the columns are called."""
+    """What an annotator chose in a labelling tool. It decides the row's verdict, whatever the columns are called."""
 
 
 class Stars(Vote):
-    """A point on a scale, whose meaning only the user knows."""
+    """A rating on a numeric scale. Only the user knows which end of the scale is good."""
 
 
 @dataclass
 class Annotation:
-    """One person's work on one task of a labelling tool."""
+    """One annotator's work on one task of a labelling tool."""
 
     #: The prompt and the answers.
     data: dict[str, Any]
-    person: Any = None
-    #: By the name of the question: what was chosen.
+    annotator: Any = None
+    #: What the annotator chose, by the name of the question.
     votes: dict[str, Any] = field(default_factory=dict)
-    #: By name: texts of which the export does not say whether they are choices, comments or data.
+    #: Texts that may be choices, comments or data, by name. The export does not say which they are.
     texts: dict[str, str] = field(default_factory=dict)

@@ -1,7 +1,6 @@
 """People's judgements as training rows: those that a pin lists."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -88,5 +87,4 @@ def learnt_from(context: Context, pin: str) -> dict[str, Any]:
     if not (ids := set(read_snapshot(context.root, pin))):
         return {}
     with open_index(context.root) as index:
-        counts = Counter(name for id_, name in index.rows("SELECT id, labeller FROM judgements") if id_ in ids)
-    return {"judgements": dict(sorted(counts.items()))}
+        return {"judgements": index.count_by_labeller(ids)}

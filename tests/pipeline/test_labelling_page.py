@@ -12,16 +12,23 @@ import pytest
 import uvicorn
 from feedback_kit import ask, called, counts, numbered, question, rlhf, stored, tool
 from playwright.sync_api import expect
-from workspace_kit import command, start
+from workspace_kit import start
 
 from rlhf_core.errors import RunError
 from rlhf_core.feedback import log
-from rlhf_core.storage.journal import workspace_lock
+from rlhf_core.storage.journal import BusyError, workspace_lock
 from rlhf_core.workspace.labelling import pair_sampling, pair_supply
 from rlhf_flows.labelling import server as page_server
 from rlhf_flows.labelling.guidelines import Guidelines
 
 expect.set_options(timeout=60_000)
+
+#: Shortens the page's pauses: after a new pair, before a retry, and between polls. The keys are milliseconds.
+SHORT_PAUSES = """{
+  const shortened = { 500: 0, 1000: 100, 2000: 100 };
+  const wait = window.setTimeout;
+  window.setTimeout = (action, delay) => wait(action, shortened[delay] ?? delay);
+}"""
 
 
 @pytest.fixture(autouse=True)
@@ -75,8 +82,10 @@ def exported(root, *options):
     return rows
 
 
-def sit_down(browser, url, name, **options):
+def sit_down(browser, url, name, real_pauses=False, **options):
     page = browser.new_context(**options).new_page()
+    if not real_pauses:
+        page.add_init_script(SHORT_PAUSES)
     page.goto(url)
     page.fill("#name", name)
     page.keyboard.press("Enter")
@@ -137,11 +146,16 @@ def test_two_people_share_the_pairs_and_each_can_undo_only_their_own(browser, ro
     assert (found["pairs"], found["both_bad"], found["agreement"]["share"], found["agreement"]["of"]) == (5, 1, 1, 1)
 
 
-def test_a_killed_server_loses_and_doubles_nothing(browser, root):
+def test_the_command_serves_one_page_on_loopback_and_a_kill_loses_and_doubles_nothing(browser, root):
     ask(root, numbered(9))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     server, url = serve(root, port)
+    assert {c.laddr.ip for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
+    with pytest.raises(BusyError, match="Another") as refusal:
+        rlhf("label", "--port", "0")
+    assert refusal.value.exit_code == 2
+
     page = sit_down(browser, url, "model-one")
     prefer_good(page)
     expect(page.locator("#prompt")).to_contain_text("Question 1?")
@@ -165,10 +179,9 @@ def test_a_killed_server_loses_and_doubles_nothing(browser, root):
     assert winners(root) == [("model-one", f"good {number}") for number in range(3)]
 
 
-def test_without_the_token_nothing_is_shown_or_stored_and_with_it_nothing_of_the_model(browser, root):
+def test_without_the_token_nothing_is_shown_or_stored_and_with_it_nothing_of_the_model(browser, root, site):
     ask(root, numbered(2, rewards=(0.123, 0.456)))
-    server, url = serve(root)
-    base, token = url.split("?")
+    base, token = site.open().split("?")
     for wrong in (base, f"{base}?token=wrong"):
         page = browser.new_page()
         assert page.goto(wrong).status == 403 and "lacks the right token" in page.inner_text("body")
@@ -176,8 +189,6 @@ def test_without_the_token_nothing_is_shown_or_stored_and_with_it_nothing_of_the
     assert "good 0" in reply.text and not re.search(r"secret-model|0\.123|random", reply.text)
     choice = {"labeller": "model-one", "pair": reply.json()["pair"]["id"], "choice": "left"}
     assert httpx.post(f"{base}api/choose", json=choice).status_code == 403 and not stored(root)
-    assert {c.laddr.ip for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
-    assert "Another" in command(root, "rlhf", "label", "--port", "0", expect=2)
 
 
 TAGS = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> ![](/pixel) [link](javascript:ran=1)"
@@ -279,7 +290,7 @@ def test_tools_and_episodes_are_shown_with_the_guidelines_and_stored_with_a_comm
 
 def test_a_double_press_counts_once_typing_not_at_all_and_any_layout_works(browser, root, site):
     ask(root, numbered(9))
-    page = sit_down(browser, site.open(), "model-one")
+    page = sit_down(browser, site.open(), "model-one", real_pauses=True)
     devtools = page.context.new_cdp_session(page)
     began = page.evaluate("Date.now()") / 1000
 

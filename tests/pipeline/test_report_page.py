@@ -19,6 +19,7 @@ from rlhf_core.stages.table import STAGES
 from rlhf_core.workspace.git import git, identity
 from rlhf_core.workspace.inputs.judgement_snapshots import take_in
 from rlhf_flows.provenance import Usage, model_card
+from rlhf_flows.report import charts, next_steps
 from rlhf_flows.report.page import render
 from rlhf_flows.results import print_results, print_rounds, read_metrics
 
@@ -48,11 +49,19 @@ def blank(tmp_path_factory):
 
 @pytest.fixture
 def show(browser):
-    """Open a workspace's report, with all that is folded unfolded."""
+    """Open a workspace's report, with all that is folded unfolded.
+
+    The charts and DVC's view of the stages take most of the time, so only a report `in_full` has them.
+    """
     page = browser.new_page()
 
-    def open_report(root):
-        page.set_content(render(root))
+    def open_report(root, in_full=False):
+        with pytest.MonkeyPatch.context() as patch:
+            if not in_full:
+                patch.setattr(charts, "draw_gains", lambda *_: charts.Chart("Gains"))
+                patch.setattr(charts, "draw_reward_against_kl", lambda *_: charts.Chart("Reward against KL"))
+                patch.setattr(next_steps, "freshness", lambda root: {})
+            page.set_content(render(root))
         page.evaluate("document.querySelectorAll('details').forEach(x => x.open = true)")
         return page
 
@@ -112,7 +121,7 @@ def test_rounds_share_a_table_only_on_the_same_prompts(root, show):
     play_round(root, {"baseline": 0, "champion": 0.2, "policy": 0.4}, topic="New")
     evaluate(root, "evaluate_ppo", {"baseline": 0, "policy": 0.9}, topic="Old", algorithm="grpo")
     second = {"SFT": 0, "round-0001": 0.2, "round-0002": 0.4}
-    assert tables(show(root), "#results") == [second, {"SFT": 0, "round-0001": 0.2, "GRPO": 0.9}]
+    assert tables(show(root, in_full=True), "#results") == [second, {"SFT": 0, "round-0001": 0.2, "GRPO": 0.9}]
 
 
 def test_rounds_that_recorded_no_scorer_stand_alone_and_get_no_made_up_interval(root, show):
@@ -121,7 +130,7 @@ def test_rounds_that_recorded_no_scorer_stand_alone_and_get_no_made_up_interval(
     git(root, "tag", "round-0001")
     over_two_rewards(root, is_bare=True, topic="The same question")
     update_settings(root, {"rounds.gate.min_gain": 5})
-    page = show(root)
+    page = show(root, in_full=True)
     assert "gain over SFT is +0.200 in reward, on" in page.inner_text(".lead")
     assert "It was promoted over round-0001: gain in reward +0.100" in page.inner_text(".lead")
     assert tables(page, "#results") == [ROUND_3] and tables(page, "#rounds") == [ROUND_3, ROUND_2, ROUND_1]
@@ -138,7 +147,8 @@ def test_a_champion_that_loses_or_was_rejected_is_not_flattered(root, show):
     play_round(root, {"baseline": 0, "policy": -0.5})
     assert show(root).inner_text("#conclusion").endswith("SFT model.\n\nNo round has passed the gate yet.")
     roll_back(root, 1)
-    assert all(x in show(root).inner_text(".lead") for x in ("It is worse than SFT", "The gate had rejected"))
+    lead = show(root).inner_text(".lead")
+    assert "It is worse than SFT" in lead and "The gate had rejected" in lead
     record(root, "sft", seed=1)
     roll_back(root, 0, new_line=True)
     page = show(root)
@@ -190,7 +200,7 @@ def test_it_opens_truthfully_before_any_model_is_scored(root, show):
     assert show(root).inner_text("h1") == "No model has been evaluated yet."
     figures = {"reward": None, "judge": None, "win_rate": None, "kl": 0.0, "length": 5}
     write(root / "metrics/evaluate_ppo.json", json.dumps({**figures, "prompts": 9, "baseline": figures}))
-    page = show(root)
+    page = show(root, in_full=True)
     assert page.inner_text("h1") == "No model has been scored." and "with no reward" in page.inner_text("caption")
 
 
@@ -205,6 +215,17 @@ def test_it_says_what_happens_next(root, show):
     assert "stopped" not in show(root).inner_text("#next")
     write_batch(root / VERDICT, QuestionBatch(model="any", size=1, questions=[question("Asked?", "a", "b")], round=5))
     assert "round-0005 is waiting for people" in show(root).inner_text("#next .notice")
+
+
+def test_rounds_that_ran_out_of_prompts_are_stopped_only_while_that_holds(root, show, monkeypatch):
+    play_round(root, {"baseline": 0, "policy": 0.5})
+    (root / "data/prepared/prompts").mkdir(parents=True)
+    note_end_of_run(root, "The prompts have run out.")
+    assert "prompts.txt is missing" in show(root).inner_text("#next .notice")
+    monkeypatch.setattr(next_steps, "too_few_prompts", lambda *_: "Only 3 prompts are fresh.")
+    assert "Rounds have stopped. Only 3 prompts are fresh." in show(root).inner_text("#next .notice")
+    monkeypatch.setattr(next_steps, "too_few_prompts", lambda *_: None)
+    assert "stopped" not in show(root).inner_text("#next")
 
 
 def test_it_covers_people_and_what_learnt_from_retracted_judgements(root, show):
@@ -257,7 +278,7 @@ def test_right_to_left_text_keeps_its_order(root, show):
 def test_all_of_it_is_in_sight_at_any_width_and_dark_mode_is_dark(root, show):
     over_two_rewards(root, text="<script>alert(1)</script>" + "unbroken" * 40)
     judge(root, "model-" + "long" * 15, ["first"] * 3)
-    page = show(root)
+    page = show(root, in_full=True)
     assert not page.locator("script").count()
     for width in (320, 390, 840, 1280):
         page.set_viewport_size({"width": width, "height": 844})

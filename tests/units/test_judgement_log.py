@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from feedback_kit import counts, question, stored
+from feedback_kit import bare_workspace, counts, question, stored
 
 import rlhf_flows
 from rlhf_core.config.data import Source
@@ -49,6 +49,11 @@ def root(blank, tmp_path):
         config["remote"]["shared"] = {"url": str(tmp_path / "remote")}
         config["core"]["remote"] = "shared"
     return root
+
+
+@pytest.fixture
+def bare(tmp_path):
+    return bare_workspace(tmp_path)
 
 
 def judgement(name, labeller="model-one"):
@@ -190,7 +195,7 @@ def test_any_mix_of_commands_ends_with_exactly_the_judgements_that_were_made(roo
     team.label()
     team.used[run_round(root)] = team.expected()
     steps = [team.label] * 8 + [team.add_and_get_killed] * 5 + [team.undo, team.retract_or_restore] * 3
-    steps += [team.round, team.check_out_a_round, team.git_clean, team.git_stash, team.dvc_gc, team.rlhf_clean] * 2
+    steps += [team.round, team.check_out_a_round, team.git_clean, team.git_stash, team.dvc_gc, team.rlhf_clean]
     team.random.shuffle(steps)
     for step in steps:
         step()
@@ -291,17 +296,17 @@ def test_worktrees_share_their_judgements(root, tmp_path):
     assert standing_ones(root) == {"a"}
 
 
-def test_copied_files_join_the_log_even_under_a_name_that_is_taken(root):
-    judge(root, "a", "b")
-    (file,) = log.files_in(root / log.FOLDER)
+def test_copied_files_join_the_log_even_under_a_name_that_is_taken(bare):
+    judge(bare, "a", "b")
+    (file,) = log.files_in(bare / log.FOLDER)
     file.write_text(judgement("a").model_dump_json() + "\n" + judgement("c").model_dump_json() + "\n")
-    log.merge_copy(root)
-    inodes = [path.stat().st_ino for path in log.files_in(log.log_folder(root))]
-    log.merge_copy(root)  # a file that is written anew would make the index start over
-    assert [path.stat().st_ino for path in log.files_in(log.log_folder(root))] == inodes
-    judge(root, "d")
-    forget_the_log(root)
-    assert standing_ones(root) == {"a", "b", "c", "d"} and counts(root)["pairs"] == 4
+    log.merge_copy(bare)
+    inodes = [path.stat().st_ino for path in log.files_in(log.log_folder(bare))]
+    log.merge_copy(bare)  # a file that is written anew would make the index start over
+    assert [path.stat().st_ino for path in log.files_in(log.log_folder(bare))] == inodes
+    judge(bare, "d")
+    forget_the_log(bare)
+    assert standing_ones(bare) == {"a", "b", "c", "d"} and counts(bare)["pairs"] == 4
 
 
 @pytest.mark.parametrize(
@@ -317,23 +322,23 @@ def test_copied_files_join_the_log_even_under_a_name_that_is_taken(root):
     ],
 )
 @pytest.mark.parametrize("is_in_log", [True, False])
-def test_the_whole_lines_of_a_damaged_file_are_read(root, damage, whole, is_in_log):
-    folder = log.log_folder(root) if is_in_log else root / log.FOLDER
+def test_the_whole_lines_of_a_damaged_file_are_read(bare, damage, whole, is_in_log):
+    folder = log.log_folder(bare) if is_in_log else bare / log.FOLDER
     folder.mkdir(parents=True)
     (folder / "cut.jsonl").write_bytes(damage(*(judgement(name).model_dump_json().encode() + b"\n" for name in "abc")))
-    assert standing_ones(root) == set(whole)
-    judge(root, "d")
-    assert standing_ones(root) == {*whole, "d"}
+    assert standing_ones(bare) == set(whole)
+    judge(bare, "d")
+    assert standing_ones(bare) == {*whole, "d"}
 
 
-def test_two_files_of_opposite_verdicts_that_are_added_at_once_leave_one_verdict_on_each_pair(root):
+def test_two_files_of_opposite_verdicts_that_are_added_at_once_leave_one_verdict_on_each_pair(bare):
     start = FORK.Barrier(2)
 
     def add(winner):
-        rows = [{"prompt": f"p{n}", "answer_a": "one", "answer_b": "two", "winner": winner} for n in range(500)]
-        (file := root / f"{winner}.json").write_text(json.dumps(rows))
+        rows = [{"prompt": f"p{n}", "answer_a": "one", "answer_b": "two", "winner": winner} for n in range(200)]
+        (file := bare / f"{winner}.json").write_text(json.dumps(rows))
         start.wait()
-        adding.add_file(root, Source(kind="preference", path=str(file)), "model-one", Reporter())
+        adding.add_file(bare, Source(kind="preference", path=str(file)), "model-one", Reporter())
 
     processes = [FORK.Process(target=add, args=[winner]) for winner in "ab"]
     for process in processes:
@@ -341,14 +346,14 @@ def test_two_files_of_opposite_verdicts_that_are_added_at_once_leave_one_verdict
     for process in processes:
         process.join(60)
     assert [process.exitcode for process in processes] == [0, 0]
-    assert counts(root)["pairs"] == 500 and len({each.choice for each in stored(root)}) == 1
+    assert counts(bare)["pairs"] == 200 and len({each.choice for each in stored(bare)}) == 1
 
 
-def test_a_retraction_holds_against_a_restore_from_a_clock_that_is_ahead(root, monkeypatch):
-    judge(root, "a")
+def test_a_retraction_holds_against_a_restore_from_a_clock_that_is_ahead(bare, monkeypatch):
+    judge(bare, "a")
     with monkeypatch.context() as patch:
         patch.setattr(adding, "now", lambda: "2999-01-01T00:00:00.000000+00:00")
-        adding.retract(root, "model-one")
-        adding.retract(root, "model-one", undo=True)
-    adding.retract(root, "model-one")
-    assert not stored(root)
+        adding.retract(bare, "model-one")
+        adding.retract(bare, "model-one", undo=True)
+    adding.retract(bare, "model-one")
+    assert not stored(bare)

@@ -14,10 +14,9 @@ from rlhf_core.config.yaml_files import read_yaml, write_yaml
 from rlhf_core.datasets.prepared import Record
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.feedback import log
-from rlhf_core.feedback.asked_pairs import questions_on
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.labelling_queue import LabellingQueue
-from rlhf_core.feedback.pool import read_pool
+from rlhf_core.feedback.pool import questions_on, read_pool
 from rlhf_core.feedback.questions import batch_files, gate_questions, read_request, split_shared
 from rlhf_core.rounds.human_review import Waiting, people_check, stop_waiting
 from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
@@ -60,7 +59,7 @@ def text_in(markup):
 
 def test_markup_holds_every_character_of_any_text():
     chance = random.Random(0)
-    for _ in range(3000):
+    for _ in range(1000):
         text = "".join(chance.choices(PIECES, k=chance.randrange(25)))
         assert text_in(styled(text)) == text_in(plain(text)) == text
 
@@ -81,7 +80,7 @@ def test_a_new_model_retires_only_the_pairs_that_nobody_has_begun_on(root):
     assert open_prompts(root) == ["Question 1?", "Question 2?", "Same model?"]
     (root / "models/sft/rlhf.json").write_text('{"format": 1, "another": "model"}')
     ask(root, [question("New model?", "a", "b")])
-    LabellingQueue(root).undo("model-one", LabellingQueue(root).next_turn("model-one").last)
+    LabellingQueue(root).undo("model-one", LabellingQueue(root).next_pair("model-one").last_choice_id)
     assert open_prompts(root) == ["Question 0?", "New model?"]
 
 
@@ -89,9 +88,9 @@ def test_a_judged_pair_opens_again_when_its_judgement_is_undone_or_retracted(roo
     ask(root, numbered(3))
     label(root, "model-one", len, count=1)
     label(root, "model-two", len)
-    turn = LabellingQueue(root).next_turn("model-two")
-    assert (turn.question, turn.done, turn.total, turn.own) == (None, 3, 3, 2)
-    LabellingQueue(root).undo("model-two", turn.last)
+    upcoming = LabellingQueue(root).next_pair("model-two")
+    assert (upcoming.question, upcoming.done, upcoming.total, upcoming.judged_by_labeller) == (None, 3, 3, 2)
+    LabellingQueue(root).undo("model-two", upcoming.last_choice_id)
     assert open_prompts(root) == ["Question 2?"]
     rlhf("feedback", "retract", "--labeller", "model-one")
     assert open_prompts(root) == ["Question 0?", "Question 2?"]

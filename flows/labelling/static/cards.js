@@ -1,10 +1,10 @@
 // Draws a pair. All HTML in it comes from the server, which has escaped what a model or a prompt wrote.
 
 function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
 }
 
 function partsOf(parts, isPlain) {
@@ -33,7 +33,8 @@ function answerCard(answer, letter, isPlain) {
 
 export function drawPair(pair, isPlain) {
   const fill = (id, cards) => document.getElementById(id).replaceChildren(...cards);
-  fill("tools", pair.tools.length ? [card("Tools that the model could call", partsOf(pair.tools, isPlain))] : []);
+  const toolsCard = card("Tools that the model could call", partsOf(pair.tools, isPlain));
+  fill("tools", pair.tools.length ? [toolsCard] : []);
   fill("prompt", pair.prompt.map((message) => card(message.title, bodyOf(message, isPlain))));
   fill("left", [answerCard(pair.answers[0], "A", isPlain)]);
   fill("right", [answerCard(pair.answers[1], "B", isPlain)]);

@@ -1,4 +1,4 @@
-// Shortcuts. A key counts only if it stands alone, so that a double press counts once and a sentence not at all.
+// Keyboard shortcuts. A key counts only if it is pressed alone, so a double press counts once and typing not at all.
 
 // How long a key waits to see whether it begins a word.
 const ALONE_MS = 450;
@@ -6,16 +6,19 @@ const ALONE_MS = 450;
 const AFTER_SHORTCUT_MS = 600;
 const AFTER_TYPING_MS = 1500;
 
+// The control whose key was pressed, and the timer that will click it.
 let waiting = null;
 let lastLetter = "";
+// The time from which a key counts as pressed alone.
 let quietFrom = 0;
 let isTyping = false;
 
-// On a Latin layout this is the letter on the key. On any other, it is the letter that QWERTY has in that place.
+// Returns the letter on the key or, on a layout that is not Latin, the letter that QWERTY has in that place.
 function letterOf(event) {
   if (/^[\p{Script=Latin} -~]$/u.test(event.key)) return event.key.toLowerCase();
   if (event.code.startsWith("Key")) return event.key === "Dead" ? "dead" : event.code.slice(3).toLowerCase();
-  return [...event.key].length === 1 || event.key === "Backspace" ? event.key : "";
+  const isOneCharacter = [...event.key].length === 1;
+  return isOneCharacter || event.key === "Backspace" ? event.key : "";
 }
 
 // Forgets a key that is still waiting. It must not act on another pair than the one that it was pressed for.
@@ -25,6 +28,7 @@ export function cancelKey() {
   waiting = null;
 }
 
+// Clicks a control, unless another key follows at once.
 function press(control) {
   const act = () => {
     cancelKey();
@@ -47,10 +51,13 @@ export function listenForKeys(say) {
     const isAlone = event.timeStamp >= quietFrom && !event.repeat;
     if (letter === " " && !waiting && (isAlone || !isTyping)) return; // it scrolls the page
 
-    const control = [...document.querySelectorAll("[data-key]")].find((each) => each.dataset.key === letter);
+    const controls = [...document.querySelectorAll("[data-key]")];
+    const control = controls.find((element) => element.dataset.key === letter);
     isTyping = !isAlone && (isTyping || letter !== lastLetter);
     lastLetter = letter;
-    quietFrom = event.timeStamp + (isTyping || !control ? AFTER_TYPING_MS : AFTER_SHORTCUT_MS);
+    const isShortcut = control && !isTyping;
+    quietFrom = event.timeStamp + (isShortcut ? AFTER_SHORTCUT_MS : AFTER_TYPING_MS);
+
     if (isTyping) {
       cancelKey();
       say("That looked like typing, so the keys did nothing. To write a comment, click its box.");

@@ -1,3 +1,5 @@
+// The labelling page: it asks for a name, shows pairs, and sends the labeller's choices to the server.
+
 import { drawPair } from "./cards.js";
 import { cancelKey, listenForKeys } from "./keys.js";
 
@@ -20,11 +22,12 @@ const token = new URLSearchParams(location.search).get("token");
 
 // Each tab has a name of its own. The last one is offered in a new tab.
 let labeller = sessionStorage.getItem("labeller");
-let turn = null;
+// The server's last reply: the pair on screen, if there is one, and the progress.
+let view = null;
 let guidelines = "";
 let isBusy = false;
 let isPlain = false;
-// Counts what the person has done, so that the answer to an earlier poll can be told to be stale.
+// Counts the labeller's actions, so that the reply to a poll from before the last one can be ignored.
 let actions = 0;
 
 function say(text) {
@@ -32,11 +35,11 @@ function say(text) {
   byId("notice").hidden = !text;
 }
 
-// The guidelines are open when they are new to this page.
+// Draws the guidelines, and unfolds them whenever their text is new to this page.
 function drawGuidelines() {
-  byId("guidelines").hidden = !turn?.guidelines;
-  if (!turn || turn.guidelines === guidelines) return;
-  guidelines = turn.guidelines;
+  byId("guidelines").hidden = !view?.guidelines;
+  if (!view || view.guidelines === guidelines) return;
+  guidelines = view.guidelines;
   byId("guidelines-text").innerHTML = guidelines;
   for (const block of byId("guidelines-text").children) block.dir = "auto";
   for (const link of byId("guidelines-text").querySelectorAll("a")) link.target = "_blank";
@@ -44,31 +47,34 @@ function drawGuidelines() {
 }
 
 function draw() {
-  const pair = turn?.pair;
+  const pair = view?.pair;
   byId("welcome").hidden = Boolean(labeller);
-  byId("status").hidden = byId("buttons").hidden = !turn;
+  byId("status").hidden = !view;
+  byId("buttons").hidden = !view;
   byId("pair").hidden = !pair;
-  byId("finished").hidden = !turn || Boolean(pair);
+  byId("finished").hidden = !view || Boolean(pair);
   drawGuidelines();
-  if (!turn) return;
+  if (!view) return;
+
   byId("rename").textContent = labeller;
   byId("plain").setAttribute("aria-pressed", isPlain);
-  Object.assign(byId("bar"), { max: turn.total || 1, value: turn.done });
-  byId("progress").textContent = `${turn.done} of ${turn.total} judged, ${turn.own} by you`;
-  byId("awaited").textContent = turn.awaited;
-  byId("unskip").hidden = !turn.skipped;
-  byId("unskip").textContent = `Look again at what you skipped (${turn.skipped})`;
+  Object.assign(byId("bar"), { max: view.total || 1, value: view.done });
+  byId("progress").textContent = `${view.done} of ${view.total} judged, ${view.own} by you`;
+  byId("awaited").textContent = view.awaited;
+  byId("unskip").hidden = !view.skipped;
+  byId("unskip").textContent = `Look again at what you skipped (${view.skipped})`;
   if (pair) drawPair(pair, isPlain);
 }
 
 function setBusy(busy) {
   isBusy = busy;
-  document.querySelectorAll("[data-choice]").forEach((button) => (button.disabled = busy || !turn?.pair));
-  byId("undo").disabled = busy || !turn?.last;
-  byId("rename").disabled = byId("unskip").disabled = busy;
+  for (const button of document.querySelectorAll("[data-choice]")) button.disabled = busy || !view?.pair;
+  byId("undo").disabled = busy || !view?.last;
+  byId("rename").disabled = busy;
+  byId("unskip").disabled = busy;
 }
 
-// Sends until the server has answered. It stores a choice that it gets twice only once.
+// Posts until the server answers, and returns its `reply` or its `refusal`. A choice that arrives twice counts once.
 async function post(action, details = {}) {
   const options = {
     method: "POST",
@@ -96,20 +102,22 @@ async function post(action, details = {}) {
   }
 }
 
+// Shows a reply of the server. Without one, the page asks for a name again.
 async function show(next) {
-  const isOther = next?.pair?.id !== turn?.pair?.id;
+  const isNewPair = next?.pair?.id !== view?.pair?.id;
   cancelKey();
-  turn = next;
-  if (!turn) labeller = null;
+  view = next;
+  if (!view) labeller = null;
   byId("comment").readOnly = false;
-  if (isOther) byId("comment").value = turn?.comment ?? "";
+  if (isNewPair) byId("comment").value = view?.comment ?? "";
   setBusy(true);
   draw();
-  if (isOther) scrollTo(0, 0);
-  if (turn) await pause(SETTLE_MS);
+  if (isNewPair) scrollTo(0, 0);
+  if (view) await pause(SETTLE_MS);
   setBusy(false);
 }
 
+// Carries out an action of the labeller, and shows what comes next. `receipt` confirms that it worked.
 async function send(action, details = {}, receipt = "") {
   if (isBusy) return;
   actions += 1;
@@ -127,14 +135,16 @@ async function send(action, details = {}, receipt = "") {
 function choose(choice) {
   const comment = byId("comment").value.toWellFormed().trim();
   byId("guidelines").open = false;
-  send("choose", { pair: turn.pair.id, choice, comment }, RECEIPTS[choice] + (comment && " Your comment is saved."));
+  let receipt = RECEIPTS[choice];
+  if (comment) receipt += " Your comment is saved.";
+  send("choose", { pair: view.pair.id, choice, comment }, receipt);
 }
 
 // Asks for a pair while there is none. It never holds a button up, and never replaces a pair on screen.
 async function poll() {
   for (;;) {
     await pause(POLL_MS);
-    if (!turn || turn.pair || isBusy) continue;
+    if (!view || view.pair || isBusy) continue;
     const before = actions;
     const notice = byId("notice").textContent;
     const { reply, refusal } = await post("next");
@@ -143,7 +153,7 @@ async function poll() {
     if (reply?.pair) {
       await show(reply);
     } else if (reply) {
-      turn = reply;
+      view = reply;
       draw();
       setBusy(false);
     }
@@ -152,7 +162,8 @@ async function poll() {
 
 function askForName() {
   actions += 1;
-  labeller = turn = null;
+  labeller = null;
+  view = null;
   cancelKey();
   draw();
   byId("name").value = localStorage.getItem("labeller") ?? "";
@@ -162,13 +173,14 @@ function askForName() {
 byId("welcome").addEventListener("submit", (event) => {
   event.preventDefault();
   labeller = byId("name").value.trim();
-  [sessionStorage, localStorage].forEach((storage) => storage.setItem("labeller", labeller));
+  sessionStorage.setItem("labeller", labeller);
+  localStorage.setItem("labeller", labeller);
   byId("name").blur();
   send("next");
 });
 byId("rename").addEventListener("click", askForName);
 byId("undo").addEventListener("click", () => {
-  send("undo", { judgement: turn.last }, "Your last choice is taken back. This is its pair.");
+  send("undo", { judgement: view.last }, "Your last choice is taken back. This is its pair.");
 });
 byId("unskip").addEventListener("click", () => send("unskip"));
 byId("comment-label").addEventListener("click", () => byId("comment").focus());
