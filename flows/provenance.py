@@ -68,7 +68,7 @@ def _record_title(record: Record) -> str:
 
 def _record_sections(record: Record, records: Mapping[str, Record]) -> dict[str, list[str]]:
     """Return the items to show of one record, by their label."""
-    computed = {key: record[key] for key in ("given", "precision", "sampler") if key in record}
+    computed: dict[str, Any] = {key: record[key] for key in ("given", "precision", "sampler") if key in record}
     policy = record.get("roles", {}).get("policy")
     if policy:
         computed["workers"] = policy["workers"]
