@@ -1,4 +1,4 @@
-"""The stored form of tokenised data.
+"""Reads and writes prepared data, the stored form of tokenised rows.
 
 A folder holds `rows.arrow` (an Arrow IPC file), the row numbers of each split in `train.npy` and `held_out.npy`,
 and `manifest.json`. The same rows always give the same bytes, because DVC hashes the folder.
@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import InputError, first_line
 from ..trajectories import Group
-from .render.renderer import Message
+from .rows import Message, Tools
 
 FORMAT = 1
 BATCH_ROWS = 512
@@ -30,38 +30,50 @@ SCHEMA = pa.schema(
         "source": pa.large_string(),  # JSON: [prompt, answers, tools, fields]
     }
 )
+# With `default=str`, the dates, decimals and bytes of Parquet files reach reward functions as text.
+_SOURCE_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str)
 
 
 @dataclass(frozen=True)
 class Record:
-    """A prepared row: its tokens, cut to length, and its parsed messages, uncut."""
+    """A row that is ready for training: its tokens, cut to length, and its messages, uncut."""
 
     group: Group
     prompt: list[Message]
     answers: list[list[Message]]
-    tools: list[dict[str, Any]] | None
-    #: The row's other fields, for reward functions.
+    tools: Tools
+    #: The row's other columns, for reward functions.
     fields: dict[str, Any]
 
 
 class Rows(Protocol):
+    """Prepared rows that can be read by index."""
+
     def __len__(self) -> int: ...
 
-    def take(self, indices: Sequence[int]) -> list[Record]: ...
+    def take(self, indices: Sequence[int]) -> list[Record]:
+        """Return the rows at these indices, in that order."""
 
 
 class Joined:
-    """Several sets of rows, one after the other."""
+    """Several sets of rows that are read as one, each after the other."""
 
     def __init__(self, parts: Sequence[Rows]) -> None:
-        self.parts, self.starts = parts, [0, *itertools.accumulate(map(len, parts))]
+        self.parts = parts
+        #: The index of each part's first row, and then the number of all rows.
+        self.starts = [0, *itertools.accumulate(len(part) for part in parts)]
 
     def __len__(self) -> int:
         return self.starts[-1]
 
     def take(self, indices: Sequence[int]) -> list[Record]:
-        places = [(bisect.bisect_right(self.starts, index) - 1, index) for index in indices]
-        return [self.parts[part].take([index - self.starts[part]])[0] for part, index in places]
+        """Return the rows at these indices, in that order."""
+        rows = []
+        for index in indices:
+            part_number = bisect.bisect_right(self.starts, index) - 1
+            index_in_part = index - self.starts[part_number]
+            rows += self.parts[part_number].take([index_in_part])
+        return rows
 
 
 class PreparedSplit:
@@ -69,10 +81,11 @@ class PreparedSplit:
 
     def __init__(self, folder: Path, split: Literal["train", "held_out"]) -> None:
         try:
-            version = json.loads((folder / "manifest.json").read_bytes())["format"]
+            manifest = json.loads((folder / "manifest.json").read_bytes())
+            version = manifest["format"]
             if version != FORMAT:
                 raise InputError(f"{folder} has format {version}, and this release reads {FORMAT}. Upgrade rlhf-flows.")
-            self._rows = np.load(folder / f"{split}.npy", mmap_mode="r")
+            self._row_numbers = np.load(folder / f"{split}.npy", mmap_mode="r")
             self._file = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow")))
         except FileNotFoundError:
             raise InputError(f"{folder} holds no prepared data. `rlhf run` makes it.") from None
@@ -80,50 +93,58 @@ class PreparedSplit:
             raise InputError(f"{folder} is damaged ({first_line(error)}). Delete it and run again.") from None
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._row_numbers)
 
     def take(self, indices: Sequence[int]) -> list[Record]:
-        records = []
-        for index in indices:
-            batch, offset = divmod(int(self._rows[index]), BATCH_ROWS)
-            (row,) = self._file.get_batch(batch).slice(offset, 1).to_pylist()
-            records.append(Record(Group(row["prompt"], row["answers"], row["trained"]), *json.loads(row["source"])))
-        return records
+        """Return the split's rows at these indices, in that order."""
+        return [self._read_row(int(self._row_numbers[index])) for index in indices]
+
+    def _read_row(self, row_number: int) -> Record:
+        batch_number, offset = divmod(row_number, BATCH_ROWS)
+        (stored,) = self._file.get_batch(batch_number).slice(offset, 1).to_pylist()
+        group = Group(stored["prompt"], stored["answers"], stored["trained"])
+        prompt, answers, tools, fields = json.loads(stored["source"])
+        return Record(group, prompt, answers, tools, fields)
 
 
 def write_rows(folder: Path, records: Iterable[Record]) -> int:
-    """Stream the records of both splits to disk, and count them. `write_splits` completes the folder."""
+    """Stream the rows of both splits to disk, and return their number. `write_splits` completes the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("manifest.json", "rows.arrow", "train.npy", "held_out.npy"):
         (folder / name).unlink(missing_ok=True)  # each may be a link into DVC's cache
-    # Dates, decimals and bytes of Parquet files reach reward functions as text.
-    to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
+
     remaining = iter(records)
     count = 0
     with pa.OSFile(str(folder / "rows.arrow"), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
         while batch := list(itertools.islice(remaining, BATCH_ROWS)):
-            sources = [to_json([record.prompt, record.answers, record.tools, record.fields]) for record in batch]
-            columns = [
-                [record.group.prompt for record in batch],
-                [record.group.answers for record in batch],
-                [record.group.trained for record in batch],
-                [source.encode(errors="replace") for source in sources],
-            ]
-            writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
+            writer.write_batch(_to_arrow(batch))
             count += len(batch)
     return count
 
 
+def _to_arrow(rows: list[Record]) -> Any:
+    sources = [_SOURCE_ENCODER.encode([row.prompt, row.answers, row.tools, row.fields]) for row in rows]
+    columns = [
+        [row.group.prompt for row in rows],
+        [row.group.answers for row in rows],
+        [row.group.trained for row in rows],
+        [source.encode(errors="replace") for source in sources],
+    ]
+    return pa.record_batch(columns, schema=SCHEMA)
+
+
 def write_splits(folder: Path, train: ArrayLike, held_out: ArrayLike) -> None:
+    """Write the row numbers of each split, and the manifest that marks the folder as complete."""
     manifest = {"format": FORMAT}
-    for name, rows in (("train", train), ("held_out", held_out)):
-        numbers = np.asarray(rows, dtype="<i8")
-        np.save(folder / f"{name}.npy", numbers)
-        manifest[name] = len(numbers)
+    for split, row_numbers in (("train", train), ("held_out", held_out)):
+        stored = np.asarray(row_numbers, dtype="<i8")
+        np.save(folder / f"{split}.npy", stored)
+        manifest[split] = len(stored)
     (folder / "manifest.json").write_text(json.dumps(manifest) + "\n", encoding="utf-8")
 
 
 def write_prepared(folder: Path, train: Iterable[Record], held_out: Iterable[Record] = ()) -> None:
+    """Write a whole folder of prepared data from rows that are already split."""
     train = list(train)
-    rows = write_rows(folder, itertools.chain(train, held_out))
-    write_splits(folder, np.arange(len(train)), np.arange(len(train), rows))
+    total = write_rows(folder, itertools.chain(train, held_out))
+    write_splits(folder, np.arange(len(train)), np.arange(len(train), total))

@@ -1,4 +1,4 @@
-"""Rows as `rlhf data show` prints them."""
+"""Formats the rows of a source for `rlhf data show`."""
 
 import itertools
 import json
@@ -9,15 +9,16 @@ from typing import Any
 from ..config.data import DataSettings, Source
 from ..errors import InputError
 from ..trajectories import Group
-from .io.listing import Listing
-from .io.locations import list_files
-from .reading import RowCounts, flaw, read_examples, words
-from .render.renderer import Renderer, Unrenderable
+from .io.locations import Listing
+from .io.sources import list_files
+from .reading import RowCounts, flaw, read_parsed_rows, words
+from .render.chat_template import Unrenderable
+from .render.renderer import Renderer
 from .rows import Notices, ParsedRow
-from .tokenising import Remarks, Tokeniser
+from .tokenising import RenderingRemarks, Tokeniser
 
-#: Valid inside a JSON string, but many programs would take them for the end of the line.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+#: These are valid inside a JSON string, but many programs would take them for the end of the line.
+_ESCAPED_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def shown_lines(
@@ -33,77 +34,116 @@ def shown_lines(
 ) -> Iterator[str]:
     """Yield a line of JSON for each row of a source.
 
-    With `renderer`, each has its tokens too. With `settings` as well, `notices` hears which rows do not fit them.
+    With `renderer`, each line has the row's tokens too. With `settings` as well, `notices` is told which rows do not
+    fit the length limits.
     """
     listing = list_files(root, source)
-    account, unusable = RowCounts(), RowCounts()
-    remarks = Remarks()
-    tokeniser = Tokeniser(renderer, settings, unusable) if renderer and settings else None
     for note in listing.notes:
         notices.note(note)
-    examples = _examples(listing, source, drop_bad_rows, account, notices)
+
+    reading_counts = RowCounts()
+    shown_but_dropped = RowCounts()
+    remarks = RenderingRemarks()
+    tokeniser = None
+    if renderer and settings:
+        tokeniser = Tokeniser(renderer, settings, shown_but_dropped)
+
+    rows = _read_files(listing, source, drop_bad_rows, reading_counts, notices)
     shown = 0
-    for where, example in itertools.islice(examples, limit):
-        row = _understood(example, source.kind) | ({"fields": example.fields} if fields else {})
-        reason = flaw(example)
-        try:
-            row |= {"tokens": _tokens(example, renderer, remarks, where)} if renderer else {}
-        except Unrenderable as error:
-            reason, where, row["tokens"] = "not_renderable", f"{where}: {error}", None
+    for where, row in itertools.islice(rows, limit):
+        output = _describe_row(row, source.kind)
+        if fields:
+            output["fields"] = row.fields
+
+        reason = flaw(row)
+        if renderer:
+            try:
+                output["tokens"] = _describe_tokens(row, renderer, remarks, where)
+            except Unrenderable as error:
+                output["tokens"] = None
+                reason = "not_renderable"
+                where = f"{where}: {error}"
         if reason:
-            unusable.drop(reason, where)
+            shown_but_dropped.drop(reason, where)
         elif tokeniser:
-            list(tokeniser.records([(shown, where, example)]))  # counts what `prepare` would drop or cut
+            list(tokeniser.records([(shown, where, row)]))  # counts what `prepare` would drop or cut
+
         shown += 1
-        yield json.dumps(row, ensure_ascii=False, default=str).translate(_LINE_BREAKS)
-    examples.close()  # a file that the limit cut short says now how it was read
-    for line in account.drops():
-        notices.warn(f"not shown: {line}.")
-    for reason, count in account.left_out.items():
-        notices.warn(f"not shown, and left out of training: {count:,} {words(reason)}.")
-    for line in unusable.drops():
-        notices.warn(f"shown, but dropped before training: {line}.")
-    remarks.tell(notices)
+        yield json.dumps(output, ensure_ascii=False, default=str).translate(_ESCAPED_LINE_BREAKS)
+    rows.close()  # a file that the limit cut short says now how it was read
+
+    _report_unused_rows(reading_counts, shown_but_dropped, notices)
+    remarks.report(notices)
     if tokeniser:
         tokeniser.tell_of_cuts(notices, "shown whole, but ")
     if not shown:
         raise InputError(f"{source.path} holds no rows of {source.kind} data.")
-    notices.note(f"{account.read:,} rows read, {shown:,} shown.")
+    notices.note(f"{reading_counts.read:,} rows read, {shown:,} shown.")
 
 
-def _examples(
-    listing: Listing, source: Source, drop_bad_rows: bool, account: RowCounts, notices: Notices
+def _read_files(
+    listing: Listing, source: Source, drop_bad_rows: bool, counts: RowCounts, notices: Notices
 ) -> Generator[tuple[str, ParsedRow], None, None]:
     for file in listing.files:
-        yield from read_examples(file, source, drop_bad_rows, account, notices)
+        yield from read_parsed_rows(file, source, drop_bad_rows, counts, notices)
 
 
-def _understood(example: ParsedRow, kind: str) -> dict[str, Any]:
+def _report_unused_rows(reading_counts: RowCounts, shown_but_dropped: RowCounts, notices: Notices) -> None:
+    for line in reading_counts.drops():
+        notices.warn(f"not shown: {line}.")
+    for reason, count in reading_counts.left_out.items():
+        notices.warn(f"not shown, and left out of training: {count:,} {words(reason)}.")
+    for line in shown_but_dropped.drops():
+        notices.warn(f"shown, but dropped before training: {line}.")
+
+
+def _describe_row(row: ParsedRow, kind: str) -> dict[str, Any]:
+    """Return a row in the standard JSON shape of its kind."""
     if kind == "pretrain":
-        return {"text": example.text}
-    tools = {"tools": example.tools} if example.tools else {}
+        return {"text": row.text}
+
+    output: dict[str, Any] = {}
     if kind == "sft":
-        return {"messages": example.prompt + example.answers[0], **tools}
-    return {"prompt": example.prompt, **dict(zip(("chosen", "rejected"), example.answers, strict=False)), **tools}
-
-
-def _tokens(example: ParsedRow, renderer: Renderer, remarks: Remarks, where: str) -> list[list[dict[str, Any]]]:
-    """For each sequence that the model sees, its runs of trained and of untrained tokens."""
-    if example.text is None:
-        row = renderer.layout(example.prompt, example.answers, example.tools)
-        remarks.add(row, where)
-        groups = renderer.encode(row.groups)
+        output["messages"] = row.prompt + row.answers[0]
     else:
-        (ids,) = renderer.documents([example.text])
+        output["prompt"] = row.prompt
+    if kind == "preference":
+        output["chosen"], output["rejected"] = row.answers
+    if row.tools:
+        output["tools"] = row.tools
+    return output
+
+
+def _describe_tokens(
+    row: ParsedRow, renderer: Renderer, remarks: RenderingRemarks, where: str
+) -> list[list[dict[str, Any]]]:
+    """Return, for each sequence that the model sees, its runs of trained and of untrained tokens."""
+    if row.text is None:
+        rendered = renderer.layout(row.prompt, row.answers, row.tools)
+        remarks.add(rendered, where)
+        groups = renderer.encode(rendered.groups)
+    else:
+        (ids,) = renderer.documents([row.text])
         groups = [Group(ids[:1], [ids[1:]])]
-    return [_runs(group, number, renderer) for group in groups for number in range(len(group.answers) or 1)]
+
+    sequences = []
+    for group in groups:
+        prompt_mask = [False] * len(group.prompt)
+        if not group.answers:
+            sequences.append(_token_runs(group.prompt, prompt_mask, renderer))
+        for number, answer in enumerate(group.answers):
+            answer_mask = group.trained[number] if group.trained else [True] * len(answer)
+            sequences.append(_token_runs(group.prompt + answer, prompt_mask + answer_mask, renderer))
+    return sequences
 
 
-def _runs(group: Group, number: int, renderer: Renderer) -> list[dict[str, Any]]:
-    answer = group.answers[number] if group.answers else []
-    mask = [False] * len(group.prompt) + (group.trained[number] if group.trained else [True] * len(answer))
+def _token_runs(ids: list[int], loss_mask: list[bool], renderer: Renderer) -> list[dict[str, Any]]:
+    """Split a sequence wherever its loss mask changes."""
     runs = []
-    for trained, run in itertools.groupby(zip(group.prompt + answer, mask, strict=True), lambda pair: pair[1]):
-        ids = [token for token, _ in run]
-        runs.append({"trained": trained, "text": renderer.spell(ids), "ids": ids})
+    start = 0
+    for trained, flags in itertools.groupby(loss_mask):
+        end = start + len(list(flags))
+        run_ids = ids[start:end]
+        runs.append({"trained": trained, "text": renderer.spell(run_ids), "ids": run_ids})
+        start = end
     return runs

@@ -1,4 +1,4 @@
-"""Reads a file's examples, and counts every row that gives none."""
+"""Reads and parses the rows of a file, and counts every row that cannot be used."""
 
 import statistics
 from collections import Counter
@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 from ..config.data import DataSettings, Source
 from ..errors import InputError
 from .io.file_formats import file_rows
-from .io.listing import DataFile
-from .parse.columns import HOW_TO_MAP
+from .io.locations import DataFile
+from .parse.column_roles import HOW_TO_MAP
 from .parse.labels import UnclearLabel
 from .parse.row_shapes import Shapes
-from .rows import BadRow, LeftOut, Notices, ParsedRow, WrongColumns
+from .rows import BadRow, LeftOut, Notices, ParsedRow, Row, WrongColumns
+
+#: The rows of a JSON file may have many sets of columns. The user is told how this many of them were read.
+_REPORTED_COLUMN_SETS = 3
 
 
 @dataclass
@@ -52,12 +55,13 @@ class RowCounts:
     left_out: Counter[str] = field(default_factory=Counter)
     #: For each reason in `dropped`, the first row and what is wrong with it.
     first: dict[str, str] = field(default_factory=dict)
-    #: For each reason in `dropped` that is a matter of length, what would keep the rows.
+    #: For each reason in `dropped` that is a matter of length, the limits that would keep the rows.
     needed: dict[str, LengthsNeeded] = field(default_factory=dict)
 
-    def drop(self, reason: str, example: str) -> None:
+    def drop(self, reason: str, where: str) -> None:
+        """Count a row that cannot be used. `where` names its file and line, and may add the problem."""
         self.dropped[reason] += 1
-        self.first.setdefault(reason, example)
+        self.first.setdefault(reason, where)
 
     def drops(self) -> list[str]:
         """Describe the dropped rows, in a line for each reason."""
@@ -80,78 +84,103 @@ class RowCounts:
 
 
 def words(reason: str) -> str:
+    """Spell a reason's key for a message: `empty_answer` becomes "empty answer"."""
     return reason.replace("_", " ")
 
 
-def read_examples(
-    file: DataFile, source: Source, drop_bad_rows: bool, account: RowCounts, notices: Notices
+def read_parsed_rows(
+    file: DataFile, source: Source, drop_bad_rows: bool, counts: RowCounts, notices: Notices
 ) -> Iterator[tuple[str, ParsedRow]]:
-    """Yield a file's examples as (file and line, example), counting its rows in `account`.
+    """Yield each row of a file as (file and line, parsed row), and count the rows in `counts`.
 
-    At the file's end, or when it is closed before that, `notices` hears how the rows so far were read.
+    At the file's end, or when it is closed before that, `notices` is told how the rows so far were read.
     """
-    shapes = Shapes(source.kind, source.columns)
-    rows = 0
-    with file.fetch() as path, suppress(GeneratorExit), closing(file_rows(path, file.name, source, notices)) as found:
-        for row in found:
-            where = f"{file.name}, {row.place}"
-            rows += 1
+    parser = Shapes(source.kind, source.columns)
+    has_rows = False
+    with (
+        file.fetch() as path,
+        suppress(GeneratorExit),
+        closing(file_rows(path, file.name, source, notices)) as raw_rows,
+    ):
+        for raw_row in raw_rows:
+            has_rows = True
+            where = f"{file.name}, {raw_row.place}"
             try:
-                examples = shapes.understand(row)
+                parsed_rows = parser.understand(raw_row)
             except LeftOut as reason:
-                account.read += 1
-                account.left_out[str(reason)] += 1
+                counts.read += 1
+                counts.left_out[str(reason)] += 1
                 continue
             except BadRow as problem:
                 if isinstance(problem, UnclearLabel) or not drop_bad_rows:
-                    raise InputError(problem.at(where) + _advice(problem, row.cells, shapes)) from None
-                account.read += 1
-                account.drop("malformed", problem.at(where))
+                    raise InputError(problem.at(where) + _advice(problem, raw_row, parser)) from None
+                counts.read += 1
+                counts.drop("malformed", problem.at(where))
                 continue
-            account.read += len(examples)
-            for example in examples:
-                yield where, example
-    _report_file(file.name, rows, shapes, notices)
+
+            counts.read += len(parsed_rows)
+            for row in parsed_rows:
+                yield where, row
+
+    if not has_rows:
+        notices.warn(f"{file.name} has no rows.")
+    _report_columns(file.name, parser, notices)
+    _report_assumptions(file.name, parser, notices)
 
 
-def _advice(problem: BadRow, table: bool, shapes: Shapes) -> str:
+def _advice(problem: BadRow, row: Row, parser: Shapes) -> str:
+    """Return the end of the error message for a bad row, with the cure if the problem does not name one."""
     if not isinstance(problem, WrongColumns):
         return ". Mend the row, or set data.bad_rows to `drop`."
-    if table and not shapes.plans:
+    if row.cells and not parser.plans:
         return ". A table without a header row needs `header` in data.sources, or --header."
     return "."
 
 
-def _report_file(name: str, rows: int, shapes: Shapes, notices: Notices) -> None:
-    if not rows:
-        notices.warn(f"{name} has no rows.")
-    plans = list(shapes.plans.values())[:3]
-    for described in dict.fromkeys(map(str, plans)):
-        notices.note(f"{name}: {described}")
-    for taken, other in dict.fromkeys(rival for plan in plans for rival in plan.rivals):
-        notices.warn(f"{name}: using `{taken}` and not `{other}`. Choose otherwise {HOW_TO_MAP}.")
-    for column in dict.fromkeys(column for plan in plans for column in plan.unused_reasoning):
+def _report_columns(file_name: str, parser: Shapes, notices: Notices) -> None:
+    """Tell the user which column was given which role, and which likely ones were passed over."""
+    descriptions = []
+    rivals = []
+    unused_reasoning = []
+    for plan in list(parser.plans.values())[:_REPORTED_COLUMN_SETS]:
+        descriptions.append(str(plan))
+        rivals += plan.rivals
+        unused_reasoning += plan.unused_reasoning
+
+    for description in dict.fromkeys(descriptions):
+        notices.note(f"{file_name}: {description}")
+    for taken, passed_over in dict.fromkeys(rivals):
+        notices.warn(f"{file_name}: using `{taken}` and not `{passed_over}`. Choose otherwise {HOW_TO_MAP}.")
+    for column in dict.fromkeys(unused_reasoning):
         notices.warn(
-            f"{name}: `{column}` may hold reasoning, and is not trained on. To train on it, map `reasoning`, or "
+            f"{file_name}: `{column}` may hold reasoning, and is not trained on. To train on it, map `reasoning`, or "
             f"`chosen_reasoning` and `rejected_reasoning`, {HOW_TO_MAP}."
         )
-    for remark, count in shapes.remarks.items():
-        notices.warn(f"{name}: {count:,} rows {remark}.")
-    if shapes.labels == {"1"}:
-        notices.warn(f"{name}: every label is 1, which is read as naming the answer whose column ends in 1.")
 
 
-def flaw(example: ParsedRow) -> str | None:
-    """The reason to drop a well-formed example, such as an empty answer, or None if it is usable."""
-    if example.text is not None:
-        return None if example.text.strip() else "empty_text"
-    asked = [message for message in example.prompt if message["role"] != "system"] or example.prompt
-    if not any(message["content"].strip() for message in asked):
+def _report_assumptions(file_name: str, parser: Shapes, notices: Notices) -> None:
+    """Warn of what the parser changed or assumed in the rows."""
+    for remark, count in parser.remarks.items():
+        notices.warn(f"{file_name}: {count:,} rows {remark}.")
+    if parser.labels == {"1"}:
+        notices.warn(f"{file_name}: every label is 1, which is read as naming the answer whose column ends in 1.")
+
+
+def flaw(row: ParsedRow) -> str | None:
+    """Return the reason to drop a well-formed row, such as an empty answer, or None if it is usable."""
+    if row.text is not None:
+        return None if row.text.strip() else "empty_text"
+
+    # A system prompt counts only where it is the whole prompt.
+    questions = [message for message in row.prompt if message["role"] != "system"] or row.prompt
+    if not any(message["content"].strip() for message in questions):
         return "empty_prompt"
-    for answer in example.answers:
+
+    for answer in row.answers:
         for message in answer:
-            if message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message):
+            if message["role"] == "assistant" and not message["content"].strip() and "tool_calls" not in message:
                 return "empty_answer"
-    if len(example.answers) == 2 and example.answers[0] == example.answers[1]:
+
+    if len(row.answers) == 2 and row.answers[0] == row.answers[1]:
         return "identical_answers"
     return None

@@ -1,36 +1,48 @@
-"""The types of a raw row and a parsed example, and the errors that a row can raise."""
+"""Raw and parsed rows, the errors that a row can raise, and the special values that a raw row can hold."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from .render.renderer import Message, Tools
+#: One turn of a conversation in OpenAI's format, such as `{"role": "user", "content": "Hello"}`.
+Message = dict[str, Any]
+#: The schemas of the tools that the assistant may call, or None if there are none.
+Tools = list[dict[str, Any]] | None
 
 
 class Notices(Protocol):
-    def note(self, text: str) -> None: ...
+    """Receives what the user should be told about their data."""
 
-    def warn(self, text: str) -> None: ...
+    def note(self, text: str) -> None:
+        """Tell the user how the data was read."""
+
+    def warn(self, text: str) -> None:
+        """Tell the user of something that may be a mistake."""
 
 
 class Row(NamedTuple):
-    """A raw row of a file. `values` is a `BadRow` if this row could not be parsed but reading can go on."""
+    """A row as its file holds it."""
 
-    place: str  # such as "line 7"
+    #: Where the row is in its file, such as "line 7".
+    place: str
+    #: Usually a dict by column name. A `BadRow` if this row could not be read, but reading can go on.
     values: Any
-    #: From a table, where a conversation can only be written as JSON inside a cell.
+    #: Whether it comes from a table, where a conversation can only be written as JSON inside a cell.
     cells: bool = False
-    #: From Parquet or Arrow, where every row has every column, and every object every key.
+    #: Whether it comes from Parquet or Arrow, where every row has every column, and every object every key.
     padded: bool = False
 
 
 @dataclass(slots=True)
 class ParsedRow:
-    """A parsed row. `answers` holds one conversation for SFT, chosen and rejected for a pair, or none."""
+    """A row as messages, in the same form for every file format."""
 
     prompt: list[Message] = field(default_factory=list)
+    #: One answer for SFT, the chosen and the rejected answer for a pair, and none for a prompt.
     answers: list[list[Message]] = field(default_factory=list)
     tools: Tools = None
+    #: The row's other columns, for reward functions.
     fields: dict[str, Any] = field(default_factory=dict)
+    #: A document for pretraining. Such a row has no messages.
     text: str | None = None
 
 
@@ -39,10 +51,14 @@ class BadRow(Exception):
 
     def __init__(self, problem: str, field: str | None = None) -> None:
         super().__init__(problem, field)
-        self.problem, self.field = problem, field
+        self.problem = problem
+        self.field = field
 
     def at(self, where: str) -> str:
-        return f"{where}, field `{self.field}`: {self.problem}" if self.field else f"{where}: {self.problem}"
+        """Return the message for the user, starting with the row's file and line."""
+        if self.field:
+            return f"{where}, field `{self.field}`: {self.problem}"
+        return f"{where}: {self.problem}"
 
 
 class WrongColumns(BadRow):
@@ -50,39 +66,43 @@ class WrongColumns(BadRow):
 
 
 class LeftOut(Exception):
-    """A row whose own label says that there is nothing to learn from it. The argument is the reason."""
+    """A row's label says that there is nothing to learn from it. The argument is the reason, such as "tie"."""
 
 
-def excerpt(value: Any, length: int = 60) -> str:
-    """The repr of a value, shortened for an error message."""
-    text = repr(value)
-    return text if len(text) <= length else text[: length - 3] + "..."
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-class Number(float):
+class JsonNumber(float):
     """A JSON number that remembers its spelling, so that the answer `1.50` does not become `1.5`."""
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
 
 
-class Struct(dict[str, Any]):
-    """An object of a Parquet or Arrow file. It has the keys of all objects in its column, the others' as nulls."""
+class ArrowStruct(dict[str, Any]):
+    """An object of a Parquet or Arrow file. It is padded with a null for each key that only other objects have."""
+
+
+class UnreadableCell(str):
+    """A spreadsheet cell that has no usable value. The text says why; it matters only if the column is used."""
 
 
 def without_padding(value: Any) -> Any:
-    """Copy a value, without the nulls of each `Struct` in it."""
+    """Copy a value, leaving out the nulls of each `ArrowStruct` in it."""
     if isinstance(value, list):
         return [without_padding(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    keeps_nulls = not isinstance(value, Struct)
-    return {key: without_padding(item) for key, item in value.items() if keeps_nulls or item is not None}
+    if isinstance(value, ArrowStruct):
+        return {key: without_padding(item) for key, item in value.items() if item is not None}
+    if isinstance(value, dict):
+        return {key: without_padding(item) for key, item in value.items()}
+    return value
 
 
-class Unreadable(str):
-    """A spreadsheet cell that has no usable value. The text says why; it matters only if the column is used."""
+def excerpt(value: Any, length: int = 60) -> str:
+    """Return the repr of a value, shortened for an error message."""
+    text = repr(value)
+    if len(text) <= length:
+        return text
+    return text[: length - 3] + "..."
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return a list as it is, and put any other value into a list."""
+    return value if isinstance(value, list) else [value]

@@ -1,13 +1,18 @@
-"""Deduplication, sampling and the held-out split. All go by content hashes, not by a seed or the row order."""
+"""Decides which rows are used and which are held out: deduplication, sampling and the held-out split.
+
+Every decision goes by content hashes, not by a seed or the row order.
+"""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .rows import ParsedRow
+from ..config.data import Kind
+from .rows import Notices, ParsedRow
 
 Hashes = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -16,93 +21,185 @@ Mask = NDArray[np.bool_]
 FEW_PROMPTS = 10
 
 
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), "big")
+class RowHashes(NamedTuple):
+    """The three content hashes of a row."""
+
+    #: Of all its messages and tools. Rows that share it are duplicates.
+    whole: int
+    #: Of the first thing that the user says. So a conversation and each of its beginnings land in one split, under
+    #: any system prompt and in any kind of data.
+    prompt: int
+    #: Of the prompt with the first answer. A pair and its chosen answer share it.
+    exchange: int
 
 
-def hashes(example: ParsedRow) -> tuple[int, int, int]:
-    """Hash an example three ways: the whole row, its prompt, and its prompt with the first answer.
+def hashes(row: ParsedRow) -> RowHashes:
+    """Hash a row's content."""
+    if row.text is not None:
+        whole = _hash(row.text)
+        return RowHashes(whole, whole, whole)
 
-    The prompt is the first thing that the user says, so that a conversation and each of its beginnings, under any
-    system prompt and in any kind of data, land in one split. A pair and its chosen answer share the third hash.
-    """
-    if example.text is not None:
-        whole = _hash(example.text)
-        return whole, whole, whole
-    opening = next((message for message in example.prompt if message["role"] == "user"), example.prompt[0])
-    with_answer = ascii([example.prompt, example.answers[:1]])  # unlike repr, the same in every Unicode version
-    return (
-        _hash(with_answer + ascii([example.answers[1:], example.tools])),
-        _hash(" ".join(opening["content"].split())),
-        _hash("row" + with_answer),
+    question = next((message for message in row.prompt if message["role"] == "user"), row.prompt[0])
+    # Unlike `repr`, `ascii` gives the same text in every Unicode version.
+    exchange = ascii([row.prompt, row.answers[:1]])
+    rest = ascii([row.answers[1:], row.tools])
+    return RowHashes(
+        whole=_hash(exchange + rest),
+        prompt=_hash(" ".join(question["content"].split())),
+        exchange=_hash("row" + exchange),
     )
 
 
-def first_occurrences(rows: Hashes, preferred: Mask) -> Mask:
+def _hash(text: str) -> int:
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest, "big")
+
+
+def first_occurrences(row_hashes: Hashes, preferred: Mask) -> Mask:
     """Mask one of each set of equal rows: the first that is `preferred`, or else the first."""
-    order = np.argsort(~preferred, kind="stable")
-    mask = np.zeros(len(rows), dtype=bool)
-    mask[order[np.unique(rows[order], return_index=True)[1]]] = True
+    preferred_first = np.argsort(~preferred, kind="stable")
+    _, first_positions = np.unique(row_hashes[preferred_first], return_index=True)
+    mask = np.zeros(len(row_hashes), dtype=bool)
+    mask[preferred_first[first_positions]] = True
     return mask
 
 
-def leaks(prompts: Hashes, rows: Hashes, held_out: Mask) -> Mask:
-    """Mask the other rows that have a held-out prompt. If all have one, the answer must match too."""
+def leaks_from_held_out(prompts: Hashes, exchanges: Hashes, held_out: Mask) -> Mask:
+    """Mask the training rows that have the prompt of a held-out row. If all do, the answer must match too."""
     shared = np.isin(prompts, prompts[held_out])
     if shared.all():
-        shared = np.isin(rows, rows[held_out])
+        shared = np.isin(exchanges, exchanges[held_out])
     return shared & ~held_out
 
 
 def quotas(sizes: Sequence[int], weights: Sequence[float | None], cap: int | None) -> list[int]:
-    """Rows to take from each source: as many as the weights allow with no row used twice, and `cap` at most."""
-    weighted = any(weight is not None for weight in weights)
-    shares = [(weight or 1.0) if weighted and size else size for size, weight in zip(sizes, weights, strict=True)]
+    """Return how many rows to take from each source.
+
+    That is as many as the weights allow with no row used twice, and `cap` at most. Sources of 100 and 30 rows with
+    the weights 2 and 1 give 60 and 30.
+    """
+    shares = _shares(sizes, weights)
     if not any(shares):
         return [0] * len(sizes)
-    scale = min(size / share for size, share in zip(sizes, shares, strict=True) if share)
-    total = min(round(scale * sum(shares)), cap or sum(sizes))
+
+    # The source that runs out first sets the total.
+    rows_per_share = min(size / share for size, share in zip(sizes, shares, strict=True) if share)
+    total = min(round(rows_per_share * sum(shares)), cap or sum(sizes))
     exact = [total * share / sum(shares) for share in shares]
     counts = [min(int(value), size) for value, size in zip(exact, sizes, strict=True)]
-    with_more = [index for index, size in enumerate(sizes) if counts[index] < size]
-    for index in sorted(with_more, key=lambda index: counts[index] - exact[index])[: total - sum(counts)]:
+
+    # The rows that rounding down lost go to the sources that it took most from.
+    missing = total - sum(counts)
+    with_rows_left = [index for index, size in enumerate(sizes) if counts[index] < size]
+    with_rows_left.sort(key=lambda index: counts[index] - exact[index])
+    for index in with_rows_left[:missing]:
         counts[index] += 1
     return counts
 
 
-def sample(rows: Hashes, among: Mask, count: int) -> Mask:
-    """Mask the `count` rows of `among` with the lowest hashes. A larger count keeps those of a smaller one."""
-    numbers = np.flatnonzero(among)
-    mask = np.zeros(len(rows), dtype=bool)
-    mask[numbers[np.argsort(rows[numbers], kind="stable")[:count]]] = True
+def _shares(sizes: Sequence[int], weights: Sequence[float | None]) -> list[float]:
+    """Return each source's relative share: its weight, or its size if no source has a weight."""
+    if all(weight is None for weight in weights):
+        return list(sizes)
+    shares: list[float] = []
+    for size, weight in zip(sizes, weights, strict=True):
+        if size:
+            shares.append(weight or 1.0)
+        else:
+            shares.append(0)
+    return shares
+
+
+def sample(row_hashes: Hashes, among: Mask, count: int) -> Mask:
+    """Mask the `count` rows of `among` with the lowest hashes. A larger count keeps the rows of a smaller one."""
+    candidates = np.flatnonzero(among)
+    lowest_first = np.argsort(row_hashes[candidates], kind="stable")
+    mask = np.zeros(len(row_hashes), dtype=bool)
+    mask[candidates[lowest_first[:count]]] = True
     return mask
 
 
 @dataclass(frozen=True)
-class Split:
+class HashSplit:
+    """The result of `split_by_hash`."""
+
     held_out: Mask
     distinct_prompts: int
+    #: Whether there were too few prompts to split by, so that both splits share them.
     by_row: bool
 
 
-def is_in_lowest_share(keys: Hashes, share: float) -> Mask:
-    """Mask the hashes that lie in the lowest `share` of all possible ones."""
-    return keys < np.uint64(min(int(share * 2**64), 2**64 - 1))
-
-
-def split(prompts: Hashes, rows: Hashes, share: float) -> Split:
-    """Hold out the prompts whose hash is in the lowest `share`."""
+def split_by_hash(prompts: Hashes, exchanges: Hashes, share: float) -> HashSplit:
+    """Hold out the prompts whose hash is in the lowest `share` of all possible hashes."""
     distinct = len(np.unique(prompts))
     if not share or len(prompts) < 2:
-        return Split(np.zeros(len(prompts), dtype=bool), distinct, by_row=False)
-    by_row = distinct == 1 or (distinct < FEW_PROMPTS and len(prompts) > 2 * distinct)
-    keys = rows if by_row else prompts
-    if keys.min() == keys.max():
+        return HashSplit(np.zeros(len(prompts), dtype=bool), distinct, by_row=False)
+
+    few_prompts_repeat = distinct < FEW_PROMPTS and len(prompts) > 2 * distinct
+    by_row = distinct == 1 or few_prompts_repeat
+    keys = exchanges if by_row else prompts
+    if keys.min() == keys.max():  # all rows are the same, so spread them evenly by position
         keys = np.arange(len(keys), dtype=np.uint64) * np.uint64(2**64 // len(keys))
-    held_out = is_in_lowest_share(keys, share)
+
+    held_out = _is_in_lowest_share(keys, share)
     # Neither split of a tiny dataset stays empty: the key nearest to the border crosses it.
     if not held_out.any():
         held_out = keys == keys.min()
     if held_out.all():
         held_out = keys != keys.max()
-    return Split(held_out, distinct, by_row)
+    return HashSplit(held_out, distinct, by_row)
+
+
+def _is_in_lowest_share(keys: Hashes, share: float) -> Mask:
+    border = min(int(share * 2**64), 2**64 - 1)
+    return keys < np.uint64(border)
+
+
+@dataclass
+class KindSplits:
+    """How the prepared rows of one kind of data are split."""
+
+    #: For each row, the hash of its prompt.
+    prompts: Hashes
+    train: Mask
+    held_out: Mask
+    #: The prompts of the held-out files that the user named, or None if the kind is split by hash.
+    named: Hashes | None = None
+    #: False where both splits share their prompts by design, as the kind has too few.
+    by_prompt: bool = True
+
+
+def held_out_elsewhere(kind: Kind, splits_by_kind: Mapping[Kind, KindSplits], share: float) -> Mask:
+    """Mask the training rows of `kind` whose prompt another kind holds out.
+
+    Two kinds that are both split by hash agree by themselves. So two kinds are compared only if one has named files.
+    """
+    splits = splits_by_kind[kind]
+    leaked = np.zeros_like(splits.train)
+    for other_kind, other in splits_by_kind.items():
+        if other_kind == kind:
+            continue
+        if other.named is not None:
+            # A prompt that is in both splits of the other kind is one that all its rows share.
+            only_held_out = np.setdiff1d(other.named, other.prompts[other.train])
+            leaked |= np.isin(splits.prompts, only_held_out)
+        elif splits.named is not None and other.by_prompt:
+            held_out = other.prompts[other.held_out]
+            leaked |= np.isin(splits.prompts, held_out[_is_in_lowest_share(held_out, share)])
+
+    if splits.named is not None:  # this kind's own split has already decided on these prompts
+        leaked &= ~np.isin(splits.prompts, splits.named)
+    return leaked & splits.train
+
+
+def warn_of_shared_prompts(splits_by_kind: Mapping[Kind, KindSplits], notices: Notices) -> None:
+    """Warn of the held-out prompts that are still trained on, because the data has too few to keep them apart."""
+    split_by_prompt = {kind: splits for kind, splits in splits_by_kind.items() if splits.by_prompt}
+    for kind, splits in split_by_prompt.items():
+        held_out = splits.prompts[splits.held_out]
+        for other_kind, other in split_by_prompt.items():
+            count = len(np.intersect1d(held_out, other.prompts[other.train]))
+            if count:
+                notices.warn(
+                    f"{count:,} held-out prompt(s) of the {kind} data are trained on in the {other_kind} data."
+                )

@@ -1,5 +1,6 @@
-"""Tokenises batches of examples into records that fit `data.max_length`, and keeps length statistics."""
+"""Tokenises batches of parsed rows into prepared rows that fit `data.max_length`, and keeps length statistics."""
 
+import itertools
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,160 +13,188 @@ from ..config.data import DataSettings
 from ..trajectories import Group
 from .prepared import Record
 from .reading import LengthsNeeded, RowCounts
+from .render.chat_template import Unrenderable
 from .render.encoder import BREAK
-from .render.renderer import RenderedRow, Renderer, Unrenderable
-from .render.sequences import Sequence as TextSequence
+from .render.renderer import RenderedRow, Renderer
+from .render.sequences import TextSequence
 from .render.truncation import TooLong, document_pieces, fit_answers, fit_prompt
 from .rows import Notices, ParsedRow
 
-#: An example with its number, and the file and line that it came from.
-Numbered = tuple[int, str, ParsedRow]
+#: Rows to tokenise, each as (its number, its file and line, the row).
+RowBatch = Sequence[tuple[int, str, ParsedRow]]
 
 
-class Remarks:
+class RenderingRemarks:
     """Counts what rendering did to rows that the user should know of."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
+        #: For each remark, the file and line of its first row.
         self.first: dict[str, str] = {}
-        #: The number of sequences of each conversation that became several, summed, and the number of those.
-        self.sequences = self.split = 0
+        #: How many conversations became several sequences, and how many sequences they became in all.
+        self.split_conversations = 0
+        self.split_sequences = 0
 
     def add(self, row: RenderedRow, where: str) -> None:
+        """Count the remarks of one row."""
         for remark in sorted(row.remarks):
             self.counts[remark] += 1
             self.first.setdefault(remark, where)
         if len(row.groups) > 1:
-            self.split += 1
-            self.sequences += len(row.groups)
+            self.split_conversations += 1
+            self.split_sequences += len(row.groups)
 
-    def tell(self, notices: Notices, prefix: str = "") -> None:
+    def report(self, notices: Notices, prefix: str = "") -> None:
+        """Tell the user of each remark once, with its number of rows."""
         for remark, count in self.counts.items():
             notices.warn(f"{prefix}{count:,} rows {remark} (first: {self.first[remark]}).")
-        if self.split:
+        if self.split_conversations:
             notices.note(
-                f"{prefix}{self.split:,} conversations became {self.sequences:,} sequences, so that each answer "
-                "follows the prompt that sampling would give it."
+                f"{prefix}{self.split_conversations:,} conversations became {self.split_sequences:,} sequences, so "
+                "that each answer follows the prompt that sampling would give it."
             )
 
 
 class Tokeniser:
-    """Turns examples into records, and counts in `account` those that give none."""
+    """Turns parsed rows into prepared rows, and counts in `counts` those that it has to drop."""
 
-    def __init__(self, renderer: Renderer, settings: DataSettings, account: RowCounts) -> None:
+    def __init__(self, renderer: Renderer, settings: DataSettings, counts: RowCounts) -> None:
         self.renderer = renderer
         self.settings = settings
-        self.account = account
+        self.counts = counts
+        #: The length in tokens of every prompt and answer, before truncation.
         self.lengths = {"prompt": array("i"), "answer": array("i")}
+        #: How many prompts and answers were truncated.
         self.cut = {"prompt": 0, "answer": 0}
         self.tokens = 0
+        #: How many rows spell out a control token in their text.
         self.spell_control_tokens = 0
-        self.remarks = Remarks()
+        self.remarks = RenderingRemarks()
 
-    def records(self, batch: Sequence[Numbered]) -> Iterator[tuple[int, Record]]:
-        _, _, first = batch[0]
-        tokenise = self._conversations if first.text is None else self._documents
-        for number, record in tokenise(batch):
-            self.tokens += record.group.tokens
-            yield number, record
+    def records(self, batch: RowBatch) -> Iterator[tuple[int, Record]]:
+        """Yield the batch's prepared rows, each with the number of its parsed row. That may give none, or several."""
+        _, _, first_row = batch[0]
+        tokenise = self._tokenise_conversations if first_row.text is None else self._tokenise_documents
+        for number, prepared in tokenise(batch):
+            self.tokens += prepared.group.tokens
+            yield number, prepared
 
     def summary(self) -> dict[str, Any]:
-        """Token counts and length statistics. Lengths are from before truncation, to help in choosing `max_length`."""
+        """Return token counts and length statistics. Lengths are from before truncation, to help set `max_length`."""
         summary = {"tokens": self.tokens, "cut": self.cut, "spell_control_tokens": self.spell_control_tokens}
         for part, lengths in self.lengths.items():
             if lengths:
-                median, p95, longest = map(int, np.percentile(lengths, [50, 95, 100], method="nearest"))
+                median, p95, longest = np.percentile(lengths, [50, 95, 100], method="nearest")
                 mean = round(float(np.mean(lengths)), 1)
-                summary[f"{part}_length"] = {"mean": mean, "median": median, "p95": p95, "max": longest}
+                summary[f"{part}_length"] = {"mean": mean, "median": int(median), "p95": int(p95), "max": int(longest)}
         return summary
 
     def tell_of_cuts(self, notices: Notices, prefix: str = "") -> None:
         """Say how many rows lost earlier turns, or the end of their answer, to fit."""
-        if count := self.cut["prompt"]:
-            notices.note(f"{prefix}{count:,} rows lose their oldest turns to fit. No question is cut.")
-        if count := self.cut["answer"]:
+        if self.cut["prompt"]:
+            notices.note(f"{prefix}{self.cut['prompt']:,} rows lose their oldest turns to fit. No question is cut.")
+        if self.cut["answer"]:
             notices.warn(
-                f"{prefix}{count:,} rows are longer than data.max_length ({self.settings.max_length}), and only "
-                "their start is trained on."
+                f"{prefix}{self.cut['answer']:,} rows are longer than data.max_length ({self.settings.max_length}), "
+                "and only their start is trained on."
             )
 
-    def _documents(self, batch: Sequence[Numbered]) -> Iterator[tuple[int, Record]]:
-        documents = self.renderer.documents([example.text or "" for _, _, example in batch])
-        for (number, _, example), ids in zip(batch, documents, strict=True):
+    def _tokenise_documents(self, batch: RowBatch) -> Iterator[tuple[int, Record]]:
+        texts = [row.text or "" for _, _, row in batch]
+        documents = self.renderer.documents(texts)
+        for (number, _, row), text, ids in zip(batch, texts, documents, strict=True):
             self.lengths["answer"].append(len(ids))
-            self.spell_control_tokens += bool(self.renderer.encoder.control.search(example.text or ""))
+            if self.renderer.encoder.control.search(text):
+                self.spell_control_tokens += 1
             for group in document_pieces(ids, self.renderer.bos_ids, self.settings.max_length):
-                yield number, Record(group, [], [], None, example.fields)
+                yield number, Record(group, [], [], None, row.fields)
 
-    def _conversations(self, batch: Sequence[Numbered]) -> Iterator[tuple[int, Record]]:
-        rows = []
-        for number, where, example in batch:
+    def _tokenise_conversations(self, batch: RowBatch) -> Iterator[tuple[int, Record]]:
+        rendered_rows = []
+        all_groups = []
+        for number, where, row in batch:
             try:
-                row = self.renderer.layout(example.prompt, example.answers, example.tools)
+                rendered = self.renderer.layout(row.prompt, row.answers, row.tools)
             except Unrenderable as error:
-                self.account.drop("not_renderable", f"{where}: {error}")
+                self.counts.drop("not_renderable", f"{where}: {error}")
                 continue
-            self._count(row, where)
-            rows.append((number, where, example, row.groups))
-        groups = iter(self.renderer.encode([sequences for *_, parts in rows for sequences in parts]))
-        for number, where, example, parts in rows:
-            encoded = [(next(groups), sequences) for sequences in parts]
-            for record in self._records_of_row(example, encoded, where):
-                yield number, record
+            if _spells_a_control_token(rendered):
+                self.spell_control_tokens += 1
+            self.remarks.add(rendered, where)
+            rendered_rows.append((number, where, row, rendered))
+            all_groups += rendered.groups
 
-    def _records_of_row(
-        self, example: ParsedRow, parts: list[tuple[Group, list[TextSequence]]], where: str
-    ) -> list[Record]:
+        # The whole batch is tokenised in one call, and then each row takes back its own groups.
+        encoded = iter(self.renderer.encode(all_groups))
+        for number, where, row, rendered in rendered_rows:
+            groups = list(itertools.islice(encoded, len(rendered.groups)))
+            for prepared in self._fit_row(row, rendered, groups, where):
+                yield number, prepared
+
+    def _fit_row(self, row: ParsedRow, rendered: RenderedRow, groups: list[Group], where: str) -> list[Record]:
         """Fit each of a row's groups to length. The row counts as dropped if none of them is left."""
-        records = []
-        needed = []
-        for whole, sequences in parts:
-            self.lengths["prompt"].append(len(whole.prompt))
-            self.lengths["answer"].extend(map(len, whole.answers))
-            if len(whole.answers) == 2 and whole.answers[0] == whole.answers[1]:
-                self.account.drop("identical_answers", where)
+        prepared_rows = []
+        lengths_needed = []
+        for group, sequences in zip(groups, rendered.groups, strict=True):
+            self.lengths["prompt"].append(len(group.prompt))
+            self.lengths["answer"].extend(map(len, group.answers))
+            if _has_identical_answers(group):
+                self.counts.drop("identical_answers", where)
                 return []
             try:
-                records.append(self._record(whole, _part_of(example, sequences), sequences))
+                prepared_rows.append(self._fit_group(group, _messages_in(sequences, row), sequences))
             except TooLong as problem:
-                needed.append(problem.needed)
-        if records:
-            self.cut["answer"] += len(needed)
+                lengths_needed.append(problem.needed)
+
+        if prepared_rows:
+            self.cut["answer"] += len(lengths_needed)
         else:
-            self._drop_as_too_long(example, max(needed), where)
-        return records
+            self._drop_as_too_long(row, max(lengths_needed), where)
+        return prepared_rows
 
-    def _drop_as_too_long(self, example: ParsedRow, needed: int, where: str) -> None:
-        is_prompt = not example.answers
-        reason = "prompt_too_long" if is_prompt else "too_long"
-        self.account.drop(reason, f"{where}, with {needed} tokens")
-        self.account.needed.setdefault(reason, LengthsNeeded(self.settings, is_prompt)).lengths.append(needed)
-
-    def _count(self, row: RenderedRow, where: str) -> None:
-        sequences = [sequence for group in row.groups for sequence in group]
-        texts = (text for each in sequences for text in (each.prompt, *(piece.text for piece in each.pieces)))
-        self.spell_control_tokens += any(BREAK in text for text in texts)
-        self.remarks.add(row, where)
-
-    def _record(self, whole: Group, example: ParsedRow, sequences: list[TextSequence]) -> Record:
+    def _fit_group(self, uncut: Group, row: ParsedRow, sequences: list[TextSequence]) -> Record:
         """Fit a group to length. Raises `TooLong`."""
-        # A prompt can lose its oldest turns only if it is the rendering of just those messages.
-        is_rendered_prompt = all(sequence.start == len(example.prompt) for sequence in sequences)
-        turns = example if is_rendered_prompt else ParsedRow()
-        if not whole.answers:
-            group = fit_prompt(whole, turns, self.renderer, self.settings.prompt_limit)
+        # A prompt can lose its oldest turns only if it is the rendering of just the row's prompt messages.
+        can_lose_turns = all(sequence.start == len(row.prompt) for sequence in sequences)
+        shortenable = row if can_lose_turns else ParsedRow()
+        if uncut.answers:
+            group = fit_answers(uncut, shortenable, self.renderer, self.settings.max_length)
         else:
-            group = fit_answers(whole, turns, self.renderer, self.settings.max_length)
-        if len(group.answers) == 2 and group.answers[0] == group.answers[1]:  # they differ only in what was cut
-            raise TooLong(len(group.prompt) + max(map(len, whole.answers)))
-        self.cut["prompt"] += group.prompt != whole.prompt
-        self.cut["answer"] += group.answers != whole.answers
-        return Record(group, example.prompt, example.answers, example.tools, example.fields)
+            group = fit_prompt(uncut, shortenable, self.renderer, self.settings.prompt_limit)
+
+        if _has_identical_answers(group):  # they differed only in what was cut
+            longest_answer = max(len(answer) for answer in uncut.answers)
+            raise TooLong(len(group.prompt) + longest_answer)
+        if group.prompt != uncut.prompt:
+            self.cut["prompt"] += 1
+        if group.answers != uncut.answers:
+            self.cut["answer"] += 1
+        return Record(group, row.prompt, row.answers, row.tools, row.fields)
+
+    def _drop_as_too_long(self, row: ParsedRow, length_needed: int, where: str) -> None:
+        is_prompt = not row.answers
+        reason = "prompt_too_long" if is_prompt else "too_long"
+        self.counts.drop(reason, f"{where}, with {length_needed} tokens")
+        needed = self.counts.needed.setdefault(reason, LengthsNeeded(self.settings, is_prompt))
+        needed.lengths.append(length_needed)
 
 
-def _part_of(example: ParsedRow, sequences: list[TextSequence]) -> ParsedRow:
-    """The messages that one of a conversation's sequences holds. A pair or a prompt stays whole."""
-    if len(example.answers) != 1:
-        return example
-    messages, (sequence,) = example.prompt + example.answers[0], sequences
-    return replace(example, prompt=messages[: sequence.start], answers=[messages[sequence.start : sequence.end]])
+def _has_identical_answers(group: Group) -> bool:
+    return len(group.answers) == 2 and group.answers[0] == group.answers[1]
+
+
+def _spells_a_control_token(row: RenderedRow) -> bool:
+    for sequences in row.groups:
+        for sequence in sequences:
+            if BREAK in sequence.prompt or any(BREAK in piece.text for piece in sequence.pieces):
+                return True
+    return False
+
+
+def _messages_in(sequences: list[TextSequence], row: ParsedRow) -> ParsedRow:
+    """Narrow a conversation to the messages that one of its sequences holds. A pair or a prompt stays whole."""
+    if len(row.answers) != 1:
+        return row
+    (sequence,) = sequences
+    messages = row.prompt + row.answers[0]
+    return replace(row, prompt=messages[: sequence.start], answers=[messages[sequence.start : sequence.end]])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rlhf_core.config.data import DataSettings, Source
 from rlhf_core.datasets.io.locations import local_file
-from rlhf_core.datasets.reading import RowCounts, read_examples
+from rlhf_core.datasets.reading import RowCounts, read_parsed_rows
 from rlhf_core.datasets.rows import ParsedRow
 from rlhf_core.datasets.selection import quotas
 from rlhf_core.datasets.tokenising import Tokeniser
@@ -79,7 +79,7 @@ def sequences(folder, kind, shapes):
     """For every shape in every container, the token sequences that it gives."""
     for (number, row), container in itertools.product(enumerate(shapes), CONTAINERS):
         file = local_file(folder, write(folder / f"{number}.{container}", [row]))
-        ((_, example),) = read_examples(file, Source(kind=kind, path=file.name), False, RowCounts(), Heard())
+        ((_, example),) = read_parsed_rows(file, Source(kind=kind, path=file.name), False, RowCounts(), Heard())
         group = renderer(chat=True).group(example.prompt, example.answers, example.tools)
         yield (container, row), [group.prompt + answer for answer in group.answers]
 

@@ -13,8 +13,8 @@ from data_kit import demonstrations, prepare, show, write
 from huggingface_hub import constants
 
 from rlhf_core.config.data import DataSettings, Source
-from rlhf_core.datasets.io.locations import list_files
-from rlhf_core.datasets.io.sources import refresh_fingerprints
+from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
+from rlhf_core.datasets.io.sources import list_files
 from rlhf_core.errors import InputError
 
 REVISIONS = ("v1", "refs/pr/1", "refs/convert/parquet", "feature/x")

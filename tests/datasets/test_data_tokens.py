@@ -6,7 +6,8 @@ from tokenizer_kit import BOS, CHATML, EOS, TURN_END, tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlhf_core.datasets.render.renderer import Renderer, Unrenderable, load_tokenizer
+from rlhf_core.datasets.render.chat_template import Unrenderable
+from rlhf_core.datasets.render.renderer import Renderer, load_tokenizer
 from rlhf_core.errors import InputError
 
 TWO_TURNS = [assistant("Four."), user("And 3+3?"), assistant("Six.")]

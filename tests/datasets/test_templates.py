@@ -22,7 +22,8 @@ from tokenizer_kit import EOS, TURN_END, TURN_START, tiny_tokenizer
 from rlhf_core.config.data import Source
 from rlhf_core.config.files import build_settings
 from rlhf_core.datasets.preview import shown_lines
-from rlhf_core.datasets.render.renderer import EARLIER_TURNS, Renderer, Unrenderable, load_tokenizer, unread_arguments
+from rlhf_core.datasets.render.chat_template import Unrenderable
+from rlhf_core.datasets.render.renderer import EARLIER_TURNS, Renderer, load_tokenizer, unread_arguments
 from rlhf_core.datasets.render.sequences import REASONING_LOST
 from rlhf_core.datasets.render.turn_text import split_reasoning
 from rlhf_core.errors import InputError

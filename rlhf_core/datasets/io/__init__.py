@@ -1,1 +1,4 @@
-"""From files to rows: finds a source's files, and reads each format."""
+"""Turns files into rows.
+
+`sources.list_sources` finds the files of a kind of data, and `file_formats` reads a file of any format as raw rows.
+"""

@@ -10,75 +10,100 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...errors import InputError, first_line
-from ..rows import BadRow, Row, Struct
+from ..rows import ArrowStruct, BadRow, Row
 from .arrow_sizes import parquet_sizes, value_sizes
 from .json_files import parse_json
 from .limits import check_expansion
 
-Convert = Callable[[Any], Any]
+#: Gives a value of one Arrow type the form that it would have in a JSON file.
+Converter = Callable[[Any], Any]
 
-_BATCH = 256
+_BATCH_ROWS = 256
+_PARQUET = b"PAR1"
+_ARROW_FILE = b"ARROW1"
 
 
-def arrow_rows(path: Path, name: str, start: bytes) -> Iterator[Row]:
-    """Yield the rows of a file that begins with the bytes `start`, unless they decode to more than the limit."""
+def arrow_rows(path: Path, name: str, first_bytes: bytes) -> Iterator[Row]:
+    """Yield the rows of a Parquet or Arrow file. Raises `InputError` first if they decode to more than the limit."""
     number = 0
     try:
-        _check_size(path, name, start)
-        for batch in _batches(path, start):
-            converters = {column.name: _converter(column.type) for column in batch.schema}
-            for offset in range(0, len(batch), _BATCH):
-                for values in batch.slice(offset, _BATCH).to_pylist():
+        _check_decoded_size(path, name, first_bytes)
+        for batch in _read_batches(path, first_bytes):
+            converters = {column.name: _converter_for(column.type) for column in batch.schema}
+            for offset in range(0, len(batch), _BATCH_ROWS):
+                for values in batch.slice(offset, _BATCH_ROWS).to_pylist():
                     number += 1
-                    yield Row(f"row {number}", _row(values, converters), padded=True)
+                    yield Row(f"row {number}", _convert_row(values, converters), padded=True)
     except (pa.ArrowException, OSError, ValueError, OverflowError, IndexError) as error:
         place = f", after row {number}," if number else ""
         raise InputError(f"{name}{place} is damaged or cut short ({first_line(error)}).") from None
 
 
-def _check_size(path: Path, name: str, start: bytes) -> None:
+def _check_decoded_size(path: Path, name: str, first_bytes: bytes) -> None:
     check = partial(check_expansion, name, path.stat().st_size)
-    if start.startswith(b"PAR1"):
+    if first_bytes.startswith(_PARQUET):
         sizes = parquet_sizes(path, check)
     else:
-        sizes = (value_sizes(batch.to_struct_array(), check).sum() for batch in _batches(path, start))
+        sizes = (value_sizes(batch.to_struct_array(), check).sum() for batch in _read_batches(path, first_bytes))
     for total in itertools.accumulate(sizes):
         check(total)
 
 
-def _batches(path: Path, start: bytes) -> Iterator[Any]:
+def _read_batches(path: Path, first_bytes: bytes) -> Iterator[Any]:
     with pa.OSFile(str(path)) as file:
-        if start.startswith(b"PAR1"):
+        if first_bytes.startswith(_PARQUET):
             table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            for group in range(table.num_row_groups):
-                yield from table.iter_batches(_BATCH, [group], use_threads=False)
-        elif start.startswith(b"ARROW1"):
+            for row_group in range(table.num_row_groups):
+                yield from table.iter_batches(_BATCH_ROWS, [row_group], use_threads=False)
+        elif first_bytes.startswith(_ARROW_FILE):
             reader = pa.ipc.open_file(file)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
+            for index in range(reader.num_record_batches):
+                yield reader.get_batch(index)
         else:
             yield from pa.ipc.open_stream(file)
 
 
-def _row(values: dict[str, Any], converters: dict[str, Convert]) -> dict[str, Any] | BadRow:
+def _convert_row(values: dict[str, Any], converters: dict[str, Converter]) -> dict[str, Any] | BadRow:
     try:
         return {key: converters[key](value) for key, value in values.items()}
     except BadRow as problem:
         return problem
 
 
-def _converter(kind: Any) -> Convert:
-    """Make a function that gives a value of the Arrow type `kind` its form in JSON, with its structs marked."""
-    if isinstance(kind, pa.JsonType):
-        return lambda text: text and parse_json(text)
-    if pa.types.is_struct(kind):
-        fields = {field.name: _converter(field.type) for field in kind}
-        return lambda value: value and Struct({name: convert(value[name]) for name, convert in fields.items()})
-    if pa.types.is_map(kind):
-        convert = _converter(kind.item_type)
-        return lambda pairs: None if pairs is None else {str(key): convert(item) for key, item in pairs}
-    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
-        return _converter(kind.value_type)
-    if pa.types.is_nested(kind) and not pa.types.is_union(kind):
-        convert = _converter(kind.value_type)
-        return lambda items: items and list(map(convert, items))
+def _converter_for(arrow_type: Any) -> Converter:
+    """Make the converter for an Arrow type. It marks structs, so that their padding can be removed later."""
+    if isinstance(arrow_type, pa.JsonType):
+        return _convert_json
+    if pa.types.is_struct(arrow_type):
+        return partial(_convert_struct, {field.name: _converter_for(field.type) for field in arrow_type})
+    if pa.types.is_map(arrow_type):
+        return partial(_convert_map, _converter_for(arrow_type.item_type))
+    if pa.types.is_dictionary(arrow_type) or pa.types.is_run_end_encoded(arrow_type):
+        return _converter_for(arrow_type.value_type)
+    if pa.types.is_nested(arrow_type) and not pa.types.is_union(arrow_type):
+        return partial(_convert_list, _converter_for(arrow_type.value_type))
     return lambda value: value
+
+
+def _convert_json(text: str | None) -> Any:
+    if not text:
+        return text
+    return parse_json(text)
+
+
+def _convert_struct(converters: dict[str, Converter], struct: dict[str, Any] | None) -> Any:
+    if not struct:
+        return struct
+    return ArrowStruct({name: convert(struct[name]) for name, convert in converters.items()})
+
+
+def _convert_map(convert: Converter, pairs: list[tuple[Any, Any]] | None) -> Any:
+    if pairs is None:
+        return None
+    return {str(key): convert(item) for key, item in pairs}
+
+
+def _convert_list(convert: Converter, items: list[Any] | None) -> Any:
+    if items is None:
+        return None
+    return [convert(item) for item in items]

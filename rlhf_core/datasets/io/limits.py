@@ -3,7 +3,9 @@
 from ...errors import InputError
 
 MAX_ROW_CHARACTERS = 16 * 2**20
+#: Levels of lists and objects in a row.
 MAX_NESTING = 64
+#: A packed file may unpack to this many times its size, or to `MIN_UNPACKED_LIMIT` bytes if that is more.
 MAX_EXPANSION = 100
 MIN_UNPACKED_LIMIT = 256 * 2**20
 
@@ -12,6 +14,7 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 
 def check_expansion(name: str, packed_bytes: int, unpacked_bytes: float) -> None:
+    """Raise `InputError` if a file unpacks to more than a file of its size may."""
     limit = max(MIN_UNPACKED_LIMIT, MAX_EXPANSION * packed_bytes)
     if unpacked_bytes > limit:
         raise InputError(

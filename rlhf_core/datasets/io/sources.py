@@ -1,35 +1,58 @@
-"""The sources of each kind of data, and the pins that let DVC notice a change in those outside `data/raw`."""
+"""Finds the files of each kind of data: those of the sources in the settings, and those in `data/raw`."""
 
-import hashlib
-import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ...config.data import DataSettings, Kind, Source
 from ...errors import InputError
-from .listing import DataFile, Listing, Unreachable
-from .locations import list_files, local_file, names_under
+from .locations import DataFile, Listing, list_local, list_s3, local_file, names_under
 from .split_names import DATASET_DICT, is_data, named_as_held_out
 
 KINDS: tuple[Kind, ...] = ("sft", "preference", "prompts", "pretrain")
-RAW = "data/raw"
-PINS = ".sources.json"
-_HASH_CACHE = ".rlhf/source-hashes.json"
+RAW_FOLDER = "data/raw"
+
+
+def list_files(root: Path, source: Source) -> Listing:
+    """List the files that a source's path stands for, on the local disk, in S3 or on the hub."""
+    if source.path.startswith("hf://"):
+        from .hub_files import list_hub
+
+        return list_hub(source)
+    if source.path.startswith("s3://"):
+        return list_s3(source)
+    if re.match(r"\w+://", source.path):
+        raise InputError(f"{source.path}: a source is a path, s3://bucket/key or hf://datasets/org/name.")
+    return list_local(root, source)
 
 
 def sources_of(root: Path, kind: Kind, settings: DataSettings) -> list[tuple[Source, Listing]]:
     """List a kind's sources with their files: those in the settings, then the rest of `data/raw/KIND` as one."""
     root = root.absolute()
     sources = [(source, list_files(root, source)) for source in settings.sources if source.kind == kind]
+
+    configured_files = [file for _, listing in sources for file in listing.files]
     claimed = {Path(os.path.normpath(root / source.path)) for source, _ in sources}
-    claimed |= {file.path for _, listing in sources for file in listing.files if file.path}
-    folder = root / RAW / kind
-    entries = sorted(path for path in folder.iterdir() if is_data(path.name)) if folder.is_dir() else []
-    if folder in claimed or (folder / DATASET_DICT).exists():
-        entries = [folder]  # skipped or read as a whole
+    claimed |= {file.path for file in configured_files if file.path}
+
+    rest = _list_unclaimed(root, kind, claimed)
+    if rest.files:
+        _hold_out_test_files(rest, configured_files, root / RAW_FOLDER / kind)
+        sources.append((Source(kind=kind, path=f"{RAW_FOLDER}/{kind}"), rest))
+    return sources
+
+
+def _list_unclaimed(root: Path, kind: Kind, claimed: set[Path]) -> Listing:
+    """List the files in `data/raw/KIND` that no source in the settings has `claimed`."""
+    folder = root / RAW_FOLDER / kind
     rest = Listing()
+    if folder in claimed or not folder.is_dir():
+        return rest
+
+    entries = sorted(path for path in folder.iterdir() if is_data(path.name))
+    if (folder / DATASET_DICT).exists():  # the folder itself is one saved dataset
+        entries = [folder]
     for path in entries:
         if path in claimed:
             continue
@@ -39,11 +62,10 @@ def sources_of(root: Path, kind: Kind, settings: DataSettings) -> list[tuple[Sou
             listing = list_files(root, Source(kind=kind, path=path.relative_to(root).as_posix()))
             rest.files += [file for file in listing.files if file.path not in claimed]
             rest.notes += listing.notes
-    _hold_out_test_files(rest, sources, folder)
-    return [*sources, (Source(kind=kind, path=f"{RAW}/{kind}"), rest)] if rest.files else sources
+    return rest
 
 
-def _hold_out_test_files(rest: Listing, sources: list[tuple[Source, Listing]], folder: Path) -> None:
+def _hold_out_test_files(rest: Listing, configured_files: list[DataFile], folder: Path) -> None:
     """Mark as held out the files of `rest`, in a kind's `folder`, that are named as a test or validation split."""
 
     def short_name(file: DataFile) -> str:
@@ -51,77 +73,8 @@ def _hold_out_test_files(rest: Listing, sources: list[tuple[Source, Listing]], f
             return file.path.relative_to(folder).as_posix()
         return file.name.rpartition("/")[2]
 
-    named_in_settings = [file for _, listing in sources for file in listing.files]
-    held_out = named_as_held_out([short_name(file) for file in [*named_in_settings, *rest.files]])
+    held_out = named_as_held_out([short_name(file) for file in configured_files + rest.files])
     rest.files = [replace(file, held_out=short_name(file) in held_out) for file in rest.files]
     for file in rest.files:
         if file.held_out:
             rest.notes.append(f"{file.name} is held out, as it is named as a test or validation split.")
-
-
-def refresh_fingerprints(root: Path, settings: DataSettings) -> list[str]:
-    """Pin in `data/raw/KIND` the content hashes of the kind's sources that lie elsewhere. Returns a line per change."""
-    root = root.absolute()
-    changes = []
-    for kind in KINDS:
-        file = root / RAW / kind / PINS
-        before, pins = _read(file), {}
-        for source in (source for source in settings.sources if source.kind == kind):
-            try:
-                files = list_files(root, source).files
-            except Unreachable as error:
-                if source.path not in before:
-                    raise
-                pins[source.path] = before[source.path]
-                changes.append(f"{source.path} is taken to be unchanged. {error}")
-                continue
-            if outside := [item for item in files if not (item.path and item.path.is_relative_to(file.parent))]:
-                pins[source.path] = pins.get(source.path, {}) | _versions(root, outside)
-        for path in {**before, **pins}:
-            if before.get(path) != pins.get(path):
-                event = "is new" if path not in before else "has changed" if path in pins else "is no longer a source"
-                changes.append(f"{path} {event} ({kind} data).")
-        if pins != before:
-            _write(file, pins)
-    return changes
-
-
-def _versions(root: Path, files: list[DataFile]) -> dict[str, str]:
-    """Map each file's name to its content hash. Hashing is slow, so a local file's is cached until it is touched."""
-    before = _read(root / _HASH_CACHE)
-    cache, versions = dict(before), {}
-    for file in files:
-        if file.path is None:
-            versions[file.name] = str(file.version)
-            continue
-        try:
-            status = file.path.stat()
-            stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-            if cache.get(file.name, [])[:-1] != stamp:
-                with file.path.open("rb") as content:
-                    cache[file.name] = [*stamp, "sha256:" + hashlib.file_digest(content, "sha256").hexdigest()]
-        except OSError as error:
-            raise InputError(f"Cannot read {file.name}: {error.strerror}.") from None
-        # Named from the workspace, as the pin must stay the same when both are moved together.
-        versions[file.path.name if len(files) == 1 else os.path.relpath(file.path, root)] = cache[file.name][-1]
-    if cache != before:
-        _write(root / _HASH_CACHE, cache)
-    return versions
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}
-
-
-def _write(file: Path, content: dict[str, Any]) -> None:
-    if not content:
-        file.unlink(missing_ok=True)
-        return
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{file.name}.partial")
-    partial.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-    partial.replace(file)

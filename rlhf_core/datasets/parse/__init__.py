@@ -1,1 +1,4 @@
-"""From rows to conversations: finds the prompt and the answers in each shape of row."""
+"""Turns rows into conversations.
+
+`row_shapes` has the parser. It asks `column_roles` which column holds what, and `messages` to convert each value.
+"""

@@ -2,80 +2,120 @@
 
 import math
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..column_names import NAMES, normalised
 from ..rows import BadRow, LeftOut, WrongColumns, excerpt
-from .columns import HOW_TO_MAP, NAMES, normalised
-from .messages import is_blank, structure_of, text_of
-from .row_values import Answer, RowValues
+from .column_roles import HOW_TO_MAP
+from .raw_values import is_blank, structure_of, text_of
+from .row_values import RowValues, WrittenAnswer
 
-#: What a mark is multiplied by, so that more is better.
+#: What a score or a rank is multiplied by, so that more is better.
 _SIGNS = {"scores": 1, "ranks": -1}
+#: The keys under which a response that is an object holds its answer.
 _ANSWER_KEYS = (*NAMES["answer"], *NAMES["text"], "generation", "messages", "message")
 
 
-def responses_of(row: RowValues) -> list[Any]:
-    field = str(row.plan.roles["responses"])
+class _ResponseGrades(NamedTuple):
+    """The scores or the ranks of a row's responses, as they are written."""
+
+    role: str  # "scores" or "ranks"
+    values: Any
+    field: str
+
+
+def best_and_worst(row: RowValues, remarks: Counter[str]) -> list[WrittenAnswer]:
+    """Return the best response and the worst, each the first of its equals. Raises `LeftOut` if all are equal."""
+    responses = _read_responses(row)
+    grades = _find_grades(row, responses)
+    if not isinstance(grades.values, list) or len(grades.values) != len(responses):
+        problem = f"must be a list of {len(responses)} numbers, one for each response, not {excerpt(grades.values)}"
+        raise BadRow(problem, grades.field)
+
+    merits = {}
+    for index, grade in enumerate(grades.values):
+        if not is_blank(grade):
+            merits[index] = _SIGNS[grades.role] * _to_number(grade, grades.field)
+    if len(merits) < 2:
+        raise BadRow(f"has {grades.role} for fewer than two responses", grades.field)
+    if len(merits) < len(responses):
+        remarks[f"lack {grades.role} for some of their responses, which were passed over"] += 1
+
+    best = max(merits, key=lambda index: merits[index])
+    worst = min(merits, key=lambda index: merits[index])
+    if merits[best] == merits[worst]:
+        raise LeftOut("tie")
+    return [_answer_at(row, responses, best), _answer_at(row, responses, worst)]
+
+
+def first_two(row: RowValues) -> list[WrittenAnswer]:
+    """Return the first two responses, whatever their scores are."""
+    responses = _read_responses(row)
+    return [_answer_at(row, responses, 0), _answer_at(row, responses, 1)]
+
+
+def _read_responses(row: RowValues) -> list[Any]:
+    field = row.field("responses")
     responses = structure_of(row.raw("responses"), field)
     if not isinstance(responses, list) or len(responses) < 2:
         raise BadRow(f"must be a list of two or more responses, not {excerpt(responses)}", field)
     return responses
 
 
-def answer_at(row: RowValues, responses: list[Any], index: int) -> Answer:
-    """One of the responses, which is text, messages, or an object that holds either."""
-    response, field = responses[index], f"{row.plan.roles['responses']}[{index}]"
-    if isinstance(response, dict) and "role" not in response:
-        key = _first_key([response], _ANSWER_KEYS)
-        if key is None:
-            raise BadRow(f"has no `response` or `text`: {excerpt(response)}", field)
-        held = response[key]
-        response = held if isinstance(held, list | dict) else response | {"role": "assistant", "content": held}
-    return row.as_answer(response, field)
+def _answer_at(row: RowValues, responses: list[Any], index: int) -> WrittenAnswer:
+    """Parse one of the responses, which is text, messages, or an object that holds either."""
+    response = responses[index]
+    field = f"{row.field('responses')}[{index}]"
+    if not isinstance(response, dict) or "role" in response:
+        return row.as_answer(response, field)
+
+    key = _first_key([response], _ANSWER_KEYS)
+    if key is None:
+        raise BadRow(f"has no `response` or `text`: {excerpt(response)}", field)
+    content = response[key]
+    if isinstance(content, list | dict):
+        return row.as_answer(content, field)
+    # The object's other keys stay, as they may hold the answer's reasoning.
+    return row.as_answer(response | {"role": "assistant", "content": content}, field)
 
 
-def best_and_worst(row: RowValues, remarks: Counter[str]) -> list[Answer]:
-    """The best response and the worst, each the first of its equals. Raises `LeftOut` if all are equal."""
-    responses = responses_of(row)
-    role, marks, field = _marks(row, responses)
-    if not isinstance(marks, list) or len(marks) != len(responses):
-        raise BadRow(f"must be a list of {len(responses)} numbers, one for each response, not {excerpt(marks)}", field)
-    merits = {index: _SIGNS[role] * _number(mark, field) for index, mark in enumerate(marks) if not is_blank(mark)}
-    if len(merits) < 2:
-        raise BadRow(f"has {role} for fewer than two responses", field)
-    if len(merits) < len(responses):
-        remarks[f"lack {role} for some of their responses, which were passed over"] += 1
-    best, worst = max(merits, key=merits.__getitem__), min(merits, key=merits.__getitem__)
-    if merits[best] == merits[worst]:
-        raise LeftOut("tie")
-    return [answer_at(row, responses, best), answer_at(row, responses, worst)]
+def _find_grades(row: RowValues, responses: list[Any]) -> _ResponseGrades:
+    """Find the scores or ranks, in a column of their own or else inside the responses."""
+    filled_roles = [role for role in _SIGNS if not is_blank(row.raw(role))]
+    if filled_roles:
+        role = filled_roles[0]
+        return _ResponseGrades(role, structure_of(row.raw(role), row.field(role)), row.field(role))
 
-
-def _marks(row: RowValues, responses: list[Any]) -> tuple[str, Any, str]:
-    """Find the scores or ranks, in a column or in the responses. Returns their role, their values and their field."""
-    roles = row.plan.roles
-    filled = [role for role in _SIGNS if not is_blank(row.raw(role))]
-    if filled:
-        field = str(roles[filled[0]])
-        return filled[0], structure_of(row.raw(filled[0]), field), field
     objects = [response if isinstance(response, dict) else {} for response in responses]
     for role in _SIGNS:
-        if key := _first_key(objects, NAMES[role]):
-            return role, [item.get(key) for item in objects], f"{roles['responses']}.{key}"
+        key = _first_key(objects, NAMES[role])
+        if key:
+            return _ResponseGrades(role, [item.get(key) for item in objects], f"{row.field('responses')}.{key}")
+
     problem = f"nothing says which response is best. Name the scores or ranks {HOW_TO_MAP} scores=NAME or ranks=NAME"
-    raise WrongColumns(problem, str(roles["responses"]))
+    raise WrongColumns(problem, row.field("responses"))
 
 
 def _first_key(objects: list[dict[str, Any]], names: tuple[str, ...]) -> str | None:
-    keys = {normalised(key): key for item in objects for key, value in item.items() if value is not None}
-    return next((keys[name] for name in names if name in keys), None)
+    """Return the first of these names that has a value in any of the objects, spelled as it is there."""
+    keys_by_name = {}
+    for item in objects:
+        for key, value in item.items():
+            if value is not None:
+                keys_by_name[normalised(key)] = key
+    for name in names:
+        if name in keys_by_name:
+            return keys_by_name[name]
+    return None
 
 
-def _number(mark: Any, field: str) -> float:
+def _to_number(grade: Any, field: str) -> float:
+    if isinstance(grade, bool):
+        return float(grade)
     try:
-        number = float(mark if isinstance(mark, bool) else text_of(mark, field))
+        number = float(text_of(grade, field))
     except ValueError:
         number = math.nan
     if math.isnan(number):
-        raise BadRow(f"must hold numbers, not {excerpt(mark)}", field)
+        raise BadRow(f"must hold numbers, not {excerpt(grade)}", field)
     return number

@@ -2,99 +2,141 @@
 
 from typing import Any, NamedTuple
 
-from ..render.renderer import Message
-from .columns import Column, ColumnRoles, normalised
-from .messages import conversation_in_cell, is_blank, messages_of, text_of, tools_of, transcript, turns_of
+from ..column_names import normalised
+from ..rows import Message, Tools
+from .column_roles import Column, ColumnRoles
+from .messages import parse_cell, parse_conversation, parse_messages, parse_tools, parse_transcript
+from .raw_values import is_blank, text_of
 from .reasoning import with_reasoning
 
 
-class Answer(NamedTuple):
+class WrittenAnswer(NamedTuple):
+    """An answer as a row gives it. It may still repeat the prompt."""
+
     turns: list[Message]
     #: Where in the row it was found.
     field: str
-    #: Whether it was written as plain text, which may start with the prompt's.
+    #: Whether it was written as plain text, and not as messages.
     is_text: bool = False
 
 
 class RowValues:
-    """One row's values, by role."""
+    """One row's values, looked up by role. `cells` says whether the row comes from a table."""
 
     def __init__(self, plan: ColumnRoles, values: dict[str, Any], cells: bool) -> None:
-        self.plan, self.values, self.cells = plan, values, cells
-        self._after_cue = False
+        self.plan = plan
+        self.values = values
+        self.cells = cells
+        #: Whether the prompt is a transcript that ends in "Assistant:". The space after that starts each answer.
+        self._prompt_ends_in_cue = False
 
     @property
     def main_field(self) -> str:
-        roles = self.plan.roles
-        return str(next(iter([*self.plan.prompt, *(roles[r] for r in roles if r not in ("system", "tools"))])))
+        """The column that an error names if it is about the conversation as a whole."""
+        columns = [column for role, column in self.plan.roles.items() if role not in ("system", "tools")]
+        return str((self.plan.prompt + columns)[0])
+
+    def has(self, role: str) -> bool:
+        """Check whether a column is read in this role."""
+        return role in self.plan.roles
+
+    def field(self, role: str) -> str:
+        """Return the name of a role's column, for error messages."""
+        return str(self.plan.roles[role])
 
     def raw(self, role: str) -> Any:
-        return self.plan.roles[role].of(self.values) if role in self.plan.roles else None
-
-    def get(self, role: str) -> Any:
-        return self._parsed(self.plan.roles[role])
-
-    def _parsed(self, column: Column) -> Any:
-        value = column.of(self.values)
-        return conversation_in_cell(value, column.key) if self.cells and isinstance(value, str) else value
+        """Return the value of a role as the file has it, or None if no column has that role."""
+        column = self.plan.roles.get(role)
+        if column is None:
+            return None
+        return column.read(self.values)
 
     def system(self) -> list[Message]:
-        if is_blank(value := self.raw("system")):
+        """Return the system column as a list of one message, or of none."""
+        value = self.raw("system")
+        if is_blank(value):
             return []
-        return [{"role": "system", "content": text_of(value, str(self.plan.roles["system"]))}]
+        return [{"role": "system", "content": text_of(value, self.field("system"))}]
 
-    def tools(self) -> Any:
-        if "tools" in self.plan.roles:
-            return tools_of(self.raw("tools"), str(self.plan.roles["tools"]))
-        request = self.plan.prompt[0].of(self.values) if self.plan.prompt else None  # OpenAI's preference format
-        return tools_of(request.get("tools"), f"{self.plan.prompt[0]}.tools") if isinstance(request, dict) else None
-
-    def answer(self, role: str) -> Answer:
-        answer = self.as_answer(self.get(role), str(self.plan.roles[role]))
-        return answer._replace(turns=with_reasoning(answer.turns, self.raw(f"{role}_reasoning")))
-
-    def as_answer(self, value: Any, field: str) -> Answer:
-        if self._after_cue and isinstance(value, str):
-            value = value.removeprefix(" ")
-        turns = messages_of(value, field, "assistant")
-        return Answer(turns, field, is_text=isinstance(value, str) and len(turns) == 1)
-
-    def completed(self, turns: list[Message]) -> list[Message]:
-        """The opening `turns`, and after them the answer column if the row has one that they lack."""
-        roles = self.plan.roles
-        if "answer" not in roles or ("messages" in roles and turns and turns[-1]["role"] == "assistant"):
-            return turns
-        answer = self.answer("answer").turns
-        return turns + (answer[len(turns) :] if answer[: len(turns)] == turns else answer)
+    def tools(self) -> Tools:
+        """Return the tools, from their own column or, in OpenAI's preference format, from inside the prompt's."""
+        if self.has("tools"):
+            return parse_tools(self.raw("tools"), self.field("tools"))
+        if self.plan.prompt:
+            column = self.plan.prompt[0]
+            request = column.read(self.values)
+            if isinstance(request, dict):
+                return parse_tools(request.get("tools"), f"{column}.tools")
+        return None
 
     def opening(self) -> list[Message]:
-        """The row's messages, without those of its system and answer columns."""
-        roles, history = self.plan.roles, self.raw("history")
-        turns = [] if is_blank(history) else turns_of(history, str(roles["history"]))
+        """Return the row's messages, without those of its system and answer columns."""
+        history = []
+        if not is_blank(self.raw("history")):
+            history = parse_conversation(self.raw("history"), self.field("history"))
+
         if self.plan.prompt:
-            return turns + self._prompt()
-        if "messages" in roles:
-            return turns + turns_of(self.raw("messages"), str(roles["messages"]))
-        if "text" in roles:
-            return messages_of(self.raw("text"), str(roles["text"]), "user")
-        return turns
+            return history + self._prompt()
+        if self.has("messages"):
+            return history + parse_conversation(self.raw("messages"), self.field("messages"))
+        if self.has("text"):
+            return parse_messages(self.raw("text"), self.field("text"), "user")
+        return history
+
+    def answer(self, role: str) -> WrittenAnswer:
+        """Return the answer in a role such as `chosen`, with the reasoning of that role's own column for it."""
+        answer = self.as_answer(self._read_parsed(self.plan.roles[role]), self.field(role))
+        return answer._replace(turns=with_reasoning(answer.turns, self.raw(f"{role}_reasoning")))
+
+    def as_answer(self, value: Any, field: str) -> WrittenAnswer:
+        """Parse a value of this row as an answer to its prompt."""
+        if self._prompt_ends_in_cue and isinstance(value, str):
+            value = value.removeprefix(" ")
+        turns = parse_messages(value, field, "assistant")
+        return WrittenAnswer(turns, field, is_text=isinstance(value, str) and len(turns) == 1)
+
+    def with_answer(self, turns: list[Message]) -> list[Message]:
+        """Add the answer column to the opening `turns`, unless they are a conversation that is already answered."""
+        if not self.has("answer"):
+            return turns
+        if self.has("messages") and turns and turns[-1]["role"] == "assistant":
+            return turns
+
+        answer = self.answer("answer").turns
+        if answer[: len(turns)] == turns:  # the answer repeats the conversation
+            answer = answer[len(turns) :]
+        return turns + answer
+
+    def _read_parsed(self, column: Column) -> Any:
+        """Return a column's value, parsed if it is a table cell that spells a conversation."""
+        value = column.read(self.values)
+        if self.cells and isinstance(value, str):
+            return parse_cell(value, column.key)
+        return value
 
     def _prompt(self) -> list[Message]:
-        first, *more = self.plan.prompt
-        value, context = self._parsed(first), self.raw("context")
-        if isinstance(value, list | dict) and not more:
-            return messages_of(value, str(first), "user")
-        parts = [text_of(value, str(first))]
-        for column in more:
-            if not is_blank(extra := column.of(self.values)):
-                parts.append(text_of(extra, str(column)))
+        """Return the messages that the prompt columns and the context make."""
+        first_column, *more_columns = self.plan.prompt
+        value = self._read_parsed(first_column)
+        context = self.raw("context")
+        if isinstance(value, list | dict) and not more_columns:
+            return parse_messages(value, str(first_column), "user")
+
+        texts = [text_of(value, str(first_column))]
+        for column in more_columns:
+            more = column.read(self.values)
+            if not is_blank(more):
+                texts.append(text_of(more, str(column)))
         if not is_blank(context):
-            text = text_of(context, str(self.plan.roles["context"]))
-            if not (normalised(first.key) == "prompt" and text in parts[0]):  # a `prompt` may be the finished text
-                parts.append(text)
-        text = "\n\n".join(filter(None, parts))
-        turns = transcript(text) or [{"role": "user", "content": text}]
+            context_text = text_of(context, self.field("context"))
+            # A column named `prompt` may be the finished text, with the context already in it.
+            is_included = normalised(first_column.key) == "prompt" and context_text in texts[0]
+            if not is_included:
+                texts.append(context_text)
+
+        prompt = "\n\n".join([text for text in texts if text])
+        turns = parse_transcript(prompt) or [{"role": "user", "content": prompt}]
         if len(turns) > 1 and turns[-1]["role"] == "assistant" and not turns[-1]["content"].strip():
-            self._after_cue = True
+            self._prompt_ends_in_cue = True
             turns.pop()
         return turns

@@ -6,22 +6,32 @@ from typing import Any
 
 #: A Unicode noncharacter. Inside a control token's spelling it keeps the tokenizer from recognising the token.
 BREAK = "\ufdd0"
-#: Characters of the text before a piece that the tokenizer sees with it.
+#: How many characters of the text before a piece the tokenizer sees with it.
 CONTEXT = 48
 
 
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Compile a pattern that matches any of these texts, the longest first. With no texts it matches nothing."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    alternatives = "|".join(re.escape(text) for text in longest_first)
+    return re.compile(alternatives or "(?!)")
+
+
 class Encoder:
+    """Tokenises pieces of text. `stops` are spellings that count as control tokens, beside the special ones."""
+
     def __init__(self, tokenizer: Any, stops: Iterable[str] = ()) -> None:
         self.tokenizer = tokenizer
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special} | set(stops)
-        spellings = sorted((text for text in special | set(tokenizer.all_special_tokens) if len(text) > 1), key=len)
-        self.control = re.compile("|".join(map(re.escape, reversed(spellings))) or "(?!)")
+        spellings = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        spellings.update(stops, tokenizer.all_special_tokens)
+        #: Matches the spelling of any control token that `BREAK` can be put inside.
+        self.control = any_of(text for text in spellings if len(text) > 1)
         self._anchors = ["", "\n", tokenizer.eos_token or "\n"]
 
     def escape(self, value: Any) -> Any:
         """Put `BREAK` into each control token spelled in a value's strings, so that it is encoded as plain text."""
         if isinstance(value, str):
-            return self.control.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+            return self.control.sub(_with_break, value)
         if isinstance(value, dict):
             return {key: self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -29,45 +39,79 @@ class Encoder:
         return value
 
     def spelling(self, token: int | None) -> str:
-        return "" if token is None else self.tokenizer.convert_ids_to_tokens(token) or ""
+        """Return a token's entry in the vocabulary, or "" for None."""
+        if token is None:
+            return ""
+        return self.tokenizer.convert_ids_to_tokens(token) or ""
 
     def merges_across(self, before: str, text: str) -> bool:
-        """Whether a token of the two texts, once joined, would span their boundary."""
-        before = before[-CONTEXT:].rpartition(BREAK)[2]
-        start, joined = self.plain([before, before + text[:CONTEXT].partition(BREAK)[0]])
-        return joined[: len(start)] != start
+        """Check whether a token of the two texts, once they are joined, would span their boundary."""
+        context = _context_in(before)
+        text_start = text[:CONTEXT].partition(BREAK)[0]
+        context_ids, joined_ids = self.plain([context, context + text_start])
+        return joined_ids[: len(context_ids)] != context_ids
 
     def plain(self, texts: list[str]) -> list[list[int]]:
+        """Tokenise texts as they are, adding no special tokens."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        if backend is None or backend.truncation or backend.padding:
-            return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
-        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        if backend is not None and not backend.truncation and not backend.padding:
+            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        if not texts:
+            return []
+        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def continuations(self, pieces: Sequence[tuple[str, str]]) -> list[list[int]]:
-        """For each (text before, text), the ids that the text has in that place.
+        """Return, for each (text before, text), the ids that the text has in that place.
 
         They equal those of the joined text, unless a token of the joined text would span the boundary.
         """
-        split = []
-        for before, text in pieces:
-            head, *rest = text.split(BREAK)
-            split.append([(before[-CONTEXT:].rpartition(BREAK)[2], head), *(("\n", part) for part in rest)])
-        texts = list({text: None for parts in split for before, part in parts for text in (before, before + part)})
-        known = dict(zip(texts, self.plain(texts), strict=True))
+        segments_by_piece = [_split_at_breaks(before, text) for before, text in pieces]
+
+        # Each segment is tokenised after its context, and the context alone, all in one batch.
+        texts = []
+        for segments in segments_by_piece:
+            for context, segment in segments:
+                texts += (context, context + segment)
+        distinct_texts = list(dict.fromkeys(texts))
+        ids_by_text = dict(zip(distinct_texts, self.plain(distinct_texts), strict=True))
+
         results = []
-        for parts in split:
+        for segments in segments_by_piece:
             ids = []
-            for before, part in parts:
-                start, joined = known[before], known[before + part]
-                ids += joined[len(start) :] if joined[: len(start)] == start else self._apart(start, joined, part)
+            for context, segment in segments:
+                context_ids = ids_by_text[context]
+                joined_ids = ids_by_text[context + segment]
+                if joined_ids[: len(context_ids)] == context_ids:
+                    ids += joined_ids[len(context_ids) :]
+                else:
+                    ids += self._encode_apart(segment, context_ids, joined_ids)
             results.append(ids)
         return results
 
-    def _apart(self, start: list[int], joined: list[int], text: str) -> list[int]:
-        """Encode `text` on its own. SentencePiece would put a space before it, which an anchor prevents."""
-        wanted = self.tokenizer.decode(joined)
+    def _encode_apart(self, text: str, context_ids: list[int], joined_ids: list[int]) -> list[int]:
+        """Encode `text` apart from its context. SentencePiece would put a space before it, which an anchor prevents."""
+        joined_text = self.tokenizer.decode(joined_ids)
         for anchor in self._anchors:
-            head, ids = self.plain([anchor, anchor + text])
-            if ids[: len(head)] == head and self.tokenizer.decode(start + ids[len(head) :]) == wanted:
-                return ids[len(head) :]
+            anchor_ids, anchored_ids = self.plain([anchor, anchor + text])
+            if anchored_ids[: len(anchor_ids)] != anchor_ids:
+                continue
+            ids = anchored_ids[len(anchor_ids) :]
+            if self.tokenizer.decode(context_ids + ids) == joined_text:
+                return ids
         return self.plain([text])[0]
+
+
+def _with_break(control_token: re.Match[str]) -> str:
+    spelling = control_token[0]
+    return spelling[0] + BREAK + spelling[1:]
+
+
+def _context_in(before: str) -> str:
+    """Return the end of a text that the tokenizer sees with the next piece. It holds no `BREAK`."""
+    return before[-CONTEXT:].rpartition(BREAK)[2]
+
+
+def _split_at_breaks(before: str, text: str) -> list[tuple[str, str]]:
+    """Split a text at each `BREAK` into (context, segment). After a break, a newline stands in for the context."""
+    first, *later = text.split(BREAK)
+    return [(_context_in(before), first)] + [("\n", segment) for segment in later]
