@@ -12,7 +12,7 @@ from prefect.states import Completed
 
 from rlhf_core.config.files import Settings, load_settings, update_settings
 from rlhf_core.config.url_keys import holds_key
-from rlhf_core.datasets.io.sources import refresh_fingerprints
+from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
 from rlhf_core.runner import forced_runs
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.events import Event

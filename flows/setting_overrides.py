@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf_core.config.files import SCHEMAS, Settings, load_settings, update_settings
 from rlhf_core.config.yaml_files import write_whole
-from rlhf_core.datasets.io.sources import refresh_fingerprints
+from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
 from rlhf_core.errors import DoesNotFitError, InputError
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal

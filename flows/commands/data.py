@@ -12,7 +12,7 @@ from rlhf_core.config.data import DataSettings, Source
 from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
 from rlhf_core.config.params import Params
 from rlhf_core.config.url_keys import HOLDS_A_KEY, holds_key
-from rlhf_core.datasets.io.sources import refresh_fingerprints
+from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
 from rlhf_core.datasets.render.renderer import Renderer, load_tokenizer, unread_arguments
 from rlhf_core.errors import InputError
 from rlhf_core.models.files import ModelSource, find_model, local_path

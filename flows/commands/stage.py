@@ -90,7 +90,7 @@ def _upgrade_first(root: Path, is_under_dvc: bool) -> None:
 
 def _work(journal: "Journal", planned: list[str] | None, report: "Reporter", is_forced: bool) -> None:
     from rlhf_core.config.files import load_settings
-    from rlhf_core.datasets.io.sources import refresh_fingerprints
+    from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
     from rlhf_core.runtime.timing import PhaseClock
     from rlhf_core.workspace.dvc.weight_links import share_weights
     from rlhf_core.workspace.inputs.judgement_snapshots import take_in

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..datasets.parse.labels import label_text
-from ..datasets.parse.messages import is_blank, structure_of
+from ..datasets.parse.raw_values import is_blank, structure_of
 from ..datasets.rows import BadRow, excerpt
 from .verdicts import THUMBS, Annotation, Stars
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config.data import Columns
-from ..datasets.parse.columns import normalised
+from ..datasets.column_names import normalised
 from ..datasets.parse.labels import NAMED_WINNER, TIES, label_text
-from ..datasets.parse.messages import is_blank
+from ..datasets.parse.raw_values import is_blank
 from ..datasets.rows import BadRow, LeftOut, Notices, Row
 from . import argilla, label_studio
 from .verdicts import BOTH_BAD, COLUMNS, SIDES, THUMBS, Annotation, Vote

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from ..config.data import Columns
+from ..datasets.column_names import NAMES, count_known, mapped_names, normalised
 from ..datasets.io.json_files import parse_json
-from ..datasets.parse.columns import NAMES, count_known, mapped_names, normalised
-from ..datasets.parse.messages import is_blank
+from ..datasets.parse.raw_values import is_blank
 from ..datasets.rows import BadRow, Row, excerpt
 from .verdicts import COLUMNS, Annotation, Stars
 

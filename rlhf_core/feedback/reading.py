@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..config.data import Source
+from ..datasets.column_names import CANDIDATE, NAMES, normalised
 from ..datasets.io.file_formats import file_rows
 from ..datasets.parse.arena import plain_battle
-from ..datasets.parse.column_roles import plan_columns
-from ..datasets.parse.columns import CANDIDATE, NAMES, Column, ColumnRoles, found, normalised
+from ..datasets.parse.column_roles import Column, ColumnRoles, found, plan_columns
 from ..datasets.parse.labels import TIES, better_first, label_text
-from ..datasets.parse.messages import is_blank, text_of
+from ..datasets.parse.raw_values import is_blank, text_of
 from ..datasets.parse.row_shapes import Shapes
 from ..datasets.parse.row_values import RowValues
 from ..datasets.reading import flaw

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..datasets.parse.columns import NAMES
+from ..datasets.column_names import NAMES
 from .events import Choice
 
 #: The names of a column that holds verdicts.
