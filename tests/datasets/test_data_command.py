@@ -51,7 +51,7 @@ def test_a_mapping_on_the_command_line(tmp_path):
     assert "1 tie" in result.stderr
 
 
-def test_a_workspace_gives_the_mapping_the_model_and_the_pins(tmp_path, monkeypatch):
+def test_a_workspace_gives_the_mapping_the_model_and_the_fingerprints(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny_tokenizer(chat=True).save_pretrained(tmp_path / "model")
     write(tmp_path / "own/a.jsonl", [{"talk": [user("a"), assistant("b"), user("c"), assistant("d")]}] * 3)

@@ -7,7 +7,7 @@ from data_kit import assistant, demonstrations, pairs, prepare, renderer, system
 from tokenizer_kit import BOS, EOS, TURN_END
 
 from rlhf_core.config.files import build_settings
-from rlhf_core.datasets.preparation import KINDS
+from rlhf_core.datasets.io.sources import KINDS
 from rlhf_core.datasets.prepared import BATCH_ROWS, PreparedSplit, Record, write_prepared
 from rlhf_core.errors import InputError
 from rlhf_core.trajectories import Group

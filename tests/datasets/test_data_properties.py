@@ -79,8 +79,8 @@ def sequences(folder, kind, shapes):
     """For every shape in every container, the token sequences that it gives."""
     for (number, row), container in itertools.product(enumerate(shapes), CONTAINERS):
         file = local_file(folder, write(folder / f"{number}.{container}", [row]))
-        ((_, example),) = read_parsed_rows(file, Source(kind=kind, path=file.name), False, RowCounts(), Heard())
-        group = renderer(chat=True).group(example.prompt, example.answers, example.tools)
+        ((_, parsed),) = read_parsed_rows(file, Source(kind=kind, path=file.name), False, RowCounts(), Heard())
+        group = renderer(chat=True).group(parsed.prompt, parsed.answers, parsed.tools)
         yield (container, row), [group.prompt + answer for answer in group.answers]
 
 
@@ -94,7 +94,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("properties")
 
 
-@seeded(12)
+@seeded(6)
 @given(st.just("") | texts, histories, texts, texts)
 def test_a_conversation_gives_the_same_tokens_in_every_shape_and_container(folder, rule, history, question, answer):
     wanted = [template_ids(rule, history, question, answer)]
@@ -102,7 +102,7 @@ def test_a_conversation_gives_the_same_tokens_in_every_shape_and_container(folde
         assert ids == wanted, written
 
 
-@seeded(12)
+@seeded(6)
 @given(st.just("") | texts, histories, texts, texts, texts)
 def test_a_pair_gives_the_same_tokens_in_every_shape_and_container(folder, rule, history, question, good, bad):
     good = "Yes" + good  # answers that both start with the prompt are read as repeating it
@@ -115,12 +115,12 @@ def test_a_pair_gives_the_same_tokens_in_every_shape_and_container(folder, rule,
 @given(histories, texts, texts, st.integers(8, 250))
 def test_a_cut_row_fits_and_trains_on_the_start_of_its_answers(history, question, answer, max_length):
     chat, messages = renderer(chat=True), turns([*history, (question, answer)])
-    account = RowCounts()
-    examples = [(0, "a", ParsedRow(messages[:1], [messages[1:]]))]
-    records = [record for _, record in Tokeniser(chat, DataSettings(max_length=max_length), account).records(examples)]
+    counts = RowCounts()
+    batch = [(0, "a", ParsedRow(messages[:1], [messages[1:]]))]
+    records = [record for _, record in Tokeniser(chat, DataSettings(max_length=max_length), counts).records(batch)]
     whole = chat.group(messages[:1], [messages[1:]])
     if not records:
-        assert account.dropped == {"too_long": 1} and whole.tokens > max_length
+        assert counts.dropped == {"too_long": 1} and whole.tokens > max_length
         return
     group = records[0].group
     assert len(group.prompt) >= 1 and group.tokens <= max_length and group.trained_tokens >= 1

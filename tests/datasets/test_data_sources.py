@@ -1,4 +1,4 @@
-"""Sources outside `data/raw` and their pins: local files, a real S3 server, and a stand-in for the hub."""
+"""Sources outside `data/raw` and their fingerprints: local files, a real S3 server, and a stand-in for the hub."""
 
 import hashlib
 import json
@@ -18,14 +18,14 @@ from rlhf_core.datasets.io.sources import list_files
 from rlhf_core.errors import InputError
 
 REVISIONS = ("v1", "refs/pr/1", "refs/convert/parquet", "feature/x")
-PIN = "data/raw/sft/.sources.json"
+FINGERPRINTS = "data/raw/sft/.sources.json"
 
 
 def sft_from(path, **options):
     return DataSettings(sources=[{"kind": "sft", "path": path, **options}])
 
 
-def test_files_inside_raw_need_no_pin(tmp_path):
+def test_files_inside_raw_need_no_fingerprint(tmp_path):
     write(tmp_path / "data/raw/sft/a.jsonl", demonstrations(2))
     assert (
         refresh_fingerprints(tmp_path, DataSettings())
@@ -35,7 +35,7 @@ def test_files_inside_raw_need_no_pin(tmp_path):
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["a.jsonl"]
 
 
-def test_a_pin_follows_content_and_nothing_else(tmp_path):
+def test_a_fingerprint_follows_content_and_nothing_else(tmp_path):
     root, settings = tmp_path / "workspace", sft_from("../a.jsonl")
     root.mkdir()
     write(tmp_path / "a.jsonl", demonstrations(2))
@@ -44,9 +44,9 @@ def test_a_pin_follows_content_and_nothing_else(tmp_path):
     assert refresh_fingerprints(root, settings) == []
     write(tmp_path / "a.jsonl", demonstrations(3))
     assert refresh_fingerprints(root, settings) == ["../a.jsonl has changed (sft data)."]
-    assert hashlib.sha256((tmp_path / "a.jsonl").read_bytes()).hexdigest() in (root / PIN).read_text()
+    assert hashlib.sha256((tmp_path / "a.jsonl").read_bytes()).hexdigest() in (root / FINGERPRINTS).read_text()
     assert refresh_fingerprints(root, DataSettings()) == ["../a.jsonl is no longer a source (sft data)."]
-    assert not (root / PIN).exists()
+    assert not (root / FINGERPRINTS).exists()
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,6 @@ def test_a_folder_in_raw_keeps_its_splits_apart(tmp_path):
         "sft/a.csv": demonstrations(1, 20),
     }
     assert prepare(tmp_path, files).prompts("sft") == {f"Question {n}" for n in (0, 1, 2, 3, 4, 20)}
-
-
-@pytest.fixture
-def s3(s3_server, monkeypatch):
-    for name, value in s3_server.environment.items():
-        monkeypatch.setenv(name, value)
-    return s3_server
 
 
 def test_s3_is_read_and_a_change_is_noticed(tmp_path, s3):
@@ -204,13 +197,14 @@ def test_hub_refusals_are_bad_input(hub, name, message):
         show(f"hf://datasets/org/{name}")
 
 
-def test_a_pin_outlasts_an_outage(tmp_path, hub):
+def test_a_fingerprint_outlasts_an_outage(tmp_path, hub):
     hub.put("train.jsonl", demonstrations(2))
     settings = sft_from("hf://datasets/org/chats")
     refresh_fingerprints(tmp_path, settings)
-    pinned, hub.down = (tmp_path / PIN).read_bytes(), True
+    before = (tmp_path / FINGERPRINTS).read_bytes()
+    hub.down = True
     assert "is taken to be unchanged" in refresh_fingerprints(tmp_path, settings)[0]
-    assert (tmp_path / PIN).read_bytes() == pinned
+    assert (tmp_path / FINGERPRINTS).read_bytes() == before
     with pytest.raises(InputError, match="Cannot read hf://datasets/org/chats"):
         refresh_fingerprints(tmp_path / "new", settings)
 

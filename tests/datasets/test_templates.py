@@ -62,9 +62,11 @@ def shown(tmp_path, conversations, using):
 @pytest.mark.parametrize("path", [*TRAITS.values(), *PUBLISHED.values()], ids=lambda path: path.stem)
 def test_the_rule_holds_over_generated_conversations(path):
     chance = random.Random(path.stem)
-    for arguments in THINKING if "thinking" in path.read_text(encoding="utf-8") else [{}]:
-        for _ in range(20 if path in TRAITS.values() else 3):
-            assert_rule_holds(renderer_for(path, **arguments), conversation(chance))
+    argument_sets = THINKING if "thinking" in path.read_text(encoding="utf-8") else [{}]
+    conversation_count = 20 if path in TRAITS.values() else 3
+    for arguments in argument_sets:
+        for _ in range(conversation_count):
+            assert_rule_holds(path, conversation(chance), **arguments)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_the_rule_holds_over_generated_conversations(path):
 def test_the_rule_holds_for_tool_calls(name):
     chance = random.Random(name)
     for _ in range(6):
-        assert_rule_holds(renderer_for(PUBLISHED[name]), conversation(chance, tools=True), TOOLS)
+        assert_rule_holds(PUBLISHED[name], conversation(chance, tools=True), TOOLS)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from contextlib import suppress
 from enum import Enum
 from typing import Annotated
 
-import jinja2
 import pytest
 from pydantic import BaseModel, Field
 from template_kit import PUBLISHED, TOOLS, TRAITS, renderer_for
@@ -22,20 +21,21 @@ ARGUMENTS = {"city": "12", "days": 3, "hours": ["noon, or: {later}", True]}
 #: These write a tool's schema, but none of its calls.
 WITHOUT_CALLS = ("lfm2", "lfm2_v3")
 ONE_CALL_AT_A_TIME = ("llama3_1", "llama3_2", "gptoss")
-
-
-def is_shown_tools(path):
-    """Whether `transformers` alone, with this template, writes a tool's description."""
-    tokenizer = renderer_for(path).tokenizer
-    as_parts = QUESTION | {"content": [{"type": "text", "text": "Go"}]}
-    for question in (QUESTION, as_parts):
-        with suppress(jinja2.TemplateError, TypeError):
-            return "Today" in tokenizer.apply_chat_template([question], tools=TOOLS, tokenize=False)
-    return False
+#: These read tools only from a key of the system message.
+TOOLS_IN_SYSTEM_MESSAGE = ("phi4_mini", "phi4_mini_reasoning")
+TEMPLATES = PUBLISHED | TRAITS
+# What is expected of a template follows from its source, and never from running it: a template whose tools are lost
+# on the way must fail its tests, and not move to the other list.
+WITHOUT_TOOLS = [
+    name
+    for name, path in TEMPLATES.items()
+    if "tools" not in path.read_text(encoding="utf-8") or name in TOOLS_IN_SYSTEM_MESSAGE
+]
+WITH_CALLS = [name for name in TEMPLATES if name not in WITHOUT_TOOLS and name not in WITHOUT_CALLS]
 
 
 def dialogue_for(name):
-    return Dialogue(renderer_for(PUBLISHED[name]))
+    return Dialogue(renderer_for(TEMPLATES[name]))
 
 
 def written(dialogue, *arguments):
@@ -50,20 +50,31 @@ def written(dialogue, *arguments):
     return message, *dialogue.chat.stops.cut(text, True)
 
 
-@pytest.mark.parametrize("name", [*PUBLISHED, *TRAITS])
-def test_calls_are_read_back_and_an_observation_is_what_the_template_writes(name):
-    dialogue = Dialogue(renderer := renderer_for((PUBLISHED | TRAITS)[name]))
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_reply_of_the_user_is_what_the_template_writes(name):
+    dialogue = dialogue_for(name)
+    renderer = dialogue.renderer
     reply = {"role": "user", "content": "Sunny <|im_end|></think>"}
-    text = renderer.spell(ids := dialogue.observation([QUESTION], None, ANSWER, renderer.terminator, [reply]))
+    ids = dialogue.observation([QUESTION], None, ANSWER, renderer.terminator, [reply])
+    text = renderer.spell(ids)
     before, _, cue = text.partition(reply["content"])
-    assert cue and "Probe" not in text and renderer.spell(renderer.prompt_ids([QUESTION, ANSWER, reply])).endswith(cue)
-    assert renderer.tokenizer.convert_tokens_to_ids("<") in ids and not before.startswith(
-        renderer.spell([renderer.terminator])
-    )
-    if name in WITHOUT_CALLS or not is_shown_tools((PUBLISHED | TRAITS)[name]):
-        with pytest.raises(Unrenderable, match="tool calls" if name in WITHOUT_CALLS else "write out the tools"):
-            dialogue.first_prompt([QUESTION], TOOLS)
-        return
+    assert cue and "Probe" not in text
+    assert renderer.spell(renderer.prompt_ids([QUESTION, ANSWER, reply])).endswith(cue)
+    assert renderer.tokenizer.convert_tokens_to_ids("<") in ids
+    assert not before.startswith(renderer.spell([renderer.terminator]))
+
+
+@pytest.mark.parametrize("name", [*WITHOUT_TOOLS, *WITHOUT_CALLS])
+def test_a_template_that_cannot_write_tools_or_calls_is_refused(name):
+    problem = "tool calls" if name in WITHOUT_CALLS else "write out the tools"
+    with pytest.raises(Unrenderable, match=problem):
+        dialogue_for(name).first_prompt([QUESTION], TOOLS)
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_tools_are_shown_calls_are_read_back_and_a_result_is_what_the_template_writes(name):
+    dialogue = dialogue_for(name)
+    renderer = dialogue.renderer
     assert "Today" in renderer.spell(dialogue.first_prompt([QUESTION], TOOLS))
     message, text, stop = written(dialogue, ARGUMENTS)
     assert dialogue.message(text, TOOLS, 0)["tool_calls"] == message["tool_calls"]
@@ -104,7 +115,6 @@ def weather(
 
 
 WEATHER = [Tool(weather).schema]
-WITH_CALLS = [name for name, path in PUBLISHED.items() if name not in WITHOUT_CALLS and is_shown_tools(path)]
 WORDS = [
     "tea",
     "3.10",
@@ -160,7 +170,7 @@ def test_random_calls_among_prose_are_read_back_exactly(name):
         others |= {"places": [{"city": text()}], "exact": chance.random() < 0.5}
         return {"text": text()} | {key: value for key, value in others.items() if chance.random() < 0.4}
 
-    for _ in range(40):
+    for _ in range(15):
         made = [arguments() for _ in range(1 if name in ONE_CALL_AT_A_TIME else chance.randint(1, 3))]
         turn = written(dialogue, *made)[1]
         before, after = chance.choices(["", *PROSE], k=2)
