@@ -12,7 +12,7 @@ import psutil
 
 from rlhf_core.config.files import load_settings
 from rlhf_core.config.params import Params
-from rlhf_core.datasets.io.sources import refresh_fingerprints
+from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
 from rlhf_core.diagnostics.failures import begin_run, record_error, record_lost_driver, record_stop
 from rlhf_core.errors import InputError
 from rlhf_core.runtime import fork_server, signals

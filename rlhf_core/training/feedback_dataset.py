@@ -109,9 +109,10 @@ def feedback_dataset(context: Context, snapshot: str, renderer: Renderer) -> Fee
     return FeedbackDataset(PreparedSplit(folder, "train"), PreparedSplit(folder, "held_out"), good)
 
 
-def learnt_from(context: Context, pin: str) -> dict[str, Any]:
-    """For a model's record: how many of each labeller's judgements the stage was given."""
-    if not (ids := set(read_snapshot(context.root, pin))):
+def learnt_from(context: Context, snapshot: str) -> dict[str, Any]:
+    """Return the entry of a model's record that counts each annotator's judgements. With none, it is empty."""
+    ids = set(read_snapshot(context.root, snapshot))
+    if not ids:
         return {}
     with open_index(context.root) as index:
         return {"judgements": index.count_by_labeller(ids)}
