@@ -1,4 +1,4 @@
-"""Failures that are shown as one message, with the exit status that each one gives."""
+"""The errors that the user sees as one message, and the exit status of each."""
 
 
 class RlhfError(Exception):
@@ -28,17 +28,24 @@ class DoesNotFitError(RlhfError):
 
 
 def require_format(what: object, found: object, newest: int) -> None:
-    """Refuse something stored in a format that is newer than this release knows."""
+    """Raise `NewerFormatError` if `found`, the stored format of `what`, is newer than this release can read."""
     if isinstance(found, int) and found > newest:
         raise NewerFormatError(f"{what} has format {found}, and this release reads up to {newest}. Upgrade rlhf-flows.")
 
 
 def first_line(error: BaseException) -> str:
-    """A library's exception as one line that fits in a message of ours."""
+    """Summarise an exception in one line, such as `OSError: disk full`."""
+    name = type(error).__name__
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    if not lines:
+        return name
+    return f"{name}: {lines[0]}"
 
 
 def error_for(exit_code: int) -> type[RlhfError]:
-    """For a failure that comes back from another process as its exit status and message."""
-    return {InputError.exit_code: InputError, DoesNotFitError.exit_code: DoesNotFitError}.get(exit_code, RunError)
+    """Return the error class for an exit status, so that another process's failure can be raised again here."""
+    if exit_code == InputError.exit_code:
+        return InputError
+    if exit_code == DoesNotFitError.exit_code:
+        return DoesNotFitError
+    return RunError

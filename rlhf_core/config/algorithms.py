@@ -1,50 +1,54 @@
-"""The built-in preference losses and RL algorithms, with what each needs.
+"""The tables of the built-in preference losses and RL algorithms.
 
-A row names its file in `rlhf_core.algorithms`. The needs stand here so that the settings and the memory plan know
-them without importing torch.
+Each row names its module in `rlhf_core.algorithms` and says what it needs. The tables are here, so that the settings
+and the memory plan can read them without importing torch.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
-#: What an RL loss is a mean over: the step's tokens, its answers' own means, or a constant length for each answer.
+#: What an RL loss is averaged over: all tokens of the step, each answer's own mean, or a constant length per answer.
 Averaging = Literal["token", "answer", "constant"]
 
 
 @dataclass(frozen=True)
 class PreferenceLoss:
-    """A value of `dpo.loss`. Its file has the function `loss`."""
+    """Describes one value of `dpo.loss`."""
 
+    #: The module that defines the function `loss`.
     file: str
-    #: It reads a reference model's log-probs.
+    #: Whether it needs a reference model's log-probs.
     reference: bool = False
-    #: It takes `dpo.label_smoothing`.
+    #: Whether it takes `dpo.label_smoothing`.
     smoothing: bool = False
-    #: It compares means over each answer's tokens, so the reported accuracy and margin do too.
+    #: Whether it averages log-probs over each answer's tokens. The reported accuracy and margin then do the same.
     per_token: bool = False
-    #: It never sees the rejected answer, which is then not computed.
+    #: Whether it ignores the rejected answer, which then needs no forward pass.
     chosen_only: bool = False
-    #: It learns from single answers that are good or bad: people's ratings, and the halves of pairs.
+    #: Whether it learns from single answers that are good or bad: annotators' ratings, and the halves of pairs.
     unpaired: bool = False
 
 
 @dataclass(frozen=True)
 class RLAlgorithm:
-    """A value of `ppo.algorithm`. Its file has the functions `advantage` and `loss`."""
+    """Describes one value of `ppo.algorithm`."""
 
+    #: The module that defines the functions `advantage` and `loss`.
     file: str
+    #: Whether it trains a critic.
     critic: bool = False
-    #: It learns from the log-probs of `ppo.teacher`, and not from the reward.
+    #: Whether it learns from the log-probs of `ppo.teacher` instead of the reward.
     teacher: bool = False
-    #: Its advantage reads a number for each token, and not only each answer's reward.
+    #: Whether its advantage reads per-token values, and not only each answer's reward.
     by_token: bool = False
-    #: Its advantage reads `ppo.gamma`.
+    #: Whether its advantage reads `ppo.gamma`.
     discounts: bool = False
-    #: Its loss has a lower bound on the probability ratio.
+    #: Whether its loss has a lower bound on the probability ratio.
     clips_below: bool = True
     #: The default of `ppo.samples_per_prompt`. Above 1, the algorithm compares a prompt's answers with each other.
     group_size: int = 1
-    #: The defaults of the `ppo` settings of these names. With no bounds of its own, it takes `ppo.clip` for both.
+
+    # The rest are the defaults of the `ppo` settings of the same names. A clip bound of None means `ppo.clip`.
     clip_low: float | None = None
     clip_high: float | None = None
     averaging: Averaging = "token"

@@ -16,28 +16,33 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Role(Section):
-    workers: PositiveInt | Auto = Field("auto", description="Processes, one to a device; for the sampler, engines")
-    pool: str | None = Field(None, description="Roles that name one pool share its devices; overrides `placement`")
+    """The settings that every role has. A role is one job in a stage, such as the policy or the sampler."""
+
+    workers: PositiveInt | Auto = Field("auto", description="Processes, one per device; for the sampler, engines")
+    pool: str | None = Field(None, description="Roles in one pool share devices; overrides `placement`")
     sleep: bool = Field(False, description="Free the device between this role's turns")
 
     @property
     def worker_count(self) -> int:
-        """The number of workers. The plan resolves `auto` for GPUs, and without them it is one."""
-        return 1 if self.workers == "auto" else self.workers
+        """Return the number of workers. On GPUs the plan has replaced `auto`; without GPUs it means one."""
+        if self.workers == "auto":
+            return 1
+        return self.workers
 
     @property
     def devices(self) -> int:
+        """Return the number of devices that the role takes."""
         return self.worker_count
 
-    def _written(self, layout: type) -> dict[str, Any]:
-        """The role's values for the fields of a layout, without those that are on `auto`."""
-        values = {field.name: getattr(self, field.name) for field in fields(layout)}
+    def _explicit_values(self, layout_class: type) -> dict[str, Any]:
+        """Return this role's value for each field of a layout class, leaving out those on `auto`."""
+        values = {field.name: getattr(self, field.name) for field in fields(layout_class)}
         return {name: value for name, value in values.items() if value != "auto"}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How one model is held and run, with nothing left on `auto`. The defaults are the fastest."""
+    """How one model is sharded and run, with every `auto` resolved. The defaults are the fastest choices."""
 
     zero_stage: int = 0
     offload: Offload = ()
@@ -47,26 +52,32 @@ class Layout:
 
 
 class ModelRole(Role):
-    zero_stage: Literal[0, 1, 2, 3] | Auto = Field("auto", description="0 to 3; only 3 shards a model that is frozen")
-    offload: Offload | Auto = Field("auto", description="Kept in host memory: a list of `optimizer`, `parameters`")
+    """The settings of a role that holds a model: the policy, critic, reference, reward model or teacher."""
+
+    zero_stage: Literal[0, 1, 2, 3] | Auto = Field("auto", description="ZeRO stage 0 to 3; only 3 shards frozen models")
+    offload: Offload | Auto = Field("auto", description="What stays in host memory: `[optimizer, parameters]`")
     micro_batch_tokens: PositiveInt | Auto = Field(
-        "auto", description="In one forward pass; a longer answer or pair runs alone"
+        "auto", description="Tokens per forward pass; a longer answer or pair runs alone"
     )
-    gradient_checkpointing: bool | Auto = Field("auto", description="Compute activations again instead of keeping them")
-    offload_activations: bool | Auto = Field("auto", description="What checkpointing keeps waits in host memory")
+    gradient_checkpointing: bool | Auto = Field("auto", description="Recompute activations to save memory")
+    offload_activations: bool | Auto = Field("auto", description="Keep checkpointed activations in host memory")
 
     def layout(self) -> Layout:
-        """Resolve the role's settings: what is still on `auto` gets the fastest choice that the others allow."""
-        chosen = self._written(Layout)
-        offload = chosen.get("offload", ())
-        implied = {
-            "zero_stage": 3 if "parameters" in offload else 2 if offload else 0,
-            "gradient_checkpointing": chosen.get("offload_activations", False),
-        }
-        return Layout(**implied | chosen)
+        """Return the role's layout. Each setting on `auto` gets the fastest choice that the others allow."""
+        values = self._explicit_values(Layout)
+
+        offload = values.get("offload", ())
+        if "parameters" in offload:
+            values.setdefault("zero_stage", 3)
+        elif offload:
+            values.setdefault("zero_stage", 2)
+
+        if values.get("offload_activations"):
+            values.setdefault("gradient_checkpointing", True)
+        return Layout(**values)
 
     @model_validator(mode="after")
-    def _offloading_has_what_it_needs(self) -> Self:
+    def _check_offloading(self) -> Self:
         layout = self.layout()
         if "optimizer" in layout.offload and layout.zero_stage == 0:
             raise ValueError("offloading the optimizer needs zero_stage 1, 2 or 3")
@@ -79,7 +90,7 @@ class ModelRole(Role):
 
 @dataclass(frozen=True)
 class EngineLayout:
-    """How one of the sampler's engines runs, with nothing left on `auto`. The defaults are those without GPUs."""
+    """How one engine of the sampler runs, with every `auto` resolved. The defaults apply without GPUs."""
 
     tensor_parallel: int = 1
     batch_size: int = 128
@@ -87,48 +98,57 @@ class EngineLayout:
 
 
 class SamplerRole(Role):
+    """The settings of the role that generates answers, with vLLM or with the built-in engine."""
+
     sleep: bool = Field(True, description="Free the device between this role's turns")
-    engine: Literal["auto", "vllm", "builtin"] = Field("auto", description="`auto` is vLLM where it is installed")
-    tensor_parallel: PositiveInt | Auto = Field("auto", description="Devices for each vLLM engine")
-    batch_size: PositiveInt | Auto = Field("auto", description="Answers that one engine writes at a time")
-    lockstep: bool = Field(False, description="Episodes wait for each other at each turn, so that vLLM repeats exactly")
-    memory_share: Share | Auto = Field("auto", description="Share of each GPU that vLLM takes while awake")
-    engine_args: dict[str, JsonValue] = Field({}, description="More arguments of vLLM: `{enforce_eager: true}`")
-    sync: Literal["auto", "direct", "store"] = Field(
-        "auto", description="How weights reach it; `auto` is direct for vLLM, and else Ray's object store"
+    engine: Literal["auto", "vllm", "builtin"] = Field(
+        "auto", description="`vllm` or `builtin`; `auto` is vLLM if installed"
     )
-    sync_bucket_mib: int = Field(128, ge=1, description="Weights sent to the sampler at a time")
+    tensor_parallel: PositiveInt | Auto = Field("auto", description="Devices per vLLM engine")
+    batch_size: PositiveInt | Auto = Field("auto", description="Answers that one engine generates at once")
+    lockstep: bool = Field(False, description="Episodes take each turn together, so vLLM repeats exactly")
+    memory_share: Share | Auto = Field("auto", description="Share of each GPU that vLLM takes while awake")
+    engine_args: dict[str, JsonValue] = Field({}, description="Extra vLLM arguments: `{enforce_eager: true}`")
+    sync: Literal["auto", "direct", "store"] = Field(
+        "auto", description="Send weights `direct`, or through Ray's object `store`; `auto` is direct for vLLM only"
+    )
+    sync_bucket_mib: int = Field(128, ge=1, description="MiB of weights sent at once")
     sync_tolerance: float | None = Field(
-        None, gt=0, description="Largest mean log-prob gap between sampler and trainer; null follows the precision"
+        None, gt=0, description="Largest mean log-prob gap between sampler and trainer; null follows `precision`"
     )
 
     def layout(self) -> EngineLayout:
-        return EngineLayout(**self._written(EngineLayout))
+        """Return the layout of one engine. Each setting on `auto` gets its default."""
+        return EngineLayout(**self._explicit_values(EngineLayout))
 
     @property
     def devices(self) -> int:
+        """Return the number of devices that all engines take together."""
         return self.worker_count * self.layout().tensor_parallel
 
     @property
     def needs_vllm(self) -> bool:
-        """Whether the settings ask for vLLM, or for something that only vLLM does."""
+        """Return whether the settings ask for vLLM, or for something that only vLLM does."""
         return self.engine == "vllm" or self.layout().tensor_parallel > 1 or bool(self.engine_args)
 
     @field_validator("engine_args")
     @classmethod
-    def _not_ours(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _check_engine_args(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
         check_engine_args(arguments)
         return arguments
 
     @model_validator(mode="after")
-    def _builtin_is_not_asked_too_much(self) -> Self:
+    def _check_builtin_engine(self) -> Self:
+        if self.engine == "builtin" and self.engine_args:
+            raise ValueError("engine_args needs engine: vllm")
         if self.engine == "builtin" and self.needs_vllm:
-            setting = "engine_args" if self.engine_args else "tensor_parallel above 1"
-            raise ValueError(f"{setting} needs engine: vllm")
+            raise ValueError("tensor_parallel above 1 needs engine: vllm")
         return self
 
 
 class Roles(Section):
+    """The `roles` block: the devices and the memory layout of each role."""
+
     policy: ModelRole = ModelRole()
     critic: ModelRole = ModelRole()
     reference: ModelRole = ModelRole()
@@ -138,63 +158,82 @@ class Roles(Section):
 
 
 class Tracking(Section):
+    """The `tracking` block: where metrics are logged."""
+
     tensorboard: bool = Field(True, description="Write each step's metrics to `.rlhf/tensorboard`")
     wandb_project: str | None = Field(None, min_length=1, description="Also log to this Weights & Biases project")
 
 
 class Cluster(Section):
-    ray_address: str = Field("local", min_length=1, description="`local` starts a private Ray; or `host:port`")
+    """All settings of `cluster.yaml`."""
+
+    ray_address: str = Field("local", min_length=1, description="Ray's `host:port`; `local` starts a private Ray")
     placement: Literal["shared", "paired", "apart"] = Field(
-        "shared", description="All roles on the same devices; policy with reference, critic with reward; each alone"
+        "shared",
+        description="Roles' devices are `shared`, `paired` (policy with reference, critic with reward) or `apart`",
     )
-    store: str = Field(".rlhf/store", min_length=1, description="Holds checkpoints: a folder, or `s3://bucket/prefix`")
-    store_wait_seconds: float = Field(1800.0, ge=0, description="How long a stage waits out an outage of S3")
-    git_remote: str | None = Field(None, min_length=1, description="A git remote's name, that rounds are pushed to")
-    checkpoint_every_steps: int | None = Field(None, ge=1, description="null is by time: `checkpoint_every_seconds`")
+    store: str = Field(
+        ".rlhf/store", min_length=1, description="Where checkpoints go: a folder or `s3://bucket/prefix`"
+    )
+    store_wait_seconds: float = Field(1800.0, ge=0, description="How long to wait out an S3 outage")
+    git_remote: str | None = Field(None, min_length=1, description="Push rounds to the git remote of this name")
+    checkpoint_every_steps: int | None = Field(None, ge=1, description="Steps between checkpoints; null goes by time")
     checkpoint_every_seconds: float = Field(900.0, gt=0, description="Time between checkpoints")
     checkpoint_in_background: bool = Field(
-        True, description="Train on while a checkpoint is written, where host memory has room for a copy of it"
+        True, description="Keep training while a checkpoint is written, if a copy fits in host memory"
     )
-    keep_last_checkpoint: bool = Field(True, description="Keep that of a finished RL run, so that it can be extended")
-    samples_mib: float = Field(128.0, ge=0, description="Room for the answers of one RL run; 0 keeps none")
-    stop_grace_seconds: float = Field(300.0, gt=0, description="After a scheduler's signal, the time to save")
-    stall_seconds: float | None = Field(None, gt=0, description="null follows the phase and the pace so far")
-    max_restarts: int = Field(3, ge=0, description="Times that a stage starts again after a worker's death or a stall")
-    node_wait_seconds: float = Field(600.0, ge=0, description="How long a stage waits for a lost node's replacement")
+    keep_last_checkpoint: bool = Field(True, description="Keep a finished RL run's checkpoint, to extend it later")
+    samples_mib: float = Field(128.0, ge=0, description="Space for one RL run's answers; 0 keeps none")
+    stop_grace_seconds: float = Field(300.0, gt=0, description="Time to save after a scheduler's signal")
+    stall_seconds: float | None = Field(
+        None, gt=0, description="Time without progress that is a stall; null adapts to phase and pace"
+    )
+    max_restarts: int = Field(3, ge=0, description="Restarts of a stage after a worker dies or stalls")
+    node_wait_seconds: float = Field(600.0, ge=0, description="How long to wait for a lost node's replacement")
     reward_timeout_seconds: float = Field(
-        120.0, gt=0, description="For a call of a reward function or service, for each 512 answers; or of a judge"
+        120.0, gt=0, description="Time limit per judge request, or per 512 answers of a reward function or service"
     )
-    reward_retries: int = Field(3, ge=0, description="Further tries after a reward service or a judge fails")
+    reward_retries: int = Field(3, ge=0, description="Retries after a reward service or judge fails")
     reward_wait_seconds: float = Field(
-        3600.0, ge=0, description="How long a stage waits out an outage of a reward service or a judge"
+        3600.0, ge=0, description="How long to wait out a reward service or judge outage"
     )
-    reward_processes: int = Field(4, ge=1, description="For each reward function that scores answers one by one")
-    reward_trial: bool = Field(True, description="Try each reward on a few rows before any model loads")
-    judge_requests: int = Field(8, ge=1, description="Requests that a language-model judge is sent at a time")
-    episode_timeout_seconds: float = Field(300.0, gt=0, description="For all of an environment's calls in one episode")
-    max_failed_episodes: float = Field(
-        0.25, ge=0, lt=1, description="A larger share that crash or hang stops the stage"
+    reward_processes: int = Field(4, ge=1, description="Processes per reward function that scores single answers")
+    reward_trial: bool = Field(True, description="Try each reward on a few rows before models load")
+    judge_requests: int = Field(8, ge=1, description="Concurrent requests to an LLM judge")
+    episode_timeout_seconds: float = Field(
+        300.0, gt=0, description="Time limit for all environment calls of an episode"
     )
+    max_failed_episodes: float = Field(0.25, ge=0, lt=1, description="Stop if a larger share of episodes crash or hang")
     nodes: tuple[NodeSpec, ...] = Field(
-        (), description="null is detected; or `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`"
+        (), description="The hardware; null detects it: `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`"
     )
     memory_check: Literal["refuse", "warn"] = Field(
-        "refuse", description="`warn` starts a stage that does not fit in memory or on disk"
+        "refuse", description="`refuse` a stage that exceeds memory or disk, or only `warn`"
     )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a model")
     tracking: Tracking = Tracking()
     roles: Roles = Roles()
 
     def with_roles(self, changes: Mapping[str, Mapping[str, Any]]) -> Self:
-        """Copy the settings with other values for some roles, given by role and key."""
-        roles = {name: getattr(self.roles, name).model_copy(update=values) for name, values in changes.items()}
-        return self.model_copy(update={"roles": self.roles.model_copy(update=roles)})
+        """Return a copy with some roles changed. `changes` looks like `{"policy": {"workers": 4}}`."""
+        changed_roles = {}
+        for name, values in changes.items():
+            changed_roles[name] = getattr(self.roles, name).model_copy(update=values)
+
+        roles = self.roles.model_copy(update=changed_roles)
+        return self.model_copy(update={"roles": roles})
 
     @field_validator("nodes", mode="before")
     @classmethod
-    def _none_one_or_several(cls, value: Any) -> Any:
-        return () if value is None else [value] if isinstance(value, dict) else value
+    def _accept_null_or_one_node(cls, value: Any) -> Any:
+        if value is None:
+            return ()
+        if isinstance(value, dict):
+            return [value]
+        return value
 
     @field_serializer("nodes", mode="wrap")
-    def _detected_is_null(self, nodes: tuple[NodeSpec, ...], serialise: Any) -> Any:
-        return serialise(nodes) if nodes else None
+    def _write_no_nodes_as_null(self, nodes: tuple[NodeSpec, ...], serialise: Any) -> Any:
+        if not nodes:
+            return None
+        return serialise(nodes)

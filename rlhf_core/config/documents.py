@@ -1,4 +1,7 @@
-"""Settings as they stand in a file or in a record of DVC: nested mappings, addressed by dotted keys."""
+"""Reads and changes documents by dotted key, such as `ppo.lora.rank`.
+
+A document is the nested mapping of a settings file or of a DVC record, before any validation.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +10,7 @@ from ruamel.yaml.comments import CommentedMap
 
 
 def value_at(document: Mapping[str, Any], key: str) -> Any:
-    """Look a dotted key up. One that is left out gives `...`."""
+    """Return the value of a dotted key, or `...` if the key is missing. None is a value like any other."""
     value: Any = document
     for name in key.split("."):
         if not isinstance(value, Mapping) or name not in value:
@@ -17,13 +20,15 @@ def value_at(document: Mapping[str, Any], key: str) -> Any:
 
 
 def assign(document: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key. A mapping is merged into the block, so that the block's other keys stay written out."""
+    """Set a dotted key. A mapping is merged into an existing block, so that the block keeps its other keys."""
     head, _, rest = key.partition(".")
+    has_block = isinstance(document.get(head), dict)
+
     if rest:
-        if not isinstance(document.get(head), dict):
+        if not has_block:
             document[head] = CommentedMap()
         assign(document[head], rest, value)
-    elif isinstance(value, Mapping) and value and isinstance(document.get(head), dict):
+    elif has_block and isinstance(value, Mapping) and value:
         for name, item in value.items():
             assign(document[head], str(name), item)
     else:

@@ -1,8 +1,8 @@
-"""Checking `roles.sampler.engine_args`, which go to vLLM as they are."""
+"""Checks `roles.sampler.engine_args`, which are passed to vLLM unchanged."""
 
 from collections.abc import Iterable
 
-#: vLLM's arguments that follow from a setting of ours, which the memory plan reads too.
+#: The vLLM arguments that one of our settings controls. The memory plan reads the setting, so it cannot be bypassed.
 SET_BY = {
     "model": "model.name",
     "revision": "model.revision",
@@ -18,7 +18,7 @@ SET_BY = {
     "weight_transfer_config": "roles.sampler.sync",
     "hf_token": "the variable HF_TOKEN",
 }
-#: Those that the sync, or the log-probs that the trainer is given, depend on.
+#: The vLLM arguments that the weight sync or the sampled log-probs depend on.
 FIXED = (
     "distributed_executor_backend",
     "generation_config",
@@ -30,7 +30,7 @@ FIXED = (
 
 
 def check_engine_args(names: Iterable[str]) -> None:
-    """Raise a `ValueError` for an argument that is misspelt, or that is not the user's to give."""
+    """Raise a `ValueError` for an argument that is misspelt, or that the user may not set."""
     for name in names:
         if not name.isidentifier():
             raise ValueError(f"{name} is no argument of vLLM's `LLM`. Those are written like enforce_eager")

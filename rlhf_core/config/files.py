@@ -1,4 +1,7 @@
-"""Reading, checking and writing the settings files."""
+"""Reads, validates and writes the two settings files.
+
+`load_settings` reads a workspace's settings, `update_settings` changes them, and `build_settings` needs no files.
+"""
 
 import copy
 import difflib
@@ -9,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 from ruamel.yaml.comments import CommentedMap
 
 from ..errors import InputError, require_format
@@ -35,17 +39,76 @@ S = TypeVar("S", bound=Section)
 
 @dataclass(frozen=True)
 class Settings:
+    """The validated content of both settings files."""
+
     params: Params
     cluster: Cluster
 
 
+def load_settings(root: Path, changes: Mapping[str, Any] | None = None) -> Settings:
+    """Return a workspace's settings, as they would be with `changes`. Nothing is written."""
+    return _change_and_validate(read_documents(root), changes or {})
+
+
+def build_settings(*changes: Mapping[str, Any]) -> Settings:
+    """Return the defaults with some dotted keys changed, as in `build_settings({"ppo.steps": 3})`.
+
+    A later mapping overrides an earlier one.
+    """
+    return _change_and_validate(_empty_documents(), *changes)
+
+
+def update_settings(root: Path, changes: Mapping[str, Any]) -> Settings:
+    """Validate `changes`, then write each to the file that owns its key. Comments are kept.
+
+    Settings that `params.yaml` leaves out are written with their defaults. A workspace of an earlier format is
+    exempt: its upgrade writes them, and updates DVC's records to match.
+    """
+    originals = read_documents(root)
+    documents = read_documents(root)
+    settings = _change_and_validate(documents, changes)
+    if not _has_older_format(documents[PARAMS_FILE]):
+        fill_in_defaults(documents[PARAMS_FILE], settings.params)
+
+    for name, document in documents.items():
+        if document != originals[name]:
+            write_yaml(root / name, document)
+    return settings
+
+
+def adopt_settings(root: Path, changes: Mapping[str, Any]) -> Settings:
+    """Reuse the settings files in a folder for a new workspace: migrate them, then apply `changes`."""
+    documents = read_documents(root)
+    if _has_older_format(documents[PARAMS_FILE]):
+        migrate_documents(documents)
+        for name, document in documents.items():
+            write_yaml(root / name, document)
+    return update_settings(root, {**changes, "format": FORMAT})
+
+
+def write_settings(root: Path, settings: Settings) -> None:
+    """Write both files from scratch, with every setting and its description as a comment."""
+    sections = {PARAMS_FILE: settings.params, CLUSTER_FILE: settings.cluster}
+    for name, section in sections.items():
+        document = _commented_document(section)
+        document.yaml_set_start_comment(HEADERS[name])
+        write_yaml(root / name, document)
+
+
+def workspace_format(root: Path) -> int:
+    """Return the format that `params.yaml` states. A hand-written file that states none has the current format."""
+    stated = read_yaml(root / PARAMS_FILE).get("format", FORMAT)
+    return validate(Params, {"format": stated}, PARAMS_FILE).format
+
+
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    """Parse `key=value` arguments, whose values are YAML, into a mapping by dotted key."""
+    """Parse `--set` arguments, whose values are YAML: `["ppo.steps=3"]` gives `{"ppo.steps": 3}`."""
     changes = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set takes key=value, not {without_keys(assignment)!r}.")
+
         try:
             changes[key.strip()] = limited_yaml("safe").load(value)
         except LimitError as error:
@@ -56,168 +119,190 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     return changes
 
 
-def _unknown(key: str, file: str | None) -> str:
-    owners = {known: name for name, schema in SCHEMAS.items() for known in fields_by_key(schema)}
-    block, _, leaf = key.rpartition(".")
-    siblings = [known.rpartition(".")[2] for known in owners if known.rpartition(".")[0] == block]
-    near = [f"{block}.{name}".lstrip(".") for name in difflib.get_close_matches(leaf, siblings, n=1)]
-    near = near or [known for known in owners if known.endswith(f".{key}")]
-    nearest = (near or difflib.get_close_matches(key, owners, n=1, cutoff=0))[0]
-    elsewhere = f" in {owners[nearest]}" if file and owners[nearest] != file else ""
-    return f"unknown key {without_keys(key)}. Did you mean {nearest}{elsewhere}?"
+def without_unused(changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Drop the changes of the defaults that would have no effect. Return the rest, and why each was dropped."""
+    documents = _empty_documents()
+    _apply_changes(documents, changes)
+    unused = unused_formula_settings(settings_of(documents).params)
+
+    effective = {key: value for key, value in changes.items() if key not in unused}
+    reasons = {key: setting.reason for key, setting in unused.items()}
+    return effective, reasons
 
 
-def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
-    try:
-        return schema.model_validate(document)
-    except ValidationError as error:
-        keys = fields_by_key(schema)
-        problems, reported = [], set()
-        for item in error.errors():
-            key = ".".join(str(part) for part in item["loc"] if isinstance(part, str))
-            reason = item["msg"].removeprefix("Value error, ")
-            if item["type"] != "extra_forbidden" and key and key not in keys:
-                # A setting that may also be `auto` fails once for each alternative, under a longer name.
-                key = max((known for known in keys if key.startswith(f"{known}.")), key=len, default=key)
-                if key in reported:
-                    continue
-                reported.add(key)
-                reason = reason.partition(", unable to ")[0] + ", or auto"
-            if item["type"] == "extra_forbidden":
-                problems.append(_unknown(key, file))
-            elif item["type"] == "model_type":
-                problems.append(f"{key} is {item['input']!r}, but must be a block of `key: value` lines.")
-            elif isinstance(item["input"], Mapping) or holds_key(item["input"]):
-                problems.append(f"{key}: {reason}." if key else f"{reason}.")
-            else:
-                problems.append(f"{key} is {item['input']!r}: {reason[0].lower()}{reason[1:]}.")
-        raise InputError("\n".join(f"{file}: {without_keys(problem)}" for problem in problems)) from None
+# Documents: the files' content before validation, by file name.
 
 
-def _require_effect(params: Params) -> None:
-    problems = [
-        f"{PARAMS_FILE}: {key} is {json.dumps(unused.value)}, but has no effect, because {unused.reason}. "
-        f"Set it to {json.dumps(unused.default)}."
-        for key, unused in unused_formula_settings(params).items()
-    ]
-    if problems:
-        raise InputError(without_keys("\n".join(problems)))
-
-
-def _is_older(params: Mapping[str, Any]) -> bool:
-    stated = params.get("format")
-    return isinstance(stated, int) and stated < FORMAT
+def read_documents(root: Path) -> dict[str, dict[str, Any]]:
+    """Read both settings files without validating them."""
+    return {name: read_yaml(root / name) for name in SCHEMAS}
 
 
 def migrate_documents(documents: Mapping[str, dict[str, Any]]) -> None:
-    """Bring both settings files of an earlier format to this one, in memory."""
+    """Migrate both documents from an earlier format to the current one, in place."""
     migrate_params(documents[PARAMS_FILE])
     migrate_cluster(documents[CLUSTER_FILE])
 
 
-def settings_of(documents: Mapping[str, dict[str, Any]]) -> Settings:
-    """Check both settings files. Those of an earlier format are read as they will be after their upgrade."""
-    # Before all else, since a later release's keys would only be unknown.
-    require_format(PARAMS_FILE, documents[PARAMS_FILE].get("format"), FORMAT)
-    if _is_older(documents[PARAMS_FILE]):
-        documents = copy.deepcopy(documents)
-        migrate_documents(documents)
-    params = validate(Params, documents[PARAMS_FILE], PARAMS_FILE)
-    return Settings(params, validate(Cluster, documents[CLUSTER_FILE], CLUSTER_FILE))
-
-
-def _change(documents: Mapping[str, dict[str, Any]], *changes: Mapping[str, Any]) -> None:
-    for key, value in (item for mapping in changes for item in mapping.items()):
-        owner = next((name for name, schema in SCHEMAS.items() if key.split(".")[0] in schema.model_fields), None)
-        if owner is None:
-            raise InputError(_unknown(key, None))
-        if is_too_deep(value, above=key.count(".") + 1):
-            raise InputError(f"A value under {key.partition('.')[0]} is {TOO_DEEP}.")
-        assign(documents[owner], key, copy.deepcopy(value))
-
-
-def _apply(documents: Mapping[str, dict[str, Any]], *changes: Mapping[str, Any]) -> Settings:
-    _change(documents, *changes)
-    settings = settings_of(documents)
-    _require_effect(settings.params)
-    return settings
-
-
-def read_documents(root: Path) -> dict[str, dict[str, Any]]:
-    """Read both settings files as they are, by name."""
-    return {name: read_yaml(root / name) for name in SCHEMAS}
-
-
 def fill_in_defaults(document: dict[str, Any], params: Params) -> None:
-    """Write out the settings that `params.yaml` leaves out. DVC compares whole blocks, and knows no defaults."""
+    """Add the settings that `params.yaml` leaves out. DVC compares whole blocks, and does not know our defaults."""
     fill(document, params.model_dump(mode="json", exclude={"format"}))
 
 
-def without_unused(changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Split changes of the defaults into those that take effect, and the reason for each of the others."""
-    documents: dict[str, dict[str, Any]] = {name: {} for name in SCHEMAS}
-    _change(documents, changes)
-    unused = unused_formula_settings(settings_of(documents).params)
-    kept = {key: value for key, value in changes.items() if key not in unused}
-    return kept, {key: each.reason for key, each in unused.items()}
+def settings_of(documents: Mapping[str, dict[str, Any]]) -> Settings:
+    """Validate both documents. Those of an earlier format are read as they will be after their upgrade."""
+    # This comes first, because a later release's keys would otherwise be reported as unknown.
+    require_format(PARAMS_FILE, documents[PARAMS_FILE].get("format"), FORMAT)
+
+    if _has_older_format(documents[PARAMS_FILE]):
+        documents = copy.deepcopy(documents)
+        migrate_documents(documents)
+
+    params = validate(Params, documents[PARAMS_FILE], PARAMS_FILE)
+    cluster = validate(Cluster, documents[CLUSTER_FILE], CLUSTER_FILE)
+    return Settings(params, cluster)
 
 
-def build_settings(*changes: Mapping[str, Any]) -> Settings:
-    """The defaults with these dotted keys changed. A later mapping wins."""
-    return _apply({name: {} for name in SCHEMAS}, *changes)
+def _empty_documents() -> dict[str, dict[str, Any]]:
+    return {name: {} for name in SCHEMAS}
 
 
-def load_settings(root: Path, changes: Mapping[str, Any] | None = None) -> Settings:
-    """A workspace's settings, as they would be with `changes`. Writes nothing."""
-    return _apply(read_documents(root), changes or {})
+def _has_older_format(params: Mapping[str, Any]) -> bool:
+    stated = params.get("format")
+    return isinstance(stated, int) and stated < FORMAT
 
 
-def update_settings(root: Path, changes: Mapping[str, Any]) -> Settings:
-    """Write `changes` to the files that own them, once all is valid. Comments stay.
+def _file_that_owns(key: str) -> str:
+    block = key.partition(".")[0]
+    for name, schema in SCHEMAS.items():
+        if block in schema.model_fields:
+            return name
+    raise InputError(_describe_unknown_key(key, file=None))
 
-    The settings that `params.yaml` leaves out are written with their defaults. For an earlier format, its upgrade does
-    that, and DVC's records follow.
-    """
-    before = read_documents(root)
-    documents = read_documents(root)
-    settings = _apply(documents, changes)
-    if not _is_older(documents[PARAMS_FILE]):
-        fill_in_defaults(documents[PARAMS_FILE], settings.params)
-    for name, document in documents.items():
-        if document != before[name]:
-            write_yaml(root / name, document)
+
+def _apply_changes(documents: Mapping[str, dict[str, Any]], changes: Mapping[str, Any]) -> None:
+    for key, value in changes.items():
+        file = _file_that_owns(key)
+        if is_too_deep(value, above=key.count(".") + 1):
+            raise InputError(f"A value under {key.partition('.')[0]} is {TOO_DEEP}.")
+        assign(documents[file], key, copy.deepcopy(value))
+
+
+def _change_and_validate(documents: Mapping[str, dict[str, Any]], *changes: Mapping[str, Any]) -> Settings:
+    for mapping in changes:
+        _apply_changes(documents, mapping)
+
+    settings = settings_of(documents)
+    _refuse_unused_settings(settings.params)
     return settings
 
 
-def adopt_settings(root: Path, changes: Mapping[str, Any]) -> Settings:
-    """Make the settings files that a folder holds those of a new workspace, with these changes."""
-    documents = read_documents(root)
-    if _is_older(documents[PARAMS_FILE]):
-        migrate_documents(documents)
-        for name, document in documents.items():
-            write_yaml(root / name, document)
-    return update_settings(root, {**changes, "format": FORMAT})
-
-
-def _commented(section: BaseModel) -> CommentedMap:
+def _commented_document(section: BaseModel) -> CommentedMap:
+    """Turn a block of settings into a document in which each line ends with the setting's description."""
     document = CommentedMap()
-    values = section.model_dump(mode="json")
+    json_values = section.model_dump(mode="json")
     for name, field in type(section).model_fields.items():
-        key, value = field.alias or name, getattr(section, name)
-        document[key] = _commented(value) if isinstance(value, BaseModel) else values[key]
-        if field.description and not (isinstance(document[key], dict | list) and document[key]):
+        key = field.alias or name
+        value = getattr(section, name)
+        if isinstance(value, BaseModel):
+            document[key] = _commented_document(value)
+        else:
+            document[key] = json_values[key]
+
+        takes_several_lines = isinstance(document[key], dict | list) and bool(document[key])
+        if field.description and not takes_several_lines:
             document.yaml_add_eol_comment(field.description, key, column=36)
     return document
 
 
-def workspace_format(root: Path) -> int:
-    """The format that `params.yaml` states. One that states none, as people write it, has the present one."""
-    return validate(Params, {"format": read_yaml(root / PARAMS_FILE).get("format", FORMAT)}, PARAMS_FILE).format
+# Validation, and the wording of its errors.
 
 
-def write_settings(root: Path, settings: Settings) -> None:
-    """Write both files anew, with every setting and what it means."""
-    for name, section in ((PARAMS_FILE, settings.params), (CLUSTER_FILE, settings.cluster)):
-        document = _commented(section)
-        document.yaml_set_start_comment(HEADERS[name])
-        write_yaml(root / name, document)
+def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
+    """Validate a document against a schema. Raise an `InputError` with one line for each problem."""
+    try:
+        return schema.model_validate(document)
+    except ValidationError as error:
+        problems = _describe_errors(error.errors(), schema, file)
+        lines = [f"{file}: {without_keys(problem)}" for problem in problems]
+        raise InputError("\n".join(lines)) from None
+
+
+def _describe_errors(errors: list[ErrorDetails], schema: type[Section], file: str) -> list[str]:
+    known_keys = fields_by_key(schema)
+    problems = []
+    reported_keys = set()
+    for error in errors:
+        key = ".".join(part for part in error["loc"] if isinstance(part, str))
+        if error["type"] == "extra_forbidden":
+            problems.append(_describe_unknown_key(key, file))
+            continue
+
+        reason = error["msg"].removeprefix("Value error, ")
+        if key and key not in known_keys:
+            # A setting that may also be `auto` fails once for each alternative, under a longer name.
+            enclosing_keys = [known for known in known_keys if key.startswith(f"{known}.")]
+            key = max(enclosing_keys, key=len, default=key)
+            if key in reported_keys:
+                continue
+            reported_keys.add(key)
+            reason = reason.partition(", unable to ")[0] + ", or auto"
+        problems.append(_describe_bad_value(key, reason, error))
+    return problems
+
+
+def _describe_bad_value(key: str, reason: str, error: ErrorDetails) -> str:
+    value = error["input"]
+    if error["type"] == "model_type":
+        return f"{key} is {value!r}, but must be a block of `key: value` lines."
+
+    can_be_shown = not isinstance(value, Mapping) and not holds_key(value)
+    if can_be_shown:
+        return f"{key} is {value!r}: {reason[0].lower()}{reason[1:]}."
+    if key:
+        return f"{key}: {reason}."
+    return f"{reason}."
+
+
+def _describe_unknown_key(key: str, file: str | None) -> str:
+    """Suggest the nearest known key, and name its file if that is not `file`."""
+    file_of_key = {}
+    for name, schema in SCHEMAS.items():
+        for known in fields_by_key(schema):
+            file_of_key[known] = name
+
+    nearest = _nearest_key(key, list(file_of_key))
+    suggestion = nearest
+    if file and file_of_key[nearest] != file:
+        suggestion += f" in {file_of_key[nearest]}"
+    return f"unknown key {without_keys(key)}. Did you mean {suggestion}?"
+
+
+def _nearest_key(key: str, known_keys: list[str]) -> str:
+    """Prefer a similar name in the same block, then the same name in a deeper block, then any similar key."""
+    block, _, name = key.rpartition(".")
+    siblings = []
+    for known in known_keys:
+        known_block, _, known_name = known.rpartition(".")
+        if known_block == block:
+            siblings.append(known_name)
+
+    similar_siblings = difflib.get_close_matches(name, siblings, n=1)
+    if similar_siblings:
+        return f"{block}.{similar_siblings[0]}".lstrip(".")
+
+    for known in known_keys:
+        if known.endswith(f".{key}"):
+            return known
+    return difflib.get_close_matches(key, known_keys, n=1, cutoff=0)[0]
+
+
+def _refuse_unused_settings(params: Params) -> None:
+    problems = []
+    for key, unused in unused_formula_settings(params).items():
+        problems.append(
+            f"{PARAMS_FILE}: {key} is {json.dumps(unused.value)}, but has no effect, because {unused.reason}. "
+            f"Set it to {json.dumps(unused.default)}."
+        )
+    if problems:
+        raise InputError(without_keys("\n".join(problems)))

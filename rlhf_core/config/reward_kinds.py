@@ -7,8 +7,11 @@ _FUNCTION = re.compile(r"(?P<module>.+\.py|[\w.]+):(?P<name>\w+)")
 
 
 def kind_of(source: str) -> Literal["service", "judge", "function", "model"]:
+    """Return the kind of a reward: a URL is a service, a YAML file a judge, `a.py:f` a function, the rest a model."""
     if source.startswith(("http://", "https://")):
         return "service"
     if source.lower().endswith((".yaml", ".yml")):
         return "judge"
-    return "function" if _FUNCTION.fullmatch(source) else "model"
+    if _FUNCTION.fullmatch(source):
+        return "function"
+    return "model"

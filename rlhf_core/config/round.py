@@ -15,20 +15,25 @@ ROUND_FILE = "data/round.yaml"
 
 
 class Round(Section):
+    """The `round` block of `data/round.yaml`."""
+
     format: Literal[1] = 1
     #: Seeds the round's sampling.
     number: int = Field(1, ge=1)
     #: The model that the round samples from and starts from.
     parent: str = "models/sft"
-    #: The record id of the SFT model that the parent descends from. None where it is that model.
+    #: The record id of the SFT model that the parent descends from. None if the parent is the SFT model itself.
     sft: str | None = None
-    #: The prompts of the rounds since this one are not used again. `used` is their digest, for DVC to see.
+    #: Prompts that were used in this round or a later one are not used again.
     first: int = Field(1, ge=1)
+    #: The digest of those used prompts, so that DVC sees them change.
     used: str | None = None
 
 
 def load_round(root: Path) -> Round:
+    """Read and validate the workspace's current round."""
     stored = read_yaml(root / ROUND_FILE).get("round", {})
-    require_format(ROUND_FILE, isinstance(stored, dict) and stored.get("format"), 1)
+    if isinstance(stored, dict):
+        require_format(ROUND_FILE, stored.get("format"), 1)
     migrate_round(stored)
     return validate(Round, stored, ROUND_FILE)

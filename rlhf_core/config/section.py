@@ -1,4 +1,4 @@
-"""The base of every block of settings."""
+"""The base class of every block of settings, and helpers for declaring and listing settings."""
 
 import re
 from collections.abc import Collection
@@ -11,7 +11,10 @@ from .url_keys import HOLDS_A_KEY, holds_key
 
 
 class Section(BaseModel):
-    """Frozen. Refuses unknown keys, and URLs with credentials, since settings go into git and into model cards."""
+    """An immutable block of settings that refuses unknown keys.
+
+    It also refuses URLs with credentials, because settings go into git and into model cards.
+    """
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True, hide_input_in_errors=True
@@ -19,7 +22,7 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and "bool" not in str(annotation):
             raise ValueError("true and false are not values of this setting")
@@ -27,29 +30,39 @@ class Section(BaseModel):
 
     @field_validator("*")
     @classmethod
-    def _urls_hold_no_key(cls, value: Any) -> Any:
+    def _refuse_urls_with_keys(cls, value: Any) -> Any:
         if holds_key(value):
             raise ValueError(HOLDS_A_KEY)
         return value
 
 
 def choice(names: Collection[str] = (), or_function: bool = False, called: str = "function") -> Any:
-    """A validator that takes one of `names` and, with `or_function`, a function in a file of the user's."""
+    """Make a validator that accepts one of `names` and, with `or_function`, also `file.py:name`.
+
+    The error message shows that form as `file.py:<called>`.
+    """
 
     def check(value: str) -> str:
-        if value in names or (or_function and re.fullmatch(r".+\.py:\w+", value)):
+        if value in names:
             return value
-        raise ValueError(f"it must be {' or '.join([*names, *([f'file.py:{called}'] if or_function else [])])}")
+        if or_function and re.fullmatch(r".+\.py:\w+", value):
+            return value
+
+        allowed = list(names)
+        if or_function:
+            allowed.append(f"file.py:{called}")
+        raise ValueError(f"it must be {' or '.join(allowed)}")
 
     return AfterValidator(check)
 
 
+#: The types of the settings that name a function or a class in the user's own file.
 OwnFunction = Annotated[str, choice(or_function=True)]
 OwnClass = Annotated[str, choice(or_function=True, called="Class")]
 
 
 def fields_by_key(schema: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
-    """Every setting and block under `schema`, by dotted key."""
+    """Return every setting and block under `schema`, by dotted key."""
     fields = {}
     for name, field in schema.model_fields.items():
         key = prefix + (field.alias or name)

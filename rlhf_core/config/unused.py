@@ -1,10 +1,13 @@
-"""Settings that have no effect under the other settings. Changing one is refused, so that it cannot seem to work.
+"""Finds settings that have no effect, given the other settings. Changing one is refused, so it cannot seem to work.
 
-A setting of a formula that is not in use has to keep its default. A setting of a part that is switched off may keep the
-value that it has, so that switching the part on again takes one change.
+There are two tables of rules:
+
+- `FORMULAS`: a setting of a formula that is not in use, such as `ppo.lam` under GRPO, has to keep its default.
+- `PARTS`: a setting of a feature that is switched off may keep the value that it has, so that switching the feature
+  on again takes one change.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -20,9 +23,11 @@ from .section import Section
 
 @dataclass(frozen=True)
 class Rule:
-    #: The keys, separated by spaces.
+    """Says when some settings have no effect, and why."""
+
+    #: The dotted keys, separated by spaces.
     keys: str
-    #: Whether they have no effect.
+    #: Returns true if the keys have no effect under the settings that it is given.
     applies: Callable[[Any], bool]
     reason: str
 
@@ -47,7 +52,7 @@ def _clip_is_replaced(ppo: PpoSettings) -> bool:
 
 _LORA = Rule("lora.alpha lora.targets", lambda block: not block.lora.rank, "lora.rank is 0, which trains every weight")
 
-#: By block: the settings of formulas. A rule is given that block, and its keys are relative to it.
+#: The rules for formulas, by block. A rule is given that block's settings, and its keys are relative to the block.
 FORMULAS = {
     "sft": [_LORA],
     "reward": [_LORA],
@@ -78,12 +83,16 @@ FORMULAS = {
 
 
 def _training_keys(block: str) -> str:
+    """Return the keys of a block that matter only if its model is trained."""
     return " ".join(f"{block}.{name}" for name in TrainingSettings.model_fields)
 
 
 def _updates_once(params: Params) -> bool:
+    """Return whether each RL step makes one on-policy update with a built-in loss, so that the ratio is always 1."""
     ppo = params.ppo
-    return ppo.epochs == ppo.minibatches == 1 and not (ppo.max_staleness or ppo.loss)
+    if ppo.max_staleness or ppo.loss:
+        return False
+    return ppo.epochs == 1 and ppo.minibatches == 1
 
 
 def _has_no_reference(params: Params) -> bool:
@@ -91,13 +100,14 @@ def _has_no_reference(params: Params) -> bool:
 
 
 def _reward_is_untrained(params: Params) -> bool:
-    given = params.reward.from_
-    if not given:
+    source = params.reward.from_
+    if not source:
         return False
-    return given == NO_REWARD or kind_of(given) != "model" or not params.rounds.refresh_reward
+    is_model = source != NO_REWARD and kind_of(source) == "model"
+    return not (is_model and params.rounds.refresh_reward)
 
 
-#: The settings of parts that can be switched off. A rule is given all the settings.
+#: The rules for features that can be switched off. A rule is given all of `params.yaml`.
 PARTS = [
     Rule("model.name model.revision", lambda params: bool(params.sft.from_), "sft.from names the model"),
     Rule(_training_keys("sft"), lambda params: bool(params.sft.from_), "sft.from is used untrained"),
@@ -123,8 +133,10 @@ PARTS = [
 ]
 
 
-def _unused(settings: Section, rules: list[Rule]) -> Iterator[Unused]:
+def _find_unused(settings: Section, rules: list[Rule]) -> list[Unused]:
+    """Return the settings that a rule marks as having no effect, and that differ from their defaults."""
     defaults = type(settings)()
+    unused = []
     for rule in rules:
         if not rule.applies(settings):
             continue
@@ -132,23 +144,24 @@ def _unused(settings: Section, rules: list[Rule]) -> Iterator[Unused]:
             value = to_jsonable_python(attrgetter(key)(settings))
             default = to_jsonable_python(attrgetter(key)(defaults))
             if value != default:
-                yield Unused(key, value, default, rule.reason)
+                unused.append(Unused(key, value, default, rule.reason))
+    return unused
 
 
 def unused_in_formulas(block: str, settings: Section) -> list[Unused]:
-    """The settings of one block that belong to a formula which is not in use. Their keys are relative to the block."""
-    return list(_unused(settings, FORMULAS.get(block, [])))
+    """Return one block's changed settings whose formula is not in use. Their keys are relative to the block."""
+    return _find_unused(settings, FORMULAS.get(block, []))
 
 
 def unused_in_parts(params: Params) -> list[Unused]:
-    """The settings that belong to a part which is switched off."""
-    return list(_unused(params, PARTS))
+    """Return the changed settings whose feature is switched off."""
+    return _find_unused(params, PARTS)
 
 
 def unused_formula_settings(params: Params) -> dict[str, Unused]:
-    """The settings of all blocks that belong to a formula which is not in use, by dotted key."""
-    return {
-        f"{block}.{unused.key}": unused
-        for block in FORMULAS
-        for unused in unused_in_formulas(block, getattr(params, block))
-    }
+    """Return all blocks' changed settings whose formula is not in use, by dotted key."""
+    unused_by_key = {}
+    for block in FORMULAS:
+        for unused in unused_in_formulas(block, getattr(params, block)):
+            unused_by_key[f"{block}.{unused.key}"] = unused
+    return unused_by_key

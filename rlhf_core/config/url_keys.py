@@ -1,4 +1,4 @@
-"""Finds the keys in URLs: a user or password before the host, and parameters that are named like a secret."""
+"""Finds and redacts credentials in URLs: a user or password before the host, and parameters named like a secret."""
 
 import re
 from urllib.parse import unquote_plus
@@ -6,8 +6,8 @@ from urllib.parse import unquote_plus
 HOLDS_A_KEY = "a URL may hold no credentials, not even in its query. Keep the key in an environment variable"
 
 _URL = re.compile(r"://\S+")
-#: A password may hold an unescaped `/`, unless a port's number before it shows a path. Without a password,
-#: `ssh://git@host` names an account and `hf://name@main` a revision.
+#: Matches `user:password@` and `user@`. A password may hold an unescaped `/`, but `host:8000/` is a port and a path.
+#: `ssh://git@host` only names an account, and `hf://name@main` a revision, so neither is a secret.
 _USER = re.compile(r"(?<=://)(?:[^/?#:\[\s]*:(?!\d*[/?#])\S{0,4096}|(?<!ssh://)(?<!hf://)[^/?#\s]*)@")
 _PARAMETER = re.compile(r"(?<=[?&;#])([^=?&;#]+)=([^?&;#]+)")
 #: Matched against a name's words, joined by `_`. So `api_key` is a secret, but `keyword` and `max_tokens` are not.
@@ -21,28 +21,33 @@ _SECRET = re.compile(
 _KNOWN_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20}|gh[pousr]_[A-Za-z0-9]{20}|sk-[\w-]{20}")
 
 
-def _names_a_key(name: str) -> bool:
-    """Whether a URL's parameter is named like a secret, in any spelling: `apiKey`, `X-Amz-Signature`, `api%5Fkey`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", unquote_plus(name))
-    return bool(_SECRET.search(words.lower()))
+def _is_secret_name(name: str) -> bool:
+    """Return whether a parameter is named like a secret, in any spelling: `apiKey`, `X-Amz-Signature`, `api%5Fkey`."""
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", unquote_plus(name)).lower()
+    return bool(_SECRET.search(snake_case))
 
 
-def _hidden_parameter(match: re.Match[str]) -> str:
-    name, value = match.groups()
-    is_key = _names_a_key(name) or _KNOWN_TOKEN.match(value)
-    return f"{name}=..." if is_key else match[0]
+def _redact_parameter(parameter: re.Match[str]) -> str:
+    name, value = parameter.groups()
+    if _is_secret_name(name) or _KNOWN_TOKEN.match(value):
+        return f"{name}=..."
+    return parameter[0]
+
+
+def _redact_parameters(url: re.Match[str]) -> str:
+    return _PARAMETER.sub(_redact_parameter, url[0])
 
 
 def without_keys(text: str) -> str:
-    """Replace the keys of every URL in `text` by three dots."""
+    """Replace the credentials of every URL in `text` with dots: `https://a:b@host` gives `https://...@host`."""
     text = _USER.sub("...@", text)
-    return _URL.sub(lambda url: _PARAMETER.sub(_hidden_parameter, url[0]), text)
+    return _URL.sub(_redact_parameters, text)
 
 
 def holds_key(value: object) -> bool:
-    """Whether a text, or any text in nested lists and mappings, has a URL with a key."""
+    """Return whether a string, or any string in nested lists and mappings, has a URL with credentials."""
     if isinstance(value, dict):
-        return any(map(holds_key, value.items()))
+        return any(holds_key(key) or holds_key(item) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return any(map(holds_key, value))
+        return any(holds_key(item) for item in value)
     return isinstance(value, str) and without_keys(value) != value

@@ -1,5 +1,4 @@
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -83,7 +82,7 @@ def test_placements(placement, sizes):
 
 
 def test_the_settings_page_is_current():
-    page = subprocess.check_output([sys.executable, REPOSITORY / "scripts/settings_page.py"], text=True)
+    page = runpy.run_path(str(REPOSITORY / "scripts/settings_page.py"))["settings_page"]()
     assert (REPOSITORY / "docs/settings.md").read_text() == page, "python scripts/settings_page.py > docs/settings.md"
 
 
@@ -146,12 +145,24 @@ def test_only_an_earlier_formats_old_defaults_are_replaced(tmp_path):
         "a:\n- 1\nb:\n  c:\n  - 2\n",
         "a:\n    - 1\nb:\n    # note\n    c:\n        - '2'\n",
         "a: &x\n  b: 1\nc: *x\n",
+        "a: &x\n  b: 0x10\nc:\n  <<: *x\n  d: 5e-7\n",
+        "a: 2024-01-01T10:00:00Z\nb: 2024-01-01 10:00:00+02:00\nc: 2024-01-01\n",
     ],
 )
 def test_a_file_is_written_back_with_its_own_indentation(tmp_path, text):
     (path := tmp_path / "file.yaml").write_text(text)
     write_yaml(path, read_yaml(path), indent_lists=True)
     assert path.read_text() == text
+
+
+def test_each_read_gives_a_separate_document_of_the_files_present_text(tmp_path):
+    path = tmp_path / "file.yaml"
+    path.write_text("a: {b: 1}")
+    read_yaml(path)["a"]["b"] = 2
+    assert read_yaml(path) == {"a": {"b": 1}}
+
+    path.write_text("a: {b: 3}")
+    assert read_yaml(path) == {"a": {"b": 3}}
 
 
 @pytest.mark.parametrize(("text", "number"), [("seed: 0", FORMAT), ('format: "2"', 2), ("format: 99\nlater: 1", 99)])
