@@ -1,4 +1,4 @@
-"""The steps of starting a cluster that a shell cannot take by itself. The Slurm and KubeRay recipes call them.
+"""Helper commands for starting a Ray cluster, where a shell is not enough. The Slurm and KubeRay recipes call them.
 
 python -m rlhf_core.cluster.launch shielded ray start --block --address head:6379
 python -m rlhf_core.cluster.launch joined head:6379 4
@@ -31,7 +31,7 @@ def run_shielded(command: list[str]) -> None:
 
 
 def have_joined(address: str, nodes: int) -> bool:
-    """Print how many nodes the cluster has, and return whether it has this many."""
+    """Print how many nodes the cluster has, and return whether it has at least `nodes`."""
     # The other steps do without Ray, whose import is slow.
     from ..config.cluster import Cluster
     from .nodes import living_nodes
@@ -56,23 +56,27 @@ def notify(pid: int) -> None:
 
 
 def main() -> None:
+    """Run the step that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     steps = parser.add_subparsers(dest="step", required=True)
+
     shielded = steps.add_parser("shielded", help="run a command with SIGTERM and SIGHUP blocked")
     shielded.add_argument("program")
     shielded.add_argument("arguments", nargs=argparse.REMAINDER)
+
     joined = steps.add_parser("joined", help="exit with 0 if the cluster has this many nodes")
     joined.add_argument("address")
     joined.add_argument("nodes", type=int)
+
     notice = steps.add_parser("notify", help="tell the workers under this `ray start` that their node will end")
     notice.add_argument("pid", type=int)
 
-    given = parser.parse_args()
-    if given.step == "shielded":
-        run_shielded([given.program, *given.arguments])
-    elif given.step == "notify":
-        notify(given.pid)
-    elif not have_joined(given.address, given.nodes):
+    options = parser.parse_args()
+    if options.step == "shielded":
+        run_shielded([options.program, *options.arguments])
+    elif options.step == "notify":
+        notify(options.pid)
+    elif not have_joined(options.address, options.nodes):
         sys.exit(1)
 
 

@@ -1,4 +1,4 @@
-"""The nodes of an existing cluster: whether they are there, whether they can run this job, and what they have."""
+"""Checks that the nodes of an existing cluster are alive and can run this job, and finds their hardware."""
 
 import time
 import uuid
@@ -21,11 +21,17 @@ PACKAGES = ("rlhf-flows", "torch", "deepspeed", "transformers", "peft")
 #: Longer than the five health checks, of up to 13 s each, that a node has to miss before Ray calls it dead.
 ANSWER_SECONDS = 120
 
+#: A node as `ray.nodes()` describes it.
 Node = dict[str, Any]
 
 
 def _working_nodes() -> list[Node]:
-    return [node for node in ray.nodes() if node["Alive"] and {"CPU", "GPU"} & set(node["Resources"])]
+    """Return the living nodes that offer a CPU or a GPU."""
+    nodes = []
+    for node in ray.nodes():
+        if node["Alive"] and ("CPU" in node["Resources"] or "GPU" in node["Resources"]):
+            nodes.append(node)
+    return nodes
 
 
 def _name(node: Node) -> str:
@@ -33,57 +39,75 @@ def _name(node: Node) -> str:
 
 
 def _start_on(node_ids: Iterable[str], function: Callable[[], Any]) -> list[Any]:
+    """Start a function on each of these nodes, and return Ray's references to the results."""
     task = ray.remote(num_cpus=0, max_retries=0)(function)
-    pinned = (NodeAffinitySchedulingStrategy(node_id, soft=False) for node_id in node_ids)
-    return [task.options(scheduling_strategy=at).remote() for at in pinned]
+    references = []
+    for node_id in node_ids:
+        on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        references.append(task.options(scheduling_strategy=on_node).remote())
+    return references
 
 
-def _on_each(nodes: list[Node], function: Callable[[], Any]) -> list[Any]:
-    answers = []
-    for node, reference in zip(nodes, _start_on((node["NodeID"] for node in nodes), function), strict=True):
+def _run_on(nodes: list[Node], function: Callable[[], Any]) -> list[Any]:
+    """Run a function on each of these nodes, and return the results. Raise an `InputError` if a node cannot."""
+    references = _start_on([node["NodeID"] for node in nodes], function)
+    results = []
+    for node, reference in zip(nodes, references, strict=True):
         try:
-            answers.append(ray.get(reference, timeout=ANSWER_SECONDS))
+            results.append(ray.get(reference, timeout=ANSWER_SECONDS))
         except RayError as error:
             reason = str(error).strip().splitlines()[-1]
             raise InputError(f"The {_name(node)} cannot run rlhf-flows ({reason}).") from None
-    return answers
+    return results
 
 
 def _check_versions(nodes: list[Node], packages: tuple[str, ...]) -> None:
+    """Raise an `InputError` unless every node has the driver's version of these packages."""
+
     # Nested, so that it travels as code and runs on a node that lacks this package.
-    def versions() -> list[str | None]:
+    def installed_versions() -> dict[str, str]:
         from importlib import metadata
 
-        # The part after `+` names a build, and a driver with no GPU may well have another.
-        found = (next(iter(metadata.distributions(name=name)), None) for name in packages)
-        return [each.version.partition("+")[0] if each else None for each in found]
+        versions = {}
+        for name in packages:
+            distribution = next(iter(metadata.distributions(name=name)), None)
+            if distribution:
+                # The part after `+` names a build, and a driver with no GPU may well have another.
+                versions[name] = distribution.version.partition("+")[0]
+        return versions
 
-    differences = [
-        f"the {_name(node)} has {f'{name} {theirs}' if theirs else f'no {name}'}, and the driver {ours}"
-        for node, found in zip(nodes, _on_each(nodes, versions), strict=True)
-        for name, theirs, ours in zip(packages, found, versions(), strict=True)
-        if ours and theirs != ours
-    ]
+    versions_by_node = _run_on(nodes, installed_versions)
+    driver_versions = installed_versions()
+
+    differences = []
+    for node, node_versions in zip(nodes, versions_by_node, strict=True):
+        for name, wanted in driver_versions.items():
+            if name not in node_versions:
+                differences.append(f"the {_name(node)} has no {name}, and the driver {wanted}")
+            elif node_versions[name] != wanted:
+                differences.append(f"the {_name(node)} has {name} {node_versions[name]}, and the driver {wanted}")
     if differences:
         raise InputError(f"Install the same versions on every node: {'; '.join(differences)}.")
 
 
 def _check_store(nodes: list[Node], store: Store) -> None:
-    trial = store / f".probe-{uuid.uuid4().hex}"
+    """Raise an `InputError` unless every node can read and write a file that the driver puts in the store."""
+    probe = store / f".probe-{uuid.uuid4().hex}"
 
-    def problem() -> str | None:
+    def try_probe() -> str | None:
         try:
-            Store(trial.url).read_text()
-            Store(trial.url).write_text("")
+            Store(probe.url).read_text()
+            Store(probe.url).write_text("")
         except Exception as error:  # each file system has its own errors
             return first_line(error)
         return None
 
-    trial.write_text("")
+    probe.write_text("")
     try:
-        problems = _on_each(nodes, problem)
+        problems = _run_on(nodes, try_probe)
     finally:
-        trial.remove()
+        probe.remove()
+
     for node, reason in zip(nodes, problems, strict=True):
         if reason:
             cure = "With no shared disk, set store to s3://..." if store.is_local else "Check its AWS settings."
@@ -95,15 +119,22 @@ def survey_nodes(store: Store, uses_vllm: bool) -> dict[str, NodeSpec]:
     nodes = _working_nodes()
     if not nodes:
         raise InputError("The Ray cluster has no node with a CPU or a GPU to give.")
-    _check_versions(nodes, (*PACKAGES, "vllm") if uses_vllm else PACKAGES)
+
+    packages: tuple[str, ...] = PACKAGES
+    if uses_vllm:
+        packages += ("vllm",)
+    _check_versions(nodes, packages)
     _check_store(nodes, store)
-    return {
-        node["NodeID"]: spec.model_copy(update={"gpus": int(node["Resources"].get("GPU", 0))})
-        for spec, node in zip(_on_each(nodes, detect_node), nodes, strict=True)
-    }
+
+    hardware = {}
+    for node, detected in zip(nodes, _run_on(nodes, detect_node), strict=True):
+        offered_gpus = int(node["Resources"].get("GPU", 0))
+        hardware[node["NodeID"]] = detected.model_copy(update={"gpus": offered_gpus})
+    return hardware
 
 
 def living_nodes() -> set[str]:
+    """Return the ids of the nodes that Ray considers alive."""
     return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
 
@@ -114,16 +145,24 @@ def ping_nodes(node_ids: Iterable[str]) -> None:
     """
     deadline = time.monotonic() + ANSWER_SECONDS
     unheard = set(node_ids)
-    asked: dict[Any, str] = {}
-    while (unheard := unheard & living_nodes()) and time.monotonic() < deadline:
-        again = list(unheard - set(asked.values()))
-        asked.update(zip(_start_on(again, lambda: None), again, strict=True))
-        for reference in ray.wait(list(asked), num_returns=len(asked), timeout=1)[0]:
-            node_id = asked.pop(reference)
+    #: The node that each unanswered ping went to, by the ping's reference.
+    pings: dict[Any, str] = {}
+    while True:
+        unheard &= living_nodes()
+        if not unheard or time.monotonic() >= deadline:
+            return
+
+        to_ping = list(unheard - set(pings.values()))
+        references = _start_on(to_ping, lambda: None)
+        pings.update(zip(references, to_ping, strict=True))
+
+        finished, _ = ray.wait(list(pings), num_returns=len(pings), timeout=1)
+        for reference in finished:
+            node_id = pings.pop(reference)
             try:
                 ray.get(reference)
             except OutOfMemoryError:
-                pass  # it was the node's own Ray that killed the task
+                pass  # the node is alive, since its own Ray killed the task
             except RayError:
                 time.sleep(0.5)
                 continue
@@ -134,14 +173,19 @@ def lost_nodes() -> list[str]:
     """Describe each node that died in the last hour, and that no new node has replaced."""
     ping_nodes(living_nodes())
     records = sorted(node_records(), key=lambda record: record.end_time_ms)
-    joined = sorted(record.start_time_ms for record in records if not record.end_time_ms)
+    # A living node's end time is 0.
+    join_times = sorted(record.start_time_ms for record in records if not record.end_time_ms)
+
     lost = []
     for record in records:
         was_idle = record.death_info.reason == record.death_info.AUTOSCALER_DRAIN_IDLE
-        if was_idle or record.end_time_ms / 1000 < time.time() - 3600:
+        died_recently = record.end_time_ms / 1000 >= time.time() - 3600
+        if was_idle or not died_recently:
             continue
-        if replacement := next((at for at in joined if at > record.end_time_ms), None):
-            joined.remove(replacement)
+
+        later_joins = [joined for joined in join_times if joined > record.end_time_ms]
+        if later_joins:
+            join_times.remove(later_joins[0])  # each new node replaces only one
         else:
             reason = record.death_info.reason_message
             lost.append(f"{record.node_manager_hostname} ({record.node_manager_address}), of which Ray says: {reason}")
@@ -149,7 +193,7 @@ def lost_nodes() -> list[str]:
 
 
 def await_nodes(count: int, seconds: float, report: Reporter) -> None:
-    """Give a lost node's replacement time to join. After that the stage makes do with what there is."""
+    """Wait up to `seconds` for the cluster to have `count` nodes again. After that the stage uses what there is."""
     deadline = time.monotonic() + seconds
     if len(_working_nodes()) < count:
         report.phase("waiting for a node to replace the lost one", 1, "nodes")

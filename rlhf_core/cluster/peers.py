@@ -6,25 +6,32 @@ from typing import Any
 
 import ray
 
-from .actor import Failure
+from .actor import WorkerFailure
 
 
 @dataclass(frozen=True)
 class Peers:
+    """The actors of another role, as a worker sees them. The policy sends its weights to the sampler through one."""
+
     actors: Sequence[Any]
 
     def __len__(self) -> int:
         return len(self.actors)
 
-    def _wait(self, references: list[Any]) -> None:
-        if any(isinstance(result, Failure) for result in ray.get(references)):
-            raise RuntimeError("a worker that it called has failed")  # the driver reads the cause from that one
-
     def each(self, method: str, arguments: Sequence[Any]) -> None:
-        """Call every peer with an argument of its own, and wait for all."""
-        self._wait([actor.run_for_peer.remote(method, x) for actor, x in zip(self.actors, arguments, strict=True)])
+        """Call a method on every peer, each with its own argument, and wait for all."""
+        references = []
+        for actor, argument in zip(self.actors, arguments, strict=True):
+            references.append(actor.run_for_peer.remote(method, argument))
+        self._wait(references)
 
     def call(self, method: str, *args: Any) -> None:
-        """Call every peer, and wait for all. The arguments go into Ray's object store once."""
+        """Call a method on every peer, and wait for all. The arguments go into Ray's object store once."""
         stored = [ray.put(argument) for argument in args]
-        self._wait([actor.run_for_peer.remote(method, *stored) for actor in self.actors])
+        references = [actor.run_for_peer.remote(method, *stored) for actor in self.actors]
+        self._wait(references)
+
+    def _wait(self, references: list[Any]) -> None:
+        results = ray.get(references)
+        if any(isinstance(result, WorkerFailure) for result in results):
+            raise RuntimeError("a worker that it called has failed")  # the driver reads the cause from that one

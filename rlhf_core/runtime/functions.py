@@ -1,4 +1,7 @@
-"""Functions that a setting names, as `file.py:function` or `module:function`. Each gets the arguments that it names."""
+"""Loads and calls the user's functions, which a setting names as `file.py:function` or `module:function`.
+
+The caller offers many keyword arguments, and the function gets only those that its signature names.
+"""
 
 import difflib
 import functools
@@ -17,6 +20,7 @@ from ..errors import InputError, RunError, first_line
 
 @functools.cache
 def _run_file(path: Path, code: bytes) -> ModuleType:
+    """Run a file's code as a new module, once for each path and content."""
     module = ModuleType(f"rlhf_user_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
@@ -26,17 +30,19 @@ def _run_file(path: Path, code: bytes) -> ModuleType:
 
 
 def forget_files() -> None:
-    """Have each file run anew when it is next used, so that the state that its functions kept is gone."""
+    """Forget the loaded files, so that each runs again on its next use and its functions lose their state."""
     _run_file.cache_clear()
 
 
 @dataclass(frozen=True)
 class NamedFunction:
-    """A function by name. It carries its file's content, so it also runs on a worker that lacks the file."""
+    """A function or class of the user's. It carries its file's code, so it also runs on a worker without the file."""
 
     #: What messages call it, such as `reward function`.
     kind: str
+    #: The setting's value, such as `rewards.py:score`.
     source: str
+    #: None for a function in an importable module.
     path: Path | None = None
     code: bytes = field(default=b"", repr=False)
 
@@ -44,38 +50,60 @@ class NamedFunction:
         return f"{self.kind} {self.source}"
 
     def load(self) -> Callable[..., Any]:
-        module, _, name = self.source.rpartition(":")
+        """Import the function and return it. Raise an `InputError` if that fails."""
+        module_name, _, name = self.source.rpartition(":")
+        module = self._import(module_name)
+        function = getattr(module, name, None)
+        if callable(function):
+            return function
+
+        message = f"Cannot load the {self} (its file has no function or class {name})."
+        callable_names = [key for key, value in vars(module).items() if callable(value)]
+        similar_names = difflib.get_close_matches(name, callable_names, n=1)
+        if similar_names:
+            message += f" Did you mean {similar_names[0]}?"
+        raise InputError(message)
+
+    def _import(self, module_name: str) -> ModuleType:
         try:
-            loaded = _run_file(self.path, self.code) if self.path else importlib.import_module(module)
+            if self.path:
+                return _run_file(self.path, self.code)
+            return importlib.import_module(module_name)
         except (Exception, SystemExit) as error:  # importing runs the user's code
             raise InputError(f"Cannot load the {self} ({first_line(error)}).") from None
-        if not callable(function := getattr(loaded, name, None)):
-            near = difflib.get_close_matches(name, [key for key, value in vars(loaded).items() if callable(value)], n=1)
-            hint = f" Did you mean {near[0]}?" if near else ""
-            raise InputError(f"Cannot load the {self} (its file has no function or class {name}).{hint}")
-        return function
 
     def takes(self, *names: str) -> bool:
-        """Whether the function names any of these arguments."""
-        return not inspect.signature(self.load()).parameters.keys().isdisjoint(names)
+        """Return whether the function's signature names any of these arguments."""
+        parameters = inspect.signature(self.load()).parameters
+        return any(name in parameters for name in names)
 
     def may_read(self, name: str) -> bool:
-        """Whether the function would be given this argument: it names it, or takes `**kwargs`."""
+        """Return whether the function would be given this argument, because it names it or takes `**kwargs`."""
         parameters = inspect.signature(self.load()).parameters.values()
-        return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
+        return any(parameter.name == name or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
     def arguments(self, offered: Mapping[str, Any], method: Callable[..., Any] | None = None) -> dict[str, Any]:
-        """Choose from `offered` what the function, or this method of a class, names. `**kwargs` takes all of it."""
-        parameters = inspect.signature(method or self.load()).parameters.values()
-        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        if missing := [name for name, p in named.items() if p.default is p.empty and name not in offered]:
-            raise InputError(
-                f"The {self} asks for `{missing[0]}`, but it can be given only: {', '.join(sorted(offered))}."
-            )
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        return {name: value for name, value in offered.items() if takes_all or name in named}
+        """Return the offered arguments that the function names, or all of them if it takes `**kwargs`.
+
+        For a class, `method` is the one of its methods whose signature counts.
+        """
+        names = set()
+        takes_all = False
+        for parameter in inspect.signature(method or self.load()).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                takes_all = True
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                continue
+            elif parameter.name in offered:
+                names.add(parameter.name)
+            elif parameter.default is parameter.empty:
+                available = ", ".join(sorted(offered))
+                raise InputError(f"The {self} asks for `{parameter.name}`, but it can be given only: {available}.")
+
+        return {name: value for name, value in offered.items() if takes_all or name in names}
 
     def __call__(self, /, **offered: Any) -> Any:
+        """Call the function with the arguments that it names. Its exception becomes a `RunError`."""
         arguments = self.arguments(offered)
         try:
             return self.load()(**arguments)
@@ -85,23 +113,26 @@ class NamedFunction:
             raise RunError(self.blame(error)) from None
 
     def blame(self, error: BaseException) -> str:
-        """Say what the function raised, and on which line of its file."""
+        """Return a message that says what the function raised, and on which line of its file."""
         frames = traceback.extract_tb(error.__traceback__)
-        place = next((frame for frame in reversed(frames) if frame.filename == str(self.path)), frames[-1])
-        return f"The {self} raised {first_line(error)} ({Path(place.filename).name}, line {place.lineno})."
+        frames_in_file = [frame for frame in frames if frame.filename == str(self.path)]
+        innermost = (frames_in_file or frames)[-1]
+        return f"The {self} raised {first_line(error)} ({Path(innermost.filename).name}, line {innermost.lineno})."
 
 
 def find_function(root: Path, kind: str, source: str) -> NamedFunction:
-    """Find and load the function that `source` names, relative to the workspace."""
+    """Find the function that `source` names, relative to the workspace, and check that it loads."""
     file = source.rpartition(":")[0]
     if file.endswith(".py"):
         path = root / Path(file).expanduser()
         if not path.is_file():
             raise InputError(f"Cannot load the {kind} {source} (there is no file {file}).")
         function = NamedFunction(kind, source, path, path.read_bytes())
+        folders = [path.parent, root]
     else:
         function = NamedFunction(kind, source)
-    folders = [function.path.parent, root] if function.path else [root]
+        folders = [root]
+
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
     function.load()
     return function

@@ -1,4 +1,4 @@
-"""A worker's sign of progress. Long loops call `beat`, so that the watchdog can tell slow from stuck."""
+"""A worker's heartbeat. Long loops call `beat`, so that the watchdog can tell slow from stuck."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,6 @@ listeners: list[Callable[[str | None], None]] = []
 
 
 def beat(activity: str | None = None) -> None:
-    """Report that a unit of work, such as a micro-batch or a sampled token, begins. None keeps the last name."""
+    """Report that a unit of work, such as a micro-batch or a sampled token, begins. None keeps the last activity."""
     for listener in listeners:
         listener(activity)

@@ -1,55 +1,105 @@
-"""This machine's memory, as its processes can have it: inside cgroup limits, v1 or v2."""
+"""Reads this machine's memory and its count of out-of-memory kills, within the limits of cgroups v1 or v2."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-#: Per version: the files of the limit and the usage, the page cache counters' prefix, and the file with `oom_kill`.
-_V2 = ("memory.max", "memory.current", "", "memory.events")
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_", "memory.oom_control")
+
+@dataclass(frozen=True)
+class _CgroupFiles:
+    """Where one version of cgroups keeps its memory figures."""
+
+    mount: str
+    limit: str
+    usage: str
+    #: The file with the counter `oom_kill`.
+    events: str
+    #: The counters in `memory.stat` that add up to the page cache.
+    cache_counters: tuple[str, str]
 
 
-def _read(path: Path) -> str:
+_V1 = _CgroupFiles(
+    mount="sys/fs/cgroup/memory",
+    limit="memory.limit_in_bytes",
+    usage="memory.usage_in_bytes",
+    events="memory.oom_control",
+    cache_counters=("total_inactive_file", "total_active_file"),
+)
+_V2 = _CgroupFiles(
+    mount="sys/fs/cgroup",
+    limit="memory.max",
+    usage="memory.current",
+    events="memory.events",
+    cache_counters=("inactive_file", "active_file"),
+)
+
+
+def _read_or_empty(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:
         return ""
 
 
-def _counters(path: Path) -> dict[str, int]:
-    pairs = (line.split() for line in _read(path).splitlines())
-    return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdigit()}
+def _read_counters(path: Path) -> dict[str, int]:
+    """Read a file of `name number` lines."""
+    counters = {}
+    for line in _read_or_empty(path).splitlines():
+        words = line.split()
+        if len(words) == 2 and words[1].isdigit():
+            counters[words[0]] = int(words[1])
+    return counters
 
 
-def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str, str]]]:
-    """This process's memory cgroup and those above it, nearest first. A container may see only the top."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+def _memory_cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
+    """Yield this process's memory cgroup and those above it, nearest first. A container may see only the top one."""
+    for line in _read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-            files = _V1 if controllers else _V2
-            own = Path(path.lstrip("/"))
-            yield from ((mount / level, files) for level in (own, *own.parents) if (mount / level / files[0]).exists())
+        if not controllers:
+            files = _V2
+        elif "memory" in controllers.split(","):
+            files = _V1
+        else:
+            continue
+
+        cgroup = Path(path.lstrip("/"))
+        for level in (cgroup, *cgroup.parents):
+            folder = root / files.mount / level
+            if (folder / files.limit).exists():
+                yield folder, files
 
 
 def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     """Return the total and the available bytes of memory, within cgroup limits. Page cache counts as available."""
     machine = psutil.virtual_memory()
-    limit, available = machine.total, machine.available
-    for folder, (limit_file, usage_file, prefix, _) in _cgroups(root):
-        allowed, usage = _read(folder / limit_file), _read(folder / usage_file)
-        if allowed.isdigit() and usage.isdigit() and int(allowed) < machine.total:
-            stats = _counters(folder / "memory.stat")
-            cache = stats.get(f"{prefix}inactive_file", 0) + stats.get(f"{prefix}active_file", 0)
-            limit = min(limit, int(allowed))
-            available = min(available, max(0, int(allowed) - int(usage) + cache))
-    return limit, min(limit, available)
+    total = machine.total
+    available = machine.available
+
+    for folder, files in _memory_cgroups(root):
+        limit = _read_or_empty(folder / files.limit)
+        usage = _read_or_empty(folder / files.usage)
+        if not limit.isdigit() or not usage.isdigit() or int(limit) >= machine.total:
+            continue
+
+        counters = _read_counters(folder / "memory.stat")
+        page_cache = sum(counters.get(name, 0) for name in files.cache_counters)
+        free = max(0, int(limit) - int(usage) + page_cache)
+        total = min(total, int(limit))
+        available = min(available, free)
+    return total, min(total, available)
 
 
 def oom_kills(root: Path = Path("/")) -> dict[str, int]:
-    """How often the kernel has killed for memory: in our `cgroup`, and on the whole `host`."""
-    sources = {"host": root / "proc/vmstat"}
-    for folder, files in _cgroups(root):
-        sources.setdefault("cgroup", folder / files[3])
-    return {name: count for name, path in sources.items() if (count := _counters(path).get("oom_kill")) is not None}
+    """Return how often the kernel has killed a process for memory: on the whole `host`, and in our `cgroup`."""
+    paths = {"host": root / "proc/vmstat"}
+    for folder, files in _memory_cgroups(root):
+        paths.setdefault("cgroup", folder / files.events)
+
+    kills = {}
+    for scope, path in paths.items():
+        counters = _read_counters(path)
+        if "oom_kill" in counters:
+            kills[scope] = counters["oom_kill"]
+    return kills

@@ -1,4 +1,4 @@
-"""Finding the user's own modules that a function imports, by reading their code and running none of it."""
+"""Finds the user's own modules that a function imports. It reads their code, and runs none of it."""
 
 import ast
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def _parse(file: Path) -> list[ast.AST]:
-    """All nodes of a file. A broken one has none: loading the function will say what is wrong."""
+    """Return all syntax nodes of a file. A broken file has none: loading the function will say what is wrong."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return list(ast.walk(ast.parse(file.read_bytes())))
@@ -17,37 +17,54 @@ def _parse(file: Path) -> list[ast.AST]:
 
 
 def _files_of(module: str, folders: Sequence[Path]) -> Iterator[Path]:
-    """The files that importing a dotted name from these folders would run, those of its packages included."""
+    """Yield the files that importing a dotted name from these folders would run, including its packages'."""
     parts = [part for part in module.split(".") if part.isidentifier()]
     for folder in folders:
-        for length in range(1, len(parts) + 1):
-            stem = folder.joinpath(*parts[:length])
-            yield from filter(Path.is_file, [stem.with_suffix(".py"), stem / "__init__.py"])
+        stem = folder
+        for part in parts:
+            stem = stem / part
+            for candidate in (stem.with_suffix(".py"), stem / "__init__.py"):
+                if candidate.is_file():
+                    yield candidate
 
 
-def _texts(nodes: Sequence[ast.AST]) -> list[str]:
+def _string_literals(nodes: Sequence[ast.AST]) -> list[str]:
     return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 
-def _added_folders(root: Path, file: Path, nodes: Sequence[ast.AST]) -> list[Path]:
-    """The workspace's folders that a file may put on `sys.path`: those above it, and those that it spells out."""
-    if not any(isinstance(node, ast.Attribute) and ast.unparse(node) == "sys.path" for node in nodes):
+def _sys_path_folders(root: Path, file: Path, nodes: Sequence[ast.AST]) -> list[Path]:
+    """Return the workspace's folders that a file may put on `sys.path`: those above it, and those that it names."""
+    uses_sys_path = any(isinstance(node, ast.Attribute) and ast.unparse(node) == "sys.path" for node in nodes)
+    if not uses_sys_path:
         return []
-    named = [os.path.normpath(folder / text) for folder in file.parents for text in ["", *_texts(nodes)]]
-    return [Path(folder) for folder in filter(os.path.isdir, named) if Path(folder).is_relative_to(root)]
+
+    names = ["", *_string_literals(nodes)]
+    folders = []
+    for parent in file.parents:
+        for name in names:
+            candidate = os.path.normpath(parent / name)
+            # `Path.is_dir` would raise for a string that is too long to be a path.
+            if os.path.isdir(candidate) and Path(candidate).is_relative_to(root):  # noqa: PTH112
+                folders.append(Path(candidate))
+    return folders
 
 
 def _imported_by(file: Path, nodes: Sequence[ast.AST], folders: Sequence[Path]) -> Iterator[Path]:
+    """Yield the files in `folders` that a file imports directly."""
     for node in nodes:
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield from _files_of(alias.name, folders)
+
         elif isinstance(node, ast.ImportFrom):
-            start = file.parents[node.level - 1 : node.level] if node.level else folders
+            bases = folders
+            if node.level:  # a relative import; the slice is empty if it reaches above the top folder
+                bases = file.parents[node.level - 1 : node.level]
             for alias in node.names:  # each may be a module itself
-                yield from _files_of(f"{node.module or ''}.{alias.name}", start)
+                yield from _files_of(f"{node.module or ''}.{alias.name}", bases)
+
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-            for name in _texts(node.args[:1]):
+            for name in _string_literals(node.args[:1]):
                 yield from _files_of(name, folders)
 
 
@@ -59,14 +76,24 @@ def local_modules(root: Path, source: str) -> list[Path]:
     module = source.rpartition(":")[0]
     if module.endswith(".py"):
         file = Path(os.path.normpath(root / Path(module).expanduser()))
-        folders, waiting = [file.parent, root], [file] if file.is_file() else []
+        if not file.is_file():
+            return []
+        folders = [file.parent, root]
+        to_visit = [file]
     else:
-        folders, waiting = [root], list(_files_of(module, [root]))
-    found = set()
-    while waiting:
-        if (file := waiting.pop()) not in found:
-            found.add(file)
-            nodes = _parse(file)
-            folders = list(dict.fromkeys([*folders, *_added_folders(root, file, nodes)]))
-            waiting += _imported_by(file, nodes, folders)
-    return sorted(found)
+        folders = [root]
+        to_visit = list(_files_of(module, folders))
+
+    visited = set()
+    while to_visit:
+        file = to_visit.pop()
+        if file in visited:
+            continue
+        visited.add(file)
+
+        nodes = _parse(file)
+        for folder in _sys_path_folders(root, file, nodes):
+            if folder not in folders:
+                folders.append(folder)
+        to_visit += _imported_by(file, nodes, folders)
+    return sorted(visited)

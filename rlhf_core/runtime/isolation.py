@@ -1,8 +1,11 @@
-"""A process that runs calls on its main thread, and can be killed at any time with all that it has started.
+"""Runs the user's code in a separate process, which can be killed at any time with all that it has started.
 
-A guard stands between the caller and that process. It waits on a pipe from the caller, which closes however the
-caller ends, and it runs none of the called code, so it is never stuck. Calls and results travel on a socket of their
-own, and what the code prints goes where the caller's output goes, up to the caps in `printing`.
+There are three processes: the caller starts a guard, and the guard forks the server.
+
+- The server runs the calls on its main thread. Calls and results travel on a socket between it and the caller.
+- The guard waits on a pipe from the caller, which closes however the caller ends, and then kills the server. It runs
+  none of the called code, so it is never stuck. It also copies what the code prints to the caller's output, up to
+  the caps in `printing`.
 """
 
 import faulthandler
@@ -40,6 +43,7 @@ class Crashed(Exception):
 
 
 def _kill(guard: subprocess.Popen[bytes]) -> int:
+    """Tell the guard to kill the server now, and return the guard's exit status."""
     assert guard.stdin
     with suppress(OSError, ValueError), guard.stdin:  # the guard may be gone, or the pipe closed
         guard.stdin.write(b"\n")
@@ -47,6 +51,7 @@ def _kill(guard: subprocess.Popen[bytes]) -> int:
 
 
 def _end(guard: subprocess.Popen[bytes], connection: Connection) -> int:
+    """Give the server a moment to end by itself, then kill it. Return the guard's exit status."""
     connection.close()
     with suppress(subprocess.TimeoutExpired):
         guard.wait(EXIT_SECONDS)
@@ -54,6 +59,8 @@ def _end(guard: subprocess.Popen[bytes], connection: Connection) -> int:
 
 
 def how_it_ended(status: int) -> str:
+    """Put an exit status into words, such as "crashed with SIGSEGV (Segmentation fault)"."""
+    # Python reports a signal as a negative status, and the guard reports it as a shell does.
     number = -status if status < 0 else status - SIGNALLED
     if number == signal.SIGKILL:
         return "was killed by SIGKILL, which often means that the machine ran out of memory"
@@ -63,15 +70,18 @@ def how_it_ended(status: int) -> str:
 
 
 class IsolatedProcess:
-    """Takes one call at a time. It ends on `close`, when it is garbage, or with the process that made it."""
+    """The caller's handle on a server process, which runs one call at a time.
+
+    The process ends on `close`, when this object is garbage collected, or when the caller ends.
+    """
 
     def __init__(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
+        self._connection, server_end = Pipe()
+        with server_end:
             self._guard = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-m", __name__, str(server_end.fileno())],
                 stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[server_end.fileno()],
                 start_new_session=True,
             )
         self._is_busy = False
@@ -79,12 +89,14 @@ class IsolatedProcess:
 
     @property
     def has_ended(self) -> bool:
+        """Return whether the process was closed, timed out or was found to have crashed."""
         return self._guard.returncode is not None
 
     def call(self, seconds: float, function: Callable[..., T], *arguments: Any, passing: Connection | None = None) -> T:
-        """Return `function(*arguments)` as computed in the process. All of those have to be picklable.
+        """Run `function(*arguments)` in the process, and return its result. All three have to be picklable.
 
-        A connection that it is `passing` becomes the function's last argument.
+        The connection `passing`, if given, becomes the function's last argument. Raises `Overdue` after `seconds`,
+        and `Crashed` if the process ends during the call.
         """
         self._is_busy = True
         try:
@@ -96,7 +108,9 @@ class IsolatedProcess:
                 raise Overdue
             result, error = self._connection.recv()
         except (EOFError, OSError):
-            raise Crashed(how_it_ended(_end(self._guard, self._connection))) from None
+            status = _end(self._guard, self._connection)
+            raise Crashed(how_it_ended(status)) from None
+
         self._is_busy = False
         if error:
             raise error
@@ -110,6 +124,16 @@ class IsolatedProcess:
             self._finalizer()
 
 
+def _call_and_catch(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, RlhfError | None]:
+    """Return the reply to a call: its result and its error, of which one is None."""
+    try:
+        return function(*arguments), None
+    except RlhfError as error:
+        return None, error
+    except Exception as error:  # the caller may be unable to unpickle its class
+        return None, RunError(first_line(error))
+
+
 def serve(connection: Connection) -> None:
     """Answer calls, in a process group of our own, until the caller closes the connection."""
     os.setpgid(0, 0)
@@ -118,51 +142,66 @@ def serve(connection: Connection) -> None:
     # A child that kept the connection open would hide this process's death from the caller.
     os.set_inheritable(connection.fileno(), False)
     os.register_at_fork(after_in_child=connection.close)
-    server = os.getpid()
+
+    server_pid = os.getpid()
     with suppress(EOFError, ConnectionError):
         while True:
-            function, arguments, is_passing = connection.recv()
-            if is_passing:
+            function, arguments, passes_connection = connection.recv()
+            if passes_connection:
                 arguments += (Connection(recv_handle(connection)),)
-            reply: tuple[Any, RlhfError | None]
-            try:
-                reply = function(*arguments), None
-            except RlhfError as error:
-                reply = None, error
-            except Exception as error:  # the caller may be unable to unpickle its class
-                reply = None, RunError(first_line(error))
-            if os.getpid() != server:  # the code forked, and its child has returned too
+
+            reply = _call_and_catch(function, arguments)
+            if os.getpid() != server_pid:  # the code forked, and its child has returned too
                 os._exit(0)
             connection.send(reply)
 
 
-def _guard(server: int, inbox: socket.socket, to_relay: socket.socket) -> NoReturn:
-    """Pass on what the server prints until it ends, then end all that it has started."""
+def _wait_for(server_pid: int) -> int:
+    """Wait for the server to end, and return its exit status. Adopted orphans that end meanwhile are reaped."""
+    while True:
+        pid, wait_status = os.wait()
+        if pid == server_pid:
+            return os.waitstatus_to_exitcode(wait_status)
 
-    def kill_when_told_or_left() -> None:
-        os.read(0, 1)
-        os.kill(server, signal.SIGKILL)
 
-    relay = printing.Relay(inbox)
-    threading.Thread(target=kill_when_told_or_left, daemon=True).start()
-    while (ended := os.wait())[0] != server:
-        pass
+def _end_leftovers(server_pid: int) -> None:
+    """Kill the ended server's process group, and then every other process below the guard."""
     with suppress(OSError):
-        os.killpg(server, signal.SIGKILL)
-    while left := descendants():
-        end_processes(left, grace=0)
+        os.killpg(server_pid, signal.SIGKILL)
+
+    while leftovers := descendants():
+        end_processes(leftovers, grace=0)
         with suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
+
+
+def _run_guard(server_pid: int, inbox: socket.socket, to_relay: socket.socket) -> NoReturn:
+    """Pass on what the server prints until it ends, then end all that it has started."""
+
+    def kill_server_when_asked() -> None:
+        os.read(0, 1)  # this also returns when the caller ends, since the pipe then closes
+        os.kill(server_pid, signal.SIGKILL)
+
+    relay = printing.Relay(inbox)
+    threading.Thread(target=kill_server_when_asked, daemon=True).start()
+
+    status = _wait_for(server_pid)
+    _end_leftovers(server_pid)
     relay.finish(to_relay, EXIT_SECONDS)
-    status = os.waitstatus_to_exitcode(ended[1])
-    os._exit(status if status >= 0 else SIGNALLED - status)
+
+    if status < 0:  # a signal ended the server
+        os._exit(SIGNALLED - status)
+    os._exit(status)
 
 
 def _main() -> None:
+    """Split into the guard and the server. The only argument is the descriptor of the server's connection."""
     adopt_orphans()
     inbox, to_relay = socket.socketpair(type=socket.SOCK_DGRAM)
-    if server := os.fork():
-        _guard(server, inbox, to_relay)
+    server_pid = os.fork()
+    if server_pid:
+        _run_guard(server_pid, inbox, to_relay)
+
     inbox.close()
     printing.redirect(to_relay)
     serve(Connection(int(sys.argv.pop())))

@@ -1,4 +1,4 @@
-"""How every process of the product starts: its environment variables, and its heavy imports."""
+"""Sets up each of our processes: its environment variables, its heavy imports and its scratch folder."""
 
 import gc
 import importlib
@@ -6,6 +6,7 @@ import os
 import sysconfig
 from pathlib import Path
 
+#: The variables that stop libraries from calling home.
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "DVC_NO_ANALYTICS": "1",
@@ -24,7 +25,9 @@ def prepare_environment() -> None:
     """Turn telemetry off unless the user chose otherwise, and let child processes find `rlhf`, `dvc` and `ninja`."""
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
-    scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
+
+    scripts = sysconfig.get_path("scripts")
+    path = os.environ.get("PATH", os.defpath)
     if path.split(os.pathsep)[0] != scripts:
         os.environ["PATH"] = scripts + os.pathsep + path
 
@@ -40,22 +43,27 @@ def import_quickly(module: str) -> None:
 
 
 def allocator_variable() -> str:
-    """The variable from which torch reads its allocator's settings. It has two names, and the older one wins."""
-    return "PYTORCH_CUDA_ALLOC_CONF" if "PYTORCH_CUDA_ALLOC_CONF" in os.environ else "PYTORCH_ALLOC_CONF"
+    """Return the variable from which torch reads its allocator's settings. Of its two names, the older one wins."""
+    if "PYTORCH_CUDA_ALLOC_CONF" in os.environ:
+        return "PYTORCH_CUDA_ALLOC_CONF"
+    return "PYTORCH_ALLOC_CONF"
 
 
 def heap_variables() -> dict[str, str]:
-    """The variable with which a process that computes on a CPU starts. glibc reads it only then.
+    """Return the variables that stop the heap from growing in a process that computes on a CPU.
 
     glibc keeps the small offcuts of an aligned block in caches. A freed tensor's place is then slightly too small for
-    the next of its size, and the heap grows with every pass. The user's own tunables come last, and so hold.
+    the next of its size, and the heap grows with every pass. glibc reads the variable only when a process starts.
     """
-    tunables = ["glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0", os.environ.get("GLIBC_TUNABLES")]
-    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
+    tunables = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    users_tunables = os.environ.get("GLIBC_TUNABLES")
+    if users_tunables:
+        tunables += f":{users_tunables}"  # last, so that they override ours
+    return {"GLIBC_TUNABLES": tunables}
 
 
 def scratch_folder() -> Path:
-    """Where this node keeps its copies of remote files."""
+    """Return the folder in which this node keeps its copies of remote files, and create it if necessary."""
     folder = Path(os.environ.get("RLHF_SCRATCH") or Path.home() / ".cache" / "rlhf")
     folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -1,4 +1,4 @@
-"""Ending the processes that we started, by id."""
+"""Finds and ends the processes that we started."""
 
 import ctypes
 import os
@@ -12,6 +12,12 @@ import psutil
 PR_SET_CHILD_SUBREAPER = 36
 _LIBC = ctypes.CDLL(None)
 
+#: Waits for a line on stdin. If stdin closes without one, it signals the targets and removes the folder.
+_WATCHER_SCRIPT = (
+    "trap '' TERM HUP; read done && exit; signal=$1 folder=$2; shift 2; "
+    'kill -s "$signal" -- "$@"; sleep 1; rm -rf -- "$folder"'
+)
+
 
 def adopt_orphans() -> None:
     """Become the parent of each descendant whose own parent ends, even of one in another session. Needs Linux."""
@@ -20,7 +26,7 @@ def adopt_orphans() -> None:
 
 
 def has_children() -> bool:
-    """Whether this process has any child, alive or not. On Linux that takes one system call."""
+    """Return whether this process has any child, alive or not. On Linux that takes one system call."""
     if sys.platform != "linux":
         return bool(descendants())
     try:
@@ -31,6 +37,7 @@ def has_children() -> bool:
 
 
 def descendants(pid: int | None = None) -> list[psutil.Process]:
+    """Return all processes below `pid`, or below this process. A process that is gone has none."""
     try:
         return psutil.Process(pid).children(recursive=True)
     except psutil.NoSuchProcess:
@@ -38,31 +45,36 @@ def descendants(pid: int | None = None) -> list[psutil.Process]:
 
 
 def is_running(process: psutil.Process) -> bool:
+    """Return whether a process exists and is not a zombie."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
 
+def _wait_for_exit(processes: Sequence[psutil.Process], seconds: float) -> None:
+    running = [process for process in processes if is_running(process)]
+    psutil.wait_procs(running, timeout=seconds)
+
+
 def end_processes(processes: Sequence[psutil.Process], grace: float) -> None:
     """Give processes `grace` seconds to end by themselves, then kill them."""
-    psutil.wait_procs([process for process in processes if is_running(process)], timeout=grace)
+    _wait_for_exit(processes, grace)
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs([process for process in processes if is_running(process)], timeout=2)
+    _wait_for_exit(processes, seconds=2)
 
 
 @contextmanager
 def ending_with_us(targets: Iterable[int], signal_name: str = "TERM", folder: str = "") -> Iterator[None]:
-    """If this process is killed inside the block, the targets get the signal, and the folder is removed.
+    """Signal the target pids and remove the folder if this process is killed inside the block.
 
-    A negative target is a process group. A shell waits on a pipe from us, which closes however we end.
+    A negative target is a process group. A shell does the work. It waits on our pipe, which closes however we end.
     """
-    script = "trap '' TERM HUP; read done && exit; signal=$1 folder=$2; shift 2"
-    script += '; kill -s "$signal" -- "$@"; sleep 1; rm -rf -- "$folder"'
+    pids = [str(target) for target in targets]
     with subprocess.Popen(
-        ["sh", "-c", script, "sh", signal_name, folder, *map(str, targets)],
+        ["sh", "-c", _WATCHER_SCRIPT, "sh", signal_name, folder, *pids],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -1,6 +1,8 @@
-"""Requests to stop. Ctrl-C and a scheduler's signals wait until the state can be saved. A second Ctrl-C does not.
+"""Turns signals into an orderly stop, so that a stage can save a checkpoint first.
 
-Each of them arrives in the main thread as `KeyboardInterrupt`, the one exception that Ray's waits let through.
+Ctrl-C or a scheduler's signal requests a stop. The stop arrives in the main thread as `KeyboardInterrupt`, the one
+exception that Ray's waits let through. Inside a `deferred` block, where the state cannot be saved, it waits for the
+end of the block. A second Ctrl-C, or the end of the `grace` time, interrupts at once.
 """
 
 import signal
@@ -21,15 +23,21 @@ ECHO_SECONDS = 0.1
 
 @dataclass
 class _State:
+    """How far this process has come with a stop."""
+
     #: The first signal that this process got. Later ones must not cut its clean-up short.
     received: int | None = None
     received_at: float = 0.0
+    #: Whether a stop has been requested.
     is_requested: bool = False
+    #: Whether the save was given up, because its time ran out or the user pressed Ctrl-C again.
     is_overdue: bool = False
+    #: The arguments of the enclosing `grace` block. Outside one, the time is 0.
     grace_seconds: float = 0.0
     announce: Callable[[], None] | None = None
-    #: The depth of `deferred` blocks, and whether the interruption waits for their end.
+    #: How many `deferred` blocks are open.
     depth: int = 0
+    #: Whether a stop is waiting for those blocks to end.
     is_waiting: bool = False
 
 
@@ -39,8 +47,9 @@ state = _State()
 def handle(numbers: tuple[int, ...], handler: Callable[[int, FrameType | None], None]) -> None:
     """Install a signal handler. A SIGHUP that is ignored, as under `nohup`, stays ignored."""
     for number in numbers:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, handler)
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+            continue
+        signal.signal(number, handler)
 
 
 def _on_signal(number: int, _: FrameType | None) -> None:
@@ -49,35 +58,43 @@ def _on_signal(number: int, _: FrameType | None) -> None:
         state.received_at = time.monotonic()
         request(has_deadline=number != signal.SIGINT)  # no kill follows Ctrl-C
         return
+
     is_another_ctrl_c = number == signal.SIGINT and time.monotonic() - state.received_at > ECHO_SECONDS
     if is_another_ctrl_c and state.grace_seconds and not state.is_overdue:
         _give_up()
 
 
 def listen() -> None:
+    """Make Ctrl-C and the schedulers' signals request a stop from now on."""
     handle((signal.SIGINT, *NOTICES), _on_signal)
 
 
 def _give_up(*_: object) -> None:
+    """Interrupt the main thread now, even in the middle of a save."""
     state.is_overdue = True
     raise KeyboardInterrupt
 
 
 def begin_ending() -> None:
-    """Note that the stage ends by itself, and that all it still waits for is its save."""
+    """Mark the stage as stopping without interrupting it. It ends by itself, and waits only for its save."""
     state.is_requested = True
 
 
 def request(has_deadline: bool = True) -> None:
-    """Ask for a stop: now, or at the end of the `deferred` block. A deadline is the grace time from now."""
+    """Request a stop: raise `KeyboardInterrupt` now, or at the end of the open `deferred` block.
+
+    With `has_deadline`, the save is given up once the grace time has passed.
+    """
     if state.is_requested:
         return
     state.is_requested = True
+
     if state.grace_seconds:
         if has_deadline:
             signal.signal(signal.SIGALRM, _give_up)
             signal.setitimer(signal.ITIMER_REAL, state.grace_seconds)
         threading.Thread(target=state.announce, daemon=True).start()  # this thread may be in the middle of a write
+
     state.is_waiting = state.depth > 0
     if not state.is_waiting:
         raise KeyboardInterrupt
@@ -98,39 +115,47 @@ def deferred() -> Iterator[None]:
 
 @contextmanager
 def grace(seconds: float, announce: Callable[[], None]) -> Iterator[None]:
-    """Give a stop that is requested inside the block this long, and call `announce` when one is."""
-    state.grace_seconds, state.announce = seconds, announce
+    """Allow `seconds` for saving after a stop is requested inside the block. `announce` is called at the request."""
+    state.announce = announce  # first, because a signal handler uses it as soon as there is a grace time
+    state.grace_seconds = seconds
     try:
         yield
     finally:
         if state.is_requested:
             signal.setitimer(signal.ITIMER_REAL, 0)
         state.grace_seconds = 0.0
-        state.is_requested = state.is_overdue = state.is_waiting = False
+        state.is_requested = False
+        state.is_overdue = False
+        state.is_waiting = False
 
 
 @contextmanager
 def ignoring_signals(on_ctrl_c: Callable[[], None]) -> Iterator[None]:
-    """Let no further signal cut the block short, whoever has installed a handler for it."""
+    """Ignore stop signals inside the block, whoever installed their handlers. Ctrl-C only calls `on_ctrl_c`."""
 
     def on_signal(number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:
             on_ctrl_c()
 
-    numbers = (signal.SIGINT, *NOTICES) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, on_signal) for number in numbers}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may install handlers
+        for number in (signal.SIGINT, *NOTICES):
+            previous_handlers[number] = signal.signal(number, on_signal)
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
 @contextmanager
 def shielding_children() -> Iterator[None]:
-    """Start processes that no notice reaches. A scheduler sends it to all of a job's, and a save needs them alive."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
+    """Block the schedulers' signals in the processes that start inside the block.
+
+    A scheduler signals every process of a job, and a save needs them alive.
+    """
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

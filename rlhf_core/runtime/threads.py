@@ -1,10 +1,9 @@
-"""Waiting for several slow calls at once."""
+"""Runs slow calls on threads, so that their waits overlap."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed
-from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -12,7 +11,7 @@ U = TypeVar("U")
 
 
 def once(function: Callable[[T], U]) -> Callable[[T], U]:
-    """Make a function whose later calls, from any thread, return what the first that succeeded did."""
+    """Wrap a function so that it succeeds only once. Later calls, from any thread, return that first result."""
     lock = threading.Lock()
     results: list[U] = []
 
@@ -25,11 +24,12 @@ def once(function: Callable[[T], U]) -> Callable[[T], U]:
     return first_result
 
 
-def _settle(call: Callable[[], T], outcome: Future[T]) -> None:
+def _run_into(future: Future[T], call: Callable[[], T]) -> None:
+    """Run a call, and put its result or its exception into the future."""
     try:
-        outcome.set_result(call())
+        future.set_result(call())
     except BaseException as error:
-        outcome.set_exception(error)
+        future.set_exception(error)
 
 
 def start_all(calls: Sequence[Callable[[], T]], at_most: int | None = None) -> list[Future[T]]:
@@ -37,32 +37,38 @@ def start_all(calls: Sequence[Callable[[], T]], at_most: int | None = None) -> l
 
     The threads are daemons, because an executor's would hold up the end of a stage that was interrupted.
     """
-    outcomes: list[Future[T]] = [Future() for _ in calls]
-    waiting = deque(zip(calls, outcomes, strict=True))
+    futures: list[Future[T]] = [Future() for _ in calls]
+    queue = deque(zip(calls, futures, strict=True))
 
     def work() -> None:
-        with suppress(IndexError):
-            while True:
-                call, outcome = waiting.popleft()
-                if outcome.set_running_or_notify_cancel():
-                    _settle(call, outcome)
+        while True:
+            try:
+                call, future = queue.popleft()
+            except IndexError:
+                return
+            if future.set_running_or_notify_cancel():
+                _run_into(future, call)
 
-    for _ in range(min(len(calls), at_most or len(calls))):
+    thread_count = len(calls)
+    if at_most:
+        thread_count = min(thread_count, at_most)
+    for _ in range(thread_count):
         threading.Thread(target=work, daemon=True).start()
-    return outcomes
+    return futures
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
+    """Start one call on a daemon thread, and return its future."""
     return start_all([call])[0]
 
 
 def side_by_side(calls: Sequence[Callable[[], T]], at_most: int | None = None) -> list[T]:
-    """Run the calls in threads, and return their results. The first error is raised as soon as it happens."""
-    outcomes = start_all(calls, at_most)
+    """Run the calls on threads, and return their results in order. The first error is raised as soon as it happens."""
+    futures = start_all(calls, at_most)
     try:
-        for outcome in as_completed(outcomes):
-            outcome.result()
+        for future in as_completed(futures):
+            future.result()
     finally:
-        for outcome in outcomes:
-            outcome.cancel()
-    return [outcome.result() for outcome in outcomes]
+        for future in futures:
+            future.cancel()
+    return [future.result() for future in futures]

@@ -1,4 +1,4 @@
-"""Where a stage's time goes."""
+"""Measures where a stage's time goes."""
 
 import time
 from collections import defaultdict
@@ -28,28 +28,43 @@ def take_seconds() -> dict[str, float]:
 
 
 def in_words(seconds: Mapping[str, float]) -> str:
+    """Format named durations, as in `sampling 1.5 s, scoring 0.2 s`."""
     return ", ".join(f"{name} {value:.1f} s" for name, value in seconds.items())
 
 
 class PhaseClock:
-    """A listener that adds up the time of each phase, and of the activities in it. A step's end ends its activity."""
+    """An event listener that adds up the time of each phase, and of each activity in it.
+
+    An activity lasts until the next activity, step or phase.
+    """
 
     def __init__(self) -> None:
+        #: The seconds by phase and then by activity. Time outside any activity is under the empty name.
         self.seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        self._phase, self._activity, self._since = "", "", 0.0
+        self._phase = ""
+        self._activity = ""
+        self._last_event_time = 0.0
 
     def __call__(self, event: Event) -> None:
+        """Count the time since the last event, then note which phase and activity come next."""
         if self._phase:
-            self.seconds[self._phase][self._activity] += event["time"] - self._since
-        self._since = event["time"]
+            self.seconds[self._phase][self._activity] += event["time"] - self._last_event_time
+        self._last_event_time = event["time"]
+
         if event["kind"] == "phase":
             self._phase = event["name"]
-        if event["kind"] in ("phase", "advance", "activity"):
-            self._activity = (event["kind"] == "activity" and event["name"]) or ""
+            self._activity = ""
+        elif event["kind"] == "advance":
+            self._activity = ""
+        elif event["kind"] == "activity":
+            self._activity = event["name"] or ""
 
     def __str__(self) -> str:
-        phases = []
-        for phase, parts in self.seconds.items():
-            named = in_words({name: seconds for name, seconds in parts.items() if name})
-            phases.append(in_words({phase: sum(parts.values())}) + (f" ({named})" if named else ""))
-        return ", ".join(phases)
+        summaries = []
+        for phase, by_activity in self.seconds.items():
+            summary = in_words({phase: sum(by_activity.values())})
+            named_activities = {name: seconds for name, seconds in by_activity.items() if name}
+            if named_activities:
+                summary += f" ({in_words(named_activities)})"
+            summaries.append(summary)
+        return ", ".join(summaries)
