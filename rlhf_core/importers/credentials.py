@@ -1,6 +1,6 @@
-"""Keeping tokens out of the settings and the report.
+"""Keeps access tokens out of the imported settings and the summary.
 
-The first defence is that no value of a flag is ever printed, and that only mapped flags are stored. What is here
+The first defence is that no flag's value is ever printed, and that only flags with a setting are stored. This module
 cleans the values that are stored: names, paths and URLs.
 """
 
@@ -20,6 +20,7 @@ KNOWN_TOKEN = re.compile(r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Z
 
 
 def names_a_secret(name: str) -> bool:
+    """Return whether a flag or variable is named like a secret, such as `HF_TOKEN` or `--api_key`."""
     return bool(SECRET_NAME.search(name))
 
 

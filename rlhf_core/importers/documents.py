@@ -1,7 +1,7 @@
-"""Tells a tool's YAML or JSON settings from a shell script, and whose they are."""
+"""Decides whether a text is a YAML or JSON settings file or a shell script, and which tool the settings are for."""
 
 import re
-from contextlib import suppress
+from typing import Any
 
 from ..errors import InputError
 from .files import load_mapping
@@ -14,23 +14,38 @@ _ANY_KEY = re.compile(r"""^(?:\w+:\s|\{\s*")""", re.MULTILINE)
 _HEREDOC = re.compile(r"""<<-?\s*["']?\w""")
 
 
-def document_flags(text: str) -> list[Flag] | None:
-    """The keys of LLaMA-Factory's settings as flags, or None if `text` is a script. Other settings are refused."""
-    document = None
-    if _MODEL_KEY.search(text) and not _HEREDOC.search(text):
-        document = load_mapping(text, "it")
-    elif _ANY_KEY.search(text):
-        with suppress(InputError):
-            document = load_mapping(text, "it")
-    # A command that was pasted after a label, as in `Command: deepspeed ...`, is a mapping of one key.
-    if document is None or (len(document) < 2 and not _MODEL_KEY.search(text)):
+def _parse_settings(text: str) -> dict[Any, Any] | None:
+    """Parse a text that is a settings file. Return None for a script."""
+    has_model_key = bool(_MODEL_KEY.search(text))
+    if has_model_key and not _HEREDOC.search(text):
+        return load_mapping(text, "it")  # certainly settings, so a syntax error is reported
+    if not _ANY_KEY.search(text):
         return None
-    found = flags_of_document(document)
-    flags = Flags(found)
-    if not (flags.has("stage") and flags.has("finetuning_type")):
+
+    try:
+        document = load_mapping(text, "it")
+    except InputError:
+        return None
+    # A command that was pasted after a label, as in `Command: deepspeed ...`, is a mapping of one key.
+    if len(document) < 2 and not has_model_key:
+        return None
+    return document
+
+
+def document_flags(text: str) -> list[Flag] | None:
+    """Return LLaMA-Factory's settings as flags, or None if `text` is a script. Other tools' settings are refused."""
+    document = _parse_settings(text)
+    if document is None:
+        return None
+
+    flag_list = flags_of_document(document)
+    flags = Flags(flag_list)
+    is_certainly_llama_factory = flags.has("stage") and flags.has("finetuning_type")
+    if not is_certainly_llama_factory:
         refuse_keys_of_other_tools(flags)
+
     if flags.has("model_name_or_path", "finetuning_type") or is_v1(flags):
-        return found
+        return flag_list
     if flags.has("model") and flags.has("dataset"):
         raise InputError(f"these are not the settings of {READ_TOOLS}. `model` with `dataset` looks like ms-swift.")
     return None

@@ -1,4 +1,4 @@
-"""Refuses, by name, the files that are neither a launch script nor a tool's settings."""
+"""Refuses a file that is neither a launch script nor a tool's settings, and says what it is instead."""
 
 import ast
 import re
@@ -17,7 +17,7 @@ _PYTHON_ADVICE = (
 )
 _DATA_ADVICE = "Put it in data/raw/KIND/ of a workspace, and check it with `rlhf data show`"
 _MODEL_ADVICE = "To train a model, set model.name in params.yaml to its folder"
-#: What a file is, the suffixes that show it, and the way on.
+#: Each kind of file, its suffixes, and the advice for it.
 _KINDS = (
     ("a Python script", ".py .pyw .pyc", _PYTHON_ADVICE),
     ("a notebook", ".ipynb", _PYTHON_ADVICE),
@@ -56,7 +56,7 @@ def refuse_by_content(text: str, name: str) -> None:
 
 
 def _is_python(text: str) -> bool:
-    """Whether a text is Python. A shell command, YAML or JSON may parse as Python too, but imports or calls nothing."""
+    """Return whether a text is Python. A shell command, YAML or JSON may parse too, but imports and calls nothing."""
     if _PYTHON_SHEBANG.match(text):
         return True
     try:
@@ -64,6 +64,10 @@ def _is_python(text: str) -> bool:
             tree = ast.parse(text)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
-    values = [node.value for node in ast.walk(tree) if isinstance(node, ast.Expr | ast.Assign)]
-    calls = any(isinstance(value, ast.Call) for value in values)
-    return calls or any(isinstance(node, _ONLY_IN_PYTHON) for node in ast.walk(tree))
+
+    for node in ast.walk(tree):
+        if isinstance(node, _ONLY_IN_PYTHON):
+            return True
+        if isinstance(node, ast.Expr | ast.Assign) and isinstance(node.value, ast.Call):
+            return True
+    return False

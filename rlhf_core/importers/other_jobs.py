@@ -1,4 +1,4 @@
-"""Refuses, by name, the tools and the kinds of job that would otherwise be mistaken for one that is read."""
+"""Refuses the tools and kinds of job that `rlhf import` does not support, but could mistake for one that it does."""
 
 import posixpath
 import re
@@ -12,13 +12,15 @@ READ_TOOLS = "OpenRLHF, LLaMA-Factory or DeepSpeed-Chat"
 
 
 class OtherTool(NamedTuple):
+    """How to recognise a job of an unsupported tool."""
+
     #: A pattern for a word of its commands.
     program: str
-    #: Flags and keys that none of the tools that are read has.
+    #: Its flags and keys that no supported tool has, separated by spaces.
     keys: str
 
 
-#: The first that matches names a job, so TRL, whose keys many tools borrow, is last.
+#: The first match wins, so TRL, whose keys many tools borrow, is last.
 OTHER_TOOLS = {
     "axolotl": OtherTool(r"axolotl(\.cli\..*)?", "base_model sequence_len"),
     "ms-swift": OtherTool(
@@ -34,18 +36,26 @@ OTHER_TOOLS = {
         "num_generations reward_funcs reward_model_path",
     ),
 }
-#: Words in the name of a flag, a program or a folder, and the stage here that each means. None has no counterpart.
+#: Words that name a kind of job which has no counterpart here.
+_UNSUPPORTED_JOBS = (
+    "kto orpo simpo cpo ipo bco xpo prm gkd distill distillation grpo gspo dapo rloo remax reinforce raft online "
+    "pretraining"
+)
+#: Words in the name of a flag, a program or a folder, and the stage that each means. None is an unsupported job.
 JOB_WORDS: dict[str, str | None] = {
-    **dict.fromkeys(("sft", "supervised"), "sft"),
-    **dict.fromkeys(("rm", "reward"), "reward"),
+    "sft": "sft",
+    "supervised": "sft",
+    "rm": "reward",
+    "reward": "reward",
     "dpo": "dpo",
-    **dict.fromkeys(("ppo", "rlhf"), "ppo"),
-    **dict.fromkeys(("kto", "orpo", "simpo", "cpo", "ipo", "bco", "xpo", "prm", "gkd", "distill", "distillation")),
-    **dict.fromkeys(("grpo", "gspo", "dapo", "rloo", "remax", "reinforce", "raft", "online", "pretraining")),
+    "ppo": "ppo",
+    "rlhf": "ppo",
+    **dict.fromkeys(_UNSUPPORTED_JOBS.split()),
 }
-_NOT_SFT = re.compile(
-    r"beta|label_smoothing|(.*_)?(kl|pref|teacher|critic|chosen|rejected|desirable|ref_model"
-    rf"|{'|'.join(word for word, stage in JOB_WORDS.items() if stage != 'sft')})(_.*)?"
+_NON_SFT_WORDS = "|".join(word for word, stage in JOB_WORDS.items() if stage != "sft")
+#: Matches the name of a flag that an SFT job would not have.
+_NON_SFT_FLAG = re.compile(
+    rf"beta|label_smoothing|(.*_)?(kl|pref|teacher|critic|chosen|rejected|desirable|ref_model|{_NON_SFT_WORDS})(_.*)?"
 )
 #: Options that change what is learnt and have no counterpart, each with what it asks for and its harmless values.
 _OTHER_OBJECTIVES = {
@@ -64,34 +74,44 @@ _OTHER_OBJECTIVES = {
 }
 
 
-def _refusal(tool: str, sign: str) -> InputError:
-    return InputError(f"found no training command of {READ_TOOLS}. This looks like a job of {tool}, by {sign}.")
+def _other_tool_error(tool: str, evidence: str) -> InputError:
+    return InputError(f"found no training command of {READ_TOOLS}. This looks like a job of {tool}, by {evidence}.")
 
 
 def refuse_keys_of_other_tools(flags: Flags) -> None:
-    for tool, marks in OTHER_TOOLS.items():
-        if flag := flags.find(*marks.keys.split()):
-            raise _refusal(tool, f"its `{flag.spelling}`")
+    """Raise an `InputError` if a flag or key belongs to an unsupported tool."""
+    for name, tool in OTHER_TOOLS.items():
+        flag = flags.find(*tool.keys.split())
+        if flag:
+            raise _other_tool_error(name, f"its `{flag.spelling}`")
 
 
 def refuse_command_of_other_tools(words: list[str], line: int) -> None:
-    for tool, marks in OTHER_TOOLS.items():
-        is_program = re.compile(rf"(.*/)?(?:{marks.program})").fullmatch
-        if any(is_program(word) for word in words[:256] if len(word) < 256) and "install" not in words[:4]:
-            raise _refusal(tool, f"line {line}")
+    """Raise an `InputError` if a command runs an unsupported tool. Installing one is fine."""
+    if "install" not in words[:4]:
+        short_words = [word for word in words[:256] if len(word) < 256]
+        for name, tool in OTHER_TOOLS.items():
+            program = re.compile(rf"(.*/)?(?:{tool.program})")
+            if any(program.fullmatch(word) for word in short_words):
+                raise _other_tool_error(name, f"line {line}")
+
     if any(word.endswith(".py") for word in words):
-        refuse_keys_of_other_tools(Flags(split_flags(words)[1]))
+        _, flags = split_flags(words)
+        refuse_keys_of_other_tools(Flags(flags))
 
 
 def job_words(path: str) -> list[str]:
-    """The words of a file's or folder's own name that name a kind of job."""
-    return [word for word in re.findall(r"[a-z]+", posixpath.basename(path).lower()) if word in JOB_WORDS]
+    """Return the words of a path's last part that name a kind of job: `a/train_dpo.sh` gives `["dpo"]`."""
+    words = re.findall(r"[a-z]+", posixpath.basename(path).lower())
+    return [word for word in words if word in JOB_WORDS]
 
 
-def require_plain_sft(flags: Flags, names: Iterable[str], remedy: str) -> None:
-    """Refuse to take a job that names no kind for SFT, if its flags or these files' names point to another kind."""
-    signs = [flag.spelling for name, flag in flags.by_name.items() if _NOT_SFT.fullmatch(name)]
-    signs += [word for name in names for word in job_words(name) if JOB_WORDS[word] != "sft"]
+def require_plain_sft(flags: Flags, paths: Iterable[str], remedy: str) -> None:
+    """Check that a job which states no kind can be taken for SFT: no flag or file name may suggest another kind."""
+    signs = [flag.spelling for name, flag in flags.by_name.items() if _NON_SFT_FLAG.fullmatch(name)]
+    for path in paths:
+        signs += [word for word in job_words(path) if JOB_WORDS[word] != "sft"]
+
     if signs:
         raise InputError(
             f"it does not say which kind of job it is, and `{signs[0]}` points to another than SFT. {remedy}"
@@ -99,9 +119,15 @@ def require_plain_sft(flags: Flags, names: Iterable[str], remedy: str) -> None:
 
 
 def refuse_other_objectives(flags: Flags) -> None:
+    """Raise an `InputError` if a flag turns on a training objective that has no counterpart here."""
     for name, flag in flags.by_name.items():
-        leaf = name.rpartition(".")[2].removesuffix("_enable")
-        what, harmless = _OTHER_OBJECTIVES.get(name) or _OTHER_OBJECTIVES.get(leaf) or (None, ())
-        value = flag.values[0] if flag.values else "true"
-        if what and value not in NULL and value.lower() not in (*FALSE, *harmless):
-            raise InputError(f"{flag.spelling} asks for {what}, which has no counterpart here.")
+        last_part = name.rpartition(".")[2].removesuffix("_enable")
+        objective = _OTHER_OBJECTIVES.get(name) or _OTHER_OBJECTIVES.get(last_part)
+        if not objective:
+            continue
+
+        description, harmless_values = objective
+        value = flag.first_value(default="true")
+        is_off = value in NULL or value.lower() in FALSE or value.lower() in harmless_values
+        if not is_off:
+            raise InputError(f"{flag.spelling} asks for {description}, which has no counterpart here.")

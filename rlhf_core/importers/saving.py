@@ -1,6 +1,5 @@
-"""Replacing a folder's settings files without losing the ones that were there."""
+"""Replaces a folder's settings files, and keeps the old ones as backups."""
 
-import itertools
 import shutil
 from pathlib import Path
 
@@ -8,10 +7,19 @@ from ..config.files import SCHEMAS, Settings, write_settings
 from ..errors import InputError
 
 
+def _unused_backup_suffix(root: Path) -> str:
+    """Return the first of `.bak`, `.bak1`, `.bak2` and so on that neither settings file has a backup under."""
+    suffix = ".bak"
+    number = 0
+    while any((root / (name + suffix)).exists() for name in SCHEMAS):
+        number += 1
+        suffix = f".bak{number}"
+    return suffix
+
+
 def replace_settings(root: Path, settings: Settings) -> list[str]:
-    """Back up the settings files, write new ones, and return the backups' names, which share an unused suffix."""
-    suffixes = (f".bak{number or ''}" for number in itertools.count())
-    suffix = next(each for each in suffixes if not any((root / (name + each)).exists() for name in SCHEMAS))
+    """Back up the settings files, write new ones, and return the backups' names."""
+    suffix = _unused_backup_suffix(root)
     existing = [name for name in SCHEMAS if (root / name).exists()]
     try:
         for name in existing:

@@ -1,4 +1,8 @@
-"""The commands that a script would start if it were given no arguments. Nothing is run, and no environment is read."""
+"""Lists the commands that a script would start if it were given no arguments.
+
+Nothing is run, and no environment is read. The outcome of a command or a condition is True, False, or None if it
+cannot be known without running something.
+"""
 
 import fnmatch
 import operator
@@ -12,12 +16,12 @@ from .shell_syntax import (
     ASSIGNMENT,
     Branch,
     Case,
-    Loop,
+    ForLoop,
     Node,
     ShellBlock,
     ShellFunction,
     ShellSyntaxError,
-    Simple,
+    SimpleCommand,
     parse,
     tokenise,
 )
@@ -37,6 +41,7 @@ MAX_STEPS = 5_000
 MAX_EXPANDED_CHARS = 4 * MAX_VALUE_CHARS
 DECLARATIONS = ("export", "declare", "local", "readonly", "typeset")
 TESTS = ("[", "[[", "test")
+INTEGER = re.compile(r"-?\d{1,18}")
 COMPARISONS = {
     "-eq": operator.eq,
     "-ne": operator.ne,
@@ -49,170 +54,258 @@ COMPARISONS = {
 
 @dataclass(frozen=True)
 class Command:
+    """A program that the script would start, with its words expanded."""
+
     words: list[str]
     line: int
     environment: dict[str, str]
+    #: Where the last `cd` went.
     folder: str
-    """Where the last `cd` went."""
+    #: False in a branch that the script's own conditions rule out.
     reached: bool
-    """False in a branch that the script's own conditions rule out."""
 
 
 @dataclass
 class Script:
+    """All that was learnt from following a script."""
+
     commands: list[Command] = field(default_factory=list)
+    #: The names of the environment variables that it sets.
     exported: list[str] = field(default_factory=list)
+    #: The values of the variables that are named like a secret.
     secrets: set[str] = field(default_factory=set)
+    #: What the script would write with `cat > name <<EOF`, by name.
     files: dict[str, str] = field(default_factory=dict)
-    """What the script would write with `cat > name <<EOF`."""
+    #: Open variables that a condition depends on.
     taken_as_unset: list[str] = field(default_factory=list)
-    """Open variables that a condition depends on."""
+    #: Variables that a loop gives several values, of which only the first was followed.
     loops: list[str] = field(default_factory=list)
-    """Variables that a loop gives several values, of which only the first was followed."""
 
 
-def _test(words: list[str]) -> bool | None:
-    """The outcome of `[ words ]`; None where it depends on files or on other programs."""
-    for joiners, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
-        if at := next((at for at, word in enumerate(words) if word in joiners), 0):
-            outcomes = {_test(words[:at]), _test(words[at + 1 :])}
-            return decisive if decisive in outcomes else None if None in outcomes else not decisive
+def read_script(text: str) -> Script:
+    """Parse a script and follow it from its first line."""
+    try:
+        tree = parse(text)
+    except ShellSyntaxError as error:
+        raise ShellSyntaxError(f"{error} It was read as a shell script. {WHAT_IS_READ}.") from None
+
+    reader = _ScriptReader()
+    reader.follow(tree)
+    return reader.script
+
+
+def _outcomes_around(words: list[str], operators: tuple[str, str]) -> set[bool | None]:
+    """Evaluate both sides of the first of these operators. The set is empty if none joins two tests."""
+    positions = [position for position, word in enumerate(words) if word in operators]
+    if not positions or positions[0] == 0:
+        return set()
+    split = positions[0]
+    return {_evaluate_test(words[:split]), _evaluate_test(words[split + 1 :])}
+
+
+def _evaluate_test(words: list[str]) -> bool | None:
+    """Return the outcome of `[ words ]`, or None if it depends on files or on other programs."""
+    alternatives = _outcomes_around(words, ("||", "-o"))
+    if True in alternatives:
+        return True
+    if None in alternatives:
+        return None
+    if alternatives:
+        return False
+
+    requirements = _outcomes_around(words, ("&&", "-a"))
+    if False in requirements:
+        return False
+    if None in requirements:
+        return None
+    if requirements:
+        return True
+
     if any(COMMAND_OUTPUT in open_names(word) for word in words):
         return None
     match [without_open(word) for word in words]:
         case ["!", *_]:
-            outcome = _test(words[1:])
+            outcome = _evaluate_test(words[1:])
             return None if outcome is None else not outcome
         case ["-z", value]:
             return not value
         case ["-n", value] | [value]:
             return bool(value)
-        case [left, "=" | "==" | "!=" as sign, right]:
-            return fnmatch.fnmatchcase(left, right) != (sign == "!=")
-        case [left, sign, right] if sign in COMPARISONS and re.fullmatch(r"-?\d{1,18} -?\d{1,18}", f"{left} {right}"):
+        case [left, "=" | "==", right]:
+            return fnmatch.fnmatchcase(left, right)
+        case [left, "!=", right]:
+            return not fnmatch.fnmatchcase(left, right)
+        case [left, sign, right] if sign in COMPARISONS and INTEGER.fullmatch(left) and INTEGER.fullmatch(right):
             return bool(COMPARISONS[sign](int(left), int(right)))
     return None
 
 
-class _Reader:
+def _is_test(node: Node) -> bool:
+    return isinstance(node, SimpleCommand) and bool(node.words) and node.words[0] in TESTS
+
+
+class _ScriptReader:
+    """Walks through a script's tree as a shell would, keeping track of its variables, functions and folder."""
+
     def __init__(self) -> None:
         self.script = Script()
         self.variables: Variables = {"#": ["0"]}
         self.functions: dict[str, Node] = {}
-        self.calling: set[str] = set()
+        #: The functions that are being followed now. Recursion is not followed.
+        self.active_functions: set[str] = set()
         self.folder = ""
         self.reached = True
-        self.steps = self.chars = 0
+        # The work so far, which is limited so that a small script cannot take for ever.
+        self.steps = 0
+        self.expanded_chars = 0
 
     def follow(self, node: Node | None) -> bool | None:
-        """Trace a node, recording its commands and assignments. Returns whether it succeeds, or None if unknown."""
+        """Record a node's commands and assignments, and return its outcome."""
         self.steps += 1
         if self.steps > MAX_STEPS:
             raise InputError(f"it takes more than {MAX_STEPS:,} steps to follow. Import the launch command alone.")
+
         match node:
-            case Simple():
-                return self._simple(node)
-            case ShellBlock(nodes):
-                outcomes = [self.follow(inner) for inner in nodes]
-                return outcomes[-1] if outcomes else True
+            case SimpleCommand():
+                return self._follow_command(node)
+            case ShellBlock():
+                outcome: bool | None = True
+                for inner in node.nodes:
+                    outcome = self.follow(inner)
+                return outcome
             case Branch():
-                return self._branch(node)
-            case Case(word, arms):
-                value, matched = without_open(self._operand(word)), False
-                for patterns, body in arms:
-                    globs = [expand_word(pattern, self.variables) for pattern in patterns]
-                    if not matched and any(fnmatch.fnmatchcase(value, glob) for glob in globs):
-                        matched = True
-                        self.follow(body)
-                    else:
-                        self._aside(body, reached=False)
-            case Loop(name, words, body):
-                values = self._expand(words)
-                self.variables[name] = values[:1] or [open_variable(name)]
-                before = len(self.script.commands)
-                self.follow(body)
-                if len(values) > 1 and len(self.script.commands) > before:
-                    self.script.loops.append(name)
-            case ShellFunction(name, body):
-                self.functions[name] = body
+                return self._follow_branch(node)
+            case Case():
+                self._follow_case(node)
+            case ForLoop():
+                self._follow_loop(node)
+            case ShellFunction():
+                self.functions[node.name] = node.body
         return None
 
-    def _aside(self, node: Node | None, reached: bool) -> Variables:
-        """Follow a branch without keeping its assignments, which are returned."""
-        before = self.variables, self.reached
-        self.variables, self.reached = dict(self.variables), self.reached and reached
-        self.follow(node)
-        after = self.variables
-        self.variables, self.reached = before
-        return after
+    def _follow_apart(self, node: Node | None, reached: bool) -> Variables:
+        """Follow a branch on a copy of the variables, and return that copy. Its commands are still recorded."""
+        outer_variables = self.variables
+        outer_reached = self.reached
+        self.variables = dict(outer_variables)
+        self.reached = outer_reached and reached
 
-    def _branch(self, node: Branch) -> bool | None:
+        self.follow(node)
+
+        inner_variables = self.variables
+        self.variables = outer_variables
+        self.reached = outer_reached
+        return inner_variables
+
+    def _follow_branch(self, node: Branch) -> bool | None:
         outcome = self.follow(node.condition)
-        is_test = isinstance(node.condition, Simple) and any(word in TESTS for word in node.condition.words[:1])
-        if outcome is None and node.chained and not is_test:
+        if outcome is None and node.chained and not _is_test(node.condition):
             outcome = True  # In `conda activate env && python ...`, the first program is meant to succeed.
         if outcome is None:
-            one, other = self._aside(node.then, reached=True), self._aside(node.otherwise, reached=True)
-            for name in one.keys() | other.keys():
-                self.variables[name] = one[name] if one.get(name) == other.get(name) else [open_variable(name)]
+            self._follow_both_sides(node)
             return None
-        taken, skipped = (node.then, node.otherwise) if outcome else (node.otherwise, node.then)
-        self._aside(skipped, reached=False)
-        return self.follow(taken) if taken else outcome
 
-    def _spend(self, words: list[str]) -> list[str]:
-        self.chars += sum(len(word) + 1 for word in words)
-        if self.chars > MAX_EXPANDED_CHARS:
-            raise InputError(f"its variables expand to more than {MAX_EXPANDED_CHARS:,} characters.")
-        return words
-
-    def _expand(self, words: list[str]) -> list[str]:
-        return [part for word in words for part in self._spend(expand_words(word, self.variables))]
-
-    def _operand(self, word: str) -> str:
-        value = self._spend([expand_word(word, self.variables)])[0]
-        if self.reached:
-            self.script.taken_as_unset += [name for name in open_names(value) if name != COMMAND_OUTPUT]
-        return value
-
-    def _assign(self, name: str, appends: str, source: str) -> None:
-        before = self.variables.get(name, []) if appends else []
-        if source.startswith("(") and source.endswith(")"):
-            items = before + self._expand([token.text for token in tokenise(source[1:-1]) if token.is_word])
+        if outcome:
+            taken = node.then
+            skipped = node.otherwise
         else:
-            value = "".join(before) + expand_word(source, self.variables)
-            nameless = [inner for inner in open_names(value) if inner.isdecimal() or inner == COMMAND_OUTPUT]
-            for inner in nameless:
-                # `MODEL=$1` is better reported as MODEL than as 1.
-                value = value.replace(open_variable(inner), open_variable(name))
-            items = self._spend([value])
+            taken = node.otherwise
+            skipped = node.then
+
+        self._follow_apart(skipped, reached=False)
+        if taken is None:
+            return outcome
+        return self.follow(taken)
+
+    def _follow_both_sides(self, node: Branch) -> None:
+        """Follow a branch whose condition is unknown. A variable on which the sides disagree becomes open."""
+        after_then = self._follow_apart(node.then, reached=True)
+        after_otherwise = self._follow_apart(node.otherwise, reached=True)
+        for name in after_then.keys() | after_otherwise.keys():
+            if after_then.get(name) == after_otherwise.get(name):
+                self.variables[name] = after_then[name]
+            else:
+                self.variables[name] = [open_variable(name)]
+
+    def _follow_case(self, node: Case) -> None:
+        value = without_open(self._expand_operand(node.word))
+        has_matched = False
+        for patterns, body in node.arms:
+            globs = [expand_word(pattern, self.variables) for pattern in patterns]
+            if not has_matched and any(fnmatch.fnmatchcase(value, glob) for glob in globs):
+                has_matched = True
+                self.follow(body)
+            else:
+                self._follow_apart(body, reached=False)
+
+    def _follow_loop(self, node: ForLoop) -> None:
+        """Follow a loop's body once, with its first value."""
+        values = self._expand(node.words)
+        self.variables[node.name] = values[:1] or [open_variable(node.name)]
+
+        commands_before = len(self.script.commands)
+        self.follow(node.body)
+        starts_commands = len(self.script.commands) > commands_before
+        if starts_commands and len(values) > 1:
+            self.script.loops.append(node.name)
+
+    def _follow_command(self, node: SimpleCommand) -> bool | None:
+        """Follow a command's leading assignments, then its program if it has one."""
+        words = list(node.words)
+        declaration = None
+        if words and words[0] in DECLARATIONS:
+            declaration = words.pop(0)
+
+        variables_before = dict(self.variables)
+        assigned_names = []
+        while words:
+            assignment = ASSIGNMENT.fullmatch(words[0])
+            if assignment:
+                name, plus, source = assignment.groups()
+                self._assign(name, source, appends=bool(plus))
+                assigned_names.append(name)
+            elif not declaration:  # the program; a declaration's other words are options and bare names
+                break
+            words.pop(0)
+
+        if words or declaration == "export":
+            self.script.exported += assigned_names
+        if not words:
+            return True
+
+        # In `A=1 program`, the assignment holds for that program only.
+        environment = {name: " ".join(items) for name, items in self.variables.items() if name.isupper()}
+        self.variables = variables_before
+
+        if words[0] in TESTS:
+            operands = [self._expand_operand(word) for word in words[1:] if word not in ("]", "]]")]
+            return _evaluate_test(operands)
+        return self._follow_program(node, self._expand(words), environment)
+
+    def _assign(self, name: str, source: str, appends: bool) -> None:
+        old_items = []
+        if appends:
+            old_items = self.variables.get(name, [])
+
+        if source.startswith("(") and source.endswith(")"):
+            words = [token.text for token in tokenise(source[1:-1]) if token.is_word]
+            items = old_items + self._expand(words)
+        else:
+            value = "".join(old_items) + expand_word(source, self.variables)
+            # `MODEL=$1` is better reported as MODEL than as 1.
+            for open_name in open_names(value):
+                if open_name.isdecimal() or open_name == COMMAND_OUTPUT:
+                    value = value.replace(open_variable(open_name), open_variable(name))
+            items = [value]
+            self._count_expanded(items)
+
         self.variables[name] = items
         if names_a_secret(name):
             self.script.secrets.update(items)
 
-    def _simple(self, node: Simple) -> bool | None:
-        words = list(node.words)
-        declares = words.pop(0) if words and words[0] in DECLARATIONS else None
-        before, assigned = dict(self.variables), []
-        while words and ((found := ASSIGNMENT.fullmatch(words[0])) or declares):
-            if found:
-                self._assign(*found.groups())
-                assigned.append(found[1])
-            words.pop(0)
-        if words or declares == "export":
-            self.script.exported += assigned
-        if not words:
-            return True
-        environment = {name: " ".join(items) for name, items in self.variables.items() if name.isupper()}
-        self.variables = before
-        if words[0] in TESTS:
-            return _test([self._operand(word) for word in words[1:] if word not in ("]", "]]")])
-        return self._start(node, self._expand(words), environment)
-
-    def _start(self, node: Simple, words: list[str], environment: dict[str, str]) -> bool | None:
-        body = node.heredoc.body if node.heredoc else ""
-        if node.heredoc and node.heredoc.expands and words[:1] in (["read"], ["cat"]):
-            body = self._spend([expand_text(body, self.variables)])[0]
+    def _follow_program(self, node: SimpleCommand, words: list[str], environment: dict[str, str]) -> bool | None:
+        """Imitate the few built-in commands that matter. Record any other program, whose outcome is unknown."""
+        body = self._heredoc_body(node, words)
         match words:
             case ["cat"] if node.heredoc and node.output:
                 self.script.files[expand_word(node.output, self.variables)] = body
@@ -228,39 +321,70 @@ class _Reader:
             case ["unset", *names]:
                 self.variables.update({name: [""] for name in names})
             case ["eval", *rest]:
-                self._nested(" ".join(rest), node.line)
+                self._follow_text(" ".join(rest), node.line)
             case [name, *arguments] if name in self.functions:
-                self._call(name, arguments)
-            case [*_, option, inner] if re.fullmatch(r"-[a-z]*c", option) and " " in inner:
-                self._nested(inner, node.line)
+                self._follow_function(name, arguments)
+            case [*_, option, inner] if re.fullmatch(r"-[a-z]*c", option) and " " in inner:  # `bash -c "..."`
+                self._follow_text(inner, node.line)
             case _:
                 self.script.commands.append(Command(words, node.line, environment, self.folder, self.reached))
         return None
 
-    def _nested(self, text: str, line: int) -> None:
+    def _heredoc_body(self, node: SimpleCommand, words: list[str]) -> str:
+        """Return a command's here-document. It is expanded only for `read` and `cat`, since no other is used."""
+        if not node.heredoc:
+            return ""
+
+        body = node.heredoc.body
+        if node.heredoc.expands and words and words[0] in ("read", "cat"):
+            body = expand_text(body, self.variables)
+            self._count_expanded([body])
+        return body
+
+    def _follow_text(self, text: str, line: int) -> None:
+        """Follow the script that `eval` or `bash -c` is given."""
         try:
             self.follow(parse(text, line))
         except ShellSyntaxError:
             return  # The argument of `-c` may be Python, or anything else.
 
-    def _call(self, name: str, arguments: list[str]) -> None:
-        if name in self.calling:
+    def _follow_function(self, name: str, arguments: list[str]) -> None:
+        """Follow a function's body, with `$1`, `$@` and `$#` set to its arguments meanwhile."""
+        if name in self.active_functions:
             return
-        outer = {key: value for key, value in self.variables.items() if key.isdecimal() or key in "@#"}
-        inner = {key: value for key, value in self.variables.items() if key not in outer}
-        positions = {str(position): [argument] for position, argument in enumerate(arguments, 1)}
-        self.variables = inner | positions | {"@": arguments, "#": [str(len(arguments))]}
-        self.calling.add(name)
+
+        outer_arguments = {key: items for key, items in self.variables.items() if key.isdecimal() or key in "@#"}
+        inner_arguments = {str(position): [argument] for position, argument in enumerate(arguments, 1)}
+        inner_arguments["@"] = arguments
+        inner_arguments["#"] = [str(len(arguments))]
+
+        self._swap_variables(outer_arguments, inner_arguments)
+        self.active_functions.add(name)
         self.follow(self.functions[name])
-        self.calling.remove(name)
-        self.variables = {key: value for key, value in self.variables.items() if key not in (*positions, "@")} | outer
+        self.active_functions.remove(name)
+        self._swap_variables(inner_arguments, outer_arguments)
 
+    def _swap_variables(self, removed: Variables, added: Variables) -> None:
+        kept = {name: items for name, items in self.variables.items() if name not in removed}
+        self.variables = kept | added
 
-def read_script(text: str) -> Script:
-    reader = _Reader()
-    try:
-        nodes = parse(text)
-    except ShellSyntaxError as error:
-        raise ShellSyntaxError(f"{error} It was read as a shell script. {WHAT_IS_READ}.") from None
-    reader.follow(nodes)
-    return reader.script
+    def _expand(self, words: list[str]) -> list[str]:
+        expanded = []
+        for word in words:
+            parts = expand_words(word, self.variables)
+            self._count_expanded(parts)
+            expanded += parts
+        return expanded
+
+    def _expand_operand(self, word: str) -> str:
+        """Expand a word of a condition, and note the open variables that the condition depends on."""
+        value = expand_word(word, self.variables)
+        self._count_expanded([value])
+        if self.reached:
+            self.script.taken_as_unset += [name for name in open_names(value) if name != COMMAND_OUTPUT]
+        return value
+
+    def _count_expanded(self, words: list[str]) -> None:
+        self.expanded_chars += sum(len(word) + 1 for word in words)
+        if self.expanded_chars > MAX_EXPANDED_CHARS:
+            raise InputError(f"its variables expand to more than {MAX_EXPANDED_CHARS:,} characters.")

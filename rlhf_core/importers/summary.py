@@ -1,58 +1,86 @@
-"""What `rlhf import` prints."""
+"""Writes the summary that `rlhf import` prints."""
 
 from ..config.files import CLUSTER_FILE, PARAMS_FILE
-from .shell_words import COMMAND_OUTPUT
-from .translation import OpenVariable, Translation
+from .leftovers import OpenVariable
+from .shell_words import COMMAND_OUTPUT, PLACEHOLDER
+from .translation import Translation
 
-JOBS = {"sft": "SFT", "reward": "reward-model", "dpo": "DPO", "ppo": "PPO"}
-LABELS = {COMMAND_OUTPUT: "$(...)", "placeholder": "<placeholder>"}
-
-
-def _table(title: str, rows: list[tuple[str, str]]) -> list[str]:
-    width = max((len(left) for left, _ in rows), default=0)
-    return ["", title, *(f"  {left:<{width}}  {right}".rstrip() for left, right in rows)] if rows else []
-
-
-def _is_marked(translation: Translation, variable: OpenVariable, key: str) -> bool:
-    return f"<{variable.name}>" in str(translation.changes[key])
-
-
-def _where_it_goes(translation: Translation, variable: OpenVariable) -> str:
-    if not variable.flags:
-        return "stands among the flags, and any that it holds were not read"
-    if not variable.settings:
-        return f"{', '.join(variable.flags)} -> no setting, so there is nothing to fill in"
-    marked = [key for key in variable.settings if _is_marked(translation, variable, key)]
-    if marked:
-        return f"{', '.join(variable.flags)} -> {', '.join(marked)}, written as <{variable.name}>"
-    assumed = ", ".join(f"{key} (now {translation.changes[key]})" for key in variable.settings)
-    return f"{', '.join(variable.flags)} -> {assumed}"
-
-
-def _next_steps(translation: Translation, in_workspace: bool) -> list[tuple[str, str]]:
-    stage = translation.stage
-    models = {
-        key: None
-        for variable in translation.variables
-        for key in variable.settings
-        if key in ("model.name", "sft.from", "reward.from") and _is_marked(translation, variable, key)
-    }
-    plan = f"rlhf plan {stage}" + "".join(f" --set {key}=..." for key in models)
-    steps = [f"See whether it fits in memory: {plan}"]
-    if not in_workspace:
-        steps.append("Make a workspace, and copy both files into it: rlhf init DIR --blank")
-    return [(f"{number}.", step) for number, step in enumerate([*steps, f"Train: rlhf run {stage}"], 1)]
+JOB_NAMES = {"sft": "SFT", "reward": "reward-model", "dpo": "DPO", "ppo": "PPO"}
+#: How to show the open variables that have no name in the script.
+LABELS = {COMMAND_OUTPUT: "$(...)", PLACEHOLDER: "<placeholder>"}
+MODEL_KEYS = ("model.name", "sft.from", "reward.from")
 
 
 def summarise(translation: Translation, backups: list[str], in_workspace: bool) -> str:
-    lines = [f"Wrote {PARAMS_FILE} and {CLUSTER_FILE} for this {translation.tool} {JOBS[translation.stage]} job."]
+    """Return what was written, what was left out, what to check, and what to do next."""
+    job = f"{translation.tool} {JOB_NAMES[translation.stage]}"
+    lines = [f"Wrote {PARAMS_FILE} and {CLUSTER_FILE} for this {job} job."]
     if backups:
         lines.append(f"The previous settings are in {' and '.join(backups)}.")
-    lines += _table("Not carried over:", [(each.flag, each.reason or "") for each in translation.dropped])
-    lines += _table(
-        "Shell variables left to fill in:",
-        [(LABELS.get(each.name, f"${each.name}"), _where_it_goes(translation, each)) for each in translation.variables],
-    )
+
+    dropped_rows = [(dropped.flag, dropped.reason or "") for dropped in translation.dropped]
+    lines += _table("Not carried over:", dropped_rows)
+
+    variable_rows = []
+    for variable in translation.variables:
+        label = LABELS.get(variable.name, f"${variable.name}")
+        variable_rows.append((label, _describe_use(translation, variable)))
+    lines += _table("Shell variables left to fill in:", variable_rows)
+
     lines += _table("Check:", [("-", note) for note in translation.notes])
-    lines += _table("Next:", _next_steps(translation, in_workspace))
+
+    steps = _next_steps(translation, in_workspace)
+    lines += _table("Next:", [(f"{number}.", step) for number, step in enumerate(steps, 1)])
     return "\n".join(lines)
+
+
+def _table(title: str, rows: list[tuple[str, str]]) -> list[str]:
+    """Return the lines of a two-column table under a title, or none if there are no rows."""
+    if not rows:
+        return []
+
+    width = max(len(left) for left, _ in rows)
+    lines = ["", title]
+    for left, right in rows:
+        lines.append(f"  {left:<{width}}  {right}".rstrip())
+    return lines
+
+
+def _keys_with_placeholder(translation: Translation, variable: OpenVariable) -> list[str]:
+    """Return the settings whose value shows the variable as `<NAME>`."""
+    return [key for key in variable.settings if f"<{variable.name}>" in str(translation.changes[key])]
+
+
+def _describe_use(translation: Translation, variable: OpenVariable) -> str:
+    """Say which flags hold an open variable, and which settings the user therefore has to fill in."""
+    if not variable.flags:
+        return "stands among the flags, and any that it holds were not read"
+
+    flags = ", ".join(variable.flags)
+    if not variable.settings:
+        return f"{flags} -> no setting, so there is nothing to fill in"
+
+    keys = _keys_with_placeholder(translation, variable)
+    if keys:
+        return f"{flags} -> {', '.join(keys)}, written as <{variable.name}>"
+
+    assumed = ", ".join(f"{key} (now {translation.changes[key]})" for key in variable.settings)
+    return f"{flags} -> {assumed}"
+
+
+def _next_steps(translation: Translation, in_workspace: bool) -> list[str]:
+    missing_models = []
+    for variable in translation.variables:
+        for key in _keys_with_placeholder(translation, variable):
+            if key in MODEL_KEYS and key not in missing_models:
+                missing_models.append(key)
+
+    plan = f"rlhf plan {translation.stage}"
+    for key in missing_models:
+        plan += f" --set {key}=..."
+
+    steps = [f"See whether it fits in memory: {plan}"]
+    if not in_workspace:
+        steps.append("Make a workspace, and copy both files into it: rlhf init DIR --blank")
+    steps.append(f"Train: rlhf run {translation.stage}")
+    return steps
