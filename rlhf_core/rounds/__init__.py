@@ -1,1 +1,1 @@
-"""Iterative DPO: the record of the rounds, each one's prompts, and the gate. No torch, git or DVC."""
+"""Rounds of training: their history, each one's prompts, and the promotion gate. No torch, git or DVC."""

@@ -1,4 +1,4 @@
-"""The gate's question to people: is the candidate better than the champion?"""
+"""The gate's human review: people compare the candidate's answers with the champion's on the labelling page."""
 
 import uuid
 from collections import defaultdict
@@ -21,10 +21,11 @@ from ..feedback.questions import (
     write_batch,
 )
 from ..feedback.statistics import share
+from .evaluations import Rows, answer_of
 from .gate import Check
 from .history import standing, tag_of
 
-#: More pairs are offered than are needed, since people skip some.
+#: This many pairs are offered for each one that is needed, since people skip some.
 SPARE = 2
 
 
@@ -32,99 +33,147 @@ class Waiting(Exception):
     """The round cannot end until people have compared more pairs."""
 
 
-def is_waiting(root: Path) -> bool:
+def _awaited_batch(root: Path) -> QuestionBatch | None:
+    """Return the pairs that the present round waits for, if it waits."""
     batch = read_batch(root / VERDICT)
-    return batch is not None and batch.round == standing(root).next_number
+    if batch is None or batch.round != standing(root).next_number:
+        return None
+    return batch
+
+
+def is_waiting(root: Path) -> bool:
+    """Return whether the present round has asked people for their verdict, and has not ended yet."""
+    return _awaited_batch(root) is not None
 
 
 def stop_waiting(root: Path) -> None:
-    """Take the gate's pairs off the page."""
+    """Take the gate's pairs off the labelling page."""
     if (root / VERDICT).exists():
         (root / ENDED_VERDICTS).mkdir(exist_ok=True)
         (root / VERDICT).replace(root / ENDED_VERDICTS / f"{uuid.uuid4().hex[:12]}.json")
 
 
-def _question(record: Record, new: Mapping[str, Any], old: Mapping[str, Any], model: str) -> Question:
-    """Make the question whether the candidate's answer or episode, `new`, is better than `old`."""
+def _ended_well(answer: Mapping[str, Any]) -> bool:
+    return answer["finished"] and not answer.get("problem")
+
+
+def _question(record: Record, candidate: Mapping[str, Any], champion: Mapping[str, Any], model: str) -> Question:
+    """Make the pair of the two models' answers or episodes for one prompt. The candidate's comes first."""
     prompt = record.prompt
-    answers = (new["text"], old["text"])
-    if "messages" in new:
-        prompt, answers = split_shared(new["messages"], old["messages"])
+    answers = (candidate["text"], champion["text"])
+    if "messages" in candidate:
+        prompt, answers = split_shared(candidate["messages"], champion["messages"])
+
+    rewards = None
+    if candidate["reward"] is not None and champion["reward"] is not None:
+        rewards = (candidate["reward"], champion["reward"])
+
     return Question(
         prompt=prompt,
-        tools=new.get("tools", record.tools),
+        tools=candidate.get("tools", record.tools),
         answers=answers,
-        finished=(new["finished"] and not new.get("problem"), old["finished"] and not old.get("problem")),
-        rewards=None if None in (new["reward"], old["reward"]) else (new["reward"], old["reward"]),
+        finished=(_ended_well(candidate), _ended_well(champion)),
+        rewards=rewards,
         purpose="gate",
         model=model,
         row_prompt=None if prompt == record.prompt else record.prompt,
     )
 
 
-def _questions(rows: Sequence[Mapping[str, Any]], prompts: Sequence[Record], model: str) -> list[Question]:
-    """A question for each prompt on which the first answers of the two models differ."""
-    questions = {}
-    for record, row in zip(prompts, rows[:: len(rows) // len(prompts)], strict=True):
-        new, old = row["policy"], row.get("champion", row["baseline"])
-        if 0 in (new.get("turns"), old.get("turns")):  # the environment failed to open the episode
+def _questions(rows: Rows, prompts: Sequence[Record], model: str) -> list[Question]:
+    """Make a pair for each prompt on which the first answers of the two models differ."""
+    rows_per_prompt = len(rows) // len(prompts)
+    first_rows = rows[::rows_per_prompt]
+
+    by_subject = {}
+    for record, row in zip(prompts, first_rows, strict=True):
+        candidate = row["policy"]
+        champion = answer_of(row, "champion")
+        if candidate.get("turns") == 0 or champion.get("turns") == 0:  # the environment failed to open the episode
             continue
-        question = _question(record, new, old, model)
-        if len(set(map(key_of, question.turns()))) == 2:
-            questions[question.subject] = question
-    return list(questions.values())
+        question = _question(record, candidate, champion, model)
+        distinct_answers = {key_of(answer) for answer in question.turns()}
+        if len(distinct_answers) == 2:
+            by_subject[question.subject] = question
+    return list(by_subject.values())
 
 
-def _wins(root: Path, questions: Sequence[Question]) -> list[float]:
-    """For each pair that has been judged, the share of its judges who prefer the candidate. A tie is half."""
-    candidates = {question.subject: key_of(question.turns()[0]) for question in questions}
+def _win_shares(root: Path, questions: Sequence[Question]) -> list[float]:
+    """Return, for each pair that has been judged, the share of its labellers who prefer the candidate."""
+    candidate_keys = {question.subject: key_of(question.turns()[0]) for question in questions}
+
     votes = defaultdict(list)
     with open_index(root) as index:
-        for row in index.on_subjects(candidates):
-            if row["choice"] != "skip":
-                is_won = row["verdict"] == candidates[row["subject"]]
-                votes[row["subject"]].append(0.5 if row["verdict"] is None else float(is_won))
-    return [sum(own) / len(own) for own in votes.values()]
+        for judgement in index.on_subjects(candidate_keys):
+            if judgement["choice"] == "skip":
+                continue
+            subject = judgement["subject"]
+            if judgement["verdict"] is None:  # a tie
+                votes[subject].append(0.5)
+            elif judgement["verdict"] == candidate_keys[subject]:
+                votes[subject].append(1.0)
+            else:
+                votes[subject].append(0.0)
+    return [sum(pair_votes) / len(pair_votes) for pair_votes in votes.values()]
 
 
-def _needs_more(root: Path, questions: Sequence[Question], missing: int) -> bool:
-    """Whether the gate lacks comparisons, and pairs are left that nobody has judged or skipped."""
+def _needs_more(root: Path, questions: Sequence[Question], compared: int, needed: int) -> bool:
+    """Return whether the gate lacks comparisons, and pairs are left that nobody has judged or skipped."""
+    if compared >= needed:
+        return False
     with open_index(root) as index:
-        return missing > 0 and bool(unjudged(index, questions))
+        return bool(unjudged(index, questions))
+
+
+def _progress(compared: int, needed: int) -> str:
+    """Say how far people are, in words that follow `people` or `who`."""
+    return f"have compared {compared} of the {needed} pairs that its gate needs"
 
 
 def awaited_verdict(root: Path) -> str | None:
-    """Say how far people are with the pairs that a round waits for, or return None if none waits."""
-    batch = read_batch(root / VERDICT)
-    if batch is None or not is_waiting(root):
+    """Say how far people are with the pairs that a round waits for, or return None if no round waits."""
+    batch = _awaited_batch(root)
+    if batch is None:
         return None
-    compared = len(_wins(root, batch.questions))
+
     tag = tag_of(standing(root).next_number)
-    progress = f"have compared {compared} of the {batch.size} pairs that its gate needs"
-    if _needs_more(root, batch.questions, batch.size - compared):
+    compared = len(_win_shares(root, batch.questions))
+    progress = _progress(compared, batch.size)
+    if _needs_more(root, batch.questions, compared, batch.size):
         return f"{tag} is waiting for people, who {progress}. `rlhf label` shows them."
     return f"{tag} is ready for its verdict: people {progress}. `rlhf round` ends it."
 
 
-def people_check(
-    root: Path, rows: Sequence[Mapping[str, Any]], prompts: Sequence[Record], model: str, gate: GateSettings
-) -> Check:
-    """Ask people about the evaluation's answers. Raises `Waiting` until enough of the pairs are judged."""
+def _win_rate_check(win_shares: Sequence[float], gate: GateSettings) -> Check:
+    """Check that people prefer the candidate in more than `min_people_win_rate` of the judged pairs."""
+    estimate = share(sum(win_shares), len(win_shares))
+    win_rate = estimate["share"]
+    low, high = estimate["interval"]
+    finding = f"people prefer it in {win_rate:.0%} of {len(win_shares)} pairs, 95% interval {low:.0%} to {high:.0%}"
+
+    passed = win_rate > gate.min_people_win_rate
+    limit = "" if passed else f"must be above {gate.min_people_win_rate:.0%}"
+    return Check(name="people", passed=passed, value=win_rate, low=low, high=high, finding=finding, limit=limit)
+
+
+def people_check(root: Path, rows: Rows, prompts: Sequence[Record], model: str, gate: GateSettings) -> Check:
+    """Check that people prefer the candidate's answers. `model` is the candidate's record id.
+
+    While too few pairs are judged, this puts them on the labelling page and raises `Waiting`.
+    """
     assert gate.people
     questions = _questions(rows, prompts, model)[: SPARE * gate.people]
     if not questions:
         return Check(name="people", passed=False, value=0.5, finding="the two models' answers are all the same")
-    wins, needed = _wins(root, questions), min(gate.people, len(questions))
-    if _needs_more(root, questions, needed - len(wins)):
-        write_batch(
-            root / VERDICT,
-            QuestionBatch(model=model, size=needed, questions=questions, round=standing(root).next_number),
-        )
-        raise Waiting(f"people have compared {len(wins)} of the {needed} pairs that its gate needs")
-    if not wins:
+
+    win_shares = _win_shares(root, questions)
+    compared = len(win_shares)
+    needed = min(gate.people, len(questions))
+    if _needs_more(root, questions, compared, needed):
+        batch = QuestionBatch(model=model, size=needed, questions=questions, round=standing(root).next_number)
+        write_batch(root / VERDICT, batch)
+        raise Waiting(f"people {_progress(compared, needed)}")
+
+    if not win_shares:
         return Check(name="people", passed=False, value=0.5, finding="people have skipped every pair")
-    found = share(sum(wins), len(wins))
-    (low, high), passed = found["interval"], found["share"] > gate.min_people_win_rate
-    finding = f"people prefer it in {found['share']:.0%} of {len(wins)} pairs, 95% interval {low:.0%} to {high:.0%}"
-    finding += "" if passed else f" (must be above {gate.min_people_win_rate:.0%})"
-    return Check(name="people", passed=passed, value=found["share"], low=low, high=high, finding=finding)
+    return _win_rate_check(win_shares, gate)

@@ -1,4 +1,7 @@
-"""Warnings that a round's rise in reward may not be real. They are kept in its record, and reject nothing."""
+"""Warns of reward hacking: signs that a round's rise in reward is not a real improvement.
+
+The warnings are kept in the round's outcome. They never reject a candidate.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,16 +14,24 @@ REMEDY = "The reward may have a blind spot. A reward model learns to see it from
 
 
 def doubts(checks: Sequence[Check], metrics: Mapping[str, Any], agreement: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a warning for each measure that disagrees with a rising reward. `agreement` is the champion's."""
-    if (gain := checks[0].value) <= 0:
+    """Yield a warning for each measure that disagrees with a rising reward.
+
+    `agreement` says how often people and the reward agreed on pairs of the champion's answers.
+    """
+    reward_gain = checks[0].value
+    if reward_gain <= 0:
         return
-    rise = f"The reward rose by {gain:.3g}, but"
-    new, old = metrics["judge"], metrics.get("champion", metrics["baseline"])["judge"]
-    if None not in (new, old) and new < old:
-        yield f"{rise} the judge's mean fell from {old:.3g} to {new:.3g}. {REMEDY}"
+    rise = f"The reward rose by {reward_gain:.3g}, but"
+
+    candidate_score = metrics["judge"]
+    champion_score = metrics.get("champion", metrics["baseline"])["judge"]
+    if candidate_score is not None and champion_score is not None and candidate_score < champion_score:
+        yield f"{rise} the judge's mean fell from {champion_score:.3g} to {candidate_score:.3g}. {REMEDY}"
+
     for check in checks:
         if check.name == "people" and check.value < 0.5:
             yield f"{rise} people prefer the candidate in only {check.value:.0%} of the pairs. {REMEDY}"
+
     if agreement["of"] >= ENOUGH_JUDGEMENTS and agreement["share"] <= 0.5:
-        found = f"{agreement['share']:.0%} of {agreement['of']} random pairs of the champion's answers"
-        yield f"{rise} the reward of the time agreed with people on only {found}. {REMEDY}"
+        pairs = f"{agreement['share']:.0%} of {agreement['of']} random pairs of the champion's answers"
+        yield f"{rise} the reward of the time agreed with people on only {pairs}. {REMEDY}"

@@ -1,1 +1,1 @@
-"""What a run stores: the file store, checkpoints, the journal and lineage."""
+"""What a run stores: files in the store, checkpoints, sampled answers, the journal and a model's lineage."""

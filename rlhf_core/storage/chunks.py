@@ -1,38 +1,46 @@
-"""The files of one rank's share of a checkpoint: raw fp32 numbers, and an index that says where each chunk lies."""
+"""Writes and reads one rank's shard of a checkpoint: files of raw fp32 numbers, and an index of the chunks in them."""
 
 import gzip
 import json
 import math
 import zlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import RunError, first_line
-from .store import Store, checksum
+from .store import Store
 
 #: Bytes of one number.
 WIDTH = 4
-#: A chunk has a checksum for each of this many blocks, so that a rank can verify the part that it reads.
+#: A chunk is split into this many blocks, each with a checksum, so that a rank can verify just the part that it reads.
 BLOCKS = 16
+#: In numbers.
 SMALLEST_BLOCK = 256
+#: Hexadecimal digits of one block's checksum.
+_CHECKSUM_DIGITS = 8
 
 
 class DamagedError(RunError):
-    """A checkpoint is proven to be damaged. No error of the store or of the way to it is taken for that."""
+    """A checkpoint is proven to be damaged. A failure of the store or of the network never counts as damage."""
 
 
 def damage_or_outage(file: Store, error: OSError, needed_bytes: int = 0) -> RunError:
-    """Tell why a checkpoint's file could not be read. It is damage only if a listing shows it missing or too short."""
+    """Return the error to raise for a checkpoint's file that could not be read.
+
+    It is a `DamagedError` only if a listing shows the file to be missing, or shorter than `needed_bytes`.
+    """
     sizes = file.parent.sizes()
     # An empty listing may also be that of a store which has lost its bucket or its mount for a while.
-    is_listed = bool(sizes or file.parent.parent.sizes())
-    if is_listed and sizes.get(file.name, -1) < needed_bytes:
+    is_store_there = bool(sizes or file.parent.parent.sizes())
+    is_missing_or_short = file.name not in sizes or sizes[file.name] < needed_bytes
+    if is_store_there and is_missing_or_short:
         return DamagedError(f"{file.name} is missing or cut short")
     return RunError(f"{file.url} cannot be read ({first_line(error)}). The checkpoint is kept.")
 
 
 def read_file(file: Store, start: int | None = None, end: int | None = None) -> bytes:
-    """Read a checkpoint's file, or a range of it."""
+    """Read a checkpoint's file, or the bytes from `start` to `end`."""
     try:
         return file.read_bytes(start, end)
     except OSError as error:
@@ -40,70 +48,113 @@ def read_file(file: Store, start: int | None = None, end: int | None = None) -> 
 
 
 class Chunk(NamedTuple):
-    """A run of elements of one flattened tensor."""
+    """Consecutive elements of one flattened tensor, and where they are stored."""
 
+    #: The tensor's name.
     key: str
+    #: The position of the first element in the tensor, and the number of elements.
     start: int
     length: int
     file: str
-    #: In bytes.
+    #: The position in the file, in bytes.
     offset: int
     #: Each block's CRC-32 as 8 hexadecimal digits. Empty where the whole file has been verified.
     checksums: str = ""
 
 
-def _block_bytes(length: int) -> int:
-    return WIDTH * max(SMALLEST_BLOCK, math.ceil(length / BLOCKS))
+def _block_bytes(chunk: Chunk) -> int:
+    return WIDTH * max(SMALLEST_BLOCK, math.ceil(chunk.length / BLOCKS))
 
 
-def _checksums(data: memoryview, block: int) -> str:
-    return "".join(f"{zlib.crc32(data[at : at + block]):08x}" for at in range(0, len(data), block))
+def _checksums(data: memoryview, block_bytes: int) -> str:
+    """Return the checksums of the blocks of `data`, joined into one string."""
+    starts = range(0, len(data), block_bytes)
+    return "".join(f"{zlib.crc32(data[start : start + block_bytes]):08x}" for start in starts)
 
 
 def write_chunks(target: Store, data: memoryview, chunks: list[Chunk]) -> list[Chunk]:
-    """Write the one file that holds these chunks. Returns them with their checksums."""
+    """Write `data` as the one file that holds these chunks, and return the chunks with their checksums."""
     (target / chunks[0].file).write_bytes(data)
-    parts = (data[chunk.offset : chunk.offset + WIDTH * chunk.length] for chunk in chunks)
-    return [c._replace(checksums=_checksums(x, _block_bytes(c.length))) for c, x in zip(chunks, parts, strict=True)]
+
+    written = []
+    for chunk in chunks:
+        chunk_data = data[chunk.offset : chunk.offset + WIDTH * chunk.length]
+        written.append(chunk._replace(checksums=_checksums(chunk_data, _block_bytes(chunk))))
+    return written
 
 
 def read_chunk(source: Store, chunk: Chunk, first: int, count: int) -> bytearray:
-    """Read `count` of a chunk's elements from its `first` on, and verify the blocks that they lie in."""
-    block = _block_bytes(chunk.length)
-    blocks = range(WIDTH * first // block, math.ceil(WIDTH * (first + count) / block))
-    start, end = blocks.start * block, min(blocks.stop * block, WIDTH * chunk.length)
-    expected = chunk.checksums[8 * blocks.start : 8 * blocks.stop]
-    for _ in range(2):  # the first copy may have been spoilt on its way
+    """Read `count` elements of a chunk, starting at its element `first`, and verify the blocks that they lie in."""
+    # All positions are in bytes from the start of the chunk.
+    wanted_start = WIDTH * first
+    wanted_end = WIDTH * (first + count)
+
+    # Only whole blocks can be verified, so the range that is read is widened to them.
+    block_bytes = _block_bytes(chunk)
+    first_block = wanted_start // block_bytes
+    end_block = math.ceil(wanted_end / block_bytes)
+    start = first_block * block_bytes
+    end = min(end_block * block_bytes, WIDTH * chunk.length)
+    expected = chunk.checksums[_CHECKSUM_DIGITS * first_block : _CHECKSUM_DIGITS * end_block]
+
+    for _ in range(2):  # the first copy may have been corrupted in transit
         data = memoryview(read_file(source / chunk.file, chunk.offset + start, chunk.offset + end))
-        if len(data) == end - start and (not expected or _checksums(data, block) == expected):
-            return bytearray(data[WIDTH * first - start :][: WIDTH * count])
+        if len(data) != end - start:
+            continue
+        if not expected or _checksums(data, block_bytes) == expected:
+            return bytearray(data[wanted_start - start : wanted_end - start])
     raise DamagedError(f"{chunk.file} does not match its checksum")
 
 
 def encode_index(chunks: Iterable[Chunk]) -> bytes:
-    """Encode an index. gzip gives it a checksum of its own."""
+    """Encode a list of chunks as an index file. gzip gives it a checksum of its own."""
     return gzip.compress(json.dumps(list(chunks)).encode())
 
 
 def decode_indexes(indexes: Iterable[bytes]) -> list[Chunk]:
+    """Return the chunks of all these index files. Raises `DamagedError` if one is garbled."""
+    chunks: list[Chunk] = []
     try:
-        return [Chunk(*row) for index in indexes for row in json.loads(gzip.decompress(index))]
+        for index in indexes:
+            rows = json.loads(gzip.decompress(index))
+            chunks.extend(Chunk(*row) for row in rows)
     except (OSError, EOFError, ValueError, zlib.error):
         raise DamagedError("an index cannot be read") from None
+    return chunks
+
+
+def _file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _safetensors_chunks(path: Path, name: str) -> list[Chunk]:
+    """Describe each tensor of the safetensors file at `path` as one chunk of the checkpoint's file `name`."""
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+
+    chunks = []
+    for key, entry in header.items():
+        start, end = entry["data_offsets"]
+        chunks.append(Chunk(key, start=0, length=(end - start) // WIDTH, file=name, offset=data_start + start))
+    return chunks
 
 
 def index_format_1(source: Store, checksums: Mapping[str, int]) -> bytes:
-    """Verify files of format 1, which are safetensors of whole tensors, and index each tensor as one chunk."""
+    """Verify a checkpoint of format 1, and return an index for it. Its files are safetensors of whole tensors."""
     chunks = []
     for name, expected in checksums.items():
-        if not (source / name).exists():
-            raise damage_or_outage(source / name, FileNotFoundError(name))
-        with (source / name).local_file() as path, path.open("rb") as file:
-            if checksum(path) != expected:
+        file = source / name
+        if not file.exists():
+            raise damage_or_outage(file, FileNotFoundError(name))
+        with file.local_file() as path:
+            if _file_checksum(path) != expected:
                 raise DamagedError(f"{name} does not match its checksum")
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            header.pop("__metadata__", None)
-            for key, entry in header.items():
-                start, end = entry["data_offsets"]
-                chunks.append(Chunk(key, 0, (end - start) // WIDTH, name, file.tell() + start))
+            chunks += _safetensors_chunks(path, name)
     return encode_index(chunks)

@@ -1,10 +1,10 @@
-"""What a workspace keeps under `.rlhf` about its runs: the locks, and each stage's events and log."""
+"""What a workspace keeps under `.rlhf` about its runs: the locks, and each stage's events and logs."""
 
 import fcntl
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,16 @@ class BusyError(InputError):
     """Another process holds the workspace."""
 
 
+def _lock_file(root: Path, name: str) -> Path:
+    return root / FOLDER / f"{name}.lock"
+
+
 @contextmanager
 def workspace_lock(root: Path, name: str, wait: float = 0.0) -> Iterator[None]:
     """Hold the lock `name`, or raise `BusyError` after `wait` seconds. The kernel frees it if its holder dies."""
     (root / FOLDER).mkdir(exist_ok=True)
     deadline = time.monotonic() + wait
-    with (root / FOLDER / f"{name}.lock").open("w") as file:
+    with _lock_file(root, name).open("w") as file:
         while True:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -41,9 +45,10 @@ def workspace_lock(root: Path, name: str, wait: float = 0.0) -> Iterator[None]:
 
 
 def is_locked(root: Path, name: str) -> bool:
-    """Whether the lock `name` is held. Two processes that ask at once do not take each other for its holder."""
+    """Return whether some process holds the lock `name`."""
     try:
-        with (root / FOLDER / f"{name}.lock").open() as file:
+        with _lock_file(root, name).open() as file:
+            # A shared lock, so that two processes that ask at once do not take each other for the holder.
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except FileNotFoundError:
         return False
@@ -53,56 +58,82 @@ def is_locked(root: Path, name: str) -> bool:
 
 
 class Journal:
+    """The events and logs of a stage's latest run. The stage writes them, and other processes follow them."""
+
     def __init__(self, root: Path, stage: str) -> None:
-        self.root, self.stage, self.folder = root, stage, root / FOLDER / "stages" / stage
-        self.events, self.log = self.folder / "events.jsonl", self.folder / "stage.log"
+        self.root = root
+        self.stage = stage
+        self.folder = root / FOLDER / "stages" / stage
+        self.events = self.folder / "events.jsonl"
+        self.log = self.folder / "stage.log"
         self.dvc_log = self.folder / "dvc.log"
 
-    def exclusive(self) -> Any:
+    def exclusive(self) -> AbstractContextManager[None]:
         """Take the workspace's one stage lock. It waits, since a stage whose DVC was killed needs a moment to stop."""
         return workspace_lock(self.root, "stage", wait=10)
 
     def wait_until_idle(self, seconds: float) -> None:
+        """Wait until no stage runs in the workspace, but for no longer than `seconds`."""
         with suppress(BusyError), workspace_lock(self.root, "stage", seconds):
             pass
 
     def begin(self) -> None:
-        """Empty the record, for a new run of the stage."""
+        """Clear the events, for a new run of the stage."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self.events.write_bytes(b"")
 
     def append(self, event: Event) -> None:
+        """Add an event. If it cannot be written, as on a full disk, it is dropped."""
         with suppress(OSError), self.events.open("a", encoding="utf-8") as file:
             file.write(json.dumps(event) + "\n")
 
     def read(self) -> list[Event]:
-        """The latest run's events."""
-        return list(map(json.loads, self.events.read_bytes().split(b"\n")[:-1])) if self.events.exists() else []
+        """Return the events of the latest run."""
+        if not self.events.exists():
+            return []
+        # What follows the last newline is an event that is still being written.
+        complete_lines = self.events.read_bytes().split(b"\n")[:-1]
+        return [json.loads(line) for line in complete_lines]
 
     def progress(self) -> dict[str, Any]:
-        """The latest run: its `state` (running, finished, failed, interrupted or lost), and how far it got."""
-        state: dict[str, Any] = {}
+        """Summarise how far the latest run got. The result is empty if the stage has not started.
+
+        Its `state` is running, finished, failed, interrupted, or lost if the process died without a last event.
+        """
+        progress: dict[str, Any] = {}
+        phase: Event = {}
         for event in self.read():
             match event["kind"]:
                 case "start":
                     require_format(self.events, event.get("format"), FORMAT)
-                    state = {"state": "running", "start": event, "phase": "starting", "step": 0, "workers": []}
+                    progress = {"state": "running", "start": event, "phase": "starting", "step": 0, "workers": []}
                 case "phase":
-                    began = event
-                    state |= {"phase": event["name"], "step": event["done"], "total": event["total"]}
-                    state |= {"eta_seconds": None, "activity": None}
+                    phase = event
+                    progress["phase"] = event["name"]
+                    progress["step"] = event["done"]
+                    progress["total"] = event["total"]
+                    progress["eta_seconds"] = None
+                    progress["activity"] = None
                 case "advance":
-                    pace = (event["time"] - began["time"]) / max(1, event["done"] - began["done"])
-                    state |= {"step": event["done"], "eta_seconds": round(pace * (began["total"] - event["done"]))}
+                    progress["step"] = event["done"]
+                    progress["eta_seconds"] = _seconds_left(phase, event)
                 case "activity":
-                    state["activity"] = event["name"]
+                    progress["activity"] = event["name"]
                 case "workers":
-                    state["workers"] = event["workers"]
+                    progress["workers"] = event["workers"]
                 case "end":
-                    state["state"] = event["outcome"]
-        if state.get("state") == "running" and not _is_alive(state["start"]):
-            state["state"] = "lost"
-        return state
+                    progress["state"] = event["outcome"]
+
+        if progress.get("state") == "running" and not _is_alive(progress["start"]):
+            progress["state"] = "lost"
+        return progress
+
+
+def _seconds_left(phase: Event, advance: Event) -> int:
+    """Estimate how long the rest of a phase will take, at its pace so far."""
+    steps_taken = max(1, advance["done"] - phase["done"])
+    seconds_per_step = (advance["time"] - phase["time"]) / steps_taken
+    return round(seconds_per_step * (phase["total"] - advance["done"]))
 
 
 def start_details() -> dict[str, Any]:
@@ -112,6 +143,7 @@ def start_details() -> dict[str, Any]:
 
 
 def _is_alive(start: Event) -> bool:
+    """Return whether the process of a `start` event still runs. Its creation time tells it from a reuse of its id."""
     try:
         process = psutil.Process(start["pid"])
         return is_running(process) and abs(process.create_time() - start["created"]) < 5

@@ -1,7 +1,7 @@
-"""The answers that RL runs sampled, under `.rlhf/samples`: a folder for each run, and a file for each step.
+"""Stores the answers that RL runs sampled, under `.rlhf/samples`: a folder for each run, and a file for each step.
 
-A file's first line says what it is. Its answers follow in the order in which they are worth keeping, so cutting a
-file short thins it evenly.
+A file's first line is a header. The answers follow in the order in which they are worth keeping: the best, the worst,
+the median, the quartiles, and so on. So a file that is cut short still covers the whole range of rewards.
 """
 
 import json
@@ -18,56 +18,80 @@ from .journal import FOLDER
 from .runs import digest_of
 
 FORMAT = 1
+SAMPLES_FOLDER = f"{FOLDER}/samples"
 #: Runs whose answers are kept.
 KEPT_RUNS = 3
-TRAINING, VALIDATION = "step", "validation"
+#: The two kinds of file. Each name is also the start of the file's name.
+TRAINING = "step"
+VALIDATION = "validation"
 
+#: One stored answer, with at least its `prompt`, `text` and `reward`.
 Answer = dict[str, Any]
 
 
 def by_reward(answers: Sequence[Answer]) -> list[Answer]:
     """Sort answers from the best to the worst. Unscored ones come last."""
-    return sorted(answers, key=lambda answer: (answer["reward"] is None, -(answer["reward"] or 0)))
+    scored = [answer for answer in answers if answer["reward"] is not None]
+    unscored = [answer for answer in answers if answer["reward"] is None]
+    return sorted(scored, key=lambda answer: -answer["reward"]) + unscored
 
 
-def _spread(count: int) -> Iterator[int]:
-    """Yield all ranks: the first, the last, and then the middle of each gap in turn."""
-    yield from sorted({0, count - 1})
-    gaps = deque([(0, count - 1)])
+def _evenly_spread(count: int) -> Iterator[int]:
+    """Yield 0 to `count - 1`: the ends first, and then the middle of each gap. For 5, that is 0, 4, 2, 1, 3."""
+    last = count - 1
+    yield 0
+    if last > 0:
+        yield last
+
+    gaps = deque([(0, last)])
     while gaps:
         low, high = gaps.popleft()
         if high - low > 1:
-            yield (middle := (low + high) // 2)
-            gaps += [(low, middle), (middle, high)]
+            middle = (low + high) // 2
+            yield middle
+            gaps.append((low, middle))
+            gaps.append((middle, high))
 
 
-def _line(value: Mapping[str, Any]) -> str:
-    return json.dumps(value, ensure_ascii=False).encode(errors="replace").decode() + "\n"
+def _json_line(value: Mapping[str, Any]) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text.encode(errors="replace").decode() + "\n"  # UTF-8 cannot hold a lone surrogate
 
 
-def _shortened(answer: Answer, room: int) -> Answer:
-    """Cut the middle out of an answer's texts until its line takes at most `room` bytes, or nothing is left."""
-    shortened, kept = answer, room // 2
-    while len(_line(shortened).encode()) > room and kept:
-        kept //= 2
-        long = {name: answer[name] for name in ("prompt", "text") if len(answer[name]) > 2 * kept}
-        # An episode's `text` says what its `messages` do.
-        shortened = {name: value for name, value in answer.items() if name != "messages"}
-        shortened |= {name: f"{text[:kept]} [...] {text[len(text) - kept :]}" for name, text in long.items()}
+def _with_texts_cut(answer: Answer, end_length: int) -> Answer:
+    """Copy an answer, keeping only `end_length` characters at each end of its prompt and of its text."""
+    shortened = dict(answer)
+    shortened.pop("messages", None)  # an episode's `text` says the same
+    for key in ("prompt", "text"):
+        text = answer[key]
+        if len(text) > 2 * end_length:
+            shortened[key] = f"{text[:end_length]} [...] {text[len(text) - end_length :]}"
     return shortened
+
+
+def _line_within(answer: Answer, max_bytes: int) -> str:
+    """Encode an answer, and cut the middle out of its texts until it fits in `max_bytes` or nothing is left."""
+    line = _json_line(answer)
+    end_length = max_bytes // 2
+    while len(line.encode()) > max_bytes and end_length:
+        end_length //= 2
+        line = _json_line(_with_texts_cut(answer, end_length))
+    return line
 
 
 @dataclass(frozen=True)
 class StepSamples:
+    """The stored answers of one step."""
+
     step: int
-    #: How many answers the step had, and those that were kept.
+    #: How many answers the step sampled. `answers` may hold fewer.
     sampled: int
     answers: list[Answer]
 
 
 @dataclass(frozen=True)
 class SampleLog:
-    """One run's answers."""
+    """The stored answers of one run. In its methods, `room` is the most bytes that one step's file may take."""
 
     folder: Path
 
@@ -75,54 +99,82 @@ class SampleLog:
         return self.folder / f"{kind}-{step:08d}.jsonl"
 
     def steps(self, kind: str = TRAINING) -> list[int]:
-        return sorted(int(file.stem.rpartition("-")[2]) for file in self.folder.glob(f"{kind}-*.jsonl"))
+        """List the steps that have stored answers, in order."""
+        files = self.folder.glob(f"{kind}-*.jsonl")
+        return sorted(int(file.stem.rpartition("-")[2]) for file in files)
 
     def read(self, kind: str, step: int) -> StepSamples:
-        header, *answers = map(json.loads, self._file(kind, step).read_bytes().splitlines())
-        require_format(self._file(kind, step), header["format"], FORMAT)
+        """Read the stored answers of one step."""
+        file = self._file(kind, step)
+        header, *answers = [json.loads(line) for line in file.read_bytes().splitlines()]
+        require_format(file, header["format"], FORMAT)
         return StepSamples(step, header["sampled"], answers)
 
-    def _store(self, kind: str, samples: StepSamples, room: int) -> None:
-        lines = [_line({"format": FORMAT, "step": samples.step, "sampled": samples.sampled})]
-        room -= len(lines[0])
-        half = max(0, room) // 2
+    def write(self, kind: str, step: int, answers: Sequence[Answer], room: int) -> None:
+        """Store a step's answers in `room` bytes: the best, the worst, and as many between them as fit."""
+        if not room or not answers:
+            return
+        ranked = by_reward(answers)
+        in_keeping_order = [ranked[rank] for rank in _evenly_spread(len(ranked))]
+        self._write_file(kind, StepSamples(step, len(ranked), in_keeping_order), room)
+
+    def _write_file(self, kind: str, samples: StepSamples, room: int) -> None:
+        """Write a step's file with as many of its answers as fit, in the order given."""
+        header = _json_line({"format": FORMAT, "step": samples.step, "sampled": samples.sampled})
+        bytes_left = room - len(header)
+        bytes_per_answer = max(0, bytes_left) // 2  # so that both the best and the worst fit
+
+        lines = [header]
         for answer in samples.answers:
-            line = _line(_shortened(answer, half))
-            room -= len(line.encode())
-            if room < 0:
+            line = _line_within(answer, bytes_per_answer)
+            bytes_left -= len(line.encode())
+            if bytes_left < 0:
                 break
             lines.append(line)
+
         self.folder.mkdir(parents=True, exist_ok=True)
         write_whole(self._file(kind, samples.step), "".join(lines))
 
-    def write(self, kind: str, step: int, answers: Sequence[Answer], room: int) -> None:
-        """Keep a step's answers in `room` bytes: the best, the worst, and as many between them as fit."""
-        if room and answers:
-            ranked = by_reward(answers)
-            self._store(kind, StepSamples(step, len(ranked), [ranked[rank] for rank in _spread(len(ranked))]), room)
-
     def begin(self, earlier: "SampleLog", done: int, room: int) -> None:
-        """Start with the first `done` steps of `earlier`, which may be this log, and forget the oldest runs."""
+        """Start this log with the first `done` steps of `earlier`, and delete the logs of the oldest runs.
+
+        `earlier` is the log of the run that is being resumed or extended. It may be this very log.
+        """
         for kind in (TRAINING, VALIDATION):
-            for step in self.steps(kind):
-                if step > done or not room or earlier != self:
-                    self._file(kind, step).unlink()
-            for step in earlier.steps(kind) if room else ():
-                if step <= done and (earlier != self or self._file(kind, step).stat().st_size > room):
-                    self._store(kind, earlier.read(kind, step), room)
-        for old in [log for log in _logs_in(self.folder.parent) if log != self][KEPT_RUNS - 1 :]:
+            self._take_over(earlier, kind, done, room)
+
+        other_logs = [log for log in _logs_in(self.folder.parent) if log != self]
+        for old in other_logs[KEPT_RUNS - 1 :]:
             shutil.rmtree(old.folder)
+
+    def _take_over(self, earlier: "SampleLog", kind: str, done: int, room: int) -> None:
+        """Make this log's files of one kind those of the first `done` steps of `earlier`, each within `room`."""
+        is_same_run = earlier == self
+        for step in self.steps(kind):
+            if step > done or not room or not is_same_run:
+                self._file(kind, step).unlink()
+        if not room:
+            return
+
+        for step in earlier.steps(kind):
+            if step > done:
+                continue
+            is_in_place = is_same_run and self._file(kind, step).stat().st_size <= room
+            if not is_in_place:
+                self._write_file(kind, earlier.read(kind, step), room)
 
 
 def _logs_in(folder: Path) -> list[SampleLog]:
-    return [SampleLog(each) for each in sorted(folder.glob("*"), key=lambda each: -each.stat().st_mtime_ns)]
+    """List the logs in a folder, the latest first."""
+    run_folders = sorted(folder.glob("*"), key=lambda path: -path.stat().st_mtime_ns)
+    return [SampleLog(run_folder) for run_folder in run_folders]
 
 
 def sample_logs(root: Path) -> list[SampleLog]:
-    """The logs that the workspace holds, the latest first."""
-    return _logs_in(root / FOLDER / "samples")
+    """List the logs that the workspace holds, the latest first."""
+    return _logs_in(root / SAMPLES_FOLDER)
 
 
 def sample_log(root: Path, inputs: Mapping[str, Any]) -> SampleLog:
-    """The log of the run that has these inputs."""
-    return SampleLog(root / FOLDER / "samples" / digest_of(inputs))
+    """Return the log of the run that has these inputs."""
+    return SampleLog(root / SAMPLES_FOLDER / digest_of(inputs))

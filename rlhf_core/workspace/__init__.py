@@ -1,1 +1,1 @@
-"""A workspace: a folder under git and DVC. This package is the only caller of either."""
+"""Manages a workspace, which is a folder under git and DVC. This package is the only caller of either."""

@@ -1,4 +1,4 @@
-"""Freeing space, without losing a round or the progress of an interrupted stage."""
+"""Frees space in the store and in DVC's cache, without losing a round or the progress of an interrupted stage."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,41 +23,72 @@ from .scaffold import stage_names
 
 @dataclass(frozen=True)
 class Cleaned:
-    #: The folders that were removed from the store, and those of other workspaces that stay there.
+    """What a clean-up did."""
+
+    #: The folders that were removed from the store.
     folders: int
+    #: The folders of other workspaces that stay there.
     folders_of_others: int
+    #: The bytes freed in DVC's cache.
     cache_bytes: int
 
 
+def _require_all_rounds_tagged(root: Path) -> None:
+    """Refuse to clean while a round has no tag. Only its tag keeps a round's model in DVC's cache."""
+    round_tags = {tag_of(outcome.number) for outcome in read_outcomes(root)}
+    missing_tags = round_tags - tags(root)
+    if missing_tags:
+        raise InputError(
+            f"{min(missing_tags)} has no tag here, so its model would be deleted. "
+            "`git fetch --tags` gets the tags of a clone, and `rlhf round` finishes a round that was cut short."
+        )
+
+
+def _files_in_transit(store: WorkspaceStore) -> list[Store]:
+    """List what this workspace's runs have left on its way to or from the nodes."""
+    folders = []
+    for name in AREAS:
+        folders += store.area(name).children()
+    return folders
+
+
 def _unwanted_runs(store: WorkspaceStore, stage: str, keeps_ended: bool) -> list[Store]:
-    """The folders of the workspace's runs that can be neither resumed nor extended."""
+    """List the folders of this workspace's runs of a stage that will be neither resumed nor extended."""
     runs = store.own_runs(stage)
     ended = [run for run in runs if has_ended(run.place)]
-    unwanted = [] if keeps_ended else list(ended)
-    if unfinished := [run for run in runs if run not in ended]:
+    unfinished = [run for run in runs if run not in ended]
+
+    unwanted = []
+    if not keeps_ended:
+        unwanted += ended
+    if unfinished:
         with suppress(InputError):  # an input is missing, so it is not known which of them will be resumed
-            family = family_of(input_hashes(store.root, stage))
-            unwanted += [run for run in unfinished if family_of(run.inputs or {}) != family]
+            present_family = family_of(input_hashes(store.root, stage))
+            unwanted += [run for run in unfinished if family_of(run.inputs or {}) != present_family]
     return [run.place for run in unwanted]
 
 
-def _of_other_workspaces(store: WorkspaceStore) -> list[Store]:
+def _folders_of_other_workspaces(store: WorkspaceStore) -> list[Store]:
+    """List the folders in the store that hold files of other workspaces."""
     if store.is_private:
         return []
-    areas = [place for name in AREAS for place in (store.store / name).children() if place != store.area(name)]
-    stages = [place.name for place in (store.store / "checkpoints").children()]
-    runs = [run.place for stage in stages for run in store.runs(stage) if not run.is_own]
-    return [place for place in areas + runs if place.has_files()]
+
+    folders = []
+    for name in AREAS:
+        folders += [folder for folder in (store.store / name).children() if folder != store.area(name)]
+    for stage_folder in (store.store / "checkpoints").children():
+        folders += [run.place for run in store.runs(stage_folder.name) if not run.is_own]
+    return [folder for folder in folders if folder.has_files()]
 
 
 def clean(root: Path, on_remote: bool, of_others: bool = False, spares_runs: bool = False) -> Cleaned:
-    """Delete what nothing needs. With `of_others`, that includes all that other workspaces have in the store."""
+    """Delete what nothing needs from the store and from DVC's cache.
+
+    With `on_remote`, DVC's remote is cleaned too. With `of_others`, all that other workspaces have in the store is
+    deleted. With `spares_runs`, all of this workspace's checkpoints stay.
+    """
     with while_idle(root), workspace_lock(root, "stage"):
-        if untagged := sorted({tag_of(outcome.number) for outcome in read_outcomes(root)} - tags(root)):
-            raise InputError(
-                f"{untagged[0]} has no tag here, so its model would be deleted. "
-                "`git fetch --tags` gets the tags of a clone, and `rlhf round` finishes a round that was cut short."
-            )
+        _require_all_rounds_tagged(root)
         if on_remote:
             if not has_remote(root):
                 raise InputError("DVC has no default remote to clean.")
@@ -65,22 +96,26 @@ def clean(root: Path, on_remote: bool, of_others: bool = False, spares_runs: boo
         cluster = load_settings(root).cluster
         store = WorkspaceStore(root, open_store(root, cluster))
         probe_store(store.store)
-        unwanted = [place for name in AREAS for place in store.area(name).children()]
+
+        unwanted = _files_in_transit(store)
         if not spares_runs:
             for stage in stage_names(root):
                 unwanted += _unwanted_runs(store, stage, cluster.keep_last_checkpoint)
-        others = _of_other_workspaces(store)
+        left_for_others = _folders_of_other_workspaces(store)
         if of_others:
-            unwanted += others
-        for place in unwanted:
-            place.remove()
+            unwanted += left_for_others
+            left_for_others = []
+        for folder in unwanted:
+            folder.remove()
+
         forget_recorded(root)
         share_weights(root)
-        return Cleaned(len(unwanted), 0 if of_others else len(others), collect_garbage(root, on_remote))
+        cache_bytes = collect_garbage(root, on_remote)
+        return Cleaned(len(unwanted), len(left_for_others), cache_bytes)
 
 
 def free_old_rounds(root: Path) -> int:
-    """Delete the local copies of earlier rounds that DVC's remote holds. Returns the bytes freed."""
+    """Delete the local copies of earlier rounds that DVC's remote holds, and return the bytes freed."""
     with while_idle(root), workspace_lock(root, "stage"):
         if not has_remote(root):
             return 0

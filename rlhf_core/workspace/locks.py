@@ -1,4 +1,8 @@
-"""Who holds the workspace: a run, or the labelling page and the commands for feedback between two runs."""
+"""The locks that let only one thing change a workspace at a time.
+
+Whatever changes the workspace holds the `run` lock, and a second run is refused. Short feedback jobs, such as the
+labelling page's sampling, also hold a feedback lock. That tells a run to wait for them instead.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,12 +12,11 @@ from pathlib import Path
 from ..storage.journal import BusyError, workspace_lock
 from .dvc.keeper import is_keeper_alive
 
-#: Held together with `run` by short jobs for feedback, which a run waits for and is not refused by.
 _FEEDBACK_LOCK = "feedback run"
 
 
 def after_feedback(root: Path) -> AbstractContextManager[None]:
-    """Wait for the page's sampling or a command for feedback, and keep the next one off until the block ends."""
+    """Wait until no feedback job is at work, and keep the next one from starting until the block ends."""
     return workspace_lock(root, _FEEDBACK_LOCK, wait=math.inf)
 
 
@@ -24,8 +27,9 @@ def _refuse_during_a_save(root: Path) -> None:
 
 @contextmanager
 def run_lock(root: Path) -> Iterator[None]:
-    """Take the workspace's `run` lock. If a command for feedback has it, that is waited for."""
+    """Hold the workspace for a run. This waits for a feedback job, and raises `BusyError` during another run."""
     with ExitStack() as stack:
+        # The feedback lock is held only while the `run` lock is being taken.
         with after_feedback(root):
             stack.enter_context(workspace_lock(root, "run"))
         yield
@@ -33,7 +37,10 @@ def run_lock(root: Path) -> Iterator[None]:
 
 @contextmanager
 def between_runs(root: Path) -> Iterator[None]:
-    """Hold the workspace, or raise `BusyError`. A round that comes due meanwhile waits, and is not skipped."""
+    """Hold the workspace for a feedback job, or raise `BusyError`.
+
+    A round that comes due meanwhile waits, and is not skipped.
+    """
     with workspace_lock(root, _FEEDBACK_LOCK, wait=1), workspace_lock(root, "run"):
         _refuse_during_a_save(root)
         yield

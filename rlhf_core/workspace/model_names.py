@@ -1,4 +1,4 @@
-"""The model that a command's argument names: a stage's, the champion, a round's, or any folder."""
+"""Finds the model that a command's argument names: a stage's, the champion, a round's, or any folder."""
 
 import json
 import re
@@ -12,9 +12,10 @@ from typing import Any
 from ..config.files import load_settings
 from ..errors import InputError, first_line
 from ..models.remote_code import consent_to_code
-from ..rounds.history import parse_round, read_outcomes, standing, tag_of
+from ..rounds.history import Outcome, parse_round, read_outcomes, standing, tag_of
 from ..storage.journal import FOLDER
 from .dvc.repository import freshness
+from .dvc.versioning import download_folder
 from .rounds.steps import CHAMPION
 from .scaffold import find_workspace
 
@@ -24,6 +25,8 @@ _MEASURED_BY = {"sft": "sft", "reward": "reward", "ppo": "evaluate_ppo", "dpo": 
 
 @dataclass(frozen=True)
 class FoundModel:
+    """A model's folder on this machine, and what the workspace knows about the model."""
+
     folder: Path
     #: Empty unless they are known to be those of this very model.
     metrics: dict[str, Any]
@@ -31,50 +34,77 @@ class FoundModel:
     root: Path | None
 
 
-def _round_metrics(root: Path, number: int) -> dict[str, Any]:
-    return next((outcome.metrics for outcome in read_outcomes(root) if outcome.number == number), {})
+def _outcome_of(root: Path, number: int) -> Outcome | None:
+    for outcome in read_outcomes(root):
+        if outcome.number == number:
+            return outcome
+    return None
 
 
-def _metrics(root: Path, folder: Path) -> dict[str, Any]:
+def _metrics_of(root: Path | None, folder: Path) -> dict[str, Any]:
+    """Return the metrics of the champion, or of a stage's model whose evaluation is up to date. Others have none."""
+    if root is None:
+        return {}
+
     if folder == root / CHAMPION:
-        return _round_metrics(root, standing(root).champion)
-    stage = _MEASURED_BY.get(folder.name) if folder.parent == root / "models" else None
-    if stage and freshness(root)[stage] == "done":
-        return json.loads((root / "metrics" / f"{stage}.json").read_bytes())
+        outcome = _outcome_of(root, standing(root).champion)
+        return outcome.metrics if outcome else {}
+
+    if folder.parent == root / "models" and folder.name in _MEASURED_BY:
+        stage = _MEASURED_BY[folder.name]
+        if freshness(root)[stage] == "done":
+            return json.loads((root / "metrics" / f"{stage}.json").read_bytes())
     return {}
 
 
 @contextmanager
-def _of_round(root: Path, number: int, only: Sequence[str]) -> Iterator[FoundModel]:
-    from dvc.api import DVCFileSystem
+def _fetched_round_model(root: Path, number: int, only: Sequence[str]) -> Iterator[FoundModel]:
+    """Fetch a round's model from DVC into a temporary folder."""
+    tag = tag_of(number)
+    outcome = _outcome_of(root, number)
+    if outcome is None or not outcome.metrics:
+        raise InputError(f"There is no {tag}. `rlhf status` says how many rounds there have been.")
 
-    if not (metrics := _round_metrics(root, number)):
-        raise InputError(f"There is no {tag_of(number)}. `rlhf status` says how many rounds there have been.")
     (root / FOLDER).mkdir(exist_ok=True)
-    folder = next(f"/models/{outcome.candidate}" for outcome in read_outcomes(root) if outcome.number == number)
     with tempfile.TemporaryDirectory(dir=root / FOLDER) as temporary:
         try:
-            files = DVCFileSystem(str(root), rev=tag_of(number))
-            for name in only or [Path(path).name for path in files.ls(folder, detail=False) if files.isfile(path)]:
-                files.get_file(f"{folder}/{name}", f"{temporary}/{name}")
+            download_folder(root, tag, f"models/{outcome.candidate}", Path(temporary), only)
         except Exception as error:  # git's, DVC's and the remote's
-            raise InputError(f"Cannot fetch the model of {tag_of(number)} ({first_line(error)}).") from None
-        yield FoundModel(Path(temporary), metrics, root)
+            raise InputError(f"Cannot fetch the model of {tag} ({first_line(error)}).") from None
+        yield FoundModel(Path(temporary), outcome.metrics, root)
+
+
+def _model_folder(here: Path, root: Path | None, name: str) -> Path | None:
+    """Look for a model's folder in the working folder, then in the workspace, and then in its `models`."""
+    candidates = [here / Path(name).expanduser()]
+    if root:
+        candidates += [root / name, root / "models" / name]
+
+    for folder in candidates:
+        if (folder / "config.json").is_file():
+            return folder.resolve()
+    return None
 
 
 @contextmanager
 def open_model(here: Path, name: str, only: Sequence[str] = ()) -> Iterator[FoundModel]:
-    """Find the model that `name` means. A round's is fetched for the time of the block: whole, or `only` some files."""
+    """Find the model that `name` means, such as `dpo`, `champion`, `round-0002` or a path.
+
+    A round's model is fetched, and deleted again after the block. `only` limits that to some of its files.
+    """
     root = None
     with suppress(InputError):
         root = find_workspace(here)
-    consent_to_code(bool(root and load_settings(root).cluster.trust_remote_code))
-    places = [here / Path(name).expanduser(), *([root / name, root / "models" / name] if root else [])]
-    if folder := next((place.resolve() for place in places if (place / "config.json").is_file()), None):
-        yield FoundModel(folder, _metrics(root, folder) if root else {}, root)
+    consent_to_code(root is not None and load_settings(root).cluster.trust_remote_code)
+
+    folder = _model_folder(here, root, name)
+    if folder:
+        yield FoundModel(folder, _metrics_of(root, folder), root)
     elif root and re.fullmatch(r"(round-)?[0-9]{1,9}", name):
-        with _of_round(root, parse_round(name), only) as found:
-            yield found
+        with _fetched_round_model(root, parse_round(name), only) as model:
+            yield model
     else:
-        made = sorted(path.parent.name for path in root.glob("models/*/config.json")) if root else []
-        raise InputError(f"There is no model {name}. Name a folder, a round{''.join(f', {each}' for each in made)}.")
+        options = ["a folder", "a round"]
+        if root:
+            options += sorted(config.parent.name for config in root.glob("models/*/config.json"))
+        raise InputError(f"There is no model {name}. Name {', '.join(options)}.")

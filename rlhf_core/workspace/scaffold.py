@@ -1,6 +1,6 @@
-"""Making a workspace, and finding one."""
+"""Makes a new workspace, and finds the one that a command runs in."""
 
-import logging
+import filecmp
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,7 +21,7 @@ from ..config.params import FORMAT
 from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml
 from ..errors import InputError, require_format
-from .dvc.pipeline_file import write_dvc_file
+from .dvc.pipeline_file import DVC_FILE, init_repository, write_dvc_file
 from .git import git, identity
 from .inputs.links import check_links, refresh_links
 
@@ -33,92 +33,105 @@ def find_workspace(start: Path) -> Path:
     """Return the workspace that `start` lies in. One that a later release has upgraded is refused."""
     start = start.resolve()
     for folder in (start, *start.parents):
-        if (folder / "dvc.yaml").exists() and (folder / ROUND_FILE).exists():
-            stated = None
+        if (folder / DVC_FILE).exists() and (folder / ROUND_FILE).exists():
+            stored_format = None
             with suppress(InputError):  # `rlhf explain` has to work beside a broken settings file
-                stated = workspace_format(folder)
-            require_format(PARAMS_FILE, stated, FORMAT)
+                stored_format = workspace_format(folder)
+            require_format(PARAMS_FILE, stored_format, FORMAT)
             return folder
     raise InputError(f"{start} is not in a workspace. `rlhf init DIR` makes one.")
 
 
-def _start_dvc(root: Path) -> None:
-    from dvc.repo import Repo
-
-    logging.getLogger("dvc").setLevel(logging.CRITICAL)
-    with Repo.init(str(root)) as repository, repository.config.edit() as config:
-        config["core"].update(analytics=False, check_update=False)
-
-
-def _write_data(root: Path, example: bool) -> None:
-    for kind in get_args(Kind):
-        folder = root / "data/raw" / kind
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ".gitkeep").touch()  # git would lose an empty folder, and DVC needs it
-        if example and (EXAMPLE / f"{kind}.jsonl").exists():
-            shutil.copyfile(EXAMPLE / f"{kind}.jsonl", folder / f"{kind}.jsonl")
-    if example:
-        shutil.copyfile(EXAMPLE / "README.md", root / "data/raw/README.md")
-    shutil.copyfile(TEMPLATE / "round.yaml", root / ROUND_FILE)
-
-
-def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> bool:
-    """Make a workspace in `root`, and return whether it got the example.
-
-    Settings and data that the folder already holds are kept, and take the example's place.
-    """
+def _require_can_create(root: Path) -> None:
     if shutil.which("git") is None:
         raise InputError("git is not installed. Install the system package `git`.")
     if root.exists() and not root.is_dir():
         raise InputError(f"{root} is a file.")
-    for name in ("dvc.yaml", ROUND_FILE):
+    for name in (DVC_FILE, ROUND_FILE):
         if (root / name).exists():
             raise InputError(f"{root} already holds {name}. Name a new folder.")
+
+
+def _write_raw_data(root: Path, with_example: bool) -> None:
+    """Make a folder in `data/raw` for each kind of data, and copy the example's data there if it is wanted."""
+    for kind in get_args(Kind):
+        folder = root / "data/raw" / kind
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".gitkeep").touch()  # git would lose an empty folder, and DVC needs it
+
+        example_file = EXAMPLE / f"{kind}.jsonl"
+        if with_example and example_file.exists():
+            shutil.copyfile(example_file, folder / example_file.name)
+    if with_example:
+        shutil.copyfile(EXAMPLE / "README.md", root / "data/raw/README.md")
+
+
+def _extend_gitignore(root: Path) -> None:
+    with (root / ".gitignore").open("a", encoding="utf-8") as gitignore:
+        has_user_lines = gitignore.tell() > 0
+        if has_user_lines:
+            gitignore.write("\n")
+        gitignore.write((TEMPLATE / "gitignore").read_text(encoding="utf-8"))
+
+
+def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> bool:
+    """Make a workspace in `root`, and return whether it got the example's data.
+
+    `changes` are settings by dotted key. Settings and data that the folder already holds are kept, and take the
+    example's place.
+    """
+    _require_can_create(root)
     has_settings = (root / PARAMS_FILE).exists() or (root / CLUSTER_FILE).exists()
-    example = not blank and not has_settings and not (root / "data/raw").exists()
+    with_example = not blank and not has_settings and not (root / "data/raw").exists()
+
+    # The settings are checked before anything is written.
     if has_settings:
         settings = load_settings(root, changes)
+    elif blank:
+        settings = build_settings({}, changes)
     else:
-        settings = build_settings({} if blank else read_yaml(EXAMPLE / "settings.yaml"), changes)
+        settings = build_settings(read_yaml(EXAMPLE / "settings.yaml"), changes)
     check_links(root, settings.params)
+
     was_empty = not root.exists() or not any(root.iterdir())
     try:
         root.mkdir(parents=True, exist_ok=True)
-        _write_data(root, example)
+        _write_raw_data(root, with_example)
+        shutil.copyfile(TEMPLATE / "round.yaml", root / ROUND_FILE)
     except OSError as error:
         raise InputError(f"Cannot write to {root}: {error.strerror}.") from None
+
     if has_settings:
         settings = adopt_settings(root, changes)
     else:
         write_settings(root, settings)
     refresh_links(root, settings.params)
-    with (root / ".gitignore").open("a", encoding="utf-8") as ignored:
-        if ignored.tell():
-            ignored.write("\n")
-        ignored.write((TEMPLATE / "gitignore").read_text(encoding="utf-8"))
+
+    _extend_gitignore(root)
     git(root, "init", "--quiet")
     if not (root / ".dvc").exists():
-        _start_dvc(root)
+        init_repository(root)
     if not (root / "prefect.yaml").exists():
         shutil.copyfile(TEMPLATE / "prefect.yaml", root / "prefect.yaml")
     write_dvc_file(root)
+
     if was_empty:
         git(root, "add", "--all")
         git(root, *identity(root), "commit", "--quiet", "--message", "Start an RLHF workspace")
-    return example
+    return with_example
 
 
 def mixed_with_example(root: Path) -> list[str]:
-    """Example files that still lie beside the user's own, which is rarely meant."""
+    """List the unchanged example files that still lie beside the user's own data, which is rarely intended."""
     mixed = []
     for original in sorted(EXAMPLE.glob("*.jsonl")):
         copy = root / "data/raw" / original.stem / original.name
-        beside = [path for path in copy.parent.glob("[!.]*") if path != copy]
-        may_be_mixed = beside and copy.is_file() and copy.stat().st_size == original.stat().st_size
-        if may_be_mixed and copy.read_bytes() == original.read_bytes():
+        has_other_files = any(path != copy for path in copy.parent.glob("[!.]*"))
+        if has_other_files and copy.is_file() and filecmp.cmp(copy, original, shallow=False):
             mixed.append(str(copy.relative_to(root)))
     return mixed
 
 
 def stage_names(root: Path) -> list[str]:
-    return list(read_yaml(root / "dvc.yaml").get("stages", {}))
+    """List the stages in `dvc.yaml`, including the user's own."""
+    return list(read_yaml(root / DVC_FILE).get("stages", {}))

@@ -1,1 +1,1 @@
-"""Every call of DVC."""
+"""All calls into DVC. No module outside this package imports it, or reaches into its objects."""

@@ -1,6 +1,7 @@
-"""`dvc.yaml`, as it follows from the table of stages."""
+"""Sets up DVC in a new workspace, writes `dvc.yaml` from the table of stages, and edits the entries in it."""
 
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,33 +18,68 @@ data/links holds links to the local models and code that the settings name, so t
 You can add stages and comments of your own. `rlhf upgrade` keeps them."""
 
 
-def _listed(items: Any) -> CommentedSeq:
-    """A list that is written on one line if it is short and plain."""
-    listed = CommentedSeq(copy.deepcopy(items))
-    if len(str(items)) < 90 and not {"$", "{"} & set(str(items)):
-        listed.fa.set_flow_style()
-    for item in listed:
+def init_repository(root: Path) -> None:
+    """Run `dvc init`, and turn off DVC's analytics and its check for updates."""
+    from dvc.repo import Repo
+
+    logging.getLogger("dvc").setLevel(logging.CRITICAL)
+    with Repo.init(str(root)) as repository, repository.config.edit() as config:
+        config["core"].update(analytics=False, check_update=False)
+
+
+def _yaml_list(items: Any) -> CommentedSeq:
+    """Copy a list for writing. It goes on one line if it is short, and holds no mapping and no `${...}`."""
+    yaml_list = CommentedSeq(copy.deepcopy(items))
+    text = str(items)
+    if len(text) < 90 and "$" not in text and "{" not in text:
+        yaml_list.fa.set_flow_style()
+
+    for item in yaml_list:
         if isinstance(item, dict):
-            item.update({key: _listed(value) for key, value in item.items() if isinstance(value, list)})
-    return listed
+            inner_lists = {key: _yaml_list(value) for key, value in item.items() if isinstance(value, list)}
+            item.update(inner_lists)
+    return yaml_list
 
 
 def stage_entry(stage: StageDef) -> dict[str, Any]:
-    lists = {
-        "deps": stage.deps,
-        "params": [*stage.params, {TARGETS_FILE: stage.named_links}],
-        "outs": stage.outs,
-        "metrics": [f"metrics/{stage.name}.json"],
+    """Return a stage's entry in `dvc.yaml`. The last of its `params` names the links whose targets it depends on."""
+    entry = {
+        "cmd": f"rlhf stage {stage.name}",
+        "deps": _yaml_list(stage.deps),
+        "params": _yaml_list([*stage.params, {TARGETS_FILE: stage.named_links}]),
+        "outs": _yaml_list(stage.outs),
+        "metrics": _yaml_list([f"metrics/{stage.name}.json"]),
     }
     if stage.plot:
-        lists["plots"] = [{f"plots/{stage.name}.json": {"x": "step", "y": stage.plot}}]
-    return {"cmd": f"rlhf stage {stage.name}", **{key: _listed(items) for key, items in lists.items()}}
+        entry["plots"] = _yaml_list([{f"plots/{stage.name}.json": {"x": "step", "y": stage.plot}}])
+    return entry
 
 
 def write_dvc_file(root: Path) -> None:
+    """Write the `dvc.yaml` of a new workspace."""
     stages = CommentedMap({name: stage_entry(stage) for name, stage in STAGES.items()})
     for name in list(stages)[1:]:
-        stages.yaml_set_comment_before_after_key(name, before="\n")
+        stages.yaml_set_comment_before_after_key(name, before="\n")  # a blank line between two stages
+
     document = CommentedMap(vars=[ROUND_FILE], stages=stages)
     document.yaml_set_start_comment(_HEADER)
     write_yaml(root / DVC_FILE, document, indent_lists=True)
+
+
+def editable_list(entry: dict[str, Any], key: str) -> list[Any]:
+    """Return a list in a stage's entry, such as `deps`, to be changed in place. That keeps the user's comments.
+
+    A list that other stages share through a YAML anchor is copied first.
+    """
+    items = entry.setdefault(key, [])
+    anchor = getattr(items, "anchor", None)
+    if anchor and anchor.value:
+        entry[key] = list(items)
+    return entry[key]
+
+
+def add_missing(entry: dict[str, Any], key: str, items: list[Any]) -> None:
+    """Append to a list in a stage's entry the items that it lacks."""
+    missing = [item for item in items if item not in entry.get(key, ())]
+    if missing:
+        editable_list(entry, key).extend(missing)

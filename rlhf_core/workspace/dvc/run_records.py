@@ -1,4 +1,4 @@
-"""DVC's records of finished runs: those in `dvc.lock`, and those in its run cache."""
+"""Reads and writes DVC's records of finished runs: those in `dvc.lock`, and those in its run cache."""
 
 import copy
 import json
@@ -8,77 +8,102 @@ from pathlib import Path
 from typing import Any
 
 from ...config.yaml_files import read_yaml, write_yaml
+from .objects import ObjectStore, cache_store, parse_listing, remote_store
 from .repository import open_repository
 
 LOCK_FILE = "dvc.lock"
 
-#: A stage's entry in `dvc.lock`, or a file of the run cache.
-Record = Mapping[str, Any]
+#: A stage's entry in `dvc.lock`, or a file of the run cache. It holds `cmd`, `deps`, `params` and `outs`.
+RunRecord = Mapping[str, Any]
 #: Each dependency's hash by its path, and for each settings file the values that were read.
 Inputs = dict[str, Any]
 
 
 def read_lock(root: Path) -> dict[str, Any]:
-    return read_yaml(root / LOCK_FILE) if (root / LOCK_FILE).exists() else {}
+    """Read `dvc.lock`. The result is empty if no stage has run yet."""
+    if not (root / LOCK_FILE).exists():
+        return {}
+    return read_yaml(root / LOCK_FILE)
 
 
-def inputs_in(record: Record) -> Inputs:
-    hashes = {dependency["path"]: dependency["md5"] for dependency in record.get("deps", ())}
-    return json.loads(json.dumps(hashes | dict(record.get("params", {}))))
+def locked_records(root: Path) -> dict[str, Any]:
+    """Return the record of each stage's last run in `dvc.lock`, by the stage's name."""
+    return read_lock(root).get("stages", {})
 
 
-def with_inputs(record: Record, inputs: Inputs) -> dict[str, Any]:
-    """Copy a record, with other inputs."""
-    known = {dependency["path"]: dependency for dependency in record.get("deps", ())}
-    deps = [
-        known.get(path) or {"path": path, "hash": "md5", "md5": value}
-        for path, value in sorted(inputs.items())
-        if isinstance(value, str)
-    ]
-    params = {path: dict(sorted(values.items())) for path, values in inputs.items() if not isinstance(values, str)}
-    return copy.deepcopy({"cmd": record["cmd"], "deps": deps, "params": params, "outs": list(record.get("outs", ()))})
+def inputs_in(record: RunRecord) -> Inputs:
+    """Return the inputs of a recorded run, as plain JSON values that share nothing with the record."""
+    inputs = {dependency["path"]: dependency["md5"] for dependency in record.get("deps", ())}
+    inputs.update(record.get("params", {}))
+    return json.loads(json.dumps(inputs))
+
+
+def with_inputs(record: RunRecord, inputs: Inputs) -> dict[str, Any]:
+    """Copy a record with other inputs. The dependencies that it has already keep their entries."""
+    recorded_deps = {dependency["path"]: dependency for dependency in record.get("deps", ())}
+    deps = []
+    for path, value in sorted(inputs.items()):
+        if isinstance(value, str):
+            deps.append(recorded_deps.get(path) or {"path": path, "hash": "md5", "md5": value})
+
+    params = {}
+    for path, values in inputs.items():
+        if not isinstance(values, str):
+            params[path] = dict(sorted(values.items()))
+
+    outs = list(record.get("outs", ()))
+    return copy.deepcopy({"cmd": record["cmd"], "deps": deps, "params": params, "outs": outs})
 
 
 @dataclass(frozen=True)
 class DvcCache:
-    """DVC's cache, of files and of runs."""
+    """DVC's cache of files, and its cache of runs."""
 
-    files: Any
+    local: ObjectStore
     runs_folder: Path
-    #: The files on DVC's remote, if those that are not here are to be read there.
-    remote_files: Any = None
+    #: Where to read the files that are not in the local cache, if anywhere.
+    remote: ObjectStore | None = None
 
     def _read(self, md5: str) -> bytes | None:
-        for files in (self.files, self.remote_files):
-            if files is not None and files.exists(md5):
-                return files.fs.cat_file(files.oid_to_path(md5))
+        for store in (self.local, self.remote):
+            if store is not None and store.has(md5):
+                return store.read(md5)
         return None
 
-    def read_output(self, record: Record, path: str) -> bytes | None:
-        """Read an output of a recorded run, or a file directly inside one. None if the cache does not have it."""
-        hashes = {output["path"]: output["md5"] for output in record.get("outs", ())}
-        if path in hashes:
-            return self._read(hashes[path])
-        folder, _, name = path.rpartition("/")
-        listing = self._read(hashes[folder]) if folder in hashes else None
-        inside = {entry["relpath"]: entry["md5"] for entry in json.loads(listing or "[]")}
-        return self._read(inside[name]) if name in inside else None
+    def read_output(self, record: RunRecord, path: str) -> bytes | None:
+        """Read an output of a recorded run, or a file directly inside one. Returns None if it is not stored."""
+        output_hashes = {output["path"]: output["md5"] for output in record.get("outs", ())}
+        if path in output_hashes:
+            return self._read(output_hashes[path])
 
-    def runs(self) -> Iterator[Record]:
+        folder, _, name = path.rpartition("/")
+        if folder not in output_hashes:
+            return None
+        listing = self._read(output_hashes[folder])
+        if not listing:
+            return None
+        file_hashes = parse_listing(listing)
+        if name not in file_hashes:
+            return None
+        return self._read(file_hashes[name])
+
+    def runs(self) -> Iterator[RunRecord]:
         """Yield the cached runs, the oldest first. Of those with the same inputs, DVC restores the newest."""
         paths = [path for path in self.runs_folder.glob("*/*/[!.]*") if not path.suffix]
-        yield from map(read_yaml, sorted(paths, key=lambda path: path.stat().st_mtime))
+        for path in sorted(paths, key=lambda path: path.stat().st_mtime):
+            yield read_yaml(path)
 
-    def add_run(self, record: Record) -> None:
+    def add_run(self, record: RunRecord) -> None:
+        """Add a run to the run cache, so that DVC restores its outputs when a stage has its inputs."""
         from dvc.stage.cache import _get_cache_hash
 
-        key = _get_cache_hash(dict(record), key=True)
-        target = self.runs_folder / key[:2] / key / _get_cache_hash(record)
+        inputs_hash = _get_cache_hash(dict(record), key=True)
+        target = self.runs_folder / inputs_hash[:2] / inputs_hash / _get_cache_hash(record)
         target.parent.mkdir(parents=True, exist_ok=True)
         write_yaml(target, record)
 
 
 def open_cache(root: Path) -> DvcCache:
+    """Return the workspace's cache. It reads from the default remote what it does not hold itself."""
     with open_repository(root) as repository:
-        remote_files = repository.cloud.get_remote_odb() if "remote" in repository.config["core"] else None
-        return DvcCache(repository.cache.local, Path(repository.stage_cache.cache_dir), remote_files)
+        return DvcCache(cache_store(repository), Path(repository.stage_cache.cache_dir), remote_store(repository))

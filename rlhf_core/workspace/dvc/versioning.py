@@ -1,6 +1,7 @@
-"""What is versioned with DVC outside the stages: raw data and pinned models, in its cache and on its remote."""
+"""Versions with DVC what no stage makes: the raw data and the tracked models. Also uploads, and frees the cache."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,15 @@ from ...rounds.history import Pointer
 from ...storage.access import probing
 from ..git import untrack
 from ..inputs.judgement_recovery import recover_judgements
+from .objects import cache_path, has_default_remote
 from .repository import open_repository
 from .weight_links import link_before_checkout
 
 RAW = "data/raw"
-_SECRET = re.compile(
-    r"^\s*(\w*(?:secret|password|passphrase|token|connection_string|account_key|customer_key)\w*)\s*=|://[^/\s]*:[^/\s]*@",
+#: A credential in `.dvc/config`: an option whose name says so, or a password in a URL.
+_CREDENTIAL = re.compile(
+    r"^\s*(?P<option>\w*(?:secret|password|passphrase|token|connection_string|account_key|customer_key)\w*)\s*="
+    r"|://[^/\s]*:[^/\s]*@",
     re.MULTILINE,
 )
 
@@ -26,81 +30,134 @@ def raw_targets(root: Path, path: str = RAW) -> list[str]:
     """List the paths to `dvc add`: `data/raw` as a whole, or its parts if the user has put `.dvc` files in it."""
     if not any((root / path).rglob("*.dvc")):
         return [path]
-    names = {child.name.removesuffix(".dvc") for child in (root / path).iterdir()} - {".gitignore"}
-    return [target for name in sorted(names) for target in raw_targets(root, f"{path}/{name}")]
 
-
-def _changed(root: Path, repository: Any, target: str) -> bool:
-    pointer = root / f"{target}.dvc"
-    return not pointer.exists() or any(each.status() for each in repository.stage.load_one(str(pointer)).outs)
+    names = {child.name.removesuffix(".dvc") for child in (root / path).iterdir()}
+    names.discard(".gitignore")
+    targets = []
+    for name in sorted(names):
+        targets += raw_targets(root, f"{path}/{name}")
+    return targets
 
 
 def raw_data_stamps(root: Path) -> dict[Path, tuple[int, int]]:
-    """The size and time of each raw file, to notice an edit by. Judgements may come at any time, and are left out."""
-    files = [path for path in (root / RAW).rglob("*") if path.is_file() and not path.is_relative_to(root / log.FOLDER)]
-    data = [path for path in files if path.suffix != ".dvc" and path.name != ".gitignore"]
-    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in data}
+    """Return the size and modification time of each raw data file, so that an edit can be noticed.
+
+    Judgements may come at any time, and are left out.
+    """
+    stamps = {}
+    for path in (root / RAW).rglob("*"):
+        is_judgements = path.is_relative_to(root / log.FOLDER)
+        is_bookkeeping = path.suffix == ".dvc" or path.name == ".gitignore"
+        if path.is_file() and not is_judgements and not is_bookkeeping:
+            status = path.stat()
+            stamps[path] = (status.st_size, status.st_mtime_ns)
+    return stamps
+
+
+def _needs_adding(root: Path, repository: Any, target: str) -> bool:
+    """Return whether a path has no `.dvc` file yet, or differs from what that file says."""
+    pointer_file = root / f"{target}.dvc"
+    if not pointer_file.exists():
+        return True
+    outputs = repository.stage.load_one(str(pointer_file)).outs
+    return any(output.status() for output in outputs)
 
 
 def add_raw_data(root: Path) -> None:
     """Version the raw data with DVC, and with it all judgements that have been made so far."""
     recover_judgements(root)
     targets = raw_targets(root)
-    if missing := [target for target in targets if not (root / target).exists()]:
-        raise InputError(f"{missing[0]} is missing. In a fresh clone, run `dvc pull --allow-missing` first.")
-    untrack(root, targets)
+    for target in targets:
+        if not (root / target).exists():
+            raise InputError(f"{target} is missing. In a fresh clone, run `dvc pull --allow-missing` first.")
+
+    untrack(root, targets)  # DVC refuses a path that git tracks
     with open_repository(root) as repository, log.whole_copy(root):
         repository.scm_context.quiet = True
-        if changed := [str(root / target) for target in targets if _changed(root, repository, target)]:
+        changed = [str(root / target) for target in targets if _needs_adding(root, repository, target)]
+        if changed:
             repository.add(changed, relink=False)
 
 
 def pin(root: Path, path: str, pointer: Pointer | None) -> None:
-    """Point `path.dvc` at this content and check it out, from the cache or the remote. None removes the folder."""
+    """Track a model at `path`: write `path.dvc` to point at it, and check it out from the cache or the remote.
+
+    A `pointer` of None removes both the folder and its `.dvc` file.
+    """
     from dvc.exceptions import DvcException
 
-    file = root / f"{path}.dvc"
+    pointer_file = root / f"{path}.dvc"
     if pointer is None:
-        if file.exists():
+        if pointer_file.exists():
             with open_repository(root) as repository:
-                repository.remove(str(file), outs=True)
+                repository.remove(str(pointer_file), outs=True)
         return
+
     document = {"outs": [{**pointer, "path": Path(path).name}]}
-    if not file.exists() or read_yaml(file) != document:
-        file.parent.mkdir(exist_ok=True)
-        write_yaml(file, document)
+    if not pointer_file.exists() or read_yaml(pointer_file) != document:
+        pointer_file.parent.mkdir(exist_ok=True)
+        write_yaml(pointer_file, document)
+
     with open_repository(root) as repository:
         link_before_checkout(repository, root / path, pointer)
-        with suppress(DvcException):
-            repository.checkout([str(file)], force=True)
+        with suppress(DvcException):  # the cache lacks some of it, so the remote is tried next
+            repository.checkout([str(pointer_file)], force=True)
             return
         try:
-            repository.pull([str(file)], force=True)
+            repository.pull([str(pointer_file)], force=True)
         except Exception as error:  # the remote's file system has its own errors
             reason = f"it is not in DVC's cache, and no remote gave it ({first_line(error)})"
             raise InputError(f"Cannot restore {path}: {reason}.") from None
 
 
+def download_folder(root: Path, revision: str, folder: str, target: Path, only: Sequence[str] = ()) -> None:
+    """Copy the files that lie directly in a versioned folder, as they were at a git revision, into `target`.
+
+    `only` limits that to the files with these names.
+    """
+    from dvc.api import DVCFileSystem
+
+    filesystem = DVCFileSystem(str(root), rev=revision)
+    names = only
+    if not names:
+        paths = filesystem.ls(f"/{folder}", detail=False)
+        names = [Path(path).name for path in paths if filesystem.isfile(path)]
+    for name in names:
+        filesystem.get_file(f"/{folder}/{name}", str(target / name))
+
+
 def has_remote(root: Path) -> bool:
+    """Return whether DVC has a default remote."""
     with open_repository(root) as repository:
-        return "remote" in repository.config["core"]
+        return has_default_remote(repository)
+
+
+def _require_no_credentials(root: Path) -> None:
+    credential = _CREDENTIAL.search((root / ".dvc/config").read_text(encoding="utf-8"))
+    if credential:
+        where = credential["option"] or "in a URL"
+        raise InputError(
+            f".dvc/config holds a credential ({where}), and a round would commit it. "
+            "Move it to .dvc/config.local, where `dvc remote modify --local` writes."
+        )
 
 
 def probe_remote(root: Path) -> None:
-    if found := _SECRET.search((root / ".dvc/config").read_text(encoding="utf-8")):
-        raise InputError(
-            f".dvc/config holds a credential ({found[1] or 'in a URL'}), and a round would commit it. "
-            "Move it to .dvc/config.local, where `dvc remote modify --local` writes."
-        )
-    if has_remote(root):
-        with open_repository(root) as repository:
-            name = repository.config["core"]["remote"]
-            url = re.sub(r"://[^/]*@", "://", repository.config["remote"].get(name, {}).get("url", "no URL"))
-            with probing(f"The DVC remote {name} ({url})") as trial:
-                remote = repository.cloud.get_remote()
-                remote.fs.makedirs(remote.path, exist_ok=True)
-                remote.fs.pipe_file(path := remote.fs.join(remote.path, trial), b"")
-                remote.fs.rm_file(path)
+    """Check that `.dvc/config` is safe to commit, and that the default remote, if any, can be written to."""
+    _require_no_credentials(root)
+    with open_repository(root) as repository:
+        if not has_default_remote(repository):
+            return
+
+        name = repository.config["core"]["remote"]
+        url = repository.config["remote"].get(name, {}).get("url", "no URL")
+        url_without_login = re.sub(r"://[^/]*@", "://", url)
+        with probing(f"The DVC remote {name} ({url_without_login})") as test_name:
+            remote = repository.cloud.get_remote()
+            remote.fs.makedirs(remote.path, exist_ok=True)
+            test_file = remote.fs.join(remote.path, test_name)
+            remote.fs.pipe_file(test_file, b"")
+            remote.fs.rm_file(test_file)
 
 
 def push(root: Path, commit: str) -> None:
@@ -112,33 +169,47 @@ def push(root: Path, commit: str) -> None:
             raise RunError(f"The upload to the DVC remote failed ({first_line(error)}).") from None
 
 
+def _folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def collect_garbage(root: Path, on_remote: bool) -> int:
     """Delete DVC's data that no workspace, branch, tag or experiment needs. Returns the bytes freed in the cache."""
+    # What is about to be deleted may hold the only copy of some judgements.
     recover_judgements(root, must_fetch=on_remote)
+
     with open_repository(root) as repository:
         cache = Path(repository.cache.local_cache_dir)
-
-        def size() -> int:
-            return sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
-
-        before = size()
+        bytes_before = _folder_bytes(cache)
         repository.gc(workspace=True, all_tags=True, all_branches=True, all_experiments=True, cloud=on_remote)
-        return before - size()
+        return bytes_before - _folder_bytes(cache)
 
 
-def _used_hashes(repository: Any, **scope: bool) -> set[str]:
-    used = repository.used_objs(force=True, **scope)
-    return {each.value for hashes in used.values() for each in hashes if each.name == "md5" and not each.isdir}
+def _used_file_hashes(repository: Any, **revisions: bool) -> set[str]:
+    """Return the hashes of the files that the workspace uses, and those that the `revisions` use."""
+    hashes = set()
+    for objects in repository.used_objs(force=True, **revisions).values():
+        for hash_info in objects:
+            if hash_info.name == "md5" and not hash_info.isdir:
+                hashes.add(hash_info.value)
+    return hashes
 
 
 def free_uploaded(root: Path) -> int:
     """Delete from the cache the files of earlier commits that the remote holds whole. Returns the bytes freed."""
     with open_repository(root) as repository:
-        cache, remote = repository.cache.local, repository.cloud.get_remote_odb()
-        freed = 0
-        for md5 in _used_hashes(repository, all_tags=True, all_branches=True) - _used_hashes(repository):
-            file, uploaded = Path(cache.oid_to_path(md5)), remote.oid_to_path(md5)
-            if file.exists() and remote.fs.exists(uploaded) and remote.fs.size(uploaded) == file.stat().st_size:
-                freed += file.stat().st_size
-                file.unlink()
-        return freed
+        remote = repository.cloud.get_remote_odb()
+        used_anywhere = _used_file_hashes(repository, all_tags=True, all_branches=True)
+        used_now = _used_file_hashes(repository)
+
+        freed_bytes = 0
+        for md5 in used_anywhere - used_now:
+            cached = cache_path(repository, md5)
+            if not cached.exists():
+                continue
+            size = cached.stat().st_size
+            uploaded = remote.oid_to_path(md5)
+            if remote.fs.exists(uploaded) and remote.fs.size(uploaded) == size:
+                cached.unlink()
+                freed_bytes += size
+        return freed_bytes

@@ -1,4 +1,8 @@
-"""Keeps a model that `sft.from` names the same model, when `sft` runs again only because the data has changed."""
+"""Keeps the id of a model that `sft.from` names, when `sft` runs again only because the data has changed.
+
+A model's id is the hash of its record, and the record lists the stage's inputs. So without this, the very same weights
+would count as a new SFT model.
+"""
 
 import json
 import shutil
@@ -6,30 +10,38 @@ from pathlib import Path
 
 from ...stage_inputs.model_locations import SFT_MODEL
 from ...storage.lineage import ANCESTORS_FILE, RECORD_FILE, read_record
+from ..dvc.objects import cache_path, cached_listing, file_hash
 from ..dvc.repository import locked_outputs, open_repository
 
 
 def keep_record_of_given_model(root: Path) -> None:
-    """After `sft` has run, put its earlier record back if the files are the same. The record is a model's identity."""
-    from dvc_data.hashfile.hash import hash_file
-
-    folder, locked = root / SFT_MODEL, locked_outputs(root, "sft").get(SFT_MODEL)
-    if not (locked and (given := read_record(folder).get("given"))):
+    """Put the SFT model's earlier record back, if `sft` has just written the same given model again."""
+    folder = root / SFT_MODEL
+    earlier_output = locked_outputs(root, "sft").get(SFT_MODEL)  # DVC has not recorded the new run yet
+    if not earlier_output:
         return
+    given_model = read_record(folder).get("given")
+    if not given_model:
+        return
+
     with open_repository(root) as repository:
-        cached = repository.cache.local.oid_to_path
-        if not (listing := Path(cached(locked["md5"]))).exists():
+        earlier_hashes = cached_listing(repository, earlier_output["md5"])
+        if earlier_hashes is None:
             return
-        before = {entry["relpath"]: entry["md5"] for entry in json.loads(listing.read_bytes())}
-        records = {name: Path(cached(before.pop(name))) for name in (RECORD_FILE, ANCESTORS_FILE) if name in before}
-        if (
-            not all(map(Path.exists, records.values()))
-            or json.loads(records[RECORD_FILE].read_bytes()).get("given") != given
-        ):
+
+        earlier_records = {}
+        for name in (RECORD_FILE, ANCESTORS_FILE):
+            if name in earlier_hashes:
+                earlier_records[name] = cache_path(repository, earlier_hashes.pop(name))
+        if not all(path.exists() for path in earlier_records.values()):
             return
-        files = [path for path in folder.rglob("*") if path.is_file() and path.name not in records]
-        # DVC remembers these hashes, and does not compute them again.
-        hashes = [hash_file(str(path), repository.fs, "md5", repository.state)[1].value for path in files]
-    if {str(path.relative_to(folder)): md5 for path, md5 in zip(files, hashes, strict=True)} == before:
-        for name, earlier in records.items():
-            shutil.copyfile(earlier, folder / name)
+        earlier_record = json.loads(earlier_records[RECORD_FILE].read_bytes())
+        if earlier_record.get("given") != given_model:
+            return
+
+        files = [path for path in folder.rglob("*") if path.is_file() and path.name not in earlier_records]
+        present_hashes = {str(path.relative_to(folder)): file_hash(repository, path) for path in files}
+
+    if present_hashes == earlier_hashes:
+        for name, cached in earlier_records.items():
+            shutil.copyfile(cached, folder / name)

@@ -1,6 +1,11 @@
-"""Which judgements the stages learn from, and which models have learnt from whose."""
+"""Keeps the snapshots of judgements up to date. They list the ids of the judgements that the stages learn from.
+
+There are two: the judged pairs for the reward model, and the ratings for KTO. A judgement is *taken in* once a snapshot
+lists it. That makes the stage stale, so it happens only between runs.
+"""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ...config.files import load_settings, workspace_format
@@ -23,106 +28,122 @@ from .judgement_recovery import recover_judgements
 
 #: The gate's pairs answer held-out prompts, so nothing learns from them.
 _USABLE = "SELECT id FROM live WHERE purpose IS NOT 'gate' AND choice IN ({}) ORDER BY id"
-_CHOICES = {JUDGED_PAIRS: "'first', 'second'", RATINGS: "'good', 'bad', 'both_bad'"}
-_UNTRAINABLE = "reward.from is not a decoder with one score, and only such a model can be trained here"
+_USABLE_PAIRS = _USABLE.format("'first', 'second'")
+_USABLE_RATINGS = _USABLE.format("'good', 'bad', 'both_bad'")
+
+
+@dataclass(frozen=True)
+class _Obstacle:
+    """Something that keeps new judgements out of a snapshot."""
+
+    #: In words, for the user.
+    reason: str
+    #: Whether the judgements that the snapshot lists already have to leave it too.
+    empties_snapshot: bool = False
 
 
 def _is_trainable(root: Path, source: str) -> bool:
-    """Whether a reward model is a decoder with one score. Raises `InputError` if it cannot be opened."""
+    """Return whether a reward model is a decoder with one score. Raises `InputError` if it cannot be opened."""
     from ...rewards.heads import has_score_head, inspect_reward_model  # it imports torch
 
     consent_to_code(load_settings(root).cluster.trust_remote_code)
-    model = inspect_reward_model(find_model(root, ModelSource("reward.from", source)), f"reward.from: {source}")
+    folder = find_model(root, ModelSource("reward.from", source))
+    model = inspect_reward_model(folder, f"reward.from: {source}")
     return model.head is not None and has_score_head(model.config)
 
 
-def _why_reward_cannot_learn(root: Path, params: Params, has_pairs: bool) -> str | None:
-    """Why `reward.from` cannot be trained. A model is opened only if there are pairs for it to learn from."""
-    given = params.reward.from_
-    if not given:
+def _given_reward_obstacle(root: Path, params: Params, has_pairs: bool) -> _Obstacle | None:
+    """Find out why `reward.from` cannot be trained. A model is opened only if there are pairs for it to learn from."""
+    source = params.reward.from_
+    if not source:
         return None
-    if given == NO_REWARD:
-        return "reward.from is none, so there is no reward model to learn from them"
-    if kind_of(given) != "model":
-        return f"reward.from is a {kind_of(given)}, and only a reward model can learn from them"
+    if source == NO_REWARD:
+        return _Obstacle("reward.from is none, so there is no reward model to learn from them")
+    kind = kind_of(source)
+    if kind != "model":
+        return _Obstacle(f"reward.from is a {kind}, and only a reward model can learn from them")
+    if not has_pairs:
+        return None
+
     try:
-        return _UNTRAINABLE if has_pairs and not _is_trainable(root, given) else None
+        is_trainable = _is_trainable(root, source)
     except InputError as error:
-        return str(error).rstrip(".")
+        return _Obstacle(str(error).rstrip("."))
+    if is_trainable:
+        return None
+    reason = "reward.from is not a decoder with one score, and only such a model can be trained here"
+    return _Obstacle(reason, empties_snapshot=True)
 
 
-def _why_pins_stay(root: Path) -> str | None:
-    """Why no stage takes in new judgements just now."""
+def _round_obstacle(root: Path) -> _Obstacle | None:
+    """Find out whether the state of the rounds keeps new judgements out of both snapshots just now."""
     if is_waiting(root):
-        return "a round is waiting for people's verdict, and ends first"
+        return _Obstacle("a round is waiting for people's verdict, and ends first")
     if (root / ".git").exists() and tag_of(standing(root).next_number) in tags(root):
-        return "an earlier round is checked out, and it keeps the judgements that it had"
+        return _Obstacle("an earlier round is checked out, and it keeps the judgements that it had")
     return None
 
 
-def _why_not_refreshed(root: Path, params: Params, index: Index) -> str | None:
-    has_pairs = bool(index.rows(_USABLE.format(_CHOICES[JUDGED_PAIRS]) + " LIMIT 1"))
-    if reason := _why_reward_cannot_learn(root, params, has_pairs):
-        return reason
+def _pairs_obstacle(root: Path, params: Params, index: Index) -> _Obstacle | None:
+    """Find out what keeps new judged pairs from the reward model, if anything does."""
+    has_pairs = bool(index.rows(f"{_USABLE_PAIRS} LIMIT 1"))
+    obstacle = _given_reward_obstacle(root, params, has_pairs)
+    if obstacle:
+        return obstacle
     if not params.rounds.refresh_reward and (params.reward.from_ or read_outcomes(root)):
-        return "rounds.refresh_reward is false, so the reward model takes in no new judgements"
-    return _why_pins_stay(root)
+        return _Obstacle("rounds.refresh_reward is false, so the reward model takes in no new judgements")
+    return _round_obstacle(root)
 
 
 def why_not_refreshed(root: Path, params: Params) -> str | None:
-    """Why the reward model does not take in new judgements, if it does not."""
+    """Say why the reward model takes in no new judgements, or return None if it does take them in."""
     with open_index(root) as index:
-        return _why_not_refreshed(root, params, index)
+        obstacle = _pairs_obstacle(root, params, index)
+    return obstacle.reason if obstacle else None
+
+
+def _update_snapshot(root: Path, params: Params, index: Index, snapshot: str, ids: list[str], adds_new: bool) -> bool:
+    """Make a snapshot list those of `ids` that are not held out, and return whether it has changed.
+
+    Without `adds_new`, ids can only leave it.
+    """
+    if not adds_new:
+        ids = sorted(set(ids).intersection(read_snapshot(root, snapshot)))
+    return write_snapshot(root, snapshot, without_held_out(root, index, ids, params.data.held_out))
 
 
 def take_in(root: Path, params: Params, new: bool = True) -> bool:
-    """Bring the pins up to date, and return whether one has changed. What is taken back or held out leaves them."""
+    """Bring both snapshots up to date, and return whether one has changed.
+
+    Judgements that were retracted, or whose prompts are held out, always leave them. New judgements enter only with
+    `new`, and only if nothing stands in their way.
+    """
     if not (root / RAW).exists():  # a clone that has not pulled its data
         return False
     if new:
         recover_judgements(root)
-    changed = False
+
     with open_index(root) as index:
-        obstacles = {JUDGED_PAIRS: _why_not_refreshed(root, params, index), RATINGS: _why_pins_stay(root)}
-        is_read = {JUDGED_PAIRS: obstacles[JUDGED_PAIRS] != _UNTRAINABLE, RATINGS: params.dpo.is_unpaired}
-        for pin, choices in _CHOICES.items():
-            ids = index.column(_USABLE.format(choices)) if is_read[pin] else []
-            if obstacles[pin] or not new:
-                ids = sorted(set(ids).intersection(read_snapshot(root, pin)))
-            changed |= write_snapshot(root, pin, without_held_out(root, index, ids, params.data.held_out))
-    return changed
+        pairs_obstacle = _pairs_obstacle(root, params, index)
+        ratings_obstacle = _round_obstacle(root)
 
+        pairs = index.column(_USABLE_PAIRS)
+        if pairs_obstacle and pairs_obstacle.empties_snapshot:
+            pairs = []
+        pairs_changed = _update_snapshot(root, params, index, JUDGED_PAIRS, pairs, new and not pairs_obstacle)
 
-def drop_held_out(root: Path, params: Params) -> list[str]:
-    """Take the judgements of held-out prompts out of the pins, and return the pins that had any."""
-    changed = []
-    for pin in _CHOICES:
-        if (ids := read_snapshot(root, pin)) and (root / RAW).exists():
-            with open_index(root) as index:
-                if write_snapshot(root, pin, without_held_out(root, index, ids, params.data.held_out)):
-                    changed.append(pin)
-    return changed
-
-
-def _count_waiting(root: Path, params: Params, index: Index) -> int:
-    waiting = set(index.column(_USABLE.format(_CHOICES[JUDGED_PAIRS]))) - set(read_snapshot(root, JUDGED_PAIRS))
-    return len(without_held_out(root, index, sorted(waiting), params.data.held_out))
-
-
-def judgements_not_taken_in(root: Path, params: Params) -> int:
-    """Count the judged pairs that the reward model could learn from, and that its pin does not list."""
-    with open_index(root) as index:
-        return _count_waiting(root, params, index)
-
-
-def pairs_for_next_run(root: Path, params: Params) -> int:
-    """Count the new judged pairs that the next run will retrain the reward model on. Writes nothing."""
-    with index_in_memory(root) as index:
-        return 0 if _why_not_refreshed(root, params, index) else _count_waiting(root, params, index)
+        ratings = []
+        if params.dpo.is_unpaired:
+            ratings = index.column(_USABLE_RATINGS)
+        ratings_changed = _update_snapshot(root, params, index, RATINGS, ratings, new and not ratings_obstacle)
+    return pairs_changed or ratings_changed
 
 
 def take_in_if_idle(root: Path) -> bool:
-    """Let a plain `dvc repro` see new judgements. Returns False if a run is under way, which keeps those it has."""
+    """Take in new judgements now, so that a plain `dvc repro` sees them.
+
+    Returns False if a run is under way. That run keeps the judgements that it began with.
+    """
     with suppress(BusyError), between_runs(root), workspace_lock(root, "stage"):
         if workspace_format(root) == FORMAT:
             take_in(root, load_settings(root).params)
@@ -130,7 +151,41 @@ def take_in_if_idle(root: Path) -> bool:
     return False
 
 
+def drop_held_out(root: Path, params: Params) -> list[str]:
+    """Take the judgements of held-out prompts out of the snapshots, and return the snapshots that had any."""
+    changed = []
+    for snapshot in (JUDGED_PAIRS, RATINGS):
+        ids = read_snapshot(root, snapshot)
+        if not ids or not (root / RAW).exists():
+            continue
+        with open_index(root) as index:
+            kept = without_held_out(root, index, ids, params.data.held_out)
+            if write_snapshot(root, snapshot, kept):
+                changed.append(snapshot)
+    return changed
+
+
+def _count_new_pairs(root: Path, params: Params, index: Index) -> int:
+    new_ids = set(index.column(_USABLE_PAIRS)) - set(read_snapshot(root, JUDGED_PAIRS))
+    return len(without_held_out(root, index, sorted(new_ids), params.data.held_out))
+
+
+def judgements_not_taken_in(root: Path, params: Params) -> int:
+    """Count the judged pairs that the reward model could learn from, and that its snapshot does not list."""
+    with open_index(root) as index:
+        return _count_new_pairs(root, params, index)
+
+
+def pairs_for_next_run(root: Path, params: Params) -> int:
+    """Count the new judged pairs that the next run will retrain the reward model on. Writes nothing."""
+    with index_in_memory(root) as index:
+        if _pairs_obstacle(root, params, index):
+            return 0
+        return _count_new_pairs(root, params, index)
+
+
 def models_that_learnt_from(root: Path, labeller: str) -> list[str]:
-    """Name the models and rounds that this labeller's judgements went into, directly or through a reward model."""
-    folders = [f"models/{path.name}" for path in sorted(root.glob("models/*")) if labeller in labellers_behind(path)]
-    return folders + [tag_of(outcome.number) for outcome in read_outcomes(root) if labeller in outcome.judgements]
+    """List the models and rounds that this labeller's judgements went into, directly or through a reward model."""
+    models = [f"models/{path.name}" for path in sorted(root.glob("models/*")) if labeller in labellers_behind(path)]
+    rounds = [tag_of(outcome.number) for outcome in read_outcomes(root) if labeller in outcome.judgements]
+    return models + rounds

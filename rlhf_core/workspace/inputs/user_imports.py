@@ -1,4 +1,4 @@
-"""The modules that the user's functions import, as DVC dependencies.
+"""Finds the modules that the user's functions import, so that they can be DVC dependencies.
 
 Each link of `IMPORT_LINKS` is a folder of links to those files or, while there are none, the usual placeholder.
 """
@@ -13,27 +13,68 @@ from ...rewards.sources import local_files
 from ...runtime.imports import local_modules
 from ...stages.table import OUTPUTS
 
-#: Each link's block of settings, and the sources in that block as `params.yaml` or `dvc.lock` spells it.
-IMPORT_LINKS: dict[str, tuple[str, Callable[[Any], list[str | None]]]] = {
-    "data/links/reward_imports": ("reward", lambda block: [block.get("from")]),
-    "data/links/scoring_imports": ("scoring", lambda block: [extra["source"] for extra in block.get("extra", ())]),
-    "data/links/judge_imports": ("evaluate", lambda block: [(block.get("judge") or {}).get("model")]),
-    "data/links/ppo_imports": ("ppo", lambda block: list(map(block.get, ("loss", "advantage", "environment")))),
-    "data/links/dpo_imports": ("dpo", lambda block: [block.get("loss")]),
+#: Settings as `params.yaml` or `dvc.lock` holds them. Any block may be missing.
+Values = Mapping[str, Any]
+
+
+def _block(values: Values, name: str) -> Values:
+    return values.get(name) or {}
+
+
+def _reward_sources(values: Values) -> list[str | None]:
+    return [_block(values, "reward").get("from")]
+
+
+def _scoring_sources(values: Values) -> list[str | None]:
+    return [extra["source"] for extra in _block(values, "scoring").get("extra", ())]
+
+
+def _judge_sources(values: Values) -> list[str | None]:
+    evaluate = _block(values, "evaluate")
+    return [_block(evaluate, "judge").get("model")]
+
+
+def _ppo_sources(values: Values) -> list[str | None]:
+    ppo = _block(values, "ppo")
+    return [ppo.get("loss"), ppo.get("advantage"), ppo.get("environment")]
+
+
+def _dpo_sources(values: Values) -> list[str | None]:
+    return [_block(values, "dpo").get("loss")]
+
+
+#: For each link, how to read the settings that may name a user's function.
+IMPORT_LINKS: dict[str, Callable[[Values], list[str | None]]] = {
+    "data/links/reward_imports": _reward_sources,
+    "data/links/scoring_imports": _scoring_sources,
+    "data/links/judge_imports": _judge_sources,
+    "data/links/ppo_imports": _ppo_sources,
+    "data/links/dpo_imports": _dpo_sources,
 }
 
 
-def imported_files(root: Path, link: str, params: Mapping[str, Any]) -> dict[str, Path]:
-    """The files that belong in a link's folder, by their names there. A function's own file has its own link."""
+def _flat_name(root: Path, file: Path) -> str:
+    """Name the link to a file after its path: `kit/text.py` becomes `kit-text.py`."""
+    base = root if file.is_relative_to(root) else file.anchor
+    return "-".join(file.relative_to(base).parts)
+
+
+def imported_files(root: Path, link: str, values: Values) -> dict[str, Path]:
+    """Return the files that belong in a link's folder, by their names there.
+
+    The file that defines a function is left out, since it has a link of its own. So are the outputs of stages.
+    """
     if link not in IMPORT_LINKS:
         return {}
-    root, (block, sources_in) = root.resolve(), IMPORT_LINKS[link]
+    root = root.resolve()
+
     files = {}
-    for source in filter(None, sources_in(params.get(block) or {})):
-        if kind_of(source) == "function":
-            own = Path(os.path.normpath(local_files(root, source) or root))
-            for file in local_modules(root, source):
-                if file != own and not any(file.is_relative_to(root / output) for output in OUTPUTS):
-                    name = file.relative_to(root if file.is_relative_to(root) else file.anchor)
-                    files["-".join(name.parts)] = file
+    for source in IMPORT_LINKS[link](values):
+        if not source or kind_of(source) != "function":
+            continue
+        defining_file = Path(os.path.normpath(local_files(root, source) or root))
+        for file in local_modules(root, source):
+            is_in_an_output = any(file.is_relative_to(root / output) for output in OUTPUTS)
+            if file != defining_file and not is_in_an_output:
+                files[_flat_name(root, file)] = file
     return files

@@ -1,4 +1,4 @@
-"""Getting pairs for people to compare: when a new batch is due, and sampling it."""
+"""Decides when the labelling page needs a new batch of pairs, and samples it."""
 
 import json
 import subprocess
@@ -30,6 +30,7 @@ from ...storage.lineage import read_record, record_id
 from ..rounds.steps import CHAMPION
 from ..upgrade import needs_upgrade
 
+#: The models that can answer, in order of preference.
 MODELS = ("champion", "ppo", "dpo", "sft")
 #: Held while the page is served.
 PAGE_LOCK = "labelling page"
@@ -43,7 +44,7 @@ Awaited = Literal["sampling", "run", "repair"]
 
 
 class PageState(BaseModel, frozen=True):
-    """What the page that is being served tells other commands."""
+    """The state of the labelling page that is being served. It is kept in a file, for other commands to read."""
 
     format: int = PAGE_FORMAT
     #: The options of `rlhf label`.
@@ -54,65 +55,8 @@ class PageState(BaseModel, frozen=True):
     problem: str | None = None
 
 
-def current_model(root: Path, name: str | None = None) -> str:
-    """The folder of the model whose answers are judged. Once there are rounds, that is never a mere candidate."""
-    if name and name not in MODELS:
-        raise InputError(f"--model is {name}, but must be one of {', '.join(MODELS)}.")
-    folders = [CHAMPION, SFT_MODEL] if read_outcomes(root) else [f"models/{each}" for each in MODELS]
-    for folder in [f"models/{name}"] if name else folders:
-        if (root / folder / "config.json").exists():
-            return folder
-    remedy = "`rlhf round` promotes one" if name == "champion" else f"`rlhf run {name or 'sft'}` makes it"
-    raise InputError(f"There is no model in models/{name or 'sft'} to answer with. {remedy}.")
-
-
-def is_batch_due(root: Path, model: str, pairs: int | None, reserve: float = 0.0) -> bool:
-    """Whether the new pairs of this model are down to `reserve` of a batch, or another size of batch is asked for.
-
-    The pairs that a round waits for count as new ones of any model.
-    """
-    batch = last_batch(root)
-    if pairs and (not batch or batch.size != pairs):
-        return True
-    with open_index(root) as index:
-        if not batch or batch.model != record_id(root / model):
-            return not unjudged(index, gate_questions(root))
-        return len(read_pool(index).unseen()) <= reserve * len(batch.questions)
-
-
-def job_inputs(root: Path) -> dict[str, Any]:
-    """What stands for DVC's hashes, in the job that samples a batch."""
-    request = read_request(root)
-    return {REQUEST: request.model_dump(), request.model: record_id(root / request.model)}
-
-
-def run_job(root: Path) -> None:
-    """Run the job in a process of its own, which shows its progress."""
-    with subprocess.Popen(["rlhf", "stage", SAMPLE_PAIRS.name], cwd=root) as process, ending_with_us([process.pid]):
-        try:
-            status = process.wait()
-        finally:
-            process.terminate()  # it is still running if this process was asked to stop
-    if status:
-        journal = Journal(root, SAMPLE_PAIRS.name)
-        reasons = [event["message"] for event in journal.read() if event["kind"] == "end"]
-        raise error_for(status)(" ".join(["No pairs were sampled.", *reasons[-1:], f"The log is {journal.log}."]))
-
-
-def sample_batch(root: Path, params: Params, model: str, pairs: int | None = None) -> None:
-    """Sample a new batch of pairs. The caller holds the workspace's `run` lock."""
-    if needs_upgrade(root):  # the job would try that itself, and find the lock taken
-        raise InputError("The workspace is of an earlier release. Run `rlhf upgrade`, and pairs can be sampled.")
-    reward = read_record(root / REWARD_MODEL)
-    is_scored = bool(reward) and (reward.get("source") != NO_REWARD or bool(params.scoring.extra))
-    pairs = pairs or params.feedback.pairs
-    request = PairRequest(model=model, output=next_batch_file(root), pairs=pairs, is_scored=is_scored)
-    (root / REQUEST).parent.mkdir(parents=True, exist_ok=True)
-    write_whole(root / REQUEST, request.model_dump_json())
-    run_job(root)
-
-
 def write_page_state(root: Path, state: PageState) -> None:
+    """Write the page's state for other commands."""
     (root / STATE).mkdir(parents=True, exist_ok=True)
     write_whole(root / PAGE_FILE, state.model_dump_json())
 
@@ -128,9 +72,101 @@ def served_page(root: Path) -> PageState | None:
     return PageState.model_validate(stored)
 
 
+def current_model(root: Path, name: str | None = None) -> str:
+    """Return the folder of the model whose answers people compare: the one named, or else the first of `MODELS`.
+
+    Once there are rounds, the default is never a candidate that has not been promoted.
+    """
+    if name and name not in MODELS:
+        raise InputError(f"--model is {name}, but must be one of {', '.join(MODELS)}.")
+
+    has_rounds = bool(read_outcomes(root))
+    if name:
+        folders = [f"models/{name}"]
+    elif has_rounds:
+        folders = [CHAMPION, SFT_MODEL]
+    else:
+        folders = [f"models/{model}" for model in MODELS]
+    for folder in folders:
+        if (root / folder / "config.json").exists():
+            return folder
+
+    missing = name or "sft"
+    remedy = "`rlhf round` promotes one" if missing == "champion" else f"`rlhf run {missing}` makes it"
+    raise InputError(f"There is no model in models/{missing} to answer with. {remedy}.")
+
+
+def is_batch_due(root: Path, model: str, pairs: int | None, reserve: float = 0.0) -> bool:
+    """Return whether a new batch should be sampled.
+
+    It should if `pairs` asks for another size, if the last batch is from another model, or if the unseen pairs are down
+    to the share `reserve` of a batch. The pairs that a round waits for count as unseen pairs of any model.
+    """
+    batch = last_batch(root)
+    if pairs and (not batch or batch.size != pairs):
+        return True
+
+    with open_index(root) as index:
+        if not batch or batch.model != record_id(root / model):
+            return not unjudged(index, gate_questions(root))
+        unseen = read_pool(index).unseen()
+        return len(unseen) <= reserve * len(batch.questions)
+
+
+def job_inputs(root: Path) -> dict[str, Any]:
+    """Return the inputs of the job that samples a batch. It is not a DVC stage, so DVC has no hashes for it."""
+    request = read_request(root)
+    return {REQUEST: request.model_dump(), request.model: record_id(root / request.model)}
+
+
+def run_job(root: Path) -> None:
+    """Run the sampling job in a process of its own, which shows its progress."""
+    with subprocess.Popen(["rlhf", "stage", SAMPLE_PAIRS.name], cwd=root) as process, ending_with_us([process.pid]):
+        try:
+            status = process.wait()
+        finally:
+            process.terminate()  # it is still running if this process was asked to stop
+    if status == 0:
+        return
+
+    journal = Journal(root, SAMPLE_PAIRS.name)
+    end_messages = [event["message"] for event in journal.read() if event["kind"] == "end"]
+    sentences = ["No pairs were sampled."]
+    if end_messages:
+        sentences.append(end_messages[-1])
+    sentences.append(f"The log is {journal.log}.")
+    raise error_for(status)(" ".join(sentences))
+
+
+def _has_reward(root: Path, params: Params) -> bool:
+    """Return whether the `reward` stage has run, and there is anything that can score answers."""
+    record = read_record(root / REWARD_MODEL)
+    if not record:
+        return False
+    return record.get("source") != NO_REWARD or bool(params.scoring.extra)
+
+
+def sample_batch(root: Path, params: Params, model: str, pairs: int | None = None) -> None:
+    """Sample a new batch of pairs. The caller holds the workspace's `run` lock."""
+    if needs_upgrade(root):  # the job would try that itself, and find the lock taken
+        raise InputError("The workspace is of an earlier release. Run `rlhf upgrade`, and pairs can be sampled.")
+
+    request = PairRequest(
+        model=model,
+        output=next_batch_file(root),
+        pairs=pairs or params.feedback.pairs,
+        is_scored=_has_reward(root, params),
+    )
+    (root / REQUEST).parent.mkdir(parents=True, exist_ok=True)
+    write_whole(root / REQUEST, request.model_dump_json())
+    run_job(root)
+
+
 def renew_batch(root: Path, params: Params) -> None:
     """Sample for the page that is being served, if a batch is due. The caller holds the workspace's `run` lock."""
-    if page := served_page(root):
-        model = current_model(root, page.model)
-        if is_batch_due(root, model, page.pairs, RESERVE):
-            sample_batch(root, params, model, page.pairs)
+    page = served_page(root)
+    if page is None:
+        return
+    model = current_model(root, page.model)
+    if is_batch_due(root, model, page.pairs, RESERVE):
+        sample_batch(root, params, model, page.pairs)

@@ -1,4 +1,4 @@
-"""One module for each workspace format, which brings the format before it forward. Each step can be repeated."""
+"""The steps of an upgrade. Each `format_N` module converts from the format before it, and can safely be repeated."""
 
 from . import format_2, format_3
 

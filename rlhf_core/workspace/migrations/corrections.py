@@ -1,4 +1,8 @@
-"""Tells whether a run of an earlier release would come out otherwise now, from what that run has left."""
+"""Finds out whether a run of an earlier release was affected by a bug that has since been fixed.
+
+There are two kinds. A *wrong setting* is a bad default that a setting can bring back, so the run is recorded under that
+setting. A *fault* cannot be brought back, so the run is marked as outdated.
+"""
 
 import json
 import math
@@ -13,14 +17,13 @@ from ...config.params import Params
 from ...config.reward_kinds import kind_of
 from ...config.round import load_round
 from ...datasets.prepared import PreparedSplit
-from ...rounds.prompts import kept_for_validation
+from ...rounds.prompts import PREPARED_PROMPTS, kept_for_validation
 from ...stage_inputs.model_locations import ModelLocations
-from ...storage.journal import FOLDER
 from ...storage.lineage import RECORD_FILE
-from ...storage.samples import TRAINING, SampleLog
+from ...storage.samples import SAMPLES_FOLDER, TRAINING, SampleLog
 from ..dvc.run_records import Inputs
 from .old_checkpoints import old_name
-from .upgraded import Upgraded
+from .upgraded import UpgradedWorkspace
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class OldRun:
     inputs: Inputs
     #: Reads one of its outputs, by its path in the workspace. It gives None for one that is not at hand.
     read: Callable[[str], bytes | None] = lambda path: None
-    #: The steps of one that is not finished.
+    #: For a run that is not finished: the metrics of each step so far.
     steps_so_far: Sequence[Mapping[str, float]] = ()
 
     @property
@@ -41,106 +44,152 @@ class OldRun:
 
     @property
     def history(self) -> Sequence[Mapping[str, float]]:
-        return json.loads(self.read(f"plots/{self.stage}.json") or "[]") or self.steps_so_far
+        """The metrics of each training step."""
+        plot = self.read(f"plots/{self.stage}.json")
+        finished_steps = json.loads(plot or "[]")
+        return finished_steps or self.steps_so_far
 
     @property
     def record(self) -> dict[str, Any]:
-        return json.loads(self.read(f"models/{self.stage}/{RECORD_FILE}") or "{}")
+        """The record of the model that it made. It is empty if that is not at hand."""
+        record = self.read(f"models/{self.stage}/{RECORD_FILE}")
+        return json.loads(record or "{}")
 
 
-def _kept_rewards(run: OldRun, workspace: Upgraded) -> Iterator[float]:
+@dataclass(frozen=True)
+class WrongSetting:
+    """A setting under which this release would repeat an old run, where the upgraded settings would not."""
+
+    #: Its key in the stage's block.
+    key: str
+    value: Any
+    #: What was wrong, for the user.
+    reason: str
+
+
+def old_sample_log(run: OldRun, workspace: UpgradedWorkspace) -> SampleLog:
+    """Return the log in which an old run stored its sampled answers."""
+    return SampleLog(workspace.root / SAMPLES_FOLDER / old_name(workspace.root, run.stage, run.inputs))
+
+
+def _stored_rewards(run: OldRun, workspace: UpgradedWorkspace) -> Iterator[float]:
     """Yield the rewards of the run's stored answers, which include each step's best and worst."""
-    log = SampleLog(workspace.root / FOLDER / "samples" / old_name(workspace.root, run.stage, run.inputs))
+    log = old_sample_log(run, workspace)
     for step in log.steps():
         for answer in log.read(TRAINING, step).answers:
             yield answer["reward"] or 0.0
 
 
-def _was_clipped(run: OldRun, workspace: Upgraded) -> bool:
+def _mean_reward_was_changed(step: Mapping[str, float]) -> bool:
+    shaped_reward = step.get("shaped_reward", step["reward"])
+    return not math.isclose(step["reward"], shaped_reward, abs_tol=1e-4)
+
+
+def _was_clipped(run: OldRun, workspace: UpgradedWorkspace) -> bool:
+    """Return whether the old default of `ppo.reward_clip` cut off any of the run's rewards."""
     ppo = run.settings
     history = run.history
     algorithm = RL_ALGORITHMS[ppo.get("algorithm", "ppo")]
-    if ppo.get("reward_clip", OLD_REWARD_CLIP) != OLD_REWARD_CLIP or ppo.get("normalise_reward") or algorithm.teacher:
+    had_old_default = ppo.get("reward_clip", OLD_REWARD_CLIP) == OLD_REWARD_CLIP
+    if not had_old_default or ppo.get("normalise_reward") or algorithm.teacher:
         return False
-    if any(abs(row["reward"]) > OLD_REWARD_CLIP for row in history):
+
+    if any(abs(step["reward"]) > OLD_REWARD_CLIP for step in history):
         return True
+
     # Where nothing else shapes or replaces rewards, only the clip can have moved their mean.
-    is_shaped = any(ppo.get(key) for key in ("missing_eos_penalty", "overlong_share", "max_resamples"))
-    if not (is_shaped or algorithm.overlong_share):
-        means = ((row["reward"], row.get("shaped_reward", row["reward"])) for row in history)
-        if not all(math.isclose(raw, shaped, abs_tol=1e-4) for raw, shaped in means):
-            return True
-    return any(abs(reward) > OLD_REWARD_CLIP for reward in _kept_rewards(run, workspace))
+    shaping_settings = ("missing_eos_penalty", "overlong_share", "max_resamples")
+    is_shaped = any(ppo.get(key) for key in shaping_settings) or algorithm.overlong_share
+    if not is_shaped and any(_mean_reward_was_changed(step) for step in history):
+        return True
+
+    return any(abs(reward) > OLD_REWARD_CLIP for reward in _stored_rewards(run, workspace))
 
 
 def _ignored_kl_coef(run: OldRun) -> bool:
+    """Return whether the user set `ppo.kl_coef`, and the run had no KL penalty to apply it to."""
     ppo = run.settings
-    has_penalty = RL_ALGORITHMS[ppo.get("algorithm", "ppo")].kl_penalty
-    return not has_penalty and ppo.get("kl_penalty") is None and ppo.get("kl_coef", 0) not in (0, OLD_KL_COEF)
+    algorithm = RL_ALGORITHMS[ppo.get("algorithm", "ppo")]
+    if algorithm.kl_penalty or ppo.get("kl_penalty") is not None:
+        return False
+    return ppo.get("kl_coef", 0) not in (0, OLD_KL_COEF)
 
 
-def settings_in_effect(run: OldRun, workspace: Upgraded) -> Iterator[tuple[str, Any, str]]:
-    """Yield the settings under which this release would repeat the run, where the upgraded ones would not.
-
-    Each comes as its key in the stage's block, its value, and what was wrong.
-    """
+def wrong_settings_of(run: OldRun, workspace: UpgradedWorkspace) -> list[WrongSetting]:
+    """List the wrong settings that had an effect on a run."""
     if run.stage != "ppo":
-        return
+        return []
+
+    wrong_settings = []
     if _was_clipped(run, workspace):
-        yield "reward_clip", OLD_REWARD_CLIP, "its rewards were clipped at 10, unless you meant ppo.reward_clip=10"
+        reason = "its rewards were clipped at 10, unless you meant ppo.reward_clip=10"
+        wrong_settings.append(WrongSetting("reward_clip", OLD_REWARD_CLIP, reason))
     if _ignored_kl_coef(run):
-        yield "kl_coef", None, "it ignored ppo.kl_coef, unless you meant ppo.kl_coef=null"
+        reason = "it ignored ppo.kl_coef, unless you meant ppo.kl_coef=null"
+        wrong_settings.append(WrongSetting("kl_coef", None, reason))
+    return wrong_settings
 
 
-def _lost_its_update(run: OldRun, workspace: Upgraded) -> bool:
-    return bool(run.settings.get("lora", {}).get("rank")) and _trained_in_16_bits(run.record)
+def _merged_lora_in_16_bits(run: OldRun) -> bool:
+    if not run.settings.get("lora", {}).get("rank"):
+        return False
+    record = run.record
+    was_trained = "given" not in record
+    return was_trained and record.get("precision") in ("bf16", "fp16")
 
 
-def _trained_in_16_bits(record: Mapping[str, Any]) -> bool:
-    return record.get("precision") in ("bf16", "fp16") and "given" not in record
-
-
-def _never_validated_step_0(run: OldRun, workspace: Upgraded) -> bool:
+def _never_validated_step_0(run: OldRun) -> bool:
     return run.settings.get("keep") == "best" and not run.record.get("skipped")
 
 
-def _had_another_baseline(run: OldRun, workspace: Upgraded) -> bool:
+def _had_another_baseline(run: OldRun, workspace: UpgradedWorkspace) -> bool:
+    """Return whether this is an evaluation of PPO whose baseline should have been `ppo.start`."""
     params = workspace.settings.params
     if run.stage != "evaluate_ppo" or params.ppo.start == "sft":
         return False
     return not ModelLocations(workspace.root, params).is_ppo_round
 
 
-def _may_share_prompts(run: OldRun, workspace: Upgraded) -> bool:
+def _may_share_prompts(run: OldRun, workspace: UpgradedWorkspace) -> bool:
+    """Return whether this is an evaluation that may have used prompts on which RL validates."""
     params = workspace.settings.params
-    folder = workspace.root / "data/prepared/prompts"
-    if not (run.stage.startswith("evaluate_") and params.ppo.validate_every):
+    if not run.stage.startswith("evaluate_") or not params.ppo.validate_every:
         return False
+
+    folder = workspace.root / PREPARED_PROMPTS
     if not folder.exists() or load_round(workspace.root).number > 1:
         return True
     held_out = len(PreparedSplit(folder, "held_out"))
     return params.evaluate.prompts > held_out - kept_for_validation(held_out, params.ppo)
 
 
-#: The faults that no setting brings back: whether a finished run has one, and what was wrong.
-_FAULTS: list[tuple[Callable[[OldRun, Upgraded], bool], str]] = [
-    (_lost_its_update, "merging its LoRA update into 16-bit weights rounded much of it away"),
-    (_never_validated_step_0, "ppo.keep=best did not consider the model that it began with"),
-    (_had_another_baseline, "it compared with the SFT model, and not with ppo.start"),
-    (_may_share_prompts, "its prompts may include those of validation"),
-]
+def faults_of(run: OldRun, workspace: UpgradedWorkspace) -> list[str]:
+    """Describe each fault that a finished run has."""
+    faults = []
+    if _merged_lora_in_16_bits(run):
+        faults.append("merging its LoRA update into 16-bit weights rounded much of it away")
+    if _never_validated_step_0(run):
+        faults.append("ppo.keep=best did not consider the model that it began with")
+    if _had_another_baseline(run, workspace):
+        faults.append("it compared with the SFT model, and not with ppo.start")
+    if _may_share_prompts(run, workspace):
+        faults.append("its prompts may include those of validation")
+    return faults
 
 
-def faults_of(run: OldRun, workspace: Upgraded) -> list[str]:
-    return [reason for has_it, reason in _FAULTS if has_it(run, workspace)]
+def corrected_parsers(params: Params) -> list[str]:
+    """List the things that these settings parse from a model's output, and that this release parses differently.
 
+    A finished run does not show whether anything was misread, so the user has to decide.
+    """
+    reward_sources = [params.reward.from_ or ""]
+    reward_sources += [extra.source for extra in params.scoring.extra]
 
-def corrected_readers(params: Params) -> list[str]:
-    """Name the corrected readers that the settings use. A finished run does not show whether they misread anything."""
-    sources = [params.reward.from_ or "", *(extra.source for extra in params.scoring.extra)]
-    used = {
-        "exact_answer": any(source.endswith(":exact_answer") for source in sources),
-        "judges' verdicts": any(kind_of(source) == "judge" for source in sources),
-        "tool calls": bool(params.ppo.environment),
-    }
-    return [name for name, is_used in used.items() if is_used]
+    parsers = []
+    if any(source.endswith(":exact_answer") for source in reward_sources):
+        parsers.append("exact_answer")
+    if any(kind_of(source) == "judge" for source in reward_sources):
+        parsers.append("judges' verdicts")
+    if params.ppo.environment:
+        parsers.append("tool calls")
+    return parsers

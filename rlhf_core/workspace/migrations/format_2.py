@@ -1,4 +1,4 @@
-"""Format 2 brought links for the user's functions and their imports, the teacher, the environment and judgements."""
+"""Converts to format 2, which added links for the user's functions and their imports, the teacher and judgements."""
 
 import hashlib
 import json
@@ -7,20 +7,33 @@ from typing import Any
 
 from ...config.files import PARAMS_FILE
 from ...stage_inputs.snapshots import PLACEHOLDER
+from ..dvc.pipeline_file import add_missing
 from ..dvc.run_records import Inputs
 from ..inputs.user_imports import imported_files
-from .entries import add_missing
-from .upgraded import Upgraded
+from .upgraded import UpgradedWorkspace
 
-_NAMES = {
-    "reward": "reward_imports judged_pairs",
-    "ppo": "ppo_loss ppo_advantage ppo_imports scoring_imports ppo_teacher ppo_environment ppo_round",
-    "evaluate_ppo": "scoring_imports judge_imports ppo_round",
-    "rollout": "scoring_imports",
-    "dpo": "dpo_loss dpo_imports ratings",
-    "evaluate_dpo": "scoring_imports judge_imports",
+#: The links that each stage gained, by their names in `data/links`.
+_ADDED_LINKS = {
+    "reward": ["reward_imports", "judged_pairs"],
+    "ppo": [
+        "ppo_loss",
+        "ppo_advantage",
+        "ppo_imports",
+        "scoring_imports",
+        "ppo_teacher",
+        "ppo_environment",
+        "ppo_round",
+    ],
+    "evaluate_ppo": ["scoring_imports", "judge_imports", "ppo_round"],
+    "rollout": ["scoring_imports"],
+    "dpo": ["dpo_loss", "dpo_imports", "ratings"],
+    "evaluate_dpo": ["scoring_imports", "judge_imports"],
 }
-ADDED_LINKS = {stage: [f"data/links/{name}" for name in names.split()] for stage, names in _NAMES.items()}
+
+
+def added_links(stage: str) -> list[str]:
+    """Return the paths of the links that a stage gained in this format."""
+    return [f"data/links/{name}" for name in _ADDED_LINKS.get(stage, [])]
 
 
 def _md5(content: bytes) -> str:
@@ -31,19 +44,25 @@ PLACEHOLDER_MD5 = _md5(PLACEHOLDER.encode())
 
 
 def _hash_of_link(root: Path, link: str, params: dict[str, Any]) -> str:
-    """DVC's hash of a new link, for a run that used nothing there. Imported modules are taken as they are now."""
-    files = sorted(imported_files(root, link, params).items())
+    """Return the hash that DVC would have recorded for a new link, in a run that did not have it.
+
+    That is a placeholder's hash, except for a folder of imported modules. Those are taken as they are now.
+    """
+    files = imported_files(root, link, params)
     if not files:
         return PLACEHOLDER_MD5
-    listing = json.dumps([{"md5": _md5(file.read_bytes()), "relpath": name} for name, file in files])
-    return f"{_md5(listing.encode())}.dir"
+
+    listing = [{"md5": _md5(file.read_bytes()), "relpath": name} for name, file in sorted(files.items())]
+    return _md5(json.dumps(listing).encode()) + ".dir"
 
 
 def migrate_entry(stage: str, entry: dict[str, Any]) -> None:
-    add_missing(entry, "deps", ADDED_LINKS.get(stage, []))
+    """Add the new links to a stage's entry in `dvc.yaml`."""
+    add_missing(entry, "deps", added_links(stage))
 
 
-def migrate_inputs(stage: str, inputs: Inputs, workspace: Upgraded) -> None:
-    for link in ADDED_LINKS.get(stage, ()):
+def migrate_inputs(stage: str, inputs: Inputs, workspace: UpgradedWorkspace) -> None:
+    """Add the new links to a recorded run's inputs."""
+    for link in added_links(stage):
         if link not in inputs:
             inputs[link] = _hash_of_link(workspace.root, link, inputs.get(PARAMS_FILE, {}))

@@ -1,4 +1,4 @@
-"""Finds out whether this release prepares a workspace's data otherwise than the one that made it."""
+"""Finds out whether this release tokenizes or splits a workspace's data differently from the one that prepared it."""
 
 import filecmp
 import shutil
@@ -13,7 +13,7 @@ from ...models.files import is_hub_name
 from ...models.remote_code import consent_to_code
 from ...runtime.events import Reporter
 from ...stage_inputs.model_locations import starting_model
-from .upgraded import Upgraded
+from .upgraded import UpgradedWorkspace
 
 PREPARED = "data/prepared"
 _UNLESS_THE_SAME = "Later stages run again only if it comes out otherwise"
@@ -21,58 +21,72 @@ _UNLESS_THE_SAME = "Later stages run again only if it comes out otherwise"
 
 @dataclass(frozen=True)
 class TokenComparison:
+    """How a workspace's prepared data compares with what this release makes of the same raw data."""
+
     #: Why `prepare` has to run again, if it has to.
     fault: str | None = None
     #: The kinds of data that nothing may train on as they are.
     wrong_kinds: tuple[str, ...] = ()
 
 
-def _is_same(one: Path, other: Path) -> bool:
-    return one.is_dir() and all(
-        (one / file.name).exists() and filecmp.cmp(file, one / file.name, shallow=False) for file in other.iterdir()
-    )
+def _has_same_files(old_folder: Path, new_folder: Path) -> bool:
+    """Return whether each file of the new folder is in the old one too, with the same content."""
+    if not old_folder.is_dir():
+        return False
+    for new_file in new_folder.iterdir():
+        old_file = old_folder / new_file.name
+        if not old_file.exists() or not filecmp.cmp(new_file, old_file, shallow=False):
+            return False
+    return True
 
 
-def _as_last_fetched(params: Params) -> Params:
-    """Name the hub model by this machine's copy. Fetching it anew could bring another commit."""
-    start = starting_model(params)
-    folder = hub.cached_folder(start.name, start.revision) if is_hub_name(start.name) else None
+def _with_cached_model(params: Params) -> Params:
+    """Replace a starting model on the hub by this machine's copy of it. Fetching it anew could bring another commit."""
+    model = starting_model(params)
+    if not is_hub_name(model.name):
+        return params
+    folder = hub.cached_folder(model.name, model.revision)
     if folder is None:
         return params
-    return params.model_copy(update={"sft": params.sft.model_copy(update={"from_": str(folder)})})
+
+    sft = params.sft.model_copy(update={"from_": str(folder)})
+    return params.model_copy(update={"sft": sft})
 
 
-def prepare_again(workspace: Upgraded, scratch: Path) -> TokenComparison:
+def prepare_again(workspace: UpgradedWorkspace, scratch: Path) -> TokenComparison:
     """Prepare the data into `scratch`, and compare it with what the workspace has."""
     root = workspace.root
     params = workspace.settings.params
     if not any((root / PREPARED).glob("*")):
         return TokenComparison(f"its data is not here to be checked. {_UNLESS_THE_SAME}")
+
+    # These are slow to import.
     from ...datasets.preparation import prepare_data
     from ...stages.prepare import starting_renderer
 
     consent_to_code(workspace.settings.cluster.trust_remote_code)
     try:
-        renderer = starting_renderer(root, _as_last_fetched(params))
+        renderer = starting_renderer(root, _with_cached_model(params))
         for kind in KINDS:
-            sources_of(root, kind, params.data)
+            sources_of(root, kind, params.data)  # raises if a source cannot be found
     except InputError as error:
         return TokenComparison(f"its data cannot be checked now ({error}) {_UNLESS_THE_SAME}")
+
     try:
         prepare_data(root, scratch, params.data, renderer, Reporter())
     except InputError as error:
         shutil.rmtree(scratch)
         return TokenComparison(f"this release refuses its data: {str(error).rstrip('.')}", KINDS)
-    wrong = tuple(kind for kind in KINDS if not _is_same(root / PREPARED / kind, scratch / kind))
-    if not wrong:
+
+    wrong_kinds = tuple(kind for kind in KINDS if not _has_same_files(root / PREPARED / kind, scratch / kind))
+    if not wrong_kinds:
         return TokenComparison()
-    return TokenComparison(
-        f"this release corrects the tokens or the split of the {' and the '.join(wrong)} data", wrong
-    )
+    names = " and the ".join(wrong_kinds)
+    return TokenComparison(f"this release corrects the tokens or the split of the {names} data", wrong_kinds)
 
 
 def replace_wrong_tokens(root: Path, comparison: TokenComparison, scratch: Path) -> None:
-    """Put the right data in the place of the wrong at once, so that not even a stage that is run alone reads that."""
+    """Replace the wrong prepared data now, so that not even a stage that is run without `prepare` reads it."""
     for kind in comparison.wrong_kinds:
         shutil.rmtree(root / PREPARED / kind, ignore_errors=True)
         if (scratch / kind).exists():

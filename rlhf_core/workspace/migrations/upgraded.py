@@ -1,4 +1,4 @@
-"""What a workspace will be like after its upgrade."""
+"""The workspace that every step of an upgrade is given."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ from ...config.files import Settings
 
 
 @dataclass(frozen=True)
-class Upgraded:
+class UpgradedWorkspace:
+    """A workspace as it will be after its upgrade. Its files may not say so yet."""
+
     root: Path
     settings: Settings
     #: The commit of each hub model that the settings name.

@@ -1,1 +1,1 @@
-"""The steps of a round of iterative DPO that are not stages."""
+"""The steps of a round that are not stages: its checks, the promotion gate, the commit, the tag and rollbacks."""

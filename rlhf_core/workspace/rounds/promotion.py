@@ -1,18 +1,18 @@
-"""Putting a round's candidate to the gate, and writing the round's record."""
+"""Runs the promotion gate on a round's candidate, and writes the round's outcome."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ...config.params import ROLLOUT_PAIRS, Params
-from ...config.round import load_round
+from ...config.round import Round, load_round
 from ...datasets.prepared import Record
 from ...feedback.index import open_index
 from ...feedback.statistics import reward_agreement
-from ...rounds import history
+from ...rounds.evaluations import Rows
 from ...rounds.gate import OWN_STAGE_LIMIT, Check, judge_candidate, people_limit
-from ...rounds.history import Outcome, standing, tag_of
+from ...rounds.history import Outcome, round_folder, standing, write_outcome
 from ...rounds.human_review import people_check
 from ...rounds.prompts import HELD_OUT_FILE, PROMPTS_FILE, gate_prompts, held_out_uses, identity
 from ...rounds.reward_hacking import doubts
@@ -22,47 +22,75 @@ from ..dvc.repository import locked_outputs
 from .steps import inputs_digest
 
 
-def _reuse(root: Path, prompts: Sequence[Record], count: int) -> Iterator[str]:
-    uses = held_out_uses(root, load_round(root), count)
-    if again := sum(identity(record) in uses for record in prompts):
-        yield (
-            f"{again} of the gate's {len(prompts)} held-out prompts were used by an earlier round, which flatters the "
-            "champion. Add prompts, or lower evaluate.prompts."
-        )
+def _evaluation_rows(root: Path, stage: str) -> Rows:
+    with (root / f"samples/evaluate_{stage}.jsonl").open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def _reuse_warnings(root: Path, this_round: Round, prompts: Sequence[Record], params: Params) -> list[str]:
+    """Warn if earlier rounds' gates used some of these held-out prompts."""
+    uses = held_out_uses(root, this_round, params.evaluate.prompts)
+    reused = [record for record in prompts if identity(record) in uses]
+    if not reused:
+        return []
+    return [
+        f"{len(reused)} of the gate's {len(prompts)} held-out prompts were used by an earlier round, which flatters "
+        "the champion. Add prompts, or lower evaluate.prompts."
+    ]
+
+
+def _write_prompt_lists(root: Path, outcome: Outcome, held_out: Sequence[Record]) -> None:
+    """Record the prompts that the round trained on and that its gate used, so that later rounds can avoid them."""
+    folder = round_folder(root, outcome.number)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    trained_on = ""  # only a round of DPO uses prompts up
+    if outcome.candidate == "dpo":
+        trained_on = (root / ROLLOUT_PAIRS / PROMPTS_FILE).read_text()
+    (folder / PROMPTS_FILE).write_text(trained_on)
+    (folder / HELD_OUT_FILE).write_text("".join(f"{identity(record)}\n" for record in held_out))
 
 
 def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) -> Outcome:
-    """Run the gate. People are asked only if the candidate has passed all else. That may raise `Waiting`."""
-    now, this_round, gate, stage = standing(root), load_round(root), params.rounds.gate, params.rounds.candidate
-    candidate, prompts = f"models/{stage}", gate_prompts(root, this_round, params)
-    with (root / f"samples/evaluate_{stage}.jsonl").open(encoding="utf-8") as lines:
-        rows = [json.loads(line) for line in lines]
-    checks = [*judge_candidate(rows, gate), *(check.limited_by(OWN_STAGE_LIMIT) for check in own_checks)]
+    """Run the gate on the candidate, and write and return the round's outcome.
+
+    `own_checks` are the results of the user's own stages. People are asked only if the candidate has passed every
+    other check, and that may raise `Waiting`.
+    """
+    current = standing(root)
+    this_round = load_round(root)
+    gate = params.rounds.gate
+    stage = params.rounds.candidate
+    candidate = f"models/{stage}"
+    prompts = gate_prompts(root, this_round, params)
+    rows = _evaluation_rows(root, stage)
+
+    checks = judge_candidate(rows, gate)
+    checks += [check.limited_by(OWN_STAGE_LIMIT) for check in own_checks]
     if gate.people and all(check.passed for check in checks):
-        verdict = people_check(root, rows, prompts, record_id(root / candidate), gate)
-        checks.append(verdict.limited_by(people_limit(gate)))
+        human_review = people_check(root, rows, prompts, record_id(root / candidate), gate)
+        checks.append(human_review.limited_by(people_limit(gate)))
+
     metrics = json.loads((root / f"metrics/evaluate_{stage}.json").read_bytes())
     with open_index(root) as index:
         agreement = reward_agreement(index, record_id(root / this_round.parent))
+    warnings = list(doubts(checks, metrics, agreement))
+    warnings += _reuse_warnings(root, this_round, prompts, params)
+
     outcome = Outcome(
-        number=now.next_number,
+        number=current.next_number,
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         promoted=all(check.passed for check in checks),
-        parent=now.champion,
+        parent=current.champion,
         checks=checks,
         candidate=stage,
         metrics=metrics,
         model=locked_outputs(root, stage)[candidate],
         sft=record_id(root / SFT_MODEL),
         settings=inputs_digest(root, params),
-        warnings=[
-            *doubts(checks, metrics, agreement),
-            *_reuse(root, prompts, params.evaluate.prompts),
-        ],
+        warnings=warnings,
         judgements=labellers_behind(root / candidate),
     )
-    (folder := root / history.FOLDER / tag_of(outcome.number)).mkdir(parents=True, exist_ok=True)
-    (folder / PROMPTS_FILE).write_text((root / ROLLOUT_PAIRS / PROMPTS_FILE).read_text() if stage == "dpo" else "")
-    (folder / HELD_OUT_FILE).write_text("".join(f"{identity(record)}\n" for record in prompts))
-    history.write_outcome(root, outcome)
+    _write_prompt_lists(root, outcome, prompts)
+    write_outcome(root, outcome)
     return outcome
