@@ -7,7 +7,6 @@ from contextlib import suppress
 import pytest
 import s3fs
 from s3_kit import KEY, SECRET, Outage, Refusing
-from workspace_kit import make_workspace
 
 from rlhf_core.config.files import build_settings
 from rlhf_core.errors import InputError, RunError
@@ -18,6 +17,7 @@ from rlhf_core.storage.runs import ABANDONED_SECONDS, WorkspaceStore
 from rlhf_core.storage.store import OUTAGE, Store
 from rlhf_core.workspace.cleaning import clean
 from rlhf_core.workspace.dvc.repository import input_hashes
+from rlhf_core.workspace.scaffold import create_workspace
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +26,11 @@ def own_connection():
     s3fs.S3FileSystem.clear_instance_cache()
     yield
     s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("rlhf_core.storage.store.RETRY_SECONDS", 0.01)
 
 
 def test_an_outage_is_waited_out_and_only_for_so_long(s3, monkeypatch):
@@ -43,6 +48,15 @@ def test_an_outage_is_waited_out_and_only_for_so_long(s3, monkeypatch):
         threading.Thread(target=lambda: (waited.wait(), setattr(way, "down", False)), daemon=True).start()
         (Store(f"s3://{s3.bucket}/outage", patience=600) / "file").write_text("kept")
     assert waited.is_set() and s3.filesystem().cat(f"{s3.bucket}/outage/file") == b"kept"
+
+
+def test_a_probe_gives_the_whole_reason_for_an_outage(monkeypatch):
+    def fail(url):
+        raise ConnectionError("no route (timed out)")
+
+    monkeypatch.setattr("rlhf_core.storage.store._connect", fail)
+    with pytest.raises(InputError, match=r"cannot be written to \(ConnectionError: no route \(timed out\)\)\. Check"):
+        probe_store(Store("s3://bucket/store"))
 
 
 def test_wrong_credentials_are_refused_at_once_and_not_shown(s3, monkeypatch):
@@ -88,8 +102,11 @@ def test_only_the_workspaces_own_checkpoints_are_pruned_and_only_long_after_they
 
 def test_cleaning_spares_what_can_be_resumed_and_what_is_anothers_despite_folder_markers(s3, tmp_path):
     address = f"s3://{s3.bucket}/cleaned"
-    ours, theirs = (make_workspace(tmp_path / name, {"store": address}) for name in ("ours", "theirs"))
-    store, others = (WorkspaceStore(root, Store(address)) for root in (ours, theirs))
+    ours = tmp_path / "ours"
+    create_workspace(ours, blank=True, changes={"store": address})
+    theirs = shutil.copytree(ours, tmp_path / "theirs", symlinks=True)
+    store = WorkspaceStore(ours, Store(address))
+    others = WorkspaceStore(theirs, Store(address))
     kept = [saved(store, input_hashes(ours, "prepare"), stage="prepare"), saved(others, {"seed": 1}, stage="prepare")]
     (others.area("exports") / "model").write_text("on its way")
     saved(store, {"seed": 1}, stage="prepare")
