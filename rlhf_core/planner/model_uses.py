@@ -1,4 +1,4 @@
-"""How a stage says which models it loads. The memory plan and the launcher read the same list."""
+"""The types in which a stage lists the models that it loads. The planner and the launcher read the same list."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,75 +8,85 @@ from ..config.optimisation import Optimisation
 from ..config.params import Params
 from ..models.files import ModelSource
 
-Head = Literal["policy", "scorer", "sampler"]
-#: Stands for the kind of data where an environment makes the prompts, which are then planned at their limit.
+#: What a model gives: log-probs, scores or sampled answers.
+ModelKind = Literal["policy", "scorer", "sampler"]
+#: The value of `Work.data` where an environment makes the prompts. They are then planned at their limit.
 EPISODES = "episodes"
 
 
 @dataclass(frozen=True)
 class Work:
-    """The size of one call to a model, over all its ranks. A group is a prompt and its answers."""
+    """The size of one call to a model, over all its ranks. A group is a prompt and its answers.
+
+    For example, `Work("prompts", groups=64, answers=8, new_tokens=512)` is 8 sampled answers to each of 64 prompts.
+    """
 
     #: The kind of prepared data that the groups come from.
     data: str
     groups: int
+    #: The answers in each group.
     answers: int = 1
     #: The longest answer, where answers are sampled. None where they come with the data.
     new_tokens: int | None = None
-    #: A group's answers are compared within one forward pass. Otherwise a long group is cut between its answers.
+    #: Whether a group's answers are compared within one forward pass. If not, a long group is cut between its answers.
     stays_whole: bool = False
 
 
 @dataclass(frozen=True)
-class Held:
-    """The sampled answers that the driver holds at one time, and the setting that says how many those are."""
+class HeldAnswers:
+    """The sampled answers that the driver holds at one time."""
 
+    #: The setting that decides how many they are.
     setting: str = ""
     answers: int = 0
-    #: For each token of an answer: in the driver's own memory, and in Ray's object store.
+    #: The bytes that each token of an answer takes in the driver's own memory, and in Ray's object store.
     private_bytes: float = 0.0
     shared_bytes: float = 0.0
-    #: They include the answers of the sampler's call that is under way.
-    is_whole_call: bool = False
+    #: Whether they include the answers of the sampler's call that is under way.
+    includes_current_call: bool = False
 
 
 @dataclass(frozen=True)
 class ModelUse:
-    """One model of a stage."""
+    """One model of a stage, and what the stage does with it."""
 
     name: str
     source: ModelSource
-    head: Head
+    head: ModelKind
     #: What it reads without gradients or, for the sampler, writes.
     reads: Work
-    #: The terms of an optimiser step, and the optimiser's settings with any adapters. A frozen model has neither.
+    #: The batch of each loss term in an optimiser step. A frozen model has none.
     learns: tuple[Work, ...] = ()
+    #: The optimiser's settings, with any adapters. A frozen model has none.
     optimisation: Optimisation | None = None
-    #: The files hold a language model, which gets a new scoring head.
+    #: Whether the files hold a language model that gets a new scoring head.
     new_head: bool = False
     ema_decay: float | None = None
-    #: Of a policy: the weights of its best step so far are kept in the store.
+    #: For a policy: whether the weights of its best step so far are kept in the store.
     keeps_best: bool = False
-    #: Of a sampler: it gets the policy's weights before each of its turns.
+    #: For a sampler: whether it gets the policy's weights before each of its turns.
     is_always_synced: bool = False
-    #: Of a sampler: what the driver holds of its answers, where that grows with the job.
-    held: Held = Held()
+    #: For a sampler: what the driver holds of its answers, where that grows with the job.
+    held: HeldAnswers = HeldAnswers()
 
     def max_length(self, params: Params) -> int:
-        """The longest prompt and answer that a sampler is started for."""
+        """Return the tokens of the longest prompt and answer that a sampler is started for."""
         return params.data.max_length + (self.reads.new_tokens or 0)
 
 
 @dataclass(frozen=True)
 class StageModels:
-    """A stage's models as a function of the settings, since the search for remedies tries other settings."""
+    """A stage's name and its models."""
 
     name: str
+    #: Returns the models under given settings. It is a function because the search for remedies tries other settings.
     under: Callable[[Params], Sequence[ModelUse]]
-    #: Its last checkpoint may stay after it has finished.
+    #: Whether the stage's last checkpoint may stay after it has finished.
     can_be_extended: bool = False
 
 
 def role_of(name: str) -> str:
-    """The block of `roles` that a model runs under. Further reward models and the judge run under `reward`."""
-    return name if name in ("policy", "critic", "reference", "teacher", "sampler") else "reward"
+    """Return the block of `roles` that a model runs under. Further reward models and the judge run under `reward`."""
+    if name in ("policy", "critic", "reference", "teacher", "sampler"):
+        return name
+    return "reward"

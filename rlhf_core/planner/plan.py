@@ -1,4 +1,4 @@
-"""The plan: whether a stage fits in memory and on disk, with which layouts, and what to change if it does not."""
+"""Plans stages: whether each fits in memory and on disk, with which layouts, and what to change if it does not."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,268 +9,53 @@ from typing import Any
 from ..config.cluster import Cluster
 from ..config.files import Settings
 from ..config.hardware import NodeSpec
-from .causes import cause
+from .causes import explain_cause
 from .disk import DiskPlan, plan_disk
 from .measure.hardware import detect_node
-from .memory.footprints import IDLE, MAPPED, STARTED, Place
-from .memory.usage import MARGIN, OBJECT_STORE, STORED_ANSWERS, Item, Load, Site, itemise
+from .memory.footprints import MAPPED_WEIGHTS, Place
+from .memory.overheads import GIB, MIB
+from .memory.usage import MARGIN, NODE, OBJECT_STORE, STORED_ANSWERS, Load, MemoryItem, Site, itemise
 from .model_uses import StageModels
-from .notes import assumptions, waste
+from .notes import assumption_notes, waste_notes
 from .placement import Placement
-from .search.forecast import Forecast, Scenario, forecast
+from .search.forecast import Forecast, peak_bytes
 from .search.gpu_allocation import idle_gpus, with_written_workers
 from .search.layout_search import footprints_of
-from .search.remedies import ALL_KEYS, Remedy, find_remedies, peak_bytes
-
-#: After running out of memory, the shares of the planned peak that a new layout should stay under, tried in order.
-CLEARLY_LOWER = (0.85, 0.95)
-
-
-def size_text(size: float) -> str:
-    if 0 < size < 2**20:
-        return f"{size / 2**10:,.0f} KiB"
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
-
-
-def site_text(site: Site) -> str:
-    first, count = site.nodes[0] + 1, len(site.nodes)
-    nodes = f"node {first}" + f" and {count - 1} more like it" * (count > 1)
-    if site.is_vllm_share:
-        return "vLLM's share of a GPU (roles.sampler.memory_share)"
-    return f"host memory on {nodes}" if site.place == "host" else f"a GPU ({', '.join(site.residents)}) on {nodes}"
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    stage: str
-    forecast: Forecast
-    disk: DiskPlan
-    #: The GPUs that have no worker, and what to say of those that are idle or held back at any time.
-    idle_gpus: int
-    waste_notes: list[str]
-    #: Searching takes longer than planning, so it waits until someone asks.
-    search_remedies: Callable[[], list[Remedy]] = field(repr=False, compare=False)
-
-    @property
-    def fits_in_memory(self) -> bool:
-        return self.forecast.share <= 1
-
-    @property
-    def fits(self) -> bool:
-        return self.fits_in_memory and not self.disk.short
-
-    @property
-    def marginal(self) -> bool:
-        return abs(self.forecast.share - 1) < MARGIN
-
-    @property
-    def limit(self) -> str | None:
-        """The kind of memory that is exceeded most, else `disk` if that is, else None."""
-        if self.forecast.tightest and not self.fits_in_memory:
-            return self.forecast.tightest.site.place
-        return "disk" if self.disk.short else None
-
-    @property
-    def phase(self) -> str:
-        return self.forecast.tightest.phase if self.forecast.tightest else "none"
-
-    @property
-    def cluster(self) -> Cluster:
-        """The cluster to launch with: no role in use has anything left on `auto`."""
-        return self.forecast.cluster.model_copy(update={"checkpoint_in_background": self.forecast.saves_in_background})
-
-    @property
-    def roles(self) -> dict[str, Any]:
-        """The settings of the stage's roles, with `auto` resolved."""
-        return self.cluster.roles.model_dump(mode="json", include=set(self.forecast.choice))
-
-    @property
-    def checkpoint_bytes(self) -> int:
-        return self.disk.checkpoint_bytes
-
-    @property
-    def disk_bytes(self) -> int:
-        return self.disk.disk_bytes
-
-    @property
-    def checkpoint_copy_bytes(self) -> int:
-        """The host memory that a save in the background takes on the fullest node, on top of the peak."""
-        peak = self.forecast.peak("host")
-        return round(self.forecast.checkpoint_copy(peak.site)) if peak and self.forecast.saves_in_background else 0
-
-    @property
-    def placement(self) -> Placement:
-        """The node of each device of each pool, as an index into the planned nodes. The plan holds only for this."""
-        return self.forecast.placement
-
-    @property
-    def peak_host_bytes(self) -> int:
-        return peak_bytes([self.forecast], "host")
-
-    @property
-    def peak_device_bytes(self) -> int:
-        return peak_bytes([self.forecast], "device")
-
-    @property
-    def private_host_bytes(self) -> int:
-        """The host peak as the monitor measures it, which is without mapped weights and the object store."""
-        peak = self.forecast.peak("host")
-        shared = (MAPPED, OBJECT_STORE, STORED_ANSWERS)
-        return sum(item.size for item in self.items_of(peak) if item.what not in shared) if peak else 0
-
-    @functools.cached_property
-    def remedies(self) -> list[Remedy]:
-        return [] if self.fits_in_memory else self.search_remedies()
-
-    @property
-    def peaks(self) -> list[Load]:
-        """The highest load of each node and device in each phase."""
-        highest: dict[tuple[Site, str], Load] = {}
-        for load in self.forecast.loads:
-            key = load.site, load.phase
-            highest[key] = max(highest.get(key, load), load, key=lambda each: each.used)
-        return list(highest.values())
-
-    @property
-    def notes(self) -> list[str]:
-        return [*assumptions(self.forecast), *self.waste_notes]
-
-    def items_of(self, load: Load) -> list[Item]:
-        return itemise(load, footprints_of(self.forecast.choice))
-
-    def to_json(self) -> dict[str, Any]:
-        """The plan as JSON. Items with one `site` and `phase` add up to that node's or GPU's peak in the phase."""
-        sites = list(dict.fromkeys(load.site for load in self.forecast.loads))
-        tightest = self.forecast.tightest
-        return {
-            "stage": self.stage,
-            "fits": self.fits,
-            "marginal": self.marginal,
-            "limit": self.limit,
-            "phase": self.phase,
-            "role": self._largest_role(tightest) if tightest else None,
-            "peak_host_bytes": self.peak_host_bytes,
-            "peak_device_bytes": self.peak_device_bytes,
-            "checkpoint_bytes": self.checkpoint_bytes,
-            "checkpoint_copy_bytes": self.checkpoint_copy_bytes,
-            "disk_bytes": self.disk_bytes,
-            "sync": self.forecast.conditions.transport if self.forecast.workload.syncs else None,
-            "roles": self.roles,
-            "idle_gpus": self.idle_gpus,
-            "sites": [
-                {"memory": s.place, "nodes": list(s.nodes), "workers": dict(s.residents), "room_bytes": round(s.room)}
-                for s in sites
-            ],
-            "items": [
-                {
-                    "site": sites.index(load.site),
-                    "node": load.site.nodes[0],
-                    "memory": load.site.place,
-                    "phase": load.phase,
-                    "role": item.role,
-                    "what": item.what,
-                    "bytes": item.size,
-                }
-                for load in self.peaks
-                for item in self.items_of(load)
-            ],
-            "remedies": [remedy.to_json() for remedy in self.remedies],
-            "notes": self.notes,
-        }
-
-    def _largest_role(self, load: Load) -> str:
-        items = self.items_of(load)
-        return max(load.site.residents, key=lambda r: sum(i.size for i in items if i.role == r), default="node")
-
-    def verdict(self) -> str:
-        """Say whether the stage fits, where memory is tightest, and what fills it."""
-        load = self.forecast.tightest
-        if load is None:
-            return f"{self.stage} starts no workers."
-        site = load.site
-        gap = size_text(abs(load.used - site.room))
-        outcome = "does not fit in memory" if not self.fits_in_memory else "barely fits" if self.marginal else "fits"
-        if self.limit == "disk":
-            outcome = "does not fit on disk, though it does in memory"
-        room = size_text(site.room) + (f" of its {size_text(site.size)}" if site.room != site.size else "")
-        largest = ", ".join(f"{item.what} ({item.role}) {size_text(item.size)}" for item in self.items_of(load)[:4])
-        lines = [
-            f"{self.stage} {outcome}. In the phase '{load.phase}' it needs {size_text(load.used)} of "
-            f"{site_text(site)}, where it can have {room}: {gap} {'to spare' if self.fits_in_memory else 'too much'}.",
-            f"Largest there: {largest}.",
-        ]
-        over = [each for each in self.peaks if each.share > 1]
-        if over and over[0].phase != load.phase and not site.is_vllm_share:
-            lines.append(f"It would first run out in the phase '{over[0].phase}'.")
-        if other := max((x for x in over if x.site.place != site.place), key=lambda x: x.share, default=None):
-            lines.append(
-                f"It also needs {size_text(other.used)} of {site_text(other.site)}, "
-                f"where it can have {size_text(other.site.room)}."
-            )
-        return "\n".join(lines)
-
-    def writing(self) -> str:
-        """Say what the stage writes, and where that does not fit."""
-        lines = []
-        if self.checkpoint_bytes:
-            how = f"in the background, from {size_text(self.checkpoint_copy_bytes)} more of a node's host memory"
-            how = how if self.checkpoint_copy_bytes else "while training waits"
-            lines.append(f"A checkpoint has {size_text(self.checkpoint_bytes)}, and is written {how}.")
-            remote = f", and {size_text(self.disk.remote_bytes)} on S3" * bool(self.disk.remote_bytes)
-            lines.append(f"At its peak the stage takes {size_text(self.disk_bytes)} of disk{remote}.")
-        if short := self.disk.short:
-            lines.append(
-                f"The disk of {short.folder} would fill: it needs {size_text(short.needed)}, and has "
-                f"{size_text(short.room or 0)}. Free some with `rlhf clean`, move `store` to another disk or to S3, "
-                "or train LoRA adapters, whose checkpoints are small."
-            )
-        return "\n".join(lines)
-
-    def advice(self) -> str:
-        lines = []
-        if self.forecast.tightest and not self.fits_in_memory:
-            if all(remedy.changes_result or remedy.changes_nodes for remedy in self.remedies):
-                lines.append(cause(self.forecast, self.items_of(self.forecast.tightest)))
-            lines.append("Each of these fits:" if self.remedies else "No change that was tried fits.")
-        for remedy in self.remedies:
-            remarks = " (changes the result)" * remedy.changes_result + " (marginal)" * remedy.marginal
-            lines.append(f"  {remedy.summary}{remarks}: {remedy.arguments}")
-        return "" if self.fits else "\n".join([*lines, "To start it anyway: --set memory_check=warn"])
-
-    def explain(self) -> str:
-        return "\n".join(filter(None, [self.verdict(), self.writing(), *self.notes, self.advice()]))
-
-
-def _on(settings: Settings, nodes: Sequence[NodeSpec] | None) -> tuple[Settings, Sequence[NodeSpec]]:
-    """Choose the machines to plan for. Those that are really there take the place of any that the settings describe."""
-    if nodes:
-        return replace(settings, cluster=settings.cluster.model_copy(update={"nodes": ()})), nodes
-    return settings, settings.cluster.nodes or [detect_node()]
+from .search.remedies import Remedy, find_remedies
+from .search.scenario import ALL_KEYS, Scenario, forecast_stage
+from .search.smaller_layout import find_smaller_layout
 
 
 def plan_stages(
     root: Path, settings: Settings, stages: Sequence[StageModels], nodes: Sequence[NodeSpec] | None = None
-) -> list[MemoryPlan]:
-    """Plan each stage's memory. The plans share their remedies, each of which makes all the stages fit."""
-    settings, machines = _on(settings, nodes)
-    forecasts = {stage: forecast(root, settings, stage, machines) for stage in stages}
-    remedies = functools.cache(functools.partial(find_remedies, root, settings, machines, forecasts))
-    plans, earlier_bytes = [], 0
-    for stage, each in forecasts.items():
-        disk = plan_disk(root, stage.name, each, earlier_bytes, is_here=not settings.cluster.nodes)
-        earlier_bytes += disk.model_bytes * (not (root / "models" / stage.name).exists())
-        stays = stage.can_be_extended and settings.cluster.keep_last_checkpoint and disk.shares_store
-        earlier_bytes += disk.checkpoint_bytes * (stays and not (root / "models" / stage.name).exists())
-        idle = idle_gpus(each.cluster, each.workload, machines) if each.workload.models else 0
-        waste_notes = list(waste(stage.name, each, settings.cluster, machines))
-        plans.append(MemoryPlan(stage.name, each, disk, idle, waste_notes, remedies))
+) -> list["MemoryPlan"]:
+    """Plan each stage for `nodes`, else for the nodes in the settings, else for this machine as it is now.
+
+    The plans share their remedies, each of which makes all the stages fit.
+    """
+    settings, machines = _choose_machines(settings, nodes)
+    forecasts = {stage: forecast_stage(root, settings, stage, machines) for stage in stages}
+
+    @functools.cache
+    def search_remedies() -> list[Remedy]:
+        return find_remedies(root, settings, machines, forecasts)
+
+    plans = []
+    earlier_bytes = 0
+    for stage, forecast in forecasts.items():
+        disk = plan_disk(root, stage.name, forecast, earlier_bytes, is_this_machine=not settings.cluster.nodes)
+        earlier_bytes += _bytes_left_behind(root, settings.cluster, stage, disk)
+
+        idle = idle_gpus(forecast.cluster, forecast.workload, machines) if forecast.workload.models else 0
+        notes = waste_notes(stage.name, forecast, settings.cluster, machines)
+        plans.append(MemoryPlan(stage.name, forecast, disk, idle, notes, search_remedies))
     return plans
 
 
 def plan_stage(
     root: Path, settings: Settings, stage: StageModels, nodes: Sequence[NodeSpec] | None = None
-) -> MemoryPlan:
-    """Plan one stage's memory for `nodes`, else for the nodes in the settings, else for this machine as it is now."""
+) -> "MemoryPlan":
+    """Plan one stage, as `plan_stages` does."""
     return plan_stages(root, settings, [stage], nodes)[0]
 
 
@@ -283,37 +68,343 @@ def smaller_cluster(
     role: str | None,
     nodes: Sequence[NodeSpec] | None = None,
 ) -> Cluster | None:
-    """Find the fastest layouts that need clearly less `limit` memory than `failed`, where `role` ran out of it.
+    """Return the cluster settings to try after `role` ran out of `limit` memory under `failed`.
 
-    The role that dies of a full host need not be the one that filled it, so `role` counts only on GPUs. There the
-    phases in which it works have to shrink.
+    They have the fastest layouts that need clearly less of that memory. Return None if there are none.
     """
-    written = settings.cluster
-    settings, machines = _on(replace(settings, cluster=failed), nodes)
-    before = forecast(root, settings, stage, machines)
-    scenario = Scenario(root, settings, stage, machines, ALL_KEYS)
-    place = limit if before.peak(limit) else "host"
-    names = {model.name for model in before.workload.models if model.role == role}
+    failed_settings, machines = _choose_machines(replace(settings, cluster=failed), nodes)
+    failed_forecast = forecast_stage(root, failed_settings, stage, machines)
+    scenario = Scenario(root, failed_settings, stage, machines, free_keys=ALL_KEYS)
 
-    def is_short(load: Load) -> bool:
-        if load.site.place != place or load.site.is_vllm_share:
-            return False
-        if place == "host" or not names:
-            return True
-        # A smaller share for a sampler that sleeps meanwhile would do nothing for the role that ran out.
-        return any(name in load.site.residents and load.states[name] not in (IDLE, STARTED) for name in names)
-
-    peak = max((load.used for load in before.loads if is_short(load)), default=0)
-    if not peak:
+    smaller = find_smaller_layout(scenario, failed_forecast, limit, role)
+    if smaller is None:
         return None
-    # Elsewhere nothing may go over its room, or further over than it was.
-    others = {p: max([1, *(1.001 * x.share for x in before.loads if x.site.place == p)]) for p in ("host", "device")}
+    return with_written_workers(smaller.cluster, settings.cluster)
 
-    def ceiling(share: float, load: Load) -> float:
-        allowed = others[load.site.place] * load.site.room
-        return min(allowed, share * peak) if is_short(load) else allowed
 
-    for share in CLEARLY_LOWER:
-        if after := scenario.within(functools.partial(ceiling, share)):
-            return with_written_workers(after.cluster, written)
-    return None
+def _choose_machines(settings: Settings, nodes: Sequence[NodeSpec] | None) -> tuple[Settings, Sequence[NodeSpec]]:
+    """Return the settings and the machines to plan for. Nodes that really exist replace any that are described."""
+    if nodes:
+        cluster = settings.cluster.model_copy(update={"nodes": ()})
+        return replace(settings, cluster=cluster), nodes
+    return settings, settings.cluster.nodes or [detect_node()]
+
+
+def _bytes_left_behind(root: Path, cluster: Cluster, stage: StageModels, disk: DiskPlan) -> int:
+    """Count what a stage will have added to the workspace's disk by the time that the next one runs."""
+    has_run = (root / "models" / stage.name).exists()
+    if has_run:
+        return 0
+    if stage.can_be_extended and cluster.keep_last_checkpoint and disk.shares_store:
+        return disk.model_bytes + disk.checkpoint_bytes
+    return disk.model_bytes
+
+
+def size_text(size: float) -> str:
+    """Write a number of bytes for a reader, such as `1.5 GiB` or `320 MiB`."""
+    if size >= GIB:
+        return f"{size / GIB:,.1f} GiB"
+    if 0 < size < MIB:
+        return f"{size / 2**10:,.0f} KiB"
+    return f"{size / MIB:,.0f} MiB"
+
+
+def site_text(site: Site) -> str:
+    """Name a site for a reader, such as `host memory on node 1 and 3 more like it`."""
+    if site.is_vllm_share:
+        return "vLLM's share of a GPU (roles.sampler.memory_share)"
+
+    nodes = f"node {site.nodes[0] + 1}"
+    if len(site.nodes) > 1:
+        nodes += f" and {len(site.nodes) - 1} more like it"
+
+    if site.place == "host":
+        return f"host memory on {nodes}"
+    return f"a GPU ({', '.join(site.residents)}) on {nodes}"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The plan of one stage. Launch with `cluster` and `placement` if it `fits`, and otherwise show `explain()`."""
+
+    stage: str
+    forecast: Forecast
+    disk: DiskPlan
+    #: The number of GPUs that have no worker.
+    idle_gpus: int
+    #: What to say of GPUs that are idle or held back at any time.
+    waste_notes: list[str]
+    #: Searching takes longer than planning, so it waits until someone asks for `remedies`.
+    search_remedies: Callable[[], list[Remedy]] = field(repr=False, compare=False)
+
+    # Whether the stage fits.
+
+    @property
+    def fits_in_memory(self) -> bool:
+        """Whether no node and no GPU needs more memory than it has."""
+        return self.forecast.fits
+
+    @property
+    def fits(self) -> bool:
+        """Whether the stage fits both in memory and on disk."""
+        return self.fits_in_memory and not self.disk.short_disk
+
+    @property
+    def marginal(self) -> bool:
+        """Whether memory is so close to its limit, on either side, that the verdict could be wrong."""
+        return abs(self.forecast.share - 1) < MARGIN
+
+    @property
+    def limit(self) -> str | None:
+        """What runs out: `host` or `device`, whichever is exceeded most, or else `disk`. None if the stage fits."""
+        if self.forecast.tightest and not self.fits_in_memory:
+            return self.forecast.tightest.site.place
+        if self.disk.short_disk:
+            return "disk"
+        return None
+
+    @property
+    def phase(self) -> str:
+        """The phase in which memory is tightest."""
+        return self.forecast.tightest.phase if self.forecast.tightest else "none"
+
+    @functools.cached_property
+    def remedies(self) -> list[Remedy]:
+        """The changes of settings with which the job would fit in memory. There are none if it does."""
+        if self.fits_in_memory:
+            return []
+        return self.search_remedies()
+
+    # How to launch it.
+
+    @property
+    def cluster(self) -> Cluster:
+        """The cluster to launch with, in which no role in use has anything left on `auto`."""
+        return self.forecast.cluster.model_copy(update={"checkpoint_in_background": self.forecast.saves_in_background})
+
+    @property
+    def roles(self) -> dict[str, Any]:
+        """The settings of the stage's roles as JSON, with `auto` resolved."""
+        return self.forecast.cluster.roles.model_dump(mode="json", include=set(self.forecast.choice))
+
+    @property
+    def placement(self) -> Placement:
+        """The node of each device of each pool, as an index into the planned nodes. The plan holds only for this."""
+        return self.forecast.placement
+
+    # How much it takes.
+
+    @property
+    def peak_host_bytes(self) -> int:
+        """The most host memory that any node needs."""
+        return peak_bytes([self.forecast], "host")
+
+    @property
+    def peak_device_bytes(self) -> int:
+        """The most memory that any GPU needs."""
+        return peak_bytes([self.forecast], "device")
+
+    @property
+    def private_host_bytes(self) -> int:
+        """The host peak as the monitor measures it, which is without mapped weights and the object store."""
+        peak = self.forecast.peak("host")
+        if peak is None:
+            return 0
+        shared = (MAPPED_WEIGHTS, OBJECT_STORE, STORED_ANSWERS)
+        return sum(item.size for item in self.items_of(peak) if item.what not in shared)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The size of one checkpoint."""
+        return self.disk.checkpoint_bytes
+
+    @property
+    def checkpoint_copy_bytes(self) -> int:
+        """The host memory that a save in the background takes on the fullest node, on top of the peak."""
+        peak = self.forecast.peak("host")
+        if peak is None or not self.forecast.saves_in_background:
+            return 0
+        return round(self.forecast.checkpoint_copy(peak.site))
+
+    @property
+    def disk_bytes(self) -> int:
+        """The most that the stage takes on local disks."""
+        return self.disk.disk_bytes
+
+    @property
+    def peaks(self) -> list[Load]:
+        """The highest load of each site in each phase."""
+        highest: dict[tuple[Site, str], Load] = {}
+        for load in self.forecast.loads:
+            key = (load.site, load.phase)
+            if key not in highest or load.used > highest[key].used:
+                highest[key] = load
+        return list(highest.values())
+
+    @property
+    def sites(self) -> list[Site]:
+        """The host memories and GPUs that the stage uses."""
+        return list(dict.fromkeys(load.site for load in self.forecast.loads))
+
+    def items_of(self, load: Load) -> list[MemoryItem]:
+        """List the items that one of the plan's loads is the sum of, largest first."""
+        return itemise(load, footprints_of(self.forecast.choice))
+
+    # The plan as JSON.
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the plan as JSON. The items with one `site` and `phase` add up to that site's peak in the phase."""
+        return {
+            "stage": self.stage,
+            "fits": self.fits,
+            "marginal": self.marginal,
+            "limit": self.limit,
+            "phase": self.phase,
+            "role": self._largest_role(),
+            "peak_host_bytes": self.peak_host_bytes,
+            "peak_device_bytes": self.peak_device_bytes,
+            "checkpoint_bytes": self.checkpoint_bytes,
+            "checkpoint_copy_bytes": self.checkpoint_copy_bytes,
+            "disk_bytes": self.disk_bytes,
+            "sync": self.forecast.conditions.transport if self.forecast.workload.syncs else None,
+            "roles": self.roles,
+            "idle_gpus": self.idle_gpus,
+            "sites": [_site_json(site) for site in self.sites],
+            "items": self._items_json(),
+            "remedies": [remedy.to_json() for remedy in self.remedies],
+            "notes": self.notes,
+        }
+
+    def _largest_role(self) -> str | None:
+        """Name the model that takes the most memory where that is tightest."""
+        load = self.forecast.tightest
+        if load is None:
+            return None
+        items = self.items_of(load)
+
+        def bytes_of(role: str) -> int:
+            return sum(item.size for item in items if item.role == role)
+
+        return max(load.site.residents, key=bytes_of, default=NODE)
+
+    def _items_json(self) -> list[dict[str, Any]]:
+        sites = self.sites
+        rows = []
+        for load in self.peaks:
+            where = {
+                "site": sites.index(load.site),
+                "node": load.site.nodes[0],
+                "memory": load.site.place,
+                "phase": load.phase,
+            }
+            for item in self.items_of(load):
+                rows.append({**where, "role": item.role, "what": item.what, "bytes": item.size})
+        return rows
+
+    # The plan in words.
+
+    @property
+    def notes(self) -> list[str]:
+        """What the plan assumes, and where GPUs are wasted."""
+        return [*assumption_notes(self.forecast), *self.waste_notes]
+
+    def explain(self) -> str:
+        """Say whether the stage fits, what it writes, and what to change if it does not fit."""
+        return "\n".join([*self._memory_lines(), *self._disk_lines(), *self.notes, *self._advice_lines()])
+
+    def _verdict(self) -> str:
+        if not self.fits_in_memory:
+            return "does not fit in memory"
+        if self.disk.short_disk:
+            return "does not fit on disk, though it does in memory"
+        if self.marginal:
+            return "barely fits"
+        return "fits"
+
+    def _memory_lines(self) -> list[str]:
+        """Say whether the stage fits, where memory is tightest, and what fills it."""
+        tightest = self.forecast.tightest
+        if tightest is None:
+            return [f"{self.stage} starts no workers."]
+        site = tightest.site
+
+        room = size_text(site.room)
+        if site.room != site.size:
+            room += f" of its {size_text(site.size)}"
+        gap = size_text(abs(tightest.used - site.room))
+        gap += " to spare" if self.fits_in_memory else " too much"
+        largest_items = [f"{item.what} ({item.role}) {size_text(item.size)}" for item in self.items_of(tightest)[:4]]
+        lines = [
+            f"{self.stage} {self._verdict()}. In the phase '{tightest.phase}' it needs {size_text(tightest.used)} of "
+            f"{site_text(site)}, where it can have {room}: {gap}.",
+            f"Largest there: {', '.join(largest_items)}.",
+        ]
+
+        overfull = [load for load in self.peaks if load.share > 1]
+        if overfull and overfull[0].phase != tightest.phase and not site.is_vllm_share:
+            lines.append(f"It would first run out in the phase '{overfull[0].phase}'.")
+
+        in_other_memory = [load for load in overfull if load.site.place != site.place]
+        if in_other_memory:
+            worst = max(in_other_memory, key=lambda load: load.share)
+            lines.append(
+                f"It also needs {size_text(worst.used)} of {site_text(worst.site)}, "
+                f"where it can have {size_text(worst.site.room)}."
+            )
+        return lines
+
+    def _disk_lines(self) -> list[str]:
+        """Say what the stage writes, and where that does not fit."""
+        lines = []
+        if self.checkpoint_bytes:
+            how = "while training waits"
+            if self.checkpoint_copy_bytes:
+                how = f"in the background, from {size_text(self.checkpoint_copy_bytes)} more of a node's host memory"
+            lines.append(f"A checkpoint has {size_text(self.checkpoint_bytes)}, and is written {how}.")
+
+            taken = f"{size_text(self.disk_bytes)} of disk"
+            if self.disk.remote_bytes:
+                taken += f", and {size_text(self.disk.remote_bytes)} on S3"
+            lines.append(f"At its peak the stage takes {taken}.")
+
+        disk = self.disk.short_disk
+        if disk:
+            lines.append(
+                f"The disk of {disk.folder} would fill: it needs {size_text(disk.needed)}, and has "
+                f"{size_text(disk.room or 0)}. Free some with `rlhf clean`, move `store` to another disk or to S3, "
+                "or train LoRA adapters, whose checkpoints are small."
+            )
+        return lines
+
+    def _advice_lines(self) -> list[str]:
+        """Say what to change, if the stage does not fit."""
+        if self.fits:
+            return []
+
+        lines = []
+        if self.forecast.tightest and not self.fits_in_memory:
+            has_free_remedy = any(not remedy.changes_result and not remedy.changes_nodes for remedy in self.remedies)
+            if not has_free_remedy:
+                lines.append(explain_cause(self.forecast, self.items_of(self.forecast.tightest)))
+            lines.append("Each of these fits:" if self.remedies else "No change that was tried fits.")
+            lines += [_remedy_line(remedy) for remedy in self.remedies]
+        lines.append("To start it anyway: --set memory_check=warn")
+        return lines
+
+
+def _site_json(site: Site) -> dict[str, Any]:
+    return {
+        "memory": site.place,
+        "nodes": list(site.nodes),
+        "workers": dict(site.residents),
+        "room_bytes": round(site.room),
+    }
+
+
+def _remedy_line(remedy: Remedy) -> str:
+    summary = remedy.summary
+    if remedy.changes_result:
+        summary += " (changes the result)"
+    if remedy.marginal:
+        summary += " (marginal)"
+    return f"  {summary}: {remedy.arguments}"

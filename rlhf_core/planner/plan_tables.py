@@ -1,4 +1,4 @@
-"""Memory plans as tables for a terminal, and several stages' plans as one answer."""
+"""Shows memory plans as tables for a terminal, and joins several stages' plans into one answer."""
 
 import io
 from collections import Counter
@@ -10,127 +10,189 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..config.cluster import SamplerRole
-from .memory.usage import MARGIN, Load, Site
+from ..config.cluster import ModelRole, SamplerRole
+from .memory.overheads import GIB
+from .memory.usage import MARGIN, NODE, Load, Site
 from .plan import MemoryPlan, site_text, size_text
+from .workload import PlannedModel
 
-_PEAKS = ("peak_host_bytes", "peak_device_bytes", "checkpoint_bytes", "disk_bytes")
+#: Attributes of a `MemoryPlan`, which are also keys of its JSON.
+_PEAK_KEYS = ("peak_host_bytes", "peak_device_bytes", "checkpoint_bytes", "disk_bytes")
+_STAGE_KEYS = ("fits", "marginal", "limit", "phase", *_PEAK_KEYS, "roles", "idle_gpus", "notes")
+#: An item with a smaller share of its load is left out of the table.
+_LEAST_SHARE_SHOWN = 0.01
 
 
 def tightest_plan(plans: Sequence[MemoryPlan]) -> MemoryPlan:
+    """Return the plan whose memory is fullest. One that does not fit comes before any that does."""
     return max(plans, key=lambda plan: (not plan.fits, plan.forecast.share))
 
 
 def other_notes(plans: Sequence[MemoryPlan]) -> list[str]:
-    """The notes of the other stages that the tightest one does not have, each with the first stage that has it."""
+    """List the notes that the tightest stage does not have, each with the name of the first stage that has it."""
     seen = set(tightest_plan(plans).notes)
     lines = []
     for plan in plans:
-        lines += [f"{plan.stage}: {note}" for note in plan.notes if note not in seen]
-        seen.update(plan.notes)
+        notes = plan.notes
+        lines += [f"{plan.stage}: {note}" for note in notes if note not in seen]
+        seen.update(notes)
     return lines
 
 
 def combined_json(plans: Sequence[MemoryPlan]) -> dict[str, Any]:
-    """The tightest stage's plan, with the highest peaks of all stages and each stage's verdict."""
-    keys = ("fits", "marginal", "limit", "phase", *_PEAKS, "roles", "idle_gpus", "notes")
-    return {
-        **tightest_plan(plans).to_json(),
-        **{key: max(getattr(plan, key) for plan in plans) for key in _PEAKS},
-        "stages": {plan.stage: {key: getattr(plan, key) for key in keys} for plan in plans},
-    }
+    """Return the tightest stage's plan as JSON, with the highest peaks of all stages and each stage's verdict."""
+    answer = tightest_plan(plans).to_json()
+    for key in _PEAK_KEYS:
+        answer[key] = max(getattr(plan, key) for plan in plans)
 
-
-def _table(title: str, first: Sequence[str], figures: Sequence[str] = ()) -> Table:
-    table = Table(*first, title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
-    table.min_width = min(len(title), 78)
-    for name in figures:
-        table.add_column(name, justify="right", overflow="fold")
-    return table
-
-
-def _gib(size: float) -> str:
-    return f"{size / 2**30:,.1f}" if size else ""
-
-
-def _fullness(load: Load) -> Text:
-    style = "red" if load.share > 1 else "yellow" if load.tightness > 1 - MARGIN else ""
-    return Text(f"{load.share:.0%}", style=style)
-
-
-def _overview(plans: Sequence[MemoryPlan]) -> Table:
-    figures = ["host", "GPU", "checkpoint", "disk", "full"]
-    table = _table("Peaks of the fullest node and GPU, in GiB", ["stage", "tightest"], figures)
+    answer["stages"] = {}
     for plan in plans:
-        if load := plan.forecast.tightest:
-            peaks = (_gib(getattr(plan, key)) for key in _PEAKS)
-            table.add_row(plan.stage, f"{load.site.place}, {load.phase}", *peaks, _fullness(load))
-        else:
-            table.add_row(plan.stage, "no workers")
-    return table
-
-
-def _layouts(plan: MemoryPlan) -> Table:
-    table = _table(f"Workers of {plan.stage}", ["role", "workers", "parameters", "layout"])
-    lengths = "those of the prepared data" if plan.forecast.workload.is_measured else "the longest that are allowed"
-    table.caption = f"Lengths are {lengths}."
-    table.caption_justify = "left"
-    for model in plan.forecast.workload.models:
-        role = getattr(plan.cluster.roles, model.role)
-        if isinstance(role, SamplerRole):
-            words: list[str] = [role.engine]
-            layout = role.layout()
-            if layout.tensor_parallel > 1:
-                words.append(f"tensor parallel {layout.tensor_parallel}")
-            if role.engine == "vllm" and plan.forecast.conditions.on_gpu:
-                words.append(f"{layout.memory_share:.0%} of a GPU")
-            words.append(f"{layout.batch_size} answers at a time")
-        else:
-            words = ["trained" if model.learns else "frozen"]
-            if model.lora:
-                words = ["QLoRA" if model.lora.quantize else "LoRA"]
-            if model.learns or role.zero_stage == 3:
-                words.append(f"ZeRO {role.zero_stage}")
-            words += [f"{what} offloaded" for what in role.offload if model.learns or what == "parameters"]
-            words.append(f"{role.micro_batch_tokens} tokens a pass")
-            if model.learns and role.gradient_checkpointing:
-                words.append("checkpointing to the host" if role.offload_activations else "checkpointing")
-        if not model.shape.packs and "vllm" not in words:
-            words.append("padded")
-        count = model.shape.elements
-        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
-        table.add_row(model.name, str(role.workers), size, ", ".join(words))
-    return table
-
-
-def _phases(plan: MemoryPlan, site: Site) -> Table:
-    owners = [*site.residents, "node"] if site.fixed else list(site.residents)
-    title = f"GiB of {site_text(site)}; room for {size_text(site.room)}"
-    table = _table(title, ["phase"], [*owners, "total", "full"])
-    for load in (load for load in plan.peaks if load.site is site):
-        sizes: Counter[str] = Counter()
-        for item in plan.items_of(load):
-            sizes[item.role] += item.size
-        table.add_row(load.phase, *(_gib(sizes[owner]) for owner in owners), _gib(load.used), _fullness(load))
-    return table
+        answer["stages"][plan.stage] = {key: getattr(plan, key) for key in _STAGE_KEYS}
+    return answer
 
 
 def plan_tables(plans: Sequence[MemoryPlan]) -> Iterator[RenderableType]:
     """Yield an overview of the stages, then the tightest one's layouts, memory by phase, and peak item by item."""
     if len(plans) > 1:
-        yield _overview(plans)
+        yield _overview_table(plans)
+
     plan = tightest_plan(plans)
-    if load := plan.forecast.tightest:
-        yield _layouts(plan)
-        yield from (_phases(plan, site) for site in dict.fromkeys(each.site for each in plan.peaks))
-        table = _table(f"Tightest: {site_text(load.site)}, {load.phase}", ["role", "what"], ["size"])
-        for item in plan.items_of(load):
-            if item.size >= 0.01 * load.used:
-                table.add_row(item.role, item.what, size_text(item.size))
-        yield table
+    tightest_load = plan.forecast.tightest
+    if tightest_load is None:
+        return
+    yield _layouts_table(plan)
+    for site in plan.sites:
+        yield _phases_table(plan, site)
+    yield _items_table(plan, tightest_load)
 
 
 def plan_text(plan: MemoryPlan) -> str:
-    console = Console(file=(text := io.StringIO()), width=100, color_system=None)
+    """Return one stage's tables and explanation as plain text, for its log."""
+    text = io.StringIO()
+    console = Console(file=text, width=100, color_system=None)
     console.print(*plan_tables([plan]))
     return text.getvalue() + plan.explain()
+
+
+def _empty_table(title: str, text_columns: Sequence[str], number_columns: Sequence[str] = ()) -> Table:
+    table = Table(*text_columns, title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
+    table.min_width = min(len(title), 78)
+    for name in number_columns:
+        table.add_column(name, justify="right", overflow="fold")
+    return table
+
+
+def _gib_cell(size: float) -> str:
+    return f"{size / GIB:,.1f}" if size else ""
+
+
+def _fullness_cell(load: Load) -> Text:
+    if load.share > 1:
+        style = "red"
+    elif load.tightness > 1 - MARGIN:
+        style = "yellow"
+    else:
+        style = ""
+    return Text(f"{load.share:.0%}", style=style)
+
+
+def _overview_table(plans: Sequence[MemoryPlan]) -> Table:
+    title = "Peaks of the fullest node and GPU, in GiB"
+    table = _empty_table(title, ["stage", "tightest"], ["host", "GPU", "checkpoint", "disk", "full"])
+    for plan in plans:
+        load = plan.forecast.tightest
+        if load is None:
+            table.add_row(plan.stage, "no workers")
+            continue
+        peaks = [_gib_cell(getattr(plan, key)) for key in _PEAK_KEYS]
+        table.add_row(plan.stage, f"{load.site.place}, {load.phase}", *peaks, _fullness_cell(load))
+    return table
+
+
+def _layouts_table(plan: MemoryPlan) -> Table:
+    forecast = plan.forecast
+    table = _empty_table(f"Workers of {plan.stage}", ["role", "workers", "parameters", "layout"])
+    table.caption_justify = "left"
+    if forecast.workload.is_measured:
+        table.caption = "Lengths are those of the prepared data."
+    else:
+        table.caption = "Lengths are the longest that are allowed."
+
+    for model in forecast.workload.models:
+        role = getattr(forecast.cluster.roles, model.role)
+        if isinstance(role, SamplerRole):
+            words = _describe_sampler(model, role, forecast.conditions.on_gpu)
+        else:
+            words = _describe_model(model, role)
+        table.add_row(model.name, str(role.workers), _parameters_cell(model.shape.elements), ", ".join(words))
+    return table
+
+
+def _parameters_cell(count: int) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.1f}B"
+    return f"{count / 1e6:.0f}M"
+
+
+def _describe_sampler(model: PlannedModel, role: SamplerRole, on_gpu: bool) -> list[str]:
+    layout = role.layout()
+    words: list[str] = [role.engine]
+    if layout.tensor_parallel > 1:
+        words.append(f"tensor parallel {layout.tensor_parallel}")
+    if role.engine == "vllm" and on_gpu:
+        words.append(f"{layout.memory_share:.0%} of a GPU")
+    words.append(f"{layout.batch_size} answers at a time")
+    if role.engine != "vllm" and not model.shape.packs:
+        words.append("padded")
+    return words
+
+
+def _describe_model(model: PlannedModel, role: ModelRole) -> list[str]:
+    if model.is_quantised:
+        words = ["QLoRA"]
+    elif model.lora:
+        words = ["LoRA"]
+    elif model.learns:
+        words = ["trained"]
+    else:
+        words = ["frozen"]
+
+    layout = role.layout()
+    if model.learns or layout.zero_stage == 3:
+        words.append(f"ZeRO {layout.zero_stage}")
+    for what in layout.offload:
+        if model.learns or what == "parameters":
+            words.append(f"{what} offloaded")
+    words.append(f"{layout.micro_batch_tokens} tokens a pass")
+    if model.learns and layout.gradient_checkpointing:
+        words.append("checkpointing to the host" if layout.offload_activations else "checkpointing")
+    if not model.shape.packs:
+        words.append("padded")
+    return words
+
+
+def _phases_table(plan: MemoryPlan, site: Site) -> Table:
+    """Tabulate what each model holds of one site in each phase."""
+    owners = list(site.residents)
+    if site.node_parts:
+        owners.append(NODE)
+    title = f"GiB of {site_text(site)}; room for {size_text(site.room)}"
+    table = _empty_table(title, ["phase"], [*owners, "total", "full"])
+
+    for load in plan.peaks:
+        if load.site is not site:
+            continue
+        bytes_by_owner: Counter[str] = Counter()
+        for item in plan.items_of(load):
+            bytes_by_owner[item.role] += item.size
+        cells = [_gib_cell(bytes_by_owner[owner]) for owner in owners]
+        table.add_row(load.phase, *cells, _gib_cell(load.used), _fullness_cell(load))
+    return table
+
+
+def _items_table(plan: MemoryPlan, load: Load) -> Table:
+    table = _empty_table(f"Tightest: {site_text(load.site)}, {load.phase}", ["role", "what"], ["size"])
+    for item in plan.items_of(load):
+        if item.size >= _LEAST_SHARE_SHOWN * load.used:
+            table.add_row(item.role, item.what, size_text(item.size))
+    return table

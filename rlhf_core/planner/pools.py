@@ -1,4 +1,4 @@
-"""Which roles share devices. The launcher and the memory plan both use this."""
+"""Says which roles share devices. Roles that do are in one pool. The launcher and the planner both use this."""
 
 from collections.abc import Iterable, Mapping
 from typing import Literal
@@ -12,13 +12,27 @@ SLOTS_PER_CORE = 4
 #: How weights reach the sampler. All but Ray's object store are direct.
 Transport = Literal["nccl", "ipc", "gloo", "store"]
 
-_PAIRED = {"policy": "policy", "reference": "policy", "sampler": "sampler"}
-_PAIRED |= dict.fromkeys(("critic", "reward", "teacher"), "critic")
+#: Each role's pool under `placement: paired`.
+_PAIRED_POOLS = {
+    "policy": "policy",
+    "reference": "policy",
+    "critic": "critic",
+    "reward": "critic",
+    "teacher": "critic",
+    "sampler": "sampler",
+}
 
 
 def pool_of(cluster: Cluster, role: str) -> str:
-    named = getattr(cluster.roles, role).pool
-    return named or {"shared": "shared", "paired": _PAIRED[role], "apart": role}[cluster.placement]
+    """Return the name of a role's pool: the one that the role names, or else the one that `placement` gives it."""
+    named_pool = getattr(cluster.roles, role).pool
+    if named_pool:
+        return named_pool
+    if cluster.placement == "shared":
+        return "shared"
+    if cluster.placement == "paired":
+        return _PAIRED_POOLS[role]
+    return role
 
 
 def pool_sizes(cluster: Cluster, roles: Iterable[str]) -> dict[str, int]:
@@ -26,26 +40,31 @@ def pool_sizes(cluster: Cluster, roles: Iterable[str]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for role in roles:
         pool = pool_of(cluster, role)
-        sizes[pool] = max(sizes.get(pool, 0), getattr(cluster.roles, role).devices)
+        devices = getattr(cluster.roles, role).devices
+        sizes[pool] = max(sizes.get(pool, 0), devices)
     return sizes
 
 
 def transport_of(cluster: Cluster, on_gpu: bool) -> Transport:
-    """Choose how the policy's weights reach the sampler, whose engine has been decided."""
+    """Choose how the policy's weights reach the sampler. The sampler's engine must no longer be `auto`."""
     sampler = cluster.roles.sampler
-    if sampler.sync == "store" or (sampler.sync == "auto" and sampler.engine != "vllm"):
+    if sampler.sync == "store":
         return "store"
+    if sampler.sync == "auto" and sampler.engine != "vllm":
+        return "store"
+
     if not on_gpu:
         return "gloo"
     if sampler.engine != "vllm":
         raise InputError("roles.sampler.sync: on GPUs, `direct` needs vLLM.")
     if pool_of(cluster, "sampler") != pool_of(cluster, "policy"):
         return "nccl"
-    ranks = cluster.roles.policy.worker_count
-    if sampler.devices == ranks:
+
+    policy_ranks = cluster.roles.policy.worker_count
+    if sampler.devices == policy_ranks:
         return "ipc"
-    # Under IPC, a rank with no engine would export memory that nobody opens, and torch would keep it for ever.
-    if sampler.devices < ranks:
+    if sampler.devices < policy_ranks:
+        # Under IPC, a rank with no engine would export memory that nobody opens, and torch would keep it for ever.
         return "nccl"
     if sampler.sync == "direct":
         raise InputError(
@@ -56,16 +75,23 @@ def transport_of(cluster: Cluster, on_gpu: bool) -> Transport:
 
 
 def refusal(sizes: Mapping[str, int], gpus: int, available: str) -> str:
+    """Return the message for pools that want more devices than there are. `available` says how many there are."""
+    devices = "GPUs" if gpus else "CPU workers"
     pools = ", ".join(f"{pool} {size}" for pool, size in sizes.items())
-    fewer = "Set roles.*.workers to auto or lower them, or share" if max(sizes.values()) > 1 else "Share"
-    return (
-        f"The placement wants {sum(sizes.values())} {'GPUs' if gpus else 'CPU workers'} ({pools}), but {available}. "
-        f"{fewer} devices with `placement: shared`."
-    )
+    problem = f"The placement wants {sum(sizes.values())} {devices} ({pools}), but {available}."
+    if max(sizes.values()) > 1:
+        return f"{problem} Set roles.*.workers to auto or lower them, or share devices with `placement: shared`."
+    return f"{problem} Share devices with `placement: shared`."
 
 
 def require_room(sizes: Mapping[str, int], gpus: int, cores: int) -> None:
-    room = gpus or cores * SLOTS_PER_CORE
+    """Raise `InputError` if the pools want more devices than there are GPUs or, with no GPU, worker slots."""
+    if gpus:
+        room = gpus
+        available = f"{gpus} are available"
+    else:
+        room = cores * SLOTS_PER_CORE
+        available = f"there is no GPU, and {cores} cores have room for {room}"
+
     if sum(sizes.values()) > room:
-        available = f"{gpus} are available" if gpus else f"there is no GPU, and {cores} cores have room for {room}"
         raise InputError(refusal(sizes, gpus, available))

@@ -82,9 +82,17 @@ def test_llamas_formulas_agree_with_a_trace(architecture, task):
 
 def test_many_short_rows_cost_a_chunked_scan_more_than_a_few_long_ones():
     shape = shape_of(hybrid("nemotron_h").to("meta"), "policy")
-    batch = BatchShape(groups=256, answers=1, prompt=64, answer=64, sequence=128, mean=8, answer_share=0.5)
+    batch = BatchShape(
+        groups=256,
+        answers=1,
+        longest_prompt=64,
+        longest_answer=64,
+        longest_sequence=128,
+        mean_group=8,
+        answer_share=0.5,
+    )
     passes = activations.largest_passes(shape, batch, 1, 1024)
-    sizes = {one.span: one.tokens * activations.working_per_token(shape, one.span, 4) for one in passes}
+    sizes = {one.row_tokens: one.tokens * activations.working_per_token(shape, one.row_tokens, 4) for one in passes}
     assert sizes[8] > 3 * sizes[128]
 
 

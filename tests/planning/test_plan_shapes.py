@@ -109,7 +109,7 @@ def test_a_config_is_built_once_however_many_remedies_are_tried(tmp_path, monkey
     heads, build = [], model_builder.build_empty
     monkeypatch.setattr(model_builder, "build_empty", lambda *given: heads.append(given[1]) or build(*given))
     model = write_config(tmp_path, "llama", **TINY | {"vocab_size": 2**24})
-    assert plan_of(tmp_path, model, "sft", {"nodes": [{"memory": "16GiB"}]}).advice()
+    assert plan_of(tmp_path, model, "sft", {"nodes": [{"memory": "16GiB"}]}).remedies
     assert heads == ["policy"]
 
 
@@ -117,12 +117,12 @@ def test_limits_are_those_of_the_workers():
     assert model_memory.BUCKET_ELEMENTS == engine.BUCKET_ELEMENTS
     assert model_memory.FILE_ELEMENTS == sharded_files.FILE_ELEMENTS
     assert model_memory.MOST_PREFETCHED == engine.MOST_PREFETCHED
-    assert model_memory.PIECE_ELEMENTS[False] == piecewise_optimizer.PIECE_ELEMENTS_CPU
-    assert model_memory.PIECE_ELEMENTS[True] == piecewise_optimizer.PIECE_ELEMENTS_DEVICE
+    assert model_memory.PIECE_ELEMENTS_CPU == piecewise_optimizer.PIECE_ELEMENTS_CPU
+    assert model_memory.PIECE_ELEMENTS_DEVICE == piecewise_optimizer.PIECE_ELEMENTS_DEVICE
     assert model_memory.SHARD_BYTES == weights.SHARD_BYTES
-    assert sampler_memory.PREFILL_TOKENS[False] == generation.PREFILL_TOKENS_CPU
-    assert sampler_memory.PREFILL_TOKENS[True] == generation.PREFILL_TOKENS_DEVICE
+    assert sampler_memory.PREFILL_TOKENS_CPU == generation.PREFILL_TOKENS_CPU
+    assert sampler_memory.PREFILL_TOKENS_DEVICE == generation.PREFILL_TOKENS_DEVICE
     assert activations.KERNEL_CHUNK_ELEMENTS == logits.CHUNK_ELEMENTS
     assert sampler_memory.CPU_BLOCK == vllm_sampler.CPU_BLOCK
-    assert activations.CHUNK_ELEMENTS[False] == vocabulary.CHUNK_ELEMENTS_CPU
-    assert activations.CHUNK_ELEMENTS[True] == vocabulary.CHUNK_ELEMENTS_DEVICE
+    assert activations.CHUNK_ELEMENTS_CPU == vocabulary.CHUNK_ELEMENTS_CPU
+    assert activations.CHUNK_ELEMENTS_DEVICE == vocabulary.CHUNK_ELEMENTS_DEVICE

@@ -50,7 +50,7 @@ def test_a_teacher_and_an_environments_longer_prompts_are_counted(tmp_path):
     def planned(**ppo):
         changes = {"reward.from": "x.py:f", "ppo": {"algorithm": "grpo", **ppo}, "nodes": nodes()}
         plan = plan_for(tmp_path, "135m", "ppo", changes, {"roles.sampler.memory_share": 0.2})
-        return plan.peak_device_bytes, plan.forecast.workload.models[0].reads.prompt
+        return plan.peak_device_bytes, plan.forecast.workload.models[0].reads.longest_prompt
 
     plain, taught = planned(), planned(algorithm="distill", teacher=write_model(tmp_path, "8b"))
     assert taught[0] > 16e9 and taught[0] > plain[0]

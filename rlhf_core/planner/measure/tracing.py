@@ -13,48 +13,80 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ...modeling.attention import IMPLEMENTATION
 from ...models.building import backbone, linear_layers
-from .meta_device import FusedAttention, Meter, Operations, attend, copied, tensors_in
+from .meta_device import FusedAttention, MemoryMeter, MetaOperations, attend, detached_copy, tensors_in
 from .model_shape import LayerBytes, Task
 
-Call = Callable[[Tensor], Any]
+#: A layer's forward pass, as a function of its hidden states alone.
+LayerCall = Callable[[Tensor], Any]
+#: Runs a layer on its hidden states, and returns the layer's output and the memory that it took.
+MeasureLayer = Callable[[LayerCall, Tensor], tuple[Any, LayerBytes]]
 
+#: By the bytes of one element.
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
 #: The tokens of two short rows, which show how a layer's cost grows.
-SHORT, LONG = 8, 16
+SHORT_ROW = 8
+LONG_ROW = 16
+
+
+def count_parameters(module: nn.Module) -> int:
+    """Count the elements of all of a module's parameters."""
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def layers_of(model: Any) -> list[nn.Module]:
-    """Return a model's layers: those that `transformers` marks as such, or else those of its largest list."""
+    """Return a model's layers: the modules that `transformers` marks as such, or else its largest list of modules."""
     modules = list(backbone(model).modules())
+
     marked = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
-    inner = {module for layer in marked for module in layer.modules() if module is not layer}
+    if marked:
+        nested: set[nn.Module] = set()
+        for layer in marked:
+            nested.update(module for module in layer.modules() if module is not layer)
+        return [layer for layer in marked if layer not in nested]
+
+    def size(layers: list[nn.Module]) -> int:
+        return sum(count_parameters(layer) for layer in layers)
+
     lists = [list(module) for module in modules if isinstance(module, nn.ModuleList)]
-    largest = max(lists, key=lambda each: sum(p.numel() for layer in each for p in layer.parameters()), default=[])
-    return [layer for layer in marked if layer not in inner] or largest
+    return max(lists, key=size, default=[])
 
 
-def _kind(layer: nn.Module) -> tuple[Any, ...]:
-    """Layers are of one kind if their modules have the same classes, switches and sizes."""
-    switches = [(type(x), *(v for v in vars(x).values() if isinstance(v, bool | str))) for x in layer.modules()]
-    return *switches, *(parameter.shape for parameter in layer.parameters())
+def _layer_kind(layer: nn.Module) -> Hashable:
+    """Return a key that is equal for layers whose modules have the same classes, switches and sizes."""
+    modules = []
+    for module in layer.modules():
+        switches = tuple(value for value in vars(module).values() if isinstance(value, bool | str))
+        modules.append((type(module), switches))
+    sizes = [parameter.shape for parameter in layer.parameters()]
+    return tuple(modules), tuple(sizes)
 
 
 @dataclass
-class _PackedAttention:
+class _PackedAttentionStandIn:
     """Stands in for our attention over packed rows and, with a `cache`, for the built-in sampler's."""
 
-    cache: list[Tensor] | None
+    cache: list[Tensor] | None = None
+    #: The sliding window of each call so far.
     windows: list[int | None] = field(default_factory=list)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """Allocate what one layer's attention would, and note its window."""
         self.windows.append(window)
         if self.cache is not None:
             self.cache += [k.clone(), v.clone()]
         return attend(q, k, v).transpose(1, 2)
 
 
+@dataclass(frozen=True)
+class _TracedRow:
+    """What one row took on its way through the model."""
+
+    layers: list[LayerBytes]
+    operations: int
+
+
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     """Hold back the warnings of `transformers` about slow kernels, which say nothing of the workers' devices."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -64,110 +96,152 @@ def _quiet() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def _infer(call: Call, hidden: Tensor) -> tuple[Any, LayerBytes]:
+def _measure_inference(call: LayerCall, hidden: Tensor) -> tuple[Any, LayerBytes]:
     """Run a layer without gradients. What it keeps, other than its output, is its cache."""
-    with Meter() as meter:
+    with MemoryMeter() as meter:
         output = call(hidden.clone())
-    returned = tensors_in(output)[0].untyped_storage().nbytes()
-    return output, LayerBytes(max(0, meter.live - returned), meter.peak)
+    output_bytes = tensors_in(output)[0].untyped_storage().nbytes()
+    cache_bytes = max(0, meter.live_bytes - output_bytes)
+    return output, LayerBytes(cache_bytes, meter.peak_bytes)
 
 
-def _learn(call: Call, hidden: Tensor) -> tuple[Any, LayerBytes]:
+def _measure_training(call: LayerCall, hidden: Tensor) -> tuple[Any, LayerBytes]:
     """Run a layer forwards and backwards. What it keeps in between is what autograd saves."""
     leaf = hidden.detach().requires_grad_()
     with torch.enable_grad():
-        with Meter() as meter:
+        with MemoryMeter() as meter:
             output = call(leaf.clone())
-            total = tensors_in(output)[0].sum()
-        output = copied(output)  # so that the meter counts the output only if autograd holds it
-        saved = meter.live
+            loss = tensors_in(output)[0].sum()
+
+        output = detached_copy(output)  # so that the meter counts the output only if autograd holds it
+        saved_bytes = meter.live_bytes
+
         with meter:
-            torch.autograd.grad(total, leaf)
-    return output, LayerBytes(saved, meter.peak)
+            torch.autograd.grad(loss, leaf)
+    return output, LayerBytes(saved_bytes, meter.peak_bytes)
+
+
+def _extrapolate(short: LayerBytes, long: LayerBytes, tokens: int) -> LayerBytes:
+    """Extend the straight line through a layer's memory for the two short rows to a row of `tokens`."""
+    steps = (tokens - LONG_ROW) / (LONG_ROW - SHORT_ROW)
+    kept = long.kept + steps * (long.kept - short.kept)
+    peak = long.peak + steps * (long.peak - short.peak)
+    return LayerBytes(kept, peak)
+
+
+def _packed_inputs(tokens: int, attention: _PackedAttentionStandIn) -> dict[str, Any]:
+    positions = torch.arange(tokens, device="meta")[None]
+    return {"position_ids": positions, "rlhf_attention": attention, "use_cache": False}
 
 
 class Tracer:
-    """Runs rows through a model on the meta device, in the layout that a worker would choose for it."""
+    """Runs rows through a model on the meta device, packed or padded as a worker would run them.
+
+    `trace(tokens, element_bytes, task)` returns each layer's memory for one row, and remembers its answers.
+    """
 
     def __init__(self, model: Any, may_pack: bool) -> None:
-        self.model, self.backbone = model.eval(), backbone(model)
+        self.model = model.eval()
+        self.backbone = backbone(model)
         self.config = model.config.get_text_config()
-        self.kinds = {layer: _kind(layer) for layer in layers_of(model)}
-        capped = getattr(self.config, "attn_logit_softcapping", None)
-        self.own_attention = "eager" if capped else self.config._attn_implementation
+        self.layer_kinds = {layer: _layer_kind(layer) for layer in layers_of(model)}
         self.linear_weights = {layer.weight for layer in linear_layers(model).values()}
-        self.packs = may_pack and self._passes_layout_check()
+
+        if getattr(self.config, "attn_logit_softcapping", None):
+            self.padded_attention = "eager"
+        else:
+            self.padded_attention = self.config._attn_implementation
+        self.packs = may_pack and self._can_pack()
+
         self.trace = functools.cache(self._trace)
-        self._measure = functools.cache(self._measure_row)
+        self._cached_row = functools.cache(self._trace_row)
 
-    def _run(self, measure: Callable[..., Any], tokens: int, **inputs: Any) -> tuple[list[LayerBytes], int]:
-        """Measure each layer, and count operations. Later layers of a kind only repeat the first one's output."""
-        seen: dict[Hashable, tuple[Any, LayerBytes]] = {}
-        measured = []
-
-        def forward(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-            kind = self.kinds[layer]
-            if kind not in seen:
-                seen[kind] = measure(lambda x: type(layer).forward(layer, x, *args, **kwargs), hidden)
-            output, size = seen[kind]
-            measured.append(size)
-            return output
-
-        for layer in self.kinds:
-            layer.forward = functools.partial(forward, layer)
-        self.backbone.config._attn_implementation = IMPLEMENTATION if "rlhf_attention" in inputs else self.own_attention
-        with _quiet(), torch.no_grad(), torch.device("meta"), Operations() as operations, FusedAttention():
-            self.backbone(input_ids=torch.zeros(1, tokens, dtype=torch.long), **inputs)
-        if not measured:
-            raise LookupError("no layers were found")
-        return measured, operations.count
-
-    def _packed_inputs(self, tokens: int, attention: _PackedAttention) -> dict[str, Any]:
-        positions = torch.arange(tokens, device="meta")[None]
-        return {"position_ids": positions, "rlhf_attention": attention, "use_cache": False}
-
-    def _passes_layout_check(self) -> bool:
-        """Whether the model passes the checks of `modeling.layout_check` that need no values."""
-        kinds = set(getattr(self.config, "layer_types", None) or ())
-        if kinds - {"full_attention", "sliding_attention"}:
-            return False
-        attention = _PackedAttention(None)
+    def _trace(self, tokens: int, element_bytes: int, task: Task) -> list[LayerBytes] | None:
+        """Measure each layer on one row. Return None if the model's code needs real values."""
         try:
-            self._run(_infer, SHORT, **self._packed_inputs(SHORT, attention))
+            if tokens <= LONG_ROW or not self._loops_over_tokens(element_bytes):
+                return self._cached_row(tokens, element_bytes, task).layers
+
+            # A step for each token would take seconds, and each adds as much as the last.
+            short_row = self._cached_row(SHORT_ROW, element_bytes, task)
+            long_row = self._cached_row(LONG_ROW, element_bytes, task)
+        except Exception:  # each architecture fails in its own way
+            return None
+
+        pairs = zip(short_row.layers, long_row.layers, strict=True)
+        return [_extrapolate(short, long, tokens) for short, long in pairs]
+
+    def _loops_over_tokens(self, element_bytes: int) -> bool:
+        """Check whether each further token costs a further operation, as it does in a recurrent layer."""
+        short_row = self._cached_row(SHORT_ROW, element_bytes, "score")
+        long_row = self._cached_row(LONG_ROW, element_bytes, "score")
+        return long_row.operations - short_row.operations >= LONG_ROW - SHORT_ROW
+
+    def _can_pack(self) -> bool:
+        """Check whether the model passes those checks of `modeling.layout_check` that need no values."""
+        layer_types = set(getattr(self.config, "layer_types", None) or ())
+        if layer_types - {"full_attention", "sliding_attention"}:
+            return False
+
+        attention = _PackedAttentionStandIn()
+        try:
+            self._run(_measure_inference, SHORT_ROW, _packed_inputs(SHORT_ROW, attention))
         except Exception:  # each architecture refuses a custom attention in its own way
             return False
-        slides = "sliding_attention" in kinds if kinds else getattr(self.config, "sliding_window", None)
-        return len(attention.windows) == len(set(self.kinds.values())) and (any(attention.windows) or not slides)
 
-    def _measure_row(self, tokens: int, width: int, task: Task) -> tuple[list[LayerBytes], int]:
-        self.model.to(DTYPES[width])
+        # One layer of each kind has run, and each has to have called our attention.
+        if len(attention.windows) != len(set(self.layer_kinds.values())):
+            return False
+
+        if layer_types:
+            has_window = "sliding_attention" in layer_types
+        else:
+            has_window = bool(getattr(self.config, "sliding_window", None))
+        return not has_window or any(attention.windows)
+
+    def _trace_row(self, tokens: int, element_bytes: int, task: Task) -> _TracedRow:
+        """Set the model up for a task, and run one row through it."""
+        self.model.to(DTYPES[element_bytes])
         for parameter in self.model.parameters():
             # An adapter keeps its layer's input, just as a weight that learns does.
             learns = task == "train" or parameter in self.linear_weights
             parameter.requires_grad_(learns and parameter.is_floating_point())
-        if self.packs:
-            inputs = self._packed_inputs(tokens, _PackedAttention([] if task == "sample" else None))
+
+        if not self.packs:
+            inputs = {"use_cache": task == "sample"}
         elif task == "sample":
-            inputs = {"use_cache": True}
+            inputs = _packed_inputs(tokens, _PackedAttentionStandIn(cache=[]))
         else:
-            inputs = {"use_cache": False}
-        return self._run(_infer if task in ("score", "sample") else _learn, tokens, **inputs)
+            inputs = _packed_inputs(tokens, _PackedAttentionStandIn())
 
-    def _loops_over_tokens(self, width: int) -> bool:
-        (_, fewer), (_, more) = (self._measure(tokens, width, "score") for tokens in (SHORT, LONG))
-        return more - fewer >= LONG - SHORT
+        if task in ("score", "sample"):
+            return self._run(_measure_inference, tokens, inputs)
+        return self._run(_measure_training, tokens, inputs)
 
-    def _trace(self, tokens: int, width: int, task: Task) -> list[LayerBytes] | None:
-        """Measure each layer on one row, with `width` bytes to a number. None if the model's code needs real values."""
-        try:
-            if tokens <= LONG or not self._loops_over_tokens(width):
-                return self._measure(tokens, width, task)[0]
-            # A step for each token would take seconds, and each adds as much as the last.
-            (short, _), (long, _) = (self._measure(length, width, task) for length in (SHORT, LONG))
-        except Exception:  # each architecture fails in its own way
-            return None
-        steps = (tokens - LONG) / (LONG - SHORT)
-        return [
-            LayerBytes(b.kept + steps * (b.kept - a.kept), b.peak + steps * (b.peak - a.peak))
-            for a, b in zip(short, long, strict=True)
-        ]
+    def _run(self, measure_layer: MeasureLayer, tokens: int, inputs: dict[str, Any]) -> _TracedRow:
+        """Run the model on one row. Only the first layer of each kind computes, and the others repeat its result."""
+        result_of_kind: dict[Hashable, tuple[Any, LayerBytes]] = {}
+        measured_layers = []
+
+        def forward(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+            def call(states: Tensor) -> Any:
+                return type(layer).forward(layer, states, *args, **kwargs)
+
+            kind = self.layer_kinds[layer]
+            if kind not in result_of_kind:
+                result_of_kind[kind] = measure_layer(call, hidden)
+            output, layer_bytes = result_of_kind[kind]
+            measured_layers.append(layer_bytes)
+            return output
+
+        for layer in self.layer_kinds:
+            layer.forward = functools.partial(forward, layer)
+
+        is_packed = "rlhf_attention" in inputs
+        self.backbone.config._attn_implementation = IMPLEMENTATION if is_packed else self.padded_attention
+
+        with _without_warnings(), torch.no_grad(), torch.device("meta"), MetaOperations() as counter, FusedAttention():
+            self.backbone(input_ids=torch.zeros(1, tokens, dtype=torch.long), **inputs)
+        if not measured_layers:
+            raise LookupError("no layers were found")
+        return _TracedRow(measured_layers, counter.count)

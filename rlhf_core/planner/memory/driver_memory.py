@@ -1,4 +1,4 @@
-"""What the driver holds of a stage's sampled answers, in bytes for each of their tokens.
+"""Counts what the driver holds of a stage's sampled answers, in bytes for each of their tokens.
 
 Token ids and log-probs are arrays of four bytes to a token. What goes to a worker or comes from one lies in Ray's
 object store. `benchmarks/driver.py` measures the sum.
@@ -6,53 +6,75 @@ object store. `benchmarks/driver.py` measures the sum.
 
 from ...config.cluster import SamplerRole
 from ...config.ppo import PpoSettings
-from ..model_uses import Held
+from ..model_uses import HeldAnswers
 
-NUMBER = 4
+#: A token's id, its log-prob, or any other number in an array.
+NUMBER_BYTES = 4
 #: An answer's text, and its copy on the way to a reward. Python holds a text with any emoji in four bytes a character.
-TEXT = 16
-#: A token in a list of Python's, and in the JSON of a checkpoint.
-LISTED = 56
-#: The tensors of a whole step that exist at once, where advantages are computed for each token. It is measured.
-PADDED = 8
+TEXT_BYTES = 16
+#: A token in a Python list, and in the JSON of a checkpoint.
+LISTED_TOKEN_BYTES = 56
 #: A token as it comes from the sampler, in the object store: its id, its log-prob and its text.
-SAMPLED = 2 * NUMBER + TEXT / 2
-#: The batches that keep vLLM's engines busy for most of a call, and the most tokens that one engine writes in a call.
+SAMPLED_TOKEN_BYTES = 2 * NUMBER_BYTES + TEXT_BYTES / 2
+#: The tensors of a whole step that exist at once, where advantages are computed for each token. It is measured.
+PADDED_TENSORS = 8
+
+#: The batches that keep vLLM's engines busy for most of a call.
 VLLM_BATCHES = 4
+#: The most tokens that one engine writes in a call.
 CALL_TOKENS = 2**22
 
 
 def call_size(role: SamplerRole, engine: str, new_tokens: int) -> int:
-    """Count the answers that a stage asks for at a time, where its result does not depend on that.
+    """Return how many answers a stage asks the sampler for at a time, where its result does not depend on that.
 
-    They keep every engine busy. A checkpoint waits for a whole call, so long answers come in smaller ones.
+    They keep every engine busy. A checkpoint waits for a whole call, so long answers come in smaller calls.
     """
     batches = VLLM_BATCHES if engine == "vllm" else 1
     per_engine = min(batches * role.layout().batch_size, CALL_TOKENS // new_tokens)
     return role.worker_count * max(1, per_engine)
 
 
-def rl_step(ppo: PpoSettings, has_reference: bool, reward_models: int) -> Held:
-    """Count the answers of the batches that are in flight, and all that one step computes for its own."""
-    batches = 1 + ppo.max_staleness + ppo.part("max_resamples")
-    # Each model that reads the answers is sent their tokens, and returns a number for each. A reward model only reads.
-    readers = 1 + has_reference + ppo.needs.critic + ppo.needs.teacher
-    read = 2 * readers + reward_models
-    given = len(("tokens", "sampled log-probs", "old log-probs", "advantages")) + has_reference
+def rl_step(ppo: PpoSettings, has_reference: bool, reward_models: int) -> HeldAnswers:
+    """Count what the driver holds in an RL step: the batches in flight, and all that it computes for one of them."""
+    batches_in_flight = 1 + ppo.max_staleness + ppo.part("max_resamples")
+
+    # The policy reads the answers, and learns from their tokens, sampled log-probs, old log-probs and advantages.
+    readers = 1
+    learner_arrays = 4
+    if has_reference:
+        readers += 1
+        learner_arrays += 1  # its log-probs
     if ppo.needs.critic:
-        given += len(("tokens", "old values", "returns"))
-    shared = batches * SAMPLED + NUMBER * (read + ppo.epochs * given)
-    padded = PADDED if ppo.needs.by_token or ppo.advantage else 1
-    # One minibatch's arrays are joined at a time.
-    private = batches * TEXT + NUMBER * (padded + given / ppo.minibatches)
-    return Held("ppo.rollout_batch_size", ppo.rollout_batch_size, private, shared, is_whole_call=True)
+        readers += 1
+        learner_arrays += 3  # the critic learns from tokens, old values and returns
+    if ppo.needs.teacher:
+        readers += 1
+    # Each of those readers is sent the tokens, and returns a number for each. A reward model is only sent them.
+    reader_arrays = 2 * readers + reward_models
+
+    sampled = batches_in_flight * SAMPLED_TOKEN_BYTES
+    exchanged = NUMBER_BYTES * (reader_arrays + ppo.epochs * learner_arrays)
+
+    answer_texts = batches_in_flight * TEXT_BYTES
+    step_tensors = PADDED_TENSORS if ppo.needs.by_token or ppo.advantage else 1
+    joined_arrays = learner_arrays / ppo.minibatches  # one minibatch's arrays are joined at a time
+    computed = NUMBER_BYTES * (step_tensors + joined_arrays)
+
+    return HeldAnswers(
+        "ppo.rollout_batch_size",
+        ppo.rollout_batch_size,
+        private_bytes=answer_texts + computed,
+        shared_bytes=sampled + exchanged,
+        includes_current_call=True,
+    )
 
 
-def pairs(prompts: int) -> Held:
-    """Count each prompt's best and worst answer, which `rollout` keeps until it ends."""
-    return Held("rollout.prompts", 2 * prompts, LISTED + TEXT)
+def pairs(prompts: int) -> HeldAnswers:
+    """Count each prompt's best and worst answer, which the `rollout` stage keeps until it ends."""
+    return HeldAnswers("rollout.prompts", 2 * prompts, private_bytes=LISTED_TOKEN_BYTES + TEXT_BYTES)
 
 
-def texts(setting: str, answers: int) -> Held:
+def texts(setting: str, answers: int) -> HeldAnswers:
     """Count answers of which only the text is kept."""
-    return Held(setting, answers, 2 * TEXT)
+    return HeldAnswers(setting, answers, private_bytes=2 * TEXT_BYTES)

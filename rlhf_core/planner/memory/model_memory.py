@@ -1,252 +1,425 @@
 """The footprint of a policy, critic, reference or reward model: what `ModelWorker` and DeepSpeed allocate."""
 
-import itertools
-
 from ...config.cluster import Layout, ModelRole
 from ...storage.store import TRANSFERS
 from ..measure.model_shape import adapter_sizes
-from ..workload import PlannedModel
+from ..workload import BatchShape, PlannedModel
 from . import activations, footprints
-from .footprints import Conditions, Footprint, MemoryPart, Place, host_copy, memory_by_phase, on_host, whole_weights
+from .activations import ForwardPass
+from .footprints import ACTIVATIONS, Conditions, Footprint, MemoryPart, Place, moved_to_host, total_size
 
-#: Copies of limits in modules that import torch. A test keeps them equal.
+# Copies of limits in modules that import torch. A test keeps them equal.
 BUCKET_ELEMENTS = 50_000_000
 FILE_ELEMENTS = 2**24
 MOST_PREFETCHED = 1_000_000_000
-PIECE_ELEMENTS = {False: 2**20, True: 2**26}
+PIECE_ELEMENTS_CPU = 2**20
+PIECE_ELEMENTS_DEVICE = 2**26
 SHARD_BYTES = 2**31
-#: Gradients that DeepSpeed flattens for one all-reduce, without ZeRO.
+
+#: The gradients that DeepSpeed flattens for one all-reduce, without ZeRO.
 ALL_REDUCE_ELEMENTS = 500_000_000
-#: Bytes of a weight in NF4: 4 bits, and its share of one fp32 scale for 64 weights.
-NF4_WIDTH = 1 / 2 + 4 / 64
-#: Bytes for each weight of a layer while it is being quantised, as measured on a CPU.
-QUANTISING_WIDTH = 16
+#: The bytes of a weight in NF4: 4 bits, and its share of one fp32 scale for 64 weights.
+NF4_BYTES = 1 / 2 + 4 / 64
+#: The bytes for each weight of a layer while it is being quantised, as measured on a CPU.
+QUANTISING_BYTES = 16
 
-
-class _Rank:
-    """One rank of a model under a layout. Counts are elements, and `width` turns them into bytes."""
-
-    def __init__(self, model: PlannedModel, layout: Layout, ranks: int, conditions: Conditions) -> None:
-        shape = model.shape
-        self.model, self.shape, self.layout, self.ranks, self.conditions = model, shape, layout, ranks, conditions
-        self.width = conditions.width
-        self.stage = layout.zero_stage
-        self.total, self.largest = shape.elements, shape.largest_tensor
-        self.trained, self.largest_trained = self.total * bool(model.learns), self.largest
-        if model.lora:
-            self.trained, self.largest_trained = adapter_sizes(shape, model.lora)
-        quantised = shape.quantisable * model.is_quantised
-        self.weight_bytes = self.width * (self.total - quantised) + NF4_WIDTH * quantised
-        self.sharded = self.stage == 3 and not shape.is_encoder
-        self.shard = self.trained / ranks if self.stage else self.trained
-        self.bucket = min(BUCKET_ELEMENTS, self.total // 16)
-        self.offloads = "optimizer" in layout.offload
-
-    def weights(self) -> list[MemoryPart]:
-        size = self.weight_bytes
-        adapters = MemoryPart("adapters", self.width * self.trained / (self.ranks if self.sharded else 1))
-        if self.sharded:
-            whole = MemoryPart(
-                "weights", size / self.ranks, "host" if "parameters" in self.layout.offload else "device"
-            )
-        elif self.model.is_quantised or (self.model.learns and not self.model.lora):
-            whole = MemoryPart("weights", size)
-        else:
-            whole = whole_weights(self.model, self.conditions, size)
-        if not self.model.lora:
-            return [whole]
-        # DeepSpeed's first broadcast writes to the mapped weights of every rank but the first, which copies them.
-        return [whole, adapters, MemoryPart("weights", size * (1 - 1 / self.ranks) * (whole.what == footprints.MAPPED))]
-
-    def _host_activations(self) -> MemoryPart:
-        """The pinned buffers for each layer's input, which hold a full micro-batch or the longest pass."""
-        budget = self.layout.micro_batch_tokens
-        passes = (activations.largest_passes(self.shape, term, self.ranks, budget)[0] for term in self.model.learns)
-        tokens = max(budget, *(one.tokens for one in passes))
-        return MemoryPart("activations", tokens * activations.checkpointed_per_token(self.shape, self.width), "host")
-
-    def optimiser(self, stepped: bool = True) -> list[MemoryPart]:
-        """The optimiser's state and buffers, which stay allocated between steps."""
-        if not self.trained:
-            return []
-        place: Place = "host" if self.offloads else "device"
-        is_own_master = self.width == 4 and self.stage in (0, 3) and not self.offloads
-        parts = [
-            MemoryPart("fp32 weights", 0 if is_own_master else 4 * self.shard, place),
-            MemoryPart("Adam's moments", 8 * self.shard * (stepped or (self.stage == 0 and self.width == 2)), place),
-            MemoryPart("moving average", 4 * self.trained / self.ranks * self.model.keeps_average, "host"),
-        ]
-        if self.layout.offload_activations:
-            parts.append(self._host_activations())
-        if self.sharded:
-            parts += [MemoryPart("gradients", 4 * self.shard, place), MemoryPart("buckets", 4 * self.bucket)]
-        if self.offloads:
-            parts.append(MemoryPart("gradients", 4 * self.shard, "host"))
-        if self.offloads and not self.sharded:  # a sum over micro-batches, and the new weights on their way back
-            summed = self.width * self.shard * (self.stage == 1)
-            parts.append(
-                MemoryPart("offload buffers", summed + self.width * (self.shard + self.largest_trained), "host")
-            )
-            parts.append(MemoryPart("offload buffers", self.width * self.largest_trained))
-        return parts
-
-    def gathered(self) -> list[MemoryPart]:
-        """The weights that ZeRO-3 has gathered: the module in use, and those prefetched or kept for reuse."""
-        ahead = min(self.shape.largest_layer, MOST_PREFETCHED) * self.conditions.on_gpu
-        size = min(self.weight_bytes, self.width * (self.largest + max(4 * self.bucket, 2 * ahead)))
-        needs_copies = self.sharded and (self.ranks > 1 or "parameters" in self.layout.offload)
-        return [MemoryPart("gathered weights", size * needs_copies)]
-
-    def dequantised(self) -> MemoryPart:
-        """The one 4-bit layer that is in use, in the working precision."""
-        return MemoryPart("dequantised layer", self.width * self.shape.largest_linear * self.model.is_quantised)
-
-    def gradients(self, repeated: bool, summed: bool) -> list[MemoryPart]:
-        """The gradients held during a backward pass. A matrix's gradient exists whole before it is added or reduced.
-
-        Those of several passes are `summed` in fp32.
-        """
-        newest = self.width * self.largest_trained * (2 if self.shape.tied and self.model.kind == "policy" else 1)
-        widened = 4 * self.largest_trained * (self.width == 2)
-        if self.stage < 2:
-            earlier = 4 * self.trained + widened if summed else self.width * self.trained * repeated
-            return [MemoryPart("gradients", earlier + newest)]
-        # With overlap, one bucket is reduced while the next fills.
-        buckets = 4 * self.bucket * (1 + self.conditions.on_gpu) * (self.stage == 2)
-        if self.stage == 3 or self.offloads:
-            held = 0.0
-        elif self.width == 2:
-            held = 4 * self.shard
-        else:  # this pass's partition, and the sum of the earlier ones
-            held = 4 * min(self.trained, self.shard + self.largest_trained) * (1 + repeated)
-        return [MemoryPart("gradients", held + buckets + newest + widened)]
-
-    def stepping(self) -> list[MemoryPart]:
-        widened = 4 if self.width == 2 else 0
-        if self.stage == 0:
-            flattened = (self.width + widened) * min(self.trained, ALL_REDUCE_ELEMENTS) * (self.ranks > 1)
-            widest = 0 if self.conditions.has_kernels else min(self.trained, PIECE_ELEMENTS[self.conditions.on_gpu])
-            return [MemoryPart("gradients", self.width * self.trained + max(flattened, widened * widest))]
-        # The gradients' norm is taken in fp64, a tensor at a time. Then they are flattened and widened.
-        if self.sharded:
-            piece = self.largest_trained / self.ranks
-            sub_group = min(self.shard, 2 * self.bucket + piece) * (not self.offloads)
-            return [MemoryPart("gradients", max(8 * piece, (self.width + widened) * sub_group))]
-        held = self.trained if self.stage == 1 else 0 if self.offloads else self.shard + self.largest_trained
-        before = self.width * (min(held, self.trained) + self.bucket) + 8 * self.largest_trained
-        flat = (self.width + widened) * self.shard * (not self.offloads)
-        rest = max(before - flat, self.width * self.shard * (not self.offloads))
-        return [MemoryPart("gradients", rest), MemoryPart("gradients", flat, is_flat=True)]
-
-    def building(self) -> list[MemoryPart]:
-        size = self.width * self.trained
-        if self.sharded:  # the shards are moved into one buffer by way of the host
-            return [MemoryPart("flattening", size / self.ranks, "host")]
-        if self.stage == 0:
-            return []
-        # DeepSpeed flattens the weights on the host if the GPU has no room for a second copy.
-        if self.conditions.on_gpu and 2 * size > 0.9 * self.conditions.gpu_memory:
-            return [MemoryPart("flattening", 2 * size, "host")]
-        master = 0 if self.offloads else 4 * self.shard
-        return [MemoryPart("flattening", max(size - master, master))]
-
-    def _logits(self, largest: activations.Pass) -> MemoryPart:
-        size = activations.logit_bytes(self.shape, largest.answer_tokens, self.conditions)
-        return MemoryPart("logits", size * (self.model.kind == "policy"))
-
-    def scoring(self) -> list[MemoryPart]:
-        passes = activations.largest_passes(self.shape, self.model.reads, self.ranks, self.layout.micro_batch_tokens)
-        size = max(one.tokens * activations.working_per_token(self.shape, one.span, self.width) for one in passes)
-        return [MemoryPart("activations", size), self._logits(passes[0]), self.dequantised()]
-
-    def _learning(self, one: activations.Pass, repeated: bool, summed: bool) -> list[MemoryPart]:
-        adapters, checkpoints = self.model.lora is not None, self.layout.gradient_checkpointing
-        size = one.tokens * activations.learning_per_token(self.shape, one.span, self.conditions, adapters, checkpoints)
-        # On a CPU, new gradients do not fit the holes that the freed activations leave.
-        gradients = self.gradients(repeated or (self.stage < 2 and not self.conditions.on_gpu), summed)
-        parts = [MemoryPart("activations", size)]
-        if self.layout.offload_activations:
-            parts = [
-                MemoryPart(
-                    "activations", size - one.tokens * activations.checkpointed_per_token(self.shape, self.width)
-                )
-            ]
-        return [*parts, self._logits(one), self.dequantised(), *gradients]
-
-    def training(self) -> list[MemoryPart]:
-        """Memory of a step's costliest forward and backward pass. All but the first find gradients already there."""
-        budget = self.layout.micro_batch_tokens
-        terms = (activations.largest_passes(self.shape, term, self.ranks, budget) for term in self.model.learns)
-        largest = list(itertools.chain.from_iterable(terms))
-        passes = [self._learning(one, index > 0, len(largest) > 1) for index, one in enumerate(largest)]
-        return max(passes, key=lambda parts: sum(part.size for part in parts))
-
-    def _outgoing(self, what: str, size: float, key: str | None) -> list[MemoryPart]:
-        """Buffers for sending whole weights through host memory. A CPU copies only sharded or adapted weights."""
-        is_copy = self.conditions.on_gpu or self.sharded or self.model.lora is not None
-        whole = self.width * self.largest * self.sharded
-        merging = 8 * self.shape.largest_linear * (self.model.lora is not None)
-        return [MemoryPart(what, size * is_copy, "host", key), MemoryPart("gathered weights", max(whole, merging))]
-
-    def syncing(self) -> list[MemoryPart]:
-        size = self.conditions.largest_bucket(self.shape)
-        on_device = {"nccl": 1, "ipc": 2}.get(self.conditions.transport, 0)  # the bucket, and IPC's buffer for it
-        return [
-            *self._outgoing("sync buffer", size * (not on_device), "sync source"),
-            MemoryPart("sync buffer", size * on_device),
-        ]
-
-    def exporting(self) -> list[MemoryPart]:
-        size = self.width * self.total / self.ranks
-        # Each tensor is tested for NaN on the way.
-        checking = MemoryPart("export buffer", (self.width + 2) * self.largest, "host", f"{self.model.name} check")
-        return [*self._outgoing("export buffer", min(SHARD_BYTES, size), None), checking]
-
-    def saving(self) -> list[MemoryPart]:
-        """Buffers for the few files of a checkpoint that are being written. A save in the background holds them all."""
-        size = min(self.model.checkpoint_bytes / self.ranks, 4 * FILE_ELEMENTS * TRANSFERS)
-        return [MemoryPart("checkpoint buffer", size, "host")]
-
-    def loading(self) -> list[MemoryPart]:
-        if self.sharded or self.model.is_quantised:  # a tensor at a time
-            read = [MemoryPart("tensor being read", self.width * self.largest, place) for place in ("host", "device")]
-            quantising = QUANTISING_WIDTH * self.shape.largest_linear * self.model.is_quantised
-            return [*read, MemoryPart("layer being quantised", quantising)]
-        return host_copy(self.model, self.conditions, self.width * self.total)
-
-    def asleep(self) -> list[MemoryPart]:
-        """Memory held after `ModelWorker.sleep`. A learner cannot move before its first step, so both cases count."""
-        if not self.trained:
-            return self.weights() if self.sharded else on_host(self.weights())
-        if "parameters" in self.layout.offload:
-            return [*self.weights(), *self.optimiser()]
-        early = [part for part in (*self.weights(), *self.optimiser(stepped=False)) if part.place == "device"]
-        moved = self.weights()[1:] if self.model.lora and not self.sharded else self.weights()
-        state = self.optimiser()
-        if not self.stage:
-            moved, state = [], [part for part in state if part.what != "fp32 weights"]
-        return [*early, *on_host([*moved, *state])]
+_MASTER_WEIGHTS = "fp32 weights"
 
 
 def model_footprint(model: PlannedModel, role: ModelRole, conditions: Conditions, takes_turns: bool) -> Footprint:
-    rank = _Rank(model, role.layout(), role.worker_count, conditions)
-    weights = rank.weights()
-    resting = [*weights, *rank.optimiser()]
+    """Count what one rank of a model holds in each phase. `takes_turns` says that other models share its devices."""
+    rank = _RankMemory(model, role.layout(), role.worker_count, conditions)
     sleeps = role.sleep and takes_turns
+
+    weights = rank.weights()
+    resting = [*weights, *rank.optimiser_state()]
+    computing = [*resting, *rank.gathered_weights()]
+
     phases = {
         footprints.IDLE: rank.asleep() if sleeps and conditions.on_gpu else resting,
         footprints.LOADING: [*weights, *rank.loading()],
-        footprints.SCORING: [*resting, *rank.gathered(), *rank.scoring()],
+        footprints.SCORING: [*computing, *rank.scoring()],
     }
     if model.learns:
-        phases[footprints.STARTED] = [*weights, *rank.optimiser(stepped=False)]
-        phases[footprints.BUILDING] = [*phases[footprints.STARTED], *rank.building()]
-        phases[footprints.TRAINING] = [*resting, *rank.gathered(), *rank.training()]
+        started = [*weights, *rank.optimiser_state(has_stepped=False)]
+        phases[footprints.STARTED] = started
+        phases[footprints.BUILDING] = [*started, *rank.building()]
+        phases[footprints.TRAINING] = [*computing, *rank.training()]
         phases[footprints.STEPPING] = [*resting, *rank.stepping()]
         phases[footprints.SAVING] = [*resting, *rank.saving()]
     if model.name == "policy" and model.learns:
         phases[footprints.EXPORTING] = [*resting, *rank.exporting()]
     if model.name == "policy" and conditions.sync_bucket:
         phases[footprints.SYNCING] = [*resting, *rank.syncing()]
-    uses_deepspeed = bool(model.learns) or rank.sharded
-    return Footprint(memory_by_phase(phases, conditions, uses_deepspeed, trims=sleeps))
+
+    uses_deepspeed = bool(model.learns) or rank.is_sharded
+    return Footprint(footprints.memory_by_phase(phases, conditions, uses_deepspeed, trims_heap=sleeps))
+
+
+class _RankMemory:
+    """The memory formulas for one rank of a model under one layout."""
+
+    def __init__(self, model: PlannedModel, layout: Layout, ranks: int, conditions: Conditions) -> None:
+        self.model = model
+        self.shape = model.shape
+        self.layout = layout
+        self.ranks = ranks
+        self.conditions = conditions
+
+        self.element_bytes = conditions.element_bytes
+        #: The bytes of an element's copy in fp32, which only a 16-bit model makes.
+        self.fp32_copy_bytes = 4 if conditions.is_16_bit else 0
+
+        self.zero_stage = layout.zero_stage
+        #: Whether each rank holds only its share of the weights.
+        self.is_sharded = self.zero_stage == 3 and not self.shape.is_encoder
+        self.offloads_optimiser = "optimizer" in layout.offload
+        self.offloads_weights = "parameters" in layout.offload
+
+        # These four count elements.
+        #: All the parameters that learn.
+        self.trained = model.trained_elements
+        #: The largest tensor among them.
+        self.largest_trained = self.shape.largest_tensor
+        if model.lora:
+            self.largest_trained = adapter_sizes(self.shape, model.lora).largest_tensor
+        #: The parameters whose optimiser state this rank holds.
+        self.partition = self.trained / ranks if self.zero_stage else self.trained
+        #: What DeepSpeed reduces or gathers at a time.
+        self.bucket = min(BUCKET_ELEMENTS, self.shape.elements // 16)
+
+        quantised = self.shape.quantisable if model.is_quantised else 0
+        unquantised = self.shape.elements - quantised
+        #: The whole model, without adapters.
+        self.weight_bytes = self.element_bytes * unquantised + NF4_BYTES * quantised
+        self.largest_tensor_bytes = self.element_bytes * self.shape.largest_tensor
+
+    # What the rank holds all the time.
+
+    def weights(self) -> list[MemoryPart]:
+        """Return the model's weights, with any adapters."""
+        base = self._base_weights()
+        if not self.model.lora:
+            return [base]
+
+        parts = [base, self._adapters()]
+        if base.what == footprints.MAPPED_WEIGHTS:
+            # DeepSpeed's first broadcast writes to the mapped weights of every rank but the first, which copies them.
+            share_of_ranks = 1 - 1 / self.ranks
+            parts.append(MemoryPart("weights", self.weight_bytes * share_of_ranks))
+        return parts
+
+    def _base_weights(self) -> MemoryPart:
+        if self.is_sharded:
+            place: Place = "host" if self.offloads_weights else "device"
+            return MemoryPart("weights", self.weight_bytes / self.ranks, place)
+
+        trains_all_weights = self.model.learns and not self.model.lora
+        if self.model.is_quantised or trains_all_weights:  # they differ from their files, so they cannot be mapped
+            return MemoryPart("weights", self.weight_bytes)
+        return footprints.whole_weights(self.model, self.conditions, self.weight_bytes)
+
+    def _adapters(self) -> MemoryPart:
+        shards = self.ranks if self.is_sharded else 1
+        return MemoryPart("adapters", self.element_bytes * self.trained / shards)
+
+    def optimiser_state(self, has_stepped: bool = True) -> list[MemoryPart]:
+        """Return the optimiser's state and buffers, which stay allocated between steps."""
+        if not self.trained:
+            return []
+        place: Place = "host" if self.offloads_optimiser else "device"
+        fp32_partition = 4 * self.partition
+
+        parts = []
+        steps_in_place = not self.conditions.is_16_bit and self.zero_stage in (0, 3) and not self.offloads_optimiser
+        if not steps_in_place:
+            parts.append(MemoryPart(_MASTER_WEIGHTS, fp32_partition, place))
+
+        allocates_moments_at_start = self.zero_stage == 0 and self.conditions.is_16_bit
+        if has_stepped or allocates_moments_at_start:
+            parts.append(MemoryPart("Adam's moments", 2 * fp32_partition, place))
+
+        if self.model.keeps_average:
+            parts.append(MemoryPart("moving average", 4 * self.trained / self.ranks, "host"))
+        if self.layout.offload_activations:
+            parts.append(self._offloaded_activations())
+        if self.is_sharded:
+            parts.append(MemoryPart("gradients", fp32_partition, place))
+            parts.append(MemoryPart("buckets", 4 * self.bucket))
+        if self.offloads_optimiser:
+            parts.append(MemoryPart("gradients", fp32_partition, "host"))
+        if self.offloads_optimiser and not self.is_sharded:
+            parts += self._offload_buffers()
+        return parts
+
+    def _offloaded_activations(self) -> MemoryPart:
+        """Return the pinned buffers for each layer's input, which hold a full micro-batch or the longest pass."""
+        tokens: float = self.layout.micro_batch_tokens
+        for batch in self.model.learns:
+            first_pass = self._largest_passes(batch)[0]
+            tokens = max(tokens, first_pass.tokens)
+        layer_inputs = activations.checkpointed_per_token(self.shape, self.element_bytes)
+        return MemoryPart(ACTIVATIONS, tokens * layer_inputs, "host")
+
+    def _offload_buffers(self) -> list[MemoryPart]:
+        """Return the buffers through which ZeRO-1 and ZeRO-2 reach an optimiser on the host."""
+        sum_over_micro_batches = self.element_bytes * self.partition if self.zero_stage == 1 else 0
+        returning_weights = self.element_bytes * (self.partition + self.largest_trained)
+        tensor_in_transit = self.element_bytes * self.largest_trained
+        return [
+            MemoryPart("offload buffers", sum_over_micro_batches + returning_weights, "host"),
+            MemoryPart("offload buffers", tensor_in_transit),
+        ]
+
+    def asleep(self) -> list[MemoryPart]:
+        """Return all that the rank holds after `ModelWorker.sleep`."""
+        weights = self.weights()
+        if not self.trained:
+            return weights if self.is_sharded else moved_to_host(weights)
+
+        state = self.optimiser_state()
+        if self.offloads_weights:
+            return [*weights, *state]
+
+        # A learner cannot move before its first step. So what it has on the GPU until then counts as well.
+        before_first_step = [*weights, *self.optimiser_state(has_stepped=False)]
+        on_device = [part for part in before_first_step if part.place == "device"]
+
+        if self.zero_stage == 0:
+            moved = [part for part in state if part.what != _MASTER_WEIGHTS]
+        elif self.model.lora and not self.is_sharded:
+            moved = [self._adapters(), *state]
+        else:
+            moved = [*weights, *state]
+        return [*on_device, *moved_to_host(moved)]
+
+    # What it adds while it starts.
+
+    def loading(self) -> list[MemoryPart]:
+        """Return the buffers for reading the weights from their files."""
+        reads_tensor_by_tensor = self.is_sharded or self.model.is_quantised
+        if not reads_tensor_by_tensor:
+            return footprints.host_copy(self.model, self.conditions)
+
+        parts = [
+            MemoryPart("tensor being read", self.largest_tensor_bytes, "host"),
+            MemoryPart("tensor being read", self.largest_tensor_bytes, "device"),
+        ]
+        if self.model.is_quantised:
+            parts.append(MemoryPart("layer being quantised", QUANTISING_BYTES * self.shape.largest_linear))
+        return parts
+
+    def building(self) -> list[MemoryPart]:
+        """Return the copies that DeepSpeed makes while it flattens the trained weights into one buffer."""
+        trained_bytes = self.element_bytes * self.trained
+        if self.is_sharded:  # the shards are moved into one buffer by way of the host
+            return [MemoryPart("flattening", trained_bytes / self.ranks, "host")]
+        if self.zero_stage == 0:
+            return []
+
+        # DeepSpeed flattens the weights on the host if the GPU has no room for a second copy.
+        two_copies = 2 * trained_bytes
+        if self.conditions.on_gpu and two_copies > 0.9 * self.conditions.gpu_memory:
+            return [MemoryPart("flattening", two_copies, "host")]
+
+        master_weights = 0 if self.offloads_optimiser else 4 * self.partition
+        return [MemoryPart("flattening", max(trained_bytes - master_weights, master_weights))]
+
+    # What it adds in a forward or backward pass.
+
+    def gathered_weights(self) -> list[MemoryPart]:
+        """Return the weights that ZeRO-3 has gathered: the module in use, and those prefetched or kept for reuse."""
+        makes_copies = self.is_sharded and (self.ranks > 1 or self.offloads_weights)
+        if not makes_copies:
+            return []
+
+        in_use = self.shape.largest_tensor
+        prefetched = min(self.shape.largest_layer, MOST_PREFETCHED) if self.conditions.on_gpu else 0
+        live = max(4 * self.bucket, 2 * prefetched)
+        size = self.element_bytes * (in_use + live)
+        return [MemoryPart("gathered weights", min(self.weight_bytes, size))]
+
+    def scoring(self) -> list[MemoryPart]:
+        """Return the memory of the costliest forward pass without gradients."""
+        passes = self._largest_passes(self.model.reads)
+        sizes = []
+        for forward in passes:
+            per_token = activations.working_per_token(self.shape, forward.row_tokens, self.element_bytes)
+            sizes.append(forward.tokens * per_token)
+        return [MemoryPart(ACTIVATIONS, max(sizes)), *self._logits(passes[0]), *self._dequantised_layer()]
+
+    def training(self) -> list[MemoryPart]:
+        """Return the memory of a step's costliest forward and backward pass."""
+        passes = []
+        for batch in self.model.learns:
+            passes += self._largest_passes(batch)
+
+        candidates = []
+        for index, forward in enumerate(passes):
+            parts = [
+                self._training_activations(forward),
+                *self._logits(forward),
+                *self._dequantised_layer(),
+                MemoryPart("gradients", self._gradient_bytes(is_first_pass=index == 0, is_only_pass=len(passes) == 1)),
+            ]
+            candidates.append(parts)
+        return max(candidates, key=total_size)
+
+    def _largest_passes(self, batch: BatchShape) -> list[ForwardPass]:
+        return activations.largest_passes(self.shape, batch, self.ranks, self.layout.micro_batch_tokens)
+
+    def _training_activations(self, forward: ForwardPass) -> MemoryPart:
+        per_token = activations.learning_per_token(
+            self.shape,
+            forward.row_tokens,
+            self.conditions,
+            has_adapters=self.model.lora is not None,
+            checkpoints=self.layout.gradient_checkpointing,
+        )
+        size = forward.tokens * per_token
+        if self.layout.offload_activations:  # the layers' inputs wait on the host
+            size -= forward.tokens * activations.checkpointed_per_token(self.shape, self.element_bytes)
+        return MemoryPart(ACTIVATIONS, size)
+
+    def _logits(self, forward: ForwardPass) -> list[MemoryPart]:
+        if self.model.kind != "policy":
+            return []
+        return [MemoryPart("logits", activations.logit_bytes(self.shape, forward.answer_tokens, self.conditions))]
+
+    def _dequantised_layer(self) -> list[MemoryPart]:
+        """Return the one 4-bit layer that is in use, in the working precision."""
+        if not self.model.is_quantised:
+            return []
+        return [MemoryPart("dequantised layer", self.element_bytes * self.shape.largest_linear)]
+
+    def _gradient_bytes(self, is_first_pass: bool, is_only_pass: bool) -> float:
+        """Count the gradients held during a backward pass. All passes but a step's first find some already there."""
+        # A matrix's gradient exists whole before it is added or reduced. A tied embedding gets two.
+        newest = self.element_bytes * self.largest_trained
+        if self.shape.tied and self.model.kind == "policy":
+            newest *= 2
+        newest_in_fp32 = self.fp32_copy_bytes * self.largest_trained
+
+        if self.zero_stage < 2:
+            if not is_only_pass:  # the passes are summed in fp32
+                earlier = 4 * self.trained + newest_in_fp32
+            elif not self.conditions.on_gpu:  # new gradients do not fit the holes that the freed activations leave
+                earlier = self.element_bytes * self.trained
+            else:
+                earlier = 0
+            return earlier + newest
+
+        buckets = 0
+        if self.zero_stage == 2:
+            # On a GPU, one bucket is reduced while the next fills.
+            bucket_count = 2 if self.conditions.on_gpu else 1
+            buckets = bucket_count * 4 * self.bucket
+
+        if self.zero_stage == 3 or self.offloads_optimiser:  # `optimiser_state` has counted them
+            reduced = 0.0
+        elif self.conditions.is_16_bit:
+            reduced = 4 * self.partition
+        else:
+            reduced = 4 * min(self.trained, self.partition + self.largest_trained)
+            if not is_first_pass:  # the sum of the earlier passes lies beside this pass's partition
+                reduced *= 2
+        return reduced + buckets + newest + newest_in_fp32
+
+    # What it adds in an optimiser step.
+
+    def stepping(self) -> list[MemoryPart]:
+        """Return the gradients, and their copies, that an optimiser step holds.
+
+        ZeRO takes the gradients' norm in fp64, a tensor at a time. Then it flattens them and converts them to fp32.
+        """
+        if self.zero_stage == 0:
+            return self._stepping_without_zero()
+        if self.is_sharded:
+            return self._stepping_under_zero_3()
+        return self._stepping_under_zero_1_or_2()
+
+    def _stepping_without_zero(self) -> list[MemoryPart]:
+        gradients = self.element_bytes * self.trained
+
+        all_reduce = 0
+        if self.ranks > 1:
+            all_reduce = (self.element_bytes + self.fp32_copy_bytes) * min(self.trained, ALL_REDUCE_ELEMENTS)
+
+        piece_in_fp32 = 0
+        if not self.conditions.has_kernels:
+            piece = PIECE_ELEMENTS_DEVICE if self.conditions.on_gpu else PIECE_ELEMENTS_CPU
+            piece_in_fp32 = self.fp32_copy_bytes * min(self.trained, piece)
+
+        return [MemoryPart("gradients", gradients + max(all_reduce, piece_in_fp32))]
+
+    def _stepping_under_zero_3(self) -> list[MemoryPart]:
+        largest_shard = self.largest_trained / self.ranks
+        norm_in_fp64 = 8 * largest_shard
+
+        flattened = 0.0
+        if not self.offloads_optimiser:
+            sub_group = min(self.partition, 2 * self.bucket + largest_shard)
+            flattened = (self.element_bytes + self.fp32_copy_bytes) * sub_group
+
+        return [MemoryPart("gradients", max(norm_in_fp64, flattened))]
+
+    def _stepping_under_zero_1_or_2(self) -> list[MemoryPart]:
+        held: float
+        if self.zero_stage == 1:
+            held = self.trained
+        elif self.offloads_optimiser:
+            held = 0
+        else:
+            held = min(self.partition + self.largest_trained, self.trained)
+        norm_in_fp64 = 8 * self.largest_trained
+        before_flattening = self.element_bytes * (held + self.bucket) + norm_in_fp64
+
+        if self.offloads_optimiser:
+            return [MemoryPart("gradients", before_flattening)]
+
+        flattened = (self.element_bytes + self.fp32_copy_bytes) * self.partition
+        unflattened_partition = self.element_bytes * self.partition
+        beside_flattened = max(before_flattening - flattened, unflattened_partition)
+        return [MemoryPart("gradients", beside_flattened), MemoryPart("gradients", flattened, is_flat=True)]
+
+    # What it adds while it sends or writes its weights.
+
+    def syncing(self) -> list[MemoryPart]:
+        """Return the buffers for sending the weights to the sampler."""
+        bucket = self.conditions.largest_bucket(self.shape)
+        if self.conditions.transport == "nccl":
+            return [self._whole_tensor(), MemoryPart("sync buffer", bucket)]
+        if self.conditions.transport == "ipc":  # the bucket, and IPC's buffer for it
+            return [self._whole_tensor(), MemoryPart("sync buffer", 2 * bucket)]
+        return [*self._host_buffer("sync buffer", bucket, shared_key="sync source"), self._whole_tensor()]
+
+    def exporting(self) -> list[MemoryPart]:
+        """Return the buffers for writing the trained model's files."""
+        rank_share = self.conditions.model_bytes(self.shape) / self.ranks
+        one_file = self._host_buffer("export buffer", min(SHARD_BYTES, rank_share))
+
+        # Each tensor is tested for NaN on the way.
+        nan_test_bytes = (self.element_bytes + 2) * self.shape.largest_tensor
+        nan_test = MemoryPart("export buffer", nan_test_bytes, "host", shared_key=f"{self.model.name} check")
+        return [*one_file, self._whole_tensor(), nan_test]
+
+    def saving(self) -> list[MemoryPart]:
+        """Return the buffers for the few files of a checkpoint that are being written.
+
+        A save in the background holds all the files, which `Forecast.checkpoint_copy` counts.
+        """
+        rank_share = self.model.checkpoint_bytes / self.ranks
+        files_in_transfer = TRANSFERS * 4 * FILE_ELEMENTS
+        return [MemoryPart("checkpoint buffer", min(rank_share, files_in_transfer), "host")]
+
+    def _host_buffer(self, what: str, size: float, shared_key: str | None = None) -> list[MemoryPart]:
+        """Return a buffer for weights that leave through host memory. A CPU copies only sharded or adapted weights."""
+        if self.conditions.on_gpu or self.is_sharded or self.model.lora:
+            return [MemoryPart(what, size, "host", shared_key)]
+        return []
+
+    def _whole_tensor(self) -> MemoryPart:
+        """Return the tensor that is about to leave: gathered from its shards, or merged with its adapter in fp32."""
+        gathered = self.largest_tensor_bytes if self.is_sharded else 0
+        merged = 2 * 4 * self.shape.largest_linear if self.model.lora else 0
+        return MemoryPart("gathered weights", max(gathered, merged))

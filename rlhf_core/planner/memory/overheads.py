@@ -1,27 +1,30 @@
-"""The memory plan's constants that do not follow from a model's shape."""
+"""The constants of the memory formulas that do not follow from a model's shape."""
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
+GIB = 2**30
 
 # Measured on Linux without a GPU, by `benchmarks/memory_plan.py`.
 #: The stage's own process, which has imported torch, transformers and Ray.
 DRIVER = 355 * MIB
 #: Ray's services and idle workers, and our monitor.
 RAY_NODE = 290 * MIB
-#: A worker with torch and transformers loaded, and what DeepSpeed adds.
+#: A worker's process with torch and transformers loaded.
 WORKER = 320 * MIB
+#: What DeepSpeed adds to that.
 DEEPSPEED = 40 * MIB
-#: The size that glibc's heap keeps, over the most that the tensors of a pass take at one time.
-HEAP_SIZE = 1.25
+#: The size that glibc's heap keeps, as a multiple of the most that the tensors of a pass take at one time.
+HEAP_GROWTH = 1.25
 
 # Allowances. Only the totals that they are part of have been measured, on one GPU and without vLLM.
-#: Host memory of CUDA's and NCCL's libraries in one process.
+#: The host memory of CUDA's and NCCL's libraries in one process.
 CUDA_PROCESS = 2 * GIB
+#: What vLLM adds to the host memory of a process.
 VLLM_PROCESS = 512 * MIB
 #: One episode's process, before what its environment allocates.
 EPISODE_PROCESS = 12 * MIB
-#: On a GPU, for each process that uses it.
+#: The GPU memory that each process takes just by using the GPU.
 DEVICE_CONTEXT = 768 * MIB
-#: What torch's allocator reserves beyond its tensors.
+#: What torch's allocator reserves beyond its tensors, as a share of them.
 DEVICE_FRAGMENTATION = 0.05
 
 #: Ray kills a worker once a node's memory is this full.

@@ -1,43 +1,45 @@
-"""Changes of settings that make a job fit. Each is planned before it is offered."""
+"""Finds changes of settings that make a job fit. Each is planned before it is offered."""
 
 import json
 import math
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ...config.files import Settings, build_settings
 from ...config.hardware import NodeSpec
 from ...errors import InputError
-from ..memory.footprints import Place
 from ..memory.overheads import GIB, RAY_KILLS_AT
 from ..memory.usage import MARGIN
 from ..model_uses import StageModels
 from ..pools import pool_sizes
-from .forecast import Forecast, Scenario
-from .model_options import LAYOUT_KEYS
-from .sampler_options import SAMPLER_KEYS
+from ..workload import PlannedModel
+from .forecast import Forecast, peak_bytes, roles_of
+from .gpu_allocation import gpu_count
+from .scenario import ALL_KEYS, Scenario
 
+#: New values of settings, by dotted key.
 Changes = dict[str, Any]
 
-ALL_KEYS = (*LAYOUT_KEYS, *SAMPLER_KEYS)
 #: The most times that the nodes are multiplied in search of enough.
 MOST_GROWTH = 64
 #: No node that can be had has more host memory.
 MOST_MEMORY = 32 * 1024 * GIB
-#: By block of settings, the stages that its `max_new_tokens` sizes. No remedy shortens answers below the second.
+#: By block of settings, the stages whose answers its `max_new_tokens` limits.
 ANSWER_LIMITS = {"ppo": {"ppo", "evaluate_ppo"}, "rollout": {"rollout", "dpo", "evaluate_dpo"}}
+#: The smallest `max_new_tokens` that a remedy offers.
 SHORTEST_ANSWERS = 2048
 #: The smallest `ppo.rollout_batch_size` that a remedy offers.
 FEWEST_ANSWERS = 256
 LORA_RANK = 16
-LORA, QLORA = "Train LoRA adapters", "Train LoRA adapters on 4-bit weights"
 
 
 @dataclass(frozen=True)
 class Remedy:
+    """A change of settings with which every planned stage fits."""
+
     changes: Mapping[str, Any]
     summary: str
     #: The fullest node and device over the stages, with the changes.
@@ -46,225 +48,350 @@ class Remedy:
     marginal: bool
     #: Whether it edits `params.yaml`, and so changes the model that is trained.
     changes_result: bool
+    #: The number of nodes that it runs on.
     nodes: int
 
     @property
     def changes_nodes(self) -> bool:
+        """Whether it needs other hardware."""
         return "nodes" in self.changes
 
     @property
     def arguments(self) -> str:
-        values = {key: json.dumps(value).replace('"', "") for key, value in self.changes.items()}
-        return " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in values.items())
+        """The changes as `--set` arguments that can be pasted into a shell."""
+        arguments = []
+        for key, value in self.changes.items():
+            as_yaml = json.dumps(value).replace('"', "")
+            arguments.append("--set " + shlex.quote(f"{key}={as_yaml}"))
+        return " ".join(arguments)
+
+    def includes(self, other: "Remedy") -> bool:
+        """Check whether this remedy makes every change that the other makes."""
+        return all(key in self.changes and self.changes[key] == value for key, value in other.changes.items())
 
     def to_json(self) -> dict[str, Any]:
-        return {"set": dict(self.changes), **{key: value for key, value in vars(self).items() if key != "changes"}}
+        """Return the remedy as JSON, with its changes under `set`."""
+        fields = asdict(self)
+        changes = fields.pop("changes")
+        return {"set": changes, **fields}
 
 
-def peak_bytes(forecasts: Sequence[Forecast], place: Place) -> int:
-    return round(max((load.used for each in forecasts if (load := each.peak(place))), default=0))
+def find_remedies(
+    root: Path, settings: Settings, nodes: Sequence[NodeSpec], forecasts: Mapping[StageModels, Forecast]
+) -> list[Remedy]:
+    """List changes that make all these stages fit, cheapest first: layout, placement, nodes, then training."""
+    search = _RemedySearch(root, settings, nodes, forecasts)
+    host_is_overfull = search.host_is_overfull()
+
+    candidates = list(search.on_the_same_nodes())
+    if host_is_overfull or not any(candidates):
+        candidates.append(search.more_nodes())
+    candidates += search.other_training()
+    candidates.append(search.shorter_answers())
+    if host_is_overfull:
+        candidates.append(search.fewer_answers())
+        candidates.append(search.more_host_memory())
+
+    remedies: list[Remedy] = []
+    for candidate in candidates:
+        # A remedy that only adds to an earlier one is no help.
+        if candidate and not any(candidate.includes(earlier) for earlier in remedies):
+            remedies.append(candidate)
+    return remedies
 
 
-class _Trials:
+class _RemedySearch:
+    """Tries changes of settings on a job that does not fit. A change that does not help gives None."""
+
     def __init__(
-        self, root: Path, settings: Settings, nodes: Sequence[NodeSpec], now: Mapping[StageModels, Forecast]
+        self, root: Path, settings: Settings, nodes: Sequence[NodeSpec], forecasts: Mapping[StageModels, Forecast]
     ) -> None:
-        self.root, self.settings, self.nodes, self.now = root, settings, nodes, now
+        self.root = root
+        self.settings = settings
+        self.nodes = nodes
+        self.forecasts = forecasts
+
         #: The tightest first, which is the soonest to rule a change out.
-        self.stages = sorted(now, key=lambda stage: -now[stage].share)
-        self.models = [model for each in now.values() for model in each.workload.models]
-        self.roles = list(dict.fromkeys(model.role for model in self.models))
+        self.stages = sorted(forecasts, key=lambda stage: -forecasts[stage].share)
+        #: The models of each stage that does not fit, by the stage's name.
+        self.overfull: dict[str, tuple[PlannedModel, ...]] = {
+            stage.name: forecast.workload.models for stage, forecast in forecasts.items() if not forecast.fits
+        }
+        self.roles = roles_of(forecasts.values())
+        self.pool_sizes = pool_sizes(settings.cluster, self.roles)
+        self.has_gpus = gpu_count(nodes) > 0
 
-    def changed(self, changes: Changes) -> Settings:
-        parts = (self.settings.params, self.settings.cluster)
-        return build_settings(*(part.model_dump(mode="json") for part in parts), changes)
+    def host_is_overfull(self) -> bool:
+        """Check whether any stage needs more host memory than a node has."""
+        for forecast in self.forecasts.values():
+            if any(load.site.place == "host" and load.share > 1 for load in forecast.loads):
+                return True
+        return False
 
-    def _fitting(self, changes: Changes, stage: StageModels, free: tuple[str, ...] = ()) -> Forecast | None:
-        try:
-            settings = self.changed(changes)
-            return Scenario(self.root, settings, stage, settings.cluster.nodes or self.nodes, free).fitting()
-        except InputError:  # such as more workers than there are GPUs
-            return None
+    # Remedies that change only how the job runs.
 
-    def attempt(self, summary: str, changes: Changes, free: tuple[str, ...] = ALL_KEYS) -> Remedy | None:
-        """Return a remedy of `changes` plus any needed among the `free` keys, or None if some stage cannot fit."""
-        found: dict[StageModels, Forecast] = {}
-        for stage in self.stages:
-            fitting = self._fitting(changes, stage) or self._fitting(changes, stage, free)
-            if fitting is None:
-                return None
-            if fitting.changes:  # what was planned without them no longer counts
-                changes, found = {**changes, **fitting.changes}, {}
-            else:
-                found[stage] = fitting
-        after = [each for stage in self.stages if (each := found.get(stage) or self._fitting(changes, stage))]
-        if len(after) < len(self.stages):
-            return None
-        settings = self.changed(changes)
-        return Remedy(
-            changes,
-            summary,
-            peak_bytes(after, "host"),
-            peak_bytes(after, "device"),
-            max(each.share for each in after) > 1 - MARGIN,
-            settings.params != self.settings.params,
-            sum(node.count for node in settings.cluster.nodes or self.nodes),
-        )
+    def on_the_same_nodes(self) -> Iterator[Remedy | None]:
+        """Try other layouts and placements on the nodes that the job has."""
+        roles = {name: getattr(self.settings.cluster.roles, name) for name in self.roles}
+        yield self._try("Run a smaller layout", {})
 
-    def on_every_device(self, nodes: Sequence[NodeSpec], shared: bool) -> Changes:
-        """Return the changes that spread workers over all GPUs or, without GPUs, put one on each node."""
-        cluster = self.settings.cluster
-        sizes = pool_sizes(cluster, self.roles)
+        shares_devices = len(self.roles) > len(self.pool_sizes)
+        sleeping = {f"roles.{name}.sleep": True for name, role in roles.items() if not role.sleep}
+        if shares_devices and sleeping:
+            yield self._try("Let roles sleep between their turns", sleeping)
+
+        if not self.has_gpus:
+            one_worker = {f"roles.{name}.workers": 1 for name, role in roles.items() if role.worker_count > 1}
+            if one_worker:
+                yield self._try("Run fewer workers", one_worker)
+            return
+
+        sharding = self._use_every_device(self.nodes, share_all=False)
+        if sharding:
+            yield self._try("Shard over all GPUs", sharding)
+
+        sharing = self._use_every_device(self.nodes, share_all=True)
+        if sharing != sharding:
+            yield self._try("Let all roles share all GPUs", sharing)
+
+        vllm = self._use_vllm()
+        if vllm:
+            yield self._try("Sample with vLLM", sharding | vllm)
+
+    def _use_every_device(self, nodes: Sequence[NodeSpec], share_all: bool) -> Changes:
+        """Return the changes that spread workers over all GPUs or, without GPUs, put one worker on each node.
+
+        With `share_all`, they also put all roles into one pool.
+        """
+        has_several_pools = len(self.pool_sizes) > 1
         changes: Changes = {}
-        if shared and len(sizes) > 1:
+        if share_all and has_several_pools:
             changes["placement"] = "shared"
+
         for name in self.roles:
-            role = getattr(cluster.roles, name)
-            wanted: Changes = {"pool": None} if shared else {}
-            if any(node.gpus for node in nodes):
+            role = getattr(self.settings.cluster.roles, name)
+            wanted: Changes = {}
+            if share_all:
+                wanted["pool"] = None
+
+            if self.has_gpus:
                 wanted["workers"] = "auto"
                 if name == "sampler":
                     wanted["tensor_parallel"] = "auto"
+            elif has_several_pools and not share_all:  # each role keeps its share of all workers
+                share = role.devices / sum(self.pool_sizes.values())
+                wanted["workers"] = max(1, int(share * _node_count(nodes)))
             else:
-                share = 1 if shared or len(sizes) == 1 else role.devices / sum(sizes.values())
-                wanted["workers"] = max(1, int(share * sum(node.count for node in nodes)))
-            changes |= {f"roles.{name}.{key}": x for key, x in wanted.items() if x != getattr(role, key)}
+                wanted["workers"] = _node_count(nodes)
+
+            for key, value in wanted.items():
+                if value != getattr(role, key):
+                    changes[f"roles.{name}.{key}"] = value
         return changes
 
-    def with_vllm(self) -> Changes:
+    def _use_vllm(self) -> Changes:
         """Return the change to vLLM, which can split a model, if a stage samples on GPUs without it."""
-        for each in self.now.values():
-            if each.workload.sampler and each.conditions.on_gpu and each.cluster.roles.sampler.engine != "vllm":
+        for forecast in self.forecasts.values():
+            samples_on_gpus = forecast.workload.sampler and forecast.conditions.on_gpu
+            if samples_on_gpus and forecast.cluster.roles.sampler.engine != "vllm":
                 return {"roles.sampler.engine": "vllm"}
         return {}
 
-    def sleeping(self) -> Changes:
-        roles = self.settings.cluster.roles
-        return {f"roles.{name}.sleep": True for name in self.roles if not getattr(roles, name).sleep}
-
-    def _with_nodes(self, count: int) -> Remedy | None:
-        """Try `count` nodes of the first kind that has the most GPUs."""
-        grown = max(self.nodes, key=lambda node: node.gpus)
-        nodes = [node.model_copy(update={"count": count}) if node is grown else node for node in self.nodes]
-        summary = f"Use {sum(node.count for node in nodes)} nodes"
-        pools = len(pool_sizes(self.settings.cluster, self.roles))
-        for shared in (False, True)[:pools]:  # sharing makes no difference to a single pool
-            changes = {"nodes": _written(nodes), **self.on_every_device(nodes, shared), **self.with_vllm()}
-            if remedy := self.attempt(summary, changes):
-                return remedy
-        return None
+    # Remedies that need other hardware.
 
     def more_nodes(self) -> Remedy | None:
-        """Find the fewest nodes that fit, by doubling and then bisecting."""
-        start = too_few = max(self.nodes, key=lambda node: node.gpus).count
-        enough = start + 1
-        while (remedy := self._with_nodes(enough)) is None:
-            too_few, enough = enough, 2 * enough
-            if enough > MOST_GROWTH * start:
+        """Find the fewest nodes that fit, by doubling and then bisecting.
+
+        The nodes that are added are of the first kind that has the most GPUs.
+        """
+        kind = max(self.nodes, key=lambda node: node.gpus)
+        too_few = kind.count
+        enough = kind.count + 1
+
+        remedy = self._try_node_count(kind, enough)
+        while remedy is None:
+            too_few = enough
+            enough *= 2
+            if enough > MOST_GROWTH * kind.count:
                 return None
+            remedy = self._try_node_count(kind, enough)
+
         while enough - too_few > 1:
             middle = (enough + too_few) // 2
-            if fewer := self._with_nodes(middle):
-                enough, remedy = middle, fewer
+            with_fewer = self._try_node_count(kind, middle)
+            if with_fewer:
+                enough = middle
+                remedy = with_fewer
             else:
                 too_few = middle
         return remedy
 
-    def more_memory(self) -> Remedy | None:
-        size = math.ceil(peak_bytes(list(self.now.values()), "host") / (1 - MARGIN) / RAY_KILLS_AT / GIB) * GIB
+    def _try_node_count(self, kind: NodeSpec, count: int) -> Remedy | None:
+        """Try `count` nodes of one kind, first with the user's pools and then with one pool for all roles."""
+        grown = kind.model_copy(update={"count": count})
+        nodes = [grown if node is kind else node for node in self.nodes]
+
+        def attempt(share_all: bool) -> Remedy | None:
+            changes = {"nodes": _as_setting(nodes), **self._use_every_device(nodes, share_all), **self._use_vllm()}
+            return self._try(f"Use {_node_count(nodes)} nodes", changes)
+
+        if not self.pool_sizes:  # there are no workers to spread
+            return None
+        remedy = attempt(share_all=False)
+        if remedy is None and len(self.pool_sizes) > 1:  # sharing makes no difference to a single pool
+            remedy = attempt(share_all=True)
+        return remedy
+
+    def more_host_memory(self) -> Remedy | None:
+        """Try nodes whose host memory holds the present layouts with a margin."""
+        needed = peak_bytes(self.forecasts.values(), "host") / (1 - MARGIN) / RAY_KILLS_AT
+        gibibytes = math.ceil(needed / GIB)
+        size = gibibytes * GIB
         if size > MOST_MEMORY:
             return None
-        larger = {"memory": size, "available_memory": None}
-        nodes = [
-            node if (node.available_memory or node.memory) >= size else node.model_copy(update=larger)
-            for node in self.nodes
-        ]
-        return self.attempt(f"Use nodes with {size // GIB} GiB of free host memory", {"nodes": _written(nodes)}, ())
 
-    def other_results(self) -> Iterator[tuple[str, Changes]]:
+        nodes = []
+        for node in self.nodes:
+            if (node.available_memory or node.memory) < size:
+                node = node.model_copy(update={"memory": size, "available_memory": None})
+            nodes.append(node)
+        summary = f"Use nodes with {gibibytes} GiB of free host memory"
+        return self._try(summary, {"nodes": _as_setting(nodes)}, free_keys=())
+
+    # Remedies that change the model that is trained.
+
+    def other_training(self) -> Iterator[Remedy | None]:
+        """Try 16 bits, adapters, an algorithm without a critic, and shorter rows."""
         params = self.settings.params
         if params.precision == "fp32":
-            yield "Compute in 16 bits", {"precision": "bf16"}
-        over = [stage for stage, each in self.now.items() if each.share > 1]
-        full = [s for s in over if any(m.learns and not m.lora for m in self.now[s].workload.models)]
-        adapters = {f"{stage.name}.lora.rank": LORA_RANK for stage in full}
-        if adapters:
-            yield LORA, adapters
-        learners = [(stage, model) for stage in over for model in self.now[stage].workload.models if model.learns]
-        if four_bits := {f"{stage.name}.lora.quantize": "nf4" for stage, model in learners if not model.is_quantised}:
-            yield QLORA, adapters | four_bits
-        if any(model.role == "critic" for stage in over for model in self.now[stage].workload.models):
-            yield "Do without a critic", {"ppo.algorithm": "reinforce++"}
+            yield self._try_also_on_all_gpus("Compute in 16 bits", {"precision": "bf16"})
+
+        yield from self._adapters()
+
+        for models in self.overfull.values():
+            if any(model.role == "critic" for model in models):
+                yield self._try_also_on_all_gpus("Do without a critic", {"ppo.algorithm": "reinforce++"})
+                break
+
         if not params.data.max_prompt_length:
-            yield "Halve the length of rows", {"data.max_length": params.data.max_length // 2}
+            halved = {"data.max_length": params.data.max_length // 2}
+            yield self._try_also_on_all_gpus("Halve the length of rows", halved)
+
+    def _adapters(self) -> Iterator[Remedy | None]:
+        """Try LoRA in the stages that do not fit. Try QLoRA too, unless LoRA is enough with the user's workers."""
+        lora: Changes = {}
+        four_bits: Changes = {}
+        for stage, models in self.overfull.items():
+            for model in models:
+                if model.learns and not model.lora:
+                    lora[f"{stage}.lora.rank"] = LORA_RANK
+                if model.learns and not model.is_quantised:
+                    four_bits[f"{stage}.lora.quantize"] = "nf4"
+
+        if lora:
+            summary = "Train LoRA adapters"
+            remedy = self._try(summary, lora)
+            if remedy:
+                yield remedy
+                return
+            yield self._try_on_all_gpus(summary, lora)
+
+        if four_bits:
+            yield self._try_also_on_all_gpus("Train LoRA adapters on 4-bit weights", lora | four_bits)
 
     def shorter_answers(self) -> Remedy | None:
         """Find the longest answers that fit, by halving the limits of the stages that do not."""
-        params = self.settings.params
-        over = {stage.name for stage, each in self.now.items() if each.share > 1}
-        blocks = [block for block, stages in ANSWER_LIMITS.items() if over & stages]
-        tokens = max((getattr(params, block).max_new_tokens for block in blocks), default=0) // 2
+        limits = {}
+        for block, stages in ANSWER_LIMITS.items():
+            if not stages.isdisjoint(self.overfull):
+                limits[block] = getattr(self.settings.params, block).max_new_tokens
+
+        tokens = max(limits.values(), default=0) // 2
         while tokens >= SHORTEST_ANSWERS:
-            longer = [block for block in blocks if getattr(params, block).max_new_tokens > tokens]
-            changes = {f"{block}.max_new_tokens": tokens for block in longer}
-            if remedy := self.attempt(f"Shorten answers to {tokens:,} tokens", changes):
+            changes = {f"{block}.max_new_tokens": tokens for block, limit in limits.items() if limit > tokens}
+            remedy = self._try(f"Shorten answers to {tokens:,} tokens", changes)
+            if remedy:
                 return remedy
             tokens //= 2
         return None
 
     def fewer_answers(self) -> Remedy | None:
         """Find the largest RL step that fits, by halving it."""
-        ppo = self.settings.params.ppo
-        if not any(stage.name == "ppo" and each.share > 1 for stage, each in self.now.items()):
+        if "ppo" not in self.overfull:
             return None
-        answers = ppo.rollout_batch_size // 2
+
+        answers = self.settings.params.ppo.rollout_batch_size // 2
         while answers >= FEWEST_ANSWERS:
-            if remedy := self.attempt(f"Take {answers:,} answers a step", {"ppo.rollout_batch_size": answers}):
+            remedy = self._try(f"Take {answers:,} answers a step", {"ppo.rollout_batch_size": answers})
+            if remedy:
                 return remedy
             answers //= 2
         return None
 
+    # Planning a change.
 
-def _written(nodes: Sequence[NodeSpec]) -> list[dict[str, Any]]:
+    def _try_also_on_all_gpus(self, summary: str, changes: Changes) -> Remedy | None:
+        return self._try(summary, changes) or self._try_on_all_gpus(summary, changes)
+
+    def _try_on_all_gpus(self, summary: str, changes: Changes) -> Remedy | None:
+        """Try the changes with every role spread over all GPUs, if the job does not run like that already."""
+        if not self.has_gpus:
+            return None
+        spreading = self._use_every_device(self.nodes, share_all=False) | self._use_vllm()
+        if not spreading:
+            return None
+        return self._try(f"{summary}, over all GPUs", spreading | changes)
+
+    def _try(self, summary: str, changes: Changes, free_keys: tuple[str, ...] = ALL_KEYS) -> Remedy | None:
+        """Return a remedy of `changes`, plus any that `free_keys` need. Return None if some stage cannot fit."""
+        planned: dict[StageModels, Forecast] = {}
+        for stage in self.stages:
+            forecast = self._plan(changes, stage) or self._plan(changes, stage, free_keys)
+            if forecast is None:
+                return None
+            if forecast.changes:
+                changes = {**changes, **forecast.changes}
+                planned.clear()  # what was planned without them no longer counts
+            else:
+                planned[stage] = forecast
+
+        forecasts = []
+        for stage in self.stages:
+            forecast = planned.get(stage) or self._plan(changes, stage)
+            if forecast is None:
+                return None
+            forecasts.append(forecast)
+
+        settings = self._changed_settings(changes)
+        return Remedy(
+            changes,
+            summary,
+            peak_host_bytes=peak_bytes(forecasts, "host"),
+            peak_device_bytes=peak_bytes(forecasts, "device"),
+            marginal=any(forecast.share > 1 - MARGIN for forecast in forecasts),
+            changes_result=settings.params != self.settings.params,
+            nodes=_node_count(settings.cluster.nodes or self.nodes),
+        )
+
+    def _plan(self, changes: Changes, stage: StageModels, free_keys: tuple[str, ...] = ()) -> Forecast | None:
+        """Plan one stage with the changes. Return None if it does not fit."""
+        try:
+            settings = self._changed_settings(changes)
+            nodes = settings.cluster.nodes or self.nodes
+            return Scenario(self.root, settings, stage, nodes, free_keys).fastest_that_fits()
+        except InputError:  # such as more workers than there are GPUs
+            return None
+
+    def _changed_settings(self, changes: Changes) -> Settings:
+        params = self.settings.params.model_dump(mode="json")
+        cluster = self.settings.cluster.model_dump(mode="json")
+        return build_settings(params, cluster, changes)
+
+
+def _node_count(nodes: Sequence[NodeSpec]) -> int:
+    return sum(node.count for node in nodes)
+
+
+def _as_setting(nodes: Sequence[NodeSpec]) -> list[dict[str, Any]]:
+    """Return the nodes as a user would write them under `nodes`."""
     return [{"count": node.count, **node.model_dump(mode="json", exclude_defaults=True)} for node in nodes]
-
-
-def find_remedies(
-    root: Path, settings: Settings, nodes: Sequence[NodeSpec], now: Mapping[StageModels, Forecast]
-) -> list[Remedy]:
-    """List changes that make all stages in `now` fit, cheapest first: layout, placement, nodes, then training."""
-    trials = _Trials(root, settings, nodes, now)
-    found = [trials.attempt("Run a smaller layout", {})]
-    if len(trials.roles) > len(pool_sizes(settings.cluster, trials.roles)) and trials.sleeping():
-        found.append(trials.attempt("Let roles sleep between their turns", trials.sleeping()))
-    wider: Changes = {}
-    if any(node.gpus for node in nodes):
-        wider, shared = (trials.on_every_device(nodes, shared) for shared in (False, True))
-        if wider:
-            found.append(trials.attempt("Shard over all GPUs", wider))
-        if shared != wider:
-            found.append(trials.attempt("Let all roles share all GPUs", shared))
-        if vllm := trials.with_vllm():
-            wider |= vllm
-            found.append(trials.attempt("Sample with vLLM", wider))
-    elif several := [name for name in trials.roles if getattr(settings.cluster.roles, name).worker_count > 1]:
-        found.append(trials.attempt("Run fewer workers", {f"roles.{name}.workers": 1 for name in several}))
-    host_is_over = any(load.share > 1 and load.site.place == "host" for each in now.values() for load in each.loads)
-    if host_is_over or not any(found):
-        found.append(trials.more_nodes())
-    for summary, changes in trials.other_results():
-        if summary == QLORA and any(remedy and remedy.summary == LORA for remedy in found):
-            continue
-        remedy = trials.attempt(summary, changes)
-        if remedy is None and wider:
-            remedy = trials.attempt(f"{summary}, over all GPUs", wider | changes)
-        found.append(remedy)
-    found.append(trials.shorter_answers())
-    if host_is_over:
-        found += [trials.fewer_answers(), trials.more_memory()]
-    # One that only adds to an earlier one is no help.
-    remedies: list[Remedy] = []
-    for remedy in filter(None, found):
-        if not any(all(remedy.changes.get(key, ...) == x for key, x in r.changes.items()) for r in remedies):
-            remedies.append(remedy)
-    return remedies
