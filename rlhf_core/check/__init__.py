@@ -1,1 +1,1 @@
-"""`rlhf check`: a tiny job on the real cluster, which does once all that a large one relies on."""
+"""`rlhf check`: a tiny job on the real cluster, which tries once everything that a large job relies on."""

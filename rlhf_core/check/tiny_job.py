@@ -1,4 +1,4 @@
-"""The tiny job that the check runs."""
+"""The tiny job that the check runs: a small random Llama that learns from random tokens."""
 
 import math
 from collections.abc import Collection
@@ -23,50 +23,71 @@ from ..trajectories import Group
 from ..workers.remote import Spec
 from ..workers.specs import ModelSpec, SamplerSpec
 
-VOCABULARY, ROW_TOKENS, HEAD_SIZE = 4096, 32, 64
+VOCABULARY = 4096
+ROW_TOKENS = 32
+HEAD_SIZE = 64
 #: Large enough that a step changes the log-probs by far more than rounding does.
-RATE = 0.003
+LEARNING_RATE = 0.003
 
 
 def write_tiny_model(folder: Path, tensor_parallel: int) -> None:
+    """Save a two-layer Llama with random weights, whose heads can be split over `tensor_parallel` devices."""
     heads = math.lcm(4, tensor_parallel)
-    sizes = {"hidden_size": heads * HEAD_SIZE, "intermediate_size": 2 * heads * HEAD_SIZE, "num_attention_heads": heads}
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        num_hidden_layers=2,
+        hidden_size=heads * HEAD_SIZE,
+        intermediate_size=2 * heads * HEAD_SIZE,
+        num_attention_heads=heads,
+    )
     torch.manual_seed(0)
-    LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes)).save_pretrained(folder)
+    LlamaForCausalLM(config).save_pretrained(folder)
 
 
-def rows(count: int) -> list[Group]:
-    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(count, 2, ROW_TOKENS // 2)).tolist()
-    return [Group(prompt, [answer]) for prompt, answer in tokens]
+def random_groups(count: int) -> list[Group]:
+    """Return prompts of random tokens, each with one answer. Every call gives the same ones."""
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(count, 2, ROW_TOKENS // 2))
+    return [Group(prompt, [answer]) for prompt, answer in tokens.tolist()]
 
 
 class TinyJob:
-    """The workers of these roles, placed as a stage would place them, each with the tiny model. The policy learns."""
+    """The workers of some roles, placed as a stage would place them, each with the tiny model.
+
+    There is always a policy, which learns, and a sampler.
+    """
 
     def __init__(
         self, root: Path, settings: Settings, folder: Path, roles: Collection[str], cleanup: ExitStack
     ) -> None:
-        source, work = ModelSource("the tiny model", str(folder)), Work("sft", 1)
+        source = ModelSource("the tiny model", str(folder))
+        work = Work("sft", 1)
         uses = {role: ModelUse(role, source, "policy", work) for role in roles}
-        uses["policy"] = ModelUse("policy", source, "policy", work, (work,), Optimisation())
+        uses["policy"] = ModelUse("policy", source, "policy", work, learns=(work,), optimisation=Optimisation())
         uses["sampler"] = ModelUse("sampler", source, "sampler", work, is_always_synced=True)
-        cluster = settings.cluster.model_copy(update={"memory_check": "warn"})
         models = StageModels("check", lambda _: list(uses.values()))
+
+        cluster = settings.cluster.model_copy(update={"memory_check": "warn"})
         self.attempt = Attempt(root, models, replace(settings, cluster=cluster), Reporter(), cleanup)
 
     def start(self, files: Store) -> dict[str, Any]:
+        """Start the workers, which load the tiny model from `files`. Return each role's remote model or sampler."""
         plan = self.attempt.plan()
-        roles, transport = plan.cluster.roles, plan.forecast.conditions.transport
+        roles = plan.cluster.roles
+        transport = plan.forecast.conditions.transport
+
         specs: dict[str, Spec] = {}
         for name, use in self.attempt.uses.items():
             if use.head == "sampler":
                 specs[name] = SamplerSpec(files, roles.sampler, 2 * ROW_TOKENS, transport, use.is_always_synced)
             else:
                 specs[name] = ModelSpec(files, "policy", getattr(roles, name).layout(), use.optimisation)
+
         self.remotes, self.precision = self.attempt.launch(specs)
         return self.remotes
 
     def step(self) -> float:
-        """Take an optimiser step on the same rows as ever, and return its loss."""
+        """Take an optimiser step, always on the same rows, and return its loss."""
         policy = self.remotes["policy"]
-        return policy.step([imitation(rows(2 * len(policy.ranks)))], RATE).result()["loss"]
+        groups = random_groups(2 * len(policy.ranks))
+        metrics = policy.step([imitation(groups)], LEARNING_RATE).result()
+        return metrics["loss"]
