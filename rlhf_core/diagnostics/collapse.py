@@ -1,7 +1,7 @@
-"""Signs that an RL run is collapsing, each with the step where it began and the setting to try.
+"""Watches an RL run for signs of collapse. Each alarm names the step where it began, and a setting to try.
 
-Learning a task with one right answer also lowers entropy and length, and raises KL. So such a change is an alarm only
-with harm beside it: a reward that is no better than at the start, or answers that ignore their prompts.
+Learning a task with one right answer also lowers entropy and length, and raises KL. So such a change raises an alarm
+only if it comes with harm: a reward that is no better than at the start, or answers that ignore their prompts.
 """
 
 import math
@@ -11,44 +11,52 @@ from statistics import fmean
 
 from ..config.ppo import PpoSettings
 
-Row = Mapping[str, float]
+#: One step's row of `plots/ppo.json`.
+StepMetrics = Mapping[str, float]
 
-#: Steps that a figure is averaged over.
+#: The number of steps that a metric is averaged over.
 WINDOW = 3
 #: A length or an entropy has collapsed when it has fallen to this share of its start.
 FALLEN = 0.3
-#: The KL per token and per answer beyond which a reward model's scores cannot be trusted.
-KL_PER_TOKEN, KL_PER_ANSWER = 1.0, 20.0
+#: The KL beyond which a reward model's scores cannot be trusted.
+KL_PER_TOKEN = 1.0
+KL_PER_ANSWER = 20.0
+#: A KL per token below this is too negative to be noise.
+NEGATIVE_KL_PER_TOKEN = -0.05
 #: A rise in `sameness` or `repetition` that no task explains.
 RISEN = 0.3
+#: The same for the share of answers that are cut off.
+TRUNCATION_RISEN = 0.5
 #: Above this `sameness`, nearly every prompt gets the same answer. A task with two right answers gives 0.5.
 ONE_ANSWER = 0.85
 #: Shorter answers have too few trigrams for `repetition` to mean anything.
 REPEATING_LENGTH = 10
-#: A sign began when its figure left the start for good, by this share of the way to where it is now.
+#: A step belongs to a change if its metric has come this share of the way from its first value to its present one.
 ONSET = 0.25
 
 
 @dataclass(frozen=True)
 class Trend:
-    """A run's first step, and the mean of its last few."""
+    """Compares the metrics of a run's first step with their means over its last few steps."""
 
-    first: Row
-    now: Row
+    first: StepMetrics
+    now: StepMetrics
     ppo: PpoSettings
     sync_tolerance: float
 
-    def has_fallen(self, name: str) -> bool:
-        return self.now[name] < FALLEN * self.first[name]
+    def has_fallen(self, metric: str) -> bool:
+        """Check whether a metric has fallen to a small share of its first value."""
+        return self.now[metric] < FALLEN * self.first[metric]
 
-    def has_risen(self, name: str, by: float = RISEN) -> bool:
-        return self.now[name] > self.first[name] + by
+    def has_risen(self, metric: str, by: float = RISEN) -> bool:
+        """Check whether a metric has risen by more than this amount."""
+        return self.now[metric] > self.first[metric] + by
 
     @property
     def harm(self) -> str:
-        """What has gone wrong beside a figure's change, or nothing."""
-        noise = 2 * self.first["reward_std"] / math.sqrt(self.ppo.rollout_batch_size)
-        if not self.has_risen("reward", noise):
+        """The words for what has gone wrong with the run's results. Empty if nothing has."""
+        two_standard_errors = 2 * self.first["reward_std"] / math.sqrt(self.ppo.rollout_batch_size)
+        if not self.has_risen("reward", by=two_standard_errors):
             return "the reward has not risen"
         if self.now["sameness"] > ONE_ANSWER and self.has_risen("sameness"):
             return "the reward has risen for giving nearly every prompt the same answer"
@@ -56,104 +64,157 @@ class Trend:
 
     @property
     def is_harmed(self) -> bool:
+        """Whether something has gone wrong with the run's results."""
         return bool(self.harm)
 
 
+def _entropy_has_collapsed(trend: Trend) -> bool:
+    return trend.has_fallen("entropy") and trend.is_harmed
+
+
+def _entropy_has_exploded(trend: Trend) -> bool:
+    limit = max(1.0, trend.first["entropy"]) / FALLEN
+    return trend.now["entropy"] > limit and trend.is_harmed
+
+
+def _kl_has_run_away(trend: Trend) -> bool:
+    kl = trend.now["kl"]
+    is_high_per_token = kl > KL_PER_TOKEN * trend.now["length"]
+    return is_high_per_token and (kl > KL_PER_ANSWER or trend.is_harmed)
+
+
+def _kl_is_negative(trend: Trend) -> bool:
+    return trend.now["kl"] < NEGATIVE_KL_PER_TOKEN * trend.now["length"]
+
+
+def _length_has_collapsed(trend: Trend) -> bool:
+    return trend.has_fallen("length") and trend.is_harmed
+
+
+def _truncation_has_risen(trend: Trend) -> bool:
+    return trend.has_risen("truncated", by=TRUNCATION_RISEN)
+
+
+def _repetition_has_risen(trend: Trend) -> bool:
+    return trend.has_risen("repetition") and trend.now["length"] >= REPEATING_LENGTH
+
+
+def _sampler_is_drifting(trend: Trend) -> bool:
+    limit = max(trend.sync_tolerance / 2, 3 * trend.first["sampler_gap"])
+    return trend.now["sampler_gap"] > limit
+
+
 @dataclass(frozen=True)
-class Sign:
+class CollapseSign:
+    """One way in which a run can go wrong: how to detect it, and what to tell the user."""
+
     name: str
     #: The column of `plots/ppo.json` that shows it.
-    figure: str
-    holds: Callable[[Trend], bool]
-    #: `{first}` and `{now}` are the figure's values, `{harm}` the harm, and `{tie}` what holds the policy back.
+    metric: str
+    is_present: Callable[[Trend], bool]
+    #: A template, in which `{first}` and `{now}` are the metric's values and `{harm}` is `Trend.harm`.
     finding: str
+    #: A template, in which `{more_kl}` is the advice to add or raise the KL penalty.
     remedy: str
 
 
 SIGNS = [
-    Sign(
-        "entropy",
-        "entropy",
-        lambda t: t.has_fallen("entropy") and t.is_harmed,
-        "Entropy has collapsed from {first:.2f} to {now:.2f}, and {harm}",
-        "Lower ppo.learning_rate, set ppo.entropy_coef to about 0.01, or {tie}",
+    CollapseSign(
+        name="entropy",
+        metric="entropy",
+        is_present=_entropy_has_collapsed,
+        finding="Entropy has collapsed from {first:.2f} to {now:.2f}, and {harm}",
+        remedy="Lower ppo.learning_rate, set ppo.entropy_coef to about 0.01, or {more_kl}",
     ),
-    Sign(
-        "entropy rise",
-        "entropy",
-        lambda t: t.now["entropy"] > max(1.0, t.first["entropy"]) / FALLEN and t.is_harmed,
-        "Entropy has exploded from {first:.2f} to {now:.2f}, so the answers are turning into noise",
-        "Lower ppo.learning_rate or ppo.entropy_coef",
+    CollapseSign(
+        name="entropy rise",
+        metric="entropy",
+        is_present=_entropy_has_exploded,
+        finding="Entropy has exploded from {first:.2f} to {now:.2f}, so the answers are turning into noise",
+        remedy="Lower ppo.learning_rate or ppo.entropy_coef",
     ),
-    Sign(
-        "kl",
-        "kl",
-        lambda t: t.now["kl"] > KL_PER_TOKEN * t.now["length"] and (t.now["kl"] > KL_PER_ANSWER or t.is_harmed),
-        "KL to the first policy has run away, to {now:.1f} for each answer",
-        "Lower ppo.learning_rate, or {tie}",
+    CollapseSign(
+        name="kl",
+        metric="kl",
+        is_present=_kl_has_run_away,
+        finding="KL to the first policy has run away, to {now:.1f} for each answer",
+        remedy="Lower ppo.learning_rate, or {more_kl}",
     ),
-    Sign(
-        "negative kl",
-        "kl",
-        lambda t: t.now["kl"] < -0.05 * t.now["length"],
-        "KL stays negative ({now:.2f}), so the answers are not drawn from the policy that is scored",
-        "Try roles.sampler.engine: builtin, or a higher precision",
+    CollapseSign(
+        name="negative kl",
+        metric="kl",
+        is_present=_kl_is_negative,
+        finding="KL stays negative ({now:.2f}), so the answers are not drawn from the policy that is scored",
+        remedy="Try roles.sampler.engine: builtin, or a higher precision",
     ),
-    Sign(
-        "length",
-        "length",
-        lambda t: t.has_fallen("length") and t.is_harmed,
-        "Length has collapsed from {first:.0f} tokens to {now:.0f}",
-        "Check with `rlhf samples ppo` whether the reward favours short answers, and {tie}",
+    CollapseSign(
+        name="length",
+        metric="length",
+        is_present=_length_has_collapsed,
+        finding="Length has collapsed from {first:.0f} tokens to {now:.0f}",
+        remedy="Check with `rlhf samples ppo` whether the reward favours short answers, and {more_kl}",
     ),
-    Sign(
-        "truncation",
-        "truncated",
-        lambda t: t.has_risen("truncated", 0.5),
-        "Length has run into its limit: {now:.0%} of the answers are cut off, against {first:.0%} at first",
-        "Raise ppo.max_new_tokens, or set ppo.missing_eos_penalty or ppo.overlong_share",
+    CollapseSign(
+        name="truncation",
+        metric="truncated",
+        is_present=_truncation_has_risen,
+        finding="Length has run into its limit: {now:.0%} of the answers are cut off, against {first:.0%} at first",
+        remedy="Raise ppo.max_new_tokens, or set ppo.missing_eos_penalty or ppo.overlong_share",
     ),
-    Sign(
-        "repetition",
-        "repetition",
-        lambda t: t.has_risen("repetition") and t.now["length"] >= REPEATING_LENGTH,
-        "Repetition has risen from {first:.0%} of an answer's trigrams to {now:.0%}",
-        "Check with `rlhf samples ppo` whether the reward pays for it, and {tie}",
+    CollapseSign(
+        name="repetition",
+        metric="repetition",
+        is_present=_repetition_has_risen,
+        finding="Repetition has risen from {first:.0%} of an answer's trigrams to {now:.0%}",
+        remedy="Check with `rlhf samples ppo` whether the reward pays for it, and {more_kl}",
     ),
-    Sign(
-        "sampler drift",
-        "sampler_gap",
-        lambda t: t.now["sampler_gap"] > max(t.sync_tolerance / 2, 3 * t.first["sampler_gap"]),
-        "The sampler is drifting from the trainer: their log-probs differ by {now:.2g}, against {first:.2g} at first",
-        "Set precision to fp16 or fp32, or lower ppo.importance_cap",
+    CollapseSign(
+        name="sampler drift",
+        metric="sampler_gap",
+        is_present=_sampler_is_drifting,
+        finding=(
+            "The sampler is drifting from the trainer: their log-probs differ by {now:.2g}, "
+            "against {first:.2g} at first"
+        ),
+        remedy="Set precision to fp16 or fp32, or lower ppo.importance_cap",
     ),
 ]
 
 
 @dataclass(frozen=True)
 class Alarm:
+    """A sign that is present in a run."""
+
+    #: The sign's name.
     sign: str
+    #: The step where it began.
     began: int
+    #: The message for the user.
     text: str
 
 
-def _onset(history: Sequence[Row], figure: str, now: float) -> int:
-    first = history[0][figure]
-    moved = [(row[figure] - first) * (now - first) >= ONSET * (now - first) ** 2 for row in history]
-    index = max(at for at, has_moved in enumerate(moved) if has_moved)
-    while index and moved[index - 1]:
-        index -= 1
-    return int(history[index]["step"])
-
-
 class Watch:
-    def __init__(self, ppo: PpoSettings, sync_tolerance: float) -> None:
-        self.ppo, self.sync_tolerance = ppo, sync_tolerance
+    """Checks an RL run's metrics for the signs in `SIGNS`, and for a reward that never varies."""
 
-    def _constant_reward(self, history: Sequence[Row]) -> list[Alarm]:
-        is_constant = all(row["reward_std"] == 0 for row in history[:WINDOW])
-        if len(history) > WINDOW or not is_constant or self.ppo.needs.teacher or self.ppo.rollout_batch_size == 1:
+    def __init__(self, ppo: PpoSettings, sync_tolerance: float) -> None:
+        self.ppo = ppo
+        self.sync_tolerance = sync_tolerance
+
+    def alarms(self, history: Sequence[StepMetrics]) -> list[Alarm]:
+        """Return the alarms that the last steps raise. Steps in which no answer was scored are left out."""
+        scored_steps = [step for step in history if "sameness" in step and "reward" in step]
+        if not scored_steps:
             return []
+        if len(scored_steps) <= WINDOW:  # too few for a trend
+            return self._constant_reward_alarms(scored_steps)
+        return self._collapse_alarms(scored_steps)
+
+    def _constant_reward_alarms(self, history: Sequence[StepMetrics]) -> list[Alarm]:
+        needs_varied_rewards = not self.ppo.needs.teacher and self.ppo.rollout_batch_size > 1
+        is_constant = all(step["reward_std"] == 0 for step in history)
+        if not (needs_varied_rewards and is_constant):
+            return []
+
         text = (
             f"The reward is constant: every answer of step 1 got {history[0]['reward']:g}, so nothing can be learnt. "
             "Read them with `rlhf samples ppo --step 1`. Then mend the reward, take easier prompts, or raise "
@@ -161,23 +222,40 @@ class Watch:
         )
         return [Alarm("constant reward", 1, text)]
 
-    def _collapses(self, history: Sequence[Row]) -> list[Alarm]:
-        if len(history) <= WINDOW:
-            return []
-        shared = set(history[0]).intersection(*history[-WINDOW:])
-        now = {name: fmean(row[name] for row in history[-WINDOW:]) for name in shared}
-        trend = Trend(history[0], now, self.ppo, self.sync_tolerance)
-        tie = "raise ppo.kl_coef" if self.ppo.first_kl_coef else "add a KL penalty with ppo.kl_coef"
+    def _collapse_alarms(self, history: Sequence[StepMetrics]) -> list[Alarm]:
+        first = history[0]
+        recent = history[-WINDOW:]
+        now = {}
+        for metric in set(first).intersection(*recent):
+            now[metric] = fmean(step[metric] for step in recent)
+        trend = Trend(first, now, self.ppo, self.sync_tolerance)
+
+        more_kl = "raise ppo.kl_coef" if self.ppo.first_kl_coef else "add a KL penalty with ppo.kl_coef"
         alarms = []
-        for sign in [sign for sign in SIGNS if sign.figure in now and sign.holds(trend)]:
-            began = _onset(history, sign.figure, now[sign.figure])
-            finding = sign.finding.format(first=history[0][sign.figure], now=now[sign.figure], harm=trend.harm)
-            alarms.append(
-                Alarm(sign.name, began, f"{finding}. It began at step {began}. {sign.remedy.format(tie=tie)}.")
-            )
+        for sign in SIGNS:
+            if sign.metric not in now or not sign.is_present(trend):
+                continue
+            began = _step_of_onset(history, sign.metric, now[sign.metric])
+            finding = sign.finding.format(first=first[sign.metric], now=now[sign.metric], harm=trend.harm)
+            remedy = sign.remedy.format(more_kl=more_kl)
+            alarms.append(Alarm(sign.name, began, f"{finding}. It began at step {began}. {remedy}."))
         return alarms
 
-    def alarms(self, history: Sequence[Row]) -> list[Alarm]:
-        """Look at the last steps. Those that lack the figures, as when no answer was scored, are left out."""
-        history = [row for row in history if "sameness" in row and "reward" in row]
-        return [*self._constant_reward(history), *self._collapses(history)] if history else []
+
+def _step_of_onset(history: Sequence[StepMetrics], metric: str, now: float) -> int:
+    """Return the step at which a metric began its change to `now`.
+
+    That is the start of the last unbroken run of steps that belong to the change, so an earlier blip does not count.
+    """
+    first = history[0][metric]
+    whole_change = now - first
+
+    def has_moved(step: StepMetrics) -> bool:
+        # Multiplying both sides by the whole change makes one test serve for a rise and a fall.
+        return (step[metric] - first) * whole_change >= ONSET * whole_change**2
+
+    moved = [has_moved(step) for step in history]
+    start = max(index for index in range(len(history)) if moved[index])
+    while start > 0 and moved[start - 1]:
+        start -= 1
+    return int(history[start]["step"])

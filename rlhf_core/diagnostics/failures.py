@@ -1,4 +1,4 @@
-"""The workspace's last failure, which `rlhf explain` shows."""
+"""Stores the workspace's last failure, which `rlhf explain` shows, and diagnoses failures of the driver itself."""
 
 import json
 import signal
@@ -16,11 +16,14 @@ from .diagnosis import Cause, Diagnosis, StageFailure, make, with_disk_remedy
 
 FAILURE_FILE = f"{FOLDER}/failure.json"
 FORMAT = 1
+#: The size of the blank file that holds room on the disk for a diagnosis.
+RESERVED_BYTES = 2**14
 #: Marks the event in which a stage that ends early says whether it has saved.
 LAST_SAVE = "last save"
 
 
 def read_failure(root: Path) -> Diagnosis | None:
+    """Return the diagnosis of the workspace's last failure, or None if there has been none."""
     try:
         stored = json.loads((root / FAILURE_FILE).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -29,88 +32,118 @@ def read_failure(root: Path) -> Diagnosis | None:
     return Diagnosis(**stored["diagnosis"])
 
 
-def write_failure(root: Path, found: Diagnosis) -> None:
-    """Write over the last failure in place, so that it works on a full disk."""
+def write_failure(root: Path, diagnosis: Diagnosis) -> None:
+    """Store a diagnosis as the last failure. The file is overwritten in place, so that this works on a full disk."""
     path = root / FAILURE_FILE
-    with suppress(OSError), path.open("r+b" if path.exists() else "wb") as file:
-        file.write(json.dumps({"format": FORMAT, "diagnosis": found.to_json()}).encode().ljust(path.stat().st_size))
+    content = json.dumps({"format": FORMAT, "diagnosis": diagnosis.to_json()}).encode()
+    with suppress(OSError):
+        mode = "r+b" if path.exists() else "wb"
+        with path.open(mode) as file:
+            file.write(content.ljust(path.stat().st_size))  # spaces cover the rest of what was there
 
 
 def mark_recovered(root: Path, stage: str) -> None:
     """Note in the last failure, if it is this stage's, that the stage has since finished."""
-    if (found := read_failure(root)) and found.stage == stage:
-        write_failure(root, replace(found, recovered=True))
+    diagnosis = read_failure(root)
+    if diagnosis and diagnosis.stage == stage:
+        write_failure(root, replace(diagnosis, recovered=True))
 
 
 def begin_run(journal: Journal) -> None:
     """Start a stage's journal anew, and set aside the disk space that a diagnosis will need."""
     notice_lost_driver(journal)
     journal.begin()
-    if not (journal.root / FAILURE_FILE).exists():
-        (journal.root / FAILURE_FILE).write_bytes(b" " * 2**14)
+    path = journal.root / FAILURE_FILE
+    if not path.exists():
+        path.write_bytes(b" " * RESERVED_BYTES)
 
 
-def record_failure(journal: Journal, found: Diagnosis) -> Diagnosis:
-    """Add the stage's phase and step to a diagnosis, and store it as the last failure."""
+def record_failure(journal: Journal, diagnosis: Diagnosis) -> Diagnosis:
+    """Add the stage's phase and step to a diagnosis, store it as the last failure, and return it."""
     progress = journal.progress()
-    found = replace(found, stage=journal.stage, phase=progress.get("phase"), step=progress.get("step"))
-    if activity := progress.get("activity"):
-        found = replace(found, evidence=[f"The stage was at: {found.phase}: {activity}", *found.evidence])
-    write_failure(journal.root, found)
-    return found
+    phase = progress.get("phase")
+    activity = progress.get("activity")
+
+    evidence = diagnosis.evidence
+    if activity:
+        evidence = [f"The stage was at: {phase}: {activity}", *evidence]
+
+    diagnosis = replace(diagnosis, stage=journal.stage, phase=phase, step=progress.get("step"), evidence=evidence)
+    write_failure(journal.root, diagnosis)
+    return diagnosis
 
 
 def record_error(error: Exception, journal: Journal, report: Reporter) -> RlhfError:
-    """Record for `rlhf explain` why the stage failed, unless that is done, and return the error to show."""
-    if isinstance(error, StageFailure):
+    """Record an exception of the driver as the last failure, and return the error to show to the user."""
+    if isinstance(error, StageFailure):  # it has been recorded already
         return error
-    evidence = _about_the_last_save(journal)
+
+    evidence = _last_save_evidence(journal)
     if isinstance(error, RlhfError):
         summary = str(error)
     else:
         summary = f"The stage failed: {first_line(error)}"
-        evidence.append("".join(traceback.format_exception(error)[-3:]).strip())
-    found = record_failure(journal, with_disk_remedy(make("error", summary, evidence, role="driver")))
-    if isinstance(error, RunError) or not isinstance(error, RlhfError):  # a refusal needs no report of its own
-        report.emit("diagnosis", diagnosis=found.to_json())
-    return error if isinstance(error, RlhfError) else StageFailure(found)
+        last_frames = traceback.format_exception(error)[-3:]
+        evidence.append("".join(last_frames).strip())
 
+    diagnosis = with_disk_remedy(make("error", summary, evidence, role="driver"))
+    diagnosis = record_failure(journal, diagnosis)
 
-def _about_the_last_save(journal: Journal) -> list[str]:
-    return [event["text"] for event in journal.read() if event.get("about") == LAST_SAVE][-1:]
+    is_refusal = isinstance(error, RlhfError) and not isinstance(error, RunError)
+    if not is_refusal:  # a refusal needs no report of its own
+        report.emit("diagnosis", diagnosis=diagnosis.to_json())
+
+    if isinstance(error, RlhfError):
+        return error
+    return StageFailure(diagnosis)
 
 
 def record_stop(journal: Journal, number: int | None) -> None:
-    """Record that a signal has stopped the stage, with all that the stage said about its last save."""
+    """Record that the signal with this number has stopped the stage. None stands for Ctrl-C."""
     name = signal.Signals(number or signal.SIGINT).name
     how = "Ctrl-C (SIGINT)" if name == "SIGINT" else name
-    evidence = _about_the_last_save(journal)
+    evidence = _last_save_evidence(journal)
     record_failure(journal, make("stopped", f"The stage was stopped by {how}.", evidence, role="driver", signal=name))
 
 
+def _last_save_evidence(journal: Journal) -> list[str]:
+    """Return the last thing, if any, that the stage said about saving before it ended."""
+    texts = [event["text"] for event in journal.read() if event.get("about") == LAST_SAVE]
+    return texts[-1:]
+
+
 def notice_lost_driver(journal: Journal) -> None:
+    """Record a failure if the stage's last run ended without writing its end into the journal."""
     if journal.progress().get("state") == "lost":
         record_lost_driver(journal)
 
 
 def record_lost_driver(journal: Journal, dvc_signal: int | None = 0) -> Diagnosis:
-    """Diagnose and record the silent end of the stage's own process, or of DVC above it. None is an unknown signal."""
-    start = journal.progress()["start"]
-    log = journal.log.read_text(errors="replace") if journal.log.exists() else ""
-    crash = log.partition("Fatal Python error: ")[2]
-    kills = {name: count - start["oom_kills"].get(name, 0) for name, count in oom_kills().items()}
-    evidence = [f"Kernel kills for memory since the stage began: {kills or 'this machine has no counter'}"]
+    """Diagnose and record the silent end of the stage's own process, or of DVC above it, and close the journal.
+
+    `dvc_signal` is the number of the signal that ended DVC. It is 0 if none did, and None if an unknown one did.
+    """
+    diagnosis = record_failure(journal, _diagnose_lost_driver(journal, dvc_signal))
+    journal.append({"kind": "end", "time": time.time(), "outcome": "failed", "exit_code": 1, "message": str(diagnosis)})
+    return diagnosis
+
+
+def _diagnose_lost_driver(journal: Journal, dvc_signal: int | None) -> Diagnosis:
     if dvc_signal is None:
-        found = make("killed", "DVC was ended by a signal, and the stage stopped with it.", [], role="dvc")
-    elif dvc_signal:
+        return make("killed", "DVC was ended by a signal, and the stage stopped with it.", [], role="dvc")
+
+    start = journal.progress()["start"]
+    new_kills = {source: count - start["oom_kills"].get(source, 0) for source, count in oom_kills().items()}
+    evidence = [f"Kernel kills for memory since the stage began: {new_kills or 'this machine has no counter'}"]
+    if dvc_signal:
         name = signal.Signals(dvc_signal).name
-        found = make("killed", f"DVC was ended by {name}.", evidence, role="dvc", signal=name)
-    elif crash:
-        found = make("crashed", "The driver crashed.", [crash[:1000]], role="driver")
-    else:
-        cause: Cause = "host_oom" if kills.get("cgroup", 0) > 0 else "killed"
-        summary = f"The driver (pid {start['pid']}) ended with no last word, as on SIGKILL or a loss of power."
-        found = make(cause, summary, evidence, role="driver", signal="SIGKILL", confidence="likely")
-    found = record_failure(journal, found)
-    journal.append({"kind": "end", "time": time.time(), "outcome": "failed", "exit_code": 1, "message": str(found)})
-    return found
+        return make("killed", f"DVC was ended by {name}.", evidence, role="dvc", signal=name)
+
+    log = journal.log.read_text(errors="replace") if journal.log.exists() else ""
+    crash_report = log.partition("Fatal Python error: ")[2]
+    if crash_report:
+        return make("crashed", "The driver crashed.", [crash_report[:1000]], role="driver")
+
+    cause: Cause = "host_oom" if new_kills.get("cgroup", 0) > 0 else "killed"
+    summary = f"The driver (pid {start['pid']}) ended with no last word, as on SIGKILL or a loss of power."
+    return make(cause, summary, evidence, role="driver", signal="SIGKILL", confidence="likely")

@@ -1,10 +1,10 @@
-"""How fast a step was: tokens a second for each device, and the share of a GPU's peak that it used."""
+"""Measures a step's speed: tokens a second for each device, and the share of a GPU's peak that it used (MFU)."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-#: Dense 16-bit TFLOP/s with sums in fp32, from the makers' data sheets. The first pattern in a GPU's name counts.
+#: Dense 16-bit TFLOP/s with sums in fp32, from the makers' data sheets. The first pattern that matches counts.
 PEAK_TFLOPS = {
     r"GB200": 2500,
     r"B200": 2250,
@@ -33,13 +33,13 @@ class Effort:
     gpu: str | None = None
     #: A prompt counts once for each of its answers, as it does in other tools.
     tokens: int = 0
-    #: Those that the model needs for the tokens that it computed. Activations that are computed again do not count.
+    #: The operations that its tokens needed. Those spent on computing activations again do not count.
     flops: float = 0.0
     seconds: float = 0.0
 
 
 def peak_flops(gpu: str | None) -> float | None:
-    """Look up a GPU's peak. One that is not in the table, or that is a slice of another, has none."""
+    """Look up a GPU's peak FLOP/s. Return None if it is not in the table, or is a MIG slice of a GPU."""
     if gpu is None or "MIG" in gpu:
         return None
     for pattern, tflops in PEAK_TFLOPS.items():
@@ -49,18 +49,23 @@ def peak_flops(gpu: str | None) -> float | None:
 
 
 def learning_speed(efforts: Sequence[Effort]) -> dict[str, float]:
-    """Sum up the ranks' efforts: the tokens that each device learnt from in a second and, on a known GPU, the MFU."""
+    """Return the tokens that each device learnt from in a second and, on known GPUs, the MFU, given all ranks' work."""
     seconds = max(effort.seconds for effort in efforts)
     if not seconds:
         return {}
-    speed = {"tokens_per_device_second": sum(effort.tokens for effort in efforts) / len(efforts) / seconds}
-    peaks = [peak for effort in efforts if (peak := peak_flops(effort.gpu))]
-    if len(peaks) == len(efforts):
-        speed["mfu"] = sum(effort.flops for effort in efforts) / sum(peaks) / seconds
+
+    tokens_per_device = sum(effort.tokens for effort in efforts) / len(efforts)
+    speed = {"tokens_per_device_second": tokens_per_device / seconds}
+
+    peaks = [peak_flops(effort.gpu) for effort in efforts]
+    known_peaks = [peak for peak in peaks if peak]
+    if len(known_peaks) == len(efforts):
+        seconds_at_peak = sum(effort.flops for effort in efforts) / sum(known_peaks)
+        speed["mfu"] = seconds_at_peak / seconds
     return speed
 
 
 def shown(speed: dict[str, float]) -> dict[str, float]:
-    """Give the figures of a speed the short names that a progress line has."""
-    names = {"tokens_per_device_second": "tokens/s/device", "mfu": "MFU"}
-    return {short: speed[name] for name, short in names.items() if name in speed}
+    """Return the result of `learning_speed` under the short names that a progress line uses."""
+    short_names = {"tokens_per_device_second": "tokens/s/device", "mfu": "MFU"}
+    return {short_name: speed[name] for name, short_name in short_names.items() if name in speed}

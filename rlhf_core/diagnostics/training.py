@@ -1,11 +1,11 @@
-"""Signs in the training curves that a run is going wrong."""
+"""Checks a training run's metrics for signs that it has gone wrong."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 from ..errors import RunError
 
-#: The alarm of an RL run that has not improved its model.
+#: The name of the alarm for an RL run that has not improved its model.
 NOTHING_LEARNT = "nothing learnt"
 
 
@@ -22,7 +22,7 @@ def require_finite(step: int, metrics: Mapping[str, float], precision: str) -> N
 
 
 def why_nothing_was_learnt(history: Sequence[Mapping[str, float]], steps_without_signal: int = 0) -> str | None:
-    """Say so if no step of a finished run could improve the model."""
+    """Return a warning with the reason if no step of a finished run could improve the model, and otherwise None."""
     if all(row.get("learning_rate") == 0 for row in history):
         reason = "the learning rate was 0 in every step"
     elif steps_without_signal >= len(history):
@@ -36,7 +36,8 @@ def why_nothing_was_learnt(history: Sequence[Mapping[str, float]], steps_without
 
 def chance_warning(accuracy: float, pairs: int) -> str | None:
     """Return a warning unless the reward model's accuracy is more than two standard errors above chance."""
-    if accuracy > 0.5 + 1 / math.sqrt(pairs):
+    standard_error = 0.5 / math.sqrt(pairs)
+    if accuracy > 0.5 + 2 * standard_error:
         return None
     return (
         f"The reward model's accuracy, {accuracy:.2f} on {pairs} held-out pairs, cannot be told from chance. "
