@@ -60,7 +60,6 @@ def overridden_values(role: ModelRole | SamplerRole, values: Mapping[str, Any]) 
     return {key: value for key, value in values.items() if getattr(role, key) not in ("auto", value)}
 
 
-@functools.lru_cache(maxsize=256)
 def model_options(
     role: ModelRole,
     models: tuple[PlannedModel, ...],
@@ -68,10 +67,21 @@ def model_options(
     takes_turns: bool,
     free_keys: tuple[str, ...],
 ) -> list[RoleOption]:
-    """List a role's options, fastest first. A key in `free_keys` may take other values than the user wrote.
+    """List a role's options, fastest first. A key in `free_keys` may take other values than the user wrote."""
+    # A key on `auto` is free anyway. Leaving it out lets the searches with and without free keys share their options.
+    written_free_keys = tuple(key for key in LAYOUT_KEYS if key in free_keys and getattr(role, key) != "auto")
+    return _cached_options(role, models, conditions, takes_turns, written_free_keys)
 
-    The result is cached, since the search for remedies asks for the same options often.
-    """
+
+@functools.lru_cache(maxsize=256)
+def _cached_options(
+    role: ModelRole,
+    models: tuple[PlannedModel, ...],
+    conditions: Conditions,
+    takes_turns: bool,
+    free_keys: tuple[str, ...],
+) -> list[RoleOption]:
+    """Work a role's options out. The search for remedies asks for the same ones often."""
     for model in models:
         if model.learns and role.layout().gradient_checkpointing and not model.shape.can_checkpoint:
             raise InputError(f"roles.{model.role}: {model.shape.architecture} does not support gradient_checkpointing.")
