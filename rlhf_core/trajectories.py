@@ -1,4 +1,8 @@
-"""The unit that every trainer, scorer and sampler works on."""
+"""The data types that samplers, scorers and trainers exchange.
+
+A sampler answers a `SamplingRequest` with one `Trajectory` for each seed. Trainers and scorers read a prompt and its
+answers as a `Group`. An episode with an environment also has a `Transcript`, and a `TurnWriter` writes its turns.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,46 +10,51 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
-#: An answer's token ids. Prepared rows have lists, and sampled answers, which can be very long, have arrays.
+#: An answer's token ids. Prepared rows use lists. Sampled answers can be very long, so they use arrays.
 Tokens = TypeVar("Tokens", list[int], np.ndarray)
 
 
 @dataclass(frozen=True)
 class Group(Generic[Tokens]):
-    """A prompt and its answers as token ids: one answer for SFT, chosen then rejected for a pair, n for samples.
+    """A prompt and its answers, as token ids.
 
-    The prompt and each answer hold at least one token. A finished answer ends with its terminator.
+    An SFT row has one answer, a preference pair has the chosen and then the rejected one, and a rollout has one for
+    each sample. The prompt and each answer hold at least one token. A finished answer ends with its stop token.
     """
 
     prompt: list[int]
     answers: list[Tokens]
-    #: For each answer, which tokens carry a loss. None means all; later user turns of a chat are False.
+    #: For each answer, which tokens carry a loss. None means all of them. A chat's later user turns are False.
     trained: list[Any] | None = None
 
     def only(self, *answers: int) -> "Group":
-        """The same prompt with only these of its answers."""
-        trained = self.trained and [self.trained[number] for number in answers]
-        return Group(self.prompt, [self.answers[number] for number in answers], trained)
+        """Return a group with the same prompt, and only the answers at these indices."""
+        kept_answers = [self.answers[index] for index in answers]
+        trained = self.trained
+        if trained:
+            trained = [trained[index] for index in answers]
+        return Group(self.prompt, kept_answers, trained)
 
     @property
     def tokens(self) -> int:
-        """Tokens that a forward pass computes, with the prompt counted once."""
-        return len(self.prompt) + sum(map(len, self.answers))
+        """The number of tokens that a forward pass computes, with the prompt counted once."""
+        return len(self.prompt) + sum(len(answer) for answer in self.answers)
 
     @property
     def unshared_tokens(self) -> int:
-        """Tokens with the prompt counted once for each answer, as other tools count them."""
+        """The number of tokens with the prompt counted once for each answer, as other tools count them."""
         return sum(len(self.prompt) + len(answer) for answer in self.answers)
 
     @property
     def trained_lengths(self) -> list[int]:
-        """Each answer's tokens that carry a loss."""
+        """The number of tokens that carry a loss, for each answer."""
         if self.trained is None:
             return [len(answer) for answer in self.answers]
         return [int(np.count_nonzero(mask)) for mask in self.trained]
 
     @property
     def trained_tokens(self) -> int:
+        """The number of tokens that carry a loss, in all answers together."""
         return sum(self.trained_lengths)
 
 
@@ -55,7 +64,7 @@ class SamplingRequest:
 
     prompt: list[int]
     seeds: list[int]
-    #: What an environment is given of the prompt's row.
+    #: The prompt row's messages, tools and other fields. Only an environment reads them.
     messages: list[dict[str, Any]] = field(default_factory=list)
     tools: list[dict[str, Any]] | None = None
     fields: dict[str, Any] = field(default_factory=dict)
@@ -63,6 +72,8 @@ class SamplingRequest:
 
 @dataclass(frozen=True)
 class SamplingOptions:
+    """The settings with which a sampler generates answers."""
+
     max_new_tokens: int
     #: 0 is greedy, and then log-probs are reported at temperature 1.
     temperature: float
@@ -71,19 +82,20 @@ class SamplingOptions:
     with_text: bool = False
 
 
+#: Why an episode ended.
 Ending = Literal["done", "max_turns", "max_new_tokens", "crashed", "timeout"]
 
 
 @dataclass
 class Transcript:
-    """An episode as messages, with how it went."""
+    """The messages of an episode, with its reward, its counts and the reason that it ended."""
 
     messages: list[dict[str, Any]] = field(default_factory=list)
     tools: list[dict[str, Any]] | None = None
     #: How many of the messages come before the policy's first turn.
     opening: int = 0
     turns: int = 0
-    #: Tool calls that could not be read or run.
+    #: The number of tool calls that could not be read or run.
     bad_calls: int = 0
     #: The sum of the environment's rewards. None if it has no `step` to give any.
     reward: float | None = None
@@ -92,77 +104,92 @@ class Transcript:
     problem: str | None = None
     #: The first exception that a tool raised.
     tool_error: str | None = None
-    #: How the observation begins that ended the episode by not fitting.
+    #: The start of the observation that did not fit the token limit, if that ended the episode.
     left_out: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """All that follows a prompt: the policy's turns and the observations between them. An answer is one turn.
+    """The tokens that follow a prompt: the policy's turns, and the observations between them.
 
-    It ends with a token of the policy, which is a stop token if the last turn finished.
+    A plain answer is a trajectory of one turn. The last token is always the policy's, and is
+    a stop token if the last turn finished.
     """
 
     tokens: np.ndarray
-    #: Those that the sampler drew the policy's tokens with.
+    #: The sampler's log-prob for each of the policy's tokens. Observations have none.
     log_probs: np.ndarray
     #: Which tokens are the policy's. None means all.
     trained: np.ndarray | None = None
     #: An episode's own first prompt, and its messages.
     prompt: list[int] | None = None
     transcript: Transcript | None = None
-    #: The steps of RL that the sampler's weights had taken.
+    #: The number of RL steps that the sampler's weights had been trained for.
     version: int = 0
-    #: The policy's last turn, decoded. It is empty unless `Sampling.with_text` asked for it.
+    #: The policy's last turn, decoded. It is empty unless `SamplingOptions.with_text` asked for it.
     text: str = ""
 
     @classmethod
     def of(
         cls, tokens: Sequence[int], log_probs: Sequence[float], trained: Sequence[bool] | None = None, **details: Any
     ) -> "Trajectory":
-        """Make one from lists. In arrays a token and its log-prob take 8 bytes, and in lists about 70."""
+        """Build a trajectory from lists. A token and its log-prob take 8 bytes in arrays, and about 70 in lists."""
         mask = None if trained is None else np.array(trained, dtype=bool)
         return cls(np.array(tokens, dtype=np.int32), np.array(log_probs, dtype=np.float32), mask, **details)
 
     @property
     def mask(self) -> np.ndarray:
-        return np.ones(len(self.tokens), dtype=bool) if self.trained is None else self.trained
+        """True for each token that the policy wrote, and False for each token of an observation."""
+        if self.trained is None:
+            return np.ones(len(self.tokens), dtype=bool)
+        return self.trained
 
     @property
     def own_tokens(self) -> np.ndarray:
-        return self.tokens if self.trained is None else self.tokens[self.trained]
+        """The tokens that the policy wrote, without the observations."""
+        if self.trained is None:
+            return self.tokens
+        return self.tokens[self.trained]
 
     @property
     def last_turn_start(self) -> int:
-        """Where among the tokens the policy's last turn begins."""
-        observed = np.flatnonzero(~self.mask)
-        return int(observed[-1]) + 1 if len(observed) else 0
+        """The index of the first token of the policy's last turn."""
+        observation_indices = np.flatnonzero(~self.mask)
+        if len(observation_indices) == 0:
+            return 0
+        return int(observation_indices[-1]) + 1
 
     @property
     def has_failed(self) -> bool:
+        """Whether this is an episode whose environment crashed or hung."""
         return bool(self.transcript and self.transcript.problem)
 
 
 @dataclass(frozen=True)
 class TurnRequest:
-    """A request for the policy's next turn. `tokens` go on from those of the episode's last turn."""
+    """A request for the policy's next turn in an episode."""
 
+    #: The episode's number.
     episode: int
+    #: The whole episode so far. It starts with the tokens of the last request, so the prefix cache can be reused.
     tokens: list[int]
+    #: The largest number of tokens that the turn may have.
     limit: int
     seed: int
 
 
 class TurnWriter(Protocol):
-    """Writes the turns of many episodes side by side. They may join at any time."""
+    """A sampler that writes the turns of many episodes in one batch. A turn may be added at any time."""
 
     @property
-    def is_busy(self) -> bool: ...
+    def is_busy(self) -> bool:
+        """Whether any turn is unfinished."""
 
-    def add(self, turn: TurnRequest) -> None: ...
+    def add(self, turn: TurnRequest) -> None:
+        """Add a turn to those that are being written."""
 
     def step(self) -> dict[int, Trajectory]:
-        """Write a token of each turn. Returns those that have ended, by episode."""
+        """Write one token of each turn, and return the turns that have ended, by episode."""
 
     def forget(self, episode: int) -> None:
-        """Free what was kept for the episode's next turn."""
+        """Free the cache that was kept for an episode's next turn."""

@@ -1,6 +1,6 @@
-"""What the RL algorithms share on the way from rewards to advantages, over a whole step's answers.
+"""Helpers that the RL algorithms share to turn a step's rewards into advantages.
 
-Per-token tensors are [answers, longest answer], with zeros after each answer's end; `mask` marks the real tokens.
+Per-token tensors are [answers, longest answer], with zeros after each answer's end. `mask` marks the real tokens.
 """
 
 from dataclasses import dataclass
@@ -11,16 +11,21 @@ from torch import Tensor
 
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
-    """The KL penalty on every token, and the answer's score on its last."""
+    """Return a reward for each token: the KL penalty, plus the answer's score on its last token."""
     rewards = -kl_coef * kl * mask
-    rewards[torch.arange(len(scores)), mask.sum(1) - 1] += scores
+    answers = torch.arange(len(scores))
+    last_tokens = mask.sum(1) - 1
+    rewards[answers, last_tokens] += scores
     return rewards
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimation. Returns the advantages and the critic's targets."""
-    advantages = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
-    # Each pass doubles the number of later errors that a token's sum holds, so 32,000 tokens take 15 passes.
+    """Return the advantages by generalised advantage estimation, and the returns that the critic is trained on."""
+    next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
+    advantages = rewards + gamma * next_values - values
+
+    # Each token starts with its own TD error. Each pass doubles the number of later errors in its discounted sum,
+    # so 32,000 tokens take 15 passes.
     reach = 1
     while reach < rewards.shape[1]:
         advantages[:, :-reach] += (gamma * lam) ** reach * advantages[:, reach:]
@@ -29,48 +34,62 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tens
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    real = values[mask]
-    if real.min() == real.max():  # their mean may be rounded, and the division would magnify that
+    """Shift and scale the values of the real tokens to a mean of 0 and a variance of 1."""
+    real_values = values[mask]
+    if real_values.min() == real_values.max():
+        # The mean of equal values may be rounded, and the division would magnify that error.
         return torch.zeros_like(values)
-    return (values - real.mean()) * torch.rsqrt(real.var(correction=0) + 1e-8) * mask
+    centred = values - real_values.mean()
+    return centred * torch.rsqrt(real_values.var(correction=0) + 1e-8) * mask
 
 
 def zero_where_equal(advantages: Tensor, groups: Tensor) -> Tensor:
-    """Make the advantages exactly 0 in each group of equal rewards. Adam would turn their rounding into a full step.
+    """Set the advantages to exactly 0 in each group whose rewards are all equal.
 
-    Both tensors are [prompts, answers to each].
+    Adam would turn their rounding errors into a full step. Both tensors are [prompts, answers to each prompt].
     """
-    differ = groups.amax(1, keepdim=True) > groups.amin(1, keepdim=True)
-    return advantages * differ
+    rewards_differ = groups.amax(1, keepdim=True) > groups.amin(1, keepdim=True)
+    return advantages * rewards_differ
 
 
 def adapted_kl_coef(coef: float, kl: float, target: float, answers: int, horizon: int) -> float:
-    """The proportional controller of Ziegler et al. (2019)."""
-    error = min(max(kl / target - 1, -0.2), 0.2)
-    return coef * (1 + error * min(answers / horizon, 1.0))
+    """Move the KL coefficient so that the KL approaches `target`, with the controller of Ziegler et al. (2019)."""
+    relative_error = kl / target - 1
+    clipped_error = min(max(relative_error, -0.2), 0.2)
+    share_of_horizon = min(answers / horizon, 1.0)
+    return coef * (1 + clipped_error * share_of_horizon)
 
 
 @dataclass(frozen=True)
 class Moments:
-    """The mean and variance of every reward so far."""
+    """The running mean and variance of all rewards so far."""
 
     count: int = 0
     mean: float = 0.0
     variance: float = 0.0
 
     def including(self, values: Tensor) -> Self:
-        new, total = len(values), self.count + len(values)
-        shift = float(values.double().mean()) - self.mean
-        squares = self.variance * self.count + float(values.double().var(correction=0)) * new
-        return type(self)(
-            total, self.mean + shift * new / total, (squares + shift**2 * self.count * new / total) / total
-        )
+        """Return the moments after adding a batch of values."""
+        batch_count = len(values)
+        batch_mean = float(values.double().mean())
+        batch_variance = float(values.double().var(correction=0))
+
+        count = self.count + batch_count
+        shift = batch_mean - self.mean
+        mean = self.mean + shift * batch_count / count
+        squares_within = self.variance * self.count + batch_variance * batch_count
+        squares_between = shift**2 * self.count * batch_count / count
+        return type(self)(count, mean, (squares_within + squares_between) / count)
 
     def standardise(self, values: Tensor) -> Tensor:
+        """Subtract the mean from the values, and divide them by the standard deviation."""
         return (values - self.mean) / (self.variance**0.5 + 1e-6)
 
 
 def overlong(lengths: Tensor, limit: int, share: float) -> Tensor:
-    """How far each answer reaches into the last `share` of the length limit: 0 before it, and 1 at the limit."""
+    """Return how far each answer reaches into the last `share` of the length limit: 0 before it, 1 at the limit."""
     window = share * limit
-    return ((lengths - (limit - window)) / window).clamp(min=0) if window else torch.zeros(len(lengths))
+    if not window:
+        return torch.zeros(len(lengths))
+    window_start = limit - window
+    return ((lengths - window_start) / window).clamp(min=0)

@@ -1,9 +1,10 @@
 """Decoupled clip and dynamic sampling policy optimisation (Yu et al. 2025).
 
-Its functions are GRPO's. Its row sets what differs: a higher upper clip, new prompts in place of those whose answers
-all score the same, a penalty near the length limit, and no KL.
+It uses GRPO's functions. Its row in `config/algorithms.py` sets what differs: a higher upper clip, new prompts in
+place of those whose answers all score the same, a penalty near the length limit, and no KL.
 """
 
-from .grpo import advantage, loss
+from . import grpo
 
-__all__ = ["advantage", "loss"]
+advantage = grpo.advantage
+loss = grpo.loss

@@ -8,5 +8,5 @@ loss = clipped_policy_loss
 
 
 def advantage(teacher_log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
-    """The teacher's log-prob less the policy's. The expected gradient is that of the reverse KL at each position."""
+    """Return the teacher's log-prob minus the policy's. In expectation, that minimises the reverse KL at each token."""
     return teacher_log_probs - old_log_probs

@@ -1,4 +1,4 @@
-"""Dr. GRPO (Liu et al. 2025): GRPO without its divisions by a group's deviation and by the answers' length."""
+"""Dr. GRPO (Liu et al. 2025): GRPO without its divisions by the standard deviation and by the length."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ loss = clipped_policy_loss
 
 
 def advantage(rewards: Tensor, group_size: int) -> Tensor:
-    """Each reward, less the mean of the answers to its prompt."""
+    """Subtract from each reward the mean reward of the answers to its prompt."""
     groups = rewards.view(-1, group_size)
     centred = groups - groups.mean(1, keepdim=True)
     return zero_where_equal(centred, groups).flatten()

@@ -9,7 +9,7 @@ loss = clipped_policy_loss
 
 
 def advantage(rewards: Tensor, group_size: int) -> Tensor:
-    """Each reward, standardised among the answers to its prompt."""
+    """Standardise each reward among the answers to its prompt."""
     groups = rewards.view(-1, group_size)
     centred = groups - groups.mean(1, keepdim=True)
     standardised = centred / (groups.std(1, keepdim=True) + 1e-4)

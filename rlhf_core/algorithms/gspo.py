@@ -9,19 +9,22 @@ advantage = grpo.advantage
 
 
 def _sequence_ratio(log_probs: Tensor, old_log_probs: Tensor, mask: Tensor) -> Tensor:
-    """The geometric mean of each answer's token ratios, as [answers, 1]."""
+    """Return the geometric mean of each answer's token ratios, as [answers, 1]."""
     lengths = mask.sum(1, keepdim=True)
-    new, old = (each.sum(1, keepdim=True) / lengths for each in (log_probs, old_log_probs))
-    return probability_ratio(new, old)
+    mean_log_probs = log_probs.sum(1, keepdim=True) / lengths
+    mean_old_log_probs = old_log_probs.sum(1, keepdim=True) / lengths
+    return probability_ratio(mean_log_probs, mean_old_log_probs)
 
 
 def loss(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, clip_low: float, clip_high: float
 ) -> Tensor:
-    """The clipped objective with one ratio for each answer."""
-    return clipped_policy_loss(_sequence_ratio(log_probs, old_log_probs, mask), advantages, clip_low, clip_high)
+    """Return PPO's clipped loss, with one ratio for each whole answer."""
+    ratio = _sequence_ratio(log_probs, old_log_probs, mask)
+    return clipped_policy_loss(ratio, advantages, clip_low, clip_high)
 
 
 def clipped(log_probs: Tensor, old_log_probs: Tensor, mask: Tensor, clip_low: float, clip_high: float) -> Tensor:
-    """The tokens of the answers whose ratio is outside the clip range."""
-    return outside_clip_range(_sequence_ratio(log_probs, old_log_probs, mask), clip_low, clip_high)
+    """Mark the answers whose ratio is outside the clip range."""
+    ratio = _sequence_ratio(log_probs, old_log_probs, mask)
+    return outside_clip_range(ratio, clip_low, clip_high)

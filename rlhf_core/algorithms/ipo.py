@@ -12,6 +12,8 @@ def loss(
     rejected_lengths: Tensor,
     beta: float,
 ) -> Tensor:
+    """Return the squared distance of each pair's margin from its target, 1 / (2 * beta)."""
     chosen_log_ratio = (chosen - reference_chosen) / chosen_lengths
     rejected_log_ratio = (rejected - reference_rejected) / rejected_lengths
-    return (chosen_log_ratio - rejected_log_ratio - 1 / (2 * beta)).square()
+    margin = chosen_log_ratio - rejected_log_ratio
+    return (margin - 1 / (2 * beta)).square()

@@ -5,6 +5,6 @@ from torch import Tensor
 
 
 def loss(log_probs: Tensor, reference: Tensor, is_good: Tensor, kl: float, beta: float) -> Tensor:
-    """Each answer's loss. `kl` is the reference point: a good answer should lie above it, and a bad one below."""
+    """Return each answer's loss. A good answer's log-ratio should lie above `kl`, and a bad answer's below it."""
     gain = log_probs - reference - kl
     return 1 - torch.sigmoid(beta * torch.where(is_good, gain, -gain))

@@ -9,6 +9,6 @@ loss = clipped_policy_loss
 
 
 def advantage(token_rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
-    """Generalised advantage estimation, whitened over the step."""
+    """Return the advantages by generalised advantage estimation, whitened over the step."""
     advantages, _ = gae(token_rewards, values, gamma, lam)
     return whiten(advantages, mask)

@@ -10,6 +10,6 @@ loss = clipped_policy_loss
 
 
 def advantage(token_rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
-    """The discounted reward to go, whitened over the step."""
-    to_go, _ = gae(token_rewards, torch.zeros_like(token_rewards), gamma, lam=1.0)
-    return whiten(to_go, mask)
+    """Return each token's discounted reward to go, whitened over the step."""
+    rewards_to_go, _ = gae(token_rewards, torch.zeros_like(token_rewards), gamma, lam=1.0)
+    return whiten(rewards_to_go, mask)

@@ -1,7 +1,10 @@
-"""The objectives of RL's policy and critic, and the advantages that the policy learns from."""
+"""The objectives of RL's policy and critic, and the call of the advantage function.
+
+`objectives.py` explains what an objective is.
+"""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -12,7 +15,8 @@ from ..runtime.functions import NamedFunction
 from . import losses
 from .advantages import gae
 from .checked_calls import call_checked
-from .objectives import Given, Shares
+from .interface import AdvantageArguments, PolicyLossArguments
+from .objectives import LossAndStatistics, LossInputs
 from .selection import clip_test
 
 
@@ -22,108 +26,149 @@ def estimate_advantages(
     rewards: Tensor,
     token_rewards: Tensor | None,
     mask: Tensor,
-    **per_token: Tensor | None,
+    values: Tensor | None = None,
+    old_log_probs: Tensor | None = None,
+    teacher_log_probs: Tensor | None = None,
 ) -> Tensor:
-    """Call the advantage function on a whole step's answers. Returns [answers, longest answer]."""
-    tensors = {"rewards": rewards, "token_rewards": token_rewards, "mask": mask, **per_token}
-    offered = {name: values for name, values in tensors.items() if values is not None}
-    settings = {"group_size": ppo.samples, "gamma": ppo.gamma, "lam": ppo.lam}
-    # Unless it names them, the KL penalty that they hold goes into the loss, so `**kwargs` must not get them.
-    if function.may_read("token_rewards") and not function.takes("token_rewards"):
-        offered.pop("token_rewards", None)
-    shapes = {"answer": rewards.shape, "token": mask.shape}
-    return call_checked(function, offered | settings, shapes).detach().float()
+    """Call the advantage function on all of a step's answers, and return a tensor of [answers, longest answer]."""
+    arguments = AdvantageArguments(rewards=rewards, mask=mask, group_size=ppo.samples, gamma=ppo.gamma, lam=ppo.lam)
+    if values is not None:
+        arguments["values"] = values
+    if old_log_probs is not None:
+        arguments["old_log_probs"] = old_log_probs
+    if teacher_log_probs is not None:
+        arguments["teacher_log_probs"] = teacher_log_probs
+
+    # Unless the function names `token_rewards`, the KL penalty goes into the loss. So `**kwargs` must not get them,
+    # or the penalty would count twice.
+    would_go_to_kwargs = function.may_read("token_rewards") and not function.takes("token_rewards")
+    if token_rewards is not None and not would_go_to_kwargs:
+        arguments["token_rewards"] = token_rewards
+
+    advantages = call_checked(function, arguments, {"answer": rewards.shape, "token": mask.shape})
+    return advantages.detach().float()
 
 
 @dataclass(frozen=True)
 class PolicyGradient:
-    """An RL loss.
+    """An RL loss, with the sampler's importance weights, the KL term and the entropy bonus.
 
-    Given, per token: `old_log_probs`, `sampled_log_probs`, `advantages` and, with a reference, `reference_log_probs`.
+    Inputs, for each token: `old_log_probs`, `sampled_log_probs`, `advantages` and, if there is a reference model,
+    `reference_log_probs`.
     """
 
     compares_answers: ClassVar[bool] = False
 
     loss: NamedFunction
     settings: PpoSettings
-    #: The optimiser step's trained tokens, and its answers.
+    #: The number of trained tokens, and of answers, in the whole optimiser step.
     tokens: int
     answers: int
-    #: The weight of a KL term in the loss. 0 where the KL penalty is in the rewards.
+    #: The weight of the KL term in the loss. It is 0 if the KL penalty is in the rewards.
     kl_coef: float = 0.0
 
-    def _mean(self, each: Tensor, batch: Batch) -> Tensor:
-        """This batch's share of the optimiser step's loss, from a loss for each token."""
-        match self.settings.part("averaging"):
-            case "answer":
-                return (batch.per_answer(each) / batch.mask().sum(1)).sum() / self.answers
-            case "constant":
-                return each.sum() / (self.answers * self.settings.max_new_tokens)
-        return each.sum() / self.tokens
+    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+        ppo = self.settings
+        # The check takes a gradient towards this tensor. On the engine's own output, that would fire its hooks.
+        log_probs = output.tokens.clone()
+        ratio = losses.probability_ratio(log_probs, inputs["old_log_probs"])
+        arguments = self._arguments(log_probs, ratio, batch, inputs)
+        mask = arguments["mask"]
 
-    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
-        (low, high), mask = self.settings.clip_bounds, batch.mask()
-        log_probs = output.tokens.clone()  # taking a gradient towards the engine's own output would fire its hooks
-        ratio = losses.probability_ratio(log_probs, given["old_log_probs"])
-        per_token = {name: values for name, values in given.items() if name != "sampled_log_probs"}
-        per_token |= {"log_probs": log_probs, "ratio": ratio}
-        offered: dict[str, Any] = {name: batch.padded(values) for name, values in per_token.items()}
-        offered |= {"mask": mask, "clip": self.settings.clip, "clip_low": low, "clip_high": high}
-        each = call_checked(self.loss, offered, {"answer": mask.shape[:1], "token": mask.shape}, log_probs)[mask]
-        cap = self.settings.importance_cap
-        each = each.float() * losses.importance_weights(given["old_log_probs"], given["sampled_log_probs"], cap)
+        shapes = {"answer": mask.shape[:1], "token": mask.shape}
+        token_losses = call_checked(self.loss, arguments, shapes, log_probs)[mask]
+        weights = losses.importance_weights(inputs["old_log_probs"], inputs["sampled_log_probs"], ppo.importance_cap)
+        token_losses = token_losses.float() * weights
         if self.kl_coef:
-            each = each + self.kl_coef * losses.kl_loss(log_probs, given["reference_log_probs"])
+            token_losses = token_losses + self.kl_coef * losses.kl_loss(log_probs, inputs["reference_log_probs"])
         if output.entropies is not None:
-            each = each - self.settings.entropy_coef * output.entropies
-        loss = self._mean(each, batch)
+            token_losses = token_losses - ppo.entropy_coef * output.entropies
+        loss = self._average(token_losses, batch)
+
+        is_clipped = clip_test(ppo)(**arguments) & mask
         return loss, {
             "policy_loss": loss,
             "ratio": ratio.sum() / self.tokens,
-            "clipped": (clip_test(self.settings)(**offered) & mask).sum() / self.tokens,
+            "clipped": is_clipped.sum() / self.tokens,
         }
+
+    def _arguments(self, log_probs: Tensor, ratio: Tensor, batch: Batch, inputs: LossInputs) -> PolicyLossArguments:
+        """Pad the batch's per-token values to [answers, longest answer], as the loss function takes them."""
+        clip_low, clip_high = self.settings.clip_bounds
+        arguments = PolicyLossArguments(
+            old_log_probs=batch.padded(inputs["old_log_probs"]),
+            advantages=batch.padded(inputs["advantages"]),
+            log_probs=batch.padded(log_probs),
+            ratio=batch.padded(ratio),
+            mask=batch.mask(),
+            clip=self.settings.clip,
+            clip_low=clip_low,
+            clip_high=clip_high,
+        )
+        if "reference_log_probs" in inputs:
+            arguments["reference_log_probs"] = batch.padded(inputs["reference_log_probs"])
+        return arguments
+
+    def _average(self, token_losses: Tensor, batch: Batch) -> Tensor:
+        """Return this micro-batch's share of the optimiser step's mean loss, as `ppo.averaging` defines the mean."""
+        averaging = self.settings.part("averaging")
+        if averaging == "answer":
+            answer_means = batch.per_answer(token_losses) / batch.mask().sum(1)
+            return answer_means.sum() / self.answers
+        if averaging == "constant":
+            return token_losses.sum() / (self.answers * self.settings.max_new_tokens)
+        return token_losses.sum() / self.tokens
 
 
 @dataclass(frozen=True)
 class OnPolicyGradient:
-    """`PolicyGradient` for answers that get one optimiser step, whose own forward pass gives the old log-probs."""
+    """`PolicyGradient` for rollouts that get only one optimiser step.
+
+    The policy has not changed yet, so the training forward pass also gives the old log-probs.
+    """
 
     compares_answers: ClassVar[bool] = False
 
     gradient: PolicyGradient
 
-    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
-        old, tokens = output.tokens.detach(), self.gradient.tokens
-        loss, shares = self.gradient(output, batch, {**given, "old_log_probs": old})
-        if "reference_log_probs" in given:
-            shares["kl"] = (old - given["reference_log_probs"]).sum() / self.gradient.settings.rollout_batch_size
-        return loss, {
-            **shares,
-            "entropy": -old.sum() / tokens,
-            "sampler_gap": (old - given["sampled_log_probs"]).abs().sum() / tokens,
-        }
+    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+        old_log_probs = output.tokens.detach()
+        loss, statistics = self.gradient(output, batch, {**inputs, "old_log_probs": old_log_probs})
+
+        if "reference_log_probs" in inputs:
+            kl = old_log_probs - inputs["reference_log_probs"]
+            statistics["kl"] = kl.sum() / self.gradient.settings.rollout_batch_size
+        statistics["entropy"] = -old_log_probs.sum() / self.gradient.tokens
+        sampler_gaps = (old_log_probs - inputs["sampled_log_probs"]).abs()
+        statistics["sampler_gap"] = sampler_gaps.sum() / self.gradient.tokens
+        return loss, statistics
 
 
 @dataclass(frozen=True)
 class ValueRegression:
-    """The critic's clipped loss. Given, per token: `old_values` and `returns`."""
+    """The critic's clipped loss.
+
+    Inputs, for each token: `old_values` and `returns`.
+    """
 
     compares_answers: ClassVar[bool] = False
 
+    #: The number of trained tokens in the whole optimiser step.
     tokens: int
     clip: float
 
-    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
-        each = losses.clipped_value_loss(output.tokens, given["old_values"], given["returns"], self.clip)
-        loss = each.sum() / self.tokens
+    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+        token_losses = losses.clipped_value_loss(output.tokens, inputs["old_values"], inputs["returns"], self.clip)
+        loss = token_losses.sum() / self.tokens
         return loss, {"value_loss": loss}
 
 
 @dataclass(frozen=True)
 class OnPolicyValueRegression:
-    """`ValueRegression` for answers that get one optimiser step, whose own forward pass gives the old values.
+    """`ValueRegression` for rollouts that get only one optimiser step.
 
-    Given, per token: `token_rewards`.
+    The critic has not changed yet, so the training forward pass also gives the old values.
+    Inputs, for each token: `token_rewards`.
     """
 
     compares_answers: ClassVar[bool] = False
@@ -132,7 +177,8 @@ class OnPolicyValueRegression:
     gamma: float
     lam: float
 
-    def __call__(self, output: Output, batch: Batch, given: Given) -> Shares:
-        old = output.tokens.detach()
-        _, returns = gae(batch.padded(given["token_rewards"]), batch.padded(old), self.gamma, self.lam)
-        return self.regression(output, batch, {"old_values": old, "returns": returns[batch.mask()]})
+    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+        old_values = output.tokens.detach()
+        token_rewards = batch.padded(inputs["token_rewards"])
+        _, returns = gae(token_rewards, batch.padded(old_values), self.gamma, self.lam)
+        return self.regression(output, batch, {"old_values": old_values, "returns": returns[batch.mask()]})

@@ -9,7 +9,7 @@ loss = clipped_policy_loss
 
 
 def advantage(token_rewards: Tensor, group_size: int) -> Tensor:
-    """Each answer's total reward, less the mean of the other answers to its prompt."""
+    """Subtract from each answer's total reward the mean of the other answers to its prompt."""
     groups = token_rewards.sum(1).view(-1, group_size)
-    others = (groups.sum(1, keepdim=True) - groups) / (group_size - 1)
-    return zero_where_equal(groups - others, groups).flatten()
+    mean_of_others = (groups.sum(1, keepdim=True) - groups) / (group_size - 1)
+    return zero_where_equal(groups - mean_of_others, groups).flatten()

@@ -14,5 +14,6 @@ def loss(
     margin: float,
     label_smoothing: float,
 ) -> Tensor:
+    """Return the Bradley-Terry loss on the gap between the answers' mean log-probs, which should exceed `margin`."""
     gap = chosen / chosen_lengths - rejected / rejected_lengths
     return bradley_terry_loss(beta * gap - margin, label_smoothing)
