@@ -1,1 +1,5 @@
-"""Episodes of several turns: the user's environment, its tools, and the tokens between two turns."""
+"""Multi-turn episodes, in which the user's environment and its tools answer the policy.
+
+`interface.py` describes what an environment is. `player.py` runs many episodes at once, `episode.py` holds the steps
+of one, and `episode_process.py` calls the user's code.
+"""

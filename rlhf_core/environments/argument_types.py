@@ -1,4 +1,4 @@
-"""Gives an argument that a model wrote as bare text, between two tags, the type that the tool's schema declares."""
+"""Converts a tool argument that a model wrote as bare text between two tags to the type that its schema declares."""
 
 import ast
 import json
@@ -9,6 +9,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+#: The JSON Schema types that a value of each Python type satisfies.
 _JSON_TYPES = {
     type(None): ("null",),
     bool: ("boolean",),
@@ -19,13 +20,15 @@ _JSON_TYPES = {
 }
 
 
-def literal(text: str) -> Any:
-    """Return the value that a text spells in JSON or Python, or else the text itself."""
+def parse_literal(text: str) -> Any:
+    """Parse a text as a JSON value or as a Python literal. If it is neither, return the text itself."""
     with suppress(ValueError, RecursionError):
         value = json.loads(text, strict=False)
-        json.dumps(value, allow_nan=False)  # "NaN" and "Infinity" are words
+        json.dumps(value, allow_nan=False)  # raises for "NaN" and "Infinity", which are taken as words
         return value
-    if text.strip() in ("None", "True", "False") or text.lstrip().startswith(("[", "{")):
+
+    looks_like_python = text.strip() in ("None", "True", "False") or text.lstrip().startswith(("[", "{"))
+    if looks_like_python:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             with warnings.catch_warnings(action="ignore"):
                 value = ast.literal_eval(text.strip())
@@ -33,62 +36,83 @@ def literal(text: str) -> Any:
     return text
 
 
-def _choices(schema: Any, root: Schema, followed: tuple[str, ...] = ()) -> Iterator[Schema]:
-    """Yield a schema and all the alternatives that it names, through references and unions."""
+def _resolve(reference: str, root: Schema) -> Any:
+    """Return the schema that a reference such as `#/$defs/City` points to, or None."""
+    target: Any = root
+    for key in reference.split("/")[1:]:
+        if not isinstance(target, dict):
+            return None
+        target = target.get(key)
+    return target
+
+
+def _alternatives(schema: Any, root: Schema, followed: tuple[str, ...] = ()) -> Iterator[Schema]:
+    """Yield a schema, and every schema that it names through references and unions."""
     if not isinstance(schema, dict):
         return
     yield schema
+
     reference = schema.get("$ref")
     if isinstance(reference, str) and reference not in followed:
-        target: Any = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
-        yield from _choices(target, root, (*followed, reference))
+        yield from _alternatives(_resolve(reference, root), root, (*followed, reference))
     for union in ("anyOf", "oneOf", "allOf"):
-        for choice in schema.get(union) or ():
-            yield from _choices(choice, root, followed)
+        for alternative in schema.get(union) or ():
+            yield from _alternatives(alternative, root, followed)
 
 
-def _allowed(schema: Any, root: Schema) -> tuple[set[str], list[Any]]:
-    """Return the JSON types of which a schema allows any value, and the single values that it allows."""
+def _allowed_types_and_constants(schema: Any, root: Schema) -> tuple[set[str], list[Any]]:
+    """Return the JSON types that a schema allows in full, and the single values that it allows besides."""
     types: set[str] = set()
-    members: list[Any] = []
-    for choice in _choices(schema, root):
-        if "const" in choice:
-            members.append(choice["const"])
-        elif choice.get("enum"):
-            members += choice["enum"]
-        elif isinstance(choice.get("type"), str):
-            types.add(choice["type"])
-        else:
-            types.update(choice.get("type") or ())
-        has_none_as_default = choice.get("default", ...) is None
-        if choice.get("nullable") or (has_none_as_default and "type" in choice):
-            members.append(None)
-    return types, members
+    constants: list[Any] = []
+    for alternative in _alternatives(schema, root):
+        if "const" in alternative:
+            constants.append(alternative["const"])
+        elif alternative.get("enum"):
+            constants += alternative["enum"]
+        elif isinstance(alternative.get("type"), str):
+            types.add(alternative["type"])
+        elif alternative.get("type"):
+            types.update(alternative["type"])
+
+        defaults_to_none = "default" in alternative and alternative["default"] is None
+        if alternative.get("nullable") or (defaults_to_none and "type" in alternative):
+            constants.append(None)
+    return types, constants
 
 
-def typed(text: str, parameters: Schema, key: str, marked_as_text: bool | None = None) -> Any:
-    """Return the value of the argument `key`. Some templates mark for each value whether it is text.
+def parse_argument(text: str, parameters: Schema, key: str, marked_as_text: bool | None = None) -> Any:
+    """Convert the text of the argument `key` to the type that the tool's `parameters` declare for it.
 
-    With `str | None`, "None" is `None` and "12" stays text. With an enum of texts, "3.10" stays text.
+    With `str | None`, "None" becomes `None` and "12" stays text. With an enum of strings, "3.10" stays text.
+    Some templates mark each value as text or not. For all others, `marked_as_text` is None.
     """
-    schema = (parameters.get("properties") or {}).get(key, parameters.get("additionalProperties"))
-    types, members = _allowed(schema, parameters)
-    if marked_as_text and ("string" in types or text in members or not (types or members)):
+    properties = parameters.get("properties") or {}
+    schema = properties.get(key, parameters.get("additionalProperties"))
+    types, constants = _allowed_types_and_constants(schema, parameters)
+    allows_anything = not types and not constants
+    allows_none = None in constants or "null" in types
+
+    if marked_as_text and ("string" in types or text in constants or allows_anything):
         return text
-    value = literal(text)
-    if marked_as_text is False and value is None and (None in members or "null" in types):
+    value = parse_literal(text)
+    if marked_as_text is False and value is None and allows_none:
         return None
-    if text in members:
+    if text in constants:
         return text
+
     if "string" not in types:
-        if text.strip() in members:
+        if text.strip() in constants:
             return text.strip()
-        # Templates write a text without quotation marks, so any that stand there belong to it.
-        return text if isinstance(value, str) and value not in members else value
+        if isinstance(value, str) and value not in constants:
+            # Templates write a string without quotation marks, so any that it has are part of it.
+            return text
+        return value
+
+    # The argument may be a string. So the text is only converted if another allowed type holds it exactly.
     if isinstance(value, str):
         return text
-    fits = not types.isdisjoint(_JSON_TYPES[type(value)]) or value in members
+    is_allowed = not types.isdisjoint(_JSON_TYPES[type(value)]) or value in constants
     loses_digits = type(value) in (int, float) and str(value) != text
-    return value if fits and not loses_digits else text
+    if is_allowed and not loses_digits:
+        return value
+    return text

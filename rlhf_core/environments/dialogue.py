@@ -1,7 +1,9 @@
-"""Between an episode's messages and its tokens. What was sampled is never rendered again, and only added to."""
+"""Converts between an episode's messages and its tokens.
+
+Sampled tokens are never rendered again. Each observation is tokenised on its own, and appended to them.
+"""
 
 import os
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -10,91 +12,131 @@ from ..datasets.render.encoder import Encoder
 from ..datasets.render.renderer import Renderer
 from ..datasets.render.turn_text import Opening
 from ..errors import InputError
-from .call_syntaxes import KEY, NAME, VALUE
-from .tool_calls import THOUGHT, CallFormat, infer_format
+from .call_syntaxes import PROBE_KEY, PROBE_TOOL, PROBE_VALUE
+from .tool_calls import PROBE_THOUGHT, CallFormat, infer_format
 
-#: The words of a turn that stands in for the policy's.
-MARK = "ProbeTurn"
+#: The text of a placeholder for the policy's turn. It shows where that turn ends in the template's output.
+TURN_MARKER = "ProbeTurn"
 
 
-def _call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    # Some templates insist on an id of nine letters and digits.
+def _tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Build an entry of a message's `tool_calls`. Some templates insist on an id of nine letters and digits."""
     return {"id": f"call{number:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class Dialogue:
+    """Tokenises the prompts and observations of episodes, and parses their turns, under one chat template."""
+
     def __init__(self, renderer: Renderer) -> None:
         if renderer.chat is None:
             raise InputError("ppo.environment needs a chat template, and the model has none. Set model.chat_template.")
-        self.renderer, self.chat, tokenizer = renderer, renderer.chat, renderer.tokenizer
-        # Tags such as </tool_response> are tokens of their own, though not marked as special.
-        tags = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content[:1] in ("<", "[")]
-        self._escape = Encoder(tokenizer, [*tags, *self.chat.stops.spelled]).escape
+        self.renderer = renderer
+        self.chat = renderer.chat
 
-    def _written(self, opening: Opening, message: Message) -> str:
-        """A turn as the model would write it, without its stop token."""
-        return self.chat.stops.cut(opening.text_of(message), "tool_calls" in message)[0]
+        # Tags such as </tool_response> are tokens of their own, though they are not marked as special.
+        added_tokens = renderer.tokenizer.added_tokens_decoder.values()
+        tags = [token.content for token in added_tokens if token.content.startswith(("<", "["))]
+        self._escape = Encoder(renderer.tokenizer, [*tags, *self.chat.stops.spelled]).escape
 
     @cached_property
     def call_format(self) -> CallFormat:
+        """The format in which the template writes tool calls. Raises `Unrenderable` if it cannot be read back."""
         opening = Opening(self.chat.template, [QUESTION])
-        call = {**ANSWER, "content": "", "tool_calls": [_call(0, NAME, {KEY: VALUE})]}
-        ordinary = {**ANSWER, "reasoning": THOUGHT}
+        probe_call = _tool_call(0, PROBE_TOOL, {PROBE_KEY: PROBE_VALUE})
         prompt = self.chat.template.render([QUESTION], None, as_prompt=True)
-        return infer_format(prompt, self._written(opening, call), self._written(opening, ordinary))
+        turn_with_call = self._turn_text(opening, {**ANSWER, "content": "", "tool_calls": [probe_call]})
+        turn_with_thought = self._turn_text(opening, {**ANSWER, "reasoning": PROBE_THOUGHT})
+        return infer_format(prompt, turn_with_call, turn_with_thought)
 
     @cached_property
     def writes_whole_schemas(self) -> bool:
-        """Whether the template shows all of an argument's schema. Some pick out its type and description."""
-        argument = {"type": "string", "description": THOUGHT, "pattern": VALUE}
-        parameters = {"type": "object", "properties": {KEY: argument}, "required": [KEY]}
-        tool = {"type": "function", "function": {"name": NAME, "description": THOUGHT, "parameters": parameters}}
-        with suppress(Unrenderable):
-            return VALUE in self.chat.template.render([QUESTION], [tool], as_prompt=True)
-        return False
+        """Whether the template shows all of an argument's schema. Some show only its type and description."""
+        argument = {"type": "string", "description": PROBE_THOUGHT, "pattern": PROBE_VALUE}
+        parameters = {"type": "object", "properties": {PROBE_KEY: argument}, "required": [PROBE_KEY]}
+        function = {"name": PROBE_TOOL, "description": PROBE_THOUGHT, "parameters": parameters}
+        try:
+            prompt = self.chat.template.render([QUESTION], [{"type": "function", "function": function}], as_prompt=True)
+        except Unrenderable:
+            return False
+        return PROBE_VALUE in prompt
 
     def first_prompt(self, messages: list[Message], tools: Tools) -> list[int]:
-        """Tokenise an episode's first messages. Raises `Unrenderable`, also if its calls could not be read."""
-        ids = self.renderer.prompt_ids(messages, tools)
-        assert not tools or self.call_format
-        return ids
+        """Tokenise an episode's first messages.
+
+        Raises `Unrenderable` if the template cannot write them, or if there are tools whose calls could not be read.
+        """
+        tokens = self.renderer.prompt_ids(messages, tools)
+        if tools:
+            _ = self.call_format  # raises now, before anything is sampled
+        return tokens
 
     def message(self, text: str, tools: Tools, earlier_calls: int) -> Message:
-        """Make a message of a finished turn's text. Raises `Malformed`."""
-        content, calls = self.call_format.read(text, tools) if tools else (text, [])
-        numbered = [_call(number, *call) for number, call in enumerate(calls, earlier_calls)]
-        return {"role": "assistant", "content": content, **({"tool_calls": numbered} if calls else {})}
+        """Parse the text of a turn into a message with its tool calls. Raises `Malformed` for a broken call."""
+        if not tools:
+            return {"role": "assistant", "content": text}
 
-    def _after_turn(self, opening: Opening, calls: list[dict[str, Any]], observations: list[Message]) -> str:
-        """What the template writes from the end of a turn up to the policy's next."""
-        mark = MARK
-        while mark in str(observations):
-            mark += str(len(mark))
-        marked = [call | {"function": self._escape(call["function"]) | {"arguments": {KEY: mark}}} for call in calls]
-        turn = {**ANSWER, "content": "", "tool_calls": marked} if calls else {**ANSWER, "content": mark}
-
-        def followed_by(messages: list[Message]) -> str:
-            whole = self.chat.template.render([*opening.history, turn, *messages], opening.tools, as_prompt=True)
-            return whole.rpartition(mark)[2] if mark in whole else ""
-
-        # A template may quote or escape a text, so whether it writes these roles is tried with a plain word.
-        if followed_by([each | {"content": THOUGHT} for each in observations]).count(THOUGHT) < len(observations):
-            raise Unrenderable("the chat template does not write out the environment's messages")
-        after = followed_by(observations)
-        own_end = self._written(opening, turn).rpartition(mark)[2]
-        return after[len(os.path.commonprefix([own_end, after])) :]  # noqa: RUF071 (of texts)
+        content, calls = self.call_format.read(text, tools)
+        message: Message = {"role": "assistant", "content": content}
+        if calls:
+            message["tool_calls"] = [
+                _tool_call(number, name, arguments) for number, (name, arguments) in enumerate(calls, earlier_calls)
+            ]
+        return message
 
     def observation(
-        self, first: list[Message], tools: Tools, turn: Message, stop: int, observations: list[Message]
+        self, first_messages: list[Message], tools: Tools, turn: Message, stop_token: int, observations: list[Message]
     ) -> list[int]:
-        """Tokenise what follows a turn that ended with `stop`: the observations, and the cue for the next turn."""
-        opening, escaped, text = self.chat.opening(first, tools, set()), self._escape(observations), None
-        with suppress(Unrenderable):
-            text = self._after_turn(opening, turn.get("tool_calls", []), escaped)
-        if text is None:  # the template has no such role, or wants the user and the assistant to alternate
-            joined = {"role": "user", "content": "\n\n".join(each["content"] for each in escaped)}
-            text = self._after_turn(opening, [], [joined])
-        sampled = self.renderer.encoder.spelling(stop)
-        if text.lstrip().startswith(sampled):
-            text = text.lstrip().removeprefix(sampled)
-        return self.renderer.encoder.continuations([(sampled, text)])[0]
+        """Tokenise what follows a turn's stop token: the observations, and the start of the policy's next turn."""
+        opening = self.chat.opening(first_messages, tools, set())
+        escaped = self._escape(observations)
+        try:
+            text = self._text_after_turn(opening, turn.get("tool_calls", []), escaped)
+        except Unrenderable:
+            # The template has no such role, or wants the user and the assistant to alternate.
+            joined = "\n\n".join(observation["content"] for observation in escaped)
+            text = self._text_after_turn(opening, [], [{"role": "user", "content": joined}])
+
+        # The policy has already written the stop token.
+        stop_text = self.renderer.encoder.spelling(stop_token)
+        if text.lstrip().startswith(stop_text):
+            text = text.lstrip().removeprefix(stop_text)
+        return self.renderer.encoder.continuations([(stop_text, text)])[0]
+
+    def _turn_text(self, opening: Opening, message: Message) -> str:
+        """Render a turn as the model would write it, without its stop token."""
+        text, _ = self.chat.stops.cut(opening.text_of(message), "tool_calls" in message)
+        return text
+
+    def _placeholder_turn(self, calls: list[dict[str, Any]], marker: str) -> Message:
+        """Build a turn that calls the same tools as the policy's, and whose last value or text is the marker."""
+        if not calls:
+            return {**ANSWER, "content": marker}
+        marked_calls = []
+        for call in calls:
+            function = self._escape(call["function"]) | {"arguments": {PROBE_KEY: marker}}
+            marked_calls.append(call | {"function": function})
+        return {**ANSWER, "content": "", "tool_calls": marked_calls}
+
+    def _text_after_turn(self, opening: Opening, calls: list[dict[str, Any]], observations: list[Message]) -> str:
+        """Return what the template writes between the end of a turn and the policy's next turn."""
+        marker = TURN_MARKER
+        while marker in str(observations):
+            marker += str(len(marker))
+        turn = self._placeholder_turn(calls, marker)
+
+        def text_after_marker(messages: list[Message]) -> str:
+            text = self.chat.template.render([*opening.history, turn, *messages], opening.tools, as_prompt=True)
+            if marker not in text:
+                return ""
+            return text.rpartition(marker)[2]
+
+        # A template may quote or escape a text, so a plain word is used to see whether it writes these roles at all.
+        probes = [observation | {"content": PROBE_THOUGHT} for observation in observations]
+        if text_after_marker(probes).count(PROBE_THOUGHT) < len(observations):
+            raise Unrenderable("the chat template does not write out the environment's messages")
+
+        # The text after the marker starts with the rest of the turn, such as the tags that close a call.
+        text = text_after_marker(observations)
+        rest_of_turn = self._turn_text(opening, turn).rpartition(marker)[2]
+        shared_start = os.path.commonprefix([rest_of_turn, text])  # noqa: RUF071 (these are texts, not paths)
+        return text.removeprefix(shared_start)

@@ -1,4 +1,7 @@
-"""One episode from start to end. It is a coroutine, so that one loop can play many side by side."""
+"""The steps of one episode: reset, the policy's turns with their observations, and close.
+
+An episode is a generator that yields whatever it has to wait for, so that one loop can play many episodes at once.
+"""
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
@@ -11,49 +14,56 @@ from ..datasets.render.chat_template import Message, Unrenderable
 from ..trajectories import Ending, SamplingRequest, Trajectory, Transcript, TurnRequest
 from . import episode_process
 from .dialogue import Dialogue
+from .episode_process import EnvironmentReply, EpisodeStart
 from .tool_calls import Malformed
 
-#: No token is longer, so an observation with more characters for each token that is left need not be tokenised.
+#: No token has more characters than this. So a very long observation can be refused without tokenising it.
 LONGEST_TOKEN = 256
-#: How much is recorded of an observation that did not fit.
+#: This many characters are recorded of an observation that did not fit.
 LEFT_OUT_CHARACTERS = 300
 
 
 @dataclass(frozen=True)
 class EnvironmentSpec:
-    """The user's environment and its limits, as a sampler on any node is given them."""
+    """The user's environment and its limits, in a form that can be sent to a sampler on any node."""
 
+    #: The value of `ppo.environment`, such as `guess.py:Guess`.
     source: str
     root: Path
-    #: Its file, and the modules of the workspace that it imports.
+    #: The content of its file, and of the workspace's modules that it imports.
     files: Mapping[Path, bytes]
     max_turns: int
+    #: The largest number of tokens in the first messages and the tools.
     prompt_limit: int
-    #: For all of an episode's calls together.
+    #: The time limit for all of an episode's calls together.
     seconds: float
 
 
 @dataclass(frozen=True)
 class EnvironmentCall:
-    """A function of `hosting`, to be run in the episode's process."""
+    """A request to run a function of `episode_process` in the episode's own process."""
 
-    #: Where in the user's code that spends its time.
+    #: The user's method or tool that it runs, for the message about a timeout.
     place: str
     function: Callable[..., Any]
     arguments: tuple[Any, ...] = ()
 
 
 class EpisodeFailed(Exception):
+    """An episode's environment crashed, hung or returned something that cannot be used."""
+
     def __init__(self, problem: str, ending: Ending = "crashed") -> None:
         super().__init__(problem)
         self.ending = ending
 
 
-#: It yields what it waits for, and is sent the result or thrown `EpisodeFailed`.
-Steps = Generator[EnvironmentCall | TurnRequest, Any, None]
+#: A running episode. It yields what it waits for. The player sends it the result, or throws `EpisodeFailed` into it.
+EpisodeSteps = Generator[EnvironmentCall | TurnRequest, Any, None]
 
 
 class Episode:
+    """One episode, with the messages and the tokens that it has so far."""
+
     def __init__(
         self,
         number: int,
@@ -63,38 +73,65 @@ class Episode:
         dialogue: Dialogue,
         max_new_tokens: int,
     ) -> None:
-        self.number, self.request, self.seed = number, request, seed
-        self.spec, self.dialogue, self.max_new_tokens = spec, dialogue, max_new_tokens
+        self.number = number
+        self.request = request
+        self.seed = seed
+        self.spec = spec
+        self.dialogue = dialogue
+        self.max_new_tokens = max_new_tokens
+
         self.transcript = Transcript()
         self.prompt: list[int] = []
+        #: The tokens after the prompt, and for each one whether the policy wrote it.
         self.tokens: list[int] = []
         self.trained: list[bool] = []
+        #: The sampler's log-probs, for the policy's tokens only.
         self.log_probs: list[float] = []
 
+    @property
+    def tokens_left(self) -> int:
+        """The number of tokens that turns and observations may still take."""
+        return self.max_new_tokens - len(self.tokens)
+
     def trajectory(self) -> Trajectory:
+        """Return the episode so far as a trajectory."""
         return Trajectory.of(self.tokens, self.log_probs, self.trained, prompt=self.prompt, transcript=self.transcript)
 
-    def add_turn(self, written: Trajectory) -> None:
-        self.tokens += written.tokens.tolist()
-        self.trained += [True] * len(written.tokens)
-        self.log_probs += written.log_probs.tolist()
+    def add_turn(self, turn: Trajectory) -> None:
+        """Append the tokens of a turn that the policy has written."""
+        self.tokens += turn.tokens.tolist()
+        self.trained += [True] * len(turn.tokens)
+        self.log_probs += turn.log_probs.tolist()
 
-    def _open(self) -> Steps:
-        request, transcript = self.request, self.transcript
-        # A group's episodes are compared with each other, so they all get one task.
-        arguments = (
-            request.messages,
-            request.tools,
-            request.fields,
-            request.seeds[0],
-            self.dialogue.writes_whole_schemas,
-        )
-        transcript.messages, transcript.tools, has_step = yield EnvironmentCall(
-            "`reset`", episode_process.reset, arguments
-        )
-        transcript.reward = 0.0 if has_step else None
-        transcript.opening = len(transcript.messages)
-        prompt = self.dialogue.first_prompt(transcript.messages, transcript.tools)
+    def steps(self, skip_turns: bool = False) -> EpisodeSteps:
+        """Play the episode. A failure is recorded in the transcript, and is not raised."""
+        try:
+            yield from self._reset()
+            if not skip_turns:
+                self.transcript.ending = yield from self._take_turns()
+            yield EnvironmentCall("`close`", episode_process.close)
+        except EpisodeFailed as failure:
+            self.transcript.ending = failure.ending
+            self.transcript.problem = str(failure)
+        except Unrenderable as error:
+            self.transcript.ending = "crashed"
+            self.transcript.problem = f"The messages of the environment {self.spec.source} cannot be used: {error}."
+
+    def _reset(self) -> EpisodeSteps:
+        """Reset the environment, and tokenise its first messages as the prompt."""
+        request = self.request
+        # A group's episodes are compared with each other, so they all get one seed, and with it one task.
+        task_seed = request.seeds[0]
+        arguments = (request.messages, request.tools, request.fields, task_seed, self.dialogue.writes_whole_schemas)
+        start: EpisodeStart = yield EnvironmentCall("`reset`", episode_process.reset, arguments)
+
+        self.transcript.messages = start.messages
+        self.transcript.tools = start.tools
+        self.transcript.opening = len(start.messages)
+        if start.has_step:
+            self.transcript.reward = 0.0
+
+        prompt = self.dialogue.first_prompt(start.messages, start.tools)
         if len(prompt) > self.spec.prompt_limit:
             raise EpisodeFailed(
                 f"The first messages and tools of the environment {self.spec.source} have {len(prompt):,} tokens, and "
@@ -102,66 +139,84 @@ class Episode:
             )
         self.prompt = prompt
 
-    def _respond(
-        self, written: Trajectory, is_whole: bool
-    ) -> Generator[EnvironmentCall, Any, tuple[Message, episode_process.Reply]]:
-        """Read a turn and get its reply. The calls of one that was cut off are not run."""
-        transcript, text = self.transcript, self.dialogue.renderer.decode(written.tokens.tolist())
-        earlier_calls = sum(len(each.get("tool_calls", ())) for each in transcript.messages)
-        try:
-            message = self.dialogue.message(text, transcript.tools if is_whole else None, earlier_calls)
-        except Malformed as fault:
-            transcript.messages.append(message := {"role": "assistant", "content": text})
-            return message, episode_process.Reply([{"role": "user", "content": str(fault)}], bad_calls=1)
-        transcript.messages.append(message)
-        called = dict.fromkeys(f"`{call['function']['name']}`" for call in message.get("tool_calls", ()))
-        return message, (yield EnvironmentCall(" or ".join(called) or "`step`", episode_process.respond, (message,)))
-
-    def _observe(self, message: Message, observations: list[Message]) -> bool:
-        """Append the observations, if that leaves room for another turn."""
-        transcript, room = self.transcript, self.max_new_tokens - len(self.tokens)
-        if sum(len(each["content"]) for each in observations) > LONGEST_TOKEN * room:
-            return False
-        first = transcript.messages[: transcript.opening]
-        ids = self.dialogue.observation(first, transcript.tools, message, self.tokens[-1], observations)
-        if len(ids) >= room:
-            return False
-        transcript.messages += observations
-        self.tokens += ids
-        self.trained += [False] * len(ids)
-        return True
-
     def _take_turns(self) -> Generator[EnvironmentCall | TurnRequest, Any, Ending]:
-        transcript, seed = self.transcript, self.seed
+        """Alternate between the policy and the environment, and return the reason that the episode ended."""
+        transcript = self.transcript
+        seed = self.seed
         while True:
-            written = yield TurnRequest(
-                self.number, self.prompt + self.tokens, self.max_new_tokens - len(self.tokens), seed
-            )
-            self.add_turn(written)
+            turn = yield TurnRequest(self.number, self.prompt + self.tokens, self.tokens_left, seed)
+            self.add_turn(turn)
             transcript.turns += 1
-            is_whole = self.tokens[-1] in self.dialogue.renderer.stop_ids
-            message, reply = yield from self._respond(written, is_whole)
-            if transcript.reward is not None:
-                transcript.reward += reply.reward
-            transcript.bad_calls += reply.bad_calls
-            transcript.tool_error = transcript.tool_error or reply.tool_error
-            if not is_whole:
+            is_finished = self.tokens[-1] in self.dialogue.renderer.stop_ids
+
+            message, reply = yield from self._get_reply(turn, is_finished)
+            self._record(reply)
+
+            if not is_finished:
                 return "max_new_tokens"
-            if reply.done or transcript.turns == self.spec.max_turns:
-                return "done" if reply.done else "max_turns"
-            if not self._observe(message, reply.messages):
-                transcript.left_out = "\n".join(each["content"] for each in reply.messages)[:LEFT_OUT_CHARACTERS]
+            if reply.done:
+                return "done"
+            if transcript.turns == self.spec.max_turns:
+                return "max_turns"
+            if not self._append_observations(message, reply.messages):
+                left_out = "\n".join(observation["content"] for observation in reply.messages)
+                transcript.left_out = left_out[:LEFT_OUT_CHARACTERS]
                 return "max_new_tokens"
+
             seed = int(np.random.SeedSequence([self.seed, transcript.turns]).generate_state(1)[0])
 
-    def steps(self, only_opens: bool = False) -> Steps:
+    def _get_reply(
+        self, turn: Trajectory, is_finished: bool
+    ) -> Generator[EnvironmentCall, Any, tuple[Message, EnvironmentReply]]:
+        """Add a turn to the transcript as a message. Return that message, and the environment's reply to it."""
+        transcript = self.transcript
+        text = self.dialogue.renderer.decode(turn.tokens.tolist())
+        earlier_calls = sum(len(message.get("tool_calls", ())) for message in transcript.messages)
+        # The calls of a turn that was cut off are not run.
+        tools = transcript.tools if is_finished else None
+
         try:
-            yield from self._open()
-            if not only_opens:
-                self.transcript.ending = yield from self._take_turns()
-            yield EnvironmentCall("`close`", episode_process.close)
-        except EpisodeFailed as failure:
-            self.transcript.ending, self.transcript.problem = failure.ending, str(failure)
-        except Unrenderable as error:
-            problem = f"The messages of the environment {self.spec.source} cannot be used: {error}."
-            self.transcript.ending, self.transcript.problem = "crashed", problem
+            message = self.dialogue.message(text, tools, earlier_calls)
+        except Malformed as error:
+            message = {"role": "assistant", "content": text}
+            transcript.messages.append(message)
+            return message, EnvironmentReply([{"role": "user", "content": str(error)}], bad_calls=1)
+
+        transcript.messages.append(message)
+        reply = yield EnvironmentCall(_who_answers(message), episode_process.respond, (message,))
+        return message, reply
+
+    def _record(self, reply: EnvironmentReply) -> None:
+        """Add a reply's reward and errors to the transcript."""
+        transcript = self.transcript
+        if transcript.reward is not None:
+            transcript.reward += reply.reward
+        transcript.bad_calls += reply.bad_calls
+        if not transcript.tool_error:
+            transcript.tool_error = reply.tool_error
+
+    def _append_observations(self, turn: Message, observations: list[Message]) -> bool:
+        """Append the observations if that leaves room for another turn, and return whether it did."""
+        transcript = self.transcript
+        characters = sum(len(observation["content"]) for observation in observations)
+        if characters > LONGEST_TOKEN * self.tokens_left:
+            return False
+
+        first_messages = transcript.messages[: transcript.opening]
+        stop_token = self.tokens[-1]
+        tokens = self.dialogue.observation(first_messages, transcript.tools, turn, stop_token, observations)
+        if len(tokens) >= self.tokens_left:
+            return False
+
+        transcript.messages += observations
+        self.tokens += tokens
+        self.trained += [False] * len(tokens)
+        return True
+
+
+def _who_answers(message: Message) -> str:
+    """Name the user's code that answers a turn: the tools that the turn calls, or else `step`."""
+    tool_names = [f"`{call['function']['name']}`" for call in message.get("tool_calls", ())]
+    if not tool_names:
+        return "`step`"
+    return " or ".join(dict.fromkeys(tool_names))

@@ -1,4 +1,4 @@
-"""Counting the episodes whose environment crashed or hung, and stopping a run that has too many."""
+"""Counts the episodes whose environment crashed or hung, and stops a run that has too many of them."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -7,50 +7,62 @@ from ..errors import RunError
 from ..runtime.events import Reporter
 from ..trajectories import Transcript
 
-#: The share is taken over the last batch, or over this many episodes if that has fewer.
+#: The share of failures is taken over the last batch, or over this many episodes if the batch is smaller.
 WINDOW = 64
 #: Fewer failures than this may be bad luck, whatever their share.
-FEWEST = 4
-#: The characters of a turn that a message quotes.
-QUOTED = 200
+FEWEST_FAILURES = 4
+#: The error message quotes this many characters of a turn.
+QUOTED_CHARACTERS = 200
 
 
 class Failures:
-    def __init__(self, most_share: float, report: Reporter) -> None:
-        self.most_share, self.report = most_share, report
+    """Tracks the recent episodes of a run, and enforces `max_failed_episodes`."""
+
+    def __init__(self, max_share: float, report: Reporter) -> None:
+        self.max_share = max_share
+        self.report = report
         self._recent: deque[Transcript] = deque()
 
+    def count(self, batch: Sequence[Transcript]) -> None:
+        """Record a batch, and warn once about each kind of trouble. Raises `RunError` if too many have failed."""
+        self._recent = deque([*self._recent, *batch], maxlen=max(WINDOW, len(batch)))
+        if self.are_too_many(self._recent):
+            raise self._error()
+        for episode in batch:
+            self._warn_about(episode)
+
     def are_too_many(self, episodes: Sequence[Transcript]) -> bool:
-        failed = sum(bool(each.problem) for each in episodes)
-        return failed > self.most_share * len(episodes) and (failed >= FEWEST or not self.most_share)
+        """Return whether too many of these episodes have failed. If the allowed share is 0, one is too many."""
+        failed = [episode for episode in episodes if episode.problem]
+        if self.max_share and len(failed) < FEWEST_FAILURES:
+            return False
+        return len(failed) > self.max_share * len(episodes)
 
     def _error(self) -> RunError:
-        problems = Counter(each.problem for each in self._recent if each.problem)
-        ((commonest, times),) = problems.most_common(1)
-        example = next(each for each in self._recent if each.problem == commonest)
-        turn = f" The last turn of one was: {example.messages[-1]['content'][-QUOTED:]!r}" if example.turns else ""
-        return RunError(
+        """Build the error that stops the run. It gives the commonest cause, and an example of it."""
+        problems = Counter(episode.problem for episode in self._recent if episode.problem)
+        commonest, times = problems.most_common(1)[0]
+        message = (
             f"{problems.total()} of the last {len(self._recent)} episodes failed, and max_failed_episodes allows "
-            f"{self.most_share:.0%}. {times} of them had this cause: {commonest}{turn}"
+            f"{self.max_share:.0%}. {times} of them had this cause: {commonest}"
         )
 
-    def _warn_of(self, episode: Transcript) -> None:
+        example = next(episode for episode in self._recent if episode.problem == commonest)
+        if example.turns:
+            last_turn = example.messages[-1]["content"]
+            message += f" The last turn of one was: {last_turn[-QUOTED_CHARACTERS:]!r}"
+        return RunError(message)
+
+    def _warn_about(self, episode: Transcript) -> None:
         if episode.problem:
-            counted = "Such episodes are not scored. They count as `failed_episodes`, and `rlhf samples` shows them."
-            self.report.warn_once(episode.ending, f"{episode.problem} {counted}")
+            advice = "Such episodes are not scored. They count as `failed_episodes`, and `rlhf samples` shows them."
+            self.report.warn_once(episode.ending, f"{episode.problem} {advice}")
         if episode.tool_error:
-            shown = "The model is shown a tool's errors. See `bad_calls`."
-            self.report.warn_once("tool error", f"{episode.tool_error} {shown}")
+            advice = "The model is shown a tool's errors. See `bad_calls`."
+            self.report.warn_once("tool error", f"{episode.tool_error} {advice}")
         if episode.left_out is not None:
             self.report.warn_once(
                 "left out",
                 "An episode was cut off because ppo.max_new_tokens, which counts observations too, had no room for "
                 f"this one: {episode.left_out!r}",
             )
-
-    def count(self, batch: Sequence[Transcript]) -> None:
-        self._recent = deque([*self._recent, *batch], max(WINDOW, len(batch)))
-        if self.are_too_many(self._recent):
-            raise self._error()
-        for each in batch:
-            self._warn_of(each)

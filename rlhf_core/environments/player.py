@@ -1,4 +1,4 @@
-"""Plays many episodes side by side, each in a process of its own, while a sampler writes their turns."""
+"""Plays many episodes at once, each in a process of its own, while a sampler writes their turns."""
 
 import itertools
 import time
@@ -16,156 +16,28 @@ from ..runtime.isolation import Crashed, IsolatedProcess, Overdue
 from ..trajectories import SamplingRequest, Trajectory, TurnRequest, TurnWriter
 from . import episode_process
 from .dialogue import Dialogue
-from .episode import EnvironmentCall, EnvironmentSpec, Episode, EpisodeFailed, Steps
+from .episode import EnvironmentCall, EnvironmentSpec, Episode, EpisodeFailed, EpisodeSteps
 
 #: Importing the environment may take this much longer than an episode.
 IMPORT_SECONDS = 60.0
 POLL_SECONDS = 0.2
 
 
-@dataclass
-class _Live:
-    steps: Steps
-    fork: Fork
-    seconds_left: float
-    #: While it waits for its environment: when that has to have answered.
-    deadline: float | None = None
-    #: The last thing that its environment was asked.
-    call: EnvironmentCall | None = None
-    #: When its process was last known to be alive.
-    seen_alive: float = 0.0
-
-    def has_died(self, now: float) -> bool:
-        """Whether its process is gone. Only a call that takes a while is worth the look."""
-        if now - self.seen_alive < POLL_SECONDS:
-            return False
-        self.seen_alive = now
-        return self.fork.has_died()
-
-
-class _UnderWay:
-    """The episodes that are under way. Each waits for its environment, or for a turn."""
-
-    def __init__(self, spec: EnvironmentSpec, parent: IsolatedProcess) -> None:
-        self.spec, self.parent = spec, parent
-        self.live: dict[int, _Live] = {}
-        #: The turns that the sampler has yet to be given, and the episodes that it has yet to hear have ended.
-        self.turns: list[TurnRequest] = []
-        self.ended: list[int] = []
-
-    @property
-    def calling(self) -> dict[int, _Live]:
-        return {number: each for number, each in self.live.items() if each.deadline is not None}
-
-    def begin(self, number: int, steps: Steps) -> None:
-        self.live[number] = _Live(steps, Fork(self.parent), self.spec.seconds)
-        self.resume(number, None)
-
-    def resume(self, number: int, result: Any) -> None:
-        live = self.live[number]
-        try:
-            wanted = live.steps.throw(result) if isinstance(result, EpisodeFailed) else live.steps.send(result)
-        except StopIteration:
-            self.live.pop(number).fork.end()
-            self.ended.append(number)
-            return
-        live.deadline = time.monotonic() + live.seconds_left if isinstance(wanted, EnvironmentCall) else None
-        if isinstance(wanted, EnvironmentCall):
-            live.call = wanted
-            live.seen_alive = time.monotonic()
-            live.fork.start(wanted.function, *wanted.arguments)
-        else:
-            self.turns.append(wanted)
-
-    def _result(self, live: _Live) -> Any:
-        try:
-            return live.fork.result()
-        except Crashed as crash:
-            return EpisodeFailed(f"The environment {self.spec.source} {crash}.")
-        except RlhfError as error:
-            return EpisodeFailed(str(error))
-
-    def collect(self, seconds: float) -> None:
-        """Resume the episodes whose environments have answered or are overdue, after at most this long a wait."""
-        calling = self.calling
-        ready = wait([each.fork.connection for each in calling.values()], seconds) if calling else []
-        now = time.monotonic()
-        for number, live in calling.items():
-            assert live.call and live.deadline is not None
-            if live.fork.connection in ready or live.has_died(now):
-                # An answer is noticed only between two of the sampler's passes, which is not the environment's fault.
-                live.seconds_left = max(live.deadline - now, min(1.0, self.spec.seconds))
-                self.resume(number, self._result(live))
-            elif now > live.deadline:
-                limit = f"episode_timeout_seconds ({self.spec.seconds:g})"
-                problem = f"took more than {limit}, and was killed in {live.call.place}"
-                self.resume(number, EpisodeFailed(f"The environment {self.spec.source} {problem}.", "timeout"))
-
-
 class Player:
-    """Holds the process that has imported the environment. Every episode starts from that same state."""
+    """Plays the episodes of one environment.
+
+    It keeps a process that has imported the environment. Every episode is a fork of it, so all start from one state.
+    """
 
     def __init__(self, spec: EnvironmentSpec, renderer: Renderer) -> None:
-        self.spec, self.dialogue = spec, Dialogue(renderer)
+        self.spec = spec
+        self.dialogue = Dialogue(renderer)
         with signals.shielding_children():
             self._parent = IsolatedProcess()
         try:
             self._parent.call(spec.seconds + IMPORT_SECONDS, episode_process.load, spec.root, spec.source, spec.files)
         except (Crashed, Overdue) as error:
-            raise RunError(f"The environment {spec.source} {str(error) or 'hung'} while it was imported.") from None
-
-    def _episodes(self, requests: Sequence[SamplingRequest], max_new_tokens: int) -> list[list[Episode]]:
-        numbers = iter(range(sum(len(request.seeds) for request in requests)))
-        return [
-            [Episode(next(numbers), request, seed, self.spec, self.dialogue, max_new_tokens) for seed in request.seeds]
-            for request in requests
-        ]
-
-    def try_out(self, request: SamplingRequest) -> str | None:
-        """Open one episode and close it again. Returns its problem, if it has one."""
-        episode, playing = self._episodes([request], 0)[0][0], _UnderWay(self.spec, self._parent)
-        playing.begin(0, episode.steps(only_opens=True))
-        while playing.live:
-            playing.collect(POLL_SECONDS)
-        return episode.transcript.problem
-
-    def _play(self, episodes: Iterator[Episode], writer: TurnWriter, at_once: int, lockstep: bool) -> None:
-        playing = _UnderWay(self.spec, self._parent)
-        may_have_more = True
-
-        def may_go_on() -> bool:
-            return not (lockstep and (writer.is_busy or playing.calling))
-
-        while may_have_more or playing.live:
-            beat("playing episodes")
-            if may_have_more and may_go_on():
-                room = at_once - len(playing.live)
-                new = list(itertools.islice(episodes, room))
-                may_have_more = len(new) == room
-                for episode in new:
-                    playing.begin(episode.number, episode.steps())
-            playing.collect(0 if writer.is_busy or (playing.turns and not lockstep) else POLL_SECONDS)
-            # In lockstep, as many as there is room for have begun before any turn does.
-            if may_go_on() and not (lockstep and may_have_more and len(playing.live) < at_once):
-                for turn in sorted(playing.turns, key=lambda turn: turn.episode):
-                    writer.add(turn)
-                playing.turns.clear()
-            for number, written in writer.step().items() if writer.is_busy else ():
-                playing.resume(number, written)
-            while playing.ended:
-                writer.forget(playing.ended.pop())
-
-    @staticmethod
-    def _stand_in(group: Sequence[Episode], writer: TurnWriter) -> None:
-        """Give each episode that failed before its first turn one token, so that its group keeps its size."""
-        prompt = next((each.prompt for each in group if each.prompt), group[0].request.prompt)
-        for episode in [each for each in group if not each.tokens]:
-            episode.prompt = prompt
-            writer.add(TurnRequest(episode.number, prompt, 1, episode.seed))
-            while writer.is_busy:
-                written = writer.step()
-            episode.add_turn(written[episode.number])
-            writer.forget(episode.number)
+            raise RunError(f"The environment {spec.source} {_what_happened(error)} while it was imported.") from None
 
     def play(
         self,
@@ -176,26 +48,212 @@ class Player:
         at_once: int,
         lockstep: bool = False,
     ) -> dict[int, list[Trajectory]]:
-        """Play an episode for each seed of some of the requests, and return them by the request's number.
+        """Play one episode for each seed of some of the requests, and return the episodes by the request's index.
 
-        `taken` yields those numbers, and is asked for the next only when there is room for another episode. In
-        `lockstep`, timing does not decide what is batched.
+        `taken` yields the indices of the requests to play. It is asked for the next one only when fewer than `at_once`
+        episodes are running. With `lockstep`, the environments' timing does not decide which turns share a batch.
         """
-        groups = self._episodes(requests, max_new_tokens)
-        own: dict[int, list[Episode]] = {}
+        groups = self._create_episodes(requests, max_new_tokens)
+        played_groups: dict[int, list[Episode]] = {}
 
-        def episodes() -> Iterator[Episode]:
-            for number in taken:
-                own[number] = groups[number]
-                yield from groups[number]
+        def episodes_to_play() -> Iterator[Episode]:
+            for index in taken:
+                played_groups[index] = groups[index]
+                yield from groups[index]
 
         try:
-            self._play(episodes(), writer, at_once, lockstep)
+            self._play_to_the_end(episodes_to_play(), writer, at_once, lockstep)
         except (Crashed, Overdue) as error:
-            raise RunError(f"The process that starts the environments {str(error) or 'hung'}.") from None
-        for group in own.values():
-            self._stand_in(group, writer)
-        return {number: [episode.trajectory() for episode in group] for number, group in own.items()}
+            raise RunError(f"The process that starts the environments {_what_happened(error)}.") from None
+
+        trajectories = {}
+        for index, group in played_groups.items():
+            _fill_empty_episodes(group, writer)
+            trajectories[index] = [episode.trajectory() for episode in group]
+        return trajectories
+
+    def try_out(self, request: SamplingRequest) -> str | None:
+        """Reset and close one episode, with no turn between. Return its problem, or None if it has none."""
+        (group,) = self._create_episodes([request], max_new_tokens=0)
+        episode = group[0]
+        pool = _EpisodePool(self.spec, self._parent)
+        pool.start(episode.number, episode.steps(skip_turns=True))
+        while pool.running:
+            pool.collect_replies(POLL_SECONDS)
+        return episode.transcript.problem
 
     def close(self) -> None:
+        """End the process that has imported the environment."""
         self._parent.close()
+
+    def _create_episodes(self, requests: Sequence[SamplingRequest], max_new_tokens: int) -> list[list[Episode]]:
+        """Create a group of episodes for each request. The episodes are numbered through all groups."""
+        numbers = itertools.count()
+        groups = []
+        for request in requests:
+            group = []
+            for seed in request.seeds:
+                group.append(Episode(next(numbers), request, seed, self.spec, self.dialogue, max_new_tokens))
+            groups.append(group)
+        return groups
+
+    def _play_to_the_end(self, episodes: Iterator[Episode], writer: TurnWriter, at_once: int, lockstep: bool) -> None:
+        """Start episodes, collect their environments' replies and write their turns, until all have ended."""
+        pool = _EpisodePool(self.spec, self._parent)
+        may_have_more = True
+
+        def waits_for_lockstep() -> bool:
+            """In lockstep, nothing new starts until every turn and every call of an environment has finished."""
+            return lockstep and (writer.is_busy or bool(pool.waiting_for_replies))
+
+        while may_have_more or pool.running:
+            beat("playing episodes")
+
+            if may_have_more and not waits_for_lockstep():
+                free_places = at_once - len(pool.running)
+                new_episodes = list(itertools.islice(episodes, free_places))
+                may_have_more = len(new_episodes) == free_places
+                for episode in new_episodes:
+                    pool.start(episode.number, episode.steps())
+
+            sampler_has_work = writer.is_busy or (bool(pool.turn_requests) and not lockstep)
+            pool.collect_replies(0 if sampler_has_work else POLL_SECONDS)
+
+            # In lockstep, every free place is filled before any turn starts.
+            must_fill_places = lockstep and may_have_more and len(pool.running) < at_once
+            if not waits_for_lockstep() and not must_fill_places:
+                for turn_request in sorted(pool.turn_requests, key=lambda request: request.episode):
+                    writer.add(turn_request)
+                pool.turn_requests.clear()
+
+            if writer.is_busy:
+                for number, turn in writer.step().items():
+                    pool.resume(number, turn)
+
+            while pool.ended:
+                writer.forget(pool.ended.pop())
+
+
+def _what_happened(error: Crashed | Overdue) -> str:
+    """Describe how a process failed, as words that follow its name. `Overdue` has no message."""
+    return str(error) or "hung"
+
+
+def _fill_empty_episodes(group: Sequence[Episode], writer: TurnWriter) -> None:
+    """Sample one token for each episode that failed before its first turn, so that its group keeps its size."""
+    prompts = [episode.prompt for episode in group if episode.prompt]
+    prompt = prompts[0] if prompts else group[0].request.prompt
+    for episode in group:
+        if episode.tokens:
+            continue
+        episode.prompt = prompt
+        writer.add(TurnRequest(episode.number, prompt, limit=1, seed=episode.seed))
+        while writer.is_busy:
+            finished_turns = writer.step()
+        episode.add_turn(finished_turns[episode.number])
+        writer.forget(episode.number)
+
+
+@dataclass
+class _RunningEpisode:
+    """An episode that has started, with its process and its time limit."""
+
+    steps: EpisodeSteps
+    fork: Fork
+    seconds_left: float
+    #: The time by which its environment must answer. None while it waits for a turn instead.
+    deadline: float | None = None
+    last_call: EnvironmentCall | None = None
+    last_seen_alive: float = 0.0
+
+    def advance(self, result: Any) -> EnvironmentCall | TurnRequest:
+        """Pass a result or a failure into the episode, and return what it waits for next."""
+        if isinstance(result, EpisodeFailed):
+            return self.steps.throw(result)
+        return self.steps.send(result)
+
+    def has_died(self, now: float) -> bool:
+        """Return whether its process is gone. The check is only worth its cost during a slow call."""
+        if now - self.last_seen_alive < POLL_SECONDS:
+            return False
+        self.last_seen_alive = now
+        return self.fork.has_died()
+
+
+class _EpisodePool:
+    """The running episodes. Each one waits either for its environment's reply or for a turn of the policy."""
+
+    def __init__(self, spec: EnvironmentSpec, parent: IsolatedProcess) -> None:
+        self.spec = spec
+        self.parent = parent
+        self.running: dict[int, _RunningEpisode] = {}
+        #: The turns that have not been passed to the sampler yet.
+        self.turn_requests: list[TurnRequest] = []
+        #: The episodes that have ended, and that the sampler has not been told to forget yet.
+        self.ended: list[int] = []
+
+    @property
+    def waiting_for_replies(self) -> dict[int, _RunningEpisode]:
+        """The episodes whose environment is in a call, by number."""
+        return {number: episode for number, episode in self.running.items() if episode.deadline is not None}
+
+    def start(self, number: int, steps: EpisodeSteps) -> None:
+        """Fork a process for an episode, and run the episode up to its first wait."""
+        self.running[number] = _RunningEpisode(steps, Fork(self.parent), self.spec.seconds)
+        self.resume(number, None)
+
+    def resume(self, number: int, result: Any) -> None:
+        """Give an episode the result that it has waited for, and start whatever it asks for next."""
+        episode = self.running[number]
+        try:
+            request = episode.advance(result)
+        except StopIteration:
+            del self.running[number]
+            episode.fork.end()
+            self.ended.append(number)
+            return
+
+        if isinstance(request, EnvironmentCall):
+            now = time.monotonic()
+            episode.deadline = now + episode.seconds_left
+            episode.last_call = request
+            episode.last_seen_alive = now
+            episode.fork.start(request.function, *request.arguments)
+        else:
+            episode.deadline = None
+            self.turn_requests.append(request)
+
+    def collect_replies(self, seconds: float) -> None:
+        """Wait at most this long, and resume each episode whose environment has answered, died or run out of time."""
+        waiting = self.waiting_for_replies
+        if not waiting:
+            return
+        ready_connections = wait([episode.fork.connection for episode in waiting.values()], seconds)
+
+        now = time.monotonic()
+        for number, episode in waiting.items():
+            assert episode.deadline is not None
+            if episode.fork.connection in ready_connections or episode.has_died(now):
+                # A reply is only noticed between two of the sampler's passes. That delay is not the environment's
+                # fault, so it keeps some time for its next call.
+                least_seconds = min(1.0, self.spec.seconds)
+                episode.seconds_left = max(episode.deadline - now, least_seconds)
+                self.resume(number, self._reply_or_failure(episode))
+            elif now > episode.deadline:
+                self.resume(number, self._timeout(episode))
+
+    def _reply_or_failure(self, episode: _RunningEpisode) -> Any:
+        try:
+            return episode.fork.result()
+        except Crashed as crash:
+            return EpisodeFailed(f"The environment {self.spec.source} {crash}.")
+        except RlhfError as error:
+            return EpisodeFailed(str(error))
+
+    def _timeout(self, episode: _RunningEpisode) -> EpisodeFailed:
+        assert episode.last_call
+        problem = (
+            f"The environment {self.spec.source} took more than episode_timeout_seconds ({self.spec.seconds:g}), "
+            f"and was killed in {episode.last_call.place}."
+        )
+        return EpisodeFailed(problem, "timeout")

@@ -1,10 +1,10 @@
 """Finds the tool calls in a turn, in the format in which the chat template writes them.
 
 A turn is read once from left to right, as thoughts, calls and the text between them. Each call is read to its end
-before anything else is looked for, so a tag inside a value is part of that value. `syntaxes` reads single calls.
+before anything else is looked for, so a tag inside a value is part of that value. `call_syntaxes` reads single calls.
 
-`transformers.parse_response` is not used. It needs a `response_template` for each model, and it cuts a turn at the
-first closing tag before it parses a value, so it gives a tool the stump of a value that holds one.
+`transformers.parse_response` is not used. It needs a `response_template` for each model. It also cuts a turn at the
+first closing tag before it parses a value, so a tool would get only the start of a value that holds such a tag.
 """
 
 import json
@@ -16,204 +16,278 @@ from typing import Any
 
 from ..datasets.render.chat_template import Unrenderable
 from . import call_syntaxes
-from .call_syntaxes import KEY, NAME, TAG, VALUE, Call, Offered, Syntax
+from .call_syntaxes import PROBE_KEY, PROBE_TOOL, PROBE_VALUE, TAG, CallSyntax, ParametersByTool, ToolCall
 
-THOUGHT = "ProbeIdea"
-#: Models write thoughts between these tags also under templates that know nothing of them.
-THINK, END_OF_THINK = "<think>", "</think>"
-_UNREADABLE = (ValueError, SyntaxError, IndexError, TypeError, RecursionError, MemoryError)
+#: A thought that is rendered to find the tags that the template puts around reasoning.
+PROBE_THOUGHT = "ProbeIdea"
+#: Models write thoughts between these tags even under templates that do not know them.
+THINK_OPENING = "<think>"
+THINK_CLOSING = "</think>"
+_PARSE_ERRORS = (ValueError, SyntaxError, IndexError, TypeError, RecursionError, MemoryError)
 
 
 class Malformed(Exception):
-    """A turn has begun a call that cannot be read. The message is for the model."""
+    """A turn has a tool call that cannot be read. The message is written for the model."""
 
 
-def _names_a_tool(text: str, tools: Offered) -> bool:
-    return not tools.keys().isdisjoint(re.findall(r"[\w.-]+", text))
+def _names_a_tool(text: str, tools: ParametersByTool) -> bool:
+    words = re.findall(r"[\w.-]+", text)
+    return not tools.keys().isdisjoint(words)
+
+
+def _any_of(tags: list[str]) -> str:
+    """Return a pattern that matches any of the tags. With no tags, it matches nothing."""
+    if not tags:
+        return "(?!)"
+    return "|".join(re.escape(tag) for tag in tags)
+
+
+def _tags_of_calls(part_of_probe: str, ordinary_turn: str) -> list[str]:
+    """List the tags in a part of the probe that an ordinary turn lacks. `<function=probe_tool>` gives `<function=`."""
+    tags = []
+    for whole_tag in TAG.findall(part_of_probe):
+        tag = re.split(f"{PROBE_TOOL}|{PROBE_KEY}", whole_tag)[0]
+        if tag not in ordinary_turn:
+            tags.append(tag)
+    return tags
 
 
 class _CallTags:
-    """The tags that only calls have. Outside a call, one is either talked about or what is left of a broken call."""
+    """The tags that only tool calls have. Outside a call, such a tag is either mentioned or part of a broken call."""
 
-    _IN_A_SENTENCE = re.compile(r"(?:\w[,:]? |>, |[`'\"(*])\Z")
+    #: What stands before a tag that a sentence mentions, as in "use the <tool_call> tag".
+    _SENTENCE_BEFORE = re.compile(r"(?:\w[,:]? |>, |[`'\"(*])\Z")
+    #: The end of a call's arguments, such as `"Oslo"}}` or `3)]`.
     _END_OF_ARGUMENTS = re.compile(r"""(?:\w|\w ?["'])[)\]}]+\s*\Z""")
-    _ONLY_JSON = re.compile(
-        r'\s*+[\w.-]*+\{\s*"name":\s*"([\w.-]+)",\s*"(?:arguments|parameters|args)":.*\}\s*', re.DOTALL
+    #: A call as plain JSON, such as `{"name": "add", "arguments": {}}`, which a template with tags does not use.
+    _CALL_WITHOUT_TAGS = re.compile(
+        r'\s*+[\w.-]*+\{\s*"name":\s*"(?P<name>[\w.-]+)",\s*"(?:arguments|parameters|args)":.*\}\s*', re.DOTALL
     )
 
-    def __init__(self, probe: str, ordinary: str) -> None:
-        def own(part: str) -> list[str]:
-            tags = [re.split(f"{NAME}|{KEY}", tag)[0] for tag in TAG.findall(part)]
-            return [tag for tag in tags if tag not in ordinary]
+    def __init__(self, probe: str, ordinary_turn: str) -> None:
+        before_value, _, after_value = probe.partition(PROBE_VALUE)
+        name_position = before_value.rindex(PROBE_TOOL)
 
-        def pattern(tags: list[str]) -> str:
-            return "|".join(map(re.escape, tags)) or "(?!)"
+        #: The tags before the tool's name.
+        self.opening = []
+        inner = []
+        for tag in _tags_of_calls(before_value, ordinary_turn):
+            if before_value.index(tag) < name_position:
+                self.opening.append(tag)
+            else:
+                inner.append(tag)
+        value_end = TAG.match(after_value.lstrip())
+        if value_end:
+            inner += _tags_of_calls(value_end[0], ordinary_turn)
+        #: The tags after the last argument.
+        self.closing = [tag for tag in _tags_of_calls(after_value, ordinary_turn) if tag not in inner]
 
-        before, _, after = probe.partition(VALUE)
-        name = before.rindex(NAME)
-        self.opening = [tag for tag in own(before) if before.index(tag) < name]
-        end_of_value = TAG.match(after.lstrip())
-        inner = [tag for tag in own(before) if tag not in self.opening] + own(end_of_value[0] if end_of_value else "")
-        self.closing = [tag for tag in own(after) if tag not in inner]
-        self._any = re.compile(pattern([*self.opening, *inner, *self.closing]))
-        self._empty_pair = re.compile(rf"(?<=[ `])(?:{pattern(self.opening)})[ .…]*+(?:{pattern(self.closing)})")
-        self._rest_of_a_call = re.compile(rf"\s*+(?:{pattern([*inner, *self.closing])})")
+        self._any_tag = re.compile(_any_of([*self.opening, *inner, *self.closing]))
+        #: A mention of both tags, as in "between <tool_call>...</tool_call>".
+        self._empty_pair = re.compile(rf"(?<=[ `])(?:{_any_of(self.opening)})[ .…]*+(?:{_any_of(self.closing)})")
+        self._rest_of_a_call = re.compile(rf"\s*+(?:{_any_of([*inner, *self.closing])})")
 
-    def _is_talked_about(self, text: str, tag: re.Match[str]) -> bool:
-        in_a_sentence = self._IN_A_SENTENCE.search(text[max(0, tag.start() - 3) : tag.start()])
-        return bool(in_a_sentence) and not self._rest_of_a_call.match(text, tag.end())
+    def check(self, text: str, tools: ParametersByTool, follows_a_call: bool, precedes_a_call: bool) -> None:
+        """Raise `ValueError` if a text that lies outside all calls holds a part of a call."""
+        if self.opening and not follows_a_call and not precedes_a_call:
+            self._check_for_call_without_tags(text, tools)
 
-    def _has_arguments(self, text: str, tools: Offered) -> bool:
-        """Whether the text before a closing tag is part of a call, so that the tag is not merely one too many."""
-        return _names_a_tool(text, tools) or bool(self._END_OF_ARGUMENTS.search(text[-100:]))
-
-    def check(self, text: str, tools: Offered, follows_a_call: bool, precedes_a_call: bool) -> None:
-        """Raise `ValueError` if a text outside the calls holds a part of one."""
-        for part in TAG.split(text):
-            unmarked = self._ONLY_JSON.fullmatch(part)
-            if unmarked and unmarked[1] in tools and self.opening and not (follows_a_call or precedes_a_call):
-                raise ValueError("it is not written in the form that the prompt shows")
         text = self._empty_pair.sub("", text)
-        opened = None
-        start = 0
-        for tag in self._any.finditer(text):
-            if self._is_talked_about(text, tag):
+        first_opening = None
+        previous_tag_end = 0
+        for tag in self._any_tag.finditer(text):
+            if self._is_mentioned(text, tag):
                 continue
             if tag[0] in self.opening:
-                opened = opened or tag
-            elif opened:
-                raise ValueError(f"what follows {opened[0]} is no call")
-            elif not (follows_a_call and tag[0] in self.closing) or self._has_arguments(
-                text[start : tag.start()], tools
-            ):
-                raise ValueError(f"{tag[0]} stands outside a call")
-            start = tag.end()
-        if opened and (not precedes_a_call or _names_a_tool(text[opened.end() :], tools)):
-            raise ValueError(f"what follows {opened[0]} is no call")
+                first_opening = first_opening or tag
+            elif first_opening:
+                raise ValueError(f"what follows {first_opening[0]} is no call")
+            else:
+                # One closing tag too many after a call does no harm, unless it closes more arguments.
+                is_extra_closing = follows_a_call and tag[0] in self.closing
+                if not is_extra_closing or self._looks_like_arguments(text[previous_tag_end : tag.start()], tools):
+                    raise ValueError(f"{tag[0]} stands outside a call")
+            previous_tag_end = tag.end()
+
+        if first_opening:
+            opens_the_next_call = precedes_a_call and not _names_a_tool(text[first_opening.end() :], tools)
+            if not opens_the_next_call:
+                raise ValueError(f"what follows {first_opening[0]} is no call")
+
+    def _check_for_call_without_tags(self, text: str, tools: ParametersByTool) -> None:
+        for part in TAG.split(text):
+            call = self._CALL_WITHOUT_TAGS.fullmatch(part)
+            if call and call["name"] in tools:
+                raise ValueError("it is not written in the form that the prompt shows")
+
+    def _is_mentioned(self, text: str, tag: re.Match[str]) -> bool:
+        """Return whether a tag is only a word in a sentence."""
+        before = text[max(0, tag.start() - 3) : tag.start()]
+        if not self._SENTENCE_BEFORE.search(before):
+            return False
+        return not self._rest_of_a_call.match(text, tag.end())
+
+    def _looks_like_arguments(self, text: str, tools: ParametersByTool) -> bool:
+        return _names_a_tool(text, tools) or bool(self._END_OF_ARGUMENTS.search(text[-100:]))
 
 
 @dataclass(frozen=True)
-class _Span:
-    """A part of a turn that is not plain text. One with no calls is a thought, or a call that is only quoted."""
+class _TurnSpan:
+    """A part of a turn that is not plain text. A span with no calls is a thought, or a call that is only quoted."""
 
     start: int
     end: int
-    calls: list[Call]
+    calls: list[ToolCall]
 
 
 class CallFormat:
-    """Reads the turns of one chat template."""
+    """Reads the tool calls in the turns of one chat template. `infer_format` builds it."""
 
-    def __init__(self, syntax: Syntax, tags: _CallTags, thoughts: dict[str, str], begins_in: str | None) -> None:
+    def __init__(
+        self, syntax: CallSyntax, tags: _CallTags, thought_tags: dict[str, str], prompt_thought_closing: str | None
+    ) -> None:
         self.syntax = syntax
         self.tags = tags
-        #: The tag that ends a thought, by the text that opens it.
-        self.thoughts = thoughts
-        #: The tag that ends the thought which the prompt has opened, if it has.
-        self.begins_in = begins_in
-        self._next = re.compile("|".join([*map(re.escape, thoughts), syntax.head.pattern]))
+        #: The tag that closes a thought, by the text that opens it.
+        self.thought_tags = thought_tags
+        #: The tag that closes the thought in which each turn begins. None if the prompt does not open a thought.
+        self.prompt_thought_closing = prompt_thought_closing
+        self._thought_or_call = re.compile(f"{_any_of(list(thought_tags))}|{syntax.head.pattern}")
 
-    def _end_of_call_around(self, text: str, start: int, place: int, tools: Offered) -> int | None:
-        """Return the end of the call that begins after `start` and has `place` inside it, if there is one."""
-        heads = list(self.syntax.head.finditer(text, start, place))
-        if not heads:
-            return None
-        # A call that a thought only begins must not swallow the real one after it.
-        following = self.syntax.head.search(text, place)
-        alone = text[heads[-1].start() : following.start() if following else len(text)]
-        with suppress(*_UNREADABLE):
-            if head := self.syntax.head.match(alone):
-                calls, length = self.syntax.read(alone, head, tools)
-                if calls and heads[-1].start() + length > place:
-                    return heads[-1].start() + length
-        return None
+    def read(self, text: str, tools: list[dict[str, Any]]) -> tuple[str, list[ToolCall]]:
+        """Split a turn into the text before its first call, and its calls. Raises `Malformed` for a broken call."""
+        parameters_by_tool = {}
+        for tool in tools:
+            function = tool["function"]
+            parameters_by_tool[function["name"]] = function.get("parameters") or {}
 
-    def _end_of_thought(self, text: str, start: int, closing: str, tools: Offered) -> int | None:
-        """Find the first closing tag that is not in the value of a call."""
-        while (place := text.find(closing, start)) >= 0:
-            end_of_call = self._end_of_call_around(text, start, place, tools)
-            if end_of_call is None:
-                return place + len(closing)
-            start = end_of_call
-        return None
+        try:
+            content, calls = self._split(text, parameters_by_tool)
+            for call in calls:
+                if not isinstance(call.name, str) or not isinstance(call.arguments, dict):
+                    raise ValueError("it needs a name, and arguments by name")
+            # This refuses what JSON or UTF-8 cannot hold, such as NaN, a set or half of a surrogate pair.
+            encoded = json.dumps(calls, ensure_ascii=False, allow_nan=False).encode()
+            plain_calls = json.loads(encoded)
+        except _PARSE_ERRORS as error:
+            raise Malformed(f"Error: the tool call could not be read ({error}).") from None
+        return content, [ToolCall(name, arguments) for name, arguments in plain_calls]
 
-    def _spans(self, text: str, tools: Offered) -> Iterator[_Span]:
-        at = 0
-        if self.begins_in:
-            # Models that see no need to think go straight to a call, and never close the prompt's thought.
-            at = self._end_of_thought(text, 0, self.begins_in, tools) or 0
-            yield _Span(0, at, [])
-        never_closed = set()
-        while found := self._next.search(text, at):
-            if head := self.syntax.head.match(text, found.start()):
-                calls, at = self.syntax.read(text, head, tools)
-                yield _Span(head.start(), at, calls)
-                continue
-            at = found.end()
-            if found[0] in never_closed:
-                continue
-            end = self._end_of_thought(text, at, self.thoughts[found[0]], tools)
-            if end is None and text[: found.start()].strip():  # the tag is only talked about
-                never_closed.add(found[0])
-                continue
-            at = end or len(text)
-            yield _Span(found.start(), at, [])
+    def _split(self, text: str, tools: ParametersByTool) -> tuple[str, list[ToolCall]]:
+        """Collect the calls of all spans, and check that the text between the spans holds no broken call."""
+        end_of_turn = _TurnSpan(len(text), len(text), [])
+        spans = [*self._spans(text, tools), end_of_turn]
 
-    def _split(self, text: str, tools: Offered) -> tuple[str, list[Call]]:
-        said = text
-        calls: list[Call] = []
-        at = 0
-        for span in [*self._spans(text, tools), _Span(len(text), len(text), [])]:
-            between = text[at : span.start]
+        content = text
+        calls: list[ToolCall] = []
+        position = 0
+        for span in spans:
+            between = text[position : span.start]
             self.tags.check(between, tools, follows_a_call=bool(calls), precedes_a_call=bool(span.calls))
             if span.calls and not calls:
-                said = text[: span.start].rstrip()
+                content = text[: span.start].rstrip()
                 for tag in reversed(self.tags.opening):
-                    said = said.removesuffix(tag).rstrip()
+                    content = content.removesuffix(tag).rstrip()
             calls += span.calls
-            at = span.end
-        return said, calls
+            position = span.end
+        return content, calls
 
-    def read(self, text: str, tools: list[dict[str, Any]]) -> tuple[str, list[Call]]:
-        """Split a turn into what it says before its calls, and those calls. Raises `Malformed`."""
-        offered = {each["function"]["name"]: each["function"].get("parameters") or {} for each in tools}
+    def _spans(self, text: str, tools: ParametersByTool) -> Iterator[_TurnSpan]:
+        """Yield a turn's thoughts and calls from left to right."""
+        position = 0
+        if self.prompt_thought_closing:
+            # A model that sees no need to think goes straight to a call, and never closes the prompt's thought.
+            position = self._end_of_thought(text, 0, self.prompt_thought_closing, tools) or 0
+            yield _TurnSpan(0, position, [])
+
+        never_closed = set()
+        while opening := self._thought_or_call.search(text, position):
+            head = self.syntax.head.match(text, opening.start())
+            if head:
+                calls, position = self.syntax.read(text, head, tools)
+                yield _TurnSpan(head.start(), position, calls)
+                continue
+
+            position = opening.end()
+            if opening[0] in never_closed:
+                continue
+            end = self._end_of_thought(text, position, self.thought_tags[opening[0]], tools)
+            if end is None and text[: opening.start()].strip():
+                # An unclosed tag in the middle of a turn is only mentioned.
+                never_closed.add(opening[0])
+                continue
+            position = end or len(text)
+            yield _TurnSpan(opening.start(), position, [])
+
+    def _end_of_thought(self, text: str, start: int, closing_tag: str, tools: ParametersByTool) -> int | None:
+        """Return the position after the first closing tag that is not inside a call. None if there is no such tag."""
+        while True:
+            position = text.find(closing_tag, start)
+            if position < 0:
+                return None
+            end_of_call = self._end_of_call_around(text, start, position, tools)
+            if end_of_call is None:
+                return position + len(closing_tag)
+            start = end_of_call
+
+    def _end_of_call_around(self, text: str, start: int, position: int, tools: ParametersByTool) -> int | None:
+        """Return the end of the call that begins after `start` and contains `position`. None if there is none."""
+        heads = list(self.syntax.head.finditer(text, start, position))
+        if not heads:
+            return None
+        call_start = heads[-1].start()
+
+        # A call that a thought only begins must not swallow the real call after it.
+        next_head = self.syntax.head.search(text, position)
+        limit = next_head.start() if next_head else len(text)
+        call_text = text[call_start:limit]
+        head = self.syntax.head.match(call_text)
+        if not head:
+            return None
+
         try:
-            said, calls = self._split(text, offered)
-            if not all(isinstance(name, str) and isinstance(values, dict) for name, values in calls):
-                raise ValueError("it needs a name, and arguments by name")
-            plain = json.loads(json.dumps(calls, ensure_ascii=False, allow_nan=False).encode())
-        except _UNREADABLE as error:
-            raise Malformed(f"Error: the tool call could not be read ({error}).") from None
-        return said, [tuple(call) for call in plain]
+            calls, length = self.syntax.read(call_text, head, tools)
+        except _PARSE_ERRORS:
+            return None
+        if calls and call_start + length > position:
+            return call_start + length
+        return None
 
 
-def infer_format(prompt: str, probe: str, ordinary: str) -> CallFormat:
-    """Find the format from a prompt and two turns as the template writes them.
+def infer_format(prompt: str, probe: str, ordinary_turn: str) -> CallFormat:
+    """Work out a template's format of tool calls, from a prompt and two turns that it has rendered.
 
-    `probe` is a call of `NAME`, and `ordinary` is the thought `THOUGHT` with an answer.
+    `probe` is a turn that calls `PROBE_TOOL`. `ordinary_turn` has the thought `PROBE_THOUGHT`, and then an answer.
+    Raises `Unrenderable` if no known syntax reads the probe back.
     """
-    probe = probe.rpartition(END_OF_THINK)[2]
-    thoughts = {THINK: END_OF_THINK}
-    begins_in = END_OF_THINK if prompt.rstrip().endswith(THINK) else None
-    opening, _, after_thought = ordinary.partition(THOUGHT)
-    later_tags = TAG.findall(after_thought)
-    if later_tags and opening.strip():
-        thoughts[opening.strip()] = later_tags[0]
-    elif later_tags:
-        begins_in = later_tags[0]
-    candidates: list[Callable[[str], Syntax]] = [
+    probe = probe.rpartition(THINK_CLOSING)[2]
+
+    thought_tags = {THINK_OPENING: THINK_CLOSING}
+    prompt_thought_closing = None
+    if prompt.rstrip().endswith(THINK_OPENING):
+        prompt_thought_closing = THINK_CLOSING
+    before_thought, _, after_thought = ordinary_turn.partition(PROBE_THOUGHT)
+    tags_after_thought = TAG.findall(after_thought)
+    if tags_after_thought and before_thought.strip():
+        thought_tags[before_thought.strip()] = tags_after_thought[0]
+    elif tags_after_thought:
+        prompt_thought_closing = tags_after_thought[0]
+
+    syntax_builders: list[Callable[[str], CallSyntax]] = [
         call_syntaxes.BareJson,
         call_syntaxes.MarkedJson,
         call_syntaxes.PythonCall,
         call_syntaxes.NameThenJson,
-        lambda probe: call_syntaxes.Addressed(probe, later_tags),
-        call_syntaxes.Tagged,
+        lambda probe: call_syntaxes.AddressedMessage(probe, tags_after_thought),
+        call_syntaxes.TaggedArguments,
     ]
-    for candidate in candidates:
+    for build_syntax in syntax_builders:
         with suppress(ValueError, IndexError, Malformed):
-            found = CallFormat(candidate(probe), _CallTags(probe, ordinary), thoughts, begins_in)
-            if found.read(probe, [])[1] == [(NAME, {KEY: VALUE})]:
-                return found
+            syntax = build_syntax(probe)
+            call_format = CallFormat(syntax, _CallTags(probe, ordinary_turn), thought_tags, prompt_thought_closing)
+            _, calls = call_format.read(probe, tools=[])
+            if calls == [ToolCall(PROBE_TOOL, {PROBE_KEY: PROBE_VALUE})]:
+                return call_format
     raise Unrenderable(
         "the chat template does not write tool calls, or not in a form that can be read back. Set model.chat_template "
         "to one that does, or leave `tools` out and read the calls in `step`"

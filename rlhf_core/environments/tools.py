@@ -1,4 +1,4 @@
-"""Plain Python functions as tools: their schemas, and running them on the model's arguments."""
+"""Turns plain Python functions into tools: builds their schemas, and converts the model's arguments for them."""
 
 import inspect
 import json
@@ -10,55 +10,15 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from .docstrings import split_docstring
+from .interface import ToolSchema
 
-#: Fields have this before an argument's name, which may be one that pydantic uses itself, such as `json` or `schema`.
-_PREFIX = "argument_"
+#: This goes before each field's name, because pydantic reserves names that an argument may have, such as `json`.
+_FIELD_PREFIX = "argument_"
+_REFERENCE_PREFIX = "#/$defs/"
 
 
 class BadArguments(Exception):
     """A call's arguments do not fit the tool's signature."""
-
-
-class _WithoutTitles(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-
-def _field(parameter: inspect.Parameter, documented: str | None) -> Any:
-    """Return an argument's definition for pydantic, with every description that its author gave."""
-    annotation: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
-    if isinstance(parameter.default, FieldInfo):
-        annotation = Annotated[annotation, parameter.default]
-    elif parameter.default is not parameter.empty:
-        annotation = Annotated[annotation, Field(default=parameter.default)]
-    descriptions = [documented]
-    for note in getattr(annotation, "__metadata__", ()):
-        if isinstance(note, str):
-            descriptions.append(note)
-        else:  # pydantic's `Field`, or `Doc` of typing_extensions
-            descriptions.append(getattr(note, "description", None) or getattr(note, "documentation", None))
-    description = " ".join(dict.fromkeys(filter(None, descriptions)))
-    return Annotated[annotation, Field(alias=parameter.name, description=description or None)]
-
-
-def _inlined(schema: Any, definitions: dict[str, Any], within: tuple[str, ...] = ()) -> Any:
-    """Put each definition in the place of its references, since many templates do not write `$defs`.
-
-    A definition's reference to itself stays.
-    """
-    if isinstance(schema, list):
-        return [_inlined(each, definitions, within) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    own = {key: _inlined(value, definitions, within) for key, value in schema.items()}
-    name = str(schema.get("$ref")).removeprefix("#/$defs/")
-    if name not in definitions or name in within:
-        return own
-    defined = _inlined(definitions[name], definitions, (*within, name))
-    del own["$ref"]
-    if "description" in own and "description" in defined:
-        own["description"] += f" {defined['description']}"
-    return {key: value for key, value in defined.items() if key != "title"} | own
 
 
 class Tool:
@@ -67,48 +27,115 @@ class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.name = function.__name__
-        self._parameters = {
-            name: each
-            for name, each in inspect.signature(function, eval_str=True).parameters.items()
-            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        }
-        self.description, described = split_docstring(inspect.getdoc(function) or "", self._parameters)
-        fields = {_PREFIX + name: _field(each, described.get(name)) for name, each in self._parameters.items()}
-        strictness = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-        self._arguments = create_model(self.name, __config__=strictness, **fields)
+
+        parameters = {}
+        for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                parameters[name] = parameter
+        self.description, argument_descriptions = split_docstring(inspect.getdoc(function) or "", parameters)
+
+        fields = {}
+        for name, parameter in parameters.items():
+            fields[_FIELD_PREFIX + name] = _pydantic_field(parameter, argument_descriptions.get(name))
+        config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        self._arguments_model = create_model(self.name, __config__=config, **fields)
 
     @property
-    def schema(self) -> dict[str, Any]:
-        """The tool as chat templates take it."""
-        whole = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
-        definitions = whole.get("$defs", {})
-        parameters = {
-            key: _inlined(whole[key], definitions) for key in ("type", "properties", "required") if key in whole
-        }
-        if "#/$defs/" in str(parameters):
+    def schema(self) -> ToolSchema:
+        """The tool's schema, in the form that chat templates take."""
+        model_schema = self._arguments_model.model_json_schema(schema_generator=_WithoutTitles)
+        definitions = model_schema.get("$defs", {})
+        parameters = {}
+        for key in ("type", "properties", "required"):
+            if key in model_schema:
+                parameters[key] = _inline_references(model_schema[key], definitions)
+        if _REFERENCE_PREFIX in str(parameters):
             parameters["$defs"] = definitions
+
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
     @property
-    def schema_in_words(self) -> dict[str, Any]:
-        """The tool for a template that writes only types and descriptions. Each description also has the rest."""
+    def schema_in_words(self) -> ToolSchema:
+        """The schema for a template that writes only types and descriptions. The rest is added to each description."""
         schema = self.schema
         for argument in schema["function"]["parameters"]["properties"].values():
-            rest = {key: value for key, value in argument.items() if key not in ("type", "description")}
-            if rest:
-                spelled = json.dumps(rest, ensure_ascii=False)
-                argument["description"] = f"{argument.get('description', '')} {spelled}".lstrip()
+            other_keys = {key: value for key, value in argument.items() if key not in ("type", "description")}
+            if other_keys:
+                description = argument.get("description", "")
+                argument["description"] = f"{description} {json.dumps(other_keys, ensure_ascii=False)}".lstrip()
         return schema
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Convert the model's arguments to the signature's types. Raises `BadArguments`."""
-        # `tag: str = None` takes its own default, though its type does not say so.
-        optional = [field.alias for field in self._arguments.model_fields.values() if field.default is None]
-        given = {name: value for name, value in arguments.items() if not (value is None and name in optional)}
+        """Convert the model's arguments to the types of the signature. Raises `BadArguments` if they do not fit."""
+        # `tag: str = None` must accept its own default, though its type does not allow None.
+        arguments = dict(arguments)
+        for field in self._arguments_model.model_fields.values():
+            if field.alias and field.default is None and arguments.get(field.alias) is None:
+                arguments.pop(field.alias, None)
+
         try:
-            values = self._arguments.model_validate(given)
+            validated = self._arguments_model.model_validate(arguments)
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-            raise BadArguments("; ".join(faults)) from None
-        return {name.removeprefix(_PREFIX): value for name, value in values}
+            raise BadArguments(_describe(error)) from None
+        return {name.removeprefix(_FIELD_PREFIX): value for name, value in validated}
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Generates a schema with no `title` for each field, which would only repeat its name."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _describe(error: ValidationError) -> str:
+    """List the wrong arguments on one line, as in "days: Input should be a valid integer"."""
+    problems = []
+    for problem in error.errors():
+        path = ".".join(str(part) for part in problem["loc"])
+        problems.append(f"{path}: {problem['msg']}")
+    return "; ".join(problems)
+
+
+def _pydantic_field(parameter: inspect.Parameter, docstring_description: str | None) -> Any:
+    """Return an argument's definition for pydantic, with every description that its author gave."""
+    annotation: Any = parameter.annotation
+    if annotation is parameter.empty:
+        annotation = Any
+    if isinstance(parameter.default, FieldInfo):
+        annotation = Annotated[annotation, parameter.default]
+    elif parameter.default is not parameter.empty:
+        annotation = Annotated[annotation, Field(default=parameter.default)]
+
+    descriptions = [docstring_description]
+    for metadata in getattr(annotation, "__metadata__", ()):
+        if isinstance(metadata, str):
+            descriptions.append(metadata)
+        else:  # pydantic's `Field`, or `Doc` of typing_extensions
+            descriptions.append(getattr(metadata, "description", None) or getattr(metadata, "documentation", None))
+    distinct_descriptions = dict.fromkeys(text for text in descriptions if text)
+    description = " ".join(distinct_descriptions)
+    return Annotated[annotation, Field(alias=parameter.name, description=description or None)]
+
+
+def _inline_references(schema: Any, definitions: dict[str, Any], enclosing: tuple[str, ...] = ()) -> Any:
+    """Replace each `$ref` with the definition that it names, since many templates do not write `$defs`.
+
+    `enclosing` names the definitions that are being inlined. A reference to one of those is recursive, and stays.
+    """
+    if isinstance(schema, list):
+        return [_inline_references(item, definitions, enclosing) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+
+    inlined = {key: _inline_references(value, definitions, enclosing) for key, value in schema.items()}
+    name = str(schema.get("$ref")).removeprefix(_REFERENCE_PREFIX)
+    if name not in definitions or name in enclosing:
+        return inlined
+
+    del inlined["$ref"]
+    definition = _inline_references(definitions[name], definitions, (*enclosing, name))
+    definition.pop("title", None)
+    if "description" in inlined and "description" in definition:
+        inlined["description"] += f" {definition['description']}"
+    return definition | inlined

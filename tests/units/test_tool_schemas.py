@@ -6,7 +6,7 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field
 
-from rlhf_core.environments.argument_types import typed
+from rlhf_core.environments.argument_types import parse_argument
 from rlhf_core.environments.tools import BadArguments, Tool
 
 DOCSTRINGS = {
@@ -111,5 +111,5 @@ OPTIONAL = {"anyOf": [{"type": "string"}, {"type": "null"}]}
 )
 def test_a_bare_value_gets_the_type_that_its_schema_declares(schema, text, value):
     definitions = {"Release": {"enum": ["3.10"]}, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"type": "string"}]}}
-    found = typed(text, {"properties": {"key": schema}, "$defs": definitions}, "key")
+    found = parse_argument(text, {"properties": {"key": schema}, "$defs": definitions}, "key")
     assert (found, type(found)) == (value, type(value))
