@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from rlhf_core.rewards.external import RewardInput
+from rlhf_core.rewards.interface import RewardInput
 
 
 def episodes(*texts, **fields):

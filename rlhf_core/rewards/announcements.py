@@ -1,114 +1,180 @@
-"""Finding the places where a solution announces an answer: a box, `####`, `<answer>`, or words such as "Answer:"."""
+"""Finds the places where a solution announces an answer: a box, `####`, `<answer>`, or words such as "Answer:"."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-#: No answer is longer, and the patterns would be slow on one that is.
+#: No answer has more characters than this. The patterns would be slow on one that had.
 LONGEST_ANSWER = 1000
-#: Only this many of each form are looked at, from the end.
-_MOST = 50
+#: Only the last this many announcements of each form are read.
+_MAX_PER_FORM = 50
 
-_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| ([^\s${}]+))")
+#: "\boxed{", or "\boxed 5" with no braces.
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| (?P<bare_content>[^\s${}]+))")
+#: A brace, or an escaped character, which may be a brace that does not count.
 _BRACE = re.compile(r"\\.|[{}]")
+#: What may separate the boxes of one list: ", ", "$ and $" or "\text{ or }".
 _BETWEEN_BOXES = re.compile(r"[\s$,\\()]*(?:(?:text\{|q?quad)? ?(?:and|or)? ?\}?)?[\s$,\\()]*")
-_HASHES = re.compile(r"(?<!#)####+\s*")
-_HEADING = re.compile(r"[*_]*(?:[^\W\d]|\d+[.):] +\S)")
-_ELEMENT = re.compile(r"<(?:answer|final_answer|solution)>|<\|begin_of_(?:box|solution)\|>", re.IGNORECASE)
+
+_ELEMENT_START = re.compile(r"<(?:answer|final_answer|solution)>|<\|begin_of_(?:box|solution)\|>", re.IGNORECASE)
 _ELEMENT_END = re.compile(r"</(?:answer|final_answer|solution)>|<\|end_of_(?:box|solution)\|>", re.IGNORECASE)
-#: An element right before another, which makes the two alternatives.
-_ELEMENT_BEFORE = re.compile(r"<answer>([^<>]*)</answer>[\s,]*(?:or|and)?\s*\Z", re.IGNORECASE)
-_NOUN = r"(?:\banswers?|\b(?:correct|right|best) (?:option|choice))"
-#: "Answer:", a JSON key, or a heading that says "Answer" and no more.
-LABEL = re.compile(
-    rf"(?:{_NOUN}[*_\"}}]{{0,3}} ?[:=\uff1a]|^\**(?:final )?answer\** [-\u2013\u2014] "
-    r"|^[#* ]{0,8}(?:final )?answer[* ]{0,3}$|答案[是为:\uff1a]{1,2})(?:[*_}]{1,3}(?=\s))?\s*",
+#: An element right before another one, which makes the two alternatives: "<answer>20</answer> or ".
+_ELEMENT_BEFORE = re.compile(r"<answer>(?P<content>[^<>]*)</answer>[\s,]*(?:or|and)?\s*\Z", re.IGNORECASE)
+
+_HASHES = re.compile(r"(?<!#)####+\s*")
+#: After hashes, a word or a numbered title starts a Markdown heading: "#### Step 1" or "#### 2. Add them".
+_HEADING_TEXT = re.compile(r"[*_]*(?:[^\W\d]|\d+[.):] +\S)")
+
+#: "answer" or "correct option".
+_ANSWER_NOUN = r"(?:\banswers?|\b(?:correct|right|best) (?:option|choice))"
+ANSWER_LABEL = re.compile(
+    r"(?:"
+    rf"{_ANSWER_NOUN}[*_\"}}]{{0,3}} ?[:=\uff1a]"  # "Answer:", or the JSON key "answer":
+    r"|^\**(?:final )?answer\** [-\u2013\u2014] "  # "Answer - "
+    r"|^[#* ]{0,8}(?:final )?answer[* ]{0,3}$"  # "### Final Answer", on a line of its own
+    r"|答案[是为:\uff1a]{1,2}"  # "The answer is", in Chinese
+    r")"
+    r"(?:[*_}]{1,3}(?=\s))?\s*",  # the end of any emphasis
     re.IGNORECASE | re.MULTILINE,
 )
-_SENTENCE = re.compile(
-    rf"{_NOUN}(?: to (?:the|this|your) \w+)?\*{{0,2}}"
-    r" (?:is|are|(?:would|should|must|will) be|(?=isn't|cannot be|can't be|(?:might|may|could) be))"
-    r"(?:(?<= )|\b)(?:\*{0,2}:)?(?:\*\*(?=\s))?\s*",
+_ANSWER_SENTENCE = re.compile(
+    rf"{_ANSWER_NOUN}(?: to (?:the|this|your) \w+)?\*{{0,2}}"  # "answer to the question"
+    r" (?:is|are|(?:would|should|must|will) be"  # " is"
+    r"|(?=isn't|cannot be|can't be|(?:might|may|could) be))"  # a denial or a doubt, which is left in the content
+    r"(?:(?<= )|\b)(?:\*{0,2}:)?(?:\*\*(?=\s))?\s*",  # a colon, and the end of any emphasis
     re.IGNORECASE,
 )
-#: What makes the words after it a remark on an answer, and no announcement.
-_REMARK = re.compile(
-    r"(?i)\b(?:(?:if|whether|suppose|assume|assuming|check|checking|verify|verifying)(?: that)?(?: the| my| our)?"
-    r"(?: final| correct)?|this|that|wrong|incorrect) \Z"
+#: After these words, "answer" starts a remark and not an announcement.
+_REMARK_BEFORE = re.compile(
+    r"(?i)\b(?:"
+    r"(?:if|whether|suppose|assume|assuming|check|checking|verify|verifying)"  # "check that the final answer is"
+    r"(?: that)?(?: the| my| our)?(?: final| correct)?"
+    r"|this|that|wrong|incorrect"  # "this answer is"
+    r") \Z"
 )
-_DISPLAY = re.compile(r"\$\$[^$]+\$\$|\\\[.+?\\\]", re.DOTALL)
+#: A displayed formula, which may take several lines: "$$ ... $$" or "\[ ... \]".
+_DISPLAY_MATH = re.compile(r"\$\$[^$]+\$\$|\\\[.+?\\\]", re.DOTALL)
 
-Form = Literal["box", "element", "hashes", "heading", "label", "sentence"]
+#: For example: "\boxed{5}", "<answer>5</answer>", "#### 5", "#### Paris", "Answer: 5" and "The answer is 5".
+AnnouncementForm = Literal["box", "element", "hashes", "heading", "label", "sentence"]
+
+#: The forms that have no end mark, and so run to the end of their line.
+_LINE_MARKERS: dict[AnnouncementForm, re.Pattern[str]] = {
+    "hashes": _HASHES,
+    "label": ANSWER_LABEL,
+    "sentence": _ANSWER_SENTENCE,
+}
 
 
 @dataclass(frozen=True)
 class Announcement:
-    form: Form
-    #: Where it starts in the solution, and where its content does.
+    """A place where a solution seems to give an answer. The positions are indices into the solution."""
+
+    form: AnnouncementForm
     start: int
     content_start: int
-    #: What a box or an element holds, or else the rest of the line.
+    #: What a box or an element holds. For the other forms, the rest of the line.
     content: str
     end: int
 
 
-def _closing_brace(text: str, start: int) -> int | None:
+def find_announcements(text: str) -> list[Announcement]:
+    """List a solution's announcements, the last one first. Anything inside a box or an element is part of that."""
+    containers = [container for container in (_last_element(text), _last_box(text)) if container]
+    announcements = list(containers)
+    for form, pattern in _LINE_MARKERS.items():
+        markers = list(pattern.finditer(text))
+        for marker in markers[-_MAX_PER_FORM:]:
+            before = text[max(0, marker.start() - 40) : marker.start()]
+            if not _REMARK_BEFORE.search(before):
+                announcements.append(_line_after(form, marker))
+
+    outermost = []
+    for announcement in announcements:
+        if not any(container.start < announcement.start < container.end for container in containers):
+            outermost.append(announcement)
+    return sorted(outermost, key=_reading_order, reverse=True)
+
+
+def _reading_order(announcement: Announcement) -> tuple[int, bool, int]:
+    """Order by where the content starts. In "Answer: \\boxed{5}" that is one place, and the box counts as later."""
+    return announcement.content_start, announcement.form == "box", announcement.start
+
+
+def _find_closing_brace(text: str, start: int) -> int | None:
+    """Return the position of the brace that closes a group whose content begins at `start`, or None."""
     depth = 1
     for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
+        if depth == 0:
             return brace.start()
     return None
 
 
-def _last_box(text: str) -> list[Announcement]:
-    """Find the last box, if there is one. Boxes in a row are one answer of several parts."""
+def _last_box(text: str) -> Announcement | None:
+    """Find the last box. Several boxes in a row are one answer with several parts."""
     parts: list[str] = []
-    start = end = 0
+    start = 0
+    end = 0
     while box := _BOX.search(text, end):
-        closing = box.end() - 1 if box[1] else _closing_brace(text, box.end())
-        if closing is None:  # the answer was cut off inside it
-            return [Announcement("box", box.start(), box.start(), "", len(text))]
-        between = text[end : box.start()]
-        if not parts or len(between) > 30 or not _BETWEEN_BOXES.fullmatch(between):
+        gap = text[end : box.start()]
+        continues_a_list = parts and len(gap) <= 30 and _BETWEEN_BOXES.fullmatch(gap)
+        if not continues_a_list:
             parts = []
             start = box.start()
-        parts.append(box[1].rstrip(".") if box[1] else text[box.end() : closing])
-        end = closing + 1
-    return [Announcement("box", start, start, ", ".join(dict.fromkeys(parts)), end)] if parts else []
+
+        if box["bare_content"]:
+            parts.append(box["bare_content"].rstrip("."))
+            end = box.end()
+            continue
+        closing_brace = _find_closing_brace(text, box.end())
+        if closing_brace is None:  # the solution was cut off inside the box
+            return Announcement("box", box.start(), box.start(), "", len(text))
+        parts.append(text[box.end() : closing_brace])
+        end = closing_brace + 1
+
+    if not parts:
+        return None
+    distinct_parts = dict.fromkeys(parts)
+    return Announcement("box", start, start, ", ".join(distinct_parts), end)
 
 
-def _last_element(text: str) -> list[Announcement]:
-    openings = list(_ELEMENT.finditer(text))
+def _last_element(text: str) -> Announcement | None:
+    """Find the last element such as `<answer>`. If it is never closed, it runs to the end of the text."""
+    openings = list(_ELEMENT_START.finditer(text))
     if not openings:
-        return []
+        return None
     opening = openings[-1]
+
     closing = _ELEMENT_END.search(text, opening.end())
-    content_end, end = closing.span() if closing else (len(text), len(text))
-    content = text[opening.end() : content_end].strip()
-    if earlier := _ELEMENT_BEFORE.search(text[max(0, opening.start() - 200) : opening.start()]):
-        content = f"{earlier[1].strip()} or {content}" if earlier[1].strip() != content else content
-    return [Announcement("element", opening.start(), opening.end(), content, end)]
+    if closing:
+        content = text[opening.end() : closing.start()].strip()
+        end = closing.end()
+    else:
+        content = text[opening.end() :].strip()
+        end = len(text)
+
+    before = text[max(0, opening.start() - 200) : opening.start()]
+    earlier_element = _ELEMENT_BEFORE.search(before)
+    if earlier_element:
+        earlier_content = earlier_element["content"].strip()
+        if earlier_content != content:
+            content = f"{earlier_content} or {content}"
+    return Announcement("element", opening.start(), opening.end(), content, end)
 
 
-def _line_after(form: Form, marker: re.Match[str]) -> Announcement:
-    rest = marker.string[marker.end() : marker.end() + 2 * LONGEST_ANSWER]
-    display = _DISPLAY.match(rest)
-    line = display[0] if display else rest.partition("\n")[0]
+def _line_after(form: AnnouncementForm, marker: re.Match[str]) -> Announcement:
+    """Build the announcement that a marker starts. Its content is the rest of the line, or a displayed formula."""
+    text = marker.string
+    rest = text[marker.end() : marker.end() + 2 * LONGEST_ANSWER]
+    display_math = _DISPLAY_MATH.match(rest)
+    line = display_math[0] if display_math else rest.partition("\n")[0]
     end = marker.end() + len(line)
-    if form == "hashes" and end < len(marker.string) and _HEADING.match(line):
+
+    text_follows = end < len(text)
+    if form == "hashes" and text_follows and _HEADING_TEXT.match(line):
         form = "heading"
-    return Announcement(form, marker.start(), marker.end(), " ".join(line.split("\n")), end)
-
-
-def announcements(text: str) -> list[Announcement]:
-    """List a solution's announcements, the last one first. What stands inside a box or an element is a part of that."""
-    enclosing = _last_element(text) + _last_box(text)
-    found = list(enclosing)
-    markers: dict[Form, re.Pattern[str]] = {"hashes": _HASHES, "label": LABEL, "sentence": _SENTENCE}
-    for form, pattern in markers.items():
-        for marker in list(pattern.finditer(text))[-_MOST:]:
-            if not _REMARK.search(text[max(0, marker.start() - 40) : marker.start()]):
-                found.append(_line_after(form, marker))
-    outermost = [each for each in found if not any(outer.start < each.start < outer.end for outer in enclosing)]
-    return sorted(outermost, key=lambda each: (each.content_start, each.form == "box", each.start), reverse=True)
+    return Announcement(form, marker.start(), marker.end(), line.replace("\n", " "), end)

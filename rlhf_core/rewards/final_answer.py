@@ -1,375 +1,382 @@
-"""Finding the final answer in a solution: the last one that it announces, or else its last formula or number."""
+"""Finds the final answer in a solution: the last one that it announces, or else its last formula or number."""
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
 
-from .announcements import LABEL, LONGEST_ANSWER, Announcement, announcements
-from .notation import MATH_WORD, NUMBER, SCALES, bare, choice_of, in_digits, plain, quantity_of, unwrapped
+from .announcements import ANSWER_LABEL, LONGEST_ANSWER, Announcement, find_announcements
+from .clauses import (
+    CONTEXT_CHARACTERS,
+    PICKED_CHOICE,
+    PROSE_WORD,
+    SENTENCE_END,
+    AnswerKind,
+    first_clause,
+    is_circumstance,
+    is_circumstance_after_bold,
+    offered_values,
+    quantities_in,
+    unit_after,
+)
+from .hedges import DENIAL, NO_COMMITMENT, OTHER_WORDS_AFTER, values_in_context
+from .notation import (
+    NUMBER,
+    leading_number_as_digits,
+    normalise_words,
+    parse_choice,
+    strip_decoration,
+    unwrap_text_commands,
+)
 
-#: The kind of answer that the question has.
-Kind = Literal["number", "formula", "choice", "words"]
+#: In a solution that announces no answer, only this many characters at the end are searched.
+_SEARCHED_ENDING = 5000
 
-#: What makes a number a part of a larger expression.
-_EXPRESSION = re.compile(
-    r"[\\^{√π²³≤≥≠¼-¾]| [<>] |\b(?:pi|sin|cos|tan|log|ln)\b|sqrt|\d[a-fh-ln-z]\b|\d [a-fh-ln-z]$"
-    r"|\d \d+/\d|[(\[] ?-?[\d.]+, ?-?[\d.]+ ?[)\]]|\d ?[-+*\u00d7] ?(?:\*\*)?\d|\d:\d\d|\d, -?\d"
-)
-_MATH_SPAN = re.compile(
-    r"\$\$([^$]+)\$\$|(?<!\\)\$((?:\\.|[^$\n\\])+)\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[([\s\S]{1,500}?)\\\]"
-)
-_PROSE_WORD = re.compile(
-    rf"(?:^|(?<=\s))\**(?!{MATH_WORD})(?:[^\W\d_]{{2,}}|[aAI](?= \w\w))(?:'\w+)?[.,:;!?*]*(?=\s|$)"
-)
-#: A percent sign, scale words and one more word, which may be a unit.
-_TAIL = re.compile(
-    rf"(?i)[$*]{{0,2}}(?: ?\\?%|(?: (?:{'|'.join(SCALES)}))*(?: ?(?!(?:or|in|not|plus|minus)\b)[a-z]{{2,}}\b)?)"
-)
-#: How far from a number the expression that it belongs to can reach, and how much of a solution's end is searched.
-_REACH = 300
-_ENDING = 5000
+# Patterns for the text around an announcement
 
-_DOUBT = r"(?:maybe|perhaps|possibly|probably|either|(?:might|may|could)(?: also)? be)"
+#: Words before an answer that add nothing: "therefore, exactly 24".
 _FILLER = re.compile(
     r"(?i)(?:(?:therefore|thus|then|just|simply|indeed|still|clearly|actually|exactly|about|approximately|equal to)"
     r"\b[,:]? ?|[-•] |[,≈] ?|\\approx ?)*"
 )
-_DENIAL = re.compile(r"(?i)[* ]*(?:(?:definitely |certainly )?not|never|isn't|cannot be|can't be)\b[* ]*")
-#: How a statement begins that commits to no value.
-_NO_COMMITMENT = re.compile(
-    rf"(?i)[<>≤≥] ?\d|\**(?:{_DOUBT}|between|neither|at (?:least|most)|up(?:wards of| to)"
-    r"|(?:no )?(?:more|less|\w+er) than"
-    r"|(?:over|under|above|below|almost|nearly)(?= \S+(?: \w+)?$)|unknown|unclear|none|impossible|undefined"
-    r"|I (?:do not|don't|cannot|can't)|I(?: am|'m) not)\b"
-)
+#: Words that appraise an answer instead of giving one: "The answer is confirmed".
 _APPRAISAL = re.compile(r"(?i)(?:correct|right|verified|confirmed|consistent|reasonable|as follows|the same)\b")
-_SENTENCE_END = r"(?:[.!](?=[*\"]*(?:\s|$))|。)"
-#: Where the reasons for an answer begin.
-_REASONS = (
-    r"|,? (?:because|since|which)\b|[,;] (?:as|so|not|and not|but not|it|this|that|they|he|she|there)\b| not "
-    r"| \((?!or\b|maybe\b|[A-J]\))(?=[^()]*(?:[a-z]{3}|\d ?[-+*/x\u00d7] ?\d)[^()]*\)[.*]*(?:$| [A-Z]))"
-    r"| [\u2013\u2014] (?=[a-zA-Z]{2})|\"?, ?\"\w+\":|\" ?\}$"
-)
-_CLAUSE_END = re.compile(_SENTENCE_END + _REASONS)
-#: Among words, the full stop of "St. Louis" ends nothing.
-_CLAUSE_END_IN_WORDS = re.compile(rf"(?<!\b[A-Z])(?<!\b[A-Z][rst]){_SENTENCE_END}{_REASONS}")
-_OR = re.compile(rf"(?i),? \(?or (?:{_DOUBT} )?")
-#: After "to", these words lead to a result or to the other end of a range: "adds 2 to get 5".
-_TOWARDS = (
-    r"(?:get|make|give|reach|obtain|have|be|become|yield|find|total|leave|end|arrive|equal|produce|form"
-    rf"|about|around|over|under|just|\w+ly|almost|{_DOUBT})\b"
-)
-#: A number after one of these words is a circumstance, as the 2 of "18 dollars in 2 days" is.
-#: So are those of a clause that depends on the answer: "18 dollars after buying 3 books and 2 pens".
-_CIRCUMSTANCE = re.compile(
-    r"(?i)\b(?:in|for|per|after|on|each|every|with|during|across|all)(?: the)? +\Z|^\W*the +\Z"
-    rf"|\d\S*(?: [a-z]+){{1,4}} to (?!{_TOWARDS})[a-z]+ +\Z"
-    rf"|\d.* (?:after|before|when|while|once|(?:by|from|for) \w+ing|to \w+ (?:the|an?|his|her|their))"
-    rf"(?: (?!and\b|but\b|{_DOUBT})[a-z']+)*"
-    r"(?: \S*\d\S*(?: [a-z]+){0,3} and)* +\Z"
-)
-#: How the text after an answer begins if it comments on that answer, and does not work on from it.
+#: A capital letter, a small letter that stands alone, or a digit.
+_POSSIBLE_CHOICE = re.compile(r"\b[A-J]\b|^\W*[a-j]\W*$|\d")
+#: "Marie Curie".
+_PROPER_NAME = re.compile(r"[A-Z][a-z]+(?: [A-Z][a-z]+)+")
+#: "1. Add them" or "Step 1: Add them", and a later line that starts the second step.
+_FIRST_STEP = re.compile(r"\**(?:1[.)]|Step 1)\W+\w")
+_SECOND_STEP = re.compile(r"\n\W*(?:Step )?2")
+#: "16 - 7 =".
+_CALCULATION = re.compile(r"\d[^=]*=")
+#: The start of a text that comments on the answer before it, and does not work on from it.
 _COMMENT = re.compile(
-    r"(?i)[\s.*#_>-]*(?:\(|(?:explanation|reason|solution|step.by.step|steps|note|here|why|because)"
-    r"|(?:I |to |let me |let's )?(?:check|double.check|verif|confirm|pro(?:of|ve)|hope|know|explain)"
-    r"|(?:that|this|it) (?:took(?![^=]*=)|is because|follows|assumes|uses)\b)"
+    r"(?i)[\s.*#_>-]*(?:\("  # a parenthesis
+    r"|(?:explanation|reason|solution|step.by.step|steps|note|here|why|because)"  # "Explanation:"
+    r"|(?:I |to |let me |let's )?(?:check|double.check|verif|confirm|pro(?:of|ve)|hope|know|explain)"  # "Let me check"
+    r"|(?:that|this|it) (?:took(?![^=]*=)|is because|follows|assumes|uses)\b)"  # "That took 3 steps"
 )
-#: After a value in bold, more words make a number a circumstance: "**12** ways to seat 4 people".
-_BESIDE_BOLD = re.compile(r"\b(?:by|of|at|from|over|within|among|to (?!get|make|give|reach|obtain)\w+)(?: the)? \$?\Z")
-_NUMBERED = re.compile(r"(?:Step|Part|Case|Method|Day) \d|\d+\. ")
-_BOLD = re.compile(r"(?<![\w)])\*\*(?=\S)([^*\n]{1,200})\*\*(?![\d(])")
+#: Text before a box in which "or" offers a real alternative.
+_ALTERNATIVE_BEFORE_BOX = re.compile(
+    r"(?i)\b(?:answer\W*(?:is|:)|either)\W*\S+ or\W*\Z"  # "Answer: 20 or "
+    r"|boxed\S+ \w+,? or\W*\Z"  # "\boxed{20} eggs or "
+)
 
-#: Words just before a value that deny or doubt it.
-_HEDGE_BEFORE = re.compile(
-    r"(?i)(?:(?:(?<!\bor )\bnot|n't|\bcannot|\bnever)(?: be| equal(?: to)?)?|\\neq?|≠"
-    r"|\b(?:maybe|perhaps|possibly|probably|either)(?: it is| it's)?|\b(?:it|answer) (?:might|may|could)(?: also)? be"
-    r"|\bbetween \S+ and"
-    r"|(?:not sure|unsure|I doubt|(?:n't|not) (?:think|believe|know|determine|tell|say))"
-    r"(?: that| whether| if)?(?: it is| it's)?)"
-    r"(?: the| my)?(?: final| correct)?[\s$*]*(?:\\[(\[]\s*)?\Z"
-)
-#: A value that is offered besides, just before or just after the answer.
-_RIVAL_BEFORE = re.compile(
-    r"(?<!\S)(?P<value>\S*\d[^\s,]*|\(?[A-J]\)?)(?P<unit> [a-z]+)?,? \(?or(?: the)?[\s$*]*(?:\\\()?\Z"
-)
-_RIVAL_AFTER = re.compile(
-    rf"(?:[\s$*.,;(]|\\[)\]]){{0,8}}(?i:or|(?:but |and )?(?:it )?{_DOUBT}|alternatively,?)"
-    rf"(?i: {_DOUBT}| it| is| it's| the answer)* (?P<value>\S*\d[^\s,]*|\(?[A-J]\b\)?(?=[.,]|$))"
-)
-_OTHER_WORDS = re.compile(rf"(?i)[\s*.,;]{{1,6}}(?:or|alternatively)\b,? (?:{_DOUBT} )?\w")
-#: A further bare value on the next line, as in a list of guesses.
-_NEXT_IN_LIST = re.compile(r" *\n(?:[-•*] )?(?P<value>-?[\d.,/]*\d|\(?[A-J]\)?) *(?:\n|\Z)")
-#: An answer that is named in passing: "42 is the answer", "I choose (C)".
-_NAMED_LAST = re.compile(
+# Patterns for a solution with no announcement
+
+_BOLD = re.compile(r"(?<![\w)])\*\*(?=\S)(?P<content>[^*\n]{1,200})\*\*(?![\d(])")
+#: "Step 2" or "2. ".
+_NUMBERED_TITLE = re.compile(r"(?:Step|Part|Case|Method|Day) \d|\d+\. ")
+#: The rest of a formula on either side of a value: "3 + **4**" and "**2**\pi".
+_FORMULA_BEFORE = re.compile(r"\S ?[-+/^<>\u00d7] ?\Z")
+_FORMULA_AFTER = re.compile(r"[\w^]|\\[a-z]| ?[+/\u00d7]")
+#: An answer that is named in passing: "42 is the answer".
+_NAMED_AS_ANSWER = re.compile(
     r"(?<!\S)(?P<value>\S{1,40}) is (?:the|my) (?:(?:correct|right|final) )?(?:answer|option|choice)\b"
 )
-_PICKED = re.compile(
-    r"\b(?:(?i:I(?:'d|'ll| would| will)? (?:choose|pick|select|go with)|it is|it's) \**(?i:option )?"
-    r"|(?i:option|choice) (?=\S+ is (?:correct|right)\b))(?P<value>\(?[A-J]\)?)(?=[.,*]|$| is (?:correct|right)\b)"
+#: Anything that makes a number part of a larger expression.
+_EXPRESSION = re.compile(
+    r"[\\^{√π²³≤≥≠¼-¾]| [<>] "  # LaTeX or a mathematical sign
+    r"|\b(?:pi|sin|cos|tan|log|ln)\b|sqrt"
+    r"|\d[a-fh-ln-z]\b|\d [a-fh-ln-z]$"  # a variable, as in "2x", but not the units g and m
+    r"|\d \d+/\d"  # "3 1/2"
+    r"|[(\[] ?-?[\d.]+, ?-?[\d.]+ ?[)\]]"  # "(4, 6)"
+    r"|\d ?[-+*\u00d7] ?(?:\*\*)?\d"  # "20 + 24"
+    r"|\d:\d\d"  # "3:45"
+    r"|\d, -?\d"  # "1, 2"
 )
-_RETRACTION = re.compile(
-    r"(?i)(?:[\s$*]|\\[)\]]){0,4}(?:\?|(?:is|[.\s]*(?:(?:but|wait|no|hmm|actually)\W+)*(?:that's|that is|this is))"
-    r" (?:wrong|incorrect|not (?:the answer|right|correct))"
-    r"|[.\s]*(?:(?:but|wait|no|hmm|actually|oops|sorry)\W+)+(?:I (?:made a mistake|was wrong|mis\w+ed)|it should be))"
+_DELIMITED_MATH = re.compile(
+    r"\$\$([^$]+)\$\$"  # $$x$$
+    r"|(?<!\\)\$((?:\\.|[^$\n\\])+)\$(?!\d)"  # $x$, but not "$5 and $6"
+    r"|\\\((.{1,500}?)\\\)"  # \(x\)
+    r"|\\\[([\s\S]{1,500}?)\\\]"  # \[x\]
 )
 
 
 @dataclass
 class FinalAnswer:
-    """What a solution commits to. It is right if all of its values are, and none of those that it denies."""
+    """What a solution commits to. It is right if all of its values are right, and none of the denied values is."""
 
-    #: Several where it offers a choice, as in "20 or 24" and "1/2 or 0.5". None at all if it gives no answer.
+    #: There are several if it offers a choice, as in "20 or 24" or "1/2 or 0.5". There are none if it gives no answer.
     values: list[str] = field(default_factory=list)
+    #: The values of which it says that they are not the answer.
     denied: list[str] = field(default_factory=list)
 
 
-def _clause(line: str, kind: Kind) -> str:
-    """Cut a line down to the answer that it begins with."""
-    pattern = _CLAUSE_END_IN_WORDS if kind == "words" else _CLAUSE_END
-    line = line.replace("p.m.", "pm").replace("a.m.", "am") if kind != "words" else line
-    for end in pattern.finditer(line):
-        is_factorial = end[0] == "!" and kind == "formula"
-        if end.start() and not is_factorial:
-            return line[: end.start()].strip(' "')
-    return line.strip(' "')
+def final_answer(text: str, kind: AnswerKind, reference: str = "") -> FinalAnswer:
+    """Find the answer that a solution commits to. `text` must hold no thoughts.
 
-
-def _is_circumstance(before: str) -> bool:
-    """Whether the number that follows these words only says when, where or how."""
-    return bool(_CIRCUMSTANCE.search(before[-_REACH:].replace("*", "").rstrip("\\$") + " "))
-
-
-def _quantities(clause: str) -> list[str]:
-    """List the formulas and numbers among a clause's words, each with its unit, but without mere circumstances."""
-    clause = in_digits(bare(clause))
-    # Blank LaTeX's groups out, since the words in them are no prose.
-    masked = re.sub(r"\{[^{}]*\}", lambda group: "#" * len(group[0]), clause)
-    words = [word.span() for word in _PROSE_WORD.finditer(masked)]
-    starts = [0, *(end for _, end in words)]
-    ends = [*(start for start, _ in words), len(clause)]
-    runs = [(start, end) for start, end in zip(starts, ends, strict=True) if re.search(r"\w", clause[start:end])]
-    main = [(start, end) for start, end in runs if not _is_circumstance(clause[:start])] or runs
-    if len(main) == 1 and main[0] == runs[-1]:
-        return [clause[main[0][0] :].strip()]
-    quantities = []
-    for start, end in main:
-        run = clause[start:end].rstrip()
-        quantities.append(run.strip(" ,") + _tail(clause, start + len(run)))
-    return quantities
-
-
-def _tail(text: str, position: int) -> str:
-    """Take the words that belong to the value that ends at `position`."""
-    found = _TAIL.match(text, position)
-    if not found or found[0].strip() == "and":
-        return ""
-    one = quantity_of(bare(f"1{found[0]}"))
-    return found[0] if one is None or one.value == "1" else ""
-
-
-def _values(clause: str, kind: Kind) -> list[str]:
-    """Read the values that a clause offers."""
-    if kind == "choice" and not choice_of(bare(clause)) and (picked := _PICKED.search(clause)):
-        return [clause[picked.start("value") :]]
-    if kind in ("choice", "words") or choice_of(bare(clause)):
-        return [clause]
-    if kind == "formula":
-        return [", ".join(_quantities(clause))]
-    alternatives = _OR.split(clause)
-    if _PROSE_WORD.match(clause) and clause.count("=") == 1:  # "She has half of 10, or 10/2 = 5"
-        alternatives = _OR.split(clause.partition("=")[2])
-    # "9 + 6 = 15" offers 15.
-    parts = [re.split(r"(?<![<>!])=", part)[-1] for part in alternatives]
-    return [", ".join(_quantities(part)) for part in parts]
-
-
-def _in_context(values: list[str], before: str, after: str, may_convert: bool = False) -> list[str]:
-    """Add the rivals on either side of an answer. No value is left if the words around it deny or doubt it.
-
-    With `may_convert`, an "or" before it restates a result, as in "3 \\cdot 4 or \\boxed{12}".
+    An announcement that spells out the `reference` answer is taken whole, even if it reads like a hedge, as "not enough
+    information" does.
     """
-    if _HEDGE_BEFORE.search(before) or _RETRACTION.match(after):
-        return []
-    rivals = [_RIVAL_AFTER.match(after), _NEXT_IN_LIST.match(after)]
-    earlier = _RIVAL_BEFORE.search(before)
-    # "120 minutes or 2 hours" is one answer, and "20 eggs or 24 eggs" are two.
-    if earlier and not may_convert and (earlier["unit"] or "") in values[0] + after[:20]:
-        rivals.append(earlier)
-    return values + [re.sub(r"(?<=\d)\)?\.?$", "", rival["value"]) for rival in rivals if rival]
+    all_announcements = find_announcements(text)
+    announcements = [announcement for announcement in all_announcements if announcement.form != "heading"]
+    if kind in ("choice", "words"):
+        # A line such as "#### Paris" is taken for a Markdown heading, unless nothing else gives an answer.
+        headings = [announcement for announcement in all_announcements if announcement.form == "heading"]
+        announcements += headings[-1:]
 
-
-def _after_the_sentence(text: str) -> str:
-    """Drop the rest of the sentence that a text begins in."""
-    end = re.search(rf"{_SENTENCE_END}|\n", text)
-    return text[end.end() :] if end else ""
-
-
-def _is_no_answer(announced: Announcement, clause: str, before: str, after: str, kind: Kind) -> bool:
-    """Whether the words after "Answer:" or "the answer is" are a remark, or the start of the working."""
-    if kind == "words":
-        return announced.form == "sentence" and bool(_APPRAISAL.match(clause))
-    if kind == "choice":
-        return bool(_APPRAISAL.match(clause)) or not re.search(r"\b[A-J]\b|^\W*[a-j]\W*$|\d", clause)
-    if _NO_COMMITMENT.match(clause):
-        return False
-    if re.fullmatch(r"[A-Z][a-z]+(?: [A-Z][a-z]+)+", announced.content):  # a name, so a wrong answer
-        return False
-    words = in_digits(bare(clause))
-    begins_with_prose = bool(_PROSE_WORD.match(words))
-    count = len(_quantities(clause))
-    if not count or (kind == "number" and not re.search(r"\d", words)):
-        return True
-    if announced.form == "sentence":
-        return begins_with_prose
-    if re.match(r"\**(?:1[.)]|Step 1)\W+\w", announced.content) and re.search(r"\n\W*(?:Step )?2", after):
-        return True
-    # A sentence or a calculation is the first step of the working if more numbers follow, and no working came before.
-    is_a_story = count > 1 and len(_PROSE_WORD.findall(words)) > 2
-    is_a_step = begins_with_prose or is_a_story or bool(re.search(r"\d[^=]*=", words))
-    later = _after_the_sentence(after)
-    is_explained = _COMMENT.match(later if NUMBER.search(later) else after)
-    concludes = "=" in before or before.lower().endswith("final ") or is_explained
-    return is_a_step and not concludes and bool(NUMBER.search(after))
-
-
-def _stated(announced: Announcement, text: str, kind: Kind) -> FinalAnswer | None:
-    """Read an announcement that has no end mark. None if it turns out to announce nothing."""
-    line = _FILLER.sub("", announced.content, count=1)
-    if line.count("}") > line.count("{"):  # the end of a JSON object
-        line = line.rstrip(" }")
-    clause = _clause(line, kind)
-    after = text[announced.content_start :][: 2 * LONGEST_ANSWER].partition(clause)[2] if clause else ""
-    if denial := _DENIAL.match(clause):
-        denied = re.split(r"[,;] | but ", clause[denial.end() :])[0]
-        return FinalAnswer(denied=_values(denied, kind))
-    before = text[max(0, announced.start - _REACH) : announced.start]
-    if announced.form in ("label", "sentence") and _is_no_answer(announced, clause, before, after, kind):
-        return None
-    is_hedged = _OTHER_WORDS.match(after) if kind == "words" else _NO_COMMITMENT.match(clause)
-    if is_hedged:
-        return FinalAnswer()
-    return FinalAnswer(_in_context(_values(clause, kind), before, after))
-
-
-def _boxed(box: Announcement, text: str, kind: Kind) -> FinalAnswer:
-    """Read a box, and the words around it."""
-    content = box.content
-    if LABEL.search(unwrapped(content)[:40]):
-        content = LABEL.split(unwrapped(content))[-1]
-    if kind == "number" and re.match(r"[A-Za-z]{2,} ", unwrapped(content)):
-        return _short_answer(unwrapped(content), kind)
-    before = text[max(0, box.start - _REACH) : box.start]
-    offers_a_choice = re.search(r"(?i)\b(?:answer\W*(?:is|:)|either)\W*\S+ or\W*\Z|boxed\S+ \w+,? or\W*\Z", before)
-    return FinalAnswer(_in_context([content], before, text[box.end : box.end + _REACH], not offers_a_choice))
-
-
-def _short_answer(line: str, kind: Kind) -> FinalAnswer:
-    """Read a line that is nothing but an answer."""
-    return _stated(Announcement("hashes", 0, 0, line, len(line)), line, kind) or FinalAnswer()
-
-
-def _last_quantity(text: str, kind: Kind) -> tuple[int, int] | None:
-    """Find a text's last formula or number. A number keeps the expression that it is in, and its unit."""
-    numbers = list(NUMBER.finditer(text))
-    spans = list(_MATH_SPAN.finditer(text))
-    if kind == "number":  # in "so 5 is the value of $x$", the formula is not the answer
-        spans = [span for span in spans if NUMBER.search(span[0])]
-    if spans and (not numbers or numbers[-1].start() < spans[-1].end()):
-        return spans[-1].span()
-    if not numbers:
-        return None
-    last = numbers[-1]
-    before = _PROSE_WORD.split(text[: last.start()].rpartition("\n")[2][-_REACH:])[-1].rpartition("=")[2]
-    after = _PROSE_WORD.split(text[last.end() :].partition("\n")[0][:_REACH])[0].rstrip()
-    if kind == "number" and not _EXPRESSION.search(before + last[0] + after):
-        return last.span()
-    return last.start() - len(before.lstrip()), last.end() + len(after)
-
-
-def _stressed(text: str, kind: Kind) -> FinalAnswer | None:
-    """Read the last value in bold, if the numbers after it are mere circumstances or stand in a comment."""
-    for bold in reversed(list(_BOLD.finditer(text))):
-        before = text[: bold.start()].rpartition("\n")[2][-_REACH:]
-        is_heading = bold[1].endswith(":") or text.startswith(":", bold.end()) or _NUMBERED.match(bold[1])
-        if is_heading or not NUMBER.search(bold[1]) or _is_circumstance(before):
-            continue
-        after = text[bold.end() :]
-        if re.search(r"\S ?[-+/^<>\u00d7] ?\Z", before) or re.match(r"[\w^]|\\[a-z]| ?[+/\u00d7]", after):
-            return None  # only a part of a formula is in bold
-        rest = re.split(rf"{_SENTENCE_END}|\n| (?=\()", after, maxsplit=1)[0]
-        leads = (bold[1] + rest[: number.start()] for number in NUMBER.finditer(rest))
-        if not all(_is_circumstance(lead) or _BESIDE_BOLD.search(lead) for lead in leads):
-            return None
-        if NUMBER.search(after, len(rest)) and not _COMMENT.match(after, len(rest)):
-            return None
-        values = _short_answer(bold[1] + _tail(text, bold.end()), kind).values
-        return FinalAnswer(_in_context(values, before, after) if values else [])
-    return None
-
-
-def _unannounced(text: str, kind: Kind) -> FinalAnswer:
-    """Read a solution that announces no answer."""
-    text = text[-_ENDING:]
-    if kind in ("number", "formula") and (stressed := _stressed(text, kind)):
-        return stressed
-    last_line = text.rpartition("\n")[2]
-    named = [*_NAMED_LAST.finditer(last_line), *(_PICKED.finditer(last_line) if kind == "choice" else ())]
-    if named and (kind == "choice" or NUMBER.fullmatch(bare(named[-1]["value"]))):
-        last = named[-1]
-        if not _EXPRESSION.search(last_line[: last.end()]):
-            return FinalAnswer(_in_context([last["value"]], last_line[: last.start()], last_line[last.end() :]))
-    if kind == "choice":
-        lines = [line for line in text.splitlines() if len(line) < LONGEST_ANSWER and choice_of(bare(line))]
-        return FinalAnswer(lines)
-    span = None if kind == "words" else _last_quantity(text, kind)
-    if span is None:
-        return FinalAnswer([text])
-    start, end = span
-    tail = _tail(text, end)
-    before = text[max(0, start - _REACH) : start]
-    return FinalAnswer(_in_context([text[start:end] + tail], before, text[end:]))
-
-
-def _read(announced: Announcement, text: str, kind: Kind) -> FinalAnswer | None:
-    """Read an announcement of any form. None if it turns out to announce nothing."""
-    if announced.form == "box":
-        return _boxed(announced, text, kind)
-    if announced.form != "element":
-        return _stated(announced, text, kind)
-    content = announced.content
-    is_short = len(content) < _REACH and len(re.split(r"\n|\. [A-Z]", content)) == 1
-    return _short_answer(content, kind) if is_short and not announcements(content) else final_answer(content, kind)
-
-
-def final_answer(text: str, kind: Kind, wanted: str = "") -> FinalAnswer:
-    """Find the answer that a solution commits to. `text` holds no thoughts.
-
-    An announcement that spells out `wanted` is taken whole, though it may read as a hedge: "not enough information".
-    """
-    found = announcements(text)
-    # A line such as "#### Paris" is taken for a Markdown heading, unless nothing else gives the words that are wanted.
-    headings = [each for each in found if each.form == "heading" and kind in ("choice", "words")]
     denied: list[str] = []
-    for announced in [each for each in found if each.form != "heading"] + headings[-1:]:
-        if wanted and announced.form != "box" and plain(bare(announced.content)) == plain(wanted):
-            before = text[max(0, announced.start - _REACH) : announced.start]
-            return FinalAnswer(_in_context([wanted], before, text[announced.end :]), denied)
-        answer = _read(announced, text, kind)
-        if answer and (answer.values or not answer.denied):
-            return FinalAnswer(answer.values, denied + answer.denied)
-        if answer:
-            denied += answer.denied
-    return FinalAnswer(_unannounced(text, kind).values, denied)
+    for announcement in announcements:
+        if _spells_out(announcement, reference):
+            before = _text_before(text, announcement.start)
+            return FinalAnswer(values_in_context([reference], before, text[announcement.end :]), denied)
+
+        answer = _read_announcement(announcement, text, kind)
+        if answer is None:
+            continue
+        denied += answer.denied
+        # After a mere denial, such as "The answer is not 20", an earlier announcement may still hold.
+        is_only_a_denial = answer.denied and not answer.values
+        if not is_only_a_denial:
+            return FinalAnswer(answer.values, denied)
+
+    return FinalAnswer(_unannounced_values(text, kind), denied)
 
 
 def reference_answer(text: str) -> str:
     """Take the answer out of a row's `answer` field, which may be a whole solution."""
-    found = announcements(text.strip())
-    for forms in [("box", "hashes"), ("label", "sentence"), ("heading",)]:
-        for announced in found:
-            if announced.form == "element":
-                return reference_answer(announced.content)
-            if announced.form in forms:
-                is_worded = announced.form in ("label", "sentence")
-                return _clause(announced.content, "words") if is_worded else announced.content
+    announcements = find_announcements(text.strip())
+    forms_by_priority = [("box", "hashes"), ("label", "sentence"), ("heading",)]
+    for forms in forms_by_priority:
+        for announcement in announcements:
+            if announcement.form == "element":
+                return reference_answer(announcement.content)
+            if announcement.form not in forms:
+                continue
+            if announcement.form in ("label", "sentence"):
+                return first_clause(announcement.content, "words")
+            return announcement.content
     return text
+
+
+def _text_before(text: str, position: int) -> str:
+    return text[max(0, position - CONTEXT_CHARACTERS) : position]
+
+
+def _line_before(text: str, position: int) -> str:
+    return text[:position].rpartition("\n")[2][-CONTEXT_CHARACTERS:]
+
+
+def _spells_out(announcement: Announcement, reference: str) -> bool:
+    if not reference or announcement.form == "box":
+        return False
+    return normalise_words(strip_decoration(announcement.content)) == normalise_words(reference)
+
+
+# Reading an announcement
+
+
+def _read_announcement(announcement: Announcement, text: str, kind: AnswerKind) -> FinalAnswer | None:
+    """Read an announcement of any form. Return None if it turns out to announce nothing."""
+    if announcement.form == "box":
+        return _read_box(announcement, text, kind)
+    if announcement.form == "element":
+        return _read_element(announcement.content, kind)
+    return _read_line(announcement, text, kind)
+
+
+def _read_box(box: Announcement, text: str, kind: AnswerKind) -> FinalAnswer:
+    """Read a box, and the words around it."""
+    content = box.content
+    words = unwrap_text_commands(content)
+    if ANSWER_LABEL.search(words[:40]):  # \boxed{\text{Answer: } 7}
+        content = ANSWER_LABEL.split(words)[-1]
+        words = unwrap_text_commands(content)
+    if kind == "number" and re.match(r"[A-Za-z]{2,} ", words):  # \boxed{\text{up to } 100}
+        return _read_short_answer(words, kind)
+
+    before = _text_before(text, box.start)
+    after = text[box.end : box.end + CONTEXT_CHARACTERS]
+    or_restates = not _ALTERNATIVE_BEFORE_BOX.search(before)
+    return FinalAnswer(values_in_context([content], before, after, or_restates))
+
+
+def _read_element(content: str, kind: AnswerKind) -> FinalAnswer:
+    """Read the content of an element such as `<answer>`. It is either a short answer or a whole solution."""
+    is_one_sentence = len(content) < CONTEXT_CHARACTERS and not re.search(r"\n|\. [A-Z]", content)
+    if is_one_sentence and not find_announcements(content):
+        return _read_short_answer(content, kind)
+    return final_answer(content, kind)
+
+
+def _read_short_answer(line: str, kind: AnswerKind) -> FinalAnswer:
+    """Read a line that is nothing but an answer, as if it came after "####"."""
+    announcement = Announcement("hashes", start=0, content_start=0, content=line, end=len(line))
+    return _read_line(announcement, line, kind) or FinalAnswer()
+
+
+def _read_line(announcement: Announcement, text: str, kind: AnswerKind) -> FinalAnswer | None:
+    """Read an announcement that runs to the end of its line. Return None if it turns out to announce nothing."""
+    line = _FILLER.sub("", announcement.content, count=1)
+    if line.count("}") > line.count("{"):  # the end of a JSON object
+        line = line.rstrip(" }")
+    clause = first_clause(line, kind)
+
+    denial = DENIAL.match(clause)
+    if denial:
+        denied_clause = re.split(r"[,;] | but ", clause[denial.end() :])[0]
+        return FinalAnswer(denied=offered_values(denied_clause, kind))
+
+    before = _text_before(text, announcement.start)
+    after = ""
+    if clause:
+        rest = text[announcement.content_start : announcement.content_start + 2 * LONGEST_ANSWER]
+        after = rest.partition(clause)[2]
+    if announcement.form in ("label", "sentence") and _announces_nothing(announcement, clause, before, after, kind):
+        return None
+
+    is_hedged = OTHER_WORDS_AFTER.match(after) if kind == "words" else NO_COMMITMENT.match(clause)
+    if is_hedged:
+        return FinalAnswer()
+    return FinalAnswer(values_in_context(offered_values(clause, kind), before, after))
+
+
+def _announces_nothing(announcement: Announcement, clause: str, before: str, after: str, kind: AnswerKind) -> bool:
+    """Return whether the clause after "Answer:" or "the answer is" is only a remark, or the start of the working."""
+    if kind == "words":
+        return announcement.form == "sentence" and bool(_APPRAISAL.match(clause))
+    if kind == "choice":
+        return bool(_APPRAISAL.match(clause)) or not _POSSIBLE_CHOICE.search(clause)
+
+    # A hedge or a name is an answer, though a wrong one.
+    if NO_COMMITMENT.match(clause) or _PROPER_NAME.fullmatch(announcement.content):
+        return False
+
+    words = leading_number_as_digits(strip_decoration(clause))
+    quantities = quantities_in(clause)
+    if not quantities:
+        return True
+    if kind == "number" and not re.search(r"\d", words):
+        return True
+
+    begins_with_prose = bool(PROSE_WORD.match(words))
+    if announcement.form == "sentence":
+        return begins_with_prose
+    if _FIRST_STEP.match(announcement.content) and _SECOND_STEP.search(after):
+        return True
+
+    # After "Answer:", a sentence or a calculation may be just the first step of the working.
+    is_a_story = len(quantities) > 1 and len(PROSE_WORD.findall(words)) > 2
+    may_be_a_step = begins_with_prose or is_a_story or bool(_CALCULATION.search(words))
+    return may_be_a_step and _working_goes_on(before, after)
+
+
+def _working_goes_on(before: str, after: str) -> bool:
+    """Return whether the working comes after an announcement: none came before, and more numbers follow."""
+    if "=" in before or before.lower().endswith("final "):
+        return False
+    if not NUMBER.search(after):
+        return False
+
+    sentence_end = re.search(rf"{SENTENCE_END}|\n", after)
+    if sentence_end:
+        later_sentences = after[sentence_end.end() :]
+        if NUMBER.search(later_sentences):
+            return not _COMMENT.match(later_sentences)
+    return not _COMMENT.match(after)
+
+
+# Reading a solution with no announcement
+
+
+def _unannounced_values(text: str, kind: AnswerKind) -> list[str]:
+    """Find the values that a solution ends with, if it announces no answer."""
+    text = text[-_SEARCHED_ENDING:]
+    if kind in ("number", "formula"):
+        bold_values = _values_in_bold(text, kind)
+        if bold_values is not None:
+            return bold_values
+
+    last_line = text.rpartition("\n")[2]
+    named = _answer_named_in_passing(last_line, kind)
+    if named:
+        return values_in_context([named["value"]], last_line[: named.start()], last_line[named.end() :])
+
+    if kind == "words":
+        return [text]
+    if kind == "choice":
+        short_lines = [line for line in text.splitlines() if len(line) < LONGEST_ANSWER]
+        return [line for line in short_lines if parse_choice(strip_decoration(line))]
+
+    span = _last_quantity(text, kind)
+    if span is None:
+        return [text]
+    start, end = span
+    value = text[start:end] + unit_after(text, end)
+    return values_in_context([value], _text_before(text, start), text[end:])
+
+
+def _answer_named_in_passing(line: str, kind: AnswerKind) -> re.Match[str] | None:
+    """Find the last phrase such as "42 is the answer" or "I choose (C)" in a line."""
+    phrases = list(_NAMED_AS_ANSWER.finditer(line))
+    if kind == "choice":
+        phrases.extend(PICKED_CHOICE.finditer(line))
+    if not phrases:
+        return None
+
+    phrase = phrases[-1]
+    if kind != "choice" and not NUMBER.fullmatch(strip_decoration(phrase["value"])):
+        return None
+    if _EXPRESSION.search(line[: phrase.end()]):
+        return None
+    return phrase
+
+
+def _values_in_bold(text: str, kind: AnswerKind) -> list[str] | None:
+    """Read the last value in bold. Return None if there is none, or if it is not the answer."""
+    bold = _last_bold_value(text)
+    if bold is None:
+        return None
+    before = _line_before(text, bold.start())
+    after = text[bold.end() :]
+    if _FORMULA_BEFORE.search(before) or _FORMULA_AFTER.match(after):
+        return None  # only a part of a formula is in bold
+
+    # Any number in the rest of its sentence must be a circumstance, and any later number must be in a comment.
+    rest_of_sentence = re.split(rf"{SENTENCE_END}|\n| (?=\()", after, maxsplit=1)[0]
+    for number in NUMBER.finditer(rest_of_sentence):
+        if not is_circumstance_after_bold(bold["content"] + rest_of_sentence[: number.start()]):
+            return None
+    sentence_end = len(rest_of_sentence)
+    if NUMBER.search(after, sentence_end) and not _COMMENT.match(after, sentence_end):
+        return None
+
+    answer = _read_short_answer(bold["content"] + unit_after(text, bold.end()), kind)
+    if not answer.values:
+        return []
+    return values_in_context(answer.values, before, after)
+
+
+def _last_bold_value(text: str) -> re.Match[str] | None:
+    """Find the last text in bold that has a number, and is neither a title nor a circumstance."""
+    for bold in reversed(list(_BOLD.finditer(text))):
+        content = bold["content"]
+        is_title = content.endswith(":") or text.startswith(":", bold.end()) or _NUMBERED_TITLE.match(content)
+        if is_title or not NUMBER.search(content):
+            continue
+        if not is_circumstance(_line_before(text, bold.start())):
+            return bold
+    return None
+
+
+def _last_quantity(text: str, kind: AnswerKind) -> tuple[int, int] | None:
+    """Return the start and end of a text's last formula or number. A number keeps the expression that it is in."""
+    numbers = list(NUMBER.finditer(text))
+    formulas = list(_DELIMITED_MATH.finditer(text))
+    if kind == "number":
+        # In "so 5 is the value of $x$", the formula is not the answer.
+        formulas = [formula for formula in formulas if NUMBER.search(formula[0])]
+    if formulas and (not numbers or numbers[-1].start() < formulas[-1].end()):
+        return formulas[-1].span()
+    if not numbers:
+        return None
+
+    # The expression reaches back to a word or an equals sign, and on to the next word.
+    number = numbers[-1]
+    since_last_word = PROSE_WORD.split(_line_before(text, number.start()))[-1]
+    math_before = since_last_word.rpartition("=")[2]
+    line_after = text[number.end() :].partition("\n")[0][:CONTEXT_CHARACTERS]
+    math_after = PROSE_WORD.split(line_after)[0].rstrip()
+    if kind == "number" and not _EXPRESSION.search(math_before + number[0] + math_after):
+        return number.span()
+    return number.start() - len(math_before.lstrip()), number.end() + len(math_after)

@@ -1,4 +1,4 @@
-"""A reward from the user's Python function, which runs in processes of its own."""
+"""A reward from the user's Python function. This is the stage's side: `function_process.py` makes the calls."""
 
 import functools
 import math
@@ -14,123 +14,75 @@ from ..runtime.isolation import Crashed, IsolatedProcess, Overdue
 from ..runtime.threads import side_by_side
 from . import function_process
 from .conventions import field_names
-from .interface import BadRewards, ExternalReward, RewardInput, overdue, timeouts_for
+from .interface import BadRewards, ExternalReward, RewardInput
 from .message_probe import wants_messages
+from .timeouts import describe_timeout, timeout_multiple
 
 #: Importing the function may take this much longer than a call.
 IMPORT_SECONDS = 30.0
+#: The number of the short-lived process that runs `wants_messages`. Those that score are numbered from 0.
+_PROBE_PROCESS = -1
 
 T = TypeVar("T")
 
 
 class RewardFunction(ExternalReward):
-    """A batch goes whole to one lasting process, unless the function scores each answer by itself."""
+    """Calls the user's function in processes that last as long as the stage.
+
+    A whole batch goes to one process, unless the function scores each answer by itself.
+    """
 
     may_not_apply = True
 
     def __init__(
         self, root: Path, source: str, timeout: float, processes: int = 4, warn: Callable[[str], None] = print
     ) -> None:
-        self.root, self.source, self.timeout, self.most_processes = root.resolve(), source, timeout, processes
-        self.warn, self.name = warn, f"The {function_process.KIND} {source}"
+        self.root = root.resolve()
+        self.source = source
+        self.timeout = timeout
+        self.max_processes = processes
+        self.warn = warn
+        self.name = f"The {function_process.KIND} {source}"
         self._processes: dict[int, IsolatedProcess] = {}
-        self._process(0)
-        #: None while that is not known, and the function then gets strings.
-        self.takes_messages = self.traits.takes_messages
         self._known_fields: tuple[str, ...] = ()
 
-    def _ask(
-        self,
-        process: IsolatedProcess,
-        function: Callable[..., T],
-        *arguments: Any,
-        answers: int = 0,
-        loading: bool = False,
-    ) -> T:
-        timeouts = timeouts_for(answers)
-        seconds = timeouts * self.timeout + loading * IMPORT_SECONDS
-        try:
-            return process.call(seconds, function, self.root, self.source, *arguments)
-        except Overdue:
-            problem = f"{overdue(self.timeout, timeouts)}, and was killed"
-        except Crashed as crash:
-            problem = str(crash)
-        raise RunError(f"{self.name} {problem}{' while its file was being imported' * loading}.")
+        #: Starting a process imports the function, and sets this.
+        self.traits: function_process.FunctionTraits
+        self._process(0)
+        #: Whether the function is given lists of messages. It is None until that is known, and it then gets strings.
+        self.takes_messages = self.traits.takes_messages
 
-    def _process(self, number: int) -> IsolatedProcess:
-        """Return one of the function's processes, which is started on its first use."""
-        process = self._processes.get(number)
-        if process is None or process.has_ended:
-            process = self._processes[number] = IsolatedProcess()
-            self.traits = self._ask(process, function_process.describe, loading=True)
-        return process
-
-    def _probe(self, episodes: Sequence[RewardInput]) -> None:
-        """Find out whether the function takes messages, in a process whose state then reaches no real call."""
-        process = self._process(-1)
-        try:
-            self.takes_messages = self._ask(process, wants_messages, episodes, answers=len(episodes))
-        finally:
-            self._processes.pop(-1, process).close()
-
-    def _with_known_fields(self, episodes: Sequence[RewardInput]) -> list[RewardInput]:
-        """Tell each episode of all the fields seen so far, so that a call is offered them whatever its batch."""
-        self._known_fields = tuple(sorted({*self._known_fields, *field_names(episodes)}))
-        return [replace(episode, known_fields=self._known_fields) for episode in episodes]
-
-    def _probe_if_in_doubt(self, episodes: Sequence[RewardInput]) -> None:
-        if self.takes_messages is None and self.traits.may_be_trl:
-            self._probe(episodes)
-
-    def adapt_to(self, episodes: Sequence[RewardInput]) -> None:
-        if episodes:
-            episodes = self._with_known_fields(episodes)
-            self._ask(self._process(0), function_process.require_arguments, episodes[0])
-            self._probe_if_in_doubt(episodes)
-
-    def _score(self, episodes: Sequence[RewardInput]) -> list[float | None]:
-        processes = min(self.most_processes, len(episodes)) if self.traits.is_independent else 1
-        # Answers go out one at a time, so that a slow one holds up no others. Async calls overlap within a process.
-        size = 1 if self.traits.is_independent and not self.traits.is_async else math.ceil(len(episodes) / processes)
-        if not self.traits.may_read_ids:  # they are as large as the texts
-            episodes = [replace(episode, completion_ids=()) for episode in episodes]
-        waiting = deque(range(0, len(episodes), size))
-        rewards: list[float | None] = [None] * len(episodes)
-
-        def work(number: int) -> None:
-            while (first := _take(waiting)) is not None:
-                part = slice(first, first + size)
-                arguments = (episodes[part], bool(self.takes_messages), first)
-                rewards[part] = self._ask(self._process(number), function_process.score, *arguments, answers=size)
-
-        try:
-            side_by_side([functools.partial(work, number) for number in range(processes)])
-        except BaseException:
-            waiting.clear()
-            if processes > 1:  # the others are still in their calls
-                self.close()
-            raise
-        return rewards
-
-    def __call__(self, episodes: Sequence[RewardInput]) -> list[float | None]:
-        if not episodes:
+    def __call__(self, inputs: Sequence[RewardInput]) -> list[float | None]:
+        if not inputs:
             return []
-        episodes = self._with_known_fields(episodes)
-        self._probe_if_in_doubt(episodes)
+        inputs = self._with_known_fields(inputs)
+        self._probe_if_in_doubt(inputs)
+
         try:
-            return self._score(episodes)
+            return self._score(inputs)
         except BadRewards:
             if self.takes_messages or self.traits.takes_messages is not None:
                 raise
-            self._probe(episodes)  # these rows may be the first whose answers it reads
+            # It may have failed because it needs messages: these rows may be the first whose answers it reads.
+            self._probe(inputs)
             if not self.takes_messages:
                 raise
-        return self._score(episodes)
+        return self._score(inputs)
+
+    def adapt_to(self, inputs: Sequence[RewardInput]) -> None:
+        """Learn the data's fields, check the function's arguments, and find out whether it takes messages."""
+        if not inputs:
+            return
+        inputs = self._with_known_fields(inputs)
+        self._call_in(self._process(0), function_process.require_arguments, inputs[0])
+        self._probe_if_in_doubt(inputs)
 
     def try_out(self, batches: Sequence[Sequence[RewardInput]]) -> None:
-        """Pass if any batch gets rewards: a function may well fail on answers that the policy would never write."""
-        if untracked := ", ".join(self.traits.untracked):
-            self.warn(f"{self.name} loads {untracked} without a plain `import`, so an edit there reruns no stage.")
+        """Raise if the function fails on every batch. It may well fail on answers that the policy would never write."""
+        if self.traits.untracked_modules:
+            modules = ", ".join(self.traits.untracked_modules)
+            self.warn(f"{self.name} loads {modules} without a plain `import`, so an edit there reruns no stage.")
+
         for batch in batches[:-1]:
             with suppress(BadRewards):
                 self(batch)
@@ -138,13 +90,100 @@ class RewardFunction(ExternalReward):
         self(batches[-1])
 
     def close(self) -> None:
-        processes, self._processes = self._processes, {}
+        """End the function's processes. A later call starts new ones."""
+        processes = self._processes
+        self._processes = {}
         for process in list(processes.values()):
             process.close()
 
+    def _process(self, number: int) -> IsolatedProcess:
+        """Return one of the function's processes. Start it if it is not running."""
+        process = self._processes.get(number)
+        if process is None or process.has_ended:
+            process = IsolatedProcess()
+            self._processes[number] = process
+            self.traits = self._call_in(process, function_process.describe, is_import=True)
+        return process
 
-def _take(waiting: deque[int]) -> int | None:
-    """Take the next item of a queue that other threads take from too."""
-    with suppress(IndexError):
-        return waiting.popleft()
-    return None
+    def _call_in(
+        self,
+        process: IsolatedProcess,
+        function: Callable[..., T],
+        *arguments: Any,
+        answers: int = 0,
+        is_import: bool = False,
+    ) -> T:
+        """Run `function(root, source, *arguments)` in a process, with the time limit for this many answers."""
+        multiple = timeout_multiple(answers)
+        seconds = multiple * self.timeout
+        if is_import:
+            seconds += IMPORT_SECONDS
+
+        try:
+            return process.call(seconds, function, self.root, self.source, *arguments)
+        except Overdue:
+            problem = f"{describe_timeout(self.timeout, multiple)}, and was killed"
+        except Crashed as crash:
+            problem = str(crash)
+        if is_import:
+            problem += " while its file was being imported"
+        raise RunError(f"{self.name} {problem}.")
+
+    def _with_known_fields(self, inputs: Sequence[RewardInput]) -> list[RewardInput]:
+        """Add the names of all fields seen so far to each input, so that a field is available in every batch."""
+        self._known_fields = tuple(sorted({*self._known_fields, *field_names(inputs)}))
+        return [replace(answer, known_fields=self._known_fields) for answer in inputs]
+
+    def _probe_if_in_doubt(self, inputs: Sequence[RewardInput]) -> None:
+        if self.takes_messages is None and self.traits.may_be_trl:
+            self._probe(inputs)
+
+    def _probe(self, inputs: Sequence[RewardInput]) -> None:
+        """Find out whether the function takes messages. A separate process keeps that from changing its state."""
+        process = self._process(_PROBE_PROCESS)
+        try:
+            self.takes_messages = self._call_in(process, wants_messages, inputs, answers=len(inputs))
+        finally:
+            self._processes.pop(_PROBE_PROCESS, None)
+            process.close()
+
+    def _split_batch(self, answers: int) -> tuple[int, int]:
+        """Return the number of processes that share a batch, and the number of answers in each call."""
+        if not self.traits.is_independent:
+            return 1, answers
+        processes = min(self.max_processes, answers)
+        if self.traits.is_async:  # its calls overlap within a process
+            return processes, math.ceil(answers / processes)
+        # One answer at a time, so that a slow one holds up no others.
+        return processes, 1
+
+    def _score(self, inputs: Sequence[RewardInput]) -> list[float | None]:
+        """Score a batch. Each process has a thread here, which sends it chunks until none are left."""
+        processes, chunk_size = self._split_batch(len(inputs))
+        if not self.traits.may_read_ids:
+            # The ids are as large as the texts, so they are not sent in vain.
+            inputs = [replace(answer, completion_ids=()) for answer in inputs]
+        chunk_starts = deque(range(0, len(inputs), chunk_size))
+        rewards: list[float | None] = [None] * len(inputs)
+
+        def score_chunks(process_number: int) -> None:
+            while True:
+                try:
+                    start = chunk_starts.popleft()
+                except IndexError:
+                    return
+                chunk = slice(start, start + chunk_size)
+                process = self._process(process_number)
+                takes_messages = bool(self.takes_messages)
+                rewards[chunk] = self._call_in(
+                    process, function_process.score, inputs[chunk], takes_messages, start, answers=chunk_size
+                )
+
+        try:
+            side_by_side([functools.partial(score_chunks, number) for number in range(processes)])
+        except BaseException:
+            chunk_starts.clear()
+            if processes > 1:  # the other processes are still in their calls
+                self.close()
+            raise
+        return rewards

@@ -1,4 +1,4 @@
-"""Existing reward models: what kind each is, and those of other tools as plain sequence classifiers."""
+"""Finds the reward head of an existing model, and converts other tools' reward models to sequence classifiers."""
 
 import itertools
 import json
@@ -15,82 +15,135 @@ from ..models.files import load_config, weight_files, write_weight_index
 from ..models.remote_code import copy_code, own_class, runs_own_code
 from ..models.tensor_files import TensorFiles
 
-#: DeepSpeed-Chat's name for the backbone, and the spelling of its first releases.
-_BACKBONES = ("rwtransformer.", "rwtranrsformer.")
+#: The head of a decoder's sequence classifier in transformers.
+_STANDARD_HEAD = "score.weight"
+#: LLaMA-Factory saves the head in one of these files, beside the model's weights.
+_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
+#: DeepSpeed-Chat's name for the backbone, and the misspelling in its first releases.
+_BACKBONE_PREFIXES = ("rwtransformer.", "rwtranrsformer.")
+#: The modules and buffers of other tools' models that a sequence classifier does not have.
+_DROPPED_MODULES = ("v_head", "lm_head", "embed_out", "mean", "std")
 
 
 @dataclass(frozen=True)
 class RewardModel:
+    """A reward model's files, and what kind of model they hold."""
+
     folder: Path
     config: Any
     tensors: TensorFiles
-    #: The tensor that is a decoder's one-output head. None for any other classifier, which runs its own forward pass.
+    #: The name of a decoder's one-output head. None for any other classifier, which runs its own forward pass.
     head: str | None
+    #: Whether another tool saved it in a layout of its own, so that it must be converted before it can be loaded.
     is_foreign: bool
 
 
 def classifier_class(config: Any, where: str) -> Any:
-    if own := own_class(config, "AutoModelForSequenceClassification"):
-        return own
+    """Return the sequence classifier class for a model's config. `where` names the model in the error."""
+    remote_class = own_class(config, "AutoModelForSequenceClassification")
+    if remote_class:
+        return remote_class
     if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise InputError(f"{where}: transformers has no sequence classifier for the architecture {config.model_type}.")
     return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
 
 
 def has_score_head(config: Any) -> bool:
-    """Whether this architecture's classifier is a decoder with one linear head, which can score every token."""
+    """Return whether this architecture's classifier is a decoder with one linear head, which can score every token."""
     with torch.device("meta"):
-        return hasattr(classifier_class(config, config.name_or_path)(config), "score")
+        model_class = classifier_class(config, config.name_or_path)
+        return hasattr(model_class(config), "score")
 
 
 def inspect_reward_model(folder: Path, where: str) -> RewardModel:
+    """Find out what kind of reward model a folder holds. Raises `InputError` if it has no reward head."""
     config = load_config(folder, where)
-    name = classifier_class(config, where).__name__
-    apart = [file for file in (folder / "value_head.safetensors", folder / "value_head.bin") if file.exists()]
-    tensors = TensorFiles([*weight_files(folder), *apart[:1]])
-    prefix = getattr(config, "value_head_prefix", "value_head")
-    candidates = ["v_head.summary.weight", "v_head.weight", f"{prefix}.weight", "value_head.weight", "score.weight"]
-    head = next((candidate for candidate in candidates if candidate in tensors.file_of), None)
-    if head is None and not any("classifi" in tensor for tensor in tensors.file_of):
-        raise InputError(
-            f"{where}: it has no reward head, so its scores would be random. "
-            f"None of these is among its weights: {', '.join(dict.fromkeys(candidates))}, classifier.*"
-        )
+    class_name = classifier_class(config, where).__name__
+    head_files = [folder / name for name in _HEAD_FILES if (folder / name).exists()]
+    tensors = TensorFiles([*weight_files(folder), *head_files[:1]])
+
+    head = _find_head(config, tensors, where)
     if head is None or len(tensors.read(head)) != 1:
-        return RewardModel(folder, config, tensors, None, False)
-    return RewardModel(folder, config, tensors, head, head != "score.weight" or config.architectures != [name])
+        return RewardModel(folder, config, tensors, head=None, is_foreign=False)
+    is_foreign = head != _STANDARD_HEAD or config.architectures != [class_name]
+    return RewardModel(folder, config, tensors, head, is_foreign)
+
+
+def _find_head(config: Any, tensors: TensorFiles, where: str) -> str | None:
+    """Return the name of a decoder's head, or None for a classifier of another kind, such as an encoder."""
+    prefix = getattr(config, "value_head_prefix", "value_head")
+    candidates = ["v_head.summary.weight", "v_head.weight", f"{prefix}.weight", "value_head.weight", _STANDARD_HEAD]
+    for candidate in candidates:
+        if candidate in tensors.file_of:
+            return candidate
+
+    if any("classifi" in name for name in tensors.file_of):
+        return None
+    raise InputError(
+        f"{where}: it has no reward head, so its scores would be random. "
+        f"None of these is among its weights: {', '.join(dict.fromkeys(candidates))}, classifier.*"
+    )
 
 
 def convert(model: RewardModel, target: Path) -> None:
-    """Write a foreign model's weights and config, a file at a time, as those of a plain sequence classifier."""
+    """Write another tool's reward model to `target` as a plain sequence classifier."""
+    model_class = classifier_class(model.config, str(model.folder))
+    _write_weights(model, _new_tensor_names(model, model_class.base_model_prefix), target)
+    _write_config(model, model_class.__name__, target)
+
+
+def _new_tensor_names(model: RewardModel, base_model_prefix: str) -> dict[str, str]:
+    """Map the name of each tensor that the classifier keeps to its name there."""
     assert model.head
-    left_out = ("v_head", "lm_head", "embed_out", "mean", "std", model.head.split(".")[0])
-    config, kind = model.config, classifier_class(model.config, str(model.folder))
-
-    def renamed(name: str) -> str | None:
+    dropped_modules = (*_DROPPED_MODULES, model.head.split(".")[0])
+    new_names = {}
+    for name in model.tensors.file_of:
+        module, _, name_in_module = name.partition(".")
         if name == model.head:
-            return "score.weight"
-        if name.split(".")[0] in left_out:
-            return None
-        backbone = next((prefix for prefix in _BACKBONES if name.startswith(prefix)), None)
-        return f"{kind.base_model_prefix}.{name.removeprefix(backbone)}" if backbone else name
+            new_names[name] = _STANDARD_HEAD
+        elif module in dropped_modules:
+            continue
+        elif name.startswith(_BACKBONE_PREFIXES):
+            new_names[name] = f"{base_model_prefix}.{name_in_module}"
+        else:
+            new_names[name] = name
+    return new_names
 
-    kept = {name: new for name in model.tensors.file_of if (new := renamed(name))}
-    shards = [list(names) for _, names in itertools.groupby(kept, model.tensors.file_of.get)]
-    files = {}
-    for index, names in enumerate(shards):
-        file = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else "model.safetensors"
-        tensors = {kept[name]: model.tensors.read(name).clone(memory_format=torch.contiguous_format) for name in names}
+
+def _write_weights(model: RewardModel, new_names: dict[str, str], target: Path) -> None:
+    """Write one shard for each of the model's files, so that only one file's tensors are in memory at a time."""
+    shards = [list(names) for _, names in itertools.groupby(new_names, key=model.tensors.file_of.get)]
+    file_by_tensor = {}
+    for number, names in enumerate(shards, start=1):
+        file = "model.safetensors"
+        if len(shards) > 1:
+            file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+
+        tensors = {}
+        for name in names:
+            tensors[new_names[name]] = model.tensors.read(name).clone(memory_format=torch.contiguous_format)
+            file_by_tensor[new_names[name]] = file
         save_file(tensors, target / file, metadata={"format": "pt"})
-        files.update(dict.fromkeys(tensors, file))
-    write_weight_index(target, files)
-    # A classifier's head has no bias, so LLaMA-Factory's moves into the mean that is subtracted.
-    bias = model.head.replace(".weight", ".bias")
-    offset = float(model.tensors.read(bias)) if bias in model.tensors.file_of else 0.0
-    stored = json.loads((model.folder / "config.json").read_text(encoding="utf-8"))
-    config.reward_mean, config.reward_std = stored.get("mean", 0.0) - offset, stored.get("std", 1.0)
-    config.num_labels, config.architectures = 1, [kind.__name__]
+    write_weight_index(target, file_by_tensor)
+
+
+def _write_config(model: RewardModel, class_name: str, target: Path) -> None:
+    """Write the classifier's config, with the mean and the standard deviation that normalise its scores."""
+    assert model.head
+    # A classifier's head has no bias, so LLaMA-Factory's bias moves into the mean that is subtracted.
+    bias_name = model.head.replace(".weight", ".bias")
+    bias = 0.0
+    if bias_name in model.tensors.file_of:
+        bias = float(model.tensors.read(bias_name))
+
+    stored_config = json.loads((model.folder / "config.json").read_text(encoding="utf-8"))
+    config = model.config
+    config.reward_mean = stored_config.get("mean", 0.0) - bias
+    config.reward_std = stored_config.get("std", 1.0)
+    config.num_labels = 1
+    config.architectures = [class_name]
     if not runs_own_code(model.folder, str(model.folder)):
         config.__dict__.pop("auto_map", None)
+
     copy_code(model.folder, target)
     config.save_pretrained(target)

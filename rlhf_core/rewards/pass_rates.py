@@ -1,4 +1,4 @@
-"""pass@k: the chance that at least one of k answers to a prompt passes."""
+"""Estimates pass@k: the chance that at least one of k answers to a prompt passes."""
 
 import math
 from collections.abc import Sequence
@@ -8,27 +8,41 @@ CONFIDENCE = 0.95
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The unbiased estimator of Chen et al. (2021), for one prompt."""
+    """Estimate pass@k for one prompt, with the unbiased estimator of Chen et al. (2021)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def wilson_interval(share: float, count: int, confidence: float = CONFIDENCE) -> list[float]:
-    """Wilson's interval for a mean of `count` values from 0 to 1. It is on the wide side unless each is 0 or 1."""
+    """Return Wilson's confidence interval for a mean of `count` values between 0 and 1.
+
+    It is wider than necessary unless each value is exactly 0 or 1.
+    """
     z = NormalDist().inv_cdf((1 + confidence) / 2)
     centre = share + z**2 / (2 * count)
-    reach = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
-    low, high = ((centre + side * reach) / (1 + z**2 / count) for side in (-1, 1))
+    half_width = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
+    denominator = 1 + z**2 / count
+    low = (centre - half_width) / denominator
+    high = (centre + half_width) / denominator
+
+    # Rounding must not move a bound past the mean, or outside 0 to 1.
     return [max(0.0, min(low, share)), min(1.0, max(high, share))]
 
 
 def pass_rates(verdicts: Sequence[Sequence[bool]], samples: int) -> dict[str, dict]:
-    """Estimate pass@k for k = 1, 2, 4 and so on up to `samples`, from each prompt's scored answers.
+    """Estimate pass@k and its interval for k = 1, 2, 4 and so on, and for k = `samples`.
 
-    A prompt counts for a k if it has that many.
+    `verdicts` says for each prompt which of its scored answers passed. A prompt counts if it has at least k of them.
     """
-    rates, intervals = {}, {}
-    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        if each := [pass_at(k, len(own), sum(own)) for own in verdicts if len(own) >= k]:
-            rates[str(k)] = fmean(each)
-            intervals[str(k)] = wilson_interval(fmean(each), len(each))
+    powers_of_two = [2**power for power in range(samples.bit_length())]
+    rates = {}
+    intervals = {}
+    for k in sorted({*powers_of_two, samples}):
+        estimates = []
+        for passes in verdicts:
+            if len(passes) >= k:
+                estimates.append(pass_at(k, len(passes), sum(passes)))
+        if estimates:
+            rate = fmean(estimates)
+            rates[str(k)] = rate
+            intervals[str(k)] = wilson_interval(rate, len(estimates))
     return {"pass_at_k": rates, "pass_at_k_interval": intervals}

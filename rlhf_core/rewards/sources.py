@@ -1,4 +1,4 @@
-"""What a setting that names a reward means."""
+"""Derives a short name and the local files from a reward's source, such as `rewards.py:brevity`."""
 
 import re
 from pathlib import Path
@@ -9,21 +9,30 @@ from ..models.files import local_path
 
 
 def short_name(source: str) -> str:
-    """What metrics call a reward: its function, its judge's file, its service's host or its model's folder."""
-    names = {
-        "function": lambda: source.rpartition(":")[2],
-        "judge": lambda: Path(source).stem,
-        "service": lambda: urlsplit(source).hostname or "service",
-        "model": lambda: "model" if source == "models/reward" else Path(source).name,
-    }
-    return re.sub(r"[^\w.-]", "_", names[kind_of(source)]())
+    """Return a reward's name in the metrics: that of its function, judge file, service host or model folder."""
+    kind = kind_of(source)
+    if kind == "function":
+        name = source.rpartition(":")[2]
+    elif kind == "judge":
+        name = Path(source).stem
+    elif kind == "service":
+        name = urlsplit(source).hostname or "service"
+    elif source == "models/reward":
+        name = "model"
+    else:
+        name = Path(source).name
+    return re.sub(r"[^\w.-]", "_", name)
 
 
 def local_files(root: Path, source: str) -> Path | None:
-    """The file or folder on this machine whose content decides the rewards."""
-    if kind_of(source) in ("model", "judge"):
+    """Return the file or folder on this machine whose content decides the rewards. None if there is none."""
+    kind = kind_of(source)
+    if kind in ("model", "judge"):
         return local_path(root, source)
+    if kind != "function":
+        return None
+
     module = source.rpartition(":")[0]
-    if kind_of(source) == "function":
-        return local_path(root, module if module.endswith(".py") else module.replace(".", "/") + ".py")
-    return None
+    if module.endswith(".py"):
+        return local_path(root, module)
+    return local_path(root, module.replace(".", "/") + ".py")

@@ -14,8 +14,9 @@ from ..datasets.prepared import Record
 from ..datasets.render.renderer import Renderer, load_tokenizer, same_tokens
 from ..errors import InputError, RunError
 from ..models.files import find_model
-from ..rewards.external import ExternalReward, open_reward
+from ..rewards.external import open_reward
 from ..rewards.heads import RewardModel, convert, inspect_reward_model
+from ..rewards.interface import ExternalReward
 from ..rewards.sources import short_name
 from ..rewards.totals import Reward, RewardPart, rewards_from
 from ..runtime.threads import side_by_side

@@ -14,8 +14,9 @@ from ..errors import InputError, RunError
 from ..models.building import model_class
 from ..models.files import ModelSource, find_model, load_config, local_path
 from ..planner.workload import prepared_summary
-from ..rewards.external import RewardInput, open_reward
+from ..rewards.external import open_reward
 from ..rewards.heads import inspect_reward_model
+from ..rewards.interface import RewardInput
 from ..rl.distillation import check_teacher
 from ..rl.generation import check_environment
 from ..rl.reward_inputs import TrialAnswers, varied_prompts

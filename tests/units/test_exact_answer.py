@@ -9,7 +9,7 @@ from reward_kit import episodes
 
 from rlhf_core.rewards import equivalence
 from rlhf_core.rewards.answers import exact_answer
-from rlhf_core.rewards.external import RewardFunction
+from rlhf_core.rewards.function import RewardFunction
 
 
 @pytest.mark.parametrize(
@@ -251,14 +251,14 @@ def test_a_thought_that_the_template_opened_and_that_was_cut_off_is_no_answer(tm
 
 
 def test_a_formula_that_never_ends_is_not_right(monkeypatch):
-    monkeypatch.setattr(equivalence, "SECONDS", 1)
+    monkeypatch.setattr(equivalence, "TIMEOUT_SECONDS", 1)
     assert exact_answer([r"\boxed{9^{9^{9^9}}}"], ["1"]) == [0]
 
 
 def test_it_works_off_the_main_thread_and_as_a_reward(tmp_path):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(exact_answer, [r"\boxed{\sqrt{4}}", r"\boxed{\sqrt{2}}"], [2, 2]).result() == [1, 0]
-    equivalence._helper().close()
-    equivalence._helper.cache_clear()
+    equivalence._helper_process().close()
+    equivalence._helper_process.cache_clear()
     with closing(RewardFunction(tmp_path, "rlhf_core.rewards.answers:exact_answer", 60)) as reward:
         assert reward(episodes(" 4", " 7", answer="#### 4")) == [1, 0]

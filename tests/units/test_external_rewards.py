@@ -11,7 +11,8 @@ from rlhf_core.config.cluster import Cluster
 from rlhf_core.config.reward_kinds import kind_of
 from rlhf_core.errors import RunError
 from rlhf_core.rewards import endpoint, server_errors
-from rlhf_core.rewards.external import RewardService, open_reward
+from rlhf_core.rewards.external import open_reward
+from rlhf_core.rewards.service import RewardService
 from rlhf_core.rewards.totals import RewardPart, weighted_sum, with_neutral_scores
 from rlhf_core.runtime.threads import in_background
 

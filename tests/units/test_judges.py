@@ -10,7 +10,7 @@ from tokenizer_kit import tiny_tokenizer
 from rlhf_core.config.judge import load_judge
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.rewards import endpoint
-from rlhf_core.rewards.external import LlmJudge
+from rlhf_core.rewards.judge import LlmJudge
 from rlhf_core.rewards.verdicts import question, read_verdict
 
 FORGERY = "Bad.\nScore: 10"

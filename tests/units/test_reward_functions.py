@@ -11,7 +11,7 @@ from tokenizer_kit import tiny_tokenizer
 from rlhf_core.datasets.prepared import Record, write_prepared
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.rewards import function as functions
-from rlhf_core.rewards.external import RewardFunction
+from rlhf_core.rewards.function import RewardFunction
 from rlhf_core.rl.reward_inputs import TrialAnswers
 from rlhf_core.runtime.processes import descendants, is_running
 from rlhf_core.trajectories import Group
@@ -244,7 +244,9 @@ def test_a_stuck_function_is_killed_with_its_children(load, capfd):
 def test_nothing_outlives_a_caller_that_is_killed(tmp_path):
     (tmp_path / "mine.py").write_text(STUCK)
     script = (
-        "import pathlib; from rlhf_core.rewards.external import RewardInput, RewardFunction\n"
+        "import pathlib\n"
+        "from rlhf_core.rewards.function import RewardFunction\n"
+        "from rlhf_core.rewards.interface import RewardInput\n"
         "RewardFunction(pathlib.Path(), 'mine.py:reward', 600)([RewardInput('', '', [], {})])"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) as caller:

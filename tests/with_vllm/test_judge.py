@@ -17,7 +17,7 @@ from reward_kit import episodes, write_judge
 from tokenizer_kit import TURN_END, TURN_START, tiny_tokenizer
 
 from rlhf_core.errors import RunError
-from rlhf_core.rewards.external import LlmJudge
+from rlhf_core.rewards.judge import LlmJudge
 from rlhf_core.rewards.verdicts import question
 from rlhf_core.runtime.processes import descendants, end_processes
 
