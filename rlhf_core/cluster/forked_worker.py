@@ -6,7 +6,7 @@ from rlhf_core.runtime import fork_server
 
 
 def run_worker() -> None:
-    from rlhf_core.runtime.patches import RAY_WORKER_MODULE, loopback_node
+    from rlhf_core.runtime.patches.ray_internals import RAY_WORKER_MODULE, loopback_node
 
     with loopback_node():  # in a fork, Ray was imported before it could read that from the environment
         runpy.run_module(RAY_WORKER_MODULE, run_name="__main__", alter_sys=True)

@@ -13,7 +13,7 @@ from ..config.hardware import NodeSpec
 from ..errors import InputError, first_line
 from ..planner.measure.hardware import detect_node
 from ..runtime.events import Reporter
-from ..runtime.patches import node_records
+from ..runtime.patches.ray_internals import node_records
 from ..storage.store import Store
 
 #: What has to be the same on the driver and the nodes. Ray checks itself and Python.

@@ -17,7 +17,7 @@ from ray.exceptions import AuthenticationError
 from ..config.cluster import Cluster
 from ..errors import InputError, first_line
 from ..runtime import fork_server, signals
-from ..runtime.patches import (
+from ..runtime.patches.ray_internals import (
     killing_at_shutdown,
     leaving_signals_alone,
     loopback_node,

@@ -1,4 +1,8 @@
-"""Attention over packed groups, plugged into stock `transformers` models through `AttentionInterface`."""
+"""Attention over packed groups, plugged into stock `transformers` models through `AttentionInterface`.
+
+A model that is set to `IMPLEMENTATION` is called with an `Attention` object as `rlhf_attention`. Its layers pass that
+on, and it computes their attention.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from ..runtime.patches.transformers_internals import attention_implementation
 from . import flash
 from .blocks import Blocks
 from .cpu import attention as cpu_attention
@@ -22,39 +27,52 @@ class UnsupportedAttention(Exception):
 
 
 class Attention(Protocol):
+    """Computes the attention of every layer in one forward pass."""
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Compute a layer's attention from [batch, heads, tokens, dim] inputs, as [batch, tokens, heads, dim]."""
 
 
 @dataclass
 class PackedAttention:
+    """Attention over one pack, with the fastest kernel that can take its inputs."""
+
     spans: Sequence[Span]
     positions: Tensor  # [tokens]
     #: The layer and the sliding window of each attention call so far, for the start-up check.
     calls: list[tuple[int, int | None]] = field(default_factory=list)
 
     @cached_property
-    def _blocks(self) -> Blocks:
-        return Blocks(self.spans, self.positions)
+    def _cpu_kernel(self) -> cpu_attention.CpuAttention:
+        return cpu_attention.CpuAttention(self.spans)
 
     @cached_property
-    def _sequences(self) -> flash.FlashAttention:
+    def _flash_kernel(self) -> flash.FlashAttention:
         return flash.FlashAttention(self.spans, self.positions.device)
 
     @cached_property
-    def _on_cpu(self) -> cpu_attention.CpuAttention:
-        return cpu_attention.CpuAttention(self.spans)
+    def _blocks(self) -> Blocks:
+        return Blocks(self.spans, self.positions)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """Compute a layer's attention, as `Attention.attend` describes."""
         self.calls.append((layer, window))
         if cpu_attention.serves(q, k, v):
-            return self._on_cpu.attend(q, k, v, scale, window)
+            return self._cpu_kernel.attend(q, k, v, scale, window)
         if flash.serves(q, k, v):
-            return self._sequences.attend(q, k, v, scale, window)
+            return self._flash_kernel.attend(q, k, v, scale, window)
         return self._blocks.attend(q, k, v, scale, window)
 
 
-def _forward(
+def padded_implementation(config: Any) -> str:
+    """Return the attention implementation of `transformers` that a model uses for padded batches."""
+    # Only the eager implementation applies an attention soft-cap.
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        return "eager"
+    return attention_implementation(config)
+
+
+def _attention_forward(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -65,6 +83,7 @@ def _forward(
     rlhf_attention: Attention | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
+    """Hand a layer's attention call to `rlhf_attention`, unless the layer asks for something that it cannot do."""
     if rlhf_attention is None:
         raise UnsupportedAttention("its layers do not pass arguments on to attention")
     if extras.get("softcap"):
@@ -74,7 +93,8 @@ def _forward(
     layer = getattr(module, "layer_idx", None)
     if layer is None:
         raise UnsupportedAttention("its attention layers are not numbered")
+
     return rlhf_attention.attend(layer, query, key, value, scaling, sliding_window), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _forward)
+AttentionInterface.register(IMPLEMENTATION, _attention_forward)

@@ -1,12 +1,15 @@
-"""The built-in sampler's decoding for episodes, whose turns join and leave at any time.
+"""The built-in sampler's decoding loop for episodes, whose turns join and leave the batch at any time.
 
 Which turns are written together depends on timing, and rounding depends on the shape of a product. So every pass has
 the same number of rows, an episode always has the same row, and each attends by itself. Its tokens and log-probs are
 then the same bit for bit, whatever else is in the batch.
+
+That is why there are two loops. The one in `generation.py` has a batch that is fixed in advance, so it can shrink the
+batch and attend for all rows in one call. It is the faster, but could not repeat an episode exactly.
 """
 
 import itertools
-from collections import defaultdict
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -27,182 +30,275 @@ ROWS = 16
 BLOCK = 128
 
 
+def _capacity(tokens: int) -> int:
+    """Round a number of tokens up to whole blocks."""
+    return math.ceil(tokens / BLOCK) * BLOCK
+
+
+@dataclass(frozen=True)
+class _FirstPrompt:
+    """An episode's first prompt, and the hidden state at its end. The other episodes of its group start from them."""
+
+    tokens: list[int]
+    hidden: Tensor
+
+
 @dataclass
-class _History:
-    """One episode's keys and values, as [1, heads, tokens, dim] for each layer."""
+class _EpisodeCache:
+    """One episode's KV cache."""
 
+    #: For each layer, its keys and its values, as [1, heads, capacity, dim].
     layers: dict[int, list[Tensor]] = field(default_factory=dict)
+    #: The tokens that it holds. The caller raises this after each forward pass.
     length: int = 0
-    #: The first prompt and the output at its end, which the other episodes of its group start from.
-    opening: tuple[list[int], Tensor] | None = None
+    first_prompt: _FirstPrompt | None = None
 
-    def _stored(self, layer: int, new: Sequence[Tensor], end: int) -> list[Tensor]:
-        old = self.layers.get(layer)
-        if old is None or old[0].shape[2] < end:
-            self.layers[layer] = [x.new_zeros(1, x.shape[1], end + -end % BLOCK, x.shape[3]) for x in new]
-            for grown, before in zip(self.layers[layer], old or (), strict=False):
-                grown[:, :, : self.length] = before[:, :, : self.length]
-        for cache, x in zip(self.layers[layer], new, strict=True):
-            cache[:, :, self.length : end] = x
-        return self.layers[layer]
+    def _grow(self, layer: int, k: Tensor, v: Tensor, tokens: int) -> None:
+        """Give a layer room for this many tokens, and keep what it holds."""
+        grown = [new.new_zeros(1, new.shape[1], _capacity(tokens), new.shape[3]) for new in (k, v)]
+        if layer in self.layers:
+            for target, old in zip(grown, self.layers[layer], strict=True):
+                target[:, :, : self.length] = old[:, :, : self.length]
+        self.layers[layer] = grown
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """Store the new tokens' keys and values, and compute their attention over the episode so far."""
         end = self.length + q.shape[2]
-        start = max(0, self.length + 1 - window) if window else 0
-        keys, values = (cache[:, :, start:end] for cache in self._stored(layer, (k, v), end))
+        if layer not in self.layers or self.layers[layer][0].shape[2] < end:
+            self._grow(layer, k, v, end)
+        keys, values = self.layers[layer]
+        keys[:, :, self.length : end] = k
+        values[:, :, self.length : end] = v
+
+        start = 0
+        if window:
+            start = max(0, self.length + 1 - window)
+        keys = keys[:, :, start:end]
+        values = values[:, :, start:end]
+
         if q.shape[2] == 1:  # the query heads that share a key head act as that head's queries
-            out = scaled_dot_product_attention(q.reshape(1, k.shape[1], -1, q.shape[3]), keys, values, scale=scale)
+            grouped_q = q.reshape(1, k.shape[1], -1, q.shape[3])
+            out = scaled_dot_product_attention(grouped_q, keys, values, scale=scale)
             return out.reshape(1, 1, q.shape[1], -1)
-        back = torch.arange(self.length, end, device=q.device)[:, None] - torch.arange(start, end, device=q.device)
-        visible = (back >= 0) & (back < (window or end))
+
+        query_positions = torch.arange(self.length, end, device=q.device)
+        key_positions = torch.arange(start, end, device=q.device)
+        distance = query_positions[:, None] - key_positions
+        visible = (distance >= 0) & (distance < (window or end))
         return scaled_dot_product_attention(q, keys, values, visible, scale=scale, enable_gqa=True).transpose(1, 2)
 
-    def at_opening(self) -> "_History":
-        """Copy the history as it was after the first prompt."""
-        assert self.opening
-        length = len(self.opening[0])
-        layers = {n: [x[:, :, : length + -length % BLOCK].clone() for x in pair] for n, pair in self.layers.items()}
-        return _History(layers, length, self.opening)
+    def copy_of_first_prompt(self) -> "_EpisodeCache":
+        """Copy the cache as it was after the first prompt."""
+        assert self.first_prompt
+        length = len(self.first_prompt.tokens)
+        layers = {}
+        for layer, keys_and_values in self.layers.items():
+            layers[layer] = [stored[:, :, : _capacity(length)].clone() for stored in keys_and_values]
+        return _EpisodeCache(layers, length, self.first_prompt)
 
 
 @dataclass
-class _Rows:
-    """Attention for one new token of each row. A row with no history is padding."""
+class _RowByRowAttention:
+    """Attention for one new token of each row, in the row's own cache. A row with no cache is padding."""
 
-    histories: Sequence[_History | None]
+    caches: Sequence[_EpisodeCache | None]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """Compute a layer's attention, as `Attention.attend` describes."""
         out = q.new_zeros(len(q), 1, q.shape[1], v.shape[3])
-        for row, history in enumerate(self.histories):
-            if history:
-                own = slice(row, row + 1)
-                out[own] = history.attend(layer, q[own], k[own], v[own], scale, window)
+        for index, cache in enumerate(self.caches):
+            if cache:
+                row = slice(index, index + 1)
+                out[row] = cache.attend(layer, q[row], k[row], v[row], scale, window)
         return out
 
 
-class _CachingReader:
-    """Runs the model on an episode's new tokens only."""
+class _CachedEpisodes:
+    """Runs the model on an episode's new tokens only, with a cache that lasts from turn to turn."""
 
     def __init__(self, policy: Policy, device: torch.device) -> None:
-        self.policy, self.device = policy, device
-        self.histories: dict[int, _History] = {}
+        self.policy = policy
+        self.device = device
+        self.caches: dict[int, _EpisodeCache] = {}
         # The shapes of an expert's products depend on the other rows.
         self.rows = 1 if policy.has_experts else ROWS
 
     def _forward(self, ids: list[list[int]], positions: list[list[int]], attention: Attention) -> Tensor:
-        inputs = [torch.tensor(values, device=self.device) for values in (ids, positions)]
+        """Return the hidden state at the end of each row."""
         output = self.policy.backbone(
-            input_ids=inputs[0], position_ids=inputs[1], use_cache=False, rlhf_attention=attention
+            input_ids=torch.tensor(ids, device=self.device),
+            position_ids=torch.tensor(positions, device=self.device),
+            use_cache=False,
+            rlhf_attention=attention,
         )
         return output.last_hidden_state[:, -1].clone()
 
-    def read(self, turn: TurnRequest) -> Tensor:
-        if turn.episode not in self.histories:
-            for other in self.histories.values():
-                if other.opening and other.opening[0] == turn.tokens:
-                    self.histories[turn.episode] = other.at_opening()
-                    return other.opening[1]
-        history = self.histories.setdefault(turn.episode, _History())
-        while part := turn.tokens[history.length : history.length + PREFILL_TOKENS_CPU]:
+    def prefill(self, turn: TurnRequest) -> Tensor:
+        """Read the turn's tokens that are not cached yet, and return the hidden state at their end."""
+        if turn.episode not in self.caches:
+            for other in self.caches.values():
+                if other.first_prompt and other.first_prompt.tokens == turn.tokens:
+                    self.caches[turn.episode] = other.copy_of_first_prompt()
+                    return other.first_prompt.hidden
+            self.caches[turn.episode] = _EpisodeCache()
+
+        cache = self.caches[turn.episode]
+        while cache.length < len(turn.tokens):
             beat("reading prompts")
-            hidden = self._forward([part], [list(range(history.length, history.length + len(part)))], history)[0]
-            history.length += len(part)
-        history.opening = history.opening or (turn.tokens, hidden)
+            ids = turn.tokens[cache.length : cache.length + PREFILL_TOKENS_CPU]
+            positions = list(range(cache.length, cache.length + len(ids)))
+            hidden = self._forward([ids], [positions], cache)[0]
+            cache.length += len(ids)
+
+        if cache.first_prompt is None:
+            cache.first_prompt = _FirstPrompt(turn.tokens, hidden)
         return hidden
 
     def step(self, episodes: Sequence[int | None], tokens: list[int]) -> Tensor:
-        histories = [None if episode is None else self.histories[episode] for episode in episodes]
-        positions = [[history.length if history else 0] for history in histories]
-        hidden = self._forward([[token] for token in tokens], positions, _Rows(histories))
-        for history in filter(None, histories):
-            history.length += 1
+        """Add one token to the episode of each row, and return the rows' new hidden states. None is a padding row."""
+        caches: list[_EpisodeCache | None] = []
+        positions = []
+        for episode in episodes:
+            if episode is None:
+                caches.append(None)
+                positions.append([0])
+            else:
+                caches.append(self.caches[episode])
+                positions.append([self.caches[episode].length])
+
+        hidden = self._forward([[token] for token in tokens], positions, _RowByRowAttention(caches))
+        for cache in caches:
+            if cache:
+                cache.length += 1
         return hidden
 
     def forget(self, episode: int) -> None:
-        self.histories.pop(episode, None)
+        """Free an episode's cache."""
+        self.caches.pop(episode, None)
 
 
-class _PlainReader:
-    """For a model that cannot be packed. Its own cache serves within a turn, and each turn reads the episode anew."""
+class _PlainEpisodes:
+    """Runs a model that cannot be packed. Its own cache serves within a turn, and each turn reads the episode anew."""
 
     rows = 1
 
     def __init__(self, policy: Policy, device: torch.device) -> None:
-        self.policy, self.device = policy, device
+        self.policy = policy
+        self.device = device
         self.decoders: dict[int | None, PlainDecoder] = {}
 
-    def read(self, turn: TurnRequest) -> Tensor:
-        self.decoders[turn.episode] = PlainDecoder(self.policy, SamplingRequest(turn.tokens, [turn.seed]), self.device)
-        return self.decoders[turn.episode].prefill()[0]
+    def prefill(self, turn: TurnRequest) -> Tensor:
+        """Read all of the turn's tokens, and return the hidden state at their end."""
+        decoder = PlainDecoder(self.policy, SamplingRequest(turn.tokens, [turn.seed]), self.device)
+        self.decoders[turn.episode] = decoder
+        return decoder.prefill()[0]
 
     def step(self, episodes: Sequence[int | None], tokens: list[int]) -> Tensor:
+        """Add a token to the episode of the single row, and return its new hidden state."""
         return self.decoders[episodes[0]].step(torch.tensor(tokens, device=self.device))
 
     def forget(self, episode: int) -> None:
+        """Free an episode's cache."""
         self.decoders.pop(episode, None)
 
 
 @dataclass
-class _Writing:
-    turn: TurnRequest
+class _OpenTurn:
+    """A turn that is being written."""
+
+    request: TurnRequest
     #: The last layer's output, from which the next token is drawn.
     hidden: Tensor
-    chance: np.random.Generator
+    random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
 
-    def written(self) -> Trajectory:
-        return Trajectory.of(self.tokens, self.log_probs)
-
 
 class BuiltinTurns:
-    """The built-in sampler's `TurnWriter`."""
+    """Writes the turns of many episodes side by side. It is the built-in sampler's `TurnWriter`."""
 
     def __init__(self, policy: Policy, sampling: SamplingOptions, device: torch.device) -> None:
-        self.policy, self.sampling, self.device = policy, sampling, device
-        self.reader = (_CachingReader if policy.packed else _PlainReader)(policy, device)
-        self._writing: dict[int, _Writing] = {}
+        self.policy = policy
+        self.sampling = sampling
+        self._open_turns: dict[int, _OpenTurn] = {}
+
+        self._episodes: _CachedEpisodes | _PlainEpisodes
+        if policy.packed:
+            self._episodes = _CachedEpisodes(policy, device)
+        else:
+            self._episodes = _PlainEpisodes(policy, device)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._writing)
+        """Whether any turn is still being written."""
+        return bool(self._open_turns)
 
     @torch.no_grad()
     def add(self, turn: TurnRequest) -> None:
-        self._writing[turn.episode] = _Writing(turn, self.reader.read(turn), np.random.default_rng(turn.seed))
+        """Read a turn's prompt, so that the next `step` starts to write it."""
+        hidden = self._episodes.prefill(turn)
+        self._open_turns[turn.episode] = _OpenTurn(turn, hidden, np.random.default_rng(turn.seed))
 
-    def _passes(self) -> list[tuple[_Writing | None, ...]]:
-        by_row = defaultdict(list)
-        for episode, writing in self._writing.items():
-            by_row[episode % self.reader.rows].append(writing)
-        return list(itertools.zip_longest(*(by_row[row] for row in range(self.reader.rows))))
+    def _passes(self) -> list[tuple[_OpenTurn | None, ...]]:
+        """Arrange the open turns into forward passes, each turn in its episode's fixed row. None is a padding row."""
+        row_count = self._episodes.rows
+        turns_by_row: list[list[_OpenTurn]] = [[] for _ in range(row_count)]
+        for episode, turn in self._open_turns.items():
+            turns_by_row[episode % row_count].append(turn)
+        return list(itertools.zip_longest(*turns_by_row))
 
-    def _draw(self, rows: Sequence[_Writing | None]) -> list[int]:
-        padding = torch.zeros_like(next(filter(None, rows)).hidden)
-        hidden = torch.stack([row.hidden if row else padding for row in rows])
-        uniforms = hidden.new_tensor([row.chance.random() if row else 0 for row in rows], dtype=torch.float64)
-        tokens, log_probs = (x.tolist() for x in next_tokens(self.policy, hidden, self.sampling.temperature, uniforms))
-        for row, token, log_prob in zip(rows, tokens, log_probs, strict=True):
-            if row:
-                row.tokens.append(token)
-                row.log_probs.append(log_prob)
+    def _draw_tokens(self, rows: Sequence[_OpenTurn | None]) -> list[int]:
+        """Add a token to each turn of a pass. Returns a token for every row, padding included."""
+        some_turn = next(turn for turn in rows if turn)
+        states = [torch.zeros_like(some_turn.hidden)] * len(rows)
+        uniforms = [0.0] * len(rows)
+        for row, turn in enumerate(rows):
+            if turn:
+                states[row] = turn.hidden
+                uniforms[row] = turn.random.random()
+
+        hidden = torch.stack(states)
+        uniform = hidden.new_tensor(uniforms, dtype=torch.float64)
+        picked, log_probs = next_tokens(self.policy, hidden, self.sampling.temperature, uniform)
+
+        tokens = picked.tolist()
+        for turn, token, log_prob in zip(rows, tokens, log_probs.tolist(), strict=True):
+            if turn:
+                turn.tokens.append(token)
+                turn.log_probs.append(log_prob)
         return tokens
 
-    def _has_ended(self, row: _Writing) -> bool:
-        return row.tokens[-1] in self.sampling.stop_ids or len(row.tokens) == row.turn.limit
+    def _has_ended(self, turn: _OpenTurn) -> bool:
+        return turn.tokens[-1] in self.sampling.stop_ids or len(turn.tokens) == turn.request.limit
+
+    def _advance(self, rows: Sequence[_OpenTurn | None], tokens: list[int]) -> None:
+        """Run the model on the new tokens of the turns that go on."""
+        episodes: list[int | None] = [None] * len(rows)
+        for row, turn in enumerate(rows):
+            if turn and not self._has_ended(turn):
+                episodes[row] = turn.request.episode
+        if all(episode is None for episode in episodes):
+            return
+
+        for episode, hidden in zip(episodes, self._episodes.step(episodes, tokens), strict=True):
+            if episode is not None:
+                self._open_turns[episode].hidden = hidden
 
     @torch.no_grad()
     def step(self) -> dict[int, Trajectory]:
+        """Write one token of each open turn. Returns the turns that have ended, by episode."""
         for rows in self._passes():
             beat("sampling")
-            tokens = self._draw(rows)
-            going = [row.turn.episode if row and not self._has_ended(row) else None for row in rows]
-            if any(episode is not None for episode in going):
-                for episode, hidden in zip(going, self.reader.step(going, tokens), strict=True):
-                    if episode is not None:
-                        self._writing[episode].hidden = hidden
-        ended = [episode for episode, row in self._writing.items() if self._has_ended(row)]
-        return {episode: self._writing.pop(episode).written() for episode in ended}
+            tokens = self._draw_tokens(rows)
+            self._advance(rows, tokens)
+
+        ended = {}
+        for episode, turn in list(self._open_turns.items()):
+            if self._has_ended(turn):
+                ended[episode] = Trajectory.of(turn.tokens, turn.log_probs)
+                del self._open_turns[episode]
+        return ended
 
     def forget(self, episode: int) -> None:
-        self.reader.forget(episode)
+        """Free what was kept for the episode's next turn."""
+        self._episodes.forget(episode)

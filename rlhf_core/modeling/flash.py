@@ -7,32 +7,49 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from .spans import Span
+from ..runtime.patches.torch_internals import causal_flash_attention
+from .spans import Span, key_tokens
 
 
 def serves(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Check whether the flash kernel can take these inputs."""
     # torch's own check allows any head size, because its fixed-length call pads the heads.
-    return q.is_cuda and q.shape[3] % 8 == 0 and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True))
+    if not q.is_cuda or q.shape[3] % 8 != 0:
+        return False
+    return can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True))
+
+
+def _bounds(lengths: list[int], device: torch.device) -> Tensor:
+    """Return where each sequence starts, and where the last one ends."""
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
 
 class FlashAttention:
-    """Attention over a pack with the flash kernel. Each span is a sequence whose keys are its context's and its own."""
+    """Attention over a pack with the flash kernel. Each span is one of the kernel's sequences."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        queries = [len(span.tokens) for span in spans]
-        keys = [len(span.context) + len(span.tokens) for span in spans]
-        self.longest = max(queries), max(keys)
-        self.bounds = [torch.tensor([0, *accumulate(x)], dtype=torch.int32, device=device) for x in (queries, keys)]
-        sources = (token for span in spans for token in (*span.context, *span.tokens))
-        self.sources = None if queries == keys else torch.tensor(list(sources), device=device)
+        query_counts = [len(span.tokens) for span in spans]
+        key_counts = [span.key_count for span in spans]
+        self.most_queries = max(query_counts)
+        self.most_keys = max(key_counts)
+        self.query_bounds = _bounds(query_counts, device)
+        self.key_bounds = _bounds(key_counts, device)
+
+        #: The token that each key comes from. None if no span has a context, so that the keys are already in order.
+        self.key_tokens: Tensor | None = None
+        if query_counts != key_counts:
+            self.key_tokens = torch.tensor(key_tokens(spans), device=device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-        if self.sources is not None:
-            k, v = (x.index_select(0, self.sources) for x in (k, v))
-        sliding = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-        # The kernel lines the queries up with the last keys. `varlen_attn` wraps it, in a way that changes by release.
-        out, *_ = torch.ops.aten._flash_attention_forward(
-            q, k, v, *self.bounds, *self.longest, 0.0, True, False, scale=scale, **sliding
+        """Compute attention from [1, heads, tokens, dim] inputs, as [1, tokens, heads, dim]."""
+        q = q.squeeze(0).transpose(0, 1)
+        k = k.squeeze(0).transpose(0, 1)
+        v = v.squeeze(0).transpose(0, 1)
+        if self.key_tokens is not None:
+            k = k.index_select(0, self.key_tokens)
+            v = v.index_select(0, self.key_tokens)
+
+        out = causal_flash_attention(
+            q, k, v, self.query_bounds, self.key_bounds, self.most_queries, self.most_keys, scale, window
         )
         return out.unsqueeze(0)

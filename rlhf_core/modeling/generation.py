@@ -1,11 +1,19 @@
-"""The built-in sampler's decoding loop: one prefill per prompt, a KV cache, and finished rows dropped."""
+"""The built-in sampler's decoding loop for single answers: one prefill per prompt, a KV cache, finished rows dropped.
 
+There is a second loop, in `episode_decoding.py`, for episodes of several turns. This one knows its whole batch from
+the start, so all rows share one cache and one attention call, and the batch shrinks as rows finish. That is fast, and
+repeats exactly because the batch is the same each time. An episode's batch depends on timing, so that loop has to
+give up both savings to repeat exactly. The two round differently, and share only how a token is drawn.
+"""
+
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..runtime.heartbeat import beat
 from ..trajectories import Group, SamplingOptions, SamplingRequest, Trajectory
@@ -19,56 +27,80 @@ PREFILL_TOKENS_CPU = 1024
 PREFILL_TOKENS_DEVICE = 4096
 #: Finished rows leave the cache once they are this share of it. Each removal copies the rest.
 DROP_SHARE = 1 / 8
+#: `draw` searches the vocabulary in buckets of this many tokens.
+_BUCKET_TOKENS = 256
 
 
 @dataclass
-class _Prefill:
-    """Packed attention that also copies each prompt's keys and values to the rows of all its samples."""
+class _PrefillAttention:
+    """Packed attention that also copies each prompt's keys and values into the cache rows of all its samples."""
 
     packed: PackedAttention
     cache: KvCache
-    places: tuple[Tensor, ...]
+    #: For each copy: the cache's row and slot that it goes to, and the pack's token that it comes from.
+    rows: Tensor
+    slots: Tensor
+    sources: Tensor
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        self.cache.store_prompts(layer, k, v, *self.places)
+        """Store a layer's keys and values, and compute its attention."""
+        self.cache.store_prompts(layer, k, v, self.rows, self.slots, self.sources)
         return self.packed.attend(layer, q, k, v, scale, window)
 
 
 class _PackedDecoder:
+    """Decodes the samples of many prompts together, with our KV cache. Each sample is one row."""
+
     def __init__(
         self, policy: Policy, requests: Sequence[SamplingRequest], new_tokens: int, device: torch.device
     ) -> None:
-        self.policy, self.requests, self.device = policy, requests, device
-        lengths = [len(request.prompt) for request in requests for _ in request.seeds]
-        self.cache = KvCache(torch.tensor(lengths, device=device), new_tokens)
+        self.policy = policy
+        self.requests = requests
+        self.device = device
+
+        prompt_lengths = []
+        for request in requests:
+            prompt_lengths += [len(request.prompt)] * len(request.seeds)
+        self.cache = KvCache(torch.tensor(prompt_lengths, device=device), new_tokens)
 
     def prefill(self) -> Tensor:
-        groups = [Group(request.prompt, []) for request in self.requests]
-        hidden, row = [], 0
-        for run in split_by_budget(groups, PREFILL_TOKENS_CPU if self.device.type == "cpu" else PREFILL_TOKENS_DEVICE):
+        """Read each prompt once, and return the hidden state at its end for each row."""
+        prompts = [Group(request.prompt, []) for request in self.requests]
+        budget = PREFILL_TOKENS_CPU if self.device.type == "cpu" else PREFILL_TOKENS_DEVICE
+
+        hidden = []
+        row = 0
+        for indices in split_by_budget(prompts, budget):
             beat("reading prompts")
-            batch = pack([groups[index] for index in run], self.device)
-            places, last = [], []
-            for index, sources in zip(run, batch.distinct.cpu().split([groups[i].tokens for i in run]), strict=True):
+            batch = pack([prompts[index] for index in indices], self.device)
+            tokens_by_prompt = batch.distinct.cpu().split([prompts[index].tokens for index in indices])
+
+            copies = []
+            last_tokens = []
+            for index, sources in zip(indices, tokens_by_prompt, strict=True):
                 slots = torch.arange(self.cache.end - len(sources), self.cache.end)
                 for _ in self.requests[index].seeds:
-                    places.append(torch.stack([torch.full_like(slots, row), slots, sources]))
-                    last.append(int(sources[-1]))
+                    copies.append(torch.stack([torch.full_like(slots, row), slots, sources]))
+                    last_tokens.append(int(sources[-1]))
                     row += 1
-            indices = torch.cat(places, 1).to(self.device).unbind()
-            attention = _Prefill(batch.inputs["rlhf_attention"], self.cache, indices)
+
+            all_rows, all_slots, all_sources = torch.cat(copies, 1).to(self.device).unbind()
+            attention = _PrefillAttention(batch.inputs["rlhf_attention"], self.cache, all_rows, all_slots, all_sources)
             batch = replace(batch, inputs={**batch.inputs, "rlhf_attention": attention})
-            hidden.append(self.policy.hidden(batch)[0][last])
+            hidden.append(self.policy.hidden(batch)[0][last_tokens])
         return torch.cat(hidden)
 
     def keep(self, rows: Tensor) -> None:
+        """Drop all rows but these."""
         self.cache.keep(rows)
 
     def step(self, tokens: Tensor) -> Tensor:
+        """Add one token to each row, and return the rows' new hidden states."""
         positions = self.cache.open_slot()
-        return self.policy.backbone(
+        output = self.policy.backbone(
             input_ids=tokens[:, None], position_ids=positions, use_cache=False, rlhf_attention=self.cache
-        ).last_hidden_state[:, 0]
+        )
+        return output.last_hidden_state[:, 0]
 
 
 class PlainDecoder:
@@ -77,20 +109,30 @@ class PlainDecoder:
     def __init__(self, policy: Policy, request: SamplingRequest, device: torch.device) -> None:
         self.model = policy.backbone
         self.ids = torch.tensor([request.prompt] * len(request.seeds), device=device)
+        #: The rows that are still wanted. The model goes on computing all of them.
         self.rows = torch.arange(len(request.seeds), device=device)
+        #: The model's cache, as a keyword argument for its next call.
         self.cache: dict[str, object] = {}
 
     def prefill(self) -> Tensor:
-        output = self.model(input_ids=self.ids[:, -1:] if self.cache else self.ids, use_cache=True, **self.cache)
-        # The name depends on the architecture and on the release of `transformers`.
-        names = [name for name in ("cache", "past_key_values", "cache_params") if output.get(name) is not None]
-        self.cache = {name: output[name] for name in names[:1]}
+        """Read the tokens that the model has not cached, and return the hidden state at the end of each row."""
+        new_ids = self.ids[:, -1:] if self.cache else self.ids
+        output = self.model(input_ids=new_ids, use_cache=True, **self.cache)
+
+        # The cache's name depends on the architecture and on the release of `transformers`.
+        self.cache = {}
+        for name in ("cache", "past_key_values", "cache_params"):
+            if output.get(name) is not None:
+                self.cache[name] = output[name]
+                break
         return output.last_hidden_state[self.rows, -1]
 
     def keep(self, rows: Tensor) -> None:
+        """Drop all rows but these."""
         self.rows = self.rows[rows]
 
     def step(self, tokens: Tensor) -> Tensor:
+        """Add one token to each row, and return the rows' new hidden states."""
         column = self.ids[:, -1:].clone()
         column[self.rows, 0] = tokens
         self.ids = torch.cat([self.ids, column], dim=1)
@@ -98,32 +140,38 @@ class PlainDecoder:
 
 
 def draw(logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """Invert each row's cumulative distribution at its own random number. Returns tokens and their log-probs.
+    """Sample a token for each row, by inverting its cumulative distribution at that row's random number.
 
-    The search goes first over sums of 256 tokens and then within one such run, which is quicker than one long
-    cumulative sum and keeps the small probabilities that rounding would lose in it.
+    Returns the tokens and their log-probs. The search first finds a bucket of tokens and then a token within it. That
+    is quicker than one long cumulative sum, and keeps the small probabilities that rounding would lose in one.
     """
-    probs = torch.nn.functional.pad(logits.softmax(-1), (0, -logits.shape[1] % 256)).unflatten(1, (-1, 256))
+    padding = -logits.shape[1] % _BUCKET_TOKENS
+    probs = pad(logits.softmax(-1), (0, padding)).unflatten(1, (-1, _BUCKET_TOKENS))
     rows = torch.arange(len(probs), device=probs.device)
-    sums = probs.sum(-1).double()
-    ends = sums.cumsum(-1)
-    point = uniform * ends[:, -1]
-    run = (ends <= point[:, None]).sum(-1)
-    within = probs[rows, run].double().cumsum(-1)
-    share = (1 - (ends[rows, run] - point) / sums[rows, run]).clamp(0, 1 - 1e-12)
-    offset = (within <= share[:, None] * within[:, -1:]).sum(-1)
-    return run * 256 + offset, probs[rows, run, offset].log()
+
+    bucket_sums = probs.sum(-1).double()
+    bucket_ends = bucket_sums.cumsum(-1)
+    point = uniform * bucket_ends[:, -1]
+    bucket = (bucket_ends <= point[:, None]).sum(-1)
+
+    token_ends = probs[rows, bucket].double().cumsum(-1)
+    share_after_point = (bucket_ends[rows, bucket] - point) / bucket_sums[rows, bucket]
+    share_before_point = (1 - share_after_point).clamp(0, 1 - 1e-12)
+    offset = (token_ends <= share_before_point[:, None] * token_ends[:, -1:]).sum(-1)
+
+    return bucket * _BUCKET_TOKENS + offset, probs[rows, bucket, offset].log()
 
 
 def next_tokens(policy: Policy, hidden: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """Pick a token for each row of the last layer's output. Returns them and their log-probs."""
+    """Pick a token for each row of the last layer's output. Returns the tokens and their log-probs."""
     logits = policy.head.logits(hidden, temperature or 1.0)
     if not hidden.isfinite().all():
         raise FloatingPointError("the policy's outputs are NaN or infinite")
     if temperature:
         return draw(logits, uniform)
-    log_probs, picked = logits.log_softmax(-1).max(-1)
-    return picked, log_probs
+
+    log_probs, likeliest = logits.log_softmax(-1).max(-1)
+    return likeliest, log_probs
 
 
 def _decode(
@@ -133,32 +181,46 @@ def _decode(
     sampling: SamplingOptions,
     device: torch.device,
 ) -> list[Trajectory]:
+    """Write one answer for each seed, until each has a stop token or the most tokens allowed."""
     limit = sampling.max_new_tokens
+    count = len(seeds)
     # Each sample has its own random numbers, so it does not depend on the batch or the worker that it lands in.
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(limit) for seed in seeds])).to(device)
-    stops = torch.tensor(sampling.stop_ids, dtype=torch.long, device=device)
-    tokens = torch.zeros(len(seeds), limit, dtype=torch.long, device=device)
-    log_probs = torch.zeros(len(seeds), limit, device=device)
-    lengths = torch.zeros(len(seeds), dtype=torch.long, device=device)
-    rows = torch.arange(len(seeds), device=device)
-    active = torch.ones(len(seeds), dtype=torch.bool, device=device)
+    stop_ids = torch.tensor(sampling.stop_ids, dtype=torch.long, device=device)
+
+    tokens = torch.zeros(count, limit, dtype=torch.long, device=device)
+    log_probs = torch.zeros(count, limit, device=device)
+    lengths = torch.zeros(count, dtype=torch.long, device=device)
+    # The samples that are still in the decoder, and which of those have not stopped.
+    rows = torch.arange(count, device=device)
+    active = torch.ones(count, dtype=torch.bool, device=device)
+
     hidden = decoder.prefill()
-    for t in range(limit):
+    for position in range(limit):
         beat("sampling")
-        picked, log_prob = next_tokens(policy, hidden, sampling.temperature, uniforms[rows, t])
-        tokens[rows, t], log_probs[rows, t] = picked, log_prob
+        picked, picked_log_probs = next_tokens(policy, hidden, sampling.temperature, uniforms[rows, position])
+        tokens[rows, position] = picked
+        log_probs[rows, position] = picked_log_probs
         lengths[rows] += active
-        active &= ~torch.isin(picked, stops)
+        active &= ~torch.isin(picked, stop_ids)
+
         remaining = int(active.sum())
-        if not remaining or t == limit - 1:
+        if remaining == 0 or position == limit - 1:
             break
         if remaining <= (1 - DROP_SHARE) * len(rows):
             kept = active.nonzero()[:, 0]
             decoder.keep(kept)
-            rows, picked, active = rows[kept], picked[kept], active[kept]
+            rows = rows[kept]
+            picked = picked[kept]
+            active = active[kept]
         hidden = decoder.step(picked)
-    columns = zip(tokens.int().cpu().numpy(), log_probs.cpu().numpy(), lengths.tolist(), strict=True)
-    return [Trajectory(ids[:length], values[:length]) for ids, values, length in columns]
+
+    host_tokens = tokens.int().cpu().numpy()
+    host_log_probs = log_probs.cpu().numpy()
+    trajectories = []
+    for row, length in enumerate(lengths.tolist()):
+        trajectories.append(Trajectory(host_tokens[row, :length], host_log_probs[row, :length]))
+    return trajectories
 
 
 @torch.no_grad()
@@ -168,8 +230,16 @@ def generate(
     """Sample answers, as one list per request. The checkpoint's own generation config is ignored."""
     if not requests:
         return []
+
     if not policy.packed:
-        return [_decode(policy, PlainDecoder(policy, r, device), r.seeds, sampling, device) for r in requests]
+        answers = []
+        for request in requests:
+            answers.append(_decode(policy, PlainDecoder(policy, request, device), request.seeds, sampling, device))
+        return answers
+
+    seeds = []
+    for request in requests:
+        seeds += request.seeds
     decoder = _PackedDecoder(policy, requests, sampling.max_new_tokens, device)
-    samples = iter(_decode(policy, decoder, [seed for r in requests for seed in r.seeds], sampling, device))
-    return [[next(samples) for _ in request.seeds] for request in requests]
+    samples = iter(_decode(policy, decoder, seeds, sampling, device))
+    return [list(itertools.islice(samples, len(request.seeds))) for request in requests]

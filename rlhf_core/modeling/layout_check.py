@@ -1,4 +1,7 @@
-"""The start-up check that decides whether a model may use the packed layout."""
+"""The start-up check that decides whether a model may use the packed layout.
+
+It runs a few random tokens through the model twice, padded and packed, and compares the results.
+"""
 
 import re
 from typing import Any
@@ -15,71 +18,96 @@ from .networks import Network
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 
 
-def _error(ours: Tensor, theirs: Tensor) -> float:
-    """The median relative error over tokens. The median ignores a token that rounding routes to another expert."""
-    return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)).median())
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Return the median relative error over tokens. A median ignores a token that rounding routes to another expert."""
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
+    return float(errors.median())
 
 
 def _why_not_packed(network: Network, groups: list[Group], expected: Tensor, dtype: torch.dtype) -> str | None:
+    """Run the groups packed, and return why the result cannot be trusted. None means that it can."""
     config = network.model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if other := kinds - {"full_attention", "sliding_attention"}:
-        return f"it has layers of kind {', '.join(sorted(other))}"
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    other_types = layer_types - {"full_attention", "sliding_attention"}
+    if other_types:
+        return f"it has layers of kind {', '.join(sorted(other_types))}"
+
     batch = network.batch(groups, expected.device)
     try:
-        (hidden,) = network.probe(batch)
+        hidden = network.probe(batch).hidden
     except UnsupportedAttention as reason:
         return str(reason)
     except (TypeError, KeyError, ValueError, AttributeError, RuntimeError) as error:
         return f"its code does not take a custom attention ({first_line(error)})"
+
     calls = batch.inputs["rlhf_attention"].calls
-    windows = dict(calls).values()
-    if len(windows) < len(calls):
+    window_of_layer = dict(calls)
+    if len(window_of_layer) < len(calls):
         return "it runs a layer several times"
-    if len(windows) != config.num_hidden_layers:
+    if len(window_of_layer) != config.num_hidden_layers:
         return "not every layer is an attention layer that can be replaced"
-    slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if slides and not any(windows):
+
+    has_window = bool(getattr(config, "sliding_window", None))
+    if layer_types:
+        has_window = "sliding_attention" in layer_types
+    if has_window and not any(window_of_layer.values()):
         return "its sliding window is not passed to attention"
-    if not _error(hidden, expected) <= TOLERANCE[dtype]:
-        return "its packed outputs differ from its plain ones"
-    return None
+
+    if _relative_error(hidden, expected) <= TOLERANCE[dtype]:  # which NaN is not
+        return None
+    return "its packed outputs differ from its plain ones"
 
 
-def _match_logits(policy: Any, hidden: Tensor, own: Tensor, tolerance: float) -> bool:
-    """Make the policy's head give the model's `own` logits, if need be by another factor that the config names."""
-    head, settings = policy.head, policy.model.config.get_text_config().to_dict()
-    named = [x for key, x in settings.items() if re.search("scal|multiplier", key) and isinstance(x, int | float) and x]
+def _candidate_scales(config: Any) -> list[float]:
+    """List the factors that a model might multiply its logits by: 1, and its config's scales and their inverses."""
+    scales = []
+    for key, value in config.to_dict().items():
+        if re.search("scal|multiplier", key) and isinstance(value, int | float) and value != 0:
+            scales.append(value)
+    inverses = [1 / scale for scale in scales]
+    return [1.0, *scales, *inverses]
 
-    def error_with(scale: float) -> float:
-        head.scale = scale
-        return _error(head.logits(hidden), own)
 
-    if own.shape[-1] != head.out_features:
+def _match_logits(policy: Any, hidden: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Set the scale of the policy's head so that it gives the model's own logits. Returns whether any scale does."""
+    head = policy.head
+    if expected.shape[-1] != head.out_features:
         return False
-    if error_with(head.scale) <= tolerance:
+
+    def try_scale(scale: float) -> float:
+        head.scale = scale
+        return _relative_error(head.logits(hidden), expected)
+
+    if try_scale(head.scale) <= tolerance:
         return True
-    return error_with(min([1.0, *named, *(1 / x for x in named)], key=error_with)) <= tolerance
+    best = min(_candidate_scales(policy.model.config.get_text_config()), key=try_scale)
+    return try_scale(best) <= tolerance
+
+
+def _probe_groups(vocabulary_size: int) -> list[Group]:
+    """Make two small groups of random tokens, the same ones every time."""
+    generator = torch.Generator().manual_seed(0)
+
+    def tokens(count: int) -> list[int]:
+        return torch.randint(vocabulary_size, (count,), generator=generator).tolist()
+
+    return [Group(tokens(2), [tokens(2)]), Group(tokens(3), [tokens(2), tokens(4)])]
 
 
 @torch.no_grad()
 def choose_layout(network: Network, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Turn packing on if it gives the model's own results. Otherwise return why the plain layout stays."""
-    generator = torch.Generator().manual_seed(0)
-    size = network.model.config.get_text_config().vocab_size
-
-    def tokens(count: int) -> list[int]:
-        return torch.randint(size, (count,), generator=generator).tolist()
-
-    groups = [Group(tokens(2), [tokens(2)]), Group(tokens(3), [tokens(2), tokens(4)])]
-    network.use_packing(False)
-    hidden, *logits = network.probe(network.batch(groups, device))
+    """Turn packing on if it gives the model's own results. Otherwise return why the padded layout stays."""
+    groups = _probe_groups(network.model.config.get_text_config().vocab_size)
     name = type(network.model).__name__
-    if not hidden.isfinite().all():
+
+    network.use_packing(False)
+    padded = network.probe(network.batch(groups, device))
+    if not padded.hidden.isfinite().all():
         raise InputError(f"{name} gives NaN or infinite outputs in {dtype}: check its weights, or raise `precision`.")
-    if logits and not _match_logits(network, hidden, logits[0], TOLERANCE[dtype]):
+    if padded.logits is not None and not _match_logits(network, padded.hidden, padded.logits, TOLERANCE[dtype]):
         raise InputError(f"{name} transforms its logits in a way that is not supported.")
+
     network.use_packing(True)
-    reason = _why_not_packed(network, groups, hidden, dtype)
+    reason = _why_not_packed(network, groups, padded.hidden, dtype)
     network.use_packing(reason is None)
     return reason

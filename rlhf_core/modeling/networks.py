@@ -1,4 +1,4 @@
-"""A `transformers` model as a policy or as a scorer, run on either batch layout."""
+"""A `transformers` model wrapped as a policy or as a scorer, which runs on packed or on padded batches."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,8 +14,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..errors import InputError
 from ..models.building import backbone
 from ..runtime.heartbeat import beat
+from ..runtime.patches.transformers_internals import set_attention_implementation
 from ..trajectories import Group
-from .attention import IMPLEMENTATION
+from .attention import IMPLEMENTATION, padded_implementation
 from .experts import balance_loss
 from .offloading import HostActivations
 from .packing import Batch, pack, pad
@@ -24,10 +25,20 @@ from .vocabulary import ChunkedHead
 
 @dataclass(frozen=True)
 class Output:
+    """The result of a network's forward pass."""
+
     tokens: Tensor  # [trained tokens] a policy's log-probs, or a scorer's values
     scores: Tensor | None = None  # [answers] a scorer's value at each answer's last token
     balance: Tensor | None = None  # [answers] a mixture of experts' balance loss
     entropies: Tensor | None = None  # [trained tokens] a policy's, where they were asked for
+
+
+@dataclass(frozen=True)
+class ProbeOutput:
+    """What the start-up check compares between the two layouts, in fp32."""
+
+    hidden: Tensor  # [distinct tokens, hidden]
+    logits: Tensor | None = None  # [distinct tokens, vocabulary] from a policy's own code, on the padded layout
 
 
 def _beat_both_ways(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -41,7 +52,9 @@ def _checkpointed(forward: Callable[..., Any], host: HostActivations | None, /, 
     """Run a layer so that only its inputs are kept for the backward pass, on the device or on the `host`."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    with host.saving() if host else nullcontext():
+
+    saving = host.saving() if host else nullcontext()
+    with saving:
         # ZeRO-3 empties parameters between the two passes, which the shape check would take for a fault.
         return checkpoint(forward, *args, use_reentrant=False, determinism_check="none", **kwargs)
 
@@ -52,12 +65,10 @@ class Network(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model.eval()
-        config = model.config.get_text_config()
-        # Only the eager implementation applies an attention soft-cap.
-        capped = getattr(config, "attn_logit_softcapping", None)
-        self._own_attention = "eager" if capped else model.config._attn_implementation
-        self._experts_per_token = getattr(config, "num_experts_per_tok", None)
+        self._padded_implementation = padded_implementation(model.config)
+        self._experts_per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
         self.use_packing(False)
+
         self._host: HostActivations | None = None
         self._layers = [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
         for layer in self._layers:
@@ -70,14 +81,20 @@ class Network(nn.Module):
 
     @property
     def has_experts(self) -> bool:
+        """Whether the model is a mixture of experts."""
         return bool(self._experts_per_token)
 
     def use_packing(self, packed: bool) -> None:
+        """Switch between packed batches with our attention, and padded batches with the model's own."""
         self.packed = packed
-        self.model.config._attn_implementation = IMPLEMENTATION if packed else self._own_attention
+        implementation = IMPLEMENTATION if packed else self._padded_implementation
+        set_attention_implementation(self.model.config, implementation)
 
     def batch(self, groups: Sequence[Group], device: torch.device) -> Batch:
-        return (pack if self.packed else pad)(groups, device)
+        """Turn groups into a batch of the current layout."""
+        if self.packed:
+            return pack(groups, device)
+        return pad(groups, device)
 
     def recompute_activations(self, host: HostActivations | None = None) -> None:
         """Turn on gradient checkpointing. The version in `transformers` works only in training mode."""
@@ -88,31 +105,42 @@ class Network(nn.Module):
             layer.forward = functools.partial(_checkpointed, layer.forward, host)
 
     def hidden(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """The last layer's output as [tokens, hidden], and the balance loss if the model has one and is learning."""
-        if self._host and torch.is_grad_enabled():
+        """Return the last layer's output as [tokens, hidden], and the balance loss if a mixture of experts learns."""
+        is_learning = torch.is_grad_enabled()
+        if self._host and is_learning:
             self._host.begin_pass(batch.inputs["input_ids"].numel())
-        routed = self._experts_per_token and torch.is_grad_enabled()
-        extra = {"output_router_logits": True} if routed else {}
-        output = self.backbone(**batch.inputs, use_cache=False, **extra)
+
+        needs_balance = self.has_experts and is_learning
+        options = {"use_cache": False}
+        if needs_balance:
+            options["output_router_logits"] = True
+        output = self.backbone(**batch.inputs, **options)
+
         balance = None
-        if routed and (router_logits := getattr(output, "router_logits", None)):
-            routes = [layer.flatten(0, -2)[batch.distinct] for layer in router_logits]
-            balance = balance_loss(routes, batch, int(self._experts_per_token or 1))
+        if needs_balance and getattr(output, "router_logits", None):
+            router_logits = [logits.flatten(0, -2)[batch.distinct] for logits in output.router_logits]
+            balance = balance_loss(router_logits, batch, int(self._experts_per_token))
         return output.last_hidden_state.flatten(0, 1), balance
 
-    def read(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
+    def apply_head(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
+        """Turn the last layer's output into the network's output."""
         raise NotImplementedError
 
     def forward(self, batch: Batch, temperature: float = 1.0, with_entropy: bool = False) -> Output:
+        """Run the backbone and the head on a batch."""
         hidden, balance = self.hidden(batch)
-        return replace(self.read(batch, hidden, temperature, with_entropy), balance=balance)
+        output = self.apply_head(batch, hidden, temperature, with_entropy)
+        return replace(output, balance=balance)
 
-    def probe(self, batch: Batch) -> tuple[Tensor, ...]:
-        """Return hidden states for the start-up check. It bypasses `forward`, so ZeRO-3 prefetches nothing for it."""
-        return (self.hidden(batch)[0][batch.distinct].float(),)
+    def probe(self, batch: Batch) -> ProbeOutput:
+        """Run the backbone for the start-up check. It bypasses `forward`, so ZeRO-3 prefetches nothing for it."""
+        hidden, _ = self.hidden(batch)
+        return ProbeOutput(hidden[batch.distinct].float())
 
 
 class Policy(Network):
+    """A language model. Its output is the log-prob of each trained token."""
+
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         head = model.get_output_embeddings()
@@ -122,19 +150,23 @@ class Policy(Network):
 
     @property
     def head(self) -> ChunkedHead:
+        """The output layer."""
         return self.model.get_output_embeddings()
 
-    def read(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
-        picked = self.head(hidden[batch.predictors], batch.targets, temperature, with_entropy)
-        return Output(picked[:, 0], entropies=picked[:, 1]) if with_entropy else Output(picked)
+    def apply_head(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
+        """Compute the trained tokens' log-probs and, if asked, the entropy at each."""
+        result = self.head(hidden[batch.predictors], batch.targets, temperature, with_entropy)
+        if with_entropy:
+            return Output(result[:, 0], entropies=result[:, 1])
+        return Output(result)
 
-    def probe(self, batch: Batch) -> tuple[Tensor, ...]:
-        """Return the hidden states and, on the plain layout, also the model's own logits."""
-        (hidden,) = super().probe(batch)
+    def probe(self, batch: Batch) -> ProbeOutput:
+        """Return the hidden states and, on the padded layout, also the model's own logits."""
+        output = super().probe(batch)
         if self.packed:
-            return (hidden,)
-        own = self.model(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.distinct].float()
-        return hidden, own
+            return output
+        logits = self.model(**batch.inputs, use_cache=False).logits.flatten(0, 1)
+        return ProbeOutput(output.hidden, logits[batch.distinct].float())
 
 
 class Scorer(Network):
@@ -145,7 +177,10 @@ class Scorer(Network):
         self.mean = getattr(model.config, "reward_mean", 0.0)
         self.std = getattr(model.config, "reward_std", 1.0)
 
-    def read(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
-        raw = self.model.score(hidden[torch.cat([batch.predictors, batch.last])])[:, 0].float()
-        values, scores = ((raw - self.mean) / self.std).split([len(batch.predictors), len(batch.last)])
+    def apply_head(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
+        """Compute the value before each trained token, and the score at the end of each answer."""
+        positions = torch.cat([batch.predictors, batch.last])
+        raw = self.model.score(hidden[positions])[:, 0].float()
+        normalised = (raw - self.mean) / self.std
+        values, scores = normalised.split([len(batch.predictors), len(batch.last)])
         return Output(values, scores)

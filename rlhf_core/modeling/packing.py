@@ -1,4 +1,4 @@
-"""Groups as tensors: packed with each prompt once, or padded for the architectures that cannot be packed."""
+"""Turning groups into batches: packed with each prompt once, or padded for the architectures that cannot be packed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,21 +19,25 @@ class Batch:
 
     inputs: dict[str, Any]
     predictors: Tensor  # [trained tokens] the position before each trained token, whose output predicts it
-    targets: Tensor  # [trained tokens]
+    targets: Tensor  # [trained tokens] their ids
     answer_of: Tensor  # [trained tokens] the answer that each belongs to
     last: Tensor  # [answers] each answer's last token; a group with no answers gives its prompt's
     distinct: Tensor  # [distinct tokens] each group's tokens in turn, with its prompt once
     part_of: Tensor  # [distinct tokens] the prompt or the answer that each belongs to, numbered in turn
     parts: Tensor  # [answers, 2] the numbers of each answer's prompt and of the answer itself
 
+    def _trained_counts(self) -> Tensor:
+        return torch.bincount(self.answer_of, minlength=len(self.last))
+
     def lengths(self) -> list[int]:
         """Count each answer's trained tokens."""
-        return torch.bincount(self.answer_of, minlength=len(self.last)).tolist()
+        return self._trained_counts().tolist()
 
     def mask(self) -> Tensor:
-        """[answers, longest answer], True where an answer has a trained token."""
-        lengths = torch.bincount(self.answer_of, minlength=len(self.last))
-        return torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+        """Return [answers, longest answer], which is True where an answer has a trained token."""
+        lengths = self._trained_counts()
+        columns = torch.arange(int(lengths.max()), device=lengths.device)
+        return columns < lengths[:, None]
 
     def padded(self, values: Tensor) -> Tensor:
         """Lay a value per trained token out as [answers, longest answer], with zeros after each end."""
@@ -45,62 +49,79 @@ class Batch:
         return values.new_zeros(len(self.last)).index_add(0, self.answer_of, values)
 
 
+def _answers(group: Group) -> list[Any]:
+    """Return a group's answers. A group that is only a prompt counts as having one empty answer."""
+    return group.answers or [[]]
+
+
 def _sequences(groups: Sequence[Group]) -> list[np.ndarray]:
     """Join each answer to its prompt."""
     sequences = []
     for group in groups:
         prompt = np.asarray(group.prompt, dtype=np.int64)
-        for answer in group.answers or [[]]:
+        for answer in _answers(group):
             sequences.append(np.concatenate([prompt, np.asarray(answer, dtype=np.int64)]))
     return sequences
 
 
-def _joined(pieces: Sequence[Any], device: torch.device) -> Tensor:
+def _concatenated(pieces: Sequence[Any], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(pieces, dtype=np.int64)).to(device)
 
 
-def _numbered(sizes: Sequence[int], device: torch.device) -> Tensor:
-    """Give each element of runs of these sizes the number of its run."""
+def _piece_numbers(pieces: Sequence[Any], device: torch.device) -> Tensor:
+    """Return, for each element of the concatenated pieces, the number of its piece."""
+    sizes = [len(piece) for piece in pieces]
     return torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)).to(device)
 
 
 def _batch(groups: Sequence[Group], places: list[list[Place]], inputs: dict[str, Any], device: torch.device) -> Batch:
-    predictors, targets, last, parts = [], [], [], []
+    """Work out a batch's indices from where its prompts and answers lie."""
+    predictors = []
+    targets = []
+    last = []
+    parts = []
     distinct: list[Any] = []
-    for group, own_places in zip(groups, places, strict=True):
+    for group, group_places in zip(groups, places, strict=True):
         prompt_part = len(distinct)
-        distinct.append(own_places[0].prompt)
-        for index, (answer, place) in enumerate(zip(group.answers or [[]], own_places, strict=True)):
+        distinct.append(group_places[0].prompt)
+
+        for index, (answer, place) in enumerate(zip(_answers(group), group_places, strict=True)):
             positions = np.arange(place.answer.start, place.answer.stop)
-            before = np.concatenate([place.prompt[-1:], positions])
-            kept = slice(None) if group.trained is None else np.asarray(group.trained[index], dtype=bool)
-            predictors.append(before[:-1][kept])
-            targets.append(np.asarray(answer, dtype=np.int64)[kept])
-            last.append(before[-1:])
+            from_prompt_end = np.concatenate([place.prompt[-1:], positions])
+            trained: Any = slice(None)
+            if group.trained is not None:
+                trained = np.asarray(group.trained[index], dtype=bool)
+
+            predictors.append(from_prompt_end[:-1][trained])
+            targets.append(np.asarray(answer, dtype=np.int64)[trained])
+            last.append(from_prompt_end[-1:])
             parts.append([prompt_part, len(distinct)])
             distinct.append(positions)
+
     return Batch(
         inputs=inputs,
-        predictors=_joined(predictors, device),
-        targets=_joined(targets, device),
-        answer_of=_numbered([len(each) for each in targets], device),
-        last=_joined(last, device),
-        distinct=_joined(distinct, device),
-        part_of=_numbered([len(each) for each in distinct], device),
-        parts=_joined(parts, device).view(-1, 2),
+        predictors=_concatenated(predictors, device),
+        targets=_concatenated(targets, device),
+        answer_of=_piece_numbers(targets, device),
+        last=_concatenated(last, device),
+        distinct=_concatenated(distinct, device),
+        part_of=_piece_numbers(distinct, device),
+        parts=_concatenated(parts, device).view(-1, 2),
     )
 
 
 def pack(groups: Sequence[Group], device: torch.device) -> Batch:
     """Pack the groups into one row with no padding. Each answer's positions continue from the end of its prompt."""
     places, spans = lay_out(groups)
-    ids, positions = [], []
+    ids = []
+    positions = []
     for sequence, span in zip(_sequences(groups), spans, strict=True):
         ids.append(sequence[len(span.context) :])
         positions.append(np.arange(len(span.context), len(sequence)))
-    position_ids = _joined(positions, device)
+
+    position_ids = _concatenated(positions, device)
     inputs = {
-        "input_ids": _joined(ids, device).unsqueeze(0),
+        "input_ids": _concatenated(ids, device).unsqueeze(0),
         "position_ids": position_ids.unsqueeze(0),
         "rlhf_attention": PackedAttention(spans, position_ids),
     }
@@ -108,33 +129,55 @@ def pack(groups: Sequence[Group], device: torch.device) -> Batch:
 
 
 def pad(groups: Sequence[Group], device: torch.device) -> Batch:
-    """Batch the groups with one row per answer, padded on the right, where no real token of a causal model sees it.
+    """Batch the groups with one row per answer, padded on the right.
 
-    So no attention mask is needed. With one, `transformers` would build [rows, 1, length, length] and leave flash
-    attention aside.
+    No real token of a causal model sees that padding, so no attention mask is needed. With one, `transformers` would
+    build [rows, 1, length, length] and leave flash attention aside.
     """
     rows = _sequences(groups)
-    width = max(map(len, rows))
-    starts = iter(range(0, width * len(rows), width))
+    width = max(len(row) for row in rows)
 
-    def place(prompt: int, answer: int) -> Place:
-        end = next(starts) + prompt
-        return Place(list(range(end - prompt, end)), range(end, end + answer))
+    places = []
+    row_start = 0
+    for group in groups:
+        group_places = []
+        for answer in _answers(group):
+            prompt_end = row_start + len(group.prompt)
+            group_places.append(Place(list(range(row_start, prompt_end)), range(prompt_end, prompt_end + len(answer))))
+            row_start += width
+        places.append(group_places)
 
-    places = [[place(len(group.prompt), len(answer)) for answer in group.answers or [[]]] for group in groups]
-    ids = _joined([np.pad(row, (0, width - len(row))) for row in rows], device)
+    ids = _concatenated([np.pad(row, (0, width - len(row))) for row in rows], device)
     return _batch(groups, places, {"input_ids": ids.view(len(rows), width)}, device)
 
 
 def split_by_budget(groups: Sequence[Group], budget: int, packed: bool = True) -> list[range]:
-    """Split the groups into consecutive runs of at most `budget` tokens each. A longer group runs alone."""
-    runs = []
-    start = tokens = rows = width = 0
+    """Split the groups into micro-batches of at most `budget` tokens, and return the indices of each.
+
+    Padding counts, unless they are `packed`. A group that is over the budget gets a micro-batch of its own.
+    """
+    if not groups:
+        return []
+
+    micro_batches = []
+    start = 0
+    tokens = 0
+    rows = 0
+    width = 0
     for index, group in enumerate(groups):
-        count = len(group.answers) or 1
-        longest = len(group.prompt) + max(map(len, group.answers), default=0)
-        tokens, rows, width = tokens + group.tokens, rows + count, max(width, longest)
-        if index > start and (tokens if packed else rows * width) > budget:
-            runs.append(range(start, index))
-            start, tokens, rows, width = index, group.tokens, count, longest
-    return [*runs, range(start, len(groups))] if groups else []
+        group_rows = len(_answers(group))
+        group_width = len(group.prompt) + max(len(answer) for answer in _answers(group))
+        tokens += group.tokens
+        rows += group_rows
+        width = max(width, group_width)
+
+        size = tokens if packed else rows * width
+        if index > start and size > budget:
+            micro_batches.append(range(start, index))
+            start = index
+            tokens = group.tokens
+            rows = group_rows
+            width = group_width
+
+    micro_batches.append(range(start, len(groups)))
+    return micro_batches

@@ -11,10 +11,12 @@ def _rounded_at_random(exact: Tensor, dtype: torch.dtype, generator: torch.Gener
     """Round each number up or down, with the chances that make it exact on average."""
     nearest = exact.to(dtype)
     error = exact - nearest
-    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error.to(dtype)))
-    chance = error / (other.float() - nearest)
-    drawn = torch.rand(exact.shape, generator=generator, device=exact.device)
-    return torch.where(drawn < chance, other, nearest)
+    # The neighbour on the other side of the exact number.
+    second_nearest = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error.to(dtype)))
+
+    chance_of_second = error / (second_nearest.float() - nearest)
+    uniform = torch.rand(exact.shape, generator=generator, device=exact.device)
+    return torch.where(uniform < chance_of_second, second_nearest, nearest)
 
 
 def add_update(weight: Tensor, update: Tensor) -> Tensor:
@@ -28,8 +30,10 @@ def add_update(weight: Tensor, update: Tensor) -> Tensor:
     """
     if weight.dtype == torch.float32:
         return weight + update
+
     seed = int(weight.contiguous().view(torch.int16).sum(dtype=torch.int32))
     generator = torch.Generator(weight.device).manual_seed(seed)
+
     merged = torch.empty_like(weight, memory_format=torch.contiguous_format)
     rows = max(1, PIECE_ELEMENTS // weight.shape[1])
     for target, old, change in zip(merged.split(rows), weight.split(rows), update.split(rows), strict=True):

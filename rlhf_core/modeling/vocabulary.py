@@ -1,5 +1,6 @@
-"""Log-probs of chosen tokens, computed in chunks so that memory never grows as tokens x vocabulary."""
+"""A policy's output layer. It computes log-probs in chunks, so that memory never grows as tokens x vocabulary."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,19 +16,39 @@ CHUNK_ELEMENTS_CPU = 2**25
 CHUNK_ELEMENTS_DEVICE = 2**27
 
 
-def _scaled(raw: Tensor, scale: float, cap: float | None, temperature: float) -> Tensor:
-    logits = raw.float()
-    if cap:
-        return logits.mul_(scale / cap).tanh_().mul_(cap / temperature)
-    return logits if scale == temperature else logits.mul_(scale / temperature)
+@dataclass(frozen=True)
+class _LogitScaling:
+    """What turns the output layer's raw products into logits: the model's scale and soft cap, and the temperature."""
+
+    scale: float
+    cap: float | None
+    temperature: float
+
+    def apply(self, raw: Tensor) -> Tensor:
+        """Return the logits in fp32. An fp32 input is overwritten."""
+        logits = raw.float()
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
+        if self.scale == self.temperature:
+            return logits
+        return logits.mul_(self.scale / self.temperature)
 
 
 def _entropies(log_probs: Tensor) -> Tensor:
     return -log_probs.exp().mul_(log_probs).sum(-1)
 
 
-class _TokenLogProbs(torch.autograd.Function):
-    """Gives [tokens, 1] of log-probs or, `with_entropy`, [tokens, 2] with each position's entropy as well."""
+def _chunk_sizes(hidden: Tensor, vocabulary_size: int) -> list[int]:
+    """Return each chunk's number of rows. The short chunk is first, since the last is kept for the backward pass."""
+    elements = CHUNK_ELEMENTS_CPU if hidden.is_cpu else CHUNK_ELEMENTS_DEVICE
+    rows = max(1, elements // vocabulary_size)
+    later_chunks = max(0, len(hidden) - 1) // rows
+    first_rows = len(hidden) - later_chunks * rows
+    return [first_rows] + [rows] * later_chunks
+
+
+class _ChunkedLogProbs(torch.autograd.Function):
+    """The log-probs of chosen tokens, a chunk of rows at a time. Large tensors are changed in place, to save memory."""
 
     @staticmethod
     def forward(
@@ -36,59 +57,74 @@ class _TokenLogProbs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        scaling: tuple[Any, ...],
+        scaling: _LogitScaling,
         with_entropy: bool,
     ) -> Tensor:
-        rows = max(1, (CHUNK_ELEMENTS_CPU if hidden.is_cpu else CHUNK_ELEMENTS_DEVICE) // len(weight))
-        whole = max(0, len(hidden) - 1) // rows
-        sizes = [len(hidden) - whole * rows, *[rows] * whole]
-        picked = []
-        for h, target in zip(hidden.split(sizes), targets.split(sizes), strict=True):
-            log_probs = _scaled(linear(h, weight, bias), *scaling).log_softmax(-1)
-            own = log_probs.gather(1, target[:, None])
-            picked.append(torch.column_stack([own, _entropies(log_probs)]) if with_entropy else own)
+        """Return [tokens, 1] of log-probs or, `with_entropy`, [tokens, 2] with each position's entropy as well."""
+        sizes = _chunk_sizes(hidden, len(weight))
+        results = []
+        for chunk, chunk_targets in zip(hidden.split(sizes), targets.split(sizes), strict=True):
+            log_probs = scaling.apply(linear(chunk, weight, bias)).log_softmax(-1)
+            result = log_probs.gather(1, chunk_targets[:, None])
+            if with_entropy:
+                result = torch.column_stack([result, _entropies(log_probs)])
+            results.append(result)
+
         ctx.save_for_backward(hidden, weight, bias, targets)
-        # The last chunk is still in memory, so the backward pass need not compute it again. The short one is first.
-        ctx.kept = log_probs if any(ctx.needs_input_grad) and not with_entropy else None
-        ctx.sizes, ctx.scaling, ctx.with_entropy = sizes, scaling, with_entropy
-        return torch.cat(picked)
+        ctx.sizes = sizes
+        ctx.scaling = scaling
+        ctx.with_entropy = with_entropy
+        # The last chunk is still in memory, so the backward pass need not compute it again.
+        ctx.kept = None
+        if any(ctx.needs_input_grad) and not with_entropy:
+            ctx.kept = log_probs
+        return torch.cat(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the hidden states, the weight and the bias, going from the last chunk back."""
         hidden, weight, bias, targets = ctx.saved_tensors
-        scale, cap, temperature = ctx.scaling
-        grad_hidden: list[Tensor] = []
-        grad_weight = grad_bias = None
+        scaling = ctx.scaling
+        factor = -scaling.scale / scaling.temperature
         chunks = zip(hidden.split(ctx.sizes), targets.split(ctx.sizes), grads[0].split(ctx.sizes), strict=True)
-        for h, target, upstream in reversed(list(chunks)):
-            if ctx.kept is None or cap:
-                logits = _scaled(linear(h, weight, bias), *ctx.scaling)
+
+        grad_hidden: list[Tensor] = []
+        grad_weight = None
+        grad_bias = None
+        for chunk, chunk_targets, upstream in reversed(list(chunks)):
+            # `grad` starts as the probabilities p, and becomes the gradient of the raw products.
+            if ctx.kept is None or scaling.cap:
+                logits = scaling.apply(linear(chunk, weight, bias))
                 grad = logits.softmax(-1)
             else:
                 grad = ctx.kept.exp_()
             ctx.kept = None
-            chosen = torch.arange(len(h), device=h.device), target
+
+            rows = torch.arange(len(chunk), device=chunk.device)
             if ctx.with_entropy:  # the entropy's gradient towards a logit is -p (log p + entropy)
-                terms = torch.xlogy(grad, grad)
-                terms.addcmul_(grad, terms.sum(-1, keepdim=True), value=-1)
-                grad[chosen] -= 1
-                grad.mul_(upstream[:, :1]).addcmul_(terms, upstream[:, 1:]).mul_(-scale / temperature)
+                entropy_terms = torch.xlogy(grad, grad)
+                entropy_terms.addcmul_(grad, entropy_terms.sum(-1, keepdim=True), value=-1)
+                grad[rows, chunk_targets] -= 1
+                grad.mul_(upstream[:, :1])
+                grad.addcmul_(entropy_terms, upstream[:, 1:])
+                grad.mul_(factor)
             else:
-                grad[chosen] -= 1
-                grad.mul_(upstream * (-scale / temperature))
-            if cap:
-                grad.mul_(1 - logits.mul_(temperature / cap).square_())
-            grad = grad.to(h.dtype)
+                grad[rows, chunk_targets] -= 1
+                grad.mul_(upstream * factor)
+            if scaling.cap:  # the derivative of tanh is 1 - tanh^2
+                grad.mul_(1 - logits.mul_(scaling.temperature / scaling.cap).square_())
+            grad = grad.to(chunk.dtype)
+
             grad_hidden.insert(0, grad @ weight)
             if ctx.needs_input_grad[1]:
-                grad_weight = grad.T @ h if grad_weight is None else grad_weight.addmm_(grad.T, h)
+                grad_weight = grad.T @ chunk if grad_weight is None else grad_weight.addmm_(grad.T, chunk)
             if ctx.needs_input_grad[2]:
                 grad_bias = grad.sum(0) if grad_bias is None else grad_bias.add_(grad.sum(0))
         return torch.cat(grad_hidden), grad_weight, grad_bias, None, None, None
 
 
 class ChunkedHead(nn.Linear):
-    """Takes the place of a model's output layer, and shares its weights.
+    """Replaces a model's output layer, and shares its weights.
 
     The chunks are looped over inside one call, because ZeRO-3 gathers the weight once per call and ranks hold
     different numbers of tokens.
@@ -96,10 +132,14 @@ class ChunkedHead(nn.Linear):
 
     def __init__(self, head: nn.Linear, config: Any) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features = head.in_features, head.out_features
+        self.in_features = head.in_features
+        self.out_features = head.out_features
         self.weight = head.weight
         self.register_parameter("bias", head.bias)
-        self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+
+        multiplier = getattr(config, "logit_scale", None) or 1.0
+        divisor = getattr(config, "logits_scaling", None) or 1.0
+        self.scale = multiplier / divisor
         self.cap = getattr(config, "final_logit_softcapping", None)
 
     def forward(
@@ -114,9 +154,10 @@ class ChunkedHead(nn.Linear):
             return small_batch.linear(input, self.weight, self.bias)
         if serves(input) and not self.cap and not with_entropy:
             return TokenLogProbs.apply(input, self.weight, self.bias, targets, self.scale / temperature)
-        scaling = (self.scale, self.cap, temperature)
-        return _TokenLogProbs.apply(input, self.weight, self.bias, targets, scaling, with_entropy).squeeze(1)
+
+        scaling = _LogitScaling(self.scale, self.cap, temperature)
+        return _ChunkedLogProbs.apply(input, self.weight, self.bias, targets, scaling, with_entropy).squeeze(1)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Return the whole vocabulary's logits in fp32, for the few positions that are sampled from."""
-        return _scaled(self(hidden), self.scale, self.cap, temperature)
+        return _LogitScaling(self.scale, self.cap, temperature).apply(self(hidden))

@@ -1,1 +1,1 @@
-"""Finding a model's files, and checking that they can be loaded."""
+"""A model's files: finding and downloading them, reading their weights, and building the model that they describe."""

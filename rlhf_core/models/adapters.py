@@ -1,6 +1,6 @@
-"""The LoRA adapter that is stored beside a model's merged weights, and its form for peft and vLLM.
+"""The LoRA adapter that is stored beside a model's merged weights, and its export for peft and vLLM.
 
-It holds all that LoRA has learnt since the base model, so the adapters of stages that follow each other are joined.
+An adapter holds all that LoRA has learnt since the base model, so the adapters of consecutive stages are joined.
 """
 
 import json
@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..errors import InputError, first_line, require_format
 from .files import ADAPTER_FILE
@@ -27,22 +28,26 @@ class Base:
     revision: str | None = None
     #: For a stage's output, the id of its record. The folder may hold another model by now.
     record: str | None = None
-    #: It was held in 4 bits.
+    #: The 4-bit format that the model was held in during training, if any.
     quantize: str | None = None
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter. It adds `alpha / rank * B @ A` to the weight of each layer in `factors`."""
+
     base: Base
     alpha: float
-    #: For each layer, by name: A as [rank, inputs], and B as [outputs, rank].
+    #: For each layer, by name: A ("down") as [rank, inputs], and B ("up") as [outputs, rank].
     factors: dict[str, tuple[Tensor, Tensor]]
     #: A reward model's head.
     score: Tensor | None = None
 
     @property
     def rank(self) -> int:
-        return len(next(iter(self.factors.values()))[0])
+        """The rank, which all layers share."""
+        down, _ = next(iter(self.factors.values()))
+        return len(down)
 
     def update(self, layer: str) -> tuple[Tensor, Tensor] | None:
         """Return two factors whose product is the layer's change, or None if the adapter leaves it alone."""
@@ -53,40 +58,53 @@ class Adapter:
 
     def followed_by(self, later: "Adapter") -> "Adapter":
         """Join two adapters into one, whose rank is the sum of theirs."""
-        rank, factors = self.rank + later.rank, {}
+        rank = self.rank + later.rank
+        factors = {}
         for layer in sorted({*self.factors, *later.factors}):
-            downs, ups = zip(*filter(None, (self.update(layer), later.update(layer))), strict=True)
-            down, up = torch.cat(downs), torch.cat(ups, dim=1)
+            both = [self.update(layer), later.update(layer)]
+            updates = [update for update in both if update is not None]
+            down = torch.cat([down for down, _ in updates])
+            up = torch.cat([up for _, up in updates], dim=1)
+
             # vLLM takes only one rank for all layers.
             padding = rank - len(down)
-            factors[layer] = (
-                torch.nn.functional.pad(down, (0, 0, 0, padding)),
-                torch.nn.functional.pad(up, (0, padding)),
-            )
-        return Adapter(
-            replace(self.base, quantize=self.base.quantize or later.base.quantize), rank, factors, later.score
-        )
+            factors[layer] = (pad(down, (0, 0, 0, padding)), pad(up, (0, padding)))
+
+        base = replace(self.base, quantize=self.base.quantize or later.base.quantize)
+        # The factors are already scaled, so alpha equals the rank.
+        return Adapter(base, alpha=rank, factors=factors, score=later.score)
 
     def _tensors(self, prefix: str = "") -> dict[str, Tensor]:
-        tensors = {} if self.score is None else {f"{prefix}score.weight": self.score}
+        """Return all tensors under peft's names."""
+        tensors = {}
+        if self.score is not None:
+            tensors[f"{prefix}score.weight"] = self.score.contiguous()
         for layer, (down, up) in self.factors.items():
-            tensors |= {f"{prefix}{layer}.lora_A.weight": down, f"{prefix}{layer}.lora_B.weight": up}
-        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+            tensors[f"{prefix}{layer}.lora_A.weight"] = down.contiguous()
+            tensors[f"{prefix}{layer}.lora_B.weight"] = up.contiguous()
+        return tensors
 
     def save(self, path: Path) -> None:
+        """Write the file that `read_adapter` reads."""
         details = {"format": FORMAT, "base": asdict(self.base), "alpha": self.alpha}
         save_file(self._tensors(), path, metadata={"rlhf": json.dumps(details)})
 
     def save_for_peft(self, folder: Path) -> None:
+        """Write the two files that peft and vLLM load an adapter from."""
+        is_scorer = self.score is not None
+        alpha = self.alpha
+        if alpha == int(alpha):
+            alpha = int(alpha)
+
         config = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM" if self.score is None else "SEQ_CLS",
+            "task_type": "SEQ_CLS" if is_scorer else "CAUSAL_LM",
             "base_model_name_or_path": self.base.name,
             "revision": self.base.revision,
             "r": self.rank,
-            "lora_alpha": int(self.alpha) if self.alpha == int(self.alpha) else self.alpha,
+            "lora_alpha": alpha,
             "target_modules": sorted(self.factors),
-            "modules_to_save": None if self.score is None else ["score"],
+            "modules_to_save": ["score"] if is_scorer else None,
             "bias": "none",
             "inference_mode": True,
         }
@@ -99,13 +117,18 @@ def read_adapter(folder: Path) -> Adapter | None:
     path = folder / ADAPTER_FILE
     if not path.exists():
         return None
+
     try:
         with safe_open(path, framework="pt") as file:
             details = json.loads(file.metadata()["rlhf"])
             require_format(path, details["format"], FORMAT)
             tensors = {name: file.get_tensor(name) for name in sorted(file.keys())}
-        layers = [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]
-        factors = {layer: (tensors[f"{layer}.lora_A.weight"], tensors[f"{layer}.lora_B.weight"]) for layer in layers}
+
+        factors = {}
+        for name, down in tensors.items():
+            if name.endswith(".lora_A.weight"):
+                layer = name.removesuffix(".lora_A.weight")
+                factors[layer] = (down, tensors[f"{layer}.lora_B.weight"])
         return Adapter(Base(**details["base"]), details["alpha"], factors, tensors.get("score.weight"))
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}).") from None

@@ -1,4 +1,4 @@
-"""The architectures that have faster code of ours on a CPU, and so take other amounts of memory there."""
+"""The architectures that our fused CPU layers support. The planner needs the list too, since their memory differs."""
 
 #: Their decoder layer is Llama's, apart from biases, sliding windows and norms on queries and keys.
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")

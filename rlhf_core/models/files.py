@@ -1,4 +1,7 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub, and checking that they can be loaded."""
+"""Finding a model's files, in a folder or on the Hugging Face hub, and checking that they can be loaded.
+
+A parameter named `where` is the text that an error message begins with.
+"""
 
 import json
 import re
@@ -25,29 +28,35 @@ class ModelSource:
     #: A folder, relative to the workspace, or a name on the hub.
     name: str
     revision: str = "main"
-    #: For a stage's output that may not be made yet: the model that it will be made from, and whether by training.
+    #: For a stage's output that may not exist yet: the model that it will be made from.
     origin: "ModelSource | None" = None
+    #: Whether it is made from its origin by training.
     trained: bool = False
 
 
 def local_path(root: Path, name: str) -> Path | None:
-    """The file or folder that a setting names, relative to the workspace, if there is one."""
+    """Return the file or folder that a setting names, relative to the workspace, or None if it does not exist."""
     path = root / Path(name).expanduser()
-    return path if path.exists() else None
+    if not path.exists():
+        return None
+    return path
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether a name that is no folder can be that of a model on the hub."""
+    """Check whether a name has the form of a model's name on the hub. `models/` is the workspace's own folder."""
     return bool(_HUB_NAME.fullmatch(name)) and not name.startswith("models/")
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that `transformers` would read. Safetensors come first."""
-    found = next((name for name in hub.weight_names(folder) if (folder / name).exists()), None)
-    return [folder / shard for shard in hub.shards_of(folder, found)] if found else []
+    """Return the files that `transformers` would read the weights from. It prefers safetensors."""
+    for name in hub.weight_names(folder):
+        if (folder / name).exists():
+            return [folder / shard for shard in hub.shards_of(folder, name)]
+    return []
 
 
 def _check_weights(folder: Path, where: str) -> None:
+    """Check that all files of the weights are there, and that the safetensors files open."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -56,6 +65,7 @@ def _check_weights(folder: Path, where: str) -> None:
         raise InputError(f"{where}: the index of its weights is damaged ({first_line(error)}).") from None
     if not files:
         raise InputError(f"{where}: it has no model.safetensors or pytorch_model.bin.")
+
     for file in files:
         if not file.exists():
             raise InputError(f"{where}: {file.name} is missing.")
@@ -66,24 +76,31 @@ def _check_weights(folder: Path, where: str) -> None:
                 raise InputError(f"{where}: {file.name} is damaged ({first_line(error)}).") from None
 
 
+def _download(root: Path, source: ModelSource, needs: str, where: str) -> Path:
+    """Download a hub model at the commit that the workspace has pinned it to, and return its folder."""
+    if not is_hub_name(source.name):
+        raise InputError(f"{where}: there is no such folder.")
+
+    commit = pinned_commit(root, source.name, source.revision)
+    try:
+        return hub.download(source.name, source.revision, needs, commit)
+    except InputError:
+        raise
+    except Exception as error:  # the hub client raises its own errors, its HTTP library's and the system's
+        reason = hub.explain_refusal(error) or f"it is no folder, and the hub did not give it ({first_line(error)})"
+        raise InputError(f"{where}: {reason}.") from None
+
+
 def find_model(root: Path, source: ModelSource, needs: Literal["config", "tokenizer", "weights"] = "weights") -> Path:
-    """Return a model's folder. A hub model's files are downloaded, as far as `needs` goes."""
+    """Return a model's folder. A hub model is downloaded first: its config, also its tokenizer, or also its weights."""
     where = f"{source.key}: cannot load {source.name}"
     folder = local_path(root, source.name)
     if folder is None:
-        if not is_hub_name(source.name):
-            raise InputError(f"{where}: there is no such folder.")
-        commit = pinned_commit(root, source.name, source.revision)
-        try:
-            folder = hub.download(source.name, source.revision, needs, commit)
-        except InputError:
-            raise
-        except Exception as error:  # the hub client raises its own errors, its HTTP library's and the system's
-            reason = hub.refusal(error) or f"it is no folder, and the hub did not give it ({first_line(error)})"
-            raise InputError(f"{where}: {reason}.") from None
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise InputError(f"{where}: it is only a LoRA adapter. Merge it into its base model first.")
+        folder = _download(root, source, needs, where)
+
     if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise InputError(f"{where}: it is only a LoRA adapter. Merge it into its base model first.")
         raise InputError(f"{where}: it has no config.json.")
     if needs == "weights":
         _check_weights(folder, where)
@@ -91,7 +108,10 @@ def find_model(root: Path, source: ModelSource, needs: Literal["config", "tokeni
 
 
 def find_origin(root: Path, source: ModelSource, needs: Literal["config", "tokenizer"]) -> Path:
-    """Return the folder that tells what a model will be like. A clone may hold a stage's output and not its origin."""
+    """Return the folder of the first model that this one derives from, whose config and tokenizer it will share.
+
+    A cloned workspace may hold a stage's output and not its origin. The output's own folder is returned then.
+    """
     if source.origin:
         try:
             return find_origin(root, source.origin, needs)
@@ -102,19 +122,22 @@ def find_origin(root: Path, source: ModelSource, needs: Literal["config", "token
 
 
 def load_config(folder: Path, where: str) -> Any:
+    """Load a model's `transformers` config."""
     from transformers import AutoConfig
 
-    own_code = runs_own_code(folder, where)
+    has_own_code = runs_own_code(folder, where)
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=has_own_code)
     except Exception as error:  # each architecture validates its config in its own way
         raise InputError(f"{where}: its config.json cannot be used ({first_line(error)}).") from None
 
 
 def write_weight_index(folder: Path, file_of: dict[str, str]) -> None:
-    """Weights in several files need an index of the file that holds each tensor."""
+    """Write the index that says which file holds each tensor. A single `model.safetensors` needs none."""
     files = set(file_of.values())
-    if files != {"model.safetensors"}:
-        size = sum((folder / file).stat().st_size for file in files)
-        index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(file_of.items()))}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    if files == {"model.safetensors"}:
+        return
+
+    size = sum((folder / file).stat().st_size for file in files)
+    index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(file_of.items()))}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

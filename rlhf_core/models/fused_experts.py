@@ -1,4 +1,4 @@
-"""A layer's experts are one tensor in memory, and most models' files hold a tensor for each expert."""
+"""Splitting a layer's experts, which are one tensor in memory, into the tensors that most models' files hold."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers.core_model_loading import revert_weight_conversion
+
+from ..runtime.patches.transformers_internals import as_in_files
 
 
 class _WithoutCopies(TorchFunctionMode):
@@ -19,12 +20,18 @@ class _WithoutCopies(TorchFunctionMode):
 
 
 def parts_in_files(model: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """Return a weight as a model's files hold it. Where that only splits it, the parts are views."""
+    """Return a weight as a model's files hold it. If they only split it, the parts are views of `tensor`."""
     with _WithoutCopies():
-        return revert_weight_conversion(model, {name: tensor})
+        return as_in_files(model, {name: tensor})
 
 
 def fused_experts(model: Any, weights: Mapping[str, Tensor]) -> set[str]:
-    """Name those of these weights that the files hold as a tensor for each expert."""
-    stacks = {name: torch.empty_like(tensor, device="meta") for name, tensor in weights.items() if tensor.ndim == 3}
-    return {name for name, blank in stacks.items() if len(parts_in_files(model, name, blank)) > 1}
+    """Return the names of the weights that the model's files hold as one tensor for each expert."""
+    names = set()
+    for name, tensor in weights.items():
+        if tensor.ndim != 3:
+            continue
+        parts = parts_in_files(model, name, torch.empty_like(tensor, device="meta"))
+        if len(parts) > 1:
+            names.add(name)
+    return names

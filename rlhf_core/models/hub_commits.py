@@ -1,4 +1,7 @@
-"""The commit of each hub model that a workspace uses. A branch is looked up once, and then stays at that commit."""
+"""Pinning each hub model of a workspace to a commit. A branch is looked up once, and then stays at that commit.
+
+Models are named as `name@revision` here, such as `Qwen/Qwen3-0.6B@main`.
+"""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -16,25 +19,32 @@ _HEADER = "The commit that each hub model stays at. To take a branch's newest, d
 
 
 def read_commits(root: Path) -> dict[str, str]:
-    """Read the commits, by `name@revision`."""
-    stored = read_yaml(root / COMMITS_FILE) if (root / COMMITS_FILE).exists() else {}
-    return {str(model): str(commit) for model, commit in stored.items()}
+    """Read the commit of each pinned model."""
+    path = root / COMMITS_FILE
+    if not path.exists():
+        return {}
+    return {str(model): str(commit) for model, commit in read_yaml(path).items()}
 
 
 def write_commits(root: Path, commits: Mapping[str, str]) -> None:
-    if commits != read_commits(root):
-        document = CommentedMap(sorted(commits.items()))
-        document.yaml_set_start_comment(_HEADER)
-        write_yaml(root / COMMITS_FILE, document)
+    """Write the commit of each pinned model. If nothing has changed, the file is left alone."""
+    if commits == read_commits(root):
+        return
+    document = CommentedMap(sorted(commits.items()))
+    document.yaml_set_start_comment(_HEADER)
+    write_yaml(root / COMMITS_FILE, document)
 
 
 def pinned_commit(root: Path, name: str, revision: str) -> str | None:
+    """Return the commit that a model is pinned to, or None if it is not pinned or its commit is unknown."""
     commit = read_commits(root).get(f"{name}@{revision}")
-    return None if commit == UNKNOWN else commit
+    if commit == UNKNOWN:
+        return None
+    return commit
 
 
 def look_up(model: str) -> str | None:
-    """Ask the hub for the commit of `name@revision`. If it gives none, the stage that loads the model says why."""
+    """Ask the hub for a model's current commit. If it gives none, the stage that loads the model will say why."""
     name, _, revision = model.partition("@")
     with suppress(Exception):
         return hub.current_commit(name, revision)
@@ -42,16 +52,20 @@ def look_up(model: str) -> str | None:
 
 
 def pin_commits(root: Path, models: Iterable[str], are_loaded: bool = False) -> list[str]:
-    """Look up each `name@revision` that has no commit yet, and return a line for each.
+    """Pin each model that has no commit yet, and return a message for each.
 
-    An unknown commit stays so unless the models are about to be loaded, since replacing it makes results stale.
+    An unknown commit stays unknown unless the models are about to be loaded, since replacing it makes results stale.
     """
     commits = read_commits(root)
-    lines = []
+    messages = []
     for model in dict.fromkeys(models):
-        is_due = model not in commits or (commits[model] == UNKNOWN and are_loaded)
-        if is_due and (commit := look_up(model)):
+        needs_commit = model not in commits or (commits[model] == UNKNOWN and are_loaded)
+        if not needs_commit:
+            continue
+        commit = look_up(model)
+        if commit:
             commits[model] = commit
-            lines.append(f"{model} stays at commit {commit}, until you delete its line in {COMMITS_FILE}.")
+            messages.append(f"{model} stays at commit {commit}, until you delete its line in {COMMITS_FILE}.")
+
     write_commits(root, commits)
-    return lines
+    return messages

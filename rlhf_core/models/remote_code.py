@@ -8,20 +8,25 @@ from typing import Any
 
 from ..errors import InputError
 
+#: The environment variable that carries the consent.
 CONSENT = "RLHF_MODEL_CODE_CONSENT"
 
 
 def consent_to_code(given: bool) -> None:
-    """Always follows the setting, so that the variable alone is never consent."""
-    os.environ[CONSENT] = "1" * given
+    """Record the `trust_remote_code` setting. It overwrites the variable, so the variable alone is never consent."""
+    os.environ[CONSENT] = "1" if given else ""
 
 
 def code_is_trusted() -> bool:
+    """Check whether the user has consented to running a model's own code."""
     return bool(os.environ.get(CONSENT))
 
 
 def runs_own_code(folder: Path, where: str) -> bool:
-    """Whether the model needs its own code. Where `transformers` has the architecture, that is used instead."""
+    """Check whether a model needs its own code, and raise `InputError` if it does and the user has not consented.
+
+    If `transformers` has the architecture, its code is used instead.
+    """
     from transformers import CONFIG_MAPPING
 
     try:
@@ -29,6 +34,7 @@ def runs_own_code(folder: Path, where: str) -> bool:
         needs_code = "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
     except (OSError, ValueError, TypeError, AttributeError):
         return False  # loading it says what is wrong
+
     if needs_code and not code_is_trusted():
         raise InputError(
             f"{where}: its architecture exists only as Python code that comes with it. "
@@ -38,16 +44,17 @@ def runs_own_code(folder: Path, where: str) -> bool:
 
 
 def own_class(config: Any, auto_class: str) -> Any:
-    """The class that a model's own code offers for one of transformers' Auto classes, if it runs on that code."""
+    """Return the class that a model's own code offers for the Auto class of this name, or None if it has none."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    if type(config).__module__.startswith("transformers.") or auto_class not in getattr(config, "auto_map", {}):
+    is_built_in = type(config).__module__.startswith("transformers.")
+    if is_built_in or auto_class not in getattr(config, "auto_map", {}):
         return None
     return get_class_from_dynamic_module(config.auto_map[auto_class], config.name_or_path)
 
 
 def copy_code(source: Path, target: Path) -> None:
-    """A trained model needs the code that it started with."""
+    """Copy a model's own code, if it needs any, into the folder of a model that was trained from it."""
     if runs_own_code(source, str(source)):
         for file in source.glob("*.py"):
             shutil.copyfile(file, target / file.name)

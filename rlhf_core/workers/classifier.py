@@ -13,39 +13,63 @@ from . import device
 from .loading import load_whole
 from .specs import ClassifierSpec
 
+#: The positions of a model whose config names no limit.
+_UNLIMITED = 2**20
+
 
 class ClassifierWorker:
+    """One rank of a classifier. `RemoteClassifier` calls its public methods by name."""
+
     def __init__(self, spec: ClassifierSpec, precision: str) -> None:
+        self.spec = spec
+        self.device = device.current()
+
         folder = spec.files.fetch()
-        self.spec, self.device = spec, device.current()
         self.tokenizer = load_tokenizer(folder)
         self.tokenizer.truncation_side = "left"  # the answer comes last
         self.tokenizer.padding_side = "right"
         self.model = load_whole(AutoModelForSequenceClassification, folder, device.DTYPES[precision])
-        self.limit = min(self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 2**20))
+
+        positions = getattr(self.model.config, "max_position_embeddings", _UNLIMITED)
+        self.max_length = min(self.tokenizer.model_max_length, positions)
 
     def warnings(self) -> list[str]:
+        """Return no warnings. Every kind of worker is asked for some."""
         return []
 
     def why_padded(self) -> str | None:
+        """Return None: a classifier has no faster layout to miss."""
         return None
 
     def sleep(self) -> None:
+        """Move the weights to host memory until the next call."""
         self.model.to("cpu")
         device.release_memory()
+
+    def _scores(self, logits: torch.Tensor) -> list[float]:
+        """Read a score from each row of logits. A row that is not finite scores NaN."""
+        if self.spec.label is None:
+            scores = logits[:, 0]
+        else:
+            has_label = logits.argmax(-1) == self.spec.label
+            scores = has_label.float()
+        return scores.where(logits.isfinite().all(-1), torch.nan).tolist()
 
     @torch.no_grad()
     def score(self, texts: Sequence[tuple[str, ...]]) -> list[float]:
         """Return a score for each item, which is one text or a pair of a prompt and an answer."""
         self.model.to(self.device)
-        encoded = [self.tokenizer(*text, truncation=True, max_length=self.limit) for text in texts]
+        encoded = [self.tokenizer(*item, truncation=True, max_length=self.max_length) for item in texts]
+        groups = [Group(item["input_ids"], []) for item in encoded]
+
+        # With no padding token, each item goes through alone.
         can_pad = self.tokenizer.pad_token_id is not None and self.model.config.pad_token_id is not None
         budget = self.spec.layout.micro_batch_tokens if can_pad else 1
+
         scores = []
-        for run in split_by_budget([Group(item["input_ids"], []) for item in encoded], budget, packed=False):
+        for indices in split_by_budget(groups, budget, packed=False):
             beat("classifying")
-            inputs = self.tokenizer.pad([encoded[i] for i in run], padding=can_pad, return_tensors="pt")
+            inputs = self.tokenizer.pad([encoded[index] for index in indices], padding=can_pad, return_tensors="pt")
             logits = self.model(**inputs.to(self.device)).logits.float()
-            verdicts = logits[:, 0] if self.spec.label is None else (logits.argmax(-1) == self.spec.label).float()
-            scores += verdicts.where(logits.isfinite().all(-1), torch.nan).tolist()
+            scores += self._scores(logits)
         return scores

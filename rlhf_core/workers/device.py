@@ -1,4 +1,4 @@
-"""The device that this process computes on."""
+"""The device that this process computes on: its precision, its memory, and its connection to the other ranks."""
 
 import ctypes
 import gc
@@ -14,89 +14,86 @@ import torch
 import torch.distributed as dist
 
 from ..modeling.cpu import library
-from ..runtime import patches
+from ..runtime.patches.torch_internals import set_allocator_settings
 from ..runtime.process_setup import allocator_variable
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
-#: The watchdog decides when a wait has lasted too long, and can say whose fault it is.
+#: It is long because the watchdog decides when a wait has lasted too long, and can say whose fault it is.
 COLLECTIVE_TIMEOUT = timedelta(days=1)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
 #: Options of glibc's `mallopt`.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
 
 _listener: socket.socket | None = None
-_keeps_memory = False
-_fullest = 0
+_keeps_freed_memory = False
+_peak_bytes = 0
 
 
 def gpu_count() -> int:
+    """Count the GPUs that this process can see."""
     return torch.cuda.device_count()
 
 
 def current() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    """Return the first GPU that this process can see, or the CPU if there is none."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    return torch.device("cpu")
 
 
 def is_gpu() -> bool:
+    """Check whether this process computes on a GPU."""
     return current().type == "cuda"
 
 
 def name() -> str:
-    """The GPU's name, as its driver gives it, or `cpu`."""
-    return torch.cuda.get_device_name() if is_gpu() else "cpu"
+    """Return the GPU's name, as its driver gives it, or `cpu`."""
+    if is_gpu():
+        return torch.cuda.get_device_name()
+    return "cpu"
 
 
 def set_up(threads: int) -> str:
     """Prepare this process for work, and return the fastest precision that its device has."""
     torch.set_num_threads(threads)
     os.environ["DS_ACCELERATOR"] = current().type
-    if current().type == "cuda":
+
+    if is_gpu():
         # cuDNN's attention builds a graph for each new shape, and nearly every one of our calls has a new shape.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    abilities = torch.cpu.get_capabilities()
-    return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bf16" if has_bf16 else "fp16"
+
+    capabilities = torch.cpu.get_capabilities()
+    has_bf16 = any(capabilities.get(instructions) for instructions in ("avx512_bf16", "amx_bf16", "bf16"))
+    return "bf16" if has_bf16 else "fp32"
 
 
 def has_kernels(precision: str) -> bool:
+    """Check whether our CPU kernels will run a model of this precision here."""
     return library.serves(torch.empty(0, dtype=DTYPES[precision], device=current()))
 
 
 def missing_kernels_reason(precision: str) -> str | None:
-    """Why the kernels for bf16 on a CPU could not be built, where they would serve."""
-    return library.build_error() if precision == "bf16" and current().type == "cpu" else None
+    """Return why our CPU kernels could not be built. None means that they were built, or are not needed."""
+    if precision != "bf16" or is_gpu():
+        return None
+    return library.build_error()
 
 
 def finish_work() -> None:
+    """Wait until the GPU has done all that is queued on it."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
-def peak_bytes() -> int:
-    """Return the device's peak memory use during this process's turns, counting what all processes hold on it."""
-    global _fullest
-    if torch.cuda.is_initialized():
-        free, total = torch.cuda.mem_get_info()
-        _fullest = max(_fullest, total - free + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved())
-        torch.cuda.reset_peak_memory_stats()
-    return _fullest
-
-
-def release_memory() -> None:
-    """Hand freed memory back, to the device or to the system, so that another role can have it."""
-    gc.collect()
-    if torch.cuda.is_initialized():
-        peak_bytes()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 @contextmanager
 def keeping_stream() -> Iterator[None]:
-    """Make the CUDA stream that is current before the block the current one after it."""
+    """Restore the current CUDA stream at the end of the block."""
     stream = torch.cuda.current_stream()
     try:
         yield
@@ -104,26 +101,56 @@ def keeping_stream() -> Iterator[None]:
         torch.cuda.set_stream(stream)
 
 
+# Memory
+
+
+def peak_bytes() -> int:
+    """Return the device's peak memory use during this process's turns, counting what all processes hold on it."""
+    global _peak_bytes
+    if torch.cuda.is_initialized():
+        free, total = torch.cuda.mem_get_info()
+        used_now = total - free
+        freed_since_peak = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+        _peak_bytes = max(_peak_bytes, used_now + freed_since_peak)
+        torch.cuda.reset_peak_memory_stats()
+    return _peak_bytes
+
+
+def release_memory() -> None:
+    """Hand freed memory back, to the device or to the system, so that another role can have it."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        peak_bytes()  # records the peak before the memory goes
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+    if malloc_trim:
+        malloc_trim(0)
+
+
 @contextmanager
 def shareable_allocations() -> Iterator[None]:
-    """Turn the allocator's expandable segments off inside the block.
+    """Turn the GPU allocator's expandable segments off inside the block.
 
     Another process can open such memory only through `pidfd_getfd`, which containers deny.
     """
     settings = os.environ.get(allocator_variable(), "")
-    without = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
-    if without == settings:
+    shareable_settings = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    if shareable_settings == settings:
         yield
         return
-    patches.set_allocator_settings(without)
+
+    set_allocator_settings(shareable_settings)
     try:
         yield
     finally:
-        patches.set_allocator_settings(settings)
+        set_allocator_settings(settings)
 
 
-def _tune_allocator(options: Mapping[int, int]) -> None:
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+def _set_malloc_options(options: Mapping[int, int]) -> None:
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)  # only glibc has it
+    if mallopt:
         for option, value in options.items():
             mallopt(option, value)
 
@@ -133,24 +160,27 @@ def keep_freed_memory() -> None:
 
     A process then holds its largest phase's memory until `release_memory`.
     """
-    global _keeps_memory
-    _keeps_memory = current().type == "cpu"
-    if _keeps_memory:
-        _tune_allocator({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1})
+    global _keeps_freed_memory
+    _keeps_freed_memory = not is_gpu()
+    if _keeps_freed_memory:
+        _set_malloc_options({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1})
 
 
 @contextmanager
-def passing_through() -> Iterator[None]:
-    """Have glibc give large blocks back at once, while a model is loaded or saved.
+def returning_freed_memory() -> Iterator[None]:
+    """Have glibc give large blocks back to the system at once, while a model is loaded or saved.
 
     Otherwise tensors that pass through one by one would leave the heap as large as all of them together.
     """
-    _tune_allocator({_MMAP_MAX: 2**20, _MMAP_THRESHOLD: 2**17})
+    _set_malloc_options({_MMAP_MAX: 2**20, _MMAP_THRESHOLD: 2**17})
     try:
         yield
     finally:
-        if _keeps_memory:
+        if _keeps_freed_memory:
             keep_freed_memory()
+
+
+# Meeting the other ranks
 
 
 def listen(address: str) -> int:
@@ -161,12 +191,16 @@ def listen(address: str) -> int:
 
 
 def rendezvous(address: str, port: int, rank: int, world: int) -> Any:
-    """Meet the others of a group at the port that its rank 0 has opened with `listen`."""
-    listener = _listener.detach() if _listener and rank == 0 else None
-    return dist.TCPStore(address, port, world, rank == 0, timedelta(minutes=10), master_listen_fd=listener)
+    """Meet the others of a group at the port that its rank 0 has opened with `listen`. Returns their shared store."""
+    is_master = rank == 0
+    descriptor = None
+    if is_master and _listener:
+        descriptor = _listener.detach()
+    return dist.TCPStore(address, port, world, is_master, _RENDEZVOUS_TIMEOUT, master_listen_fd=descriptor)
 
 
 def join_group(address: str, port: int, rank: int, world: int) -> None:
+    """Make a model's ranks torch's default process group."""
     store = rendezvous(address, port, rank, world)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), LOCAL_RANK="0", MASTER_ADDR=address, MASTER_PORT=str(port))
     backend = "nccl" if is_gpu() else "gloo"

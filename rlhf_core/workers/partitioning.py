@@ -1,7 +1,10 @@
-"""Dealing groups to a model's ranks. A group that is too long for one forward pass is cut between its answers."""
+"""Dividing work: groups among a model's ranks, and tensors into buckets.
+
+A group that is too long for one forward pass is cut between its answers.
+"""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,13 +15,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class GroupPiece:
-    """Answers to one prompt that go through a model together, with the prompt computed once."""
+    """Some of a group's answers, which go through a model together, with their prompt computed once."""
 
-    #: The group's place in the call, and the places of these answers in the group.
+    #: The group's index in the call.
     index: int
+    #: The indices of these answers in the group.
     answers: tuple[int, ...]
 
     def of(self, groups: Sequence[Group]) -> Group:
+        """Cut this piece out of the call's groups."""
         return groups[self.index].only(*self.answers)
 
 
@@ -26,7 +31,8 @@ def balance(costs: Sequence[int], ranks: int) -> list[list[int]]:
     """Divide items among ranks so that their costs add up about equally. Returns each rank's indices."""
     loads = [(0, rank) for rank in range(ranks)]
     shards: list[list[int]] = [[] for _ in range(ranks)]
-    for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
+    costliest_first = sorted(range(len(costs)), key=lambda index: -costs[index])
+    for index in costliest_first:
         load, rank = heapq.heappop(loads)
         shards[rank].append(index)
         heapq.heappush(loads, (load + costs[index], rank))
@@ -35,26 +41,27 @@ def balance(costs: Sequence[int], ranks: int) -> list[list[int]]:
 
 def _pass_tokens(group: Group, answers: Sequence[int], packed: bool) -> int:
     """Count the tokens of a forward pass over these answers."""
-    lengths = [len(group.answers[number]) for number in answers]
+    lengths = [len(group.answers[answer]) for answer in answers]
     if packed:
         return len(group.prompt) + sum(lengths)
     return len(lengths) * (len(group.prompt) + max(lengths))
 
 
-def cut(group: Group, budget: int, packed: bool) -> list[tuple[int, ...]]:
+def _cut_to_budget(group: Group, budget: int, packed: bool) -> list[tuple[int, ...]]:
     """Divide a group's answers into few sets of at most `budget` tokens each. A longer answer goes alone."""
-    sets: list[list[int]] = []
-    for number in sorted(range(len(group.answers)), key=lambda number: -len(group.answers[number])):
-        for answers in sets:
-            if _pass_tokens(group, [*answers, number], packed) <= budget:
-                answers.append(number)
+    longest_first = sorted(range(len(group.answers)), key=lambda answer: -len(group.answers[answer]))
+    answer_sets: list[list[int]] = []
+    for answer in longest_first:
+        for answers in answer_sets:
+            if _pass_tokens(group, [*answers, answer], packed) <= budget:
+                answers.append(answer)
                 break
         else:
-            sets.append([number])
-    return [tuple(sorted(answers)) for answers in sets]
+            answer_sets.append([answer])
+    return [tuple(sorted(answers)) for answers in answer_sets]
 
 
-def _one_for_each_rank(pieces: list[GroupPiece], groups: Sequence[Group], ranks: int) -> list[GroupPiece]:
+def _halve_for_idle_ranks(pieces: list[GroupPiece], groups: Sequence[Group], ranks: int) -> list[GroupPiece]:
     """Halve the longest pieces until every rank has one, or all are single answers."""
     pieces = list(pieces)
     while len(pieces) < ranks:
@@ -68,22 +75,49 @@ def _one_for_each_rank(pieces: list[GroupPiece], groups: Sequence[Group], ranks:
     return pieces
 
 
-def deal(groups: Sequence[Group], ranks: int, budget: int, packed: bool, whole: bool = False) -> list[list[GroupPiece]]:
+def partition(
+    groups: Sequence[Group], ranks: int, budget: int, packed: bool, whole: bool = False
+) -> list[list[GroupPiece]]:
     """Return each rank's pieces, with about as many tokens on every rank. With `whole`, no group is cut."""
+    pieces = []
     if whole:
-        pieces = [GroupPiece(index, tuple(range(len(group.answers)))) for index, group in enumerate(groups)]
+        for index, group in enumerate(groups):
+            pieces.append(GroupPiece(index, tuple(range(len(group.answers)))))
     else:
-        pieces = [
-            GroupPiece(index, answers) for index, group in enumerate(groups) for answers in cut(group, budget, packed)
-        ]
-        pieces = _one_for_each_rank(pieces, groups, ranks)
-    shards = balance([piece.of(groups).tokens for piece in pieces], ranks)
-    return [[pieces[number] for number in shard] for shard in shards]
+        for index, group in enumerate(groups):
+            pieces += [GroupPiece(index, answers) for answers in _cut_to_budget(group, budget, packed)]
+        pieces = _halve_for_idle_ranks(pieces, groups, ranks)
+
+    costs = [piece.of(groups).tokens for piece in pieces]
+    shards = []
+    for indices in balance(costs, ranks):
+        shards.append([pieces[index] for index in indices])
+    return shards
 
 
 def regroup(pieces: Sequence[GroupPiece], results: Sequence[Sequence[T]]) -> list[list[T]]:
     """Put the pieces' results, one for each answer, back in the order of the groups and of their answers."""
     by_group: dict[int, dict[int, T]] = {}
-    for piece, result in zip(pieces, results, strict=True):
-        by_group.setdefault(piece.index, {}).update(zip(piece.answers, result, strict=True))
-    return [[own[number] for number in range(len(own))] for _, own in sorted(by_group.items())]
+    for piece, piece_results in zip(pieces, results, strict=True):
+        by_answer = by_group.setdefault(piece.index, {})
+        by_answer.update(zip(piece.answers, piece_results, strict=True))
+
+    ordered = []
+    for index in sorted(by_group):
+        by_answer = by_group[index]
+        ordered.append([by_answer[answer] for answer in range(len(by_answer))])
+    return ordered
+
+
+def in_buckets(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
+    """Split items, in order, into buckets whose sizes add up to at most `limit`. A larger item gets its own."""
+    buckets: list[list[T]] = []
+    room = 0
+    for item in items:
+        size = size_of(item)
+        if not buckets or size > room:
+            buckets.append([])
+            room = limit
+        buckets[-1].append(item)
+        room -= size
+    return buckets

@@ -4,79 +4,126 @@ DeepSpeed's own holds an fp32 copy of all gradients, and goes over them five tim
 and leaves unscaling and clipping to the fused kernel. For bf16 on a CPU, our kernel widens as it goes.
 """
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from ..modeling.cpu import adam
 from ..modeling.cpu.library import serves
-from .parameters import in_buckets
+from ..runtime.patches import deepspeed_internals, torch_internals
+from .partitioning import in_buckets
 
 #: Gradients that are in fp32 at one time. A CPU's stay in its cache.
 PIECE_ELEMENTS_CPU = 2**20
 PIECE_ELEMENTS_DEVICE = 2**26
+#: The keys of Adam's two moments in an optimiser's state.
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
+_HalfPrecisionOptimizer: Any = deepspeed_internals.half_precision_optimizer_class()
 
-def _limit(tensor: Tensor) -> int:
+
+class _Piece(NamedTuple):
+    """Views of the same run of elements in all of a parameter's tensors, in the order that the CPU kernel takes."""
+
+    weight: Tensor
+    gradient: Tensor
+    master: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+
+def _piece_elements(tensor: Tensor) -> int:
     return PIECE_ELEMENTS_CPU if tensor.is_cpu else PIECE_ELEMENTS_DEVICE
 
 
-def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
-    return tensor.view(-1).split(_limit(tensor))
+def _split(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.view(-1).split(_piece_elements(tensor))
 
 
-def _norm(gradients: list[Tensor]) -> float:
-    if all(map(serves, gradients)):
+def _pieces(weight: Tensor, master: Tensor, state: dict[str, Tensor]) -> list[_Piece]:
+    """Cut one parameter into pieces. A missing gradient counts as zero."""
+    gradient = weight.grad
+    if gradient is None:
+        gradient = torch.zeros_like(weight)
+    splits = [_split(tensor) for tensor in (weight, gradient, master, state["exp_avg"], state["exp_avg_sq"])]
+    return [_Piece(*views) for views in zip(*splits, strict=True)]
+
+
+def _total_norm(gradients: list[Tensor]) -> float:
+    """Return the L2 norm of all gradients together, without an fp32 copy of them."""
+    if all(serves(gradient) for gradient in gradients):
         return adam.norm(gradients)
-    pieces = [piece for gradient in gradients for piece in _pieces(gradient)]
-    norms = torch._foreach_norm(pieces, 2, dtype=torch.float32)
+
+    views: list[Tensor] = []
+    for gradient in gradients:
+        views += _split(gradient)
+    norms = torch_internals.norm_of_each(views)
     return float(torch.stack(norms).double().norm())
 
 
-def _update(rows: list[tuple[Tensor, ...]], settings: dict[str, Any], step: Tensor, divisor: Tensor) -> None:
-    if all(serves(row[0]) for row in rows):
-        for row in rows:
-            adam.update(row, settings, float(step) + 1, float(divisor))
+def _update(pieces: list[_Piece], settings: dict[str, Any], steps_taken: Tensor, divisor: Tensor) -> None:
+    """Take an AdamW step on these pieces' masters, and copy the results into their 16-bit weights."""
+    if all(serves(piece.weight) for piece in pieces):
+        for piece in pieces:
+            adam.update(piece, settings, float(steps_taken) + 1, float(divisor))
         return
-    weights, gradients, masters, first, second = map(list, zip(*rows, strict=True))
-    options = {name: settings[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-    options["beta1"], options["beta2"] = settings["betas"]
-    widened = [gradient.float() for gradient in gradients]
-    steps = list(step.repeat(len(rows)))
-    adamw(masters, widened, first, second, [], steps, fused=True, grad_scale=divisor, **options)
-    torch._foreach_copy_(weights, masters)
+
+    masters = [piece.master for piece in pieces]
+    beta1, beta2 = settings["betas"]
+    adamw(
+        params=masters,
+        grads=[piece.gradient.float() for piece in pieces],
+        exp_avgs=[piece.exp_avg for piece in pieces],
+        exp_avg_sqs=[piece.exp_avg_sq for piece in pieces],
+        max_exp_avg_sqs=[],
+        state_steps=list(steps_taken.repeat(len(pieces))),  # copies, since the call adds 1 to each
+        fused=True,
+        grad_scale=divisor,
+        lr=settings["lr"],
+        weight_decay=settings["weight_decay"],
+        eps=settings["eps"],
+        amsgrad=settings["amsgrad"],
+        maximize=settings["maximize"],
+        beta1=beta1,
+        beta2=beta2,
+    )
+    torch_internals.copy_each([piece.weight for piece in pieces], masters)
 
 
-class PiecewiseOptimizer(FP16_UnfusedOptimizer):
+class PiecewiseOptimizer(_HalfPrecisionOptimizer):
+    """DeepSpeed's 16-bit optimiser, with our own step. `self.optimizer` is the torch AdamW of the fp32 masters."""
+
     def initialize_optimizer_states(self) -> None:
-        for master in (master for group in self.fp32_groups for master in group):
-            moments = {name: torch.zeros_like(master) for name in MOMENTS}
-            self.optimizer.state[master] = {"step": master.new_zeros(()), **moments}
+        """Give each master its step count and moments, all zero. DeepSpeed calls this once."""
+        for settings in self.optimizer.param_groups:
+            for master in settings["params"]:
+                moments = {name: torch.zeros_like(master) for name in MOMENTS}
+                self.optimizer.state[master] = {"step": master.new_zeros(()), **moments}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> bool:
-        gradients = [weight.grad for group in self.fp16_groups for weight in group if weight.grad is not None]
+        """Update the weights. Returns True if the step was skipped, because the gradient was not finite."""
+        weight_groups = deepspeed_internals.half_precision_groups(self)
+        gradients = []
+        for weights in weight_groups:
+            gradients += [weight.grad for weight in weights if weight.grad is not None]
+
         # Every rank has the same gradients by now, so all come to the same norm and skip the same steps.
-        self._global_grad_norm = _norm(gradients)
-        self.overflow = not math.isfinite(self._global_grad_norm)
-        if self.overflow:
-            return self._skip_invalid_grad_norm()
-        scale = self.unscale_and_clip_grads(self._global_grad_norm, apply_scale=False)
-        self._global_grad_norm /= self.loss_scale_config.cur_scale  # as ZeRO reports it
+        scale = deepspeed_internals.begin_half_precision_step(self, _total_norm(gradients))
+        if scale is None:
+            return True
         divisor = gradients[0].new_tensor(scale, dtype=torch.float32)
-        self._update_scale(False)
-        for settings, weights in zip(self.optimizer.param_groups, self.fp16_groups, strict=True):
-            states = [self.optimizer.state[master] for master in settings["params"]]
-            rows: list[tuple[Tensor, ...]] = []
-            for weight, master, state in zip(weights, settings["params"], states, strict=True):
-                gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                rows += zip(*map(_pieces, (weight, gradient, master, *map(state.get, MOMENTS))), strict=True)
-            for bucket in in_buckets(rows, lambda row: len(row[0]), _limit(divisor)):
+
+        for settings, weights in zip(self.optimizer.param_groups, weight_groups, strict=True):
+            masters = settings["params"]
+            states = [self.optimizer.state[master] for master in masters]
+            pieces = []
+            for weight, master, state in zip(weights, masters, states, strict=True):
+                pieces += _pieces(weight, master, state)
+
+            for bucket in in_buckets(pieces, lambda piece: len(piece.weight), _piece_elements(divisor)):
                 _update(bucket, settings, states[0]["step"], divisor)
-            torch._foreach_add_([state["step"] for state in states], 1)
+            torch_internals.increment_each([state["step"] for state in states])
         return False

@@ -1,4 +1,4 @@
-"""What `rlhf check` has a rank measure."""
+"""The measurements and the deliberate crash that `rlhf check` runs inside a worker."""
 
 import functools
 import os
@@ -15,35 +15,47 @@ from ..storage.store import TRANSFERS, Store
 from . import device
 
 REPEATS = 3
+#: Elements of the tensor that `gather_rate` gathers.
+_GATHERED_ON_GPU = 2**27
+_GATHERED_ON_CPU = 2**22
 
 
 def gather_rate() -> float:
     """Gather a tensor from all ranks, as ZeRO-3 does a layer. Returns the bytes of the whole tensor per second."""
-    world, size = dist.get_world_size(), 2**27 if device.is_gpu() else 2**22
-    own = torch.full((size // world,), float(dist.get_rank()), device=device.current())
-    whole = own.new_empty(world * len(own))
+    world = dist.get_world_size()
+    size = _GATHERED_ON_GPU if device.is_gpu() else _GATHERED_ON_CPU
+    shard = torch.full((size // world,), float(dist.get_rank()), device=device.current())
+    whole = shard.new_empty(world * len(shard))
+
     seconds = []
-    for _ in range(1 + REPEATS):  # the first also connects
+    for _ in range(1 + REPEATS):  # the first also connects, and is not counted
         beat("gathering")
         began = time.monotonic()
-        dist.all_gather_into_tensor(whole, own)
+        dist.all_gather_into_tensor(whole, shard)
         device.finish_work()
         seconds.append(time.monotonic() - began)
-    if not (whole.view(world, -1) == torch.arange(world, device=whole.device)[:, None]).all():
+
+    expected = torch.arange(world, device=whole.device)[:, None]
+    if not (whole.view(world, -1) == expected).all():
         raise RunError(f"Rank {dist.get_rank()} got wrong numbers from a collective.")
     return whole.nbytes * REPEATS / sum(seconds[1:])
 
 
 def store_seconds(place: Store, file_bytes: int) -> tuple[float, float]:
     """Write as many files at once as a save does, and read them back. Returns the seconds of each."""
-    data, files = os.urandom(file_bytes), [place / str(number) for number in range(TRANSFERS)]
+    data = os.urandom(file_bytes)
+    files = [place / str(number) for number in range(TRANSFERS)]
+
     began = time.monotonic()
     side_by_side([functools.partial(file.write_bytes, data) for file in files])
     written = time.monotonic()
-    if any(read != data for read in side_by_side([file.read_bytes for file in files])):
+
+    contents = side_by_side([file.read_bytes for file in files])
+    if any(content != data for content in contents):
         raise RunError(f"{place.url} gave back other bytes than were written.")
     return written - began, time.monotonic() - written
 
 
 def die() -> None:
+    """Kill this worker at once, to test that a run recovers."""
     os.kill(os.getpid(), signal.SIGKILL)

@@ -1,8 +1,10 @@
 """The driver's side of the sampler: it cuts requests into the items that the engines take, and starts each sync."""
 
+import itertools
 import math
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -14,10 +16,11 @@ from ..errors import InputError
 from ..planner.memory.driver_memory import call_size
 from ..trajectories import SamplingOptions, SamplingRequest, Trajectory
 from .partitioning import GroupPiece, balance, regroup
-from .specs import SamplerSpec, SamplingJob
+from .specs import AnswersByItem, SamplerSpec, SamplingJob
 from .sync.link import Link, sending_rank
 
-#: Answers to one prompt go to vLLM's engines in sets that may write this many times the prompt's tokens.
+#: Each vLLM engine that gets some of a prompt's answers has to read the prompt. So it gets enough of them that they
+#: may have this many times the prompt's tokens.
 WRITTEN_PER_PROMPT = 4
 
 #: What an engine takes from the queue at a time. A request has one seed for each of its answers.
@@ -25,65 +28,91 @@ Item = list[GroupPiece]
 
 
 class RemotePolicy(Protocol):
-    """The model that weights come from, with the sampler that its ranks have a way to."""
+    """What a sync needs of the `RemoteModel` that the weights come from."""
 
     ranks: WorkerGroup
+    #: The sampler that its ranks are connected to, if any.
     connected: Any
 
 
 def sampler_engine(role: SamplerRole) -> str:
+    """Return the engine that the sampler will use: `vllm` if it is installed and not ruled out, or else `builtin`."""
     installed = find_spec("vllm") is not None
     if role.needs_vllm and not installed:
         raise InputError(
             "roles.sampler needs vLLM for its engine, tensor_parallel or engine_args, but vLLM is not installed. "
             "Install this package's `vllm` extra."
         )
-    return "builtin" if role.engine == "builtin" or not installed else "vllm"
+    if role.engine == "builtin" or not installed:
+        return "builtin"
+    return "vllm"
 
 
-def _pieces(index: int, request: SamplingRequest, size: int) -> list[GroupPiece]:
+def _cut_request(index: int, request: SamplingRequest, size: int) -> list[GroupPiece]:
     """Cut a request into pieces of `size` answers, and one with the rest."""
-    places = range(len(request.seeds))
-    return [GroupPiece(index, tuple(places[start : start + size])) for start in places[::size]]
+    answers = range(len(request.seeds))
+    starts = range(0, len(answers), size)
+    return [GroupPiece(index, tuple(answers[start : start + size])) for start in starts]
 
 
-def _even_share(requests: Sequence[SamplingRequest], engines: int, batch_size: int) -> int:
-    """The most answers in a piece: they fit in one batch, and leave some for every engine."""
+def _most_answers_in_piece(requests: Sequence[SamplingRequest], engines: int, batch_size: int) -> int:
+    """Return the most answers that a piece may have: they fit in one batch, and leave some for every engine."""
     answers = sum(len(request.seeds) for request in requests)
     return min(batch_size, math.ceil(answers / engines))
 
 
 def fixed_batches(requests: Sequence[SamplingRequest], engines: int, batch_size: int) -> list[Item]:
-    """Make the built-in sampler's batches. Each gives the same answers on any engine, bit for bit."""
-    size = _even_share(requests, engines, batch_size)
-    pieces = [piece for index, request in enumerate(requests) for piece in _pieces(index, request, size)]
-    at_once = engines * (batch_size // max(len(piece.answers) for piece in pieces))
+    """Make the built-in sampler's items, each of which is one batch. A batch gives the same answers on any engine."""
+    size = _most_answers_in_piece(requests, engines, batch_size)
+    pieces = []
+    for index, request in enumerate(requests):
+        pieces += _cut_request(index, request, size)
+
+    pieces_per_batch = batch_size // max(len(piece.answers) for piece in pieces)
+    # A round is one batch for each engine.
+    pieces_per_round = engines * pieces_per_batch
+
     batches = []
-    for start in range(0, len(pieces), at_once):
-        part = pieces[start : start + at_once]
-        for shard in balance([len(piece.answers) for piece in part], engines):
+    for start in range(0, len(pieces), pieces_per_round):
+        round_pieces = pieces[start : start + pieces_per_round]
+        for shard in balance([len(piece.answers) for piece in round_pieces], engines):
             if shard:
-                batches.append([part[number] for number in shard])
+                batches.append([round_pieces[index] for index in shard])
     return batches
 
 
 def small_items(requests: Sequence[SamplingRequest], engines: int, batch_size: int, new_tokens: int) -> list[Item]:
     """Make vLLM's items. Long answers to one prompt spread over the engines, and short ones share their prompt."""
-    most = _even_share(requests, engines, batch_size)
+    most_answers = _most_answers_in_piece(requests, engines, batch_size)
     items = []
     for index, request in enumerate(requests):
-        worth_the_prompt = math.ceil(WRITTEN_PER_PROMPT * len(request.prompt) / new_tokens)
-        items += [[piece] for piece in _pieces(index, request, min(most, worth_the_prompt))]
+        answers_worth_the_prompt = math.ceil(WRITTEN_PER_PROMPT * len(request.prompt) / new_tokens)
+        for piece in _cut_request(index, request, min(most_answers, answers_worth_the_prompt)):
+            items.append([piece])
     return items
 
 
 def _request_of(piece: GroupPiece, requests: Sequence[SamplingRequest]) -> SamplingRequest:
-    """The request for a piece's answers, without what only an environment reads."""
+    """Make the request for a piece's answers, without the fields that only an environment reads."""
     request = requests[piece.index]
-    return SamplingRequest(request.prompt, [request.seeds[place] for place in piece.answers])
+    return SamplingRequest(request.prompt, [request.seeds[answer] for answer in piece.answers])
+
+
+def _by_request(items: list[Item], answers_by_engine: list[AnswersByItem]) -> list[list[Trajectory]]:
+    """Put the engines' answers back in the order of the requests and of their seeds."""
+    by_item: AnswersByItem = {}
+    for answers in answers_by_engine:
+        by_item.update(answers)
+
+    by_piece = []
+    for number in range(len(items)):
+        by_piece += by_item[number]
+    return regroup(list(itertools.chain.from_iterable(items)), by_piece)
 
 
 class RemoteSampler:
+    """A sampler whose ranks each run one engine: a `BuiltinSampler` or a `VllmSampler`."""
+
     def __init__(self, ranks: WorkerGroup, spec: SamplerSpec) -> None:
         self.ranks = ranks
         self.role = spec.role
@@ -92,7 +121,7 @@ class RemoteSampler:
         self.engine = sampler_engine(spec.role)
 
     def prompts_per_call(self, answers: int, new_tokens: int) -> int:
-        """How many prompts a call should have, each with so many answers of up to this length."""
+        """Return how many prompts a call should have, if each has so many answers of up to this length."""
         role = self.role.model_copy(update={"workers": len(self.ranks)})
         return max(1, call_size(role, self.engine, new_tokens) // answers)
 
@@ -106,20 +135,20 @@ class RemoteSampler:
     ) -> Pending[list[list[Trajectory]]]:
         """Start to answer the requests or, with an environment, to play episodes from them."""
         if environment:  # a prompt's episodes stay together, since they are given one task
-            items = [_pieces(index, request, len(request.seeds)) for index, request in enumerate(requests)]
-            job = SamplingJob(uuid.uuid4().hex, [[request] for request in requests])
+            items = [_cut_request(index, request, len(request.seeds)) for index, request in enumerate(requests)]
+            requests_by_item = [[request] for request in requests]
         else:
             items = self._items(requests, sampling)
-            job = SamplingJob(uuid.uuid4().hex, [[_request_of(piece, requests) for piece in item] for item in items])
+            requests_by_item = []
+            for item in items:
+                requests_by_item.append([_request_of(piece, requests) for piece in item])
 
-        def by_request(results: list[dict[int, list[list[Trajectory]]]]) -> list[list[Trajectory]]:
-            by_item = {number: samples for result in results for number, samples in result.items()}
-            pieces = [piece for item in items for piece in item]
-            return regroup(pieces, [samples for number in range(len(items)) for samples in by_item[number]])
-
-        return self.ranks.call("sample", self.ranks.shared(job), sampling, environment).then(by_request)
+        job = SamplingJob(uuid.uuid4().hex, requests_by_item)
+        call = self.ranks.call("sample", self.ranks.shared(job), sampling, environment)
+        return call.then(partial(_by_request, items))
 
     def generate(self, requests: Sequence[SamplingRequest], sampling: SamplingOptions) -> list[list[Trajectory]]:
+        """Answer the requests, and wait for the answers."""
         return self.start(requests, sampling).result()
 
     def _link_from(self, source: RemotePolicy) -> Link:
@@ -136,9 +165,10 @@ class RemoteSampler:
 
     def load_weights(self, source: RemotePolicy) -> None:
         """Have the policy's ranks send their weights to the engines. None of them passes through the driver."""
-        if self.ranks.pool != source.ranks.pool:  # whoever has its devices makes room before it wakes
+        if self.ranks.pool != source.ranks.pool:  # the role that has the sampler's devices makes room before it wakes
             self.ranks.take_turn()
         self.ranks.finish()
+
         if source.connected is not self:
             source.ranks.call("connect", self._link_from(source)).result()
             source.connected = self

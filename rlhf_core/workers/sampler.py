@@ -1,4 +1,4 @@
-"""The interface of a sampler, and the built-in one."""
+"""One engine of the sampler: the interface that both kinds share, and the built-in kind."""
 
 import functools
 import itertools
@@ -24,17 +24,15 @@ from ..trajectories import SamplingOptions, SamplingRequest, Trajectory, TurnWri
 from . import device
 from .loading import class_for, load_whole
 from .shared_queue import SharedQueue
-from .specs import SamplerSpec, SamplingJob
+from .specs import AnswersByItem, SamplerSpec, SamplingJob
 from .sync.channels import join_channel
 from .weights import plain_weights
 
-#: By the number of each item that an engine took: the answers to each of the item's requests.
-Answered = dict[int, list[list[Trajectory]]]
-
 
 def with_text(sample: Trajectory, renderer: Renderer) -> Trajectory:
-    """Decode the policy's last turn."""
-    return replace(sample, text=renderer.decode(sample.tokens[sample.last_turn_start :].tolist()))
+    """Return the trajectory with the policy's last turn decoded into `text`."""
+    last_turn = sample.tokens[sample.last_turn_start :].tolist()
+    return replace(sample, text=renderer.decode(last_turn))
 
 
 class Sampler(ABC):
@@ -46,120 +44,144 @@ class Sampler(ABC):
 
     @functools.cached_property
     def renderer(self) -> Renderer:
+        """The model's tokenizer and chat template."""
         return Renderer(load_tokenizer(self.folder))
+
+    def sample(
+        self, job: SamplingJob, sampling: SamplingOptions, environment: EnvironmentSpec | None = None
+    ) -> AnswersByItem:
+        """Do this engine's part of a job. Every engine is given the whole job, and takes items from a shared queue."""
+        queue = SharedQueue(job.name, job.sizes)
+        if environment:
+            answers = self._play(job, queue, sampling, environment)
+        else:
+            answers = self.answer(job.items, queue, sampling)
+
+        if sampling.with_text:
+            for by_request in answers.values():
+                for samples in by_request:
+                    samples[:] = [with_text(sample, self.renderer) for sample in samples]
+        return answers
+
+    def _play(
+        self, job: SamplingJob, queue: SharedQueue, sampling: SamplingOptions, environment: EnvironmentSpec
+    ) -> AnswersByItem:
+        """Play an episode for each seed. The environments run on this worker's node."""
+        if self._player is None:
+            self._player = Player(environment, self.renderer)
+
+        at_once = self.role.layout().batch_size
+        # In lockstep nothing may depend on timing, so all prompts are dealt at the start.
+        room = sum(job.sizes) if self.role.lockstep else at_once
+        item_numbers = itertools.chain(queue.deal(room), queue.first_come())
+
+        requests = [request for (request,) in job.items]
+        episodes_by_item = self._player.play(
+            requests, item_numbers, self.turns(sampling), sampling.max_new_tokens, at_once, self.role.lockstep
+        )
+        return {number: [episodes] for number, episodes in episodes_by_item.items()}
+
+    def warnings(self) -> list[str]:
+        """Return what the user should be told about how the engine was set up."""
+        return []
 
     @abstractmethod
     def why_padded(self) -> str | None:
-        """Why it cannot use its fast path for this model, if it cannot."""
+        """Return why the engine cannot use its fast path for this model, or None if it does."""
 
     @abstractmethod
     def answer(
         self, items: Sequence[Sequence[SamplingRequest]], queue: SharedQueue, sampling: SamplingOptions
-    ) -> Answered:
+    ) -> AnswersByItem:
         """Answer the items that this engine takes from the queue."""
 
     @abstractmethod
-    def turns(self, sampling: SamplingOptions) -> TurnWriter: ...
-
-    def _play(
-        self, job: SamplingJob, queue: SharedQueue, sampling: SamplingOptions, environment: EnvironmentSpec
-    ) -> Answered:
-        """Play an episode for each seed. The environments run on this worker's node."""
-        self._player = self._player or Player(environment, self.renderer)
-        at_once = self.role.layout().batch_size
-        # In lockstep nothing may depend on timing, so all prompts are dealt at the start.
-        dealt = queue.deal(sum(job.sizes) if self.role.lockstep else at_once)
-        played = self._player.play(
-            [request for (request,) in job.items],
-            itertools.chain(dealt, queue.first_come()),
-            self.turns(sampling),
-            sampling.max_new_tokens,
-            at_once,
-            self.role.lockstep,
-        )
-        return {number: [episodes] for number, episodes in played.items()}
-
-    def sample(
-        self, job: SamplingJob, sampling: SamplingOptions, environment: EnvironmentSpec | None = None
-    ) -> Answered:
-        """Do this engine's part of a job. Every engine is given the whole job."""
-        queue = SharedQueue(job.name, job.sizes)
-        if environment:
-            answered = self._play(job, queue, sampling, environment)
-        else:
-            answered = self.answer(job.items, queue, sampling)
-        if sampling.with_text:
-            for samples in itertools.chain.from_iterable(answered.values()):
-                samples[:] = [with_text(sample, self.renderer) for sample in samples]
-        return answered
-
-    def warnings(self) -> list[str]:
-        return []
+    def turns(self, sampling: SamplingOptions) -> TurnWriter:
+        """Return the writer of episodes' turns for one call."""
 
     @abstractmethod
     def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
         """Connect to the policy. Each sync is then the three calls below, which are named as vLLM's are."""
 
     @abstractmethod
-    def start_weight_update(self) -> None: ...
+    def start_weight_update(self) -> None:
+        """Get ready for new weights."""
 
     @abstractmethod
-    def update_weights(self, info: dict[str, Any]) -> None: ...
+    def update_weights(self, info: dict[str, Any]) -> None:
+        """Receive one bucket of the new weights."""
 
     @abstractmethod
-    def finish_weight_update(self) -> None: ...
+    def finish_weight_update(self) -> None:
+        """Get ready to sample with the new weights."""
 
     @abstractmethod
-    def sleep(self) -> None: ...
+    def sleep(self) -> None:
+        """Free the device for another role."""
 
 
 class BuiltinSampler(Sampler):
+    """An engine that needs nothing but torch. It runs the same `Policy` class as training does."""
+
     def __init__(self, spec: SamplerSpec, precision: str) -> None:
-        self.device, dtype = device.current(), device.DTYPES[precision]
-        self.folder, self.role = spec.files.fetch(), spec.role
-        self.policy = Policy(load_whole(class_for(self.folder, "policy"), self.folder, dtype)).to(self.device)
+        self.device = device.current()
+        self.folder = spec.files.fetch()
+        self.role = spec.role
+
+        dtype = device.DTYPES[precision]
+        model = load_whole(class_for(self.folder, "policy"), self.folder, dtype)
+        self.policy = Policy(model).to(self.device)
         if self.device.type == "cpu":
             small_batch.use_in(self.policy)
             fused_layers.use_in(self.policy)
+
         self.padding_reason = choose_layout(self.policy, self.device, dtype)
-        self.arranged = fused_layers.arrange_weights(self.policy)
+        self.packed_layers = fused_layers.pack_weights(self.policy)
 
     def why_padded(self) -> str | None:
+        """Return why the model cannot run on packed batches, or None if it does."""
         return self.padding_reason
 
     def answer(
         self, items: Sequence[Sequence[SamplingRequest]], queue: SharedQueue, sampling: SamplingOptions
-    ) -> Answered:
+    ) -> AnswersByItem:
+        """Take items from the queue one by one, and decode each as one batch."""
         policy = self.policy.to(self.device)
-        # Every engine begins with an item of its own, so that a proof of the sync covers all of them.
-        taken = itertools.chain(queue.deal(room=1), queue.first_come())
-        return {number: generate(policy, items[number], sampling, self.device) for number in taken}
+        # Every engine begins with an item of its own, so that the check of a sync covers all of them.
+        item_numbers = itertools.chain(queue.deal(room=1), queue.first_come())
+        return {number: generate(policy, items[number], sampling, self.device) for number in item_numbers}
 
     def turns(self, sampling: SamplingOptions) -> TurnWriter:
+        """Wake up, and return the built-in decoding loop for episodes."""
         return BuiltinTurns(self.policy.to(self.device), sampling, self.device)
 
     def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
+        """Open the channel that the policy has named."""
         self.channel = join_channel(info)
 
     def start_weight_update(self) -> None:
+        """List the weights that the sync has to bring."""
         self.awaited = {weight.name: weight.tensor for weight in plain_weights(self.policy.model)}
 
     @torch.no_grad()
     def update_weights(self, info: dict[str, Any]) -> None:
+        """Copy one bucket into the model, and into the packed copies of its weights."""
         for name, tensor in self.channel.receive(info):
             weight = self.awaited.pop(name)
-            if weight.numel():
+            if weight.numel():  # packing has emptied most of them
                 weight.copy_(tensor)
-            if weight in self.arranged:
-                self.arranged[weight].load(tensor)
+            if weight in self.packed_layers:
+                self.packed_layers[weight].load(tensor)
 
     def finish_weight_update(self) -> None:
+        """Check that every weight has arrived."""
         if self.awaited:
             raise RunError(
                 f"The sampler got no new value for {len(self.awaited)} weights, such as {min(self.awaited)}."
             )
 
     def sleep(self) -> None:
+        """Move the weights to host memory."""
         if self.device.type != "cpu":
             self.policy.to("cpu")
             device.release_memory()

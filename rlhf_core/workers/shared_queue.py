@@ -12,13 +12,14 @@ from . import device
 
 @dataclass(frozen=True)
 class Engines:
-    """This engine's place among the sampler's engines, and the key-value store that they share."""
+    """This engine's rank among the sampler's engines, their number, and the key-value store that they share."""
 
     store: Any
     rank: int = 0
     count: int = 1
 
 
+#: A process is the only engine until it has called `join_engines`.
 _engines = Engines(dist.HashStore())
 
 
@@ -33,54 +34,64 @@ def join_engines(address: str, port: int, rank: int, count: int) -> None:
 class SharedQueue:
     """Hands out the numbers of a call's items, each to one engine. Every engine makes one, with the same arguments.
 
-    `sizes` says how much room each item takes, and `name` is new for each call.
+    `sizes` says how much room each item takes, and `name` is new for each call. Items are handed out in two ways:
+    `deal` repeats exactly and makes the engines wait for each other, and `first_come` does neither.
     """
 
     def __init__(self, name: str, sizes: Sequence[int], engines: Engines | None = None) -> None:
         self.name = name
         self.sizes = sizes
         self.engines = engines or _engines
-        self._dealt = 0
+        self._items_dealt = 0
         self._round = 0
 
     @property
     def is_dealt(self) -> bool:
-        return self._dealt == len(self.sizes)
+        """Whether `deal` has handed out every item."""
+        return self._items_dealt == len(self.sizes)
 
     def _key(self, round_number: int, rank: int) -> str:
         return f"{self.name}/{round_number}/{rank}"
 
-    def _all_rooms(self, room: int) -> list[int]:
-        """Tell the other engines of this one's room, and wait to hear of theirs."""
-        store, rank = self.engines.store, self.engines.rank
-        store.set(self._key(self._round, rank), str(room))
-        rooms = store.multi_get([self._key(self._round, other) for other in range(self.engines.count)])
-        store.delete_key(self._key(self._round - 1, rank))  # every engine has read that by now
+    def _exchange_rooms(self, room: int) -> list[int]:
+        """Publish this engine's free room, wait for the others to do so, and return each engine's."""
+        store = self.engines.store
+        store.set(self._key(self._round, self.engines.rank), str(room))
+        rooms = store.multi_get([self._key(self._round, rank) for rank in range(self.engines.count)])
+
+        store.delete_key(self._key(self._round - 1, self.engines.rank))  # every engine has read that by now
         self._round += 1
-        return [int(each) for each in rooms]
+        return [int(value) for value in rooms]
 
     def deal(self, room: int) -> list[int]:
-        """Share items out by the engines' room, and return this engine's. All engines call it together.
+        """Give items to the emptiest engines until none has room, and return this engine's. All call it together.
 
         The outcome depends on the rooms alone and not on timing, so a run that is repeated has the same batches.
         """
         if self.is_dealt:
             return []
-        emptiest = [(-each, rank) for rank, each in enumerate(self._all_rooms(room))]
-        heapq.heapify(emptiest)
-        own = []
-        while not self.is_dealt and emptiest[0][0] < 0:
-            fullness, rank = emptiest[0]
-            heapq.heapreplace(emptiest, (fullness + self.sizes[self._dealt], rank))
+
+        # Rooms are negated, so that the top of the heap is the engine with the most.
+        heap = [(-free, rank) for rank, free in enumerate(self._exchange_rooms(room))]
+        heapq.heapify(heap)
+
+        taken = []
+        while not self.is_dealt:
+            negated_room, rank = heap[0]
+            if negated_room >= 0:
+                break
+            item = self._items_dealt
+            self._items_dealt += 1
+            heapq.heapreplace(heap, (negated_room + self.sizes[item], rank))
             if rank == self.engines.rank:
-                own.append(self._dealt)
-            self._dealt += 1
-        return own
+                taken.append(item)
+        return taken
 
     def first_come(self) -> Iterator[int]:
-        """Yield items that `deal` has left, each to the engine that asks first."""
+        """Yield the items that `deal` has left, each to the engine that asks first."""
         while True:
-            number = self._dealt + self.engines.store.add(f"{self.name}/taken", 1) - 1
-            if number >= len(self.sizes):
+            taken_before = self.engines.store.add(f"{self.name}/taken", 1) - 1
+            item = self._items_dealt + taken_before
+            if item >= len(self.sizes):
                 return
-            yield number
+            yield item

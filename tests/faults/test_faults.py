@@ -18,7 +18,7 @@ from s3_kit import Outage
 from workspace_kit import command, curve, events, finish, leftovers, make_workspace, start, weights
 
 from rlhf_core.config.files import update_settings
-from rlhf_core.runtime.patches import loopback_node
+from rlhf_core.runtime.patches.ray_internals import loopback_node
 from rlhf_core.runtime.processes import descendants
 
 ROLES = ["policy", "critic", "reference", "reward", "sampler"]

@@ -64,7 +64,7 @@ def test_the_sampler_follows_the_model_before_and_after_new_weights(architecture
     old, new = (varied(architecture, changes, seed) for seed in (0, 1))
     bucket = to_bucket({name: parameter.to(DTYPES[precision]) for name, parameter in new.named_parameters()})
     sampler = sampler_of(old, tmp_path, precision)
-    assert bool(sampler.arranged) == small_batch.can_arrange(sampler.policy.head.weight)
+    assert bool(sampler.packed_layers) == small_batch.can_pack(sampler.policy.head.weight)
     assert gap(sampler, old) < tolerance < gap(sampler, new)
     sampler.init_weight_transfer_engine({"channel": "store", "rank_offset": 1})
     sampler.start_weight_update()

@@ -61,7 +61,7 @@ def test_what_is_announced_is_sent_and_a_rank_that_only_helps_merges_nothing(arc
 def test_experts_are_read_into_their_places_and_split_with_no_copy(tmp_path, architecture, monkeypatch):
     model = tiny_model(architecture)
     stored = StoredWeights(model, save_model(tmp_path, architecture))
-    monkeypatch.setattr(StoredWeights, "_assembled", lambda *_: pytest.fail("it was put together by masks"))
+    monkeypatch.setattr(StoredWeights, "_read_by_index", lambda *_: pytest.fail("it was put together by masks"))
     fused = outgoing(model).fused
     assert len(fused) == 4
     for name in fused:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlhf_core.errors import RunError
-from rlhf_core.runtime import patches
+from rlhf_core.runtime.patches import deepspeed_internals, ray_internals
 from rlhf_core.workers import device, engine
 
 ZERO_2 = (
@@ -27,16 +27,16 @@ def zero_2(without=None):
 
 @pytest.mark.parametrize("name", ZERO_2)
 def test_a_renamed_part_of_zero_2_is_named(name):
-    patches.sum_offloaded_in_fp32(zero_2())
+    deepspeed_internals.sum_offloaded_in_fp32(zero_2())
     with pytest.raises(RunError, match=rf"has no `{name}`.*deepspeed 0\."):
-        patches.sum_offloaded_in_fp32(zero_2(without=name))
+        deepspeed_internals.sum_offloaded_in_fp32(zero_2(without=name))
 
 
 def test_a_method_that_zero_2_keeps_and_no_longer_calls_is_named():
     zero = zero_2()
     zero.copy_grads_in_partition = lambda: zero.another_way()
     with pytest.raises(RunError, match="does not call `async_accumulate_grad_in_cpu_via_gpu`"):
-        patches.sum_offloaded_in_fp32(zero)
+        deepspeed_internals.sum_offloaded_in_fp32(zero)
 
 
 def test_fp16_gradients_are_never_scaled_twice(monkeypatch):
@@ -60,11 +60,11 @@ def test_fp16_gradients_are_never_scaled_twice(monkeypatch):
 @pytest.mark.parametrize(
     ("target", "patch"),
     [
-        ("ray._private.ray_constants.ENABLE_RAY_CLUSTER", patches.loopback_node),
-        ("ray._private.node.Node.start_api_server", patches.loopback_node),
-        ("ray._private.node.Node.kill_all_processes", patches.killing_at_shutdown),
-        ("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", patches.without_uv_upload),
-        ("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", patches.leaving_signals_alone),
+        ("ray._private.ray_constants.ENABLE_RAY_CLUSTER", ray_internals.loopback_node),
+        ("ray._private.node.Node.start_api_server", ray_internals.loopback_node),
+        ("ray._private.node.Node.kill_all_processes", ray_internals.killing_at_shutdown),
+        ("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", ray_internals.without_uv_upload),
+        ("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", ray_internals.leaving_signals_alone),
     ],
 )
 def test_a_part_that_ray_has_lost_is_named(monkeypatch, target, patch):

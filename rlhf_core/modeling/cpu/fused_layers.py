@@ -1,6 +1,6 @@
-"""A model's layers in fewer calls and passes, on a CPU: in bf16 through our kernels, and for sampling in any precision.
+"""Replacing a model's layers with faster ones on a CPU: in bf16 by our kernels, and for sampling in any precision.
 
-The plain layout keeps the model's own decoder layer, so the start-up check compares the two.
+The padded layout keeps the model's own decoder layer, so the start-up check compares the two.
 """
 
 import functools
@@ -19,92 +19,136 @@ from .decoding import DecoderLayer
 from .library import serves
 
 
-def _linear(layer: nn.Linear, own: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    if not (products.multiplies(input) and layer.weight.dtype is input.dtype):
-        return own(input)
-    return products.Linear.apply(input, layer.weight, layer.bias)
+def _linear_forward(layer: nn.Linear, original: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """Run a linear layer with our kernel, where that is the faster."""
+    if products.multiplies(input) and layer.weight.dtype is input.dtype:
+        return products.Linear.apply(input, layer.weight, layer.bias)
+    return original(input)
 
 
-def _normalised(norm: Any, x: Tensor) -> Tensor:
+def _norm_forward(norm: Any, x: Tensor) -> Tensor:
+    """Run an RMSNorm in one call."""
     if not serves(x):
         return rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
-    return (rows.Normalise.apply if torch.is_grad_enabled() else rows.normalise)(x, norm.weight, norm.variance_epsilon)
+    if torch.is_grad_enabled():
+        return rows.Normalise.apply(x, norm.weight, norm.variance_epsilon)
+    return rows.normalise(x, norm.weight, norm.variance_epsilon)
 
 
 def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    """Apply rotary positions to queries and keys, both [batch, tokens, heads, dim]."""
     if serves(q):
-        return [(rows.Rotate.apply if torch.is_grad_enabled() else rows.rotate)(x, cos, sin) for x in (q, k)]
+        rotate = rows.Rotate.apply if torch.is_grad_enabled() else rows.rotate
+        return [rotate(x, cos, sin) for x in (q, k)]
+
     half = q.shape[3] // 2
-    cos, sin = cos.unsqueeze(2), torch.cat([-sin[..., :half], sin[..., half:]], -1).unsqueeze(2)
-    return [(x * cos).addcmul_(x.roll(half, -1), sin) for x in (q, k)]
+    cos = cos.unsqueeze(2)
+    signed_sin = torch.cat([-sin[..., :half], sin[..., half:]], -1).unsqueeze(2)
+    return [(x * cos).addcmul_(x.roll(half, -1), signed_sin) for x in (q, k)]
 
 
 def _gated(mlp: Any, x: Tensor) -> Tensor:
-    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
-    if not (serves(x) and mlp.config.hidden_act == "silu"):
+    """Run an MLP up to the input of its last projection."""
+    gate = mlp.gate_proj(x)
+    up = mlp.up_proj(x)
+    if not serves(x) or mlp.config.hidden_act != "silu":
         return mlp.act_fn(gate) * up
-    return (rows.SwiGluGate.apply if torch.is_grad_enabled() else rows.gate)(gate, up)
+    if torch.is_grad_enabled():
+        return rows.SwiGluGate.apply(gate, up)
+    return rows.gate(gate, up)
 
 
-def _forward(layer: Any, own: Callable[..., Tensor], window: int | None, x: Tensor, **given: Any) -> Tensor:
+def _layer_forward(layer: Any, original: Callable[..., Tensor], window: int | None, x: Tensor, **kwargs: Any) -> Tensor:
     """Run a fused decoder layer. Each weight is used in its module's call, where ZeRO-3 gathers and LoRA adapts it."""
-    if (packed := given.get("rlhf_attention")) is None:
-        return own(x, **given)
-    attention, mlp = layer.self_attn, layer.mlp
-    hidden = layer.input_layernorm(x)
-    shape = (*x.shape[:2], -1, attention.head_dim)
-    q, k, v = (part(hidden).view(shape) for part in (attention.q_proj, attention.k_proj, attention.v_proj))
-    if "q_norm" in attention._modules:
-        q, k = attention.q_norm(q), attention.k_norm(k)
-    q, k = _rotated(q, k, *given["position_embeddings"])
-    mixed = packed.attend(attention.layer_idx, *(part.transpose(1, 2) for part in (q, k, v)), attention.scaling, window)
-    x = x + attention.o_proj(mixed.flatten(2))
-    return x + mlp.down_proj(_gated(mlp, layer.post_attention_layernorm(x)))
+    our_attention = kwargs.get("rlhf_attention")
+    if our_attention is None:
+        return original(x, **kwargs)
 
-
-def _decode(layer: Any, whole: DecoderLayer, own: Callable[..., Tensor], x: Tensor, **given: Any) -> Tensor:
-    if not isinstance(cache := given.get("rlhf_attention"), KvCache):
-        return own(x, **given)
-    stored = cache.layers[layer.self_attn.layer_idx]
-    return whole(x, given["position_embeddings"], stored, cache.first, cache.seen(_window(layer)))
-
-
-def _window(layer: Any) -> int | None:
     attention = layer.self_attn
-    return getattr(attention.config if attention.config.model_type == "mistral" else attention, "sliding_window", None)
+    hidden = layer.input_layernorm(x)
+    by_head = (*x.shape[:2], -1, attention.head_dim)
+    q = attention.q_proj(hidden).view(by_head)
+    k = attention.k_proj(hidden).view(by_head)
+    v = attention.v_proj(hidden).view(by_head)
+    if hasattr(attention, "q_norm"):
+        q = attention.q_norm(q)
+        k = attention.k_norm(k)
+    cos, sin = kwargs["position_embeddings"]
+    q, k = _rotated(q, k, cos, sin)
+
+    attended = our_attention.attend(
+        attention.layer_idx, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attention.scaling, window
+    )
+    x = x + attention.o_proj(attended.flatten(2))
+    return x + layer.mlp.down_proj(_gated(layer.mlp, layer.post_attention_layernorm(x)))
+
+
+def _decoding_forward(
+    layer: Any, kernel_layer: DecoderLayer, original: Callable[..., Tensor], x: Tensor, **kwargs: Any
+) -> Tensor:
+    """Run a decoder layer as one kernel call if this is a decoding step, and as before otherwise."""
+    cache = kwargs.get("rlhf_attention")
+    if not isinstance(cache, KvCache):
+        return original(x, **kwargs)
+
+    keys_and_values = cache.layers[layer.self_attn.layer_idx]
+    slots = cache.slots_in_window(_sliding_window(layer))
+    return kernel_layer(x, kwargs["position_embeddings"], keys_and_values, cache.first, slots)
+
+
+def _sliding_window(layer: Any) -> int | None:
+    """Return a layer's sliding window. Mistral has it in its config, and the others on each attention module."""
+    attention = layer.self_attn
+    if attention.config.model_type == "mistral":
+        return getattr(attention.config, "sliding_window", None)
+    return getattr(attention, "sliding_window", None)
 
 
 def _is_llama_like(model: Any) -> bool:
-    return type(model).__module__.startswith("transformers.models.") and model.config.model_type in LLAMA_LIKE
+    is_built_in = type(model).__module__.startswith("transformers.models.")
+    return is_built_in and model.config.model_type in LLAMA_LIKE
 
 
 def use_in(network: Network) -> None:
     """Patch a network that stays on a CPU: any model gets our linear layers, and a Llama-like one the fused layers."""
     model = network.model
+    is_llama_like = _is_llama_like(model)
     for module in model.modules():
         if type(module) is nn.Linear:
-            module.forward = functools.partial(_linear, module, module.forward)  # type: ignore[method-assign]
-        elif type(module).__name__.endswith("RMSNorm") and _is_llama_like(model):
-            module.forward = functools.partial(_normalised, module)
-    if _is_llama_like(model):
+            module.forward = functools.partial(_linear_forward, module, module.forward)  # type: ignore[method-assign]
+        elif is_llama_like and type(module).__name__.endswith("RMSNorm"):
+            module.forward = functools.partial(_norm_forward, module)
+
+    if is_llama_like:
         for layer in model.base_model.layers:
-            layer.forward = functools.partial(_forward, layer, layer.forward, _window(layer))
+            layer.forward = functools.partial(_layer_forward, layer, layer.forward, _sliding_window(layer))
 
 
-def arrange_weights(policy: Policy) -> dict[Tensor, small_batch.Arranged]:
-    """Pack the linear weights for decoding, and map each to its new layer. All but a tied embedding are emptied."""
-    if not (policy.packed and _is_llama_like(policy.model) and small_batch.can_arrange(policy.head.weight)):
+def pack_weights(policy: Policy) -> dict[Tensor, small_batch.PackedLinear]:
+    """Pack a sampler's linear weights for decoding, if it can be done. Returns the packed layer of each weight.
+
+    The original weights are emptied, but for one that is tied to the embedding.
+    """
+    if not (policy.packed and _is_llama_like(policy.model) and small_batch.can_pack(policy.head.weight)):
         return {}
-    arranged: dict[Tensor, small_batch.Arranged] = {}
-    for layer in policy.modules():
-        if isinstance(layer, nn.Linear):
-            layer.forward = arranged[layer.weight] = small_batch.arranged(layer)  # type: ignore[method-assign]
-            if layer.weight is not policy.model.get_input_embeddings().weight:
-                layer.weight.data = layer.weight.new_empty(0)
+
+    packed_layers: dict[Tensor, small_batch.PackedLinear] = {}
+    embedding = policy.model.get_input_embeddings().weight
+    for module in policy.modules():
+        if isinstance(module, nn.Linear):
+            packed_layers[module.weight] = small_batch.pack_linear(module)
+            module.forward = packed_layers[module.weight]  # type: ignore[method-assign]
+            if module.weight is not embedding:
+                module.weight.data = module.weight.new_empty(0)
+
     for parameter in policy.parameters():
         parameter.data = parameter.data.clone()  # so that nothing keeps the model's files mapped
-    packed = {weight: each.packed for weight, each in arranged.items() if isinstance(each, small_batch.KernelLinear)}
-    if packed and policy.model.config.hidden_act == "silu":
-        for block in policy.model.base_model.layers:
-            block.forward = functools.partial(_decode, block, DecoderLayer(block, packed), block.forward)
-    return arranged
+
+    matrices = {}
+    for weight, packed_layer in packed_layers.items():
+        if isinstance(packed_layer, small_batch.KernelLinear):
+            matrices[weight] = packed_layer.matrix
+    if matrices and policy.model.config.hidden_act == "silu":
+        for layer in policy.model.base_model.layers:
+            layer.forward = functools.partial(_decoding_forward, layer, DecoderLayer(layer, matrices), layer.forward)
+    return packed_layers

@@ -1,6 +1,7 @@
 """Linear layers for decoding on a CPU, where a few rows meet a large weight.
 
-BLAS first copies one operand into a layout of its own, and with few rows that is a large part of a product.
+BLAS first copies one operand into a layout of its own, and with few rows that is a large part of a product. In fp32,
+we make it copy the small operand. In bf16, the weight is packed into that layout once.
 """
 
 import functools
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...runtime.patches import torch_internals
 from .products import PackedMatrix, multiplies
 
 #: With one row there is no copy, and from about 60 the swapped product is the slower one on a Xeon.
@@ -16,55 +18,72 @@ MOST_ROWS = 56
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer that, for a few fp32 rows on a CPU, swaps the operands so that BLAS copies the small one."""
-    if not x.is_cpu or x.dtype != torch.float32 or not 1 < x.shape[:-1].numel() <= MOST_ROWS:
+    """Apply a linear layer. For a few fp32 rows on a CPU, swap the operands, so that BLAS copies the small one."""
+    row_shape = x.shape[:-1]
+    should_swap = x.is_cpu and x.dtype == torch.float32 and 1 < row_shape.numel() <= MOST_ROWS
+    if not should_swap:
         return functional.linear(x, weight, bias)
-    out = (weight @ x.flatten(0, -2).T).T.unflatten(0, x.shape[:-1]).contiguous()
-    return out if bias is None else out.add_(bias)
+
+    transposed = weight @ x.flatten(0, -2).T
+    out = transposed.T.unflatten(0, row_shape).contiguous()
+    if bias is not None:
+        out.add_(bias)
+    return out
 
 
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+def _linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
 
 
 def use_in(model: nn.Module) -> None:
+    """Make all of a model's plain linear layers use `linear`."""
     for layer in model.modules():
         if type(layer) is nn.Linear:
-            layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
-
-
-def can_arrange(weight: Tensor) -> bool:
-    if not weight.is_cpu or weight.dtype != torch.bfloat16:
-        return False
-    return multiplies(weight) or (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+            layer.forward = functools.partial(_linear_forward, layer)  # type: ignore[method-assign]
 
 
 class KernelLinear:
+    """A bf16 linear layer whose weight is packed for our kernel."""
+
     def __init__(self, layer: nn.Linear) -> None:
-        self.bias, self.packed = layer.bias, PackedMatrix(layer.weight.data.T)
+        self.bias = layer.bias
+        self.matrix = PackedMatrix(layer.weight.data.T)
 
     def load(self, weight: Tensor) -> None:
-        self.packed.load(weight.T)
+        """Take a new weight, in place."""
+        self.matrix.load(weight.T)
 
     def __call__(self, input: Tensor) -> Tensor:
-        return self.packed.multiply(input, self.bias)
+        return self.matrix.multiply(input, self.bias)
 
 
 class OneDnnLinear:
+    """A bf16 linear layer whose weight is packed for oneDNN, the library behind torch's own products."""
+
     def __init__(self, layer: nn.Linear) -> None:
         self.bias = layer.bias
         self.load(layer.weight.data)
 
     def load(self, weight: Tensor) -> None:
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)  # the rows to expect; any number works
+        """Take a new weight."""
+        self.weight = torch_internals.onednn_pack(weight)
 
     def __call__(self, input: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(input, self.weight, self.bias, "none", [], "")
+        return torch_internals.onednn_linear(input, self.weight, self.bias)
 
 
-Arranged = KernelLinear | OneDnnLinear
+PackedLinear = KernelLinear | OneDnnLinear
 
 
-def arranged(layer: nn.Linear) -> Arranged:
+def can_pack(weight: Tensor) -> bool:
+    """Check whether `pack_linear` can take a layer with this weight."""
+    if not weight.is_cpu or weight.dtype != torch.bfloat16:
+        return False
+    return multiplies(weight) or torch_internals.onednn_has_bf16()
+
+
+def pack_linear(layer: nn.Linear) -> PackedLinear:
     """Wrap a bf16 layer so that its weight is packed for the matrix kernel once, and not for each product."""
-    return KernelLinear(layer) if multiplies(layer.weight) else OneDnnLinear(layer)
+    if multiplies(layer.weight):
+        return KernelLinear(layer)
+    return OneDnnLinear(layer)

@@ -1,6 +1,6 @@
-"""The two ways for a bucket of weights that are ours and not vLLM's: a gloo broadcast, and Ray's object store.
+"""Our two transports for a bucket of weights: Ray's object store, and a gloo broadcast.
 
-Each has a class for both of its ends. Rank 0 is the policy's, and the others are the sampler's processes.
+Each has one class for both of its ends. Rank 0 is the policy's end, and the others are the sampler's processes.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,40 +12,50 @@ from torch import Tensor
 
 from ...runtime.threads import side_by_side
 from .. import device
-from ..weights import from_bucket, to_bucket
+from ..weights import dtype_name, from_bucket, to_bucket
 
+#: The argument of one of the weight-transfer calls.
 Info = Mapping[str, Any]
 
 
 class StoreChannel:
-    """The bucket is the update call's argument, which Ray takes to each node once."""
+    """Sends the bucket as the argument of the update call, which Ray takes to each node once."""
 
-    def __init__(self, info: Info, rank: int) -> None: ...
+    def __init__(self, info: Info, rank: int) -> None:
+        """Open nothing: this channel needs no connection."""
 
-    def send(self, tensors: dict[str, Tensor], update: Callable[[Info], None]) -> None:
-        update({"bucket": to_bucket(tensors)})
+    def send(self, tensors: dict[str, Tensor], update_engines: Callable[[Info], None]) -> None:
+        """Send one bucket."""
+        update_engines({"bucket": to_bucket(tensors)})
 
     def receive(self, info: Info) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors of the bucket that an update call has brought."""
         yield from from_bucket(info["bucket"]).items()
 
 
 class GlooChannel:
-    """The update call names the tensors, and they follow by broadcast, as they do with NCCL."""
+    """Lists the tensors in the update call, and broadcasts them meanwhile, as vLLM does with NCCL."""
 
     def __init__(self, info: Info, rank: int) -> None:
         size = info["world_size"]
         store = device.rendezvous(info["master_address"], info["master_port"], rank, size)
         self.group: Any = dist.ProcessGroupGloo(store, rank, size, device.COLLECTIVE_TIMEOUT)
 
-    def send(self, tensors: dict[str, Tensor], update: Callable[[Info], None]) -> None:
+    def send(self, tensors: dict[str, Tensor], update_engines: Callable[[Info], None]) -> None:
+        """Send one bucket."""
+        listing = [(name, list(tensor.shape), dtype_name(tensor)) for name, tensor in tensors.items()]
+
+        def announce() -> None:
+            update_engines({"tensors": listing})
+
         def broadcast() -> None:
             for tensor in tensors.values():
                 self.group.broadcast(tensor.contiguous(), 0).wait()
 
-        listed = [(name, list(x.shape), str(x.dtype).removeprefix("torch.")) for name, x in tensors.items()]
-        side_by_side([lambda: update({"tensors": listed}), broadcast])
+        side_by_side([announce, broadcast])
 
     def receive(self, info: Info) -> Iterator[tuple[str, Tensor]]:
+        """Receive and yield, one by one, the tensors that an update call lists."""
         for name, shape, dtype in info["tensors"]:
             tensor = torch.empty(shape, dtype=getattr(torch, dtype))
             self.group.broadcast(tensor, 0).wait()
@@ -57,4 +67,5 @@ CHANNELS: dict[str, Any] = {"store": StoreChannel, "gloo": GlooChannel}
 
 def join_channel(info: Info, rank_in_engine: int = 0) -> Any:
     """Open the sampler's end of the channel that the policy has named."""
-    return CHANNELS[info["channel"]](info, info["rank_offset"] + rank_in_engine)
+    channel_class = CHANNELS[info["channel"]]
+    return channel_class(info, info["rank_offset"] + rank_in_engine)

@@ -8,28 +8,31 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from ...models.fused_experts import fused_experts
+from ...runtime.patches.transformers_internals import as_in_files
 from ...runtime.threads import side_by_side
 from .. import device, weights
-from ..parameters import in_buckets
+from ..partitioning import in_buckets
 from .channels import CHANNELS
 from .link import Link
 
 
 class Sender(Protocol):
-    def send_weights(self) -> None: ...
+    """One rank's end of a transport."""
+
+    def send_weights(self) -> None:
+        """Do this rank's part of one sync."""
 
 
 class OutgoingWeights:
-    """The policy's weights as they travel, a bucket at a time."""
+    """The policy's weights in the form in which they are sent, a bucket at a time."""
 
     def __init__(self, model: Any, link: Link) -> None:
         self.model = model
         self.file_names = link.file_names
         plain = weights.plain_weights(model)
-        self.buckets = in_buckets(plain, lambda weight: weight.size, link.bucket_bytes)
+        self.buckets = in_buckets(plain, lambda weight: weight.nbytes, link.bucket_bytes)
         self.fused = fused_experts(model, {weight.name: weight.blank() for weight in plain})
 
     def _as_sent(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -38,17 +41,19 @@ class OutgoingWeights:
             return tensors
         fused = {name: tensor for name, tensor in tensors.items() if name in self.fused}
         others = {name: tensor for name, tensor in tensors.items() if name not in self.fused}
-        return fused | revert_weight_conversion(self.model, others)
+        return fused | as_in_files(self.model, others)
 
     def blanks(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield what `gathered` will, as tensors on the meta device. Nothing is gathered for it."""
+        """Yield each tensor that will be sent, on the meta device. Nothing is gathered for it."""
         for bucket in self.buckets:
-            yield from self._as_sent({weight.name: weight.blank() for weight in bucket}).items()
+            blanks = {weight.name: weight.blank() for weight in bucket}
+            yield from self._as_sent(blanks).items()
 
     def gathered(self, keep: bool, place: torch.device) -> Iterator[dict[str, Tensor]]:
         """Gather the buckets in turn. A rank without `keep` only helps: it merges nothing, and is yielded nothing."""
         for bucket in self.buckets:
-            if tensors := weights.collect(bucket, keep, place):
+            tensors = weights.gather_all(bucket, keep, place)
+            if tensors:
                 yield self._as_sent(tensors)
 
 
@@ -58,40 +63,58 @@ class ChannelSender:
     def __init__(self, outgoing: OutgoingWeights, link: Link) -> None:
         self.outgoing = outgoing
         self.link = link
-        self.sends = dist.get_rank() == link.sender
-        if self.sends:
-            info: dict[str, Any] = {"channel": link.transport, "rank_offset": 1, "world_size": link.world_size}
-            info |= {"master_address": link.address, "master_port": device.listen(link.address)}
-            calls: list[Callable[[], Any]] = [
-                functools.partial(CHANNELS[link.transport], info, 0),
-                functools.partial(link.init_weight_transfer_engine, info),
-            ]
-            self.channel, _ = side_by_side(calls)
+        self.is_sender = dist.get_rank() == link.sender
+        if not self.is_sender:
+            return
+
+        info = {
+            "channel": link.transport,
+            "rank_offset": 1,
+            "world_size": link.world_size,
+            "master_address": link.address,
+            "master_port": device.listen(link.address),
+        }
+        # Each end waits for the other, so they are opened at the same time.
+        open_our_end: Callable[[], Any] = functools.partial(CHANNELS[link.transport], info, 0)
+        open_their_ends: Callable[[], Any] = functools.partial(link.init_weight_transfer_engine, info)
+        self.channel, _ = side_by_side([open_our_end, open_their_ends])
 
     def send_weights(self) -> None:
-        if self.sends:
+        """Gather each bucket and, on the sending rank, send it."""
+        if self.is_sender:
             self.link.start_weight_update()
-        for tensors in self.outgoing.gathered(self.sends, weights.HOST):
+        for tensors in self.outgoing.gathered(self.is_sender, weights.HOST):
             self.channel.send(tensors, self.link.update_weights)
-        if self.sends:
+        if self.is_sender:
             self.link.finish_weight_update()
 
 
 def weight_source(outgoing: OutgoingWeights, keep: bool) -> Any:
-    """Make vLLM's `WeightSource`, whose `metadata` is a method in vLLM 0.32 and a property in 0.36."""
+    """Wrap the weights as the `WeightSource` that vLLM's senders read."""
     from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 
-    def tensors(_: Any) -> Iterator[tuple[str, Tensor]]:
-        for bucket in outgoing.gathered(keep, device.current()):
-            yield from bucket.items()
+    listing = [ParamMeta(name, blank.dtype, tuple(blank.shape)) for name, blank in outgoing.blanks()]
 
-    listed = [ParamMeta(name, blank.dtype, tuple(blank.shape)) for name, blank in outgoing.blanks()]
-    is_method = callable(WeightSource.metadata)
-    metadata: Any = (lambda _: listed) if is_method else functools.cached_property(lambda _: listed)
-    return type("PolicyWeights", (WeightSource,), {"metadata": metadata, "__iter__": tensors, "iter_full": tensors})()
+    def get_listing(_: Any) -> list[Any]:
+        return listing
+
+    class PolicyWeights(WeightSource):
+        """The policy's weights, gathered as they are iterated over."""
+
+        # `metadata` is a method in vLLM 0.32 and a property in 0.36.
+        metadata = get_listing if callable(WeightSource.metadata) else functools.cached_property(get_listing)
+
+        def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+            for bucket in outgoing.gathered(keep, device.current()):
+                yield from bucket.items()
+
+        iter_full = __iter__
+
+    return PolicyWeights()
 
 
-def _vllm_engine(settings: Any, link: Link, source: Any) -> Any:
+def _connect_vllm_sender(settings: Any, link: Link, source: Any) -> Any:
+    """Make vLLM's own sender for these settings, which connects it to the engines."""
     from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
     # Connecting makes a new CUDA stream the current one, where our work could race ZeRO-3's on the default stream.
@@ -100,8 +123,8 @@ def _vllm_engine(settings: Any, link: Link, source: Any) -> Any:
 
 
 def _free_port(address: str) -> int:
-    with socket.create_server((address, 0)) as free:
-        return free.getsockname()[1]
+    with socket.create_server((address, 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class NcclSender:
@@ -110,21 +133,22 @@ class NcclSender:
     def __init__(self, outgoing: OutgoingWeights, link: Link) -> None:
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
-        sends = dist.get_rank() == link.sender
+        is_sender = dist.get_rank() == link.sender
         settings = NCCLTrainerInitInfo(
             master_address=link.address,
             # The other ranks never connect, and on another node could not bind this address.
-            master_port=_free_port(link.address) if sends else 0,
+            master_port=_free_port(link.address) if is_sender else 0,
             world_size=link.world_size,
             # Packed, each side would hold several times the largest tensor.
             packed=False,
             # To vLLM, the sender is rank 0.
             rank=(dist.get_rank() - link.sender) % dist.get_world_size(),
         )
-        self.engine = _vllm_engine(settings, link, weight_source(outgoing, keep=sends))
+        self.vllm_sender = _connect_vllm_sender(settings, link, weight_source(outgoing, keep=is_sender))
 
     def send_weights(self) -> None:
-        self.engine.send_weights()
+        """Gather each weight and, on the sending rank, broadcast it."""
+        self.vllm_sender.send_weights()
 
 
 class IpcSender:
@@ -134,13 +158,15 @@ class IpcSender:
         from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
 
         # Unpacked, each rank would hold the whole model. The buffer has to take the largest tensor.
-        size = max(link.bucket_bytes, *(blank.nbytes for _, blank in outgoing.blanks()))
-        settings = IPCTrainerInitInfo(packed=True, packed_buffer_size_bytes=size, rank=dist.get_rank())
-        self.engine = _vllm_engine(settings, link, weight_source(outgoing, keep=True))
+        largest_tensor = max(blank.nbytes for _, blank in outgoing.blanks())
+        buffer_bytes = max(link.bucket_bytes, largest_tensor)
+        settings = IPCTrainerInitInfo(packed=True, packed_buffer_size_bytes=buffer_bytes, rank=dist.get_rank())
+        self.vllm_sender = _connect_vllm_sender(settings, link, weight_source(outgoing, keep=True))
 
     def send_weights(self) -> None:
+        """Gather each weight into the shared buffer, for the engine to read."""
         with device.shareable_allocations():
-            self.engine.send_weights()
+            self.vllm_sender.send_weights()
 
 
 _SENDERS: dict[str, Callable[[OutgoingWeights, Link], Sender]] = {
@@ -152,5 +178,6 @@ _SENDERS: dict[str, Callable[[OutgoingWeights, Link], Sender]] = {
 
 
 def open_sender(model: Any, link: Link) -> Sender:
-    """Connect to the engines."""
-    return _SENDERS[link.transport](OutgoingWeights(model, link), link)
+    """Connect to the engines by the link's transport, and return this rank's sender."""
+    sender_class = _SENDERS[link.transport]
+    return sender_class(OutgoingWeights(model, link), link)

@@ -1,4 +1,7 @@
-"""A weight-transfer backend of vLLM that reads from our channels. Importing this module registers it."""
+"""What runs inside vLLM's workers: a weight-transfer backend that reads from our channels, and two extra methods.
+
+Importing this module registers the backend. It is the only module that reaches into vLLM's models and layers.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -14,7 +17,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from ...models.building import build_empty
 from ...models.files import load_config
 from ...models.fused_experts import parts_in_files
-from ...runtime import patches, signals
+from ...runtime import signals
+from ...runtime.patches.checks import replace
+from ...runtime.patches.torch_internals import registers_parameter
 from .channels import join_channel
 
 NAME = "rlhf"
@@ -23,26 +28,31 @@ NAME = "rlhf"
 def repack_for_cpu(model: Any) -> None:
     """Rebuild the packed copies that a CPU's kernels read, and that a reload leaves stale: experts and a tied head."""
     for module in model.modules():
-        kernel = getattr(getattr(module, "quant_method", None), "moe_kernel", None)
-        if kernel and "w13_weight" in module._parameters:
-            kernel.fused_experts.process_weights_after_loading(module)
+        quant_method = getattr(module, "quant_method", None)
+        moe_kernel = getattr(quant_method, "moe_kernel", None)
+        if moe_kernel and registers_parameter(module, "w13_weight"):
+            moe_kernel.fused_experts.process_weights_after_loading(module)
         if isinstance(module, VocabParallelEmbedding):
             module.quant_method.process_weights_after_loading(module)
 
 
 class ChannelEngine(NCCLWeightTransferEngine):
-    """It starts and finishes an update as vLLM's NCCL engine does, and only receives otherwise."""
+    """The backend. It starts and finishes an update as vLLM's NCCL engine does, and receives through our channels."""
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> dict[str, Any]:
+        """Keep the policy's settings as the dictionary that they are."""
         return init_dict
 
     def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        """Open this process's end of the channel."""
         self.channel = join_channel(init_info, self.parallel_config.rank)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
+        """Receive one bucket, and load it into the model."""
         self.model.load_weights(list(self.channel.receive(update_info)))
 
     def finish_weight_update(self) -> None:
+        """Finish the reload, and on a CPU also refresh what vLLM leaves stale."""
         super().finish_weight_update()
         if self.device.type == "cpu":
             repack_for_cpu(self.model)
@@ -53,7 +63,7 @@ def split_experts_on_loading(engine_model: Any, folder: Path, vllm_config: Any) 
 
     Only some of vLLM's models do so themselves, and all of them take the tensors that their files have.
     """
-    load = engine_model.load_weights
+    load_weights = engine_model.load_weights
 
     @functools.cache
     def empty_model() -> Any:
@@ -61,25 +71,29 @@ def split_experts_on_loading(engine_model: Any, folder: Path, vllm_config: Any) 
         with set_current_vllm_config(vllm_config):
             return build_empty(load_config(folder, str(folder)), "policy", str(folder))
 
-    def as_in_files(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def with_experts_split(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
-            parts = parts_in_files(empty_model(), name, tensor) if tensor.ndim == 3 else {}
+            parts = {}
+            if tensor.ndim == 3:
+                parts = parts_in_files(empty_model(), name, tensor)
+
             if len(parts) > 1:
                 yield from parts.items()
             else:
                 yield name, tensor
 
-    patches.replace(engine_model, "load_weights", lambda weights: load(as_in_files(weights)))
+    replace(engine_model, "load_weights", lambda weights: load_weights(with_experts_split(weights)))
 
 
 class Extension:
-    """Added to vLLM's workers, so that each of an engine's processes imports this module."""
+    """Methods that vLLM adds to its workers. Naming it also makes each of an engine's processes import this module."""
 
     def take_fused_experts(self: Any) -> None:
+        """Make this worker's model accept fused experts."""
         split_experts_on_loading(self.get_model(), Path(self.model_config.model), self.vllm_config)
 
     def outlive_notices(self) -> None:
-        """Live on after a scheduler's signal. A sync that broke off would leave the policy's ranks unable to save."""
+        """Ignore a scheduler's stop signal. A sync that broke off would leave the policy's ranks unable to save."""
         signals.handle(signals.NOTICES, lambda *_: None)
 
 

@@ -12,7 +12,7 @@ from rlhf_core.modeling.packing import split_by_budget
 from rlhf_core.runtime.threads import side_by_side
 from rlhf_core.trajectories import Group, SamplingRequest
 from rlhf_core.workers import device
-from rlhf_core.workers.partitioning import deal, regroup
+from rlhf_core.workers.partitioning import partition, regroup
 from rlhf_core.workers.remote_sampler import fixed_batches, small_items
 from rlhf_core.workers.shared_queue import Engines, SharedQueue
 from rlhf_core.workers.specs import TrainingExample
@@ -28,7 +28,7 @@ def test_every_answer_is_dealt_once_and_no_pass_outgrows_the_budget_or_one_answe
     chance = random.Random(seed)
     ranks, budget = chance.randint(1, 9), chance.choice([1, 40, 150, 10_000])
     groups = [group(chance.randint(1, 30), *chance.choices(range(1, 60), k=chance.randint(1, 16))) for _ in range(4)]
-    shards = deal(groups, ranks, budget, packed)
+    shards = partition(groups, ranks, budget, packed)
     pieces = list(itertools.chain(*shards))
     lengths = regroup(pieces, [list(map(len, piece.of(groups).answers)) for piece in pieces])
     assert lengths == [list(map(len, each.answers)) for each in groups]
@@ -45,13 +45,13 @@ def test_every_answer_is_dealt_once_and_no_pass_outgrows_the_budget_or_one_answe
 def test_sixteen_groups_keep_thirty_two_ranks_equally_busy():
     groups = [group(100, *[1000] * 8)] * 16
     for budget in (2000, 100_000):
-        loads = {sum(piece.of(groups).tokens for piece in shard) for shard in deal(groups, 32, budget, True)}
+        loads = {sum(piece.of(groups).tokens for piece in shard) for shard in partition(groups, 32, budget, True)}
         assert len(loads) == 1
 
 
 def test_pairs_and_groups_that_fit_stay_whole():
     pairs = [group(5, 50, 60)] * 3
-    for shards in (deal(pairs, 8, 10, True, whole=True), deal(pairs, 2, 115, True)):
+    for shards in (partition(pairs, 8, 10, True, whole=True), partition(pairs, 2, 115, True)):
         assert [piece.answers for shard in shards for piece in shard] == [(0, 1)] * 3
 
 

@@ -1,0 +1,81 @@
+"""Every use of Ray's private parts. Ray is slow to import, so each function imports what it needs."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+from .checks import replacing, require, require_arguments
+
+RAY_WORKER_MODULE = "ray._private.workers.default_worker"
+
+
+@contextmanager
+def loopback_node() -> Iterator[None]:
+    """Make the Ray nodes that start inside the block bind to loopback and run no API server.
+
+    Ray has no setting for the second. That server asks cloud metadata addresses which provider it runs on, even
+    with the dashboard and usage statistics turned off.
+    """
+    from ray._private import node, ray_constants
+
+    with (
+        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_worker_niceness="0"),
+        replacing(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        replacing(node.Node, "start_api_server", lambda *_, **__: None),
+    ):
+        yield
+
+
+def private_node(worker_script: str | None) -> AbstractContextManager[Any]:
+    """Make a Ray that starts inside the block run no autoscaler, and start its workers with this script, if any."""
+    from ray._private import parameter
+
+    options = {"no_monitor": True, "worker_path": worker_script}
+    require_arguments(parameter.RayParams, *options)
+    return replacing(parameter, "RayParams", functools.partial(parameter.RayParams, **options))
+
+
+def killing_at_shutdown() -> AbstractContextManager[Any]:
+    """Make a private Ray that shuts down inside the block kill its processes, without waiting for each to exit."""
+    from ray._private.node import Node
+
+    require(Node, "kill_all_processes")
+    kill_all = Node.kill_all_processes
+    require_arguments(kill_all, "allow_graceful")
+
+    def kill_at_once(node: Any, **options: Any) -> Any:
+        options["allow_graceful"] = False
+        return kill_all(node, **options)
+
+    return replacing(Node, "kill_all_processes", kill_at_once)
+
+
+def ray_host(host: str) -> str:
+    """Return the host that Ray really connects to. It may use this machine's own address in place of loopback."""
+    from ray._private.services import resolve_ip_for_localhost
+
+    return resolve_ip_for_localhost(host)
+
+
+def without_uv_upload() -> AbstractContextManager[Any]:
+    """Keep Ray from shipping the workspace, models and all, to each worker, as it does under `uv run`."""
+    from ray._private import ray_constants
+
+    return replacing(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+
+
+def leaving_signals_alone() -> AbstractContextManager[Any]:
+    """Keep Ray's crash handler out of this process. Once Ray removed it at shutdown, SIGTERM would kill silently."""
+    from ray._private import ray_constants
+
+    return replacing(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+
+
+def node_records() -> list[Any]:
+    """Return Ray's records of its nodes, living and dead. Unlike `ray.nodes`, they say when each joined and left."""
+    from ray._private.worker import global_worker
+
+    return list(global_worker.gcs_client.get_all_node_info().values())
