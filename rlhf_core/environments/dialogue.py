@@ -7,10 +7,11 @@ import os
 from functools import cached_property
 from typing import Any
 
-from ..datasets.render.chat_template import ANSWER, QUESTION, Message, Tools, Unrenderable
+from ..datasets.render.chat_template import ANSWER, QUESTION, Unrenderable
 from ..datasets.render.encoder import Encoder
 from ..datasets.render.renderer import Renderer
 from ..datasets.render.turn_text import Opening
+from ..datasets.rows import Message, Tools
 from ..errors import InputError
 from .call_syntaxes import PROBE_KEY, PROBE_TOOL, PROBE_VALUE
 from .tool_calls import PROBE_THOUGHT, CallFormat, infer_format

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..datasets.render.chat_template import Message, Unrenderable
+from ..datasets.render.chat_template import Unrenderable
+from ..datasets.rows import Message
 from ..trajectories import Ending, SamplingRequest, Trajectory, Transcript, TurnRequest
 from . import episode_process
 from .dialogue import Dialogue

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..cluster.worker_group import Pending
 from ..datasets.prepared import Record
-from ..datasets.render.renderer import Message, Renderer, load_tokenizer, same_tokens
+from ..datasets.render.renderer import Renderer, load_tokenizer, same_tokens
+from ..datasets.rows import Message
 from ..errors import InputError
 from ..rewards.heads import RewardModel, convert, inspect_reward_model
 from ..stage_inputs.context import Context

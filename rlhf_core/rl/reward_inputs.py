@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..datasets.prepared import Record
-from ..datasets.render.renderer import Message, Renderer
+from ..datasets.render.renderer import Renderer
+from ..datasets.rows import Message
 from ..rewards.interface import RewardInput
 from ..trajectories import Group, Trajectory
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from ..datasets import selection
 from ..datasets.prepared import PreparedSplit
-from ..datasets.render.renderer import Message
-from ..datasets.rows import ParsedRow
+from ..datasets.rows import Message, ParsedRow
 from ..feedback.index import Index
 
 CHUNK_ROWS = 4096

@@ -8,7 +8,8 @@ import torch
 from transformers import GenerationConfig, TextStreamer
 from transformers.utils import logging
 
-from ..datasets.render.renderer import Message, Renderer, load_tokenizer
+from ..datasets.render.renderer import Renderer, load_tokenizer
+from ..datasets.rows import Message
 from ..errors import InputError
 from ..models.building import position_limit
 from ..models.files import load_config
