@@ -34,8 +34,12 @@ def run(
     `settings` are written to the workspace's settings files first.
     """
     from rlhf_core.config.files import load_settings
+    from rlhf_core.runtime import fork_server
+    from rlhf_core.stages.table import STAGES
     from rlhf_core.workspace.dvc.repository import require_known
     from rlhf_core.workspace.scaffold import find_workspace, stage_names
+
+    from .preloading import start_fork_server
 
     prepare_environment()
     # Mistakes are reported before the seconds that Prefect takes to start.
@@ -44,11 +48,16 @@ def run(
     for stage in stages:
         require_known(stage, stage_names(root))
 
-    from .pipeline import pipeline
-    from .server import prefect_server
+    has_new_stage = not all((root / "metrics" / f"{stage}.json").exists() for stage in stages or STAGES)
+    with fork_server.shared():
+        if has_new_stage or settings:  # a stage is going to run, so its libraries can load while Prefect starts
+            start_fork_server()
 
-    with prefect_server(root):
-        return pipeline(str(root), list(stages), dict(settings or {}))
+        from .pipeline import pipeline
+        from .server import prefect_server
+
+        with prefect_server(root):
+            return pipeline(str(root), list(stages), dict(settings or {}))
 
 
 def run_rounds(

@@ -25,6 +25,7 @@ from ..runtime.patches.ray_internals import (
     loopback_node,
     private_node,
     ray_host,
+    without_agents,
     without_uv_upload,
 )
 from ..runtime.process_setup import heap_variables
@@ -142,6 +143,7 @@ def _start_private_ray(cleanup: ExitStack, gpus: int, store_bytes: int) -> None:
         mock.patch.dict(os.environ, variables),
         loopback_node(),
         private_node(worker_script),
+        without_agents(),
         signals.shielding_children(),
         _explaining_private_token(),
     ):

@@ -8,8 +8,10 @@ from .documents import assign, value_at
 from .params import Params
 from .unused import FORMULAS, unused_in_formulas
 
+OLD_REWARD_CLIP = 10.0
+OLD_KL_COEF = 0.02
 #: The old defaults under `ppo`. Both are null now.
-OLD_PPO_DEFAULTS = {"ppo.reward_clip": 10.0, "ppo.kl_coef": 0.02}
+OLD_PPO_DEFAULTS = {"ppo.reward_clip": OLD_REWARD_CLIP, "ppo.kl_coef": OLD_KL_COEF}
 #: The old defaults under `roles`, which leave all GPUs but one idle.
 OLD_LAYOUT = {
     "policy.workers": 1,

@@ -18,7 +18,6 @@ from ..models.files import ModelSource, find_model, load_config
 from ..planner.workload import prepared_summary
 from ..rewards.external import open_reward
 from ..rewards.heads import inspect_reward_model
-from ..rewards.interface import RewardInput
 from ..rl.distillation import check_teacher
 from ..rl.generation import check_environment
 from ..rl.model_scorer import label_index

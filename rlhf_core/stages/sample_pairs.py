@@ -46,7 +46,7 @@ def run(context: Context) -> None:
     seed = [context.params.seed, Stream.LABELLING.value, batch_number]
     with open_index(context.root) as index:
         asked = offered_prompts(index)
-        used_prompts = set(index.column("SELECT DISTINCT prompt FROM live"))
+        used_prompts = index.judged_prompts()
     used_prompts.update(asked.values())
 
     records = _draw_prompts(context, request.prompts, seed, used_prompts)

@@ -125,7 +125,7 @@ def _commits_in_use(root: Path, params: Mapping[str, Any]) -> dict[str, str]:
 
 def _count_judgements(root: Path) -> int:
     with index_in_memory(root) as index:
-        return int(index.column("SELECT count(*) FROM live")[0])
+        return index.count_live()
 
 
 def _gather_judgements(root: Path, plan: UpgradePlan) -> None:

@@ -7,9 +7,16 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
-from .checks import replacing, require, require_arguments
+from .checks import replacing, require, require_arguments, require_call
 
 RAY_WORKER_MODULE = "ray._private.workers.default_worker"
+_AGENT_FLAGS = ("--dashboard_agent_command", "--runtime_env_agent_command")
+_AGENT_PORTS = (
+    "METRICS_AGENT_PORT_NAME",
+    "METRICS_EXPORT_PORT_NAME",
+    "DASHBOARD_AGENT_LISTEN_PORT_NAME",
+    "RUNTIME_ENV_AGENT_PORT_NAME",
+)
 
 
 @contextmanager
@@ -36,6 +43,40 @@ def private_node(worker_script: str | None) -> AbstractContextManager[Any]:
     options = {"no_monitor": True, "worker_path": worker_script}
     require_arguments(parameter.RayParams, *options)
     return replacing(parameter, "RayParams", functools.partial(parameter.RayParams, **options))
+
+
+@contextmanager
+def without_agents() -> Iterator[None]:
+    """Make a Ray that starts inside the block run neither its dashboard agent nor its runtime-environment agent.
+
+    We use neither, and waiting for them is most of the time that Ray takes to start. A runtime environment that this
+    process has inherited would need the second, so it is left out. The workers inherit our variables anyway.
+    """
+    from ray import _raylet
+    from ray._private import ray_constants, services
+    from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
+
+    require(_raylet, "persist_port", *_AGENT_PORTS)
+    require_call(services, "start_raylet", "start_ray_process")
+    start_process = services.start_ray_process
+
+    def start_without_agents(command: list[str], process_type: str, **options: Any) -> Any:
+        if process_type != ray_constants.PROCESS_TYPE_RAYLET:
+            return start_process(command, process_type, **options)
+
+        flags = dict(argument.split("=", 1) for argument in command if "=" in argument)
+        # The raylet waits for a file with each of the agents' ports. -1 means that the service is not in use.
+        for port in _AGENT_PORTS:
+            _raylet.persist_port(flags["--session_dir"], flags["--node_id"], getattr(_raylet, port), -1)
+        # It needs a process for each agent. `cat` reads the raylet's pipe, and so ends with it.
+        command = [argument for argument in command if not argument.startswith(_AGENT_FLAGS)]
+        command += [f"{flag}=cat" for flag in _AGENT_FLAGS]
+        return start_process(command, process_type, **options)
+
+    with mock.patch.dict(os.environ), replacing(services, "start_ray_process", start_without_agents):
+        os.environ.pop(RAY_JOB_CONFIG_JSON_ENV_VAR, None)
+        os.environ.pop(ray_constants.RAY_RUNTIME_ENV_HOOK, None)
+        yield
 
 
 def killing_at_shutdown() -> AbstractContextManager[Any]:

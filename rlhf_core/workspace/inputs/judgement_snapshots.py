@@ -27,9 +27,9 @@ from ..locks import between_runs
 from .judgement_recovery import recover_judgements
 
 #: The gate's pairs answer held-out prompts, so nothing learns from them.
-_USABLE = "SELECT id FROM live WHERE purpose IS NOT 'gate' AND choice IN ({}) ORDER BY id"
-_USABLE_PAIRS = _USABLE.format("'first', 'second'")
-_USABLE_RATINGS = _USABLE.format("'good', 'bad', 'both_bad'")
+#: The choices that the reward model learns from, and those that KTO does.
+_PAIR_CHOICES = ("first", "second")
+_RATING_CHOICES = ("good", "bad", "both_bad")
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _round_obstacle(root: Path) -> _Obstacle | None:
 
 def _pairs_obstacle(root: Path, params: Params, index: Index) -> _Obstacle | None:
     """Find out what keeps new judged pairs from the reward model, if anything does."""
-    has_pairs = bool(index.rows(f"{_USABLE_PAIRS} LIMIT 1"))
+    has_pairs = index.has_trainable(_PAIR_CHOICES)
     obstacle = _given_reward_obstacle(root, params, has_pairs)
     if obstacle:
         return obstacle
@@ -127,14 +127,14 @@ def take_in(root: Path, params: Params, new: bool = True) -> bool:
         pairs_obstacle = _pairs_obstacle(root, params, index)
         ratings_obstacle = _round_obstacle(root)
 
-        pairs = index.column(_USABLE_PAIRS)
+        pairs = index.trainable_ids(_PAIR_CHOICES)
         if pairs_obstacle and pairs_obstacle.empties_snapshot:
             pairs = []
         pairs_changed = _update_snapshot(root, params, index, JUDGED_PAIRS, pairs, new and not pairs_obstacle)
 
         ratings = []
         if params.dpo.is_unpaired:
-            ratings = index.column(_USABLE_RATINGS)
+            ratings = index.trainable_ids(_RATING_CHOICES)
         ratings_changed = _update_snapshot(root, params, index, RATINGS, ratings, new and not ratings_obstacle)
     return pairs_changed or ratings_changed
 
@@ -166,7 +166,7 @@ def drop_held_out(root: Path, params: Params) -> list[str]:
 
 
 def _count_new_pairs(root: Path, params: Params, index: Index) -> int:
-    new_ids = set(index.column(_USABLE_PAIRS)) - set(read_snapshot(root, JUDGED_PAIRS))
+    new_ids = set(index.trainable_ids(_PAIR_CHOICES)) - set(read_snapshot(root, JUDGED_PAIRS))
     return len(without_held_out(root, index, sorted(new_ids), params.data.held_out))
 
 
