@@ -305,7 +305,10 @@ class Index:
         return self.column("SELECT id FROM live WHERE kind = 'pair' ORDER BY time")
 
     def trainable_ids(self, choices: Sequence[str]) -> list[str]:
-        """Return the sorted ids of the live judgements with one of these choices, leaving out the gate's pairs."""
+        """Return the sorted ids of the live judgements with one of these choices.
+
+        The gate's pairs answer held-out prompts, so nothing learns from them, and they are left out.
+        """
         return self.column(_TRAINABLE, json.dumps(list(choices)))
 
     def has_trainable(self, choices: Sequence[str]) -> bool:

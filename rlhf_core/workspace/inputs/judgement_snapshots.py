@@ -26,7 +26,6 @@ from ..git import tags
 from ..locks import between_runs
 from .judgement_recovery import recover_judgements
 
-#: The gate's pairs answer held-out prompts, so nothing learns from them.
 #: The choices that the reward model learns from, and those that KTO does.
 _PAIR_CHOICES = ("first", "second")
 _RATING_CHOICES = ("good", "bad", "both_bad")
