@@ -71,7 +71,7 @@ def local_file(root: Path, path: Path, held_out: bool = False) -> DataFile:
         size = path.stat().st_size
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}.") from None
-    return DataFile(name, size, partial(contextlib.nullcontext, path), held_out, path)
+    return DataFile(name, size, lambda: contextlib.nullcontext(path), held_out, path)
 
 
 def names_under(folder: Path) -> list[str]:

@@ -250,9 +250,8 @@ class _ShapeChooser:
 
     def _pretrain_roles(self) -> Roles:
         if "text" not in self.available:
-            raise WrongColumns(
-                f"pretrain data needs a `text` column. {found(self.keys)}. Name another {HOW_TO_MAP} text=NAME"
-            )
+            columns = found(self.keys)
+            raise WrongColumns(f"pretrain data needs a `text` column. {columns}. Name another {HOW_TO_MAP} text=NAME")
         return self._pick("text")
 
     def _preference_roles(self) -> Roles:

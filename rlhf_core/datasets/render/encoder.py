@@ -68,7 +68,7 @@ class Encoder:
         segments_by_piece = [_split_at_breaks(before, text) for before, text in pieces]
 
         # Each segment is tokenised after its context, and the context alone, all in one batch.
-        texts = []
+        texts: list[str] = []
         for segments in segments_by_piece:
             for context, segment in segments:
                 texts += (context, context + segment)

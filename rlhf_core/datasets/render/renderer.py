@@ -20,7 +20,7 @@ EARLIER_TURNS = "have answers of several turns that do not fit one sequence, so 
 NO_TEMPLATE_FOR_REASONING = "lose reasoning, as the model has no chat template. Move it into the answer's text"
 
 #: The roles of the prompts that plain text can express.
-_PLAIN_PROMPT_ROLES = (["user"], ["system", "user"], ["system"], [])
+_PLAIN_PROMPT_ROLES: tuple[list[str], ...] = (["user"], ["system", "user"], ["system"], [])
 
 
 @dataclass
