@@ -19,8 +19,13 @@ from .yaml_limits import LimitError, limited_yaml
 #: What the parser raises. The last four come from values such as the date `2024-13-01`, or `!!int x`.
 PARSE_ERRORS = (YAMLError, ValueError, TypeError, LookupError, AssertionError)
 
-# A datetime is pickled without its attributes, in which ruamel notes how the file spelled it.
-copyreg.pickle(TimeStamp, lambda stamp: (*stamp.__reduce__(), vars(stamp)))
+
+def _reduce_timestamp(stamp: TimeStamp) -> Any:
+    """Pickle a timestamp with its attributes, where ruamel notes how the file spelled it. `datetime` drops them."""
+    return (*stamp.__reduce__(), vars(stamp))
+
+
+copyreg.pickle(TimeStamp, _reduce_timestamp)
 
 
 def _represent_null(representer: Any, _: None) -> Any:
