@@ -28,7 +28,7 @@ LIBRARIES = ("torch", "deepspeed", "transformers", "peft", "ray", "vllm", "vllm-
 Record = dict[str, Any]
 
 
-def read_record(folder: Path) -> Record:
+def read_record(folder: Path) -> dict[str, Any]:
     """Read the record of the model in this folder. It is empty for a model that no stage made."""
     path = folder / RECORD_FILE
     if not path.exists():
