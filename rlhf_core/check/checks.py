@@ -163,7 +163,7 @@ class _ClusterChecker:
             return "Each model has one rank, so there are none."
 
         rates = []
-        nodes = set()
+        nodes: set[str] = set()
         for group in groups:
             rates += group.call(f"{probes.__name__}:gather_rate").result()
             nodes.update(slot.node for slot in group.slots)

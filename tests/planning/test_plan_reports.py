@@ -8,11 +8,10 @@ CPU_ADAM = {"zero_stage": 3, "offload": ["optimizer"]}
 
 
 def total(plan, memory, phase, role=None, what=None):
-    """On the first node or GPU that holds `role`."""
-    answer = plan.to_json()
-    site = next(i for i, s in enumerate(answer["sites"]) if s["memory"] == memory and role in (None, *s["workers"]))
-    items = [item for item in answer["items"] if item["site"] == site and item["phase"] == phase]
-    return sum(item["bytes"] for item in items if role in (None, item["role"]) and what in (None, item["what"]))
+    """Add up items on the first node or GPU that holds `role`. Unlike the plan's JSON, this looks for no remedies."""
+    site = next(site for site in plan.sites if site.place == memory and role in (None, *site.residents))
+    (load,) = [load for load in plan.peaks if load.site is site and load.phase == phase]
+    return sum(item.size for item in plan.items_of(load) if role in (None, item.role) and what in (None, item.what))
 
 
 def test_70b_with_cpu_adam_on_one_node_is_refused_with_the_nodes_that_fit(tmp_path):

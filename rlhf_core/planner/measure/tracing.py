@@ -51,7 +51,7 @@ def layers_of(model: Any) -> list[nn.Module]:
     return max(lists, key=size, default=[])
 
 
-def _layer_kind(layer: nn.Module) -> Hashable:
+def _layer_kind(layer: nn.Module) -> tuple[Any, ...]:
     """Return a key that is equal for layers whose modules have the same classes, switches and sizes."""
     modules = []
     for module in layer.modules():
