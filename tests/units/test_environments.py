@@ -1,7 +1,7 @@
 """Real environments in their processes, played by a script in the policy's place."""
 
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -10,6 +10,7 @@ from tokenizer_kit import TURN_END, tiny_tokenizer
 from rlhf_core.datasets.render.renderer import Renderer
 from rlhf_core.environments.episode import EnvironmentSpec
 from rlhf_core.environments.failures import Failures
+from rlhf_core.environments.interface import Environment, defines
 from rlhf_core.environments.player import Player
 from rlhf_core.environments.tools import Tool
 from rlhf_core.errors import RunError
@@ -21,9 +22,10 @@ from rlhf_core.trajectories import SamplingRequest, Trajectory, Transcript
 
 RENDERER = Renderer(tiny_tokenizer(chat=True))
 END = RENDERER.tokenizer.convert_tokens_to_ids(TURN_END)
+GO = [{"role": "user", "content": "Go"}]
 CODE = """
 import ctypes, multiprocessing, os, pathlib, random, subprocess, time
-
+from rlhf_core.environments.interface import Environment, StepResult
 def divide(a: int, b: int = 2):
     return a / b
 
@@ -42,6 +44,23 @@ class Obeys:
 
     def step(self, message):
         return eval(message["content"])
+
+class OnlyTools:
+    tools = [echo]
+
+class InheritsOnlyTools(OnlyTools, Environment):
+    pass
+
+class Guess(Environment):
+    async def reset(self, seed):
+        self.tools = [divide]
+        return f"Seed {seed}"
+
+    def step(self, message):
+        return StepResult(messages="No.", reward=0.25, done=message["content"] == "3")
+
+    def close(self):
+        pathlib.Path("closed").touch()
 
 def hang():
     pathlib.Path("child").write_text(str(subprocess.Popen(["sleep", "99"]).pid))
@@ -103,20 +122,43 @@ class Script:
         pass
 
 
-@pytest.fixture
-def play(tmp_path):
-    (tmp_path / "mine.py").write_text(CODE)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The workspace of all environments here, and their current folder."""
+    folder = tmp_path_factory.mktemp("environments")
+    (folder / "mine.py").write_text(CODE)
+    return folder
 
-    def play(name, *scripts, tokens=2000, seconds=20, fields=None, root=tmp_path, lockstep=False):
-        spec = EnvironmentSpec(f"mine.py:{name}", root, {root / "mine.py": CODE.encode()}, 8, 1000, seconds)
-        request = SamplingRequest(
-            [1], list(range(len(scripts))), [{"role": "user", "content": "Go"}], None, fields or {}
-        )
+
+def start_player(name, root, seconds=20):
+    spec = EnvironmentSpec(f"mine.py:{name}", root, {root / "mine.py": CODE.encode()}, 8, 1000, seconds)
+    return closing(Player(spec, RENDERER))
+
+
+@pytest.fixture(scope="module")
+def shared_player(folder):
+    """A player of `Obeys`. Each episode is a new fork, so tests can share it."""
+    with start_player("Obeys", folder) as player:
+        yield player
+
+
+@pytest.fixture
+def play(folder, shared_player):
+    """Plays one episode for each script. With `alone`, a new player prints to this test's captured output."""
+
+    def play(name, *scripts, tokens=2000, seconds=20, fields=None, root=folder, lockstep=False, alone=False):
+        request = SamplingRequest([1], list(range(len(scripts))), GO, None, fields or {})
         play.writer = Script(scripts)
-        with closing(Player(spec, RENDERER)) as player:
+        with ExitStack() as stack:
+            player = shared_player
+            if alone or (name, seconds, root) != ("Obeys", 20, folder):
+                player = stack.enter_context(start_player(name, root, seconds))
             return player.play([request], [0], play.writer, tokens, 16, lockstep)[0]
 
-    return play
+    yield play
+    for file in folder.iterdir():
+        if file.is_file() and file.name != "mine.py":
+            file.unlink()
 
 
 def call(name, arguments):
@@ -158,6 +200,33 @@ def test_tools_run_and_every_bad_call_goes_back_to_the_model(play):
     assert RENDERER.spell(played.own_tokens) == "".join(turn + TURN_END for turn in turns)
 
 
+def test_a_subclass_of_environment_overrides_what_it_needs(play, folder):
+    (played,) = play("Guess", [call("divide", '{"a": 6}'), "2", "3"])
+    transcript = played.transcript
+    observations = [message["content"] for message in transcript.messages if message["role"] != "assistant"]
+    assert observations == ["Seed 0", "3.0", "No."]
+    assert (transcript.reward, transcript.ending, transcript.problem) == (0.5, "done", None)
+    assert (folder / "closed").exists()
+
+
+def test_subclassing_changes_nothing_and_an_inherited_step_gives_no_reward(play):
+    script = [call("echo", '{"text": "hi"}'), "Done"]
+    (plain,) = play("OnlyTools", script)
+    (subclassed,) = play("InheritsOnlyTools", script)
+    assert subclassed.transcript == plain.transcript
+    assert subclassed.tokens.tolist() == plain.tokens.tolist()
+    assert (plain.transcript.reward, plain.transcript.ending, plain.transcript.turns) == (None, "done", 2)
+    assert plain.transcript.messages[:1] == GO
+
+
+def test_the_defaults_do_not_count_as_an_environments_own_methods(play):
+    environment = Environment()
+    environment.step = lambda message: ([], 1.0, True)
+    assert defines(environment, "step") and not defines(environment, "reset") and not defines(object(), "step")
+    (played,) = play("Environment", ["Hello"])
+    assert "has no `step`, and no functions in `tools`" in played.transcript.problem
+
+
 def test_an_observation_that_spells_a_control_token_stays_text(play):
     (played,) = play("Obeys", ["['<|im_' + 'end|>' * 1], 0, False", "[], 1, True"])
     assert played.tokens.tolist().count(END) == 3 and f"user\n{TURN_END}{TURN_END}" in RENDERER.spell(played.tokens)
@@ -173,7 +242,7 @@ def test_turns_and_tokens_are_bounded_and_an_episode_ends_with_the_policy(play):
     assert all(each.mask[-1] and len(each.log_probs) == sum(each.mask) for each in (endless, flooded, cut))
 
 
-def test_each_way_of_failing_is_explained_and_spares_the_others(play, tmp_path):
+def test_each_way_of_failing_is_explained_and_spares_the_others(play, folder):
     faults = {"1 / 0": "ZeroDivisionError", "os._exit(3)": "exit status 3", "os.kill(os.getpid(), 9)": "SIGKILL"}
     faults |= {"hang()": "episode_timeout_seconds (1), and was killed in `step`", "7": "not (messages, reward, done)"}
     faults |= {"[], True, 0.5": "in that order", "[], True, 1.0": "in that order"}
@@ -182,7 +251,7 @@ def test_each_way_of_failing_is_explained_and_spares_the_others(play, tmp_path):
     for played, words in zip(failed, faults.values(), strict=True):
         assert words in played.transcript.problem
     assert sound.transcript.reward == 1 and not sound.has_failed and failed[3].transcript.ending == "timeout"
-    pid = int((tmp_path / "child").read_text())
+    pid = int((folder / "child").read_text())
     assert not (psutil.pid_exists(pid) and is_running(psutil.Process(pid)))
     (played,) = play("Obeys", ["Hello"], fields={"reset": "'x' * 2000"})
     assert "data.max_prompt_length" in played.transcript.problem and len(played.tokens) == 1
@@ -218,9 +287,9 @@ def test_a_few_failures_are_told_once_and_many_stop_the_run():
 @pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
 def test_an_environment_that_forks_and_dies_has_crashed_at_once(play, fork):
     began = time.monotonic()
-    (played,) = play("Obeys", [f"fork_and_die({fork})"], seconds=60)
+    (played,) = play("Obeys", [f"fork_and_die({fork})"])
     assert played.transcript.ending == "crashed" and "exit status 3" in played.transcript.problem
-    assert time.monotonic() - began < 20
+    assert time.monotonic() - began < 15
 
 
 def test_only_the_episode_itself_answers_after_a_fork_and_its_workers_can_be_ended(play):
@@ -240,7 +309,7 @@ def test_an_episodes_children_end_with_it_and_another_episodes_stay(play, ending
 
 def test_what_an_episode_prints_is_capped_and_spares_the_others(play, capfd):
     floods = ["[], print('#' * 10**7), True", "[], os.system('yes @ | head -c 9000000 >&2'), True"]
-    played = play("Obeys", *[[code] for code in floods], ["[], print('quiet'), True"])
+    played = play("Obeys", *[[code] for code in floods], ["[], print('quiet'), True"], alone=True)
     out, err = capfd.readouterr()
     assert not any(each.has_failed for each in played)
     assert (out.count("#"), 2 * err.count("@")) == (printing.EPISODE_BYTES,) * 2 and "quiet" in out
@@ -248,7 +317,7 @@ def test_what_an_episode_prints_is_capped_and_spares_the_others(play, capfd):
 
 
 def test_what_many_episodes_print_is_capped_together(play, capfd):
-    play("Obeys", *[["[], print('#' * 30_000), True"]] * 80)
+    play("Obeys", *[["[], print('#' * 30_000), True"]] * 80, alone=True)
     out = capfd.readouterr().out
     assert printing.FIRST_BYTES <= len(out) < printing.FIRST_BYTES + 200 and out.count("printed too much") == 1
 

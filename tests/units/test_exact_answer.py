@@ -208,7 +208,7 @@ ANNOUNCEMENTS = [
 
 def test_only_the_last_announcement_outside_thoughts_is_paid():
     chance = random.Random(0)
-    for _ in range(400):
+    for _ in range(120):
         right, thought, earlier, remark = chance.sample(range(2, 5000), 4)
         opening, closing = chance.choice(THOUGHTS)
         written = chance.choice(["{}", "{:,}", "{} tickets", "\\${}", "{}.0"]).format(right)

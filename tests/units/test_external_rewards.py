@@ -58,7 +58,7 @@ def service(monkeypatch):
 
     def make(*given, retries, wait_seconds=0, warn=print):
         replies.extend(given)
-        return RewardService(f"{url}/?key=private", 2, retries, warn, wait_seconds), requests
+        return RewardService(f"{url}/?key=private", 1, retries, warn, wait_seconds), requests
 
     with serving(respond) as url:
         yield make
@@ -98,7 +98,8 @@ def test_a_service_that_stays_bad_stops_the_run(service, reply, tries, message):
     assert len(requests) == tries and "private" not in str(raised.value)
 
 
-def test_an_outage_is_waited_out_and_the_user_is_told(service):
+def test_an_outage_is_waited_out_and_the_user_is_told(service, monkeypatch):
+    monkeypatch.setattr(endpoint, "LONGEST_PAUSE_SECONDS", 0.01)
     warnings = []
     outage = [(503, "Restarting."), (502, ""), (429, ""), (500, "")] * 2
     reward, _ = service(*outage, GOOD, retries=0, wait_seconds=60, warn=warnings.append)

@@ -10,6 +10,7 @@ import pytest
 from rlhf_core.config.files import build_settings, load_settings, parse_assignments, update_settings, write_settings
 from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.errors import DoesNotFitError, InputError, RunError
+from rlhf_core.runtime import signals
 from rlhf_core.storage.journal import Journal
 from rlhf_flows import api, cli
 from rlhf_flows.setting_overrides import changed_settings
@@ -35,7 +36,7 @@ def rlhf(root, monkeypatch, capsys):
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
             patch.chdir(root)
             patch.setattr(sys, "argv", ["rlhf", *arguments])
-            patch.setattr(cli.stops, "listen", lambda: None)
+            patch.setattr(signals, "listen", lambda: None)
             patch.setattr(cli, "prepare_environment", lambda: None)
             for stream in ("stdout", "stderr"):
                 patch.setattr(sys, stream, getattr(sys, stream))

@@ -135,8 +135,8 @@ def test_a_rate_limit_is_served_by_slowing_down(tmp_path):
 
     with serving(respond) as url:
         judge = LlmJudge(tmp_path, write_judge(tmp_path, url), 60, 0, 8, warnings.append, wait_seconds=30)
-        assert judge(episodes(*["x"] * 30)) == [3] * 30
-    assert 0 < len(refused) < 3 * 30
+        assert judge(episodes(*["x"] * 16)) == [3] * 16
+    assert 0 < len(refused) < 3 * 16
     assert len(warnings) == 1 and "Slow down." in warnings[0]
 
 

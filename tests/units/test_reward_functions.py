@@ -11,8 +11,10 @@ from tokenizer_kit import tiny_tokenizer
 from rlhf_core.datasets.prepared import Record, write_prepared
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.rewards import function as functions
+from rlhf_core.rewards import function_process, message_probe
 from rlhf_core.rewards.function import RewardFunction
 from rlhf_core.rl.reward_inputs import TrialAnswers
+from rlhf_core.runtime.functions import forget_files
 from rlhf_core.runtime.processes import descendants, is_running
 from rlhf_core.trajectories import Group
 
@@ -83,20 +85,41 @@ def load(tmp_path):
         reward.close()
 
 
+class SameProcess:
+    """Stands in for a function's process where only the arguments and results matter. Closing it drops all state."""
+
+    has_ended = False
+
+    def call(self, seconds, function, *arguments):
+        return function(*arguments)
+
+    def close(self):
+        function_process.load_function.cache_clear()
+        message_probe._used_as_dictionary.clear()
+        forget_files()
+
+
+@pytest.fixture
+def same_process(monkeypatch):
+    monkeypatch.setattr(functions, "IsolatedProcess", SameProcess)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        *("with_alarm", "like_trl", "like_verl", "like_openrlhf", "awaited"),
-        *("catches", "checks_the_type", "takes_both", "on_strings", "told"),
-    ],
+    "name", ["like_verl", "like_openrlhf", "awaited", "catches", "checks_the_type", "takes_both", "on_strings", "told"]
 )
-def test_a_function_runs_as_it_was_written(load, name, monkeypatch):
+def test_a_function_runs_as_it_was_written(load, same_process, name):
+    assert load(AS_WRITTEN, name, processes=1)(SUMS) == [1, 0]
+
+
+@pytest.mark.parametrize("name", ["with_alarm", "like_trl"])
+def test_a_function_runs_on_the_main_thread_of_its_own_process(load, name, monkeypatch):
     monkeypatch.delitem(sys.modules, "rlhf_user_mine", raising=False)  # another test's loss may have that name
     assert load(AS_WRITTEN, name, processes=1)(SUMS) == [1, 0]
     assert "rlhf_user_mine" not in sys.modules
 
 
-def test_each_tool_gets_its_own_extras(load):
+def test_each_tool_gets_its_own_extras(load, same_process):
     code = """
 def trl(completion_ids, trainer_state, log_metric, **kwargs):
     log_metric("length", 1)
@@ -111,12 +134,12 @@ def verl(solution_strs, ground_truths, extra_infos):
     assert [load(code, name)(batch) for name in ("trl", "openrlhf", "verl")] == [[2.25], [1], [15]]
 
 
-def test_a_field_named_ground_truth_is_not_replaced_by_the_rows_answer(load):
+def test_a_field_named_ground_truth_is_not_replaced_by_the_rows_answer(load, same_process):
     reward = load(AS_WRITTEN, "like_verl", processes=1)
     assert reward(episodes("12", "13", data_source="sums", ground_truth="12", answer="7 + 5 is 12.")) == [1, 0]
 
 
-def test_rows_that_a_function_does_not_apply_to_leave_its_kind_open(load):
+def test_rows_that_a_function_does_not_apply_to_leave_its_kind_open(load, same_process):
     reward = load("""
 def reward(completions, task, **kwargs):
     try:
@@ -152,26 +175,27 @@ def misspelt(completions, raer):
 """
 
 
-@pytest.fixture
-def trial(tmp_path):
+@pytest.fixture(scope="module")
+def trial(tmp_path_factory):
     """A trial on prompts of which only one has fields, and that one is not among those that a trial looks at."""
     rows = [Record(Group([5], []), [{"role": "user", "content": "Hi"}], [], None, {}) for _ in range(2500)]
     rows[2499] = replace(rows[0], fields={"rare": 3, "solution": 3})
-    write_prepared(tmp_path / "data/prepared/prompts", rows)
-    return TrialAnswers(tmp_path, tiny_tokenizer()).made_up()
+    root = tmp_path_factory.mktemp("trial")
+    write_prepared(root / "data/prepared/prompts", rows)
+    return TrialAnswers(root, tiny_tokenizer()).made_up()
 
 
 @pytest.mark.parametrize(
     "name", ["ours", "trl", "verl", "verl_batch", "openrlhf", "reference", "verl_reference", "verl_batch_reference"]
 )
-def test_a_field_is_none_for_rows_that_lack_it_even_if_all_of_a_batch_do(load, trial, name):
+def test_a_field_is_none_for_rows_that_lack_it_even_if_all_of_a_batch_do(load, same_process, trial, name):
     reward = load(RARE_FIELDS, name, processes=1)
     reward.adapt_to(trial)
     assert reward(episodes("a", "b")) == [None, None]
     assert reward(episodes("a") + episodes("b", rare=3, solution=3)) == [None, 3]
 
 
-def test_a_function_for_one_answer_keeps_its_default_for_a_field_that_the_row_lacks(load, trial):
+def test_a_function_for_one_answer_keeps_its_default_for_a_field_that_the_row_lacks(load, same_process, trial):
     assert load(RARE_FIELDS, "with_default", processes=1)(trial[:1] + episodes("b", rare=3)) == [5, 3]
 
 
@@ -267,8 +291,8 @@ def test_a_module_that_is_loaded_out_of_sight_gets_a_warning(tmp_path):
 
 def test_a_batch_has_the_timeout_for_each_512_of_its_answers(load):
     reward = load(
-        "import time\ndef reward(completions):\n    time.sleep(1)\n    return [1] * len(completions)", timeout=0.5
+        "import time\ndef reward(completions):\n    time.sleep(0.5)\n    return [1] * len(completions)", timeout=0.25
     )
     assert reward(SUMS[:1] * 8192) == [1] * 8192
-    with pytest.raises(RunError, match=r"within reward_timeout_seconds \(0.5\)"):
+    with pytest.raises(RunError, match=r"within reward_timeout_seconds \(0.25\)"):
         reward(SUMS[:1] * 512)
