@@ -1,5 +1,6 @@
 """Tiny random models, and plain PyTorch to compare the product with."""
 
+import functools
 import random
 
 import torch
@@ -42,19 +43,27 @@ UNPACKABLE = {
 }
 
 
+@functools.cache
+def _eos_token_id():
+    return tiny_tokenizer().eos_token_id
+
+
 def tiny_model(architecture="llama", scorer=False, seed=0, **changes):
     """Weights are large enough that attention to a wrong token shows."""
     settings = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "pad_token_id": None, "bos_token_id": None}
-    settings |= {
-        "eos_token_id": tiny_tokenizer().eos_token_id,
-        **{**ARCHITECTURES, **UNPACKABLE, **OTHERS}[architecture],
-    }
-    config = AutoConfig.for_model(architecture, **{**settings, **({"num_labels": 1} if scorer else {}), **changes})
+    settings["eos_token_id"] = _eos_token_id()
+    settings |= (ARCHITECTURES | UNPACKABLE | OTHERS)[architecture]
+    auto_class = AutoModelForCausalLM
+    if scorer:
+        settings["num_labels"] = 1
+        auto_class = AutoModelForSequenceClassification
+    config = AutoConfig.for_model(architecture, **(settings | changes))
+
+    options = {}
+    if architecture == "gemma2":  # only eager attention applies its soft cap
+        options["attn_implementation"] = "eager"
     torch.manual_seed(seed)
-    auto_class = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
-    return auto_class.from_config(
-        config, **({"attn_implementation": "eager"} if architecture == "gemma2" else {})
-    ).eval()
+    return auto_class.from_config(config, **options).eval()
 
 
 def save_model(folder, architecture="llama", tokenizer=None, **changes):
@@ -71,7 +80,7 @@ def save_with_towers(folder, architecture="qwen3_5", **text):
     config = AutoConfig.for_model(architecture, text_config=text, vision_config=vision)
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config).eval()
-    model.generation_config.eos_token_id = tiny_tokenizer().eos_token_id
+    model.generation_config.eos_token_id = _eos_token_id()
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"do_resize": true}')

@@ -23,6 +23,7 @@ SIZES = {
     **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_experts_per_tok", "num_hidden_layers"], 2),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "n_group", "topk_group"], 1),
+    **dict.fromkeys(["H_cycles", "L_cycles"], 2),
     "head_dim": 16,
     "vocab_size": 300,
 }

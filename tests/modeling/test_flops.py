@@ -10,10 +10,15 @@ from rlhf_core.modeling.flops import FlopCounter
 from rlhf_core.modeling.lora import add_adapters
 from rlhf_core.modeling.networks import Policy
 
+#: Enough that the first layer, whose input needs no gradient under LoRA, stays within the tolerance.
+LAYERS = 4
+
 
 @pytest.mark.parametrize(("architecture", "rank"), [("llama", 0), ("gpt2", 0), ("mixtral", 0), ("qwen3", 4)])
 def test_the_products_are_those_that_torch_counts(architecture, rank):
-    model = tiny_model(architecture, num_hidden_layers=8, attn_implementation="eager", experts_implementation="eager")
+    model = tiny_model(
+        architecture, num_hidden_layers=LAYERS, attn_implementation="eager", experts_implementation="eager"
+    )
     if rank:
         add_adapters(model, Lora(rank=rank))
     policy, groups = Policy(model), random_groups((10, 30))
@@ -21,7 +26,7 @@ def test_the_products_are_those_that_torch_counts(architecture, rank):
     with FlopCounterMode(display=False) as counted:
         policy(policy.batch(groups, CPU)).tokens.sum().backward()
     # Plain attention also computes the scores that its causal mask hides.
-    hidden_scores = 8 * 12 * 32 * (40 * 39 / 2)
+    hidden_scores = LAYERS * 12 * 32 * (40 * 39 / 2)
     assert FlopCounter(model).count(groups) + hidden_scores == pytest.approx(counted.get_total_flops(), rel=0.03)
 
 

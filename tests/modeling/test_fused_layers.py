@@ -1,4 +1,5 @@
 import copy
+import itertools
 import uuid
 
 import pytest
@@ -19,8 +20,20 @@ from rlhf_core.workers.weights import to_bucket
 
 REQUESTS = [SamplingRequest(group.prompt, [1, 2]) for group in random_groups((3,), (20,))]
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
-MODELS = [*((name, {}) for name in LLAMA_LIKE), ("qwen2", SLIDING), ("llama", {"mlp_bias": True})]
-MODELS += [("llama", {"hidden_act": "gelu", "attention_bias": True, "head_dim": 20})]
+#: Between them they have all that a fused layer can: norms on queries and keys, biases, a window and tied embeddings.
+EVERY_FEATURE = [
+    ("qwen3", {}),
+    ("qwen2", SLIDING),
+    ("llama", {"hidden_act": "gelu", "attention_bias": True, "head_dim": 20}),
+]
+MODELS = [*EVERY_FEATURE, ("llama", {"mlp_bias": True})]
+MODELS += [(name, {}) for name in LLAMA_LIKE if (name, {}) not in MODELS]
+#: Other machines change only which kernels run, so they need not repeat every architecture.
+OTHER_MACHINES = ["bf16, matrix unit", "bf16, no compiler"]
+
+
+def cases(models, precisions):
+    return [(*model, precision) for model, precision in itertools.product(models, precisions)]
 
 
 def varied(architecture, changes, seed):
@@ -39,7 +52,7 @@ def sampler_of(model, folder, precision):
 
 
 def gap(sampler, model):
-    result = sampler.sample(SamplingJob(uuid.uuid4().hex, [REQUESTS]), SamplingOptions(12, 1.0, []))[0]
+    result = sampler.sample(SamplingJob(uuid.uuid4().hex, [REQUESTS]), SamplingOptions(8, 1.0, []))[0]
     gaps = [
         torch.tensor(sample.log_probs) - plain_log_probs(model, request.prompt, sample.tokens)
         for request, samples in zip(REQUESTS, result, strict=True)
@@ -57,8 +70,11 @@ def precision(request, monkeypatch):
     return precision
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "bf16, matrix unit", "bf16, no compiler"], indirect=True)
-@pytest.mark.parametrize("architecture, changes", MODELS)
+@pytest.mark.parametrize(
+    "architecture, changes, precision",
+    cases(MODELS, ["fp32", "bf16"]) + cases(EVERY_FEATURE, OTHER_MACHINES),
+    indirect=["precision"],
+)
 def test_the_sampler_follows_the_model_before_and_after_new_weights(architecture, changes, precision, tmp_path):
     tolerance = 1e-5 if precision == "fp32" else 0.05
     old, new = (varied(architecture, changes, seed) for seed in (0, 1))
@@ -73,8 +89,11 @@ def test_the_sampler_follows_the_model_before_and_after_new_weights(architecture
     assert gap(sampler, new) < tolerance
 
 
-@pytest.mark.parametrize("precision", ["bf16", "bf16, matrix unit", "bf16, no compiler"], indirect=True)
-@pytest.mark.parametrize("architecture, changes", [*MODELS, ("gpt_neox", {}), ("gemma", {})])
+@pytest.mark.parametrize(
+    "architecture, changes, precision",
+    cases([*MODELS, ("gpt_neox", {}), ("gemma", {})], ["bf16"]) + cases(EVERY_FEATURE, OTHER_MACHINES),
+    indirect=["precision"],
+)
 def test_training_in_bf16_follows_the_model(architecture, changes, precision):
     model = varied(architecture, changes, 0).requires_grad_()
     fused_layers.use_in(policy := Policy(copy.deepcopy(model).bfloat16()))

@@ -25,6 +25,8 @@ from rlhf_core.trajectories import Group
 # Short groups that share a block, and long ones whose answers attend one by one.
 SHAPES = (3, 1), (1, 2, 9), (5, 4, 1, 7), (70, 80, 131, 1), (2, 3), (100, 50)
 GROUPS, WITH_SYSTEM_PROMPT = random_groups(*SHAPES), random_groups(*SHAPES, (0, 2), shared=10)
+#: For what does not depend on blocks. A state-space model takes one Python step for each token.
+SHORT_GROUPS = random_groups(*SHAPES[:3])
 
 
 def ready(network):
@@ -55,7 +57,7 @@ def test_other_architectures_take_the_plain_path_and_stay_right(architecture):
     policy = Policy(copy.deepcopy(model))
     assert choose_layout(policy, CPU, torch.float32)
     assert not policy.packed
-    assert_same_as_alone(model, policy)
+    assert_same_as_alone(model, policy, SHORT_GROUPS)
 
 
 def test_a_model_whose_residual_stream_stays_in_fp32_runs_in_bf16():
@@ -88,7 +90,7 @@ def test_chunked_logits_and_recomputed_activations_change_nothing(architecture, 
     policy = Policy(copy.deepcopy(model))
     choose_layout(policy, CPU, torch.float32)
     policy.recompute_activations()
-    assert_same_as_alone(model, policy)
+    assert_same_as_alone(model, policy, SHORT_GROUPS)
 
 
 @pytest.mark.parametrize("may_use_kernels", [True, False])

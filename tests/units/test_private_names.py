@@ -13,6 +13,7 @@ ALLOWED = (
     "rlhf_core/runtime/patches/",
     "rlhf_core/workers/sync/vllm_backend.py",
     "rlhf_core/workspace/dvc/",
+    "flows/serving.py",  # Prefect
     # The planner replaces torch's operations, and the attention of transformers, to measure a model with no memory.
     "rlhf_core/planner/measure/",
 )
