@@ -23,14 +23,14 @@ from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.cluster import Layout
 from rlhf_core.config.files import build_settings
 from rlhf_core.config.optimisation import Lora, Optimisation
-from rlhf_core.models.adapters import Base, read_adapter
+from rlhf_core.models.adapters import AdapterBase, read_adapter
 from rlhf_core.models.files import ADAPTER_FILE, ModelSource, find_model, write_weight_index
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.runtime.process_setup import prepare_environment
-from rlhf_core.stages.sft import imitation
+from rlhf_core.stages.sft import imitation_task
 from rlhf_core.storage.store import Store
 from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest
-from rlhf_core.workers.remote import Spec, load_workers, open_groups
+from rlhf_core.workers.remote import WorkerSpec, load_workers, open_groups
 from rlhf_core.workers.specs import ModelSpec, SamplerSpec
 from rlhf_core.workspace.scaffold import EXAMPLE
 
@@ -56,7 +56,7 @@ def log_probs(model: Any, groups: Sequence[Group]) -> torch.Tensor:
 def train_and_sample(folder: Path, target: Path, rows: list[Group]) -> tuple[list[Group], torch.Tensor]:
     """Train, export into `target` and sync. Returns the sampler's answers, with its log-probs for them."""
     cluster = build_settings({"roles.sampler.engine": "builtin"}).cluster
-    specs: dict[str, Spec] = {
+    specs: dict[str, WorkerSpec] = {
         "policy": ModelSpec(Store(str(folder)), "policy", Layout(), Optimisation(lora=Lora(rank=16))),
         "sampler": SamplerSpec(Store(str(folder)), cluster.roles.sampler, 256),
     }
@@ -66,9 +66,9 @@ def train_and_sample(folder: Path, target: Path, rows: list[Group]) -> tuple[lis
         policy = load_workers(groups, {"policy": specs["policy"]}, "bf16", Reporter())["policy"]
         sampler = load_workers(groups, {"sampler": specs["sampler"]}, "fp32", Reporter())["sampler"]
         for step in range(STEPS):
-            policy.step([imitation(rows[step * BATCH : (step + 1) * BATCH])], RATE).result()
+            policy.step([imitation_task(rows[step * BATCH : (step + 1) * BATCH])], RATE).result()
         write_weight_index(target, policy.export(Store(str(target))))
-        policy.export_adapter(Store(str(target / ADAPTER_FILE)), Base(str(folder)))
+        policy.export_adapter(Store(str(target / ADAPTER_FILE)), AdapterBase(str(folder)))
         sampler.load_weights(policy)
         samples = sampler.generate(
             [SamplingRequest(row.prompt, [n]) for n, row in enumerate(rows)], SamplingOptions(24, 1.0, [])

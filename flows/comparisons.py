@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.rounds.evaluations import CONFIDENCE, Gain, algorithm_of, with_gains_and_ids
-from rlhf_core.rounds.history import SFT, Outcome, read_outcomes, standing, tag_of
+from rlhf_core.rounds.history import SFT, Outcome, read_outcomes, read_standing, tag_of
 from rlhf_core.storage.lineage import RECORD_FILE, read_record, record_id
 
 #: The metrics that a table of results shows for each model.
@@ -197,7 +197,7 @@ class Evaluations:
 
     def __init__(self, root: Path, metrics: Mapping[str, Metrics]) -> None:
         self.root = root
-        self.standing = standing(root)
+        self.standing = read_standing(root)
         self.outcomes = {outcome.number: outcome for outcome in read_outcomes(root)}
 
         self.of_rounds: dict[int, Comparison] = {}

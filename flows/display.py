@@ -46,7 +46,7 @@ def _format_metrics(metrics: Mapping[str, float]) -> str:
     return "  ".join(parts)
 
 
-class Lines:
+class LogLines:
     """A listener that turns a stage's events into lines for a log. `write` gets each line and whether it warns."""
 
     def __init__(self, stage: str, write: Callable[[str, bool], None]) -> None:
@@ -95,7 +95,7 @@ class Display:
     def __init__(self, stage: str, console: Console) -> None:
         self.stage = stage
         self.console = console
-        self.lines = Lines(stage, self._print)
+        self.lines = LogLines(stage, self._print)
         self.bar = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),

@@ -16,7 +16,7 @@ from rlhf_core.workspace.model_names import FoundModel
 from .provenance import Usage
 
 if TYPE_CHECKING:
-    from rlhf_core.models.adapters import Base
+    from rlhf_core.models.adapters import AdapterBase
 
 #: The files that are not copied with an adapter. With a `config.json`, loaders would take it for a whole model.
 _WHOLE_MODEL_FILES = ("*.safetensors", "*.bin", "*.index.json", "config.json", "*.py", ADAPTER_FILE)
@@ -87,7 +87,7 @@ def _copy_files(source: Path, target: Path, leave_out: tuple[str, ...] = ()) -> 
             shutil.copyfile(file, target / file.name)
 
 
-def _locate_base(base: "Base", root: Path | None) -> tuple["Base", str]:
+def _locate_base(base: "AdapterBase", root: Path | None) -> tuple["AdapterBase", str]:
     """Return an adapter's base model, named by its full path if it is a folder, and a description of it."""
     folder = local_path(root, base.name) if root else None
 

@@ -15,7 +15,7 @@ from prefect.exceptions import MissingContextError, PrefectException
 from prefect.states import Failed
 from rich.console import Console
 
-from rlhf_core.config.url_keys import without_keys
+from rlhf_core.config.url_keys import redact_url_keys
 from rlhf_core.errors import RlhfError
 
 from .artifacts import Artifacts
@@ -48,7 +48,7 @@ def log(text: str, level: int = logging.INFO, *, is_on_terminal: bool = True) ->
     `is_on_terminal` means that the user sees the text in another way, so Prefect's logger must not print it too.
     """
     with suppress(MissingContextError):
-        get_run_logger().log(level, "%s", escaped(without_keys(text)), extra={"is_on_terminal": is_on_terminal})
+        get_run_logger().log(level, "%s", escaped(redact_url_keys(text)), extra={"is_on_terminal": is_on_terminal})
 
 
 def log_line(line: str, is_warning: bool) -> None:
@@ -153,6 +153,6 @@ def reporting_failures(function: Callable[Parameters, Any]) -> Callable[Paramete
             log(f"error: {error}", logging.ERROR, is_on_terminal=has_caller)
             if has_caller:
                 raise
-            return Failed(message=escaped(without_keys(str(error))), data=error)
+            return Failed(message=escaped(redact_url_keys(str(error))), data=error)
 
     return wrapper

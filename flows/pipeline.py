@@ -11,7 +11,7 @@ from prefect.runtime import flow_run
 from prefect.states import Completed
 
 from rlhf_core.config.files import Settings, load_settings, update_settings
-from rlhf_core.config.url_keys import holds_key
+from rlhf_core.config.url_keys import has_url_key
 from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
 from rlhf_core.runner import forced_runs
 from rlhf_core.runtime import fork_server
@@ -19,7 +19,7 @@ from rlhf_core.runtime.events import Event
 from rlhf_core.runtime.process_setup import prepare_environment
 from rlhf_core.workspace.dvc.repository import stages_up_to
 from rlhf_core.workspace.dvc.repro import reproduce
-from rlhf_core.workspace.inputs.judgement_snapshots import judgements_not_taken_in, take_in, why_not_refreshed
+from rlhf_core.workspace.inputs.judgement_snapshots import count_new_pairs, update_snapshots, why_not_refreshed
 from rlhf_core.workspace.inputs.link_targets import pin_hub_models
 from rlhf_core.workspace.inputs.links import refresh_links
 from rlhf_core.workspace.rounds.steps import require_start
@@ -27,10 +27,10 @@ from rlhf_core.workspace.scaffold import find_workspace
 from rlhf_core.workspace.upgrade import upgrade
 
 from .artifacts import Artifacts
-from .display import Display, Lines, duration
+from .display import Display, LogLines, duration
 from .messages import log_line, publish_tables, reporting_failures, say, warn
 from .results import print_results, read_metrics, read_samples
-from .run_lock import SKIPPED, Skipped, own_turn
+from .run_lock import SKIPPED, Skipped, hold_workspace
 from .setting_overrides import changed_settings
 from .terminal import Screen
 
@@ -42,7 +42,7 @@ SHOWN_SAMPLES = 12
 def stage_task(root: Path, stage: str, planned: list[str]) -> Any:
     """Run one stage, and show its events on the terminal, in Prefect's log and as Prefect's artifacts."""
     began = time.monotonic()
-    log = Lines(stage, log_line)
+    log = LogLines(stage, log_line)
     with Artifacts(stage) as artifacts:
         with Display(stage, Screen()) as display:
 
@@ -79,7 +79,7 @@ class StageTasks:
         for position in range(len(self.states), end):
             stage = names[position]
             if stage == "reward":  # the first that reads judgements, of which some may have been retracted by now
-                take_in(self.root, load_settings(self.root).params, new=False)
+                update_snapshots(self.root, load_settings(self.root).params, new=False)
             run = stage_task.with_options(name=stage, task_run_name=stage)
             earlier = [self.states[need] for need in self.order[stage]]
             self.states[stage] = run(self.root, stage, names[position:], wait_for=earlier, return_state=True)
@@ -99,11 +99,11 @@ def apply_settings(root: Path) -> Settings:
     for line in pin_hub_models(root, settings.params):
         say(line)
     refresh_fingerprints(root, settings.params.data)
-    take_in(root, settings.params)
+    update_snapshots(root, settings.params)
 
     reason = why_not_refreshed(root, settings.params)
     if reason:
-        count = judgements_not_taken_in(root, settings.params)
+        count = count_new_pairs(root, settings.params)
         if count:
             say(f"{count:,} judged pairs are not used: {reason}.")
     return settings
@@ -111,7 +111,7 @@ def apply_settings(root: Path) -> Settings:
 
 def forget_keys() -> None:
     """Take settings that hold a key off Prefect's record of this run. A deployment's are recorded before any check."""
-    if holds_key(flow_run.parameters):
+    if has_url_key(flow_run.parameters):
         with get_client(sync_client=True) as client:
             client.update_flow_run(flow_run.id, parameters=flow_run.parameters | {"settings": None})
 
@@ -150,7 +150,7 @@ def pipeline(workspace: str, stages: list[str] | None = None, settings: dict[str
     """
     root = open_workspace(workspace, settings)
     try:
-        with own_turn(root), fork_server.shared():
+        with hold_workspace(root), fork_server.shared():
             return _run_stages(root, stages or [], settings or {})
     except Skipped:
         return Completed(name="Skipped", message=SKIPPED)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rlhf_core.errors import InputError
 from rlhf_core.rounds.evaluations import algorithm_of
 from rlhf_core.rounds.history import tag_of
-from rlhf_core.storage.lineage import RECORD_FILE, Record, read_ancestors, read_record, record_id
+from rlhf_core.storage.lineage import RECORD_FILE, ModelRecord, read_ancestors, read_record, record_id
 
 from .comparisons import COLUMNS, baseline_of, format_columns, stored_gain
 from .display import as_code_block
@@ -25,7 +25,7 @@ class Usage(NamedTuple):
     text: str
 
 
-def read_lineage(folder: Path) -> dict[str, Record]:
+def read_lineage(folder: Path) -> dict[str, ModelRecord]:
     """Return the lineage records of a model and its ancestors by id. Each comes before those that it was made from."""
     model_record = read_record(folder)
     if not model_record:
@@ -37,7 +37,7 @@ def read_lineage(folder: Path) -> dict[str, Record]:
     return {id_: records[id_] for id_ in reversed(oldest_first)}
 
 
-def _model_record(records: Mapping[str, Record]) -> Record:
+def _model_record(records: Mapping[str, ModelRecord]) -> ModelRecord:
     """Return the record of the model whose lineage this is."""
     return next(iter(records.values()))
 
@@ -55,7 +55,7 @@ def _assignments(values: Mapping[str, Any], prefix: str = "") -> list[str]:
     return items
 
 
-def _record_title(record: Record) -> str:
+def _record_title(record: ModelRecord) -> str:
     """Return a title for a model, such as `ppo (grpo) of round-0002`."""
     title = record["stage"]
     algorithm = algorithm_of(record)
@@ -66,7 +66,7 @@ def _record_title(record: Record) -> str:
     return title
 
 
-def _record_sections(record: Record, records: Mapping[str, Record]) -> dict[str, list[str]]:
+def _record_sections(record: ModelRecord, records: Mapping[str, ModelRecord]) -> dict[str, list[str]]:
     """Return the items to show of one record, by their label."""
     computed: dict[str, Any] = {key: record[key] for key in ("given", "precision", "sampler") if key in record}
     policy = record.get("roles", {}).get("policy")
@@ -86,7 +86,7 @@ def _record_sections(record: Record, records: Mapping[str, Record]) -> dict[str,
     }
 
 
-def lineage_lines(records: Mapping[str, Record]) -> Iterator[str]:
+def lineage_lines(records: Mapping[str, ModelRecord]) -> Iterator[str]:
     """Yield the lines that describe a lineage, with a paragraph for each record."""
     for id_, record in records.items():
         yield f"{_record_title(record)} [{id_}]"
@@ -103,7 +103,7 @@ def lineage_lines(records: Mapping[str, Record]) -> Iterator[str]:
         yield ""
 
 
-def _baseline_title(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> str:
+def _baseline_title(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any]) -> str:
     """Return a title for an evaluation's baseline. If that is not the SFT model, it is the model that RL began with."""
     baseline = baseline_of(metrics)
     if baseline == "sft":
@@ -116,7 +116,7 @@ def _table_row(title: str, cells: list[str]) -> str:
     return f"| {title} | {' | '.join(cells)} |"
 
 
-def _results_lines(records: Mapping[str, Record], metrics: Mapping[str, Any]) -> list[str]:
+def _results_lines(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any]) -> list[str]:
     """Return the Markdown of a model card's results."""
     if not metrics:
         return ["No evaluation of this very model is on record."]
@@ -137,7 +137,7 @@ def _results_lines(records: Mapping[str, Record], metrics: Mapping[str, Any]) ->
     return lines
 
 
-def model_card(records: Mapping[str, Record], metrics: Mapping[str, Any], usage: Usage) -> str:
+def model_card(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any], usage: Usage) -> str:
     """Return the README.md of an exported model, with the header that the Hugging Face hub reads."""
     record = _model_record(records)
     sft_record = next(ancestor for ancestor in records.values() if ancestor["stage"] == "sft")

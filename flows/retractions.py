@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from rlhf_core.rounds.history import SFT, name_of, read_outcomes, standing
+from rlhf_core.rounds.history import SFT, name_of, read_outcomes, read_standing
 
 
 def _last_clean_round(root: Path, labellers: Collection[str]) -> int:
     """Return the last promoted round of this line that has learnt from none of these labellers, or else `SFT`."""
-    first_of_line = standing(root).first
+    first_of_line = read_standing(root).first
     for outcome in reversed(read_outcomes(root)):
         is_clean = outcome.judgements.keys().isdisjoint(labellers)
         if outcome.promoted and outcome.number >= first_of_line and is_clean:

@@ -19,8 +19,8 @@ from rlhf_core.config.files import load_settings
 from rlhf_core.config.params import Params
 from rlhf_core.errors import InputError, RlhfError, RunError
 from rlhf_core.rounds.gate import Check
-from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_of_run, standing, tag_of
-from rlhf_core.rounds.human_review import Waiting, awaited_verdict
+from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_of_run, read_standing, tag_of
+from rlhf_core.rounds.human_review import WaitingForReview, awaited_verdict
 from rlhf_core.rounds.prompts import require_held_out
 from rlhf_core.runtime import fork_server
 from rlhf_core.stages.table import SAMPLE_PAIRS
@@ -28,17 +28,17 @@ from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.dvc import versioning
 from rlhf_core.workspace.dvc.repository import stages_up_to
 from rlhf_core.workspace.dvc.repro import CommandFailed
-from rlhf_core.workspace.inputs.judgement_snapshots import take_in
+from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots
 from rlhf_core.workspace.labelling.pair_sampling import renew_batch
 from rlhf_core.workspace.rounds import promotion, steps
-from rlhf_core.workspace.rounds.user_checks import failed_check, finished_check, own_checks
+from rlhf_core.workspace.rounds.user_checks import failed_check, finished_check, user_check_stages
 
 from .artifacts import Artifacts
-from .display import Lines
+from .display import LogLines
 from .messages import current_run, log_line, publish_tables, reporting_failures, say, show_in_name, warn
 from .pipeline import StageTasks, apply_settings, open_workspace, stage_task, upgrade_workspace
 from .results import print_rounds
-from .run_lock import SKIPPED, Skipped, own_turn
+from .run_lock import SKIPPED, Skipped, hold_workspace
 from .setting_overrides import changed_settings
 
 #: The seconds to wait before each retry of an upload.
@@ -89,7 +89,7 @@ def dpo_round(
 
     with ExitStack() as stack:
         try:
-            stack.enter_context(own_turn(root))
+            stack.enter_context(hold_workspace(root))
         except Skipped:
             return Completed(name="Skipped", message=SKIPPED)
         if run.auto_scheduled and _came_due_during_a_round(root, run):
@@ -135,9 +135,9 @@ def _run_series(root: Path, series: _Series, count: int, new_line: bool) -> None
     except StopRounds as stop:
         series.stop = stop
         _name_run(series.outcomes, "rounds stopped")
-    except Waiting:
+    except WaitingForReview:
         series.waiting = awaited_verdict(root)
-        _name_run(series.outcomes, f"{tag_of(standing(root).next_number)} waiting for people")
+        _name_run(series.outcomes, f"{tag_of(read_standing(root).next_number)} waiting for people")
 
 
 def _run_round(root: Path, new_line: bool, earlier: list[Outcome]) -> Outcome:
@@ -147,7 +147,7 @@ def _run_round(root: Path, new_line: bool, earlier: list[Outcome]) -> Outcome:
         _name_run(earlier, tag_of(outcome.number))
         say(f"{tag_of(outcome.number)} was cut short after its commit, and is finished now.")
     else:
-        _name_run(earlier, tag_of(standing(root).next_number))
+        _name_run(earlier, tag_of(read_standing(root).next_number))
         outcome = _train_until_inputs_hold(root, new_line)
         _run_task("commit", steps.commit_round, root, outcome)
 
@@ -187,7 +187,7 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
         reason = steps.too_many_rejections(root, params)
         if reason:
             raise StopRounds(reason)
-    check_stages = own_checks(root, params)
+    check_stages = user_check_stages(root, params)
 
     # Version the raw data, and prepare it.
     raw_data_stamps = versioning.raw_data_stamps(root)
@@ -207,11 +207,11 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
     user_checks = _run_user_checks(root, check_stages, already_run=list(stages.order))
 
     # A retraction counts at once, so the candidate is trained again without those judgements.
-    if load_settings(root).params != params or take_in(root, params, new=False):
+    if load_settings(root).params != params or update_snapshots(root, params, new=False):
         return None
 
     outcome = _run_task("gate", _run_gate, root, params, user_checks)
-    if isinstance(outcome, Waiting):
+    if isinstance(outcome, WaitingForReview):
         raise outcome
 
     # The verdict may rest on judgements that came while the round ran. Other new data belongs to the next round.
@@ -222,7 +222,7 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
 
 def _begin_round(root: Path, params: Params, new_line: bool) -> None:
     """Point the stages at the next round. Raises `StopRounds` if the SFT model or the prompts do not allow one."""
-    current = standing(root)
+    current = read_standing(root)
     line_has_rounds = current.first < current.next_number
     if new_line and line_has_rounds:
         _run_task("start a new line", steps.choose_champion, root, SFT, True)
@@ -235,7 +235,7 @@ def _begin_round(root: Path, params: Params, new_line: bool) -> None:
         raise StopRounds(reason)
 
     number = _run_task("begin", steps.begin_round, root, params)
-    say(f"{tag_of(number)} starts from {name_of(standing(root).champion)}.")
+    say(f"{tag_of(number)} starts from {name_of(read_standing(root).champion)}.")
 
 
 def _run_user_checks(root: Path, check_stages: list[str], already_run: list[str]) -> list[Check]:
@@ -265,11 +265,11 @@ def _run_user_checks(root: Path, check_stages: list[str], already_run: list[str]
     return checks
 
 
-def _run_gate(root: Path, params: Params, user_checks: list[Check]) -> Outcome | Waiting:
-    """Run the promotion gate. `Waiting` is returned and not raised, since the task has not failed."""
+def _run_gate(root: Path, params: Params, user_checks: list[Check]) -> Outcome | WaitingForReview:
+    """Run the promotion gate. `WaitingForReview` is returned and not raised, since the task has not failed."""
     try:
         return promotion.judge_round(root, params, user_checks)
-    except Waiting as waiting:
+    except WaitingForReview as waiting:
         return waiting
 
 
@@ -305,7 +305,7 @@ def _renew_pairs(root: Path) -> None:
         warn(f"The labelling page keeps its old pairs. {error}")
 
     # The job has shown its own progress on the terminal, so only the run's log still lacks it.
-    log = Lines(SAMPLE_PAIRS.name, log_line)
+    log = LogLines(SAMPLE_PAIRS.name, log_line)
     for event in Journal(root, SAMPLE_PAIRS.name).read():
         if event["time"] >= began:
             log(event)

@@ -66,7 +66,7 @@ def _wait_to_hold(root: Path, stack: ExitStack) -> None:
 
 
 @contextmanager
-def own_turn(root: Path) -> Iterator[None]:
+def hold_workspace(root: Path) -> Iterator[None]:
     """Hold the workspace for the current run. If it is busy, wait or raise `Skipped` or `BusyError`."""
     run = current_run()
     page = served_page(root)

@@ -49,7 +49,7 @@ def _format_reward(answer: Answer) -> str:
     return text
 
 
-def figures_of(answer: Answer) -> str:
+def format_scores(answer: Answer) -> str:
     """Format an answer's scores as one line, such as `reward 0.5; kl 1.2; 40 tokens, cut off`."""
     items = [_format_reward(answer)]
     for name in ("judge", "kl"):
@@ -93,7 +93,7 @@ def read_step_answers(log: SampleLog, step: int, kind: str = TRAINING, notice: s
     return RankedAnswers(title, step, stored.sampled, by_reward(stored.answers), notice)
 
 
-def of_rl(root: Path, step: int | None, validation: bool) -> RankedAnswers:
+def read_rl_answers(root: Path, step: int | None, validation: bool) -> RankedAnswers:
     """Read the answers of one RL step, by default the last. If the current run has none, they are the latest run's."""
     notice = None
     log = current_log(root)

@@ -18,7 +18,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from rlhf_core.errors import InputError, RunError, first_line
 from rlhf_core.runtime.process_setup import scratch_folder
-from rlhf_core.runtime.processes import ending_with_us
+from rlhf_core.runtime.processes import signal_if_killed
 from rlhf_core.storage.journal import FOLDER
 
 START_SECONDS = 300
@@ -66,7 +66,7 @@ def start_server(listener: socket.socket, database: Path, log: Path, settings: M
             start_new_session=True,
         )
     try:
-        with ending_with_us([process.pid], "TERM"):
+        with signal_if_killed([process.pid], "TERM"):
             try:
                 # The socket is already open, so this is answered as soon as the server is ready.
                 httpx.get(f"{url}/health", timeout=START_SECONDS, trust_env=False).raise_for_status()

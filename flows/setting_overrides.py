@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.config.files import SCHEMAS, Settings, load_settings, update_settings
-from rlhf_core.config.yaml_files import write_whole
+from rlhf_core.config.yaml_files import write_atomically
 from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
 from rlhf_core.errors import DoesNotFitError, InputError
 from rlhf_core.stages.table import STAGES
@@ -73,7 +73,7 @@ def _used_changes(root: Path, changes: Mapping[str, Any], since: float) -> dict[
 def _restore(root: Path, old_files: Mapping[str, str], kept_changes: Mapping[str, Any]) -> None:
     """Put the old settings files back with `kept_changes` in them, and update what follows from the settings."""
     for name, text in old_files.items():
-        write_whole(root / name, text)
+        write_atomically(root / name, text)
 
     with suppress(InputError):  # the run's own refusal is the error to show
         settings = update_settings(root, kept_changes) if kept_changes else load_settings(root)

@@ -25,7 +25,7 @@ from rlhf_core.storage.journal import Journal, start_details, workspace_lock
 from rlhf_core.workspace.dvc.repository import require_known
 from rlhf_core.workspace.dvc.repro import PLANNED_STAGES
 from rlhf_core.workspace.dvc.weight_links import share_weights
-from rlhf_core.workspace.inputs.judgement_snapshots import take_in
+from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots
 from rlhf_core.workspace.inputs.link_targets import pin_hub_models
 from rlhf_core.workspace.inputs.links import refresh_links
 from rlhf_core.workspace.locks import after_feedback
@@ -35,7 +35,7 @@ from rlhf_core.workspace.upgrade import needs_upgrade, upgrade
 
 from .display import Display
 from .preloading import load_libraries
-from .terminal import Screen, noise_to
+from .terminal import Screen, redirect_library_output
 from .tracking import tracking
 
 
@@ -65,7 +65,7 @@ def run_stage(name: str, dvc_processes: list[psutil.Process]) -> None:
         report = Reporter(journal.append)
         if not is_in_flow:  # a flow begins the journal, and shows its events
             begin_run(journal)
-        terminal = stack.enter_context(noise_to(journal.log))
+        terminal = stack.enter_context(redirect_library_output(journal.log))
         if not is_in_flow:
             report.listeners.append(stack.enter_context(Display(name, Screen(terminal))))
         stack.enter_context(fork_server.shared())
@@ -101,7 +101,7 @@ def _work(journal: Journal, planned: list[str] | None, report: Reporter, is_unde
 
     _refresh_inputs(root, name, params, report)
     if planned is None and name in ("reward", "dpo"):  # a flow has done this before its first stage
-        take_in(root, params)
+        update_snapshots(root, params)
     share_weights(root)
 
     report.phase("loading libraries", 1, "steps")

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.segment import Segment
 
-from rlhf_core.config.url_keys import without_keys
+from rlhf_core.config.url_keys import redact_url_keys
 
 #: The control characters other than tab and newline, and the marks that override the direction of text.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
@@ -33,7 +33,7 @@ def _printable(text: str) -> str:
 
 
 def _printable_without_keys(text: str) -> str:
-    return _printable(without_keys(text))
+    return _printable(redact_url_keys(text))
 
 
 class _FilteredStream:
@@ -101,7 +101,7 @@ class Screen(Console):
 
 
 @contextmanager
-def noise_to(log: Path) -> Iterator[TextIO]:
+def redirect_library_output(log: Path) -> Iterator[TextIO]:
     """Send all that libraries and child processes print to the log. Yields the real standard output."""
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     terminal = os.fdopen(os.dup(1), "w", errors="replace")

@@ -9,7 +9,7 @@ from rlhf_core.feedback.events import Judgement
 from rlhf_core.feedback.log import write_all
 from rlhf_core.rounds import history
 from rlhf_core.rounds.evaluations import with_gains_and_ids
-from rlhf_core.rounds.gate import judge_candidate
+from rlhf_core.rounds.gate import run_gate_checks
 from rlhf_core.storage.lineage import record_id
 from rlhf_core.workspace.rounds.steps import inputs_digest
 
@@ -70,10 +70,10 @@ def as_one_sentence(check):
 
 def play_round(root, levels, judgements=None, is_bare=False, **options):
     """Store the next round, on prompts of its own unless `topic` is given, and let the gate decide it."""
-    now, params = history.standing(root), load_settings(root).params
+    now, params = history.read_standing(root), load_settings(root).params
     options = {"topic": f"Question of round {now.next_number}", **options}
     rows, metrics = evaluate(root, "evaluate_dpo", levels, is_bare=is_bare, **options)
-    checks = judge_candidate(rows, params.rounds.gate)
+    checks = run_gate_checks(rows, params.rounds.gate)
     outcome = history.Outcome(
         number=now.next_number,
         time="2026-01-01T00:00:00+00:00",
@@ -92,7 +92,7 @@ def play_round(root, levels, judgements=None, is_bare=False, **options):
 
 
 def roll_back(root, number, new_line=False):
-    after, sft = history.standing(root).next_number - 1, record_id(root / "models/sft")
+    after, sft = history.read_standing(root).next_number - 1, record_id(root / "models/sft")
     history.add_choice(root, history.Choice(after=after, champion=number, model={}, sft=sft, new_line=new_line))
 
 

@@ -15,7 +15,7 @@ from rlhf_core.diagnostics.throughput import learning_speed
 from rlhf_core.models.files import ModelSource
 from rlhf_core.planner.model_uses import ModelUse, StageModels, Work
 from rlhf_core.planner.plan import plan_stage
-from rlhf_core.stages.sft import imitation
+from rlhf_core.stages.sft import imitation_task
 from rlhf_core.storage.store import Store
 from rlhf_core.trajectories import Group
 from rlhf_core.workers import device
@@ -35,7 +35,7 @@ def _planned_layout(job: Job, folder: Path, optimisation: Optimisation) -> Layou
 def _task(job: Job) -> LossTask:
     groups = [Group(row[:PROMPT].tolist(), [row[PROMPT:]]) for row in job.rows()]
     if job.loss == "SFT":
-        return imitation(groups)
+        return imitation_task(groups)
     ppo, length = PpoSettings(algorithm="dapo"), job.tokens - PROMPT
     given = {"sampled_log_probs": np.full(length, -12, np.float32), "advantages": np.ones(length, np.float32)}
     gradient = PolicyGradient(rl_function(Path(), ppo, "loss"), ppo, ROWS * length, ROWS)

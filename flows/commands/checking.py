@@ -13,7 +13,7 @@ from rlhf_core.storage.journal import FOLDER
 
 from ..display import plain
 from ..preloading import load_libraries
-from ..terminal import Screen, noise_to
+from ..terminal import Screen, redirect_library_output
 from .options import AsJson, Assignments, find_settings_folder
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def check(as_json: AsJson = False, assignments: Assignments = None) -> None:
     log = root / FOLDER / "check.log"
     log.parent.mkdir(exist_ok=True)
     results = []
-    with noise_to(log) as terminal, fork_server.shared():
+    with redirect_library_output(log) as terminal, fork_server.shared():
         load_libraries()
         from rlhf_core.check.checks import run_checks
 

@@ -11,7 +11,7 @@ import typer
 from rlhf_core.config.data import DataSettings, Source
 from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
 from rlhf_core.config.params import Params
-from rlhf_core.config.url_keys import HOLDS_A_KEY, holds_key
+from rlhf_core.config.url_keys import HOLDS_A_KEY, has_url_key
 from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
 from rlhf_core.datasets.render.renderer import Renderer, load_tokenizer, unread_arguments
 from rlhf_core.errors import InputError
@@ -56,9 +56,9 @@ def show(
 
     In a workspace, the file's entry in data.sources applies, and --tokens also says which rows are too long.
     """
-    from rlhf_core.datasets.preview import shown_lines
+    from rlhf_core.datasets.preview import preview_lines
 
-    if holds_key(model):
+    if has_url_key(model):
         raise InputError(f"--model: {HOLDS_A_KEY}.")
 
     root = Path.cwd()
@@ -83,7 +83,7 @@ def show(
     if tokens or model or chat_template:
         renderer = _load_renderer(model, chat_template, params)
 
-    lines = shown_lines(
+    lines = preview_lines(
         root,
         source,
         StderrNotices(),

@@ -15,7 +15,11 @@ from rlhf_core.feedback import adding, statistics
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.names import labeller_name
 from rlhf_core.workspace.inputs.judgement_recovery import recover_judgements
-from rlhf_core.workspace.inputs.judgement_snapshots import models_that_learnt_from, take_in_if_idle, why_not_refreshed
+from rlhf_core.workspace.inputs.judgement_snapshots import (
+    models_that_learnt_from,
+    update_snapshots_if_idle,
+    why_not_refreshed,
+)
 from rlhf_core.workspace.rounds.steps import CHAMPION
 from rlhf_core.workspace.scaffold import find_workspace
 
@@ -72,7 +76,7 @@ def add(
         labeller = labeller_name(labeller)
 
     added = adding.add_file(root, source, labeller, StderrNotices())
-    take_in_if_idle(root)
+    update_snapshots_if_idle(root)
 
     print(f"Added {added['pair']:,} pairs and {added['rating']:,} ratings.")
     if added["pair"]:
@@ -135,7 +139,7 @@ def retract(
     root = _open_workspace()
     params = load_settings(root).params
     name, count = adding.retract(root, labeller, undo)
-    is_idle = take_in_if_idle(root)
+    is_idle = update_snapshots_if_idle(root)
 
     if undo:
         print(f"The {count:,} judgements of {name} count again.")

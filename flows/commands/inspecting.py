@@ -12,7 +12,7 @@ from rlhf_core.config.files import PARAMS_FILE
 from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
 from rlhf_core.errors import RlhfError
-from rlhf_core.rounds.history import last_run, name_of, standing
+from rlhf_core.rounds.history import last_run, name_of, read_standing
 from rlhf_core.rounds.human_review import awaited_verdict
 from rlhf_core.stages.table import JOBS
 from rlhf_core.storage.journal import Journal
@@ -56,7 +56,7 @@ def _stage_statuses(root: Path) -> dict[str, dict[str, Any]]:
 
 
 def _rounds_status(root: Path) -> dict[str, Any]:
-    current = standing(root)
+    current = read_standing(root)
     rounds = {"finished": current.next_number - 1, "champion": current.champion, "stopped": last_run(root).stopped}
     waiting = awaited_verdict(root)
     if waiting:

@@ -13,7 +13,7 @@ from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.pool import read_pool
 from rlhf_core.storage.journal import BusyError, workspace_lock
-from rlhf_core.workspace.inputs.judgement_snapshots import take_in_if_idle
+from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots_if_idle
 from rlhf_core.workspace.labelling import pair_sampling
 from rlhf_core.workspace.labelling.pair_supply import PairSupply
 from rlhf_core.workspace.locks import between_runs
@@ -105,7 +105,7 @@ def _serve_page(root: Path, host: str, port: int, model: str | None, pairs: int 
         supply = PairSupply(root, model, pairs)
         with supply.running(), suppress(KeyboardInterrupt):
             serve(build_app(root, supply, guidelines), listener)
-    take_in_if_idle(root)
+    update_snapshots_if_idle(root)
 
 
 def label(

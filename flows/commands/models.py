@@ -11,7 +11,7 @@ import typer
 
 from rlhf_core.errors import InputError
 from rlhf_core.feedback.index import open_index
-from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE, labellers_behind
+from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE, judgements_by_labeller
 from rlhf_core.workspace.model_names import FoundModel, open_model
 from rlhf_core.workspace.scaffold import find_workspace
 
@@ -44,7 +44,7 @@ def report(
 
 def _warn_of_retractions(model: FoundModel) -> None:
     """Warn if a model has learnt from labellers who are now retracted."""
-    labellers = labellers_behind(model.folder)
+    labellers = judgements_by_labeller(model.folder)
     if model.root is None or not labellers:
         return
 

@@ -11,7 +11,14 @@ from rlhf_core.errors import InputError
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import as_code_block, plain
-from ..samples import EVALUATIONS, RankedAnswers, figures_of, of_rl, outdated_notice, read_evaluation_answers
+from ..samples import (
+    EVALUATIONS,
+    RankedAnswers,
+    format_scores,
+    outdated_notice,
+    read_evaluation_answers,
+    read_rl_answers,
+)
 from ..terminal import Screen
 from .options import AsJson
 
@@ -35,7 +42,7 @@ def _print_extremes(stage: str, ranked: RankedAnswers, count: int) -> None:
             console.print("\nThe best", style="bold")
         elif position == count:
             console.print("\nThe worst", style="bold")
-        console.print(plain(f"\n{rank} of {stored}: {figures_of(answer)}", "cyan"), soft_wrap=True)
+        console.print(plain(f"\n{rank} of {stored}: {format_scores(answer)}", "cyan"), soft_wrap=True)
         console.print(plain(f"  Prompt\n{as_code_block(answer['prompt'])}"), soft_wrap=True)
         console.print(plain(f"  Answer\n{as_code_block(answer['text'])}"), soft_wrap=True)
 
@@ -55,7 +62,7 @@ def samples(
     if stage == "ppo":
         if model != "policy":
             raise InputError("--model goes with an evaluation. In ppo, only the policy answers.")
-        ranked = of_rl(root, step, validation)
+        ranked = read_rl_answers(root, step, validation)
     elif stage in EVALUATIONS:
         if step is not None or validation:
             raise InputError(f"--step and --validation go with ppo, and {stage} has no steps.")

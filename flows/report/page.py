@@ -225,7 +225,7 @@ def _load_template() -> jinja2.Template:
         format_columns=format_columns,
         format_gain=format_gain,
         format_pass_at_k=format_pass_at_k,
-        format_scores=samples.figures_of,
+        format_scores=samples.format_scores,
         name_of=name_of,
         tag_of=tag_of,
     )

@@ -12,7 +12,7 @@ from rlhf_core.feedback.index import open_index
 from rlhf_core.stage_inputs.model_locations import REWARD_MODEL
 from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from rlhf_core.storage.lineage import read_record
-from rlhf_core.workspace.inputs.judgement_snapshots import judgements_not_taken_in, models_that_learnt_from
+from rlhf_core.workspace.inputs.judgement_snapshots import count_new_pairs, models_that_learnt_from
 
 
 @dataclass(frozen=True)
@@ -43,4 +43,4 @@ def count_pairs_not_learnt(root: Path, params: Params) -> int:
     learnt = Counter(read_record(root / REWARD_MODEL).get("judgements", {}))
 
     waiting_in_snapshot = (in_snapshot - learnt).total()
-    return waiting_in_snapshot + judgements_not_taken_in(root, params)
+    return waiting_in_snapshot + count_new_pairs(root, params)

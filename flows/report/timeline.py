@@ -8,7 +8,7 @@ from rlhf_core.config.params import GateSettings
 from rlhf_core.config.yaml_files import PARSE_ERRORS
 from rlhf_core.config.yaml_limits import limited_yaml
 from rlhf_core.errors import RlhfError
-from rlhf_core.rounds.gate import FAILURES_LIMIT, OWN_STAGE_LIMIT, Check, gain_limit, judge_limit, people_limit
+from rlhf_core.rounds.gate import FAILURES_LIMIT, USER_STAGE_LIMIT, Check, gain_limit, judge_limit, people_limit
 from rlhf_core.rounds.history import Choice, Outcome, name_of, read_choices, tag_of
 from rlhf_core.workspace.git import git
 
@@ -45,7 +45,7 @@ def _checks_with_limits(root: Path, outcome: Outcome) -> list[Check]:
     if all(check.limit for check in outcome.checks):
         return outcome.checks
     limits = {"failures": FAILURES_LIMIT, **_limits_at_tag(root, outcome.number)}
-    return [check.limited_by(limits.get(check.name, OWN_STAGE_LIMIT)) for check in outcome.checks]
+    return [check.limited_by(limits.get(check.name, USER_STAGE_LIMIT)) for check in outcome.checks]
 
 
 def _describe_choice(choice: Choice) -> str:

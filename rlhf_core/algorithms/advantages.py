@@ -86,7 +86,7 @@ class Moments:
         return (values - self.mean) / (self.variance**0.5 + 1e-6)
 
 
-def overlong(lengths: Tensor, limit: int, share: float) -> Tensor:
+def overlong_share(lengths: Tensor, limit: int, share: float) -> Tensor:
     """Return how far each answer reaches into the last `share` of the length limit: 0 before it, 1 at the limit."""
     window = share * limit
     if not window:

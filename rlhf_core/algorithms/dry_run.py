@@ -9,12 +9,12 @@ import torch
 from ..config.params import DpoSettings
 from ..config.ppo import PpoSettings
 from ..errors import InputError, RunError
-from ..modeling.networks import Output
+from ..modeling.networks import NetworkOutput
 from ..modeling.packing import Batch, pack
 from ..runtime.functions import forget_files
 from ..trajectories import Group
 from .advantages import token_rewards
-from .objectives import Preference
+from .objectives import PreferenceObjective
 from .rl_objectives import PolicyGradient, estimate_advantages
 from .selection import preference_loss, rl_function
 
@@ -55,9 +55,9 @@ def try_preference_loss(root: Path, dpo: DpoSettings) -> None:
     """Call the function of `dpo.loss` once. Raises `InputError` if it does not work."""
     batch, log_probs = _made_up_batch(prompts=3, answers_per_prompt=2)
     loss, needs = preference_loss(root, dpo)
-    objective = Preference(loss, needs, dpo, pairs=3, chosen_tokens=sum(batch.lengths()[0::2]))
+    objective = PreferenceObjective(loss, needs, dpo, pairs=3, chosen_tokens=sum(batch.lengths()[0::2]))
     reference = 1.01 * batch.per_answer(log_probs.detach())
-    objective(Output(log_probs), batch, {"reference": reference})
+    objective(NetworkOutput(log_probs), batch, {"reference": reference})
 
 
 @_dry_run()
@@ -88,4 +88,4 @@ def try_rl_functions(root: Path, ppo: PpoSettings) -> None:
         "advantages": advantages[mask],
     }
     objective = PolicyGradient(rl_function(root, ppo, "loss"), ppo, tokens=len(log_probs), answers=len(mask))
-    objective(Output(log_probs), batch, inputs)
+    objective(NetworkOutput(log_probs), batch, inputs)

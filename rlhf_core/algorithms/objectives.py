@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..config.algorithms import PreferenceLoss
 from ..config.params import DpoSettings
-from ..modeling.networks import Output
+from ..modeling.networks import NetworkOutput
 from ..modeling.packing import Batch
 from ..runtime.functions import NamedFunction
 from . import losses
@@ -32,7 +32,7 @@ class Objective(Protocol):
     #: Whether it compares a group's answers, which must then share a forward pass. Otherwise a group may be split.
     compares_answers: ClassVar[bool]
 
-    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+    def __call__(self, output: NetworkOutput, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
         """Compute a micro-batch's share of the loss and of the statistics, from the model's output for it."""
 
 
@@ -48,13 +48,13 @@ class LanguageModelling:
     #: The name under which the loss is reported, without its weight.
     name: str = "loss"
 
-    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+    def __call__(self, output: NetworkOutput, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
         loss = -output.tokens.sum() / self.tokens
         return self.weight * loss, {self.name: loss}
 
 
 @dataclass(frozen=True)
-class Ranking:
+class RankingObjective:
     """The Bradley-Terry loss of a reward model. The batch's answers alternate between chosen and rejected."""
 
     compares_answers: ClassVar[bool] = True
@@ -62,7 +62,7 @@ class Ranking:
     #: The number of pairs in the whole optimiser step.
     pairs: int
 
-    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+    def __call__(self, output: NetworkOutput, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
         assert output.scores is not None
         margin = output.scores[0::2] - output.scores[1::2]
         loss = losses.bradley_terry_loss(margin).sum() / self.pairs
@@ -71,7 +71,7 @@ class Ranking:
 
 
 @dataclass(frozen=True)
-class Preference:
+class PreferenceObjective:
     """A preference loss, such as DPO.
 
     Inputs: `reference`, the reference model's summed log-prob for each answer, if the loss needs one.
@@ -86,7 +86,7 @@ class Preference:
     pairs: int
     chosen_tokens: int
 
-    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+    def __call__(self, output: NetworkOutput, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
         log_probs = batch.per_answer(output.tokens)
         lengths = batch.per_answer(torch.ones_like(output.tokens))
         arguments = self._arguments(log_probs, lengths, inputs)
@@ -134,7 +134,7 @@ class Preference:
 
 
 @dataclass(frozen=True)
-class Unpaired:
+class UnpairedObjective:
     """A loss on single answers that are labelled good or bad, such as KTO.
 
     Inputs, for each answer: `reference`, the reference model's summed log-prob, and `is_good`.
@@ -149,7 +149,7 @@ class Unpaired:
     #: An estimate of the policy's KL to the reference model, over the whole optimiser step.
     kl: float
 
-    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+    def __call__(self, output: NetworkOutput, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
         dpo = self.settings
         log_probs = batch.per_answer(output.tokens)
         reference = inputs["reference"]

@@ -9,7 +9,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from ..config.ppo import PpoSettings
-from ..modeling.networks import Output
+from ..modeling.networks import NetworkOutput
 from ..modeling.packing import Batch
 from ..runtime.functions import NamedFunction
 from . import losses
@@ -67,7 +67,7 @@ class PolicyGradient:
     #: The weight of the KL term in the loss. It is 0 if the KL penalty is in the rewards.
     kl_coef: float = 0.0
 
-    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+    def __call__(self, output: NetworkOutput, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
         ppo = self.settings
         # The check takes a gradient towards this tensor. On the engine's own output, that would fire its hooks.
         log_probs = output.tokens.clone()
@@ -131,7 +131,7 @@ class OnPolicyGradient:
 
     gradient: PolicyGradient
 
-    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+    def __call__(self, output: NetworkOutput, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
         old_log_probs = output.tokens.detach()
         loss, statistics = self.gradient(output, batch, {**inputs, "old_log_probs": old_log_probs})
 
@@ -157,7 +157,7 @@ class ValueRegression:
     tokens: int
     clip: float
 
-    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+    def __call__(self, output: NetworkOutput, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
         token_losses = losses.clipped_value_loss(output.tokens, inputs["old_values"], inputs["returns"], self.clip)
         loss = token_losses.sum() / self.tokens
         return loss, {"value_loss": loss}
@@ -177,7 +177,7 @@ class OnPolicyValueRegression:
     gamma: float
     lam: float
 
-    def __call__(self, output: Output, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
+    def __call__(self, output: NetworkOutput, batch: Batch, inputs: LossInputs) -> LossAndStatistics:
         old_values = output.tokens.detach()
         token_rewards = batch.padded(inputs["token_rewards"])
         _, returns = gae(token_rewards, batch.padded(old_values), self.gamma, self.lam)

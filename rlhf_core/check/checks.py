@@ -20,7 +20,7 @@ from ..errors import RlhfError, RunError, first_line
 from ..models.remote_code import consent_to_code
 from ..planner.measure.hardware import detect_node
 from ..planner.plan import size_text
-from ..rl.sync_check import SYNC_TOLERANCE, log_prob_gap
+from ..rl.weight_sync import SYNC_TOLERANCE, log_prob_gap
 from ..runtime.events import Reporter
 from ..storage.access import probe_store
 from ..storage.checkpoints import Checkpoints

@@ -17,10 +17,10 @@ from ..models.files import ModelSource
 from ..planner.model_uses import ModelUse, StageModels, Work
 from ..runner.attempt import Attempt
 from ..runtime.events import Reporter
-from ..stages.sft import imitation
+from ..stages.sft import imitation_task
 from ..storage.store import Store
 from ..trajectories import Group
-from ..workers.remote import Spec
+from ..workers.remote import WorkerSpec
 from ..workers.specs import ModelSpec, SamplerSpec
 
 VOCABULARY = 4096
@@ -75,7 +75,7 @@ class TinyJob:
         roles = plan.cluster.roles
         transport = plan.forecast.conditions.transport
 
-        specs: dict[str, Spec] = {}
+        specs: dict[str, WorkerSpec] = {}
         for name, use in self.attempt.uses.items():
             if use.head == "sampler":
                 specs[name] = SamplerSpec(files, roles.sampler, 2 * ROW_TOKENS, transport, use.is_always_synced)
@@ -89,5 +89,5 @@ class TinyJob:
         """Take an optimiser step, always on the same rows, and return its loss."""
         policy = self.remotes["policy"]
         groups = random_groups(2 * len(policy.ranks))
-        metrics = policy.step([imitation(groups)], LEARNING_RATE).result()
+        metrics = policy.step([imitation_task(groups)], LEARNING_RATE).result()
         return metrics["loss"]

@@ -11,7 +11,7 @@ from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..errors import InputError
-from ..planner.pools import refusal, require_room
+from ..planner.pools import require_room, too_few_devices_message
 
 #: How long to wait for other jobs to free the devices.
 PLACEMENT_SECONDS = 20
@@ -61,7 +61,7 @@ def reserve(sizes: Mapping[str, int], node_ids: NodeIds | None) -> dict[str, lis
         shortage = _describe_shortage(gpus, cores)
         for group in groups.values():
             ray.util.remove_placement_group(group)
-        raise InputError(refusal(sizes, gpus, shortage))
+        raise InputError(too_few_devices_message(sizes, gpus, shortage))
 
     locate = ray.remote(num_cpus=0, num_gpus=1 if gpus else 0)(_address_and_gpu)
     return {pool: _slots_of(group, node_ids[pool], cores_per_slot, locate) for pool, group in groups.items()}

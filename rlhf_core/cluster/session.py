@@ -29,7 +29,7 @@ from ..runtime.patches.ray_internals import (
     without_uv_upload,
 )
 from ..runtime.process_setup import heap_variables
-from ..runtime.processes import descendants, end_processes, ending_with_us
+from ..runtime.processes import descendants, end_processes, signal_if_killed
 from . import forked_worker
 
 #: The size of a private Ray's object store, besides the room that a plan asks for.
@@ -151,4 +151,4 @@ def _start_private_ray(cleanup: ExitStack, gpus: int, store_bytes: int) -> None:
 
     # Most of Ray dies with its driver, but not all of it.
     pids = [process.pid for process in started_processes()]
-    cleanup.enter_context(ending_with_us(pids, "KILL", folder))
+    cleanup.enter_context(signal_if_killed(pids, "KILL", folder))

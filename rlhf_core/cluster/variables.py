@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 
-from ..models.remote_code import CONSENT
-from ..runtime.process_setup import QUIET, allocator_variable
+from ..models.remote_code import CONSENT_VARIABLE
+from ..runtime.process_setup import NO_TELEMETRY, allocator_variable
 from .reservation import Slot
 
 #: The user's variables that go from the driver to every worker: those of the network, the allocator and vLLM.
@@ -19,7 +19,7 @@ _EXACT_PINNING = "pinned_max_round_threshold_mb:64"
 
 def worker_variables(slots: Sequence[Slot]) -> dict[str, str]:
     """Return the environment variables for a worker that holds these slots. This runs on the driver."""
-    variables = {name: os.environ.get(name, value) for name, value in QUIET.items()}
+    variables = {name: os.environ.get(name, value) for name, value in NO_TELEMETRY.items()}
 
     if slots[0].address.startswith("127."):
         loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -38,7 +38,7 @@ def worker_variables(slots: Sequence[Slot]) -> dict[str, str]:
         "LRU_CACHE_CAPACITY": "128",
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        CONSENT: os.environ.get(CONSENT, ""),
+        CONSENT_VARIABLE: os.environ.get(CONSENT_VARIABLE, ""),
     }
 
 

@@ -68,7 +68,7 @@ class WorkerSet:
         #: For each pool, the group whose turn it is.
         self.turns: dict[str, Any] = {}
         #: Set once a worker has received a scheduler's signal to end.
-        self.told: Diagnosis | None = None
+        self.stop_notice: Diagnosis | None = None
         self._polled_at = 0.0
         self._trace_folder = f"/tmp/rlhf-traces-{uuid.uuid4().hex[:12]}"
         self.monitors = self._start_monitors()
@@ -178,9 +178,9 @@ class WorkerSet:
 
     def _stop_if_signalled(self, views: Mapping[WorkerId, ProcessView]) -> None:
         """Request a stop if any worker has received a scheduler's signal."""
-        if not self.told:
-            self.told = diagnosis.diagnose_notice(views)
-        if self.told:
+        if not self.stop_notice:
+            self.stop_notice = diagnosis.diagnose_notice(views)
+        if self.stop_notice:
             signals.request()
 
     def _lost_nodes(self) -> set[str]:
@@ -291,4 +291,4 @@ def _diagnose_death_at_start(ray_message: str, has_lost_nodes: bool) -> StageFai
 
     one_line = " ".join(ray_message.split())
     evidence = [f"Ray says: {one_line[:600]}"]
-    return StageFailure(diagnosis.make(cause, "A worker died as it started.", evidence, confidence="likely"))
+    return StageFailure(diagnosis.make_diagnosis(cause, "A worker died as it started.", evidence, confidence="likely"))

@@ -35,10 +35,10 @@ def assign(document: dict[str, Any], key: str, value: Any) -> None:
         document[head] = value
 
 
-def fill(document: dict[str, Any], complete: Mapping[str, Any]) -> None:
+def fill_missing(document: dict[str, Any], complete: Mapping[str, Any]) -> None:
     """Add the keys of `complete` that the document lacks, at every depth."""
     for key, value in complete.items():
         if key not in document:
             document[key] = value
         elif isinstance(value, dict) and isinstance(document[key], dict):
-            fill(document[key], value)
+            fill_missing(document[key], value)

@@ -17,12 +17,12 @@ from ruamel.yaml.comments import CommentedMap
 
 from ..errors import InputError, require_format
 from .cluster import Cluster
-from .documents import assign, fill
+from .documents import assign, fill_missing
 from .migrations import migrate_cluster, migrate_params
 from .params import FORMAT, Params
 from .section import Section, fields_by_key
 from .unused import unused_formula_settings
-from .url_keys import holds_key, without_keys
+from .url_keys import has_url_key, redact_url_keys
 from .yaml_files import PARSE_ERRORS, read_yaml, write_yaml
 from .yaml_limits import TOO_DEEP, LimitError, is_too_deep, limited_yaml
 
@@ -107,15 +107,15 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
-            raise InputError(f"--set takes key=value, not {without_keys(assignment)!r}.")
+            raise InputError(f"--set takes key=value, not {redact_url_keys(assignment)!r}.")
 
         try:
             changes[key.strip()] = limited_yaml("safe").load(value)
         except LimitError as error:
-            raise InputError(f"--set {without_keys(key)}: {error.problem}.") from None
+            raise InputError(f"--set {redact_url_keys(key)}: {error.problem}.") from None
         except PARSE_ERRORS:
             problem = f"--set {key}: {value!r} is not a YAML value. Quote it if it is text."
-            raise InputError(without_keys(problem)) from None
+            raise InputError(redact_url_keys(problem)) from None
     return changes
 
 
@@ -123,7 +123,7 @@ def without_unused(changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
     """Drop the changes of the defaults that would have no effect. Return the rest, and why each was dropped."""
     documents = _empty_documents()
     _apply_changes(documents, changes)
-    unused = unused_formula_settings(settings_of(documents).params)
+    unused = unused_formula_settings(validate_documents(documents).params)
 
     effective = {key: value for key, value in changes.items() if key not in unused}
     reasons = {key: setting.reason for key, setting in unused.items()}
@@ -146,10 +146,10 @@ def migrate_documents(documents: Mapping[str, dict[str, Any]]) -> None:
 
 def fill_in_defaults(document: dict[str, Any], params: Params) -> None:
     """Add the settings that `params.yaml` leaves out. DVC compares whole blocks, and does not know our defaults."""
-    fill(document, params.model_dump(mode="json", exclude={"format"}))
+    fill_missing(document, params.model_dump(mode="json", exclude={"format"}))
 
 
-def settings_of(documents: Mapping[str, dict[str, Any]]) -> Settings:
+def validate_documents(documents: Mapping[str, dict[str, Any]]) -> Settings:
     """Validate both documents. Those of an earlier format are read as they will be after their upgrade."""
     # This comes first, because a later release's keys would otherwise be reported as unknown.
     require_format(PARAMS_FILE, documents[PARAMS_FILE].get("format"), FORMAT)
@@ -192,7 +192,7 @@ def _change_and_validate(documents: Mapping[str, dict[str, Any]], *changes: Mapp
     for mapping in changes:
         _apply_changes(documents, mapping)
 
-    settings = settings_of(documents)
+    settings = validate_documents(documents)
     _refuse_unused_settings(settings.params)
     return settings
 
@@ -224,7 +224,7 @@ def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
         return schema.model_validate(document)
     except ValidationError as error:
         problems = _describe_errors(error.errors(), schema, file)
-        lines = [f"{file}: {without_keys(problem)}" for problem in problems]
+        lines = [f"{file}: {redact_url_keys(problem)}" for problem in problems]
         raise InputError("\n".join(lines)) from None
 
 
@@ -256,7 +256,7 @@ def _describe_bad_value(key: str, reason: str, error: ErrorDetails) -> str:
     if error["type"] == "model_type":
         return f"{key} is {value!r}, but must be a block of `key: value` lines."
 
-    can_be_shown = not isinstance(value, Mapping) and not holds_key(value)
+    can_be_shown = not isinstance(value, Mapping) and not has_url_key(value)
     if can_be_shown:
         return f"{key} is {value!r}: {reason[0].lower()}{reason[1:]}."
     if key:
@@ -275,7 +275,7 @@ def _describe_unknown_key(key: str, file: str | None) -> str:
     suggestion = nearest
     if file and file_of_key[nearest] != file:
         suggestion += f" in {file_of_key[nearest]}"
-    return f"unknown key {without_keys(key)}. Did you mean {suggestion}?"
+    return f"unknown key {redact_url_keys(key)}. Did you mean {suggestion}?"
 
 
 def _nearest_key(key: str, known_keys: list[str]) -> str:
@@ -305,4 +305,4 @@ def _refuse_unused_settings(params: Params) -> None:
             f"Set it to {json.dumps(unused.default)}."
         )
     if problems:
-        raise InputError(without_keys("\n".join(problems)))
+        raise InputError(redact_url_keys("\n".join(problems)))

@@ -6,7 +6,7 @@ from typing import Literal
 _FUNCTION = re.compile(r"(?P<module>.+\.py|[\w.]+):(?P<name>\w+)")
 
 
-def kind_of(source: str) -> Literal["service", "judge", "function", "model"]:
+def reward_kind_of(source: str) -> Literal["service", "judge", "function", "model"]:
     """Return the kind of a reward: a URL is a service, a YAML file a judge, `a.py:f` a function, the rest a model."""
     if source.startswith(("http://", "https://")):
         return "service"

@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
-from .url_keys import HOLDS_A_KEY, holds_key
+from .url_keys import HOLDS_A_KEY, has_url_key
 
 
 class Section(BaseModel):
@@ -31,7 +31,7 @@ class Section(BaseModel):
     @field_validator("*")
     @classmethod
     def _refuse_urls_with_keys(cls, value: Any) -> Any:
-        if holds_key(value):
+        if has_url_key(value):
             raise ValueError(HOLDS_A_KEY)
         return value
 

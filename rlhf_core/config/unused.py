@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 from .algorithms import PREFERENCE_LOSSES
 from .params import NO_REWARD, OWN_PAIRS, Params, TrainingSettings
 from .ppo import PpoSettings
-from .reward_kinds import kind_of
+from .reward_kinds import reward_kind_of
 from .section import Section
 
 
@@ -33,7 +33,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Unused:
+class UnusedSetting:
     """A setting that differs from its default, and has no effect."""
 
     key: str
@@ -103,7 +103,7 @@ def _reward_is_untrained(params: Params) -> bool:
     source = params.reward.from_
     if not source:
         return False
-    is_model = source != NO_REWARD and kind_of(source) == "model"
+    is_model = source != NO_REWARD and reward_kind_of(source) == "model"
     return not (is_model and params.rounds.refresh_reward)
 
 
@@ -133,7 +133,7 @@ PARTS = [
 ]
 
 
-def _find_unused(settings: Section, rules: list[Rule]) -> list[Unused]:
+def _find_unused(settings: Section, rules: list[Rule]) -> list[UnusedSetting]:
     """Return the settings that a rule marks as having no effect, and that differ from their defaults."""
     defaults = type(settings)()
     unused = []
@@ -144,21 +144,21 @@ def _find_unused(settings: Section, rules: list[Rule]) -> list[Unused]:
             value = to_jsonable_python(attrgetter(key)(settings))
             default = to_jsonable_python(attrgetter(key)(defaults))
             if value != default:
-                unused.append(Unused(key, value, default, rule.reason))
+                unused.append(UnusedSetting(key, value, default, rule.reason))
     return unused
 
 
-def unused_in_formulas(block: str, settings: Section) -> list[Unused]:
+def unused_in_formulas(block: str, settings: Section) -> list[UnusedSetting]:
     """Return one block's changed settings whose formula is not in use. Their keys are relative to the block."""
     return _find_unused(settings, FORMULAS.get(block, []))
 
 
-def unused_in_parts(params: Params) -> list[Unused]:
+def unused_in_parts(params: Params) -> list[UnusedSetting]:
     """Return the changed settings whose feature is switched off."""
     return _find_unused(params, PARTS)
 
 
-def unused_formula_settings(params: Params) -> dict[str, Unused]:
+def unused_formula_settings(params: Params) -> dict[str, UnusedSetting]:
     """Return all blocks' changed settings whose formula is not in use, by dotted key."""
     unused_by_key = {}
     for block in FORMULAS:

@@ -38,16 +38,16 @@ def _redact_parameters(url: re.Match[str]) -> str:
     return _PARAMETER.sub(_redact_parameter, url[0])
 
 
-def without_keys(text: str) -> str:
+def redact_url_keys(text: str) -> str:
     """Replace the credentials of every URL in `text` with dots: `https://a:b@host` gives `https://...@host`."""
     text = _USER.sub("...@", text)
     return _URL.sub(_redact_parameters, text)
 
 
-def holds_key(value: object) -> bool:
+def has_url_key(value: object) -> bool:
     """Return whether a string, or any string in nested lists and mappings, has a URL with credentials."""
     if isinstance(value, dict):
-        return any(holds_key(key) or holds_key(item) for key, item in value.items())
+        return any(has_url_key(key) or has_url_key(item) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return any(holds_key(item) for item in value)
-    return isinstance(value, str) and without_keys(value) != value
+        return any(has_url_key(item) for item in value)
+    return isinstance(value, str) and redact_url_keys(value) != value

@@ -13,7 +13,7 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.timestamp import TimeStamp
 
 from ..errors import InputError
-from .url_keys import without_keys
+from .url_keys import redact_url_keys
 from .yaml_limits import LimitError, limited_yaml
 
 #: What the parser raises. The last four come from values such as the date `2024-13-01`, or `!!int x`.
@@ -71,7 +71,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InputError(f"{path.name} is not UTF-8, the only encoding that DVC reads. Save it as UTF-8.") from None
     except PARSE_ERRORS as error:
-        raise InputError(without_keys(_describe_parse_error(path, error))) from None
+        raise InputError(redact_url_keys(_describe_parse_error(path, error))) from None
 
     document = pickle.loads(pickled)
     if document is None:
@@ -105,10 +105,10 @@ def write_yaml(path: Path, document: Mapping[str, Any], indent_lists: bool = Fal
 
     text = io.StringIO()
     yaml.dump(document, text)
-    write_whole(path, text.getvalue())
+    write_atomically(path, text.getvalue())
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """Write a file atomically. The temporary name is fixed, so the next write clears what a killed one left."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")

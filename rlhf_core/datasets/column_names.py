@@ -26,7 +26,7 @@ REASONING_NAMES = (
     "complex_cot",
 )
 #: For each role, the column names that are recognised, the most specific first.
-NAMES = {
+NAMES_BY_ROLE = {
     "prompt": ("prompt", "prompts", "instruction", "question", "query", "problem", "user", "human", "input", "inputs"),
     "context": ("input", "context"),
     "system": ("system", "system_prompt", "system_message"),
@@ -54,16 +54,16 @@ NAMES = {
     "rejected_reasoning": tuple(f"rejected_{name}" for name in REASONING_NAMES),
 }
 #: One of two answers that a label compares, such as `response_a` or `output_1`. The groups are its stem and suffix.
-CANDIDATE = re.compile(r"(output|response|answer|completion|conversation)_?([012abjk])")
+CANDIDATE_COLUMN = re.compile(r"(output|response|answer|completion|conversation)_?([012abjk])")
 
 #: Any table may have columns such as `score`, so these roles do not show that it holds data.
 _INCIDENTAL_ROLES = ("scores", "ranks", "reasoning")
-_KNOWN_NAMES = {name for role, names in NAMES.items() if role not in _INCIDENTAL_ROLES for name in names}
+_KNOWN_NAMES = {name for role, names in NAMES_BY_ROLE.items() if role not in _INCIDENTAL_ROLES for name in names}
 #: A cell of this many characters is text, and not a column's name.
 _NAME_LENGTH_LIMIT = 200
 
 
-def normalised(name: str) -> str:
+def normalise_name(name: str) -> str:
     """Return a column's name in the form in which names are compared: `System Prompt` becomes `system_prompt`."""
     folded = name.replace("\ufeff", "").strip().casefold()
     return re.sub(r"[\s_-]+", "_", folded)
@@ -74,11 +74,11 @@ def mapped_names(mapping: Columns) -> set[str]:
     names = list(mapping.prompt)
     names += [value for value in dict(mapping).values() if isinstance(value, str)]
     outer_names = [name.partition(".")[0] for name in names]
-    return {normalised(name) for name in names + outer_names}
+    return {normalise_name(name) for name in names + outer_names}
 
 
-def count_known(cells: Iterable[str], mapped: set[str]) -> int:
+def count_known_names(cells: Iterable[str], mapped: set[str]) -> int:
     """Count the cells that are known or mapped column names, which tells a header from a data row."""
-    names = {normalised(cell) for cell in cells if len(cell) < _NAME_LENGTH_LIMIT}
-    known = [name for name in names if name in _KNOWN_NAMES or name in mapped or CANDIDATE.fullmatch(name)]
+    names = {normalise_name(cell) for cell in cells if len(cell) < _NAME_LENGTH_LIMIT}
+    known = [name for name in names if name in _KNOWN_NAMES or name in mapped or CANDIDATE_COLUMN.fullmatch(name)]
     return len(known)

@@ -21,9 +21,9 @@ from ..config.data import DataSettings, Kind, Source
 from ..errors import InputError
 from . import selection
 from .io.locations import Listing
-from .io.sources import KINDS, sources_of
-from .prepared import BATCH_ROWS, Record, write_rows, write_splits
-from .reading import RowCounts, flaw, read_parsed_rows, words
+from .io.sources import KINDS, list_sources
+from .prepared import BATCH_ROWS, PreparedRow, write_rows, write_splits
+from .reading import RowCounts, drop_reason, read_parsed_rows, reason_in_words
 from .render.renderer import Renderer
 from .rows import Notices, ParsedRow
 from .selection import Hashes, KindSplits, Mask
@@ -91,7 +91,7 @@ def prepare_data(
     root: Path, out: Path, settings: DataSettings, renderer: Renderer, progress: Progress
 ) -> dict[str, Any]:
     """Write `out/KIND` for every kind of data, and return the counts and lengths of each."""
-    sources = {kind: sources_of(root, kind, settings) for kind in KINDS}
+    sources = {kind: list_sources(root, kind, settings) for kind in KINDS}
     out.mkdir(parents=True, exist_ok=True)
 
     tokenised: dict[Kind, _TokenisedKind] = {}
@@ -166,8 +166,8 @@ def _tokenise_kind(
 
 
 def _nothing_left(kind: Kind, counts: RowCounts) -> InputError:
-    reasons = counts.drops()
-    reasons += [f"{count:,} {words(reason)}" for reason, count in counts.left_out.items()]
+    reasons = counts.describe_drops()
+    reasons += [f"{count:,} {reason_in_words(reason)}" for reason, count in counts.left_out.items()]
     return InputError(f"None of the {counts.read:,} rows of {kind} data is left: {'; '.join(reasons)}.")
 
 
@@ -186,11 +186,11 @@ def _write_spool(
             progress.note(note)
         for file in listing.files:
             for where, row in read_parsed_rows(file, source, drop_bad_rows, counts, progress):
-                reason = flaw(row)
+                reason = drop_reason(row)
                 if reason:
                     counts.drop(reason, where)
                     continue
-                entries.extend((*selection.hashes(row), source_number, file.held_out))
+                entries.extend((*selection.hash_row(row), source_number, file.held_out))
                 pickle.dump((where, row.prompt, row.answers, row.tools, row.fields, row.text), spool)
                 if counts.read % _ROWS_BETWEEN_SIGNS_OF_LIFE == 0:
                     progress.advance(0)
@@ -249,7 +249,7 @@ def _select(index: _SpoolIndex, sources: ListedSources, settings: DataSettings, 
 
 def _tokenise_selected(
     kind: Kind, spool: IO[bytes], selected: Mask, tokeniser: Tokeniser, spool_numbers: "array[int]", progress: Progress
-) -> Iterator[Record]:
+) -> Iterator[PreparedRow]:
     """Yield the prepared rows, and append to `spool_numbers` which spooled row each came from."""
     if selected.any():
         progress.phase(f"tokenising {kind}", int(selected.sum()), "rows")
@@ -336,9 +336,9 @@ def _report(kind: Kind, result: _TokenisedKind, progress: Progress) -> None:
         return
 
     parts = [f"{result.splits.train.sum():,} to train on", f"{result.splits.held_out.sum():,} held out"]
-    parts += [f"{count:,} left out ({words(reason)})" for reason, count in counts.left_out.items()]
+    parts += [f"{count:,} left out ({reason_in_words(reason)})" for reason, count in counts.left_out.items()]
     progress.note(f"{kind}: {counts.read:,} rows read; {', '.join(parts)}.")
-    for line in counts.drops():
+    for line in counts.describe_drops():
         progress.warn(f"{kind}: dropped {line}.")
 
     tokeniser = result.tokeniser
@@ -347,5 +347,5 @@ def _report(kind: Kind, result: _TokenisedKind, progress: Progress) -> None:
             f"{kind}: {tokeniser.spell_control_tokens:,} rows spell out a control token of the tokenizer, which is "
             "encoded as text."
         )
-    tokeniser.tell_of_cuts(progress, f"{kind}: ")
+    tokeniser.report_cuts(progress, f"{kind}: ")
     tokeniser.remarks.report(progress, f"{kind}: ")

@@ -35,7 +35,7 @@ _SOURCE_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), de
 
 
 @dataclass(frozen=True)
-class Record:
+class PreparedRow:
     """A row that is ready for training: its tokens, cut to length, and its messages, uncut."""
 
     group: Group
@@ -46,19 +46,19 @@ class Record:
     fields: dict[str, Any]
 
 
-class Rows(Protocol):
+class RowSet(Protocol):
     """Prepared rows that can be read by index."""
 
     def __len__(self) -> int: ...
 
-    def take(self, indices: Sequence[int]) -> list[Record]:
+    def take(self, indices: Sequence[int]) -> list[PreparedRow]:
         """Return the rows at these indices, in that order."""
 
 
-class Joined:
+class JoinedRowSets:
     """Several sets of rows that are read as one, each after the other."""
 
-    def __init__(self, parts: Sequence[Rows]) -> None:
+    def __init__(self, parts: Sequence[RowSet]) -> None:
         self.parts = parts
         #: The index of each part's first row, and then the number of all rows.
         self.starts = [0, *itertools.accumulate(len(part) for part in parts)]
@@ -66,7 +66,7 @@ class Joined:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def take(self, indices: Sequence[int]) -> list[Record]:
+    def take(self, indices: Sequence[int]) -> list[PreparedRow]:
         """Return the rows at these indices, in that order."""
         rows = []
         for index in indices:
@@ -95,19 +95,19 @@ class PreparedSplit:
     def __len__(self) -> int:
         return len(self._row_numbers)
 
-    def take(self, indices: Sequence[int]) -> list[Record]:
+    def take(self, indices: Sequence[int]) -> list[PreparedRow]:
         """Return the split's rows at these indices, in that order."""
         return [self._read_row(int(self._row_numbers[index])) for index in indices]
 
-    def _read_row(self, row_number: int) -> Record:
+    def _read_row(self, row_number: int) -> PreparedRow:
         batch_number, offset = divmod(row_number, BATCH_ROWS)
         (stored,) = self._file.get_batch(batch_number).slice(offset, 1).to_pylist()
         group = Group(stored["prompt"], stored["answers"], stored["trained"])
         prompt, answers, tools, fields = json.loads(stored["source"])
-        return Record(group, prompt, answers, tools, fields)
+        return PreparedRow(group, prompt, answers, tools, fields)
 
 
-def write_rows(folder: Path, records: Iterable[Record]) -> int:
+def write_rows(folder: Path, records: Iterable[PreparedRow]) -> int:
     """Stream the rows of both splits to disk, and return their number. `write_splits` completes the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("manifest.json", "rows.arrow", "train.npy", "held_out.npy"):
@@ -122,7 +122,7 @@ def write_rows(folder: Path, records: Iterable[Record]) -> int:
     return count
 
 
-def _to_arrow(rows: list[Record]) -> Any:
+def _to_arrow(rows: list[PreparedRow]) -> Any:
     sources = [_SOURCE_ENCODER.encode([row.prompt, row.answers, row.tools, row.fields]) for row in rows]
     columns = [
         [row.group.prompt for row in rows],
@@ -143,7 +143,7 @@ def write_splits(folder: Path, train: ArrayLike, held_out: ArrayLike) -> None:
     (folder / "manifest.json").write_text(json.dumps(manifest) + "\n", encoding="utf-8")
 
 
-def write_prepared(folder: Path, train: Iterable[Record], held_out: Iterable[Record] = ()) -> None:
+def write_prepared(folder: Path, train: Iterable[PreparedRow], held_out: Iterable[PreparedRow] = ()) -> None:
     """Write a whole folder of prepared data from rows that are already split."""
     train = list(train)
     total = write_rows(folder, itertools.chain(train, held_out))

@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..trajectories import Group
 from .io.locations import Listing
 from .io.sources import list_files
-from .reading import RowCounts, flaw, read_parsed_rows, words
+from .reading import RowCounts, drop_reason, read_parsed_rows, reason_in_words
 from .render.chat_template import Unrenderable
 from .render.renderer import Renderer
 from .rows import Notices, ParsedRow
@@ -21,7 +21,7 @@ from .tokenising import RenderingRemarks, Tokeniser
 _ESCAPED_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-def shown_lines(
+def preview_lines(
     root: Path,
     source: Source,
     notices: Notices,
@@ -55,7 +55,7 @@ def shown_lines(
         if fields:
             output["fields"] = row.fields
 
-        reason = flaw(row)
+        reason = drop_reason(row)
         if renderer:
             try:
                 output["tokens"] = _describe_tokens(row, renderer, remarks, where)
@@ -75,7 +75,7 @@ def shown_lines(
     _report_unused_rows(reading_counts, shown_but_dropped, notices)
     remarks.report(notices)
     if tokeniser:
-        tokeniser.tell_of_cuts(notices, "shown whole, but ")
+        tokeniser.report_cuts(notices, "shown whole, but ")
     if not shown:
         raise InputError(f"{source.path} holds no rows of {source.kind} data.")
     notices.note(f"{reading_counts.read:,} rows read, {shown:,} shown.")
@@ -89,11 +89,11 @@ def _read_files(
 
 
 def _report_unused_rows(reading_counts: RowCounts, shown_but_dropped: RowCounts, notices: Notices) -> None:
-    for line in reading_counts.drops():
+    for line in reading_counts.describe_drops():
         notices.warn(f"not shown: {line}.")
     for reason, count in reading_counts.left_out.items():
-        notices.warn(f"not shown, and left out of training: {count:,} {words(reason)}.")
-    for line in shown_but_dropped.drops():
+        notices.warn(f"not shown, and left out of training: {count:,} {reason_in_words(reason)}.")
+    for line in shown_but_dropped.describe_drops():
         notices.warn(f"shown, but dropped before training: {line}.")
 
 

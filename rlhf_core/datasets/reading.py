@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from ..config.data import DataSettings, Source
 from ..errors import InputError
-from .io.file_formats import file_rows
+from .io.file_formats import read_raw_rows
 from .io.locations import DataFile
 from .parse.column_roles import HOW_TO_MAP
 from .parse.labels import UnclearLabel
-from .parse.row_shapes import Shapes
-from .rows import BadRow, LeftOut, Notices, ParsedRow, Row, WrongColumns
+from .parse.row_shapes import RowParser
+from .rows import BadRow, LeftOut, Notices, ParsedRow, RawRow, WrongColumns
 
 #: The rows of a JSON file may have many sets of columns. The user is told how this many of them were read.
 _REPORTED_COLUMN_SETS = 3
@@ -63,11 +63,11 @@ class RowCounts:
         self.dropped[reason] += 1
         self.first.setdefault(reason, where)
 
-    def drops(self) -> list[str]:
+    def describe_drops(self) -> list[str]:
         """Describe the dropped rows, in a line for each reason."""
         lines = []
         for reason, count in self.dropped.items():
-            line = f"{count:,} {words(reason)} (first: {self.first[reason]})"
+            line = f"{count:,} {reason_in_words(reason)} (first: {self.first[reason]})"
             if reason in self.needed:
                 line += f". {self.needed[reason].advice()}"
             lines.append(line)
@@ -76,14 +76,14 @@ class RowCounts:
     def require_few_drops(self, name: str, share: float, settings: DataSettings) -> None:
         """Raise `InputError` if `share`, the part of the `name` data that was dropped, is above `data.max_dropped`."""
         if share > settings.max_dropped + 1e-9:
-            reasons = "".join(f"\n  {line}" for line in self.drops())
+            reasons = "".join(f"\n  {line}" for line in self.describe_drops())
             raise InputError(
                 f"{share:.0%} of the {name} data cannot be used, and data.max_dropped allows "
                 f"{settings.max_dropped:.0%}:{reasons}"
             )
 
 
-def words(reason: str) -> str:
+def reason_in_words(reason: str) -> str:
     """Spell a reason's key for a message: `empty_answer` becomes "empty answer"."""
     return reason.replace("_", " ")
 
@@ -95,18 +95,18 @@ def read_parsed_rows(
 
     At the file's end, or when it is closed before that, `notices` is told how the rows so far were read.
     """
-    parser = Shapes(source.kind, source.columns)
+    parser = RowParser(source.kind, source.columns)
     has_rows = False
     with (
         file.fetch() as path,
         suppress(GeneratorExit),
-        closing(file_rows(path, file.name, source, notices)) as raw_rows,
+        closing(read_raw_rows(path, file.name, source, notices)) as raw_rows,
     ):
         for raw_row in raw_rows:
             has_rows = True
             where = f"{file.name}, {raw_row.place}"
             try:
-                parsed_rows = parser.understand(raw_row)
+                parsed_rows = parser.parse(raw_row)
             except LeftOut as reason:
                 counts.read += 1
                 counts.left_out[str(reason)] += 1
@@ -128,7 +128,7 @@ def read_parsed_rows(
     _report_assumptions(file.name, parser, notices)
 
 
-def _advice(problem: BadRow, row: Row, parser: Shapes) -> str:
+def _advice(problem: BadRow, row: RawRow, parser: RowParser) -> str:
     """Return the end of the error message for a bad row, with the cure if the problem does not name one."""
     if not isinstance(problem, WrongColumns):
         return ". Mend the row, or set data.bad_rows to `drop`."
@@ -137,7 +137,7 @@ def _advice(problem: BadRow, row: Row, parser: Shapes) -> str:
     return "."
 
 
-def _report_columns(file_name: str, parser: Shapes, notices: Notices) -> None:
+def _report_columns(file_name: str, parser: RowParser, notices: Notices) -> None:
     """Tell the user which column was given which role, and which likely ones were passed over."""
     descriptions = []
     rivals = []
@@ -158,7 +158,7 @@ def _report_columns(file_name: str, parser: Shapes, notices: Notices) -> None:
         )
 
 
-def _report_assumptions(file_name: str, parser: Shapes, notices: Notices) -> None:
+def _report_assumptions(file_name: str, parser: RowParser, notices: Notices) -> None:
     """Warn of what the parser changed or assumed in the rows."""
     for remark, count in parser.remarks.items():
         notices.warn(f"{file_name}: {count:,} rows {remark}.")
@@ -166,7 +166,7 @@ def _report_assumptions(file_name: str, parser: Shapes, notices: Notices) -> Non
         notices.warn(f"{file_name}: every label is 1, which is read as naming the answer whose column ends in 1.")
 
 
-def flaw(row: ParsedRow) -> str | None:
+def drop_reason(row: ParsedRow) -> str | None:
     """Return the reason to drop a well-formed row, such as an empty answer, or None if it is usable."""
     if row.text is not None:
         return None if row.text.strip() else "empty_text"

@@ -19,7 +19,7 @@ class Notices(Protocol):
         """Tell the user of something that may be a mistake."""
 
 
-class Row(NamedTuple):
+class RawRow(NamedTuple):
     """A row as its file holds it."""
 
     #: Where the row is in its file, such as "line 7".

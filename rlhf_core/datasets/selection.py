@@ -33,7 +33,7 @@ class RowHashes(NamedTuple):
     exchange: int
 
 
-def hashes(row: ParsedRow) -> RowHashes:
+def hash_row(row: ParsedRow) -> RowHashes:
     """Hash a row's content."""
     if row.text is not None:
         whole = _hash(row.text)

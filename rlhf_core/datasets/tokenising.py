@@ -11,7 +11,7 @@ import numpy as np
 
 from ..config.data import DataSettings
 from ..trajectories import Group
-from .prepared import Record
+from .prepared import PreparedRow
 from .reading import LengthsNeeded, RowCounts
 from .render.chat_template import Unrenderable
 from .render.encoder import BREAK
@@ -71,7 +71,7 @@ class Tokeniser:
         self.spell_control_tokens = 0
         self.remarks = RenderingRemarks()
 
-    def records(self, batch: RowBatch) -> Iterator[tuple[int, Record]]:
+    def records(self, batch: RowBatch) -> Iterator[tuple[int, PreparedRow]]:
         """Yield the batch's prepared rows, each with the number of its parsed row. That may give none, or several."""
         _, _, first_row = batch[0]
         tokenise = self._tokenise_conversations if first_row.text is None else self._tokenise_documents
@@ -89,7 +89,7 @@ class Tokeniser:
                 summary[f"{part}_length"] = {"mean": mean, "median": int(median), "p95": int(p95), "max": int(longest)}
         return summary
 
-    def tell_of_cuts(self, notices: Notices, prefix: str = "") -> None:
+    def report_cuts(self, notices: Notices, prefix: str = "") -> None:
         """Say how many rows lost earlier turns, or the end of their answer, to fit."""
         if self.cut["prompt"]:
             notices.note(f"{prefix}{self.cut['prompt']:,} rows lose their oldest turns to fit. No question is cut.")
@@ -99,7 +99,7 @@ class Tokeniser:
                 "and only their start is trained on."
             )
 
-    def _tokenise_documents(self, batch: RowBatch) -> Iterator[tuple[int, Record]]:
+    def _tokenise_documents(self, batch: RowBatch) -> Iterator[tuple[int, PreparedRow]]:
         texts = [row.text or "" for _, _, row in batch]
         documents = self.renderer.documents(texts)
         for (number, _, row), text, ids in zip(batch, texts, documents, strict=True):
@@ -107,9 +107,9 @@ class Tokeniser:
             if self.renderer.encoder.control.search(text):
                 self.spell_control_tokens += 1
             for group in document_pieces(ids, self.renderer.bos_ids, self.settings.max_length):
-                yield number, Record(group, [], [], None, row.fields)
+                yield number, PreparedRow(group, [], [], None, row.fields)
 
-    def _tokenise_conversations(self, batch: RowBatch) -> Iterator[tuple[int, Record]]:
+    def _tokenise_conversations(self, batch: RowBatch) -> Iterator[tuple[int, PreparedRow]]:
         rendered_rows = []
         all_groups = []
         for number, where, row in batch:
@@ -131,7 +131,7 @@ class Tokeniser:
             for prepared in self._fit_row(row, rendered, groups, where):
                 yield number, prepared
 
-    def _fit_row(self, row: ParsedRow, rendered: RenderedRow, groups: list[Group], where: str) -> list[Record]:
+    def _fit_row(self, row: ParsedRow, rendered: RenderedRow, groups: list[Group], where: str) -> list[PreparedRow]:
         """Fit each of a row's groups to length. The row counts as dropped if none of them is left."""
         prepared_rows = []
         lengths_needed = []
@@ -152,7 +152,7 @@ class Tokeniser:
             self._drop_as_too_long(row, max(lengths_needed), where)
         return prepared_rows
 
-    def _fit_group(self, uncut: Group, row: ParsedRow, sequences: list[TextSequence]) -> Record:
+    def _fit_group(self, uncut: Group, row: ParsedRow, sequences: list[TextSequence]) -> PreparedRow:
         """Fit a group to length. Raises `TooLong`."""
         # A prompt can lose its oldest turns only if it is the rendering of just the row's prompt messages.
         can_lose_turns = all(sequence.start == len(row.prompt) for sequence in sequences)
@@ -169,7 +169,7 @@ class Tokeniser:
             self.cut["prompt"] += 1
         if group.answers != uncut.answers:
             self.cut["answer"] += 1
-        return Record(group, row.prompt, row.answers, row.tools, row.fields)
+        return PreparedRow(group, row.prompt, row.answers, row.tools, row.fields)
 
     def _drop_as_too_long(self, row: ParsedRow, length_needed: int, where: str) -> None:
         is_prompt = not row.answers

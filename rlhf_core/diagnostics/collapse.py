@@ -193,7 +193,7 @@ class Alarm:
     text: str
 
 
-class Watch:
+class CollapseWatch:
     """Checks an RL run's metrics for the signs in `SIGNS`, and for a reward that never varies."""
 
     def __init__(self, ppo: PpoSettings, sync_tolerance: float) -> None:

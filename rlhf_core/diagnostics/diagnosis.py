@@ -147,7 +147,7 @@ class StageFailure(RunError):
         self.diagnosis = diagnosis
 
 
-def make(
+def make_diagnosis(
     cause: Cause,
     summary: str,
     evidence: list[str],
@@ -164,7 +164,7 @@ def make(
     return replace(diagnosis, role=worker.role, rank=worker.rank, node=worker.node)
 
 
-def gib(size: float) -> str:
+def gib_text(size: float) -> str:
     """Write a number of bytes in GiB, such as `1.5 GiB`."""
     return f"{size / 2**30:.1f} GiB"
 
@@ -184,23 +184,23 @@ def diagnose_death(
         evidence += _memory_evidence(node, views, worker.node)
 
     if not node_alive:
-        return make("node_lost", f"The node of {worker} left the cluster.", evidence, worker)
+        return make_diagnosis("node_lost", f"The node of {worker} left the cluster.", evidence, worker)
 
     if re.search(r"running low on memory|memory usage threshold", ray_says):
         evidence.insert(0, f"Ray says: {_memory_usage_in(ray_says)}")
         summary = f"Ray killed {worker} because its node ran low on memory. Ray's choice is not always the largest."
-        return make("host_oom", summary, evidence, worker, signal="SIGKILL")
+        return make_diagnosis("host_oom", summary, evidence, worker, signal="SIGKILL")
 
     if view is None or node is None or view.state != "dead":
         evidence.append(f"Ray says: {ray_says[:300]}")
-        return make("unknown", f"Contact with {worker} was lost.", evidence, worker, confidence="none")
+        return make_diagnosis("unknown", f"Contact with {worker} was lost.", evidence, worker, confidence="none")
 
     fatal_error = re.search(r"Fatal Python error: (.*)", view.stacks)
     if fatal_error:
         message = fatal_error[1]
         signal = _fatal_signal(message)
         evidence.insert(0, f"{fatal_error[0]}\n{_main_stack(view.stacks)}")
-        return make("crashed", f"{worker} crashed with {signal or message}.", evidence, worker, signal=signal)
+        return make_diagnosis("crashed", f"{worker} crashed with {signal or message}.", evidence, worker, signal=signal)
 
     if view.notice:
         return _told_to_end(worker, view.notice, evidence)
@@ -210,7 +210,9 @@ def diagnose_death(
     if ray_says and "connection error code" not in ray_says:
         on_one_line = " ".join(ray_says.split())
         evidence.append(f"Ray says: {on_one_line[-300:]}")
-        return make("unknown", f"{worker} ended, and left no sign of why.", evidence, worker, confidence="none")
+        return make_diagnosis(
+            "unknown", f"{worker} ended, and left no sign of why.", evidence, worker, confidence="none"
+        )
 
     return _diagnose_sigkill(worker, view, node, evidence)
 
@@ -230,10 +232,10 @@ def _diagnose_sigkill(worker: WorkerId, view: ProcessView, node: NodeView, evide
     if cgroup_counted_a_kill or (was_full and not host_counted_no_kill):
         confidence: Confidence = "certain" if cgroup_counted_a_kill and was_full else "likely"
         summary = f"The kernel killed {worker} for lack of memory."
-        return make("host_oom", summary, evidence, worker, signal="SIGKILL", confidence=confidence)
+        return make_diagnosis("host_oom", summary, evidence, worker, signal="SIGKILL", confidence=confidence)
 
     summary = f"{worker} was killed, and nothing points to a lack of memory."
-    return make("killed", summary, evidence, worker, signal="SIGKILL", confidence="likely")
+    return make_diagnosis("killed", summary, evidence, worker, signal="SIGKILL", confidence="likely")
 
 
 def diagnose_notice(views: WorkerViews) -> Diagnosis | None:
@@ -245,7 +247,7 @@ def diagnose_notice(views: WorkerViews) -> Diagnosis | None:
 
 
 def _told_to_end(worker: WorkerId, signal: str, evidence: list[str]) -> Diagnosis:
-    return make("killed", f"{worker} was told to end, by {signal}.", evidence, worker, signal=signal)
+    return make_diagnosis("killed", f"{worker} was told to end, by {signal}.", evidence, worker, signal=signal)
 
 
 def is_broken_link(summary: str) -> bool:
@@ -262,7 +264,7 @@ def diagnose_exception(
 
     if is_broken_link(summary):
         lost = f"{worker} lost its connection to another rank, though every worker is still there."
-        diagnosis = make("unknown", lost, evidence, worker, confidence="none")
+        diagnosis = make_diagnosis("unknown", lost, evidence, worker, confidence="none")
         remedy = "Check the network between the nodes. A new run resumes from the last checkpoint."
         return replace(diagnosis, remedy=remedy)
 
@@ -276,9 +278,9 @@ def diagnose_exception(
     else:
         for fault in _TRANSIENT_FAULTS:
             if re.search(fault.pattern, summary):
-                return make(fault.cause, f"{worker} {fault.description}: {summary}", evidence, worker)
+                return make_diagnosis(fault.cause, f"{worker} {fault.description}: {summary}", evidence, worker)
         cause = "error"
-    return with_disk_remedy(make(cause, f"{worker} failed: {summary}", evidence, worker))
+    return with_disk_remedy(make_diagnosis(cause, f"{worker} failed: {summary}", evidence, worker))
 
 
 def with_disk_remedy(diagnosis: Diagnosis) -> Diagnosis:
@@ -293,7 +295,7 @@ def diagnose_stall(seconds: float, views: WorkerViews) -> Diagnosis:
     summary = f"No worker has made progress for {seconds:.0f} s."
     busy = {worker: view for worker, view in views.items() if view.activity != "idle" or view.state == "stopped"}
     if not busy:
-        return make("stalled", summary, [], confidence="likely")
+        return make_diagnosis("stalled", summary, [], confidence="likely")
 
     evidence = []
     for worker, view in busy.items():
@@ -307,12 +309,12 @@ def diagnose_stall(seconds: float, views: WorkerViews) -> Diagnosis:
     if stopped:
         suspect = furthest_behind(stopped)
         summary += f" The run waits for {suspect}, which is stopped."
-        return make("stalled", summary, evidence, suspect, signal="SIGSTOP")
+        return make_diagnosis("stalled", summary, evidence, suspect, signal="SIGSTOP")
 
     outside_collective = [worker for worker, view in busy.items() if not _is_in_collective(view)]
     suspect = furthest_behind(outside_collective or list(busy))
     summary += f" The run waits for {suspect}."
-    return make("stalled", summary, evidence, suspect, confidence="likely")
+    return make_diagnosis("stalled", summary, evidence, suspect, confidence="likely")
 
 
 def _is_in_collective(view: ProcessView) -> bool:
@@ -339,15 +341,15 @@ def _memory_evidence(node: NodeView, views: WorkerViews, node_id: str) -> list[s
     # Take about six evenly spaced samples, counting back from the last.
     stride = max(1, len(node.history) // 6)
     samples = reversed(node.history[::-stride])
-    history = ", ".join(f"{gib(used)} at {time - node.time:+.0f} s" for time, used in samples)
+    history = ", ".join(f"{gib_text(used)} at {time - node.time:+.0f} s" for time, used in samples)
 
     holders = [(view.memory_bytes, str(worker)) for worker, view in views.items() if worker.node == node_id]
     largest_holders = sorted(holders, reverse=True)[:8]
-    held_by = ", ".join(f"{name} {gib(size)}" for size, name in largest_holders)
+    held_by = ", ".join(f"{name} {gib_text(size)}" for size, name in largest_holders)
 
     kills = ", ".join(f"{count} counted for the {source}" for source, count in node.oom_kills.items())
     return [
-        f"Memory in use on {node.address}, of {gib(node.limit_bytes)}: {history}",
+        f"Memory in use on {node.address}, of {gib_text(node.limit_bytes)}: {history}",
         f"Held by: {held_by}",
         f"Kernel kills for memory since the stage began: {kills or 'this node has no counter'}",
     ]

@@ -12,7 +12,7 @@ from ..errors import RlhfError, RunError, first_line, require_format
 from ..runtime.events import Reporter
 from ..runtime.host_memory import oom_kills
 from ..storage.journal import FOLDER, Journal
-from .diagnosis import Cause, Diagnosis, StageFailure, make, with_disk_remedy
+from .diagnosis import Cause, Diagnosis, StageFailure, make_diagnosis, with_disk_remedy
 
 FAILURE_FILE = f"{FOLDER}/failure.json"
 FORMAT = 1
@@ -86,7 +86,7 @@ def record_error(error: Exception, journal: Journal, report: Reporter) -> RlhfEr
         last_frames = traceback.format_exception(error)[-3:]
         evidence.append("".join(last_frames).strip())
 
-    diagnosis = with_disk_remedy(make("error", summary, evidence, role="driver"))
+    diagnosis = with_disk_remedy(make_diagnosis("error", summary, evidence, role="driver"))
     diagnosis = record_failure(journal, diagnosis)
 
     is_refusal = isinstance(error, RlhfError) and not isinstance(error, RunError)
@@ -103,7 +103,9 @@ def record_stop(journal: Journal, number: int | None) -> None:
     name = signal.Signals(number or signal.SIGINT).name
     how = "Ctrl-C (SIGINT)" if name == "SIGINT" else name
     evidence = _last_save_evidence(journal)
-    record_failure(journal, make("stopped", f"The stage was stopped by {how}.", evidence, role="driver", signal=name))
+    record_failure(
+        journal, make_diagnosis("stopped", f"The stage was stopped by {how}.", evidence, role="driver", signal=name)
+    )
 
 
 def _last_save_evidence(journal: Journal) -> list[str]:
@@ -130,20 +132,20 @@ def record_lost_driver(journal: Journal, dvc_signal: int | None = 0) -> Diagnosi
 
 def _diagnose_lost_driver(journal: Journal, dvc_signal: int | None) -> Diagnosis:
     if dvc_signal is None:
-        return make("killed", "DVC was ended by a signal, and the stage stopped with it.", [], role="dvc")
+        return make_diagnosis("killed", "DVC was ended by a signal, and the stage stopped with it.", [], role="dvc")
 
     start = journal.progress()["start"]
     new_kills = {source: count - start["oom_kills"].get(source, 0) for source, count in oom_kills().items()}
     evidence = [f"Kernel kills for memory since the stage began: {new_kills or 'this machine has no counter'}"]
     if dvc_signal:
         name = signal.Signals(dvc_signal).name
-        return make("killed", f"DVC was ended by {name}.", evidence, role="dvc", signal=name)
+        return make_diagnosis("killed", f"DVC was ended by {name}.", evidence, role="dvc", signal=name)
 
     log = journal.log.read_text(errors="replace") if journal.log.exists() else ""
     crash_report = log.partition("Fatal Python error: ")[2]
     if crash_report:
-        return make("crashed", "The driver crashed.", [crash_report[:1000]], role="driver")
+        return make_diagnosis("crashed", "The driver crashed.", [crash_report[:1000]], role="driver")
 
     cause: Cause = "host_oom" if new_kills.get("cgroup", 0) > 0 else "killed"
     summary = f"The driver (pid {start['pid']}) ended with no last word, as on SIGKILL or a loss of power."
-    return make(cause, summary, evidence, role="driver", signal="SIGKILL", confidence="likely")
+    return make_diagnosis(cause, summary, evidence, role="driver", signal="SIGKILL", confidence="likely")

@@ -65,7 +65,7 @@ def learning_speed(efforts: Sequence[Effort]) -> dict[str, float]:
     return speed
 
 
-def shown(speed: dict[str, float]) -> dict[str, float]:
+def progress_figures(speed: dict[str, float]) -> dict[str, float]:
     """Return the result of `learning_speed` under the short names that a progress line uses."""
     short_names = {"tokens_per_device_second": "tokens/s/device", "mfu": "MFU"}
     return {short_name: speed[name] for name, short_name in short_names.items() if name in speed}

@@ -7,10 +7,10 @@ import os
 from functools import cached_property
 from typing import Any
 
-from ..datasets.render.chat_template import ANSWER, QUESTION, Unrenderable
+from ..datasets.render.chat_template import PROBE_ANSWER, PROBE_QUESTION, Unrenderable
 from ..datasets.render.encoder import Encoder
 from ..datasets.render.renderer import Renderer
-from ..datasets.render.turn_text import Opening
+from ..datasets.render.turn_text import NextTurn
 from ..datasets.rows import Message, Tools
 from ..errors import InputError
 from .call_syntaxes import PROBE_KEY, PROBE_TOOL, PROBE_VALUE
@@ -42,11 +42,11 @@ class Dialogue:
     @cached_property
     def call_format(self) -> CallFormat:
         """The format in which the template writes tool calls. Raises `Unrenderable` if it cannot be read back."""
-        opening = Opening(self.chat.template, [QUESTION])
+        opening = NextTurn(self.chat.template, [PROBE_QUESTION])
         probe_call = _tool_call(0, PROBE_TOOL, {PROBE_KEY: PROBE_VALUE})
-        prompt = self.chat.template.render([QUESTION], None, as_prompt=True)
-        turn_with_call = self._turn_text(opening, {**ANSWER, "content": "", "tool_calls": [probe_call]})
-        turn_with_thought = self._turn_text(opening, {**ANSWER, "reasoning": PROBE_THOUGHT})
+        prompt = self.chat.template.render([PROBE_QUESTION], None, as_prompt=True)
+        turn_with_call = self._turn_text(opening, {**PROBE_ANSWER, "content": "", "tool_calls": [probe_call]})
+        turn_with_thought = self._turn_text(opening, {**PROBE_ANSWER, "reasoning": PROBE_THOUGHT})
         return infer_format(prompt, turn_with_call, turn_with_thought)
 
     @cached_property
@@ -56,7 +56,9 @@ class Dialogue:
         parameters = {"type": "object", "properties": {PROBE_KEY: argument}, "required": [PROBE_KEY]}
         function = {"name": PROBE_TOOL, "description": PROBE_THOUGHT, "parameters": parameters}
         try:
-            prompt = self.chat.template.render([QUESTION], [{"type": "function", "function": function}], as_prompt=True)
+            prompt = self.chat.template.render(
+                [PROBE_QUESTION], [{"type": "function", "function": function}], as_prompt=True
+            )
         except Unrenderable:
             return False
         return PROBE_VALUE in prompt
@@ -72,7 +74,7 @@ class Dialogue:
         return tokens
 
     def message(self, text: str, tools: Tools, earlier_calls: int) -> Message:
-        """Parse the text of a turn into a message with its tool calls. Raises `Malformed` for a broken call."""
+        """Parse the text of a turn into a message with its tool calls. Raises `MalformedCall` for a broken call."""
         if not tools:
             return {"role": "assistant", "content": text}
 
@@ -103,7 +105,7 @@ class Dialogue:
             text = text.lstrip().removeprefix(stop_text)
         return self.renderer.encoder.continuations([(stop_text, text)])[0]
 
-    def _turn_text(self, opening: Opening, message: Message) -> str:
+    def _turn_text(self, opening: NextTurn, message: Message) -> str:
         """Render a turn as the model would write it, without its stop token."""
         text, _ = self.chat.stops.cut(opening.text_of(message), "tool_calls" in message)
         return text
@@ -111,14 +113,14 @@ class Dialogue:
     def _placeholder_turn(self, calls: list[dict[str, Any]], marker: str) -> Message:
         """Build a turn that calls the same tools as the policy's, and whose last value or text is the marker."""
         if not calls:
-            return {**ANSWER, "content": marker}
+            return {**PROBE_ANSWER, "content": marker}
         marked_calls = []
         for call in calls:
             function = self._escape(call["function"]) | {"arguments": {PROBE_KEY: marker}}
             marked_calls.append(call | {"function": function})
-        return {**ANSWER, "content": "", "tool_calls": marked_calls}
+        return {**PROBE_ANSWER, "content": "", "tool_calls": marked_calls}
 
-    def _text_after_turn(self, opening: Opening, calls: list[dict[str, Any]], observations: list[Message]) -> str:
+    def _text_after_turn(self, opening: NextTurn, calls: list[dict[str, Any]], observations: list[Message]) -> str:
         """Return what the template writes between the end of a turn and the policy's next turn."""
         marker = TURN_MARKER
         while marker in str(observations):

@@ -16,7 +16,7 @@ from ..trajectories import Ending, SamplingRequest, Trajectory, Transcript, Turn
 from . import episode_process
 from .dialogue import Dialogue
 from .episode_process import EnvironmentReply, EpisodeStart
-from .tool_calls import Malformed
+from .tool_calls import MalformedCall
 
 #: No token has more characters than this. So a very long observation can be refused without tokenising it.
 LONGEST_TOKEN = 256
@@ -178,7 +178,7 @@ class Episode:
 
         try:
             message = self.dialogue.message(text, tools, earlier_calls)
-        except Malformed as error:
+        except MalformedCall as error:
             message = {"role": "assistant", "content": text}
             transcript.messages.append(message)
             return message, EnvironmentReply([{"role": "user", "content": str(error)}], bad_calls=1)

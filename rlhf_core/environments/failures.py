@@ -15,7 +15,7 @@ FEWEST_FAILURES = 4
 QUOTED_CHARACTERS = 200
 
 
-class Failures:
+class FailureCounter:
     """Tracks the recent episodes of a run, and enforces `max_failed_episodes`."""
 
     def __init__(self, max_share: float, report: Reporter) -> None:

@@ -12,7 +12,7 @@ from ..errors import RlhfError, RunError
 from ..runtime import signals
 from ..runtime.forks import Fork
 from ..runtime.heartbeat import beat
-from ..runtime.isolation import Crashed, IsolatedProcess, Overdue
+from ..runtime.isolation import CallTimedOut, IsolatedProcess, ProcessCrashed
 from ..trajectories import SamplingRequest, Trajectory, TurnRequest, TurnWriter
 from . import episode_process
 from .dialogue import Dialogue
@@ -36,7 +36,7 @@ class Player:
             self._parent = IsolatedProcess()
         try:
             self._parent.call(spec.seconds + IMPORT_SECONDS, episode_process.load, spec.root, spec.source, spec.files)
-        except (Crashed, Overdue) as error:
+        except (ProcessCrashed, CallTimedOut) as error:
             raise RunError(f"The environment {spec.source} {_what_happened(error)} while it was imported.") from None
 
     def play(
@@ -63,7 +63,7 @@ class Player:
 
         try:
             self._play_to_the_end(episodes_to_play(), writer, at_once, lockstep)
-        except (Crashed, Overdue) as error:
+        except (ProcessCrashed, CallTimedOut) as error:
             raise RunError(f"The process that starts the environments {_what_happened(error)}.") from None
 
         trajectories = {}
@@ -134,8 +134,8 @@ class Player:
                 writer.forget(pool.ended.pop())
 
 
-def _what_happened(error: Crashed | Overdue) -> str:
-    """Describe how a process failed, as words that follow its name. `Overdue` has no message."""
+def _what_happened(error: ProcessCrashed | CallTimedOut) -> str:
+    """Describe how a process failed, as words that follow its name. `CallTimedOut` has no message."""
     return str(error) or "hung"
 
 
@@ -245,7 +245,7 @@ class _EpisodePool:
     def _reply_or_failure(self, episode: _RunningEpisode) -> Any:
         try:
             return episode.fork.result()
-        except Crashed as crash:
+        except ProcessCrashed as crash:
             return EpisodeFailed(f"The environment {self.spec.source} {crash}.")
         except RlhfError as error:
             return EpisodeFailed(str(error))

@@ -26,7 +26,7 @@ THINK_CLOSING = "</think>"
 _PARSE_ERRORS = (ValueError, SyntaxError, IndexError, TypeError, RecursionError, MemoryError)
 
 
-class Malformed(Exception):
+class MalformedCall(Exception):
     """A turn has a tool call that cannot be read. The message is written for the model."""
 
 
@@ -155,7 +155,7 @@ class CallFormat:
         self._thought_or_call = re.compile(f"{_any_of(list(thought_tags))}|{syntax.head.pattern}")
 
     def read(self, text: str, tools: list[dict[str, Any]]) -> tuple[str, list[ToolCall]]:
-        """Split a turn into the text before its first call, and its calls. Raises `Malformed` for a broken call."""
+        """Split a turn into the text before its first call, and its calls. Raises `MalformedCall` for a broken call."""
         parameters_by_tool = {}
         for tool in tools:
             function = tool["function"]
@@ -170,7 +170,7 @@ class CallFormat:
             encoded = json.dumps(calls, ensure_ascii=False, allow_nan=False).encode()
             plain_calls = json.loads(encoded)
         except _PARSE_ERRORS as error:
-            raise Malformed(f"Error: the tool call could not be read ({error}).") from None
+            raise MalformedCall(f"Error: the tool call could not be read ({error}).") from None
         return content, [ToolCall(name, arguments) for name, arguments in plain_calls]
 
     def _split(self, text: str, tools: ParametersByTool) -> tuple[str, list[ToolCall]]:
@@ -282,7 +282,7 @@ def infer_format(prompt: str, probe: str, ordinary_turn: str) -> CallFormat:
         call_syntaxes.TaggedArguments,
     ]
     for build_syntax in syntax_builders:
-        with suppress(ValueError, IndexError, Malformed):
+        with suppress(ValueError, IndexError, MalformedCall):
             syntax = build_syntax(probe)
             call_format = CallFormat(syntax, _CallTags(probe, ordinary_turn), thought_tags, prompt_thought_closing)
             _, calls = call_format.read(probe, tools=[])

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from ..config.data import Source
-from ..datasets.reading import words
+from ..datasets.reading import reason_in_words
 from ..datasets.rows import Notices
 from ..errors import InputError
 from .events import Judgement, Retraction, Undo, now
 from .index import Index, open_index
-from .log import one_at_a_time, write_all
+from .log import exclusive_update, write_all
 from .names import ANONYMOUS
 from .pool import follow_batches, questions_on
 from .reading import JudgementReader
@@ -81,7 +81,7 @@ def add_file(root: Path, source: Source, labeller: str | None, notices: Notices)
     Returns how many were added, under the keys `pair` and `rating`.
     """
     counts: Counter[str] = Counter()
-    with one_at_a_time(root), open_index(root) as index:
+    with exclusive_update(root), open_index(root) as index:
         follow_batches(index)
         find_questions = partial(questions_on, index, with_ended=True)
         reader = JudgementReader(source, labeller, find_questions, index.names())
@@ -100,7 +100,7 @@ def add_file(root: Path, source: Source, labeller: str | None, notices: Notices)
         if count:
             notices.note(f"{count:,} {remark}.")
     for reason, count in reader.left_out.items():
-        notices.note(f"Left out: {count:,} {words(reason)}.")
+        notices.note(f"Left out: {count:,} {reason_in_words(reason)}.")
     return counts
 
 
@@ -118,7 +118,7 @@ def retract(root: Path, typed_name: str, undo: bool = False) -> tuple[str, int]:
 
     Returns the labeller's stored name, and the number of their judgements.
     """
-    with one_at_a_time(root), open_index(root) as index:
+    with exclusive_update(root), open_index(root) as index:
         names = index.names()
         labeller = names.resolve(typed_name)
         if labeller not in names.stored:

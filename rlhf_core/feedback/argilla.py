@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..datasets.parse.labels import label_text
-from ..datasets.parse.raw_values import is_blank, structure_of
+from ..datasets.parse.labels import normalise_label
+from ..datasets.parse.raw_values import is_blank, parse_structure
 from ..datasets.rows import BadRow, excerpt
 from .verdicts import THUMBS, Annotation, Stars
 
@@ -38,7 +38,7 @@ def _list_in(values: dict[str, Any], column: str) -> list[Any]:
     """Return the list in a column. A blank or missing column gives an empty one."""
     if is_blank(values.get(column)):
         return []
-    items = structure_of(values[column], column)
+    items = parse_structure(values[column], column)
     if not isinstance(items, list):
         raise BadRow(f"must be a list, not {excerpt(items)}", column)
     return items
@@ -69,7 +69,7 @@ def _vote_in_list(items: list[Any]) -> Any:
     choices is returned as it is, to be refused later. Any other list, such as one of spans, gives None.
     """
     if all(isinstance(item, str) for item in items):
-        is_two_ratings = len(items) == 2 and any(label_text(item) in _RATING_LABELS for item in items)
+        is_two_ratings = len(items) == 2 and any(normalise_label(item) in _RATING_LABELS for item in items)
         if len(items) > 2 or is_two_ratings:
             return items
         return items[0]

@@ -291,7 +291,7 @@ class Index:
                 line = LINE.findall(file.readline())[0]
                 yield Judgement.model_validate_json(line)
 
-    def on_subjects(self, subjects: Iterable[str]) -> list[Any]:
+    def live_rows_on(self, subjects: Iterable[str]) -> list[Any]:
         """Return the rows of the live judgements on these subjects, oldest first."""
         query = "SELECT * FROM live WHERE subject IN (SELECT value FROM json_each(?)) ORDER BY time"
         return self.rows(query, json.dumps(list(subjects)))

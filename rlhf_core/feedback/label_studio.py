@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from ..config.data import Columns
-from ..datasets.column_names import NAMES, count_known, mapped_names, normalised
+from ..datasets.column_names import NAMES_BY_ROLE, count_known_names, mapped_names, normalise_name
 from ..datasets.io.json_files import parse_json
 from ..datasets.parse.raw_values import is_blank
-from ..datasets.rows import BadRow, Row, excerpt
+from ..datasets.rows import BadRow, RawRow, excerpt
 from .verdicts import COLUMNS, Annotation, Stars
 
 _STUDIO_COLUMNS = ("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement")
@@ -66,11 +66,11 @@ def _parse_cell(cell: Any) -> Any:
     return cell
 
 
-def _data_columns(row: Row, mapping: Columns) -> set[str]:
+def _data_columns(row: RawRow, mapping: Columns) -> set[str]:
     """Return the columns of a JSON-MIN or CSV row that are known to be the task's data, and not a control."""
     names = list(row.values)
     mapped = mapped_names(mapping)
-    data_columns = {name for name in names if count_known([name], mapped) and normalised(name) not in COLUMNS}
+    data_columns = {name for name in names if count_known_names([name], mapped) and normalise_name(name) not in COLUMNS}
 
     # JSON-MIN writes the data before the id, and the controls after it.
     before_annotator = names[: names.index("annotator")]
@@ -79,7 +79,7 @@ def _data_columns(row: Row, mapping: Columns) -> set[str]:
     return data_columns - {mapping.label}
 
 
-def _read_flat(row: Row, mapping: Columns) -> Annotation:
+def _read_flat(row: RawRow, mapping: Columns) -> Annotation:
     """Read a row of JSON-MIN or CSV, where each control has a column of its name."""
     annotation = Annotation({}, _annotator_name(row.values["annotator"]))
     if is_blank(row.values["annotation_id"]):
@@ -95,7 +95,9 @@ def _read_flat(row: Row, mapping: Columns) -> Annotation:
             annotation.votes[name] = vote
         elif name in data_columns or name.startswith(_DATA_PREFIX):
             annotation.data[name.removeprefix(_DATA_PREFIX)] = value
-        elif normalised(name) not in NAMES["reasoning"]:  # that would be the annotator's reasoning, not the model's
+        elif (
+            normalise_name(name) not in NAMES_BY_ROLE["reasoning"]
+        ):  # that would be the annotator's reasoning, not the model's
             annotation.data[name] = value
             if isinstance(value, str | int | float) and not is_blank(value):
                 annotation.texts[name] = str(value)
@@ -104,11 +106,11 @@ def _read_flat(row: Row, mapping: Columns) -> Annotation:
 
 def _restore_header(name: str) -> str:
     """Give one of Label Studio's columns its own spelling back, which a trip through a spreadsheet may have changed."""
-    spelling = normalised(name)
+    spelling = normalise_name(name)
     return spelling if spelling in _STUDIO_COLUMNS else name
 
 
-def annotations_in(row: Row, mapping: Columns) -> list[Annotation] | None:
+def annotations_in(row: RawRow, mapping: Columns) -> list[Annotation] | None:
     """Return the annotations in a row, or None if it is not from Label Studio. A task without any gets an empty one."""
     values = row.values
     is_nested = isinstance(values.get("data"), dict) and isinstance(values.get("annotations"), list)

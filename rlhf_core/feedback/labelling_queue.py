@@ -35,7 +35,7 @@ def sides_for(labeller: str, question: Question) -> tuple[int, int]:
 
 def _choice_ids(index: Index, labeller: str, subject: str) -> list[str]:
     """Return the ids of a labeller's live choices on a pair."""
-    return [row["id"] for row in index.on_subjects([subject]) if row["labeller"] == labeller]
+    return [row["id"] for row in index.live_rows_on([subject]) if row["labeller"] == labeller]
 
 
 def _find_shown_pair(index: Index, subject: str, screen: str) -> tuple[Question, tuple[int, int]]:

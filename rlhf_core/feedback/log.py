@@ -23,7 +23,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from ..datasets.io.split_names import is_data
+from ..datasets.io.split_names import is_data_file
 from ..storage import journal
 from .events import AnyEvent, now
 from .lines import read_events
@@ -50,7 +50,7 @@ def log_folder(root: Path) -> Path:
 
 def files_in(folder: Path) -> list[Path]:
     """List the files of judgements in the log's folder or in its copy."""
-    return sorted(path for path in folder.glob("*") if is_data(path.name) and path.is_file())
+    return sorted(path for path in folder.glob("*") if is_data_file(path.name) and path.is_file())
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def _lock(root: Path, name: str, wait: bool = True) -> Iterator[None]:
         yield
 
 
-def one_at_a_time(root: Path) -> AbstractContextManager[None]:
+def exclusive_update(root: Path) -> AbstractContextManager[None]:
     """Make other commands wait while this one reads the judgements and writes something that depends on them."""
     return _lock(root, "deciding")
 
@@ -208,7 +208,7 @@ def _update_copy(root: Path) -> None:
 
 
 @contextmanager
-def whole_copy(root: Path) -> Iterator[None]:
+def frozen_copy(root: Path) -> Iterator[None]:
     """Bring `data/raw/feedback` up to date, and freeze it during the block.
 
     A file that changed while DVC read it would corrupt DVC's cache.

@@ -133,7 +133,7 @@ def read_pool(index: Index) -> Pool:
     pool = Pool()
     with index.transaction():
         wanted_by_subject = index.unsettled_pairs()
-        for row in index.on_subjects(wanted_by_subject):
+        for row in index.live_rows_on(wanted_by_subject):
             subject = row["subject"]
             if row["choice"] == "skip":
                 pool.skips.setdefault(subject, {})[row["labeller"]] = row["id"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..config.yaml_files import write_whole
+from ..config.yaml_files import write_atomically
 from ..errors import InputError, require_format
 from .events import Choice, Judgement, Purpose, Turns, digest, key_of, subject_of
 from .index import STATE, Index
@@ -175,7 +175,7 @@ def read_batch(path: Path) -> QuestionBatch | None:
 def write_batch(path: Path, batch: QuestionBatch) -> None:
     """Write a batch so that its file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, batch.model_dump_json())
+    write_atomically(path, batch.model_dump_json())
 
 
 def last_batch(root: Path) -> QuestionBatch | None:
@@ -196,6 +196,6 @@ def gate_questions(root: Path) -> list[Question]:
 
 def unjudged(index: Index, questions: Sequence[Question]) -> list[Question]:
     """Return the questions that nobody has judged or skipped."""
-    rows = index.on_subjects(question.subject for question in questions)
+    rows = index.live_rows_on(question.subject for question in questions)
     seen = {row["subject"] for row in rows}
     return [question for question in questions if question.subject not in seen]

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from ..config.data import Source
-from ..datasets.column_names import CANDIDATE, NAMES, normalised
-from ..datasets.io.file_formats import file_rows
-from ..datasets.parse.arena import plain_battle
-from ..datasets.parse.column_roles import Column, ColumnRoles, found, plan_columns
-from ..datasets.parse.labels import TIES, better_first, label_text
-from ..datasets.parse.raw_values import is_blank, text_of
-from ..datasets.parse.row_shapes import Shapes
+from ..datasets.column_names import CANDIDATE_COLUMN, NAMES_BY_ROLE, normalise_name
+from ..datasets.io.file_formats import read_raw_rows
+from ..datasets.parse.arena import rewrite_battle
+from ..datasets.parse.column_roles import Column, ColumnRoles, assign_roles, describe_columns
+from ..datasets.parse.labels import TIES, normalise_label, order_by_label
+from ..datasets.parse.raw_values import is_blank, to_text
+from ..datasets.parse.row_shapes import RowParser
 from ..datasets.parse.row_values import RowValues
-from ..datasets.reading import flaw
-from ..datasets.rows import BadRow, LeftOut, Notices, ParsedRow, Row, WrongColumns, excerpt
+from ..datasets.reading import drop_reason
+from ..datasets.rows import BadRow, LeftOut, Notices, ParsedRow, RawRow, WrongColumns, excerpt
 from ..errors import InputError
 from . import tool_exports
 from .events import Choice, Judgement, digest, key_of, subject_of
@@ -27,7 +27,7 @@ from .verdicts import BOTH_BAD, COLUMNS, SIDES, THUMBS, YES_OR_NO, Annotation, S
 
 _LABELLER_COLUMNS = ("labeller", "labeler", "annotator", "annotator_id", "rater", "reviewer", "worker_id", "user_id")
 #: The columns that only a pair has.
-_PAIR_COLUMNS = (*NAMES["chosen"], *NAMES["rejected"], *NAMES["responses"])
+_PAIR_COLUMNS = (*NAMES_BY_ROLE["chosen"], *NAMES_BY_ROLE["rejected"], *NAMES_BY_ROLE["responses"])
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ def _find_column(values: Mapping[str, Any], names: tuple[str, ...]) -> str | Non
     """Return the first of these columns that has a value, or else the first that exists, or else None."""
     first_existing = None
     for name in names:
-        wanted = normalised(name)
+        wanted = normalise_name(name)
         for column in values:
-            if normalised(column) != wanted:
+            if normalise_name(column) != wanted:
                 continue
             if not is_blank(values[column]):
                 return column
@@ -64,12 +64,12 @@ def _comment_in(values: Mapping[str, Any]) -> str | None:
 
 def _is_one_of(label: str, values: tuple[str, ...]) -> bool:
     """Return whether a label matches one of these values, once they are normalised as labels are."""
-    return any(label == label_text(value) for value in values)
+    return any(label == normalise_label(value) for value in values)
 
 
 def _is_pair_column(column: str) -> bool:
-    name = normalised(column)
-    return name in _PAIR_COLUMNS or bool(CANDIDATE.fullmatch(name))
+    name = normalise_name(column)
+    return name in _PAIR_COLUMNS or bool(CANDIDATE_COLUMN.fullmatch(name))
 
 
 class JudgementReader:
@@ -91,16 +91,16 @@ class JudgementReader:
         self.default_labeller = default_labeller
         self.find_questions = find_questions
         self.names = names
-        self.pair_shapes = Shapes("preference", self.mapping)
-        self.rating_shapes = Shapes("sft", self.mapping.model_copy(update={"label": None}))
+        self.pair_shapes = RowParser("preference", self.mapping)
+        self.rating_shapes = RowParser("sft", self.mapping.model_copy(update={"label": None}))
         #: How many rows gave no judgement, by the reason.
         self.left_out: Counter[str] = Counter()
         self._roles_by_columns: dict[tuple[str, ...], ColumnRoles | WrongColumns] = {}
 
     def read(self, path: Path, notices: Notices) -> Iterator[Judgement]:
         """Yield the file's judgements, and count in `left_out` the rows that give none."""
-        annotated: list[tuple[Row, Annotation]] = []
-        for row in file_rows(path, self.source.path, self.source, notices):
+        annotated: list[tuple[RawRow, Annotation]] = []
+        for row in read_raw_rows(path, self.source.path, self.source, notices):
             with self._handling_errors(f"{self.source.path}, {row.place}"):
                 if isinstance(row.values, BadRow):
                     raise row.values
@@ -112,7 +112,7 @@ class JudgementReader:
                     emptied_row = row._replace(values=None)
                     annotated += [(emptied_row, annotation) for annotation in annotations]
                 else:
-                    values = plain_battle(row.values, self.mapping)
+                    values = rewrite_battle(row.values, self.mapping)
                     yield self._build_judgement(row._replace(values=values))
 
         if annotated:
@@ -123,7 +123,7 @@ class JudgementReader:
         if self.pair_shapes.labels == {"1"}:
             notices.warn("Every label is 1, which is read as naming the answer whose column ends in 1.")
 
-    def _read_annotations(self, annotated: list[tuple[Row, Annotation]], notices: Notices) -> Iterator[Judgement]:
+    def _read_annotations(self, annotated: list[tuple[RawRow, Annotation]], notices: Notices) -> Iterator[Judgement]:
         """Read a labelling tool's annotations. Only all of them together show which question holds the verdicts."""
         annotations = [annotation for _, annotation in annotated]
         with self._handling_errors(self.source.path):
@@ -144,7 +144,7 @@ class JudgementReader:
         except BadRow as problem:
             raise InputError(f"{problem.at(place)}. Nothing was added.") from None
 
-    def _build_judgement(self, row: Row) -> Judgement:
+    def _build_judgement(self, row: RawRow) -> Judgement:
         judged = self._parse_row(row)
         content = judged.content
         labeller = self._labeller_in(row.values)
@@ -163,7 +163,7 @@ class JudgementReader:
             judgement = question.judgement(id_, labeller, order, judged.choice, comment)
             return judgement.model_copy(update={"as_shown": judged.as_shown})
 
-        reason = flaw(content)
+        reason = drop_reason(content)
         if reason:
             raise LeftOut(reason)
         return Judgement(
@@ -183,7 +183,7 @@ class JudgementReader:
         if column is None or is_blank(values[column]):
             return self.names.resolve(self.default_labeller or ANONYMOUS)
         try:
-            return self.names.resolve(text_of(values[column], column))
+            return self.names.resolve(to_text(values[column], column))
         except InputError as error:
             raise BadRow(str(error).rstrip("."), column) from None
 
@@ -191,12 +191,12 @@ class JudgementReader:
         """Return the roles of these columns in a pair, or the error that says why they are not a pair's."""
         if columns not in self._roles_by_columns:
             try:
-                self._roles_by_columns[columns] = plan_columns(columns, "preference", self.mapping)
+                self._roles_by_columns[columns] = assign_roles(columns, "preference", self.mapping)
             except WrongColumns as problem:
                 self._roles_by_columns[columns] = problem
         return self._roles_by_columns[columns]
 
-    def _parse_row(self, row: Row) -> _JudgedRow:
+    def _parse_row(self, row: RawRow) -> _JudgedRow:
         """Parse a row as a rating, as two answers with a label, or as a chosen and a rejected answer."""
         values = row.values
         filled_columns = tuple(column for column in values if not is_blank(values[column]))
@@ -215,7 +215,7 @@ class JudgementReader:
             if is_pair:
                 raise columns
             wanted = "`chosen` and `rejected`, two answers and a `label`, or one answer and a `label`"
-            raise WrongColumns(f"a judgement needs {wanted}. {found(list(values))}")
+            raise WrongColumns(f"a judgement needs {wanted}. {describe_columns(list(values))}")
 
         if "first" in columns.roles:
             return self._parse_labelled_pair(row, columns, as_shown=True)
@@ -223,9 +223,9 @@ class JudgementReader:
             columns_with_vote = self._roles_with_vote(columns, label_column, values[label_column])
             if columns_with_vote:
                 return self._parse_labelled_pair(row, columns_with_vote, as_shown=False)
-        return _JudgedRow(self.pair_shapes.understand(row)[0], "first")
+        return _JudgedRow(self.pair_shapes.parse(row)[0], "first")
 
-    def _parse_labelled_pair(self, row: Row, columns: ColumnRoles, as_shown: bool) -> _JudgedRow:
+    def _parse_labelled_pair(self, row: RawRow, columns: ColumnRoles, as_shown: bool) -> _JudgedRow:
         """Parse two answers and a label. The answers keep the order that they have in the file."""
         cells = RowValues(columns, row.values, row.cells)
         choice = self._pair_choice(cells, str(columns.roles["label"]))
@@ -237,7 +237,7 @@ class JudgementReader:
         if is_blank(value):
             raise LeftOut("not_judged")
 
-        label = label_text(text_of(value, label_column))
+        label = normalise_label(to_text(value, label_column))
         if label == "skip":
             raise LeftOut("not_judged")
         if label in BOTH_BAD:
@@ -255,7 +255,7 @@ class JudgementReader:
                     label_column,
                 )
 
-        better_role = better_first(cells, self.mapping, self.pair_shapes.labels)[0]
+        better_role = order_by_label(cells, self.mapping, self.pair_shapes.labels)[0]
         return "first" if better_role == "first" else "second"
 
     def _roles_with_vote(self, columns: ColumnRoles, vote_column: str, value: Any) -> ColumnRoles | None:
@@ -263,9 +263,9 @@ class JudgementReader:
 
         The vote then decides. Returns None if `value` is not a vote.
         """
-        label = label_text(str(value))
+        label = normalise_label(str(value))
         if "chosen" in columns.roles and "rejected" in columns.roles:
-            answer_names = [normalised(str(columns.roles[role])) for role in ("chosen", "rejected")]
+            answer_names = [normalise_name(str(columns.roles[role])) for role in ("chosen", "rejected")]
             if label in (*answer_names, *TIES, *BOTH_BAD, "skip"):
                 roles = dict(columns.roles)
                 roles["first"] = roles["chosen"]
@@ -285,11 +285,11 @@ class JudgementReader:
             )
         return None
 
-    def _parse_rating(self, row: Row, label_column: str) -> _JudgedRow:
+    def _parse_rating(self, row: RawRow, label_column: str) -> _JudgedRow:
         """Parse one answer and its rating. In a conversation, the answer is what follows the user's last turn."""
         choice = self._rating_choice(row.values[label_column], label_column)
         values = {name: value for name, value in row.values.items() if name != label_column and not is_blank(value)}
-        content = self.rating_shapes.understand(row._replace(values=values))[0]
+        content = self.rating_shapes.parse(row._replace(values=values))[0]
 
         turns = content.prompt + content.answers[0]
         answer_start = len(content.prompt)
@@ -303,7 +303,7 @@ class JudgementReader:
         """Return whether a rating means `good` or `bad`."""
         if is_blank(value):
             raise LeftOut("not_judged")
-        label = label_text(str(value))
+        label = normalise_label(str(value))
         if _is_one_of(label, self.mapping.tie):
             raise LeftOut("neutral")
 

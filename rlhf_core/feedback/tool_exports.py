@@ -4,34 +4,34 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config.data import Columns
-from ..datasets.column_names import normalised
-from ..datasets.parse.labels import NAMED_WINNER, TIES, label_text
+from ..datasets.column_names import normalise_name
+from ..datasets.parse.labels import NAMED_WINNER, TIES, normalise_label
 from ..datasets.parse.raw_values import is_blank
-from ..datasets.rows import BadRow, LeftOut, Notices, Row
+from ..datasets.rows import BadRow, LeftOut, Notices, RawRow
 from . import argilla, label_studio
 from .verdicts import BOTH_BAD, COLUMNS, SIDES, THUMBS, Annotation, Vote
 
 _VERDICT_WORDS = {*SIDES, *TIES, *BOTH_BAD, *THUMBS["good"], *THUMBS["bad"]}
 
 
-def annotations_in(row: Row, mapping: Columns) -> list[Annotation] | None:
+def annotations_in(row: RawRow, mapping: Columns) -> list[Annotation] | None:
     """Return the annotations in a row, or None if it is from neither Label Studio nor Argilla."""
     return label_studio.annotations_in(row, mapping) or argilla.annotations_in(row.values)
 
 
 def _is_verdict(name: str, annotation: Annotation, mapping: Columns) -> bool:
     """Return whether one of an annotation's texts is a verdict, going by its name and by what it says."""
-    label = label_text(annotation.texts[name])
-    if normalised(name) in COLUMNS:
+    label = normalise_label(annotation.texts[name])
+    if normalise_name(name) in COLUMNS:
         return True
     if label.lstrip("+-").isdigit():  # a bare number may be any data
         return False
     if label in _VERDICT_WORDS or NAMED_WINNER.fullmatch(label):
         return True
 
-    mapped_labels = [label_text(value) for value in (*mapping.first_wins, *mapping.second_wins)]
-    data_columns = [normalised(column) for column in annotation.data]
-    return label in mapped_labels or normalised(label) in data_columns
+    mapped_labels = [normalise_label(value) for value in (*mapping.first_wins, *mapping.second_wins)]
+    data_columns = [normalise_name(column) for column in annotation.data]
+    return label in mapped_labels or normalise_name(label) in data_columns
 
 
 def find_verdict_question(annotations: Sequence[Annotation], mapping: Columns, notices: Notices) -> str | None:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..datasets.column_names import NAMES
+from ..datasets.column_names import NAMES_BY_ROLE
 from .events import Choice
 
 #: The names of a column that holds verdicts.
-COLUMNS = (*NAMES["label"], "rating", "thumbs")
+COLUMNS = (*NAMES_BY_ROLE["label"], "rating", "thumbs")
 SIDES: dict[str, Choice] = {"left": "first", "first": "first", "right": "second", "second": "second"}
 BOTH_BAD = ("both_bad", "both_are_bad", "neither", "tie_(bothbad)")
 THUMBS: dict[Choice, tuple[str, ...]] = {

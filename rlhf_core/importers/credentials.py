@@ -7,7 +7,7 @@ cleans the values that are stored: names, paths and URLs.
 import re
 from collections.abc import Iterable
 
-from ..config.url_keys import without_keys
+from ..config.url_keys import redact_url_keys
 
 REMOVED = "<SECRET>"
 SHORTEST_SECRET = 8  # So that `--use_wandb true` does not blank a word of a path.
@@ -26,7 +26,7 @@ def names_a_secret(name: str) -> bool:
 
 def scrub(text: str, secrets: Iterable[str]) -> str:
     """Remove from `text` the keys of URLs, the given `secrets`, and anything shaped like a token."""
-    text = without_keys(text)
+    text = redact_url_keys(text)
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= SHORTEST_SECRET:
             text = text.replace(secret, REMOVED)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config.files import without_unused
-from ..config.url_keys import HOLDS_A_KEY, holds_key
+from ..config.url_keys import HOLDS_A_KEY, has_url_key
 from ..errors import InputError
 from . import deepspeed_chat, llama_factory, llama_factory_v1, openrlhf, other_jobs
 from .credentials import names_a_secret, scrub
@@ -209,7 +209,7 @@ def _clean_values(draft: Draft, secrets: set[str]) -> dict[str, Any]:
     changes = {}
     for key, setting in draft.settings.items():
         value = _map_strings(setting.value, with_placeholders)
-        if holds_key(value):
+        if has_url_key(value):
             raise InputError(f"{spell(setting.sources) or key}: {HOLDS_A_KEY}.")
 
         changes[key] = _map_strings(value, lambda text: scrub(text, secrets))

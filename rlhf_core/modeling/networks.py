@@ -24,7 +24,7 @@ from .vocabulary import ChunkedHead
 
 
 @dataclass(frozen=True)
-class Output:
+class NetworkOutput:
     """The result of a network's forward pass."""
 
     tokens: Tensor  # [trained tokens] a policy's log-probs, or a scorer's values
@@ -122,11 +122,11 @@ class Network(nn.Module):
             balance = balance_loss(router_logits, batch, int(self._experts_per_token))
         return output.last_hidden_state.flatten(0, 1), balance
 
-    def apply_head(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
+    def apply_head(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> NetworkOutput:
         """Turn the last layer's output into the network's output."""
         raise NotImplementedError
 
-    def forward(self, batch: Batch, temperature: float = 1.0, with_entropy: bool = False) -> Output:
+    def forward(self, batch: Batch, temperature: float = 1.0, with_entropy: bool = False) -> NetworkOutput:
         """Run the backbone and the head on a batch."""
         hidden, balance = self.hidden(batch)
         output = self.apply_head(batch, hidden, temperature, with_entropy)
@@ -153,12 +153,12 @@ class Policy(Network):
         """The output layer."""
         return self.model.get_output_embeddings()
 
-    def apply_head(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
+    def apply_head(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> NetworkOutput:
         """Compute the trained tokens' log-probs and, if asked, the entropy at each."""
         result = self.head(hidden[batch.predictors], batch.targets, temperature, with_entropy)
         if with_entropy:
-            return Output(result[:, 0], entropies=result[:, 1])
-        return Output(result)
+            return NetworkOutput(result[:, 0], entropies=result[:, 1])
+        return NetworkOutput(result)
 
     def probe(self, batch: Batch) -> ProbeOutput:
         """Return the hidden states and, on the padded layout, also the model's own logits."""
@@ -177,10 +177,10 @@ class Scorer(Network):
         self.mean = getattr(model.config, "reward_mean", 0.0)
         self.std = getattr(model.config, "reward_std", 1.0)
 
-    def apply_head(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> Output:
+    def apply_head(self, batch: Batch, hidden: Tensor, temperature: float, with_entropy: bool) -> NetworkOutput:
         """Compute the value before each trained token, and the score at the end of each answer."""
         positions = torch.cat([batch.predictors, batch.last])
         raw = self.model.score(hidden[positions])[:, 0].float()
         normalised = (raw - self.mean) / self.std
         values, scores = normalised.split([len(batch.predictors), len(batch.last)])
-        return Output(values, scores)
+        return NetworkOutput(values, scores)

@@ -20,7 +20,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Base:
+class AdapterBase:
     """The model that an adapter applies to."""
 
     #: A name on the hub, or a folder, which may be relative to the workspace.
@@ -36,7 +36,7 @@ class Base:
 class Adapter:
     """A LoRA adapter. It adds `alpha / rank * B @ A` to the weight of each layer in `factors`."""
 
-    base: Base
+    base: AdapterBase
     alpha: float
     #: For each layer, by name: A ("down") as [rank, inputs], and B ("up") as [outputs, rank].
     factors: dict[str, tuple[Tensor, Tensor]]
@@ -129,6 +129,6 @@ def read_adapter(folder: Path) -> Adapter | None:
             if name.endswith(".lora_A.weight"):
                 layer = name.removesuffix(".lora_A.weight")
                 factors[layer] = (down, tensors[f"{layer}.lora_B.weight"])
-        return Adapter(Base(**details["base"]), details["alpha"], factors, tensors.get("score.weight"))
+        return Adapter(AdapterBase(**details["base"]), details["alpha"], factors, tensors.get("score.weight"))
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}).") from None

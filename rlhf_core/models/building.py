@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import InputError, first_line
 from ..runtime.patches.transformers_internals import build_from_config, class_for_config
-from .remote_code import own_class
+from .remote_code import class_from_model_code
 
 #: What a model outputs: a policy gives the next token's logits, and a scorer gives one number.
 Head = Literal["policy", "scorer"]
@@ -61,7 +61,7 @@ def model_class(config: Any, head: Head, where: str) -> Any:
         _require_trainable_decoder(config, where)
 
     auto = auto_class(config, head)
-    chosen = own_class(config, auto.__name__) or class_for_config(auto, config)
+    chosen = class_from_model_code(config, auto.__name__) or class_for_config(auto, config)
     if chosen is not None:
         return chosen
 

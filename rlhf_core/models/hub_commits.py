@@ -14,7 +14,7 @@ from . import hub
 
 COMMITS_FILE = "data/links/hub_commits.yaml"
 #: Stands for a commit that earlier results were made from, and that could not be found out.
-UNKNOWN = "unknown"
+UNKNOWN_COMMIT = "unknown"
 _HEADER = "The commit that each hub model stays at. To take a branch's newest, delete its line and run `rlhf run`."
 
 
@@ -38,12 +38,12 @@ def write_commits(root: Path, commits: Mapping[str, str]) -> None:
 def pinned_commit(root: Path, name: str, revision: str) -> str | None:
     """Return the commit that a model is pinned to, or None if it is not pinned or its commit is unknown."""
     commit = read_commits(root).get(f"{name}@{revision}")
-    if commit == UNKNOWN:
+    if commit == UNKNOWN_COMMIT:
         return None
     return commit
 
 
-def look_up(model: str) -> str | None:
+def look_up_commit(model: str) -> str | None:
     """Ask the hub for a model's current commit. If it gives none, the stage that loads the model will say why."""
     name, _, revision = model.partition("@")
     with suppress(Exception):
@@ -59,10 +59,10 @@ def pin_commits(root: Path, models: Iterable[str], are_loaded: bool = False) -> 
     commits = read_commits(root)
     messages = []
     for model in dict.fromkeys(models):
-        needs_commit = model not in commits or (commits[model] == UNKNOWN and are_loaded)
+        needs_commit = model not in commits or (commits[model] == UNKNOWN_COMMIT and are_loaded)
         if not needs_commit:
             continue
-        commit = look_up(model)
+        commit = look_up_commit(model)
         if commit:
             commits[model] = commit
             messages.append(f"{model} stays at commit {commit}, until you delete its line in {COMMITS_FILE}.")

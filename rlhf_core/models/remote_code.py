@@ -9,17 +9,17 @@ from typing import Any
 from ..errors import InputError
 
 #: The environment variable that carries the consent.
-CONSENT = "RLHF_MODEL_CODE_CONSENT"
+CONSENT_VARIABLE = "RLHF_MODEL_CODE_CONSENT"
 
 
 def consent_to_code(given: bool) -> None:
     """Record the `trust_remote_code` setting. It overwrites the variable, so the variable alone is never consent."""
-    os.environ[CONSENT] = "1" if given else ""
+    os.environ[CONSENT_VARIABLE] = "1" if given else ""
 
 
 def code_is_trusted() -> bool:
     """Check whether the user has consented to running a model's own code."""
-    return bool(os.environ.get(CONSENT))
+    return bool(os.environ.get(CONSENT_VARIABLE))
 
 
 def runs_own_code(folder: Path, where: str) -> bool:
@@ -43,7 +43,7 @@ def runs_own_code(folder: Path, where: str) -> bool:
     return needs_code
 
 
-def own_class(config: Any, auto_class: str) -> Any:
+def class_from_model_code(config: Any, auto_class: str) -> Any:
     """Return the class that a model's own code offers for the Auto class of this name, or None if it has none."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..config.hardware import NodeSpec
 from ..errors import InputError
-from .pools import refusal
+from .pools import too_few_devices_message
 
 #: For each pool, the node of each of its devices, in rank order.
 Placement = Mapping[str, tuple[int, ...]]
@@ -29,7 +29,7 @@ def placements(sizes: Mapping[str, int], nodes: Sequence[NodeSpec], block_sizes:
         capacities = [math.ceil(wanted / len(nodes))] * len(nodes)
         block_sizes = {}
     elif wanted > sum(capacities):
-        raise InputError(refusal(sizes, sum(capacities), f"{sum(capacities)} are available"))
+        raise InputError(too_few_devices_message(sizes, sum(capacities), f"{sum(capacities)} are available"))
 
     distinct: list[Placement] = []
     for strategy in _STRATEGIES:

@@ -74,7 +74,7 @@ def transport_of(cluster: Cluster, on_gpu: bool) -> Transport:
     return "store"
 
 
-def refusal(sizes: Mapping[str, int], gpus: int, available: str) -> str:
+def too_few_devices_message(sizes: Mapping[str, int], gpus: int, available: str) -> str:
     """Return the message for pools that want more devices than there are. `available` says how many there are."""
     devices = "GPUs" if gpus else "CPU workers"
     pools = ", ".join(f"{pool} {size}" for pool, size in sizes.items())
@@ -94,4 +94,4 @@ def require_room(sizes: Mapping[str, int], gpus: int, cores: int) -> None:
         available = f"there is no GPU, and {cores} cores have room for {room}"
 
     if sum(sizes.values()) > room:
-        raise InputError(refusal(sizes, gpus, available))
+        raise InputError(too_few_devices_message(sizes, gpus, available))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..config.cluster import Cluster
-from ..config.reward_kinds import kind_of
+from ..config.reward_kinds import reward_kind_of
 from .function import RewardFunction
 from .interface import ExternalReward
 from .judge import LlmJudge
@@ -24,7 +24,7 @@ def open_reward(root: Path, source: str, cluster: Cluster, warn: Callable[[str],
         "service": lambda: RewardService(source, timeout, retries, warn, wait_seconds),
         "judge": lambda: LlmJudge(root, source, timeout, retries, cluster.judge_requests, warn, wait_seconds),
     }
-    reward = openers[kind_of(source)]()
+    reward = openers[reward_kind_of(source)]()
 
     if isinstance(reward, RewardService | LlmJudge):
         reward.endpoint.has_had_trial = cluster.reward_trial

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import RunError
-from ..runtime.isolation import Crashed, IsolatedProcess, Overdue
-from ..runtime.threads import side_by_side
+from ..runtime.isolation import CallTimedOut, IsolatedProcess, ProcessCrashed
+from ..runtime.threads import run_in_threads
 from . import function_process
 from .conventions import field_names
 from .interface import BadRewards, ExternalReward, RewardInput
@@ -121,9 +121,9 @@ class RewardFunction(ExternalReward):
 
         try:
             return process.call(seconds, function, self.root, self.source, *arguments)
-        except Overdue:
+        except CallTimedOut:
             problem = f"{describe_timeout(self.timeout, multiple)}, and was killed"
-        except Crashed as crash:
+        except ProcessCrashed as crash:
             problem = str(crash)
         if is_import:
             problem += " while its file was being imported"
@@ -180,7 +180,7 @@ class RewardFunction(ExternalReward):
                 )
 
         try:
-            side_by_side([functools.partial(score_chunks, number) for number in range(processes)])
+            run_in_threads([functools.partial(score_chunks, number) for number in range(processes)])
         except BaseException:
             chunk_starts.clear()
             if processes > 1:  # the other processes are still in their calls

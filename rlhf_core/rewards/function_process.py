@@ -15,7 +15,7 @@ from ..runtime.functions import NamedFunction, find_function
 from ..runtime.imports import local_modules
 from . import conventions
 from .conventions import DEFAULT_CONVENTION, Arguments
-from .interface import BadRewards, RewardInput, RewardResult, checked
+from .interface import BadRewards, RewardInput, RewardResult, checked_rewards
 
 KIND = "reward function"
 
@@ -92,7 +92,7 @@ class LoadedFunction:
             if any(inspect.isawaitable(result) for result in results):
                 results = self.event_loop.run(_await_all(results))
             batch_result: RewardResult = results if self.convention.per_answer else results[0]
-            return checked(batch_result, count, first_index, allow_none=True)
+            return checked_rewards(batch_result, count, first_index, allow_none=True)
         except BadRewards as problem:
             raise BadRewards(f"The {self.named} {problem}.") from None
         except BaseException as error:

@@ -12,7 +12,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from ..errors import InputError
 from ..models.files import load_config, weight_files, write_weight_index
-from ..models.remote_code import copy_code, own_class, runs_own_code
+from ..models.remote_code import class_from_model_code, copy_code, runs_own_code
 from ..models.tensor_files import TensorFiles
 
 #: The head of a decoder's sequence classifier in transformers.
@@ -40,7 +40,7 @@ class RewardModel:
 
 def classifier_class(config: Any, where: str) -> Any:
     """Return the sequence classifier class for a model's config. `where` names the model in the error."""
-    remote_class = own_class(config, "AutoModelForSequenceClassification")
+    remote_class = class_from_model_code(config, "AutoModelForSequenceClassification")
     if remote_class:
         return remote_class
     if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
@@ -85,7 +85,7 @@ def _find_head(config: Any, tensors: TensorFiles, where: str) -> str | None:
     )
 
 
-def convert(model: RewardModel, target: Path) -> None:
+def convert_reward_model(model: RewardModel, target: Path) -> None:
     """Write another tool's reward model to `target` as a plain sequence classifier."""
     model_class = classifier_class(model.config, str(model.folder))
     _write_weights(model, _new_tensor_names(model, model_class.base_model_prefix), target)

@@ -130,7 +130,9 @@ def reward_arguments(inputs: Sequence[RewardInput]) -> RewardArguments:
     )
 
 
-def checked(result: RewardResult, count: int, first_index: int = 0, allow_none: bool = False) -> list[float | None]:
+def checked_rewards(
+    result: RewardResult, count: int, first_index: int = 0, allow_none: bool = False
+) -> list[float | None]:
     """Convert what a reward returned to a list of `count` finite numbers.
 
     Raises `BadRewards` with a message such as "gave NaN for answer 3", before which the caller puts the reward's name.

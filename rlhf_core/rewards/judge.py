@@ -13,7 +13,7 @@ from ..config.judge import load_judge
 from ..errors import RunError
 from .endpoint import DEFAULT_WAIT_SECONDS, Endpoint, RequestRefused
 from .interface import BadRewards, ExternalReward, RewardInput
-from .verdicts import question, read_verdict
+from .verdicts import judge_prompt, read_verdict
 
 TOKEN_VARIABLE = "RLHF_JUDGE_TOKEN"
 #: With these statuses a server refuses one prompt, such as one that is too long. It may still take others.
@@ -142,7 +142,7 @@ class LlmJudge(ExternalReward):
 
     async def _request_reply(self, client: httpx.AsyncClient, answer: RewardInput) -> _JudgeReply:
         """Send one answer to the judge. If the server refuses the form of the request, adapt it and try again."""
-        messages = [{"role": "user", "content": question(self.settings, answer)}]
+        messages = [{"role": "user", "content": judge_prompt(self.settings, answer)}]
         while True:
             request_format = self._request_format
             body = request_format.body | {"messages": messages}

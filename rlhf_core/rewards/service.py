@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .endpoint import DEFAULT_WAIT_SECONDS, Endpoint
-from .interface import BadRewards, ExternalReward, RewardInput, checked, reward_arguments
+from .interface import BadRewards, ExternalReward, RewardInput, checked_rewards, reward_arguments
 from .timeouts import timeout_multiple
 
 TOKEN_VARIABLE = "RLHF_REWARD_TOKEN"
@@ -40,7 +40,7 @@ class RewardService(ExternalReward):
         def read_rewards(reply: Any) -> list[float | None]:
             if not isinstance(reply, dict) or "rewards" not in reply:
                 raise BadRewards('did not answer with JSON of the form {"rewards": [...]}')
-            return checked(reply["rewards"], len(inputs))
+            return checked_rewards(reply["rewards"], len(inputs))
 
         body = reward_arguments(inputs)
         async with self.endpoint.client() as client:

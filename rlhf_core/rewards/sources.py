@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ..config.reward_kinds import kind_of
+from ..config.reward_kinds import reward_kind_of
 from ..models.files import local_path
 
 
 def short_name(source: str) -> str:
     """Return a reward's name in the metrics: that of its function, judge file, service host or model folder."""
-    kind = kind_of(source)
+    kind = reward_kind_of(source)
     if kind == "function":
         name = source.rpartition(":")[2]
     elif kind == "judge":
@@ -26,7 +26,7 @@ def short_name(source: str) -> str:
 
 def local_files(root: Path, source: str) -> Path | None:
     """Return the file or folder on this machine whose content decides the rewards. None if there is none."""
-    kind = kind_of(source)
+    kind = reward_kind_of(source)
     if kind in ("model", "judge"):
         return local_path(root, source)
     if kind != "function":

@@ -41,7 +41,7 @@ def weighted_sum(parts: Sequence[RewardPart]) -> np.ndarray:
     return np.where(has_unknown_part | has_no_part, np.nan, np.nansum(values, axis=0))
 
 
-def rewards_from(parts: Mapping[str, RewardPart], count: int) -> list[Reward]:
+def combine_parts(parts: Mapping[str, RewardPart], count: int) -> list[Reward]:
     """Combine the named parts into one `Reward` for each of `count` answers."""
     if not parts:
         return [Reward(None, {}) for _ in range(count)]

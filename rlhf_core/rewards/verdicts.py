@@ -16,7 +16,7 @@ _CONTROL_TOKEN_START = re.compile(r"<(?=[^\s<>]{1,60}>)|\[(?=/?[a-z]?[A-Z_]{3,30
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
-def question(judge: JudgeFile, answer: RewardInput) -> str:
+def judge_prompt(judge: JudgeFile, answer: RewardInput) -> str:
     """Write the judge's prompt. It is one user message, since some chat templates take no system prompt."""
     turns = [_format_message(message) for message in answer.messages[:-1]]
     conversation = "\n\n".join(turns) or answer.prompt

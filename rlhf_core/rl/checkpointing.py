@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from ..runtime.threads import side_by_side
+from ..runtime.threads import run_in_threads
 from ..stage_inputs.context import Context
 from ..storage.samples import VALIDATION, Answer, sample_log
 from ..storage.store import TRANSFERS, Store
@@ -114,4 +114,4 @@ class TrainerCheckpoints:
     def _copy_best_weights(self, other_run: Store, state: TrainerState) -> None:
         place = self.best_weights(best_step(state.rows))
         files = (other_run / place.name).children()
-        side_by_side([partial(file.duplicate, place / file.name) for file in files], TRANSFERS)
+        run_in_threads([partial(file.duplicate, place / file.name) for file in files], TRANSFERS)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..algorithms.advantages import Moments, overlong
+from ..algorithms.advantages import Moments, overlong_share
 from ..algorithms.selection import rl_needs_reference
 from ..cluster.worker_group import Pending
 from ..datasets.render.renderer import Renderer
@@ -124,7 +124,7 @@ class ExperienceBuilder:
 
         is_unfinished = torch.tensor([not answer["finished"] for answer in answers])
         lengths = torch.tensor([len(sample.tokens) for sample in samples])
-        excess_length = overlong(lengths, ppo.max_new_tokens, ppo.part("overlong_share"))
+        excess_length = overlong_share(lengths, ppo.max_new_tokens, ppo.part("overlong_share"))
         shaped = scores - ppo.missing_eos_penalty * is_unfinished - ppo.overlong_penalty * excess_length
 
         # A failed episode gets its group's mean, so that crashing the environment is no way around a penalty.

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config.ppo import PpoSettings
 from ..stage_inputs.context import Context
-from ..storage.checkpoints import read_manifest, steps_in
+from ..storage.checkpoints import checkpoints_in, read_manifest
 from ..storage.chunks import DamagedError
 from ..storage.runs import Run, family_of
 from ..storage.store import Store
@@ -35,7 +35,7 @@ def _related_checkpoints(context: Context) -> list[_RelatedCheckpoint]:
     for run in context.store.runs(context.stage):
         if not run.inputs or run.inputs == context.inputs or family_of(run.inputs) != family:
             continue
-        for place in steps_in(run.place):
+        for place in checkpoints_in(run.place):
             try:
                 manifest = read_manifest(place)
             except (FileNotFoundError, DamagedError):

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..cluster.worker_group import Pending
 from ..config.files import Settings
-from ..datasets.prepared import Record
+from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..environments.episode import EnvironmentSpec
-from ..environments.failures import Failures
+from ..environments.failures import FailureCounter
 from ..environments.player import Player
 from ..errors import InputError, RunError
 from ..runtime.imports import local_modules
@@ -29,7 +29,7 @@ def flattened(samples: Sequence[Sequence[Trajectory]]) -> list[Trajectory]:
     return [sample for answers in samples for sample in answers]
 
 
-def requests_for(records: Sequence[Record], first: int, samples: int, *seed: int) -> list[SamplingRequest]:
+def requests_for(records: Sequence[PreparedRow], first: int, samples: int, *seed: int) -> list[SamplingRequest]:
     """Make a request for `samples` answers to each prompt. The prompts are numbered from `first`.
 
     Each answer's seed comes from `seed` and its prompt's number, so it does not matter which worker writes it.
@@ -41,12 +41,12 @@ def requests_for(records: Sequence[Record], first: int, samples: int, *seed: int
     return requests
 
 
-def as_groups(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]) -> list[Group]:
+def as_groups(records: Sequence[PreparedRow], samples: Sequence[Sequence[Trajectory]]) -> list[Group]:
     """Put each prompt and its sampled answers into a group, which is what a model reads."""
     return [_as_group(record, answers) for record, answers in zip(records, samples, strict=True)]
 
 
-def _as_group(record: Record, samples: Sequence[Trajectory]) -> Group:
+def _as_group(record: PreparedRow, samples: Sequence[Trajectory]) -> Group:
     """Make one group.
 
     The episodes of a prompt may begin differently. The group's prompt is then what they share, and the rest of each
@@ -84,7 +84,7 @@ def environment_of(root: Path, settings: Settings) -> EnvironmentSpec:
     )
 
 
-def check_environment(root: Path, settings: Settings, renderer: Renderer, records: Sequence[Record]) -> None:
+def check_environment(root: Path, settings: Settings, renderer: Renderer, records: Sequence[PreparedRow]) -> None:
     """Import the environment, and refuse it if it cannot open an episode on any of these prompts."""
     problems = []
     with closing(Player(environment_of(root, settings), renderer)) as player:
@@ -106,7 +106,7 @@ class AnswerGenerator:
 
     def __init__(self, context: Context, renderer: Renderer, max_new_tokens: int, temperature: float) -> None:
         self.options = SamplingOptions(max_new_tokens, temperature, renderer.stop_ids, with_text=True)
-        self.failures = Failures(context.cluster.max_failed_episodes, context.report)
+        self.failures = FailureCounter(context.cluster.max_failed_episodes, context.report)
         self.environment: EnvironmentSpec | None = None
         if context.plays_episodes:
             self.environment = environment_of(context.root, Settings(context.params, context.cluster))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..config.ppo import PpoSettings
-from ..datasets.prepared import Record
+from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..rewards.totals import Reward, part_means, totals, with_neutral_scores
 from ..storage.samples import Answer
@@ -86,7 +86,10 @@ def describe(sample: Trajectory, reward: Reward, renderer: Renderer) -> Answer:
 
 
 def describe_all(
-    records: Sequence[Record], samples: Sequence[Sequence[Trajectory]], rewards: Sequence[Reward], renderer: Renderer
+    records: Sequence[PreparedRow],
+    samples: Sequence[Sequence[Trajectory]],
+    rewards: Sequence[Reward],
+    renderer: Renderer,
 ) -> list[Answer]:
     """Make a row for each answer. Answers to one prompt have the same `group`."""
     numbered = [(number, sample) for number, answers in enumerate(samples) for sample in answers]

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..cluster.worker_group import Pending
-from ..datasets.prepared import Record
+from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer, load_tokenizer, same_tokens
 from ..datasets.rows import Message
 from ..errors import InputError
-from ..rewards.heads import RewardModel, convert, inspect_reward_model
+from ..rewards.heads import RewardModel, convert_reward_model, inspect_reward_model
 from ..stage_inputs.context import Context
 from ..trajectories import Group
-from ..workers.remote import Spec
+from ..workers.remote import WorkerSpec
 from ..workers.specs import AnswerOutput, ClassifierSpec
 from .reward_inputs import Scorable
 
@@ -33,7 +33,7 @@ def label_index(model: RewardModel, label: str | None, where: str) -> int | None
     return labels.index(label)
 
 
-def _prompt_as_text(record: Record) -> str:
+def _prompt_as_text(record: PreparedRow) -> str:
     return "\n\n".join(message["content"] for message in record.prompt)
 
 
@@ -63,14 +63,14 @@ class ModelScorer:
         self.tokenizer = load_tokenizer(folder)
         if model.is_foreign:
             folder = context.folder(f".converted/{name}")
-            convert(model, folder)
+            convert_reward_model(model, folder)
 
         self.is_decoder = model.head is not None
         # Our models, and those of the other RLHF tools, read the score at the answer's terminator.
         self.reads_terminator = hasattr(model.config, "reward_mean") or not self.tokenizer.chat_template
         self.shares_tokens = self.is_decoder and same_tokens(self.tokenizer, policy_renderer.tokenizer)
 
-        self.spec: Spec
+        self.spec: WorkerSpec
         if self.is_decoder:
             self.renderer = Renderer(self.tokenizer)
             self.spec = context.spec_of(context.uses[name], folder)
@@ -111,7 +111,7 @@ class ModelScorer:
             return ids
         return np.append(ids, np.int32(self.policy_renderer.terminator))
 
-    def _rendered_as_in_training(self, record: Record, answers: list[list[Message]]) -> Group:
+    def _rendered_as_in_training(self, record: PreparedRow, answers: list[list[Message]]) -> Group:
         if self.renderer.is_chat:
             return self.renderer.group(record.prompt, answers, record.tools)
         prompt = record.prompt
@@ -119,7 +119,7 @@ class ModelScorer:
             prompt = [{"role": "user", "content": _prompt_as_text(record)}]
         return self.renderer.group(prompt, answers, None)
 
-    def _rendered_by_template(self, record: Record, answers: list[list[Message]]) -> Group:
+    def _rendered_by_template(self, record: PreparedRow, answers: list[list[Message]]) -> Group:
         """Render whole conversations, as a plain sequence classifier from the hub is given them."""
         rows = []
         for answer in answers:

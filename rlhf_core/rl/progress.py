@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..diagnostics import throughput
-from ..diagnostics.collapse import Watch
+from ..diagnostics.collapse import CollapseWatch
 from ..diagnostics.training import require_finite
 from ..errors import RunError
 from ..planner.model_uses import role_of
@@ -19,10 +19,10 @@ from .generation import flattened
 from .metrics import answer_metrics, reward_metrics, sameness
 from .rollout_source import Rollouts
 from .state import Metrics, TrainerState, best_step
-from .sync_check import sync_tolerance
 from .updates import learning_rate
 from .validation import ValidationResult
 from .wait_clock import WaitClock
+from .weight_sync import sync_tolerance
 
 #: The metrics on a step's progress line.
 SHOWN = ("reward", "kl", "length", "turns", "bad_calls", "failed_episodes")
@@ -43,7 +43,7 @@ class Progress:
         self.report = context.report
         self.policy = models["policy"]
         self.waits = waits
-        self.collapse_watch = Watch(self.ppo, sync_tolerance(context))
+        self.collapse_watch = CollapseWatch(self.ppo, sync_tolerance(context))
         roles = [role_of(name) for name in models]
         self.devices = sum(pool_sizes(context.cluster, roles).values())
         self._step_began = time.monotonic()
@@ -92,7 +92,7 @@ class Progress:
 
         shown = {name: metrics[name] for name in SHOWN if name in metrics}
         shown["answers/s"] = self.ppo.rollout_batch_size / seconds
-        self.report.advance(1, shown | throughput.shown(speed))
+        self.report.advance(1, shown | throughput.progress_figures(speed))
         self._report_new_alarms(state)
 
     def record_validation(self, result: ValidationResult, state: TrainerState) -> None:

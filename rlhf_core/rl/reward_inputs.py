@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..datasets.prepared import Record
+from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..datasets.rows import Message
 from ..rewards.interface import RewardInput
@@ -20,15 +20,15 @@ class Scorable:
     #: What the user asked in the prompt's row.
     question: str
     #: The prompt's messages and fields. For an episode, the messages are all that came before its last turn.
-    record: Record
+    record: PreparedRow
     group: Group
     #: The group's answers, decoded.
     texts: list[str]
     #: The record for a reward model's own chat template, which may know no tools.
-    record_for_models: Record
+    record_for_models: PreparedRow
 
 
-def prompt_text(record: Record) -> str:
+def prompt_text(record: PreparedRow) -> str:
     """Return the last thing that the user said."""
     for message in reversed(record.prompt):
         if message["role"] == "user":
@@ -64,7 +64,7 @@ def _as_alternating_turns(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _last_turn(record: Record, episode: Trajectory) -> Scorable:
+def _last_turn(record: PreparedRow, episode: Trajectory) -> Scorable:
     assert episode.transcript and episode.prompt
     start = episode.last_turn_start
     group = Group(episode.prompt + episode.tokens[:start].tolist(), [episode.tokens[start:]])
@@ -73,7 +73,7 @@ def _last_turn(record: Record, episode: Trajectory) -> Scorable:
     return Scorable(prompt_text(record), history, group, [episode.text], plain_history)
 
 
-def scorables(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]) -> list[Scorable]:
+def scorables(records: Sequence[PreparedRow], samples: Sequence[Sequence[Trajectory]]) -> list[Scorable]:
     """Lay out the answers to these prompts, in order. Failed episodes are left out."""
     laid_out = []
     for record, answers in zip(records, samples, strict=True):
@@ -86,7 +86,7 @@ def scorables(records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]
     return laid_out
 
 
-def reward_input(question: str, record: Record, text: str, **details: Any) -> RewardInput:
+def reward_input(question: str, record: PreparedRow, text: str, **details: Any) -> RewardInput:
     """Describe one answer for a function, a service or a judge."""
     messages = [*record.prompt, {"role": "assistant", "content": text}]
     return RewardInput(question, text, messages, record.fields, **details)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..cluster.worker_group import Pending
-from ..datasets.prepared import Record
+from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..rewards.totals import Reward, RewardPart
 from ..runtime.threads import in_background
@@ -24,15 +24,15 @@ from .generation import AnswerGenerator, Samples, requests_for
 from .in_flight import InFlight
 from .metrics import rewards_differ
 from .scoring import Scorers
-from .sync_check import WeightSync
 from .wait_clock import WaitClock
+from .weight_sync import WeightSync
 
 
 @dataclass(frozen=True)
 class Rollouts:
     """A step's prompts, each with its answers, and the reward of each answer."""
 
-    records: Sequence[Record]
+    records: Sequence[PreparedRow]
     samples: Samples
     rewards: Pending[list[Reward]]
     #: How many batches were sampled. It is above 1 where prompts were replaced.
@@ -46,7 +46,7 @@ class RolloutBatch:
     """A batch of prompts on its way through sampling and scoring."""
 
     step: int
-    records: Sequence[Record]
+    records: Sequence[PreparedRow]
     pending_samples: Pending[Samples]
     #: What functions, services and judges give. A thread calls them as soon as the answers are there.
     external_rewards: Future[dict[str, RewardPart]] | None = None
@@ -157,7 +157,7 @@ class RolloutSource:
             batch.external_rewards = in_background(call_external_rewards)
         return batch
 
-    def _start_sampling(self, records: Sequence[Record], first: int, current_step: int) -> Pending[Samples]:
+    def _start_sampling(self, records: Sequence[PreparedRow], first: int, current_step: int) -> Pending[Samples]:
         """Start to answer prompts with the current weights."""
         self.weight_sync.ensure_synced(current_step)
         self.waits.sampler_started()

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from ..cluster.worker_group import Pending
-from ..config.reward_kinds import kind_of
-from ..datasets.prepared import Record
+from ..config.reward_kinds import reward_kind_of
+from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..errors import RunError
 from ..models.files import find_model
 from ..rewards.external import open_reward
 from ..rewards.interface import ExternalReward
 from ..rewards.sources import short_name
-from ..rewards.totals import Reward, RewardPart, rewards_from
-from ..runtime.threads import side_by_side
+from ..rewards.totals import Reward, RewardPart, combine_parts
+from ..runtime.threads import run_in_threads
 from ..stage_inputs.context import Context
 from ..trajectories import Trajectory
-from ..workers.remote import Spec
+from ..workers.remote import WorkerSpec
 from .generation import flattened
 from .model_scorer import ModelScorer
 from .reward_inputs import reward_inputs, scorables
@@ -53,7 +53,7 @@ class Scorers:
         return bool(self.weights)
 
     @property
-    def specs(self) -> dict[str, Spec]:
+    def specs(self) -> dict[str, WorkerSpec]:
         """The reward models' specs, by the names of their workers."""
         return {scorer.name: scorer.spec for scorer in self.models.values()}
 
@@ -67,7 +67,7 @@ class Scorers:
             part = f"{part}-{len(self.weights) + 1}"
         self.weights[part] = weight
 
-        if kind_of(source) == "model":
+        if reward_kind_of(source) == "model":
             folder = folder or find_model(context.root, context.uses[name].source)
             self.models[part] = ModelScorer(context, name, folder, self.renderer, label)
         else:
@@ -94,7 +94,7 @@ class Scorers:
     def score(
         self,
         models: Mapping[str, Any],
-        records: Sequence[Record],
+        records: Sequence[PreparedRow],
         samples: Sequence[Sequence[Trajectory]],
         step: int | None = None,
         lane: Hashable = MAIN_LANE,
@@ -119,7 +119,7 @@ class Scorers:
         return Pending(total)
 
     def external_parts(
-        self, records: Sequence[Record], samples: Sequence[Sequence[Trajectory]], step: int | None, lane: Hashable
+        self, records: Sequence[PreparedRow], samples: Sequence[Sequence[Trajectory]], step: int | None, lane: Hashable
     ) -> dict[str, RewardPart]:
         """Call the external rewards side by side. Any thread may call this for a lane that is open."""
         opened = self.open_lane(lane)
@@ -132,14 +132,14 @@ class Scorers:
         if not inputs:
             return {}
 
-        results = side_by_side([functools.partial(reward, inputs) for reward in opened.values()])
+        results = run_in_threads([functools.partial(reward, inputs) for reward in opened.values()])
         parts = {}
         for (part, reward), scores in zip(opened.items(), results, strict=True):
             parts[part] = RewardPart(self.weights[part], scores, reward.may_not_apply)
         return parts
 
     def _start_models(
-        self, models: Mapping[str, Any], records: Sequence[Record], samples: Sequence[Sequence[Trajectory]]
+        self, models: Mapping[str, Any], records: Sequence[PreparedRow], samples: Sequence[Sequence[Trajectory]]
     ) -> dict[str, Pending[list[float]]]:
         if not self.models:
             return {}
@@ -163,7 +163,7 @@ class Scorers:
 
         sums = []
         if scored:
-            sums = rewards_from(parts, len(scored))
+            sums = combine_parts(parts, len(scored))
         self._warn_of_unscored(sums)
 
         remaining = iter(sums)

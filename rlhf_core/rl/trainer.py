@@ -18,9 +18,9 @@ from .progress import Progress
 from .rollout_source import RolloutSource
 from .scoring import training_rewards
 from .state import TrainerState
-from .sync_check import WeightSync
 from .validation import Validation
 from .wait_clock import WaitClock
+from .weight_sync import WeightSync
 
 
 class Trainer:

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..config.params import Params
-from ..datasets.prepared import PreparedSplit, Record
+from ..datasets.prepared import PreparedRow, PreparedSplit
 from ..rewards.interface import RewardInput
 from .reward_inputs import prompt_text, reward_input
 
@@ -23,13 +23,13 @@ MOST_KINDS = 8
 STYLES = ("{}", "<think>\nLet me see.\n</think>\n<answer>{}</answer>", "So it is \\boxed{{{0}}}.\n#### {0}", "No idea.")
 
 
-def _evenly_spaced_rows(root: Path, kind: str, count: int) -> list[Record]:
+def _evenly_spaced_rows(root: Path, kind: str, count: int) -> list[PreparedRow]:
     rows = PreparedSplit(root / "data/prepared" / kind, "train")
     spacing = max(1, len(rows) // count)
     return rows.take(range(0, len(rows), spacing)[:count])
 
 
-def varied_prompts(root: Path) -> list[Record]:
+def varied_prompts(root: Path) -> list[PreparedRow]:
     """Choose a few training prompts, with one of each kind. The choice depends on nothing but the data."""
     records = _evenly_spaced_rows(root, "prompts", SCANNED_ROWS)
     field_names = dict.fromkeys(name for record in records for name in record.fields)
@@ -67,7 +67,7 @@ def prompt_fields(root: Path) -> tuple[str, ...]:
     return _field_names(file, (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
-def _styled_answers(record: Record) -> list[str]:
+def _styled_answers(record: PreparedRow) -> list[str]:
     """Write the row's reference answer in each of the `STYLES`."""
     references = reward_input(prompt_text(record), record, "").references
     reference = str(next(iter(references), 1))
@@ -110,13 +110,15 @@ class TrialAnswers:
             self._batch(whole_step, likely, rl_size),
         ]
 
-    def _batch(self, records: Sequence[Record], texts: Iterator[str], answers_per_prompt: int) -> list[RewardInput]:
+    def _batch(
+        self, records: Sequence[PreparedRow], texts: Iterator[str], answers_per_prompt: int
+    ) -> list[RewardInput]:
         inputs = []
         for record in records:
             inputs += self._answered(record, list(itertools.islice(texts, answers_per_prompt)))
         return inputs
 
-    def _answered(self, record: Record, texts: Sequence[str]) -> list[RewardInput]:
+    def _answered(self, record: PreparedRow, texts: Sequence[str]) -> list[RewardInput]:
         question = prompt_text(record)
         details = {"rendered_prompt": self.tokenizer.decode(record.group.prompt), "known_fields": self.known_fields}
         encoded = self.tokenizer(list(texts), add_special_tokens=False)["input_ids"]

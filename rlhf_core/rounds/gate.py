@@ -10,7 +10,7 @@ from ..config.params import GateSettings
 from .evaluations import Rows, are_too_few, confidence_interval, metric_values, paired_differences
 
 FAILURES_LIMIT = "must not rise by more than chance"
-OWN_STAGE_LIMIT = 'must exit with 0, and no metric may say "passed": false'
+USER_STAGE_LIMIT = 'must exit with 0, and no metric may say "passed": false'
 
 
 class Check(BaseModel, frozen=True):
@@ -175,7 +175,7 @@ def _judge_check(rows: Rows, gate: GateSettings) -> Check:
     return _range_check("judge", change, finding, low=_least_judge_gain(gate))
 
 
-def judge_candidate(rows: Rows, gate: GateSettings) -> list[Check]:
+def run_gate_checks(rows: Rows, gate: GateSettings) -> list[Check]:
     """Run the gate's checks on an evaluation's samples. The candidate is promoted if all pass.
 
     The check of the reward always comes first.

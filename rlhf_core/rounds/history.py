@@ -23,7 +23,7 @@ CHOICES = f"{FOLDER}/choices.json"
 LAST_RUN = ".rlhf/rounds.json"
 #: The round number that stands for the SFT model.
 SFT = 0
-NEW_LINE = "`rlhf round --new-line` starts again from the present one; earlier rounds stay on record."
+NEW_LINE_ADVICE = "`rlhf round --new-line` starts again from the present one; earlier rounds stay on record."
 
 #: A folder's entry in `dvc.lock` or in a `.dvc` file, without its path. DVC can restore the folder from it.
 Pointer = dict[str, Any]
@@ -207,7 +207,7 @@ def _round_number(event: Outcome | Choice) -> int:
     return event.number
 
 
-def standing(root: Path) -> Standing:
+def read_standing(root: Path) -> Standing:
     """Work out the champion and the next round, by replaying all outcomes and choices."""
     events: list[Outcome | Choice] = [*read_outcomes(root), *read_choices(root)]
     events.sort(key=_round_number)  # the sort is stable, so a choice follows the round that it was made after

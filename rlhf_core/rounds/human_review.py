@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.params import GateSettings
-from ..datasets.prepared import Record
+from ..datasets.prepared import PreparedRow
 from ..feedback.events import key_of
 from ..feedback.index import open_index
 from ..feedback.questions import (
@@ -23,20 +23,20 @@ from ..feedback.questions import (
 from ..feedback.statistics import share
 from .evaluations import Rows, answer_of
 from .gate import Check
-from .history import standing, tag_of
+from .history import read_standing, tag_of
 
 #: This many pairs are offered for each one that is needed, since people skip some.
 SPARE = 2
 
 
-class Waiting(Exception):
+class WaitingForReview(Exception):
     """The round cannot end until people have compared more pairs."""
 
 
 def _awaited_batch(root: Path) -> QuestionBatch | None:
     """Return the pairs that the present round waits for, if it waits."""
     batch = read_batch(root / VERDICT)
-    if batch is None or batch.round != standing(root).next_number:
+    if batch is None or batch.round != read_standing(root).next_number:
         return None
     return batch
 
@@ -57,7 +57,7 @@ def _ended_well(answer: Mapping[str, Any]) -> bool:
     return answer["finished"] and not answer.get("problem")
 
 
-def _question(record: Record, candidate: Mapping[str, Any], champion: Mapping[str, Any], model: str) -> Question:
+def _question(record: PreparedRow, candidate: Mapping[str, Any], champion: Mapping[str, Any], model: str) -> Question:
     """Make the pair of the two models' answers or episodes for one prompt. The candidate's comes first."""
     prompt = record.prompt
     answers = (candidate["text"], champion["text"])
@@ -80,7 +80,7 @@ def _question(record: Record, candidate: Mapping[str, Any], champion: Mapping[st
     )
 
 
-def _questions(rows: Rows, prompts: Sequence[Record], model: str) -> list[Question]:
+def _questions(rows: Rows, prompts: Sequence[PreparedRow], model: str) -> list[Question]:
     """Make a pair for each prompt on which the first answers of the two models differ."""
     rows_per_prompt = len(rows) // len(prompts)
     first_rows = rows[::rows_per_prompt]
@@ -104,7 +104,7 @@ def _win_shares(root: Path, questions: Sequence[Question]) -> list[float]:
 
     votes = defaultdict(list)
     with open_index(root) as index:
-        for judgement in index.on_subjects(candidate_keys):
+        for judgement in index.live_rows_on(candidate_keys):
             if judgement["choice"] == "skip":
                 continue
             subject = judgement["subject"]
@@ -136,7 +136,7 @@ def awaited_verdict(root: Path) -> str | None:
     if batch is None:
         return None
 
-    tag = tag_of(standing(root).next_number)
+    tag = tag_of(read_standing(root).next_number)
     compared = len(_win_shares(root, batch.questions))
     progress = _progress(compared, batch.size)
     if _needs_more(root, batch.questions, compared, batch.size):
@@ -156,10 +156,10 @@ def _win_rate_check(win_shares: Sequence[float], gate: GateSettings) -> Check:
     return Check(name="people", passed=passed, value=win_rate, low=low, high=high, finding=finding, limit=limit)
 
 
-def people_check(root: Path, rows: Rows, prompts: Sequence[Record], model: str, gate: GateSettings) -> Check:
+def people_check(root: Path, rows: Rows, prompts: Sequence[PreparedRow], model: str, gate: GateSettings) -> Check:
     """Check that people prefer the candidate's answers. `model` is the candidate's record id.
 
-    While too few pairs are judged, this puts them on the labelling page and raises `Waiting`.
+    While too few pairs are judged, this puts them on the labelling page and raises `WaitingForReview`.
     """
     assert gate.people
     questions = _questions(rows, prompts, model)[: SPARE * gate.people]
@@ -170,9 +170,9 @@ def people_check(root: Path, rows: Rows, prompts: Sequence[Record], model: str, 
     compared = len(win_shares)
     needed = min(gate.people, len(questions))
     if _needs_more(root, questions, compared, needed):
-        batch = QuestionBatch(model=model, size=needed, questions=questions, round=standing(root).next_number)
+        batch = QuestionBatch(model=model, size=needed, questions=questions, round=read_standing(root).next_number)
         write_batch(root / VERDICT, batch)
-        raise Waiting(f"people {_progress(compared, needed)}")
+        raise WaitingForReview(f"people {_progress(compared, needed)}")
 
     if not win_shares:
         return Check(name="people", passed=False, value=0.5, finding="people have skipped every pair")

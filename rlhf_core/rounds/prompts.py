@@ -12,7 +12,7 @@ from pathlib import Path
 from ..config.params import Params
 from ..config.ppo import PpoSettings
 from ..config.round import Round
-from ..datasets.prepared import PreparedSplit, Record
+from ..datasets.prepared import PreparedRow, PreparedSplit
 from ..errors import InputError
 from .history import round_folder
 
@@ -29,7 +29,7 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
-def identity(record: Record) -> str:
+def prompt_id_of(record: PreparedRow) -> str:
     """Return a prompt's id, which is a hash of its messages and tools."""
     return digest(json.dumps([record.prompt, record.tools], sort_keys=True))
 
@@ -39,7 +39,7 @@ def _prompt_ids(prompts: PreparedSplit) -> Iterator[str]:
     for start in range(0, len(prompts), CHUNK_ROWS):
         end = min(len(prompts), start + CHUNK_ROWS)
         for record in prompts.take(range(start, end)):
-            yield identity(record)
+            yield prompt_id_of(record)
 
 
 def _read_ids(path: Path) -> set[str]:
@@ -96,7 +96,7 @@ def held_out_uses(root: Path, this_round: Round, count: int) -> Counter[str]:
             uses.update(_read_ids(path))
         else:
             first_prompts = prompts.take(range(min(count, len(prompts))))
-            uses.update({identity(record) for record in first_prompts})
+            uses.update({prompt_id_of(record) for record in first_prompts})
     return uses
 
 
@@ -107,14 +107,14 @@ def kept_for_validation(held_out: int, ppo: PpoSettings) -> int:
     return min(ppo.validation_prompts, held_out // 2)
 
 
-def validation_prompts(root: Path, ppo: PpoSettings) -> list[Record]:
+def validation_prompts(root: Path, ppo: PpoSettings) -> list[PreparedRow]:
     """Return the held-out prompts that RL validates on."""
     prompts = _held_out_prompts(root)
     first_row = len(prompts) - kept_for_validation(len(prompts), ppo)
     return prompts.take(range(first_row, len(prompts)))
 
 
-def gate_prompts(root: Path, this_round: Round, params: Params) -> list[Record]:
+def gate_prompts(root: Path, this_round: Round, params: Params) -> list[PreparedRow]:
     """Return the held-out prompts that a model is evaluated on. Those that earlier rounds used least are preferred."""
     prompts = _held_out_prompts(root)
     available = len(prompts) - kept_for_validation(len(prompts), params.ppo)
@@ -127,7 +127,7 @@ def gate_prompts(root: Path, this_round: Round, params: Params) -> list[Record]:
     chosen = prompts.take(sorted(rows[: params.evaluate.prompts]))
 
     # Rows can repeat a prompt, so a chosen one may also be among those of validation.
-    validation_ids = {identity(record) for record in validation_prompts(root, params.ppo)}
-    unseen = [record for record in chosen if identity(record) not in validation_ids]
+    validation_ids = {prompt_id_of(record) for record in validation_prompts(root, params.ppo)}
+    unseen = [record for record in chosen if prompt_id_of(record) not in validation_ids]
     # If they all are, the data was split by row, and no prompt is unseen anyway.
     return unseen or chosen

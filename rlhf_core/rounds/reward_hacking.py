@@ -13,7 +13,9 @@ ENOUGH_JUDGEMENTS = 20
 REMEDY = "The reward may have a blind spot. A reward model learns to see it from judgements: run `rlhf label`."
 
 
-def doubts(checks: Sequence[Check], metrics: Mapping[str, Any], agreement: Mapping[str, Any]) -> Iterator[str]:
+def reward_hacking_warnings(
+    checks: Sequence[Check], metrics: Mapping[str, Any], agreement: Mapping[str, Any]
+) -> Iterator[str]:
     """Yield a warning for each measure that disagrees with a rising reward.
 
     `agreement` says how often people and the reward agreed on pairs of the champion's answers.

@@ -13,7 +13,7 @@ from ..cluster.worker_set import WorkerSet
 from ..config.cluster import Cluster
 from ..config.files import Settings
 from ..config.hardware import NodeSpec
-from ..diagnostics.diagnosis import Diagnosis, gib
+from ..diagnostics.diagnosis import Diagnosis, gib_text
 from ..errors import DoesNotFitError
 from ..planner.measure.hardware import detect_node
 from ..planner.memory.usage import object_store_bytes
@@ -22,11 +22,11 @@ from ..planner.plan import MemoryPlan, plan_stage, smaller_cluster
 from ..planner.plan_tables import plan_text
 from ..planner.pools import require_room
 from ..runtime.events import Reporter
-from ..runtime.timing import in_words
+from ..runtime.timing import format_durations
 from ..storage.journal import Journal
 from ..storage.runs import open_store
 from ..workers import device
-from ..workers.remote import Spec, device_peak, learning_seconds, load_workers, open_groups
+from ..workers.remote import WorkerSpec, device_peak, learning_seconds, load_workers, open_groups
 from ..workers.remote_sampler import sampler_engine
 
 
@@ -68,7 +68,7 @@ class Attempt:
         """The diagnosis of a worker that was told to end, as by a scheduler that takes its node away."""
         if self.worker_set is None:
             return None
-        return self.worker_set.told
+        return self.worker_set.stop_notice
 
     def plan(self, awaited_nodes: int = 0) -> MemoryPlan:
         """Plan memory and placement: for this machine before Ray starts, or for an existing cluster once joined."""
@@ -89,7 +89,7 @@ class Attempt:
         self._require_fit()
         return self.memory
 
-    def launch(self, specs: Mapping[str, Spec]) -> tuple[dict[str, Any], str]:
+    def launch(self, specs: Mapping[str, WorkerSpec]) -> tuple[dict[str, Any], str]:
         """Start the workers and load their models. Returns the driver's handle on each, and the precision."""
         cluster = self.memory.cluster
         self.report.emit("plan", text=plan_text(self.memory))
@@ -132,7 +132,7 @@ class Attempt:
         if self.worker_set is None:
             return
         for name, seconds in learning_seconds(self.remotes).items():
-            self.report.note(f"Time in the {name}'s steps: {in_words(seconds)}.")
+            self.report.note(f"Time in the {name}'s steps: {format_durations(seconds)}.")
 
     def record_memory(self, journal: Journal, has_saved: bool) -> None:
         """Write and report the peak memory that was measured, beside what was planned."""
@@ -154,7 +154,7 @@ class Attempt:
             measured = figures[f"measured_{place}_bytes"]
             planned = figures[f"planned_{place}_bytes"]
             if measured:
-                self.report.note(f"Peak {place} memory: {gib(measured)}, of {gib(planned)} planned.")
+                self.report.note(f"Peak {place} memory: {gib_text(measured)}, of {gib_text(planned)} planned.")
 
     def _join_cluster(self, awaited_nodes: int) -> dict[str, NodeSpec]:
         """Connect to an existing cluster, and return its nodes by id."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..config.yaml_files import write_whole
+from ..config.yaml_files import write_atomically
 from ..storage.journal import FOLDER
 from ..storage.runs import digest_of
 from .outputs import locked_inputs
@@ -19,7 +19,7 @@ def begin(root: Path, stage: str, inputs: Mapping[str, Any]) -> None:
     """Note that a forced run with these inputs has begun."""
     mark = _mark(root, stage)
     mark.parent.mkdir(exist_ok=True)
-    write_whole(mark, digest_of(inputs))
+    write_atomically(mark, digest_of(inputs))
 
 
 def end(root: Path, stage: str) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.yaml_files import read_yaml, write_whole
+from ..config.yaml_files import read_yaml, write_atomically
 from ..storage.journal import FOLDER
 
 FINISHED = f"{FOLDER}/finished"
@@ -74,7 +74,7 @@ def keep(root: Path, stage: str, staging: Path, inputs: Mapping[str, Any]) -> No
     """Move the folder in which a stage has made its outputs to `.rlhf/finished`."""
     forget(root, stage)
     record = {"format": FORMAT, "inputs": inputs, "lock_time": _lock_time(root)}
-    write_whole(staging / RECORD, json.dumps(record))
+    write_atomically(staging / RECORD, json.dumps(record))
     (root / FINISHED).mkdir(exist_ok=True)
     staging.rename(root / FINISHED / stage)
 

@@ -9,7 +9,7 @@ from ..algorithms.dry_run import try_preference_loss, try_rl_functions
 from ..config.algorithms import PREFERENCE_LOSSES
 from ..config.files import Settings
 from ..config.params import NO_REWARD, NOTHING_RANKS, OWN_PAIRS, Params
-from ..config.reward_kinds import kind_of
+from ..config.reward_kinds import reward_kind_of
 from ..config.round import load_round
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import InputError, RunError
@@ -22,7 +22,7 @@ from ..rl.distillation import check_teacher
 from ..rl.generation import check_environment
 from ..rl.model_scorer import label_index
 from ..rl.trial_answers import TrialAnswers, varied_prompts
-from ..rounds.history import NEW_LINE
+from ..rounds.history import NEW_LINE_ADVICE
 from ..runtime.events import Reporter
 from ..stage_inputs.context import open_data
 from ..stage_inputs.model_locations import SFT_MODEL, ModelLocations, starting_model
@@ -123,7 +123,7 @@ def _check_models(root: Path, settings: Settings, stages: Collection[StageDef]) 
 
 
 def _check_reward_model(root: Path, reward: _NamedReward) -> None:
-    if kind_of(reward.source) != "model":
+    if reward_kind_of(reward.source) != "model":
         if reward.label is not None:
             raise InputError(f"evaluate.judge.label goes with a classifier, and {reward.source} is not one.")
         return
@@ -139,7 +139,7 @@ def _check_round(root: Path, stage: StageDef) -> None:
         return
     this_round = load_round(root)
     if this_round.sft and record_id(root / SFT_MODEL) != this_round.sft:
-        raise InputError(f"{this_round.parent} descends from another SFT model. {NEW_LINE}")
+        raise InputError(f"{this_round.parent} descends from another SFT model. {NEW_LINE_ADVICE}")
 
 
 def _check_data(root: Path, params: Params, stages: Collection[StageDef]) -> None:
@@ -223,7 +223,7 @@ def _try_rewards(
     params = settings.params
     named = [reward.source for reward in _named_rewards(params, _settings_read_by(may_run))]
     called = _called_rewards(params, will_run) if settings.cluster.reward_trial else []
-    sources = [source for source in dict.fromkeys([*named, *called]) if kind_of(source) != "model"]
+    sources = [source for source in dict.fromkeys([*named, *called]) if reward_kind_of(source) != "model"]
 
     batches = []
     if any(source in called for source in sources):

@@ -6,7 +6,7 @@ from ..config.files import Settings
 from ..errors import RunError
 from ..runtime.events import Reporter
 from ..stages.table import JOBS
-from ..storage.checkpoints import has_ended, keep_as_ended, steps_in
+from ..storage.checkpoints import checkpoints_in, has_ended, keep_as_ended
 from ..storage.runs import WorkspaceStore, open_store
 from ..storage.store import Store
 from . import forced_runs, outputs
@@ -42,7 +42,7 @@ def open_run_folder(job: Job, settings: Settings, inputs: Inputs) -> RunFolder:
     if not is_repeat:
         for run in store.runs(job.stage):
             if run.inputs == inputs and not run.is_own and not has_ended(run.place):
-                left_by_others += steps_in(run.place)
+                left_by_others += checkpoints_in(run.place)
     return RunFolder(store, place, is_repeat, left_by_others)
 
 

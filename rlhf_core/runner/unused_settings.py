@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config.files import PARAMS_FILE
 from ..config.params import Params
-from ..config.unused import Unused, unused_in_parts
+from ..config.unused import UnusedSetting, unused_in_parts
 from ..errors import InputError
 from ..runtime.events import Reporter
 from ..stages.table import StageDef
@@ -24,7 +24,7 @@ def _last_settings(root: Path, stage: StageDef) -> Mapping[str, Any]:
     return locked_inputs(root, stage.name).get(PARAMS_FILE, {})
 
 
-def _unused_by(stage: StageDef, params: Params) -> dict[str, Unused]:
+def _unused_by(stage: StageDef, params: Params) -> dict[str, UnusedSetting]:
     """Return the stage's settings that have no effect under the others, by key."""
     by_key = {}
     for unused in unused_in_parts(params):

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from . import printing
-from .isolation import Crashed, IsolatedProcess, how_it_ended, serve
+from .isolation import IsolatedProcess, ProcessCrashed, describe_exit, serve
 from .processes import adopt_orphans, has_children, is_running
 
 #: The parent runs none of the user's code to make or end a fork, so it takes this long only if it is broken.
@@ -121,14 +121,14 @@ class Fork:
             return True
 
     def result(self) -> Any:
-        """Return the result of a call that has ended, or raise its error or `Crashed`."""
+        """Return the result of a call that has ended, or raise its error or `ProcessCrashed`."""
         try:
             if not self.connection.poll():
                 raise EOFError
             reply, error = self.connection.recv()
         except (EOFError, OSError):
             status = self.end()
-            raise Crashed(how_it_ended(status)) from None
+            raise ProcessCrashed(describe_exit(status)) from None
 
         if error:
             raise error

@@ -34,11 +34,11 @@ SIGNALLED = 128
 T = TypeVar("T")
 
 
-class Overdue(Exception):
+class CallTimedOut(Exception):
     """A call took too long, and its process was killed."""
 
 
-class Crashed(Exception):
+class ProcessCrashed(Exception):
     """The process ended during a call. The message says how."""
 
 
@@ -58,7 +58,7 @@ def _end(guard: subprocess.Popen[bytes], connection: Connection) -> int:
     return _kill(guard)
 
 
-def how_it_ended(status: int) -> str:
+def describe_exit(status: int) -> str:
     """Put an exit status into words, such as "crashed with SIGSEGV (Segmentation fault)"."""
     # Python reports a signal as a negative status, and the guard reports it as a shell does.
     number = -status if status < 0 else status - SIGNALLED
@@ -95,8 +95,8 @@ class IsolatedProcess:
     def call(self, seconds: float, function: Callable[..., T], *arguments: Any, passing: Connection | None = None) -> T:
         """Run `function(*arguments)` in the process, and return its result. All three have to be picklable.
 
-        The connection `passing`, if given, becomes the function's last argument. Raises `Overdue` after `seconds`,
-        and `Crashed` if the process ends during the call.
+        The connection `passing`, if given, becomes the function's last argument. Raises `CallTimedOut` after `seconds`,
+        and `ProcessCrashed` if the process ends during the call.
         """
         self._is_busy = True
         try:
@@ -105,11 +105,11 @@ class IsolatedProcess:
                 send_handle(self._connection, passing.fileno(), self._guard.pid)
             if not self._connection.poll(seconds):
                 self.close()
-                raise Overdue
+                raise CallTimedOut
             result, error = self._connection.recv()
         except (EOFError, OSError):
             status = _end(self._guard, self._connection)
-            raise Crashed(how_it_ended(status)) from None
+            raise ProcessCrashed(describe_exit(status)) from None
 
         self._is_busy = False
         if error:

@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 #: The variables that stop libraries from calling home.
-QUIET = {
+NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "DVC_NO_ANALYTICS": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -23,7 +23,7 @@ QUIET = {
 
 def prepare_environment() -> None:
     """Turn telemetry off unless the user chose otherwise, and let child processes find `rlhf`, `dvc` and `ninja`."""
-    for name, value in QUIET.items():
+    for name, value in NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
 
     scripts = sysconfig.get_path("scripts")

@@ -67,7 +67,7 @@ def end_processes(processes: Sequence[psutil.Process], grace: float) -> None:
 
 
 @contextmanager
-def ending_with_us(targets: Iterable[int], signal_name: str = "TERM", folder: str = "") -> Iterator[None]:
+def signal_if_killed(targets: Iterable[int], signal_name: str = "TERM", folder: str = "") -> Iterator[None]:
     """Signal the target pids and remove the folder if this process is killed inside the block.
 
     A negative target is a process group. A shell does the work. It waits on our pipe, which closes however we end.

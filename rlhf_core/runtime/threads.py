@@ -62,7 +62,7 @@ def in_background(call: Callable[[], T]) -> Future[T]:
     return start_all([call])[0]
 
 
-def side_by_side(calls: Sequence[Callable[[], T]], at_most: int | None = None) -> list[T]:
+def run_in_threads(calls: Sequence[Callable[[], T]], at_most: int | None = None) -> list[T]:
     """Run the calls on threads, and return their results in order. The first error is raised as soon as it happens."""
     futures = start_all(calls, at_most)
     try:

@@ -27,7 +27,7 @@ def take_seconds() -> dict[str, float]:
     return seconds
 
 
-def in_words(seconds: Mapping[str, float]) -> str:
+def format_durations(seconds: Mapping[str, float]) -> str:
     """Format named durations, as in `sampling 1.5 s, scoring 0.2 s`."""
     return ", ".join(f"{name} {value:.1f} s" for name, value in seconds.items())
 
@@ -62,9 +62,9 @@ class PhaseClock:
     def __str__(self) -> str:
         summaries = []
         for phase, by_activity in self.seconds.items():
-            summary = in_words({phase: sum(by_activity.values())})
+            summary = format_durations({phase: sum(by_activity.values())})
             named_activities = {name: seconds for name, seconds in by_activity.items() if name}
             if named_activities:
-                summary += f" ({in_words(named_activities)})"
+                summary += f" ({format_durations(named_activities)})"
             summaries.append(summary)
         return ", ".join(summaries)

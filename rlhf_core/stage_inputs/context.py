@@ -10,7 +10,7 @@ from typing import Any
 from ..config.cluster import Cluster
 from ..config.params import Params
 from ..config.round import Round
-from ..datasets.prepared import PreparedSplit, Record
+from ..datasets.prepared import PreparedRow, PreparedSplit
 from ..errors import InputError
 from ..models.files import find_model
 from ..planner.model_uses import EPISODES, ModelUse, role_of
@@ -20,7 +20,7 @@ from ..storage.checkpoints import Checkpoints
 from ..storage.lineage import write_lineage
 from ..storage.runs import WorkspaceStore
 from ..storage.store import Store
-from ..workers.remote import Spec
+from ..workers.remote import WorkerSpec
 from ..workers.specs import ModelSpec, SamplerSpec
 from .model_locations import ModelLocations
 
@@ -57,7 +57,7 @@ class Context:
     #: Outputs are written here under their workspace paths, and moved into place only once all are whole.
     staging: Path
     #: Starts the workers. Returns the driver's handle on each model, and the precision in use.
-    launch: Callable[[Mapping[str, Spec]], tuple[dict[str, Any], str]]
+    launch: Callable[[Mapping[str, WorkerSpec]], tuple[dict[str, Any], str]]
     #: DVC's hash of each of the stage's dependencies, and the values of its settings.
     inputs: Mapping[str, Any]
     #: Ends what the stage has started, when this attempt at it is over.
@@ -79,7 +79,7 @@ class Context:
         """Whether the sampler plays episodes of `ppo.environment`, and does not only answer prompts."""
         return "sampler" in self.uses and self.uses["sampler"].reads.data == EPISODES
 
-    def start(self, **ready_specs: Spec) -> dict[str, Any]:
+    def start(self, **ready_specs: WorkerSpec) -> dict[str, Any]:
         """Start the workers of the stage's models, and return the driver's handle on each, by name.
 
         A model is loaded as the table of stages says, unless `ready_specs` has a spec for it.
@@ -112,7 +112,7 @@ class Context:
         """Open the prepared training rows of this kind."""
         return open_data(self.root, kind, self.stage)
 
-    def held_out(self, kind: str, limit: int) -> list[Record]:
+    def held_out(self, kind: str, limit: int) -> list[PreparedRow]:
         """Read the first held-out rows of this kind, `limit` at most."""
         rows = PreparedSplit(self.root / "data/prepared" / kind, "held_out")
         return rows.take(range(min(len(rows), limit)))

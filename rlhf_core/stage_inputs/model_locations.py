@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.params import NO_REWARD, Params
-from ..config.reward_kinds import kind_of
+from ..config.reward_kinds import reward_kind_of
 from ..config.round import ROUND_FILE, load_round
 from ..datasets.render.renderer import load_tokenizer, same_tokens
 from ..errors import InputError
@@ -93,7 +93,7 @@ class ModelLocations:
         if not self.ahead:
             return read_record(self.root / REWARD_MODEL).get("source", REWARD_MODEL)
         given = self.params.reward.from_
-        if given and (given == NO_REWARD or kind_of(given) != "model"):
+        if given and (given == NO_REWARD or reward_kind_of(given) != "model"):
             return given
         return REWARD_MODEL
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..algorithms.selection import preference_loss, rl_needs_reference
 from ..config.params import NO_REWARD, OWN_PAIRS, Params
-from ..config.reward_kinds import kind_of
+from ..config.reward_kinds import reward_kind_of
 from ..feedback.questions import read_request
 from ..models.files import ModelSource
 from ..planner.memory import driver_memory
@@ -21,7 +21,7 @@ def _reward_models(locations: ModelLocations, work: Work) -> list[ModelUse]:
     """List the parts of the reward that are models. Functions and services need no workers."""
     uses = []
     for name, (source, _) in locations.rewards.items():
-        if kind_of(source) != "model":
+        if reward_kind_of(source) != "model":
             continue
         if name == "reward":
             uses.append(ModelUse(name, locations.reward_model, "scorer", work))
@@ -44,7 +44,7 @@ def reward(params: Params, locations: ModelLocations) -> list[ModelUse]:
     given = params.reward.from_
     if not given:
         source = locations.sft
-    elif given == NO_REWARD or kind_of(given) != "model":
+    elif given == NO_REWARD or reward_kind_of(given) != "model":
         return []
     elif locations.ahead:
         source = locations.reward_model
@@ -82,7 +82,7 @@ def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
 
     reward_models = _reward_models(locations, samples)
     needs_reference = rl_needs_reference(locations.root, settings)
-    held = driver_memory.rl_step(settings, needs_reference, len(reward_models))
+    held = driver_memory.held_in_rl_step(settings, needs_reference, len(reward_models))
     sampler = ModelUse("sampler", locations.start, "sampler", samples, is_always_synced=True, held=held)
     policy = ModelUse(
         "policy",
@@ -111,7 +111,7 @@ def rollout(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models of the `rollout` stage."""
     prompts = locations.at_most("prompts", "train", params.rollout.prompts)
     samples = Work("prompts", prompts, params.rollout.samples_per_prompt, params.rollout.max_new_tokens)
-    sampler = ModelUse("sampler", locations.parent, "sampler", samples, held=driver_memory.pairs(prompts))
+    sampler = ModelUse("sampler", locations.parent, "sampler", samples, held=driver_memory.held_pairs(prompts))
     return [sampler, *_reward_models(locations, samples)]
 
 
@@ -152,7 +152,7 @@ def sample_pairs(params: Params, locations: ModelLocations) -> list[ModelUse]:
     prompts = locations.at_most("prompts", "train", request.prompts)
     new_tokens = params.ppo.max_new_tokens if params.ppo.environment else params.rollout.max_new_tokens
     samples = Work(_rl_data(params), prompts, params.feedback.samples_per_prompt, new_tokens)
-    held = driver_memory.texts("feedback.pairs", prompts * samples.answers)
+    held = driver_memory.held_texts("feedback.pairs", prompts * samples.answers)
 
     uses = [ModelUse("sampler", ModelSource(request.model, request.model), "sampler", samples, held=held)]
     if request.is_scored:
@@ -167,14 +167,14 @@ def _evaluation(
     prompts = locations.at_most("prompts", "held_out", settings.prompts)
     samples = Work(data, prompts, settings.samples_per_prompt, settings.max_new_tokens or new_tokens)
     # The baseline, the new model and a champion answer.
-    held = driver_memory.texts("evaluate.prompts", 3 * prompts * samples.answers)
+    held = driver_memory.held_texts("evaluate.prompts", 3 * prompts * samples.answers)
     uses = [
         ModelUse("sampler", baseline, "sampler", samples, held=held),
         ModelUse("policy", locations.output(trained, locations.sft), "policy", samples),
         ModelUse("reference", baseline, "policy", samples),
         *_reward_models(locations, samples),
     ]
-    if settings.judge and kind_of(settings.judge.model) == "model":
+    if settings.judge and reward_kind_of(settings.judge.model) == "model":
         uses.append(ModelUse("judge", ModelSource("evaluate.judge.model", settings.judge.model), "scorer", samples))
     return uses
 

@@ -6,7 +6,7 @@ People judge answers while a stage trains. So the stage depends on a list of jud
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..config.yaml_files import write_whole
+from ..config.yaml_files import write_atomically
 from ..errors import InputError, require_format
 
 #: What a path in `data/links` holds while it is not used.
@@ -44,5 +44,5 @@ def write_snapshot(root: Path, snapshot: str, items: Sequence[str]) -> bool:
     text = PLACEHOLDER
     if items:
         text = "\n".join([f"format {FORMAT}", *items, ""])
-    write_whole(root / snapshot, text)
+    write_atomically(root / snapshot, text)
     return True

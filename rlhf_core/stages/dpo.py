@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..algorithms.objectives import Preference
+from ..algorithms.objectives import PreferenceObjective
 from ..algorithms.selection import preference_loss
 from ..config.params import OWN_PAIRS
-from ..datasets.prepared import PreparedSplit, Record, Rows
+from ..datasets.prepared import PreparedRow, PreparedSplit, RowSet
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..stage_inputs.context import Context
 from ..stage_inputs.snapshots import RATINGS
 from ..training.export import publish_policy
-from ..training.feedback_dataset import learnt_from
+from ..training.feedback_dataset import judgement_counts
 from ..training.kto import single_answers, unpaired_task
 from ..training.supervised_loop import summarise, train
 from ..trajectories import Group
@@ -36,13 +36,13 @@ class PreferenceTasks:
         self.settings = context.params.dpo
         self.loss, self.needs = preference_loss(context.root, self.settings)
 
-    def make(self, models: Mapping[str, Any], records: list[Record]) -> LossTask:
+    def make(self, models: Mapping[str, Any], records: list[PreparedRow]) -> LossTask:
         """Make a step's task. The reference model reads the batch first, if the loss needs it."""
         if self.needs.unpaired:
             return self._for_single_answers(models, records)
         return self._for_pairs(models, records)
 
-    def _for_pairs(self, models: Mapping[str, Any], records: list[Record]) -> LossTask:
+    def _for_pairs(self, models: Mapping[str, Any], records: list[PreparedRow]) -> LossTask:
         groups = [record.group for record in records]
         chosen = [group.only(0) for group in groups]
         if self.needs.chosen_only:
@@ -55,9 +55,9 @@ class PreferenceTasks:
             examples = [TrainingExample(group) for group in groups]
 
         chosen_tokens = sum(group.trained_tokens for group in chosen)
-        return LossTask(Preference(self.loss, self.needs, self.settings, len(groups), chosen_tokens), examples)
+        return LossTask(PreferenceObjective(self.loss, self.needs, self.settings, len(groups), chosen_tokens), examples)
 
-    def _for_single_answers(self, models: Mapping[str, Any], records: list[Record]) -> LossTask:
+    def _for_single_answers(self, models: Mapping[str, Any], records: list[PreparedRow]) -> LossTask:
         params = self.context.params
         longest_row = params.data.max_length
         if self.settings.pairs != OWN_PAIRS:
@@ -84,7 +84,7 @@ def run(context: Context) -> None:
     tasks = PreferenceTasks(context)
 
     pairs = PreparedSplit(context.root / settings.pairs, "train")
-    data: Rows = pairs
+    data: RowSet = pairs
     counts = {"pairs": 0 if settings.only_ratings else len(pairs)}
     if tasks.needs.unpaired:
         data = single_answers(context, pairs, renderer)
@@ -93,5 +93,5 @@ def run(context: Context) -> None:
     models = context.start()
     history = train(context, models["policy"], settings, data, functools.partial(tasks.make, models))
 
-    publish_policy(context, models["policy"], "models/dpo", parent, renderer, **learnt_from(context, RATINGS))
+    publish_policy(context, models["policy"], "models/dpo", parent, renderer, **judgement_counts(context, RATINGS))
     context.write_results({**summarise(history), **counts}, history)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..config.params import EvaluateSettings
 from ..config.round import Round
-from ..datasets.prepared import Record
+from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import InputError
 from ..rewards.pass_rates import pass_rates
@@ -22,7 +22,7 @@ from ..rl.generation import AnswerGenerator, as_groups, flattened, requests_for
 from ..rl.metrics import describe, episode_metrics
 from ..rl.reward_inputs import prompt_text
 from ..rl.scoring import Scorers, training_rewards
-from ..rl.sync_check import log_prob_gap, require_small_gap
+from ..rl.weight_sync import log_prob_gap, require_small_gap
 from ..rounds.evaluations import algorithm_of, with_gains_and_ids
 from ..rounds.prompts import gate_prompts
 from ..stage_inputs.context import Context
@@ -93,7 +93,7 @@ def _skip(context: Context, reason: str) -> None:
 class Evaluator:
     """Samples and scores the models' answers. Making one starts the workers."""
 
-    def __init__(self, context: Context, records: list[Record]) -> None:
+    def __init__(self, context: Context, records: list[PreparedRow]) -> None:
         self.context = context
         self.settings = context.params.evaluate
         self.records = records
@@ -152,7 +152,7 @@ class Evaluator:
         self.sampler.load_weights(policy)
         return "policy"
 
-    def _answer_batch(self, role: str, records: list[Record], first: int) -> list[Answer]:
+    def _answer_batch(self, role: str, records: list[PreparedRow], first: int) -> list[Answer]:
         """Sample and score answers, and measure their KL to the baseline. `role` holds the model that answers."""
         seed = (self.context.params.seed, Stream.EVALUATION)
         requests = requests_for(records, first, self.settings.samples_per_prompt, *seed)
@@ -234,7 +234,7 @@ def _metrics(
     return metrics | episode_metrics(answers)
 
 
-def _side_by_side(records: list[Record], answers: dict[str, list[Answer]], size: int) -> list[dict[str, Any]]:
+def _side_by_side(records: list[PreparedRow], answers: dict[str, list[Answer]], size: int) -> list[dict[str, Any]]:
     """Make a row for each prompt and seed, with every model's answer."""
     rows = []
     for index in range(len(records) * size):

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..algorithms.objectives import Ranking
+from ..algorithms.objectives import RankingObjective
 from ..config.params import NO_REWARD, OWN_PAIRS
-from ..config.reward_kinds import kind_of
-from ..datasets.prepared import Joined, PreparedSplit, Record, Rows
+from ..config.reward_kinds import reward_kind_of
+from ..datasets.prepared import JoinedRowSets, PreparedRow, PreparedSplit, RowSet
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..diagnostics.training import chance_warning
 from ..errors import InputError, RunError
 from ..models.files import ModelSource, find_model, load_config
-from ..rewards.heads import RewardModel, convert, inspect_reward_model
+from ..rewards.heads import RewardModel, convert_reward_model, inspect_reward_model
 from ..rewards.totals import totals
 from ..rl.scoring import Scorers
 from ..stage_inputs.context import Context
@@ -22,7 +22,7 @@ from ..stage_inputs.required_models import INFERENCE_CHUNK
 from ..stage_inputs.snapshots import JUDGED_PAIRS
 from ..training.data_order import shuffled
 from ..training.export import copy_weights, publish_scorer
-from ..training.feedback_dataset import FeedbackDataset, feedback_dataset, learnt_from
+from ..training.feedback_dataset import FeedbackDataset, feedback_dataset, judgement_counts
 from ..training.supervised_loop import in_chunks, infer_all, summarise, train
 from ..trajectories import Trajectory
 from ..workers.remote import RemoteModel
@@ -73,7 +73,7 @@ def _use_given_reward(context: Context, source: str, renderer: Renderer) -> None
         context.report.note(f"Using {source} as it is.")
 
     metrics: dict[str, float] = {"steps": 0}
-    if source == NO_REWARD or kind_of(source) != "model":
+    if source == NO_REWARD or reward_kind_of(source) != "model":
         # The record holds the hashes of the inputs, so an edit to the function reruns the stages that use it.
         context.write_record(REWARD_MODEL, source=source)
         context.write_results(metrics, [])
@@ -82,7 +82,7 @@ def _use_given_reward(context: Context, source: str, renderer: Renderer) -> None
     model = _inspect_given_model(context, source)
     folder = context.folder(REWARD_MODEL)
     if model.is_foreign:
-        convert(model, folder)
+        convert_reward_model(model, folder)
     else:
         copy_weights(model.folder, folder)
     load_tokenizer(model.folder).save_pretrained(folder)
@@ -97,7 +97,7 @@ def _use_given_reward(context: Context, source: str, renderer: Renderer) -> None
 
 
 def _score_with_given_model(
-    context: Context, source: str, folder: Path, pairs: list[Record], renderer: Renderer
+    context: Context, source: str, folder: Path, pairs: list[PreparedRow], renderer: Renderer
 ) -> np.ndarray:
     """Score pairs as RL would score sampled answers. Returns an array [pairs, 2]."""
     scorers = Scorers(context, renderer)
@@ -120,13 +120,13 @@ def _trainable_folder(context: Context, source: str) -> Path:
     if not model.is_foreign:
         return model.folder
     folder = context.folder(".converted/reward")
-    convert(model, folder)
+    convert_reward_model(model, folder)
     load_tokenizer(model.folder).save_pretrained(folder)
     return folder
 
 
-def _ranking_task(records: list[Record]) -> LossTask:
-    return LossTask(Ranking(len(records)), [TrainingExample(record.group) for record in records])
+def _ranking_task(records: list[PreparedRow]) -> LossTask:
+    return LossTask(RankingObjective(len(records)), [TrainingExample(record.group) for record in records])
 
 
 def _train(context: Context, source: Path) -> None:
@@ -135,9 +135,9 @@ def _train(context: Context, source: Path) -> None:
     renderer = Renderer(load_tokenizer(source))
     feedback = feedback_dataset(context, JUDGED_PAIRS, renderer)
     if settings.from_:
-        data = Joined([feedback.train])
+        data = JoinedRowSets([feedback.train])
     else:
-        data = Joined([PreparedSplit(context.root / OWN_PAIRS, "train"), feedback.train])
+        data = JoinedRowSets([PreparedSplit(context.root / OWN_PAIRS, "train"), feedback.train])
 
     if not len(data):
         reason = "Every judged pair is held out or unusable, so the reward model has nothing to learn from."
@@ -163,7 +163,7 @@ def _train(context: Context, source: Path) -> None:
 
     mean, std = _reward_scale(source, scores)
     publish_scorer(context, model, REWARD_MODEL, source, renderer, reward_mean=mean, reward_std=std)
-    context.write_record(REWARD_MODEL, **learnt_from(context, JUDGED_PAIRS))
+    context.write_record(REWARD_MODEL, **judgement_counts(context, JUDGED_PAIRS))
 
     metrics: dict[str, float] = {}
     if held_out:
@@ -176,7 +176,9 @@ def _train(context: Context, source: Path) -> None:
     context.write_results({**metrics, **summarise(history), "mean": mean, "std": std}, history)
 
 
-def _extra_pairs_for_scale(context: Context, data: Rows, feedback: FeedbackDataset, held_out: int) -> list[Record]:
+def _extra_pairs_for_scale(
+    context: Context, data: RowSet, feedback: FeedbackDataset, held_out: int
+) -> list[PreparedRow]:
     """Return training pairs to score too, where the held-out ones are too few to set the scale."""
     if len(feedback.train) and held_out < FEWEST_FOR_SCALE:
         order = shuffled(len(data), context.params.seed)
@@ -186,7 +188,7 @@ def _extra_pairs_for_scale(context: Context, data: Rows, feedback: FeedbackDatas
     return []
 
 
-def _score_pairs(context: Context, model: RemoteModel, pairs: Sequence[Record]) -> np.ndarray:
+def _score_pairs(context: Context, model: RemoteModel, pairs: Sequence[PreparedRow]) -> np.ndarray:
     outputs = infer_all(context, model, [pair.group for pair in pairs], "evaluating")
     scores = np.array([[answer.score for answer in answers] for answers in outputs])
     if not np.isfinite(scores).all():

@@ -6,13 +6,13 @@ from typing import TypedDict
 import numpy as np
 
 from ..config.params import ROLLOUT_PAIRS
-from ..datasets.prepared import Record, write_prepared
+from ..datasets.prepared import PreparedRow, write_prepared
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import InputError, RunError
 from ..rewards.totals import totals
 from ..rl.generation import AnswerGenerator, requests_for
 from ..rl.scoring import training_rewards
-from ..rounds.prompts import PROMPTS_FILE, fresh_rows, identity, used_prompts
+from ..rounds.prompts import PROMPTS_FILE, fresh_rows, prompt_id_of, used_prompts
 from ..stage_inputs.context import Context
 from ..training.data_order import Stream
 from ..trajectories import Group
@@ -54,7 +54,7 @@ def run(context: Context) -> None:
 
     folder = context.folder(ROLLOUT_PAIRS)
     write_prepared(folder, pairs)
-    (folder / PROMPTS_FILE).write_text("".join(f"{identity(record)}\n" for record in records))
+    (folder / PROMPTS_FILE).write_text("".join(f"{prompt_id_of(record)}\n" for record in records))
     context.write_record(ROLLOUT_PAIRS)
     context.write_results(
         {
@@ -69,7 +69,7 @@ def run(context: Context) -> None:
     )
 
 
-def _unused_prompts(context: Context) -> list[Record]:
+def _unused_prompts(context: Context) -> list[PreparedRow]:
     prompts = context.training_data("prompts")
     used = used_prompts(context.root, context.round.first, context.round.number)
     rows = fresh_rows(prompts, used, context.params.seed)
@@ -79,7 +79,7 @@ def _unused_prompts(context: Context) -> list[Record]:
     return records
 
 
-def _sample_and_rank(context: Context, records: list[Record], renderer: Renderer) -> list[RankedAnswers]:
+def _sample_and_rank(context: Context, records: list[PreparedRow], renderer: Renderer) -> list[RankedAnswers]:
     """Answer and score the prompts in batches, from a checkpoint if there is one."""
     settings = context.params.rollout
     scorers = training_rewards(context, renderer)
@@ -115,6 +115,6 @@ def _sample_and_rank(context: Context, records: list[Record], renderer: Renderer
     return ranked
 
 
-def _as_pair(record: Record, answers: list[list[int]], renderer: Renderer) -> Record:
+def _as_pair(record: PreparedRow, answers: list[list[int]], renderer: Renderer) -> PreparedRow:
     messages = [[{"role": "assistant", "content": renderer.decode(ids)}] for ids in answers]
     return replace(record, group=Group(record.group.prompt, answers), answers=messages)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..datasets.prepared import Record
+from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import RunError
 from ..feedback.events import Turns, key_of
@@ -78,11 +78,11 @@ def run(context: Context) -> None:
     write_batch(context.staging / request.output, QuestionBatch(model=model, size=request.pairs, questions=questions))
 
 
-def _draw_prompts(context: Context, count: int, seed: list[int], used: set[str]) -> list[Record]:
+def _draw_prompts(context: Context, count: int, seed: list[int], used: set[str]) -> list[PreparedRow]:
     """Draw training prompts at random. Those whose keys are in `used` only fill what the others leave."""
     prompts = context.training_data("prompts")
-    fresh: list[Record] = []
-    repeated: list[Record] = []
+    fresh: list[PreparedRow] = []
+    repeated: list[PreparedRow] = []
     for row in np.random.default_rng(seed).permutation(len(prompts)):
         (record,) = prompts.take([row])
         if key_of(record.prompt) not in used:
@@ -95,7 +95,7 @@ def _draw_prompts(context: Context, count: int, seed: list[int], used: set[str])
 
 
 def _sample_candidates(
-    context: Context, request: PairRequest, records: list[Record], seed: list[int]
+    context: Context, request: PairRequest, records: list[PreparedRow], seed: list[int]
 ) -> Iterator[list[CandidateAnswer]]:
     """Yield, for each prompt, the scored answers that can be compared with each other."""
     size = context.params.feedback.samples_per_prompt
@@ -115,7 +115,7 @@ def _sample_candidates(
             yield _comparable([_candidate(record, sample, next(rows)) for sample in answers])
 
 
-def _candidate(record: Record, sample: Trajectory, row: Answer) -> CandidateAnswer:
+def _candidate(record: PreparedRow, sample: Trajectory, row: Answer) -> CandidateAnswer:
     transcript = sample.transcript
     if transcript is None:
         has_content = bool(row["text"].strip())
@@ -137,7 +137,7 @@ def _comparable(candidates: Sequence[CandidateAnswer]) -> list[CandidateAnswer]:
     return [other for other in usable if other.prompt == first.prompt and other.tools == first.tools]
 
 
-def _question(record: Record, candidates: list[CandidateAnswer], pair: SelectedPair, model: str) -> Question:
+def _question(record: PreparedRow, candidates: list[CandidateAnswer], pair: SelectedPair, model: str) -> Question:
     one = candidates[pair.answers[0]]
     other = candidates[pair.answers[1]]
     prompt = one.prompt

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..algorithms.objectives import LanguageModelling
-from ..datasets.prepared import Record
+from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..models.files import find_model
 from ..stage_inputs.context import Context
@@ -20,17 +20,17 @@ from .prepare import starting_renderer
 EVALUATED_ROWS = 1000
 
 
-def imitation(groups: list[Group]) -> LossTask:
+def imitation_task(groups: list[Group]) -> LossTask:
     """Make the task of predicting each answer's tokens."""
     tokens = sum(group.trained_tokens for group in groups)
     return LossTask(LanguageModelling(tokens), [TrainingExample(group) for group in groups])
 
 
-def _task(records: list[Record]) -> LossTask:
-    return imitation([record.group for record in records])
+def _task(records: list[PreparedRow]) -> LossTask:
+    return imitation_task([record.group for record in records])
 
 
-def _held_out_loss(context: Context, policy: RemoteModel, records: Sequence[Record]) -> float:
+def _held_out_loss(context: Context, policy: RemoteModel, records: Sequence[PreparedRow]) -> float:
     groups = [record.group for record in records]
     outputs = infer_all(context, policy, groups, "evaluating")
     log_prob = sum(float(answers[0].tokens.sum()) for answers in outputs)

@@ -78,14 +78,14 @@ def read_manifest(place: Store) -> dict[str, Any]:
         raise DamagedError("its manifest cannot be read") from None
 
 
-def steps_in(place: Store) -> list[Store]:
+def checkpoints_in(place: Store) -> list[Store]:
     """List the checkpoints in a run's folder, complete or not, oldest first."""
     return [child for child in place.children() if child.name.startswith("step-")]
 
 
 def has_ended(place: Store) -> bool:
     """Return whether the run in this folder trained to its end."""
-    return any((checkpoint / ENDED).exists() for checkpoint in steps_in(place))
+    return any((checkpoint / ENDED).exists() for checkpoint in checkpoints_in(place))
 
 
 def _newest_complete(checkpoints: Sequence[Store]) -> Store | None:
@@ -103,7 +103,7 @@ def _delete(checkpoint: Store) -> None:
 
 def keep_as_ended(place: Store) -> None:
     """Mark the newest complete checkpoint as the end of its run, and delete the others."""
-    checkpoints = steps_in(place)
+    checkpoints = checkpoints_in(place)
     newest = _newest_complete(checkpoints)
     for checkpoint in checkpoints:
         if checkpoint != newest:
@@ -152,7 +152,7 @@ class Checkpoints:
 
         This run's newer checkpoints that turn out to be incomplete or damaged are deleted.
         """
-        own_checkpoints = steps_in(self.place)
+        own_checkpoints = checkpoints_in(self.place)
         newest_first = sorted([*own_checkpoints, *self.others], key=lambda checkpoint: checkpoint.name, reverse=True)
 
         is_half_loaded = False
@@ -253,7 +253,7 @@ class Checkpoints:
                 pause = min(2.0, 1.3 * pause)
 
         (checkpoint / MANIFEST).write_text(manifest)
-        for old in steps_in(self.place)[:-KEEP]:
+        for old in checkpoints_in(self.place)[:-KEEP]:
             _delete(old)
 
     def finish(self, block: bool = True) -> None:
@@ -278,7 +278,7 @@ class Checkpoints:
             states.append(self._unsaved.state)
         if self._pending:
             states.append(self._pending.step.state)
-        for checkpoint in steps_in(self.place):
+        for checkpoint in checkpoints_in(self.place):
             with suppress(FileNotFoundError, DamagedError):
                 states.append(read_manifest(checkpoint)["state"])
         return states

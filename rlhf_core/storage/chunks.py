@@ -12,7 +12,7 @@ from ..errors import RunError, first_line
 from .store import Store
 
 #: Bytes of one number.
-WIDTH = 4
+BYTES_PER_NUMBER = 4
 #: A chunk is split into this many blocks, each with a checksum, so that a rank can verify just the part that it reads.
 BLOCKS = 16
 #: In numbers.
@@ -63,7 +63,7 @@ class Chunk(NamedTuple):
 
 
 def _block_bytes(chunk: Chunk) -> int:
-    return WIDTH * max(SMALLEST_BLOCK, math.ceil(chunk.length / BLOCKS))
+    return BYTES_PER_NUMBER * max(SMALLEST_BLOCK, math.ceil(chunk.length / BLOCKS))
 
 
 def _checksums(data: memoryview, block_bytes: int) -> str:
@@ -78,7 +78,7 @@ def write_chunks(target: Store, data: memoryview, chunks: list[Chunk]) -> list[C
 
     written = []
     for chunk in chunks:
-        chunk_data = data[chunk.offset : chunk.offset + WIDTH * chunk.length]
+        chunk_data = data[chunk.offset : chunk.offset + BYTES_PER_NUMBER * chunk.length]
         written.append(chunk._replace(checksums=_checksums(chunk_data, _block_bytes(chunk))))
     return written
 
@@ -86,15 +86,15 @@ def write_chunks(target: Store, data: memoryview, chunks: list[Chunk]) -> list[C
 def read_chunk(source: Store, chunk: Chunk, first: int, count: int) -> bytearray:
     """Read `count` elements of a chunk, starting at its element `first`, and verify the blocks that they lie in."""
     # All positions are in bytes from the start of the chunk.
-    wanted_start = WIDTH * first
-    wanted_end = WIDTH * (first + count)
+    wanted_start = BYTES_PER_NUMBER * first
+    wanted_end = BYTES_PER_NUMBER * (first + count)
 
     # Only whole blocks can be verified, so the range that is read is widened to them.
     block_bytes = _block_bytes(chunk)
     first_block = wanted_start // block_bytes
     end_block = math.ceil(wanted_end / block_bytes)
     start = first_block * block_bytes
-    end = min(end_block * block_bytes, WIDTH * chunk.length)
+    end = min(end_block * block_bytes, BYTES_PER_NUMBER * chunk.length)
     expected = chunk.checksums[_CHECKSUM_DIGITS * first_block : _CHECKSUM_DIGITS * end_block]
 
     for _ in range(2):  # the first copy may have been corrupted in transit
@@ -142,7 +142,9 @@ def _safetensors_chunks(path: Path, name: str) -> list[Chunk]:
     chunks = []
     for key, entry in header.items():
         start, end = entry["data_offsets"]
-        chunks.append(Chunk(key, start=0, length=(end - start) // WIDTH, file=name, offset=data_start + start))
+        chunks.append(
+            Chunk(key, start=0, length=(end - start) // BYTES_PER_NUMBER, file=name, offset=data_start + start)
+        )
     return chunks
 
 

@@ -18,9 +18,9 @@ from typing import Any
 
 from ..config.cluster import Cluster
 from ..config.files import PARAMS_FILE
-from ..config.yaml_files import write_whole
+from ..config.yaml_files import write_atomically
 from ..errors import require_format
-from .checkpoints import MANIFEST, has_ended, steps_in
+from .checkpoints import MANIFEST, checkpoints_in, has_ended
 from .journal import FOLDER
 from .store import Store
 
@@ -72,7 +72,7 @@ class Run:
     def saved_at(self) -> float:
         """Return the time at which its newest checkpoint was written, or 0 if it has none."""
         times = [0.0]
-        for checkpoint in steps_in(self.place):
+        for checkpoint in checkpoints_in(self.place):
             with suppress(FileNotFoundError, ValueError, KeyError):
                 manifest = json.loads((checkpoint / MANIFEST).read_text())
                 times.append(manifest["time"])
@@ -100,7 +100,7 @@ class WorkspaceStore:
         token_file = self.root / TOKEN_FILE
         if not token_file.exists():
             token_file.parent.mkdir(exist_ok=True)
-            write_whole(token_file, uuid.uuid4().hex)
+            write_atomically(token_file, uuid.uuid4().hex)
         # A copy of the workspace has the same token, so the name includes the path.
         return digest_of({"token": token_file.read_text(), "path": str(self.root.resolve())})[:12]
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..config.yaml_files import write_whole
+from ..config.yaml_files import write_atomically
 from ..errors import require_format
 from .journal import FOLDER
 from .runs import digest_of
@@ -133,7 +133,7 @@ class SampleLog:
             lines.append(line)
 
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_whole(self._file(kind, samples.step), "".join(lines))
+        write_atomically(self._file(kind, samples.step), "".join(lines))
 
     def begin(self, earlier: "SampleLog", done: int, room: int) -> None:
         """Start this log with the first `done` steps of `earlier`, and delete the logs of the oldest runs.

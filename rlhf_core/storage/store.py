@@ -24,7 +24,7 @@ from fsspec.core import url_to_fs
 from ..errors import RunError, first_line
 from ..runtime.heartbeat import beat
 from ..runtime.process_setup import scratch_folder
-from ..runtime.threads import side_by_side
+from ..runtime.threads import run_in_threads
 
 #: The activity of a process that is waiting out an outage.
 OUTAGE = "waiting for the store"
@@ -286,7 +286,7 @@ class Store:
         uploaded = {file.name for file in shared.children()}
         missing = [path for path in paths if path.name not in uploaded]
         uploads = [functools.partial((shared / path.name)._upload, path) for path in missing]
-        side_by_side(uploads, TRANSFERS)
+        run_in_threads(uploads, TRANSFERS)
         return shared
 
     def fetch(self) -> Path:
@@ -306,7 +306,7 @@ class Store:
 
             missing = [file for file in self.children() if not (folder / file.name).exists()]
             downloads = [functools.partial(file._download_into, folder) for file in missing]
-            side_by_side(downloads, TRANSFERS)
+            run_in_threads(downloads, TRANSFERS)
         return folder
 
     def _download_into(self, folder: Path) -> None:

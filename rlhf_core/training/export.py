@@ -12,14 +12,14 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ..datasets.render.renderer import Renderer
-from ..models.adapters import Base
+from ..models.adapters import AdapterBase
 from ..models.files import ADAPTER_FILE, load_config, weight_files, write_weight_index
 from ..models.hub_commits import pinned_commit
 from ..models.remote_code import copy_code
 from ..models.towers import copy_processor_files, copy_towers
 from ..rewards.heads import classifier_class
 from ..runtime import signals
-from ..runtime.threads import side_by_side
+from ..runtime.threads import run_in_threads
 from ..stage_inputs.context import Context
 from ..storage.lineage import read_record, record_id
 from ..storage.store import TRANSFERS, Store
@@ -30,18 +30,18 @@ from ..workers.remote import RemoteModel
 CONTENTS = "contents.json"
 
 
-def _base_of(context: Context) -> Base:
+def _base_of(context: Context) -> AdapterBase:
     """Name the model that the stage's adapter was trained on."""
     use = context.uses["policy"]
     assert use.optimisation
     name = use.source.name
     record = read_record(context.root / name)
     if "given" in record:  # a stage's copy of a model that the settings name
-        base = Base(record["given"], pinned_commit(context.root, record["given"], "main"))
+        base = AdapterBase(record["given"], pinned_commit(context.root, record["given"], "main"))
     elif record:  # a model that a stage has trained
-        base = Base(name, record=record_id(context.root / name))
+        base = AdapterBase(name, record=record_id(context.root / name))
     else:
-        base = Base(name, pinned_commit(context.root, name, use.source.revision))
+        base = AdapterBase(name, pinned_commit(context.root, name, use.source.revision))
     return replace(base, quantize=use.optimisation.lora.quantize)
 
 
@@ -61,7 +61,7 @@ def _fetch_export(place: Store, folder: Path, fetch: Callable[[Store, Path], Any
     files = set(file_of_weight.values())
     if (place / ADAPTER_FILE).exists():
         files.add(ADAPTER_FILE)
-    side_by_side([partial(fetch, place / file, folder / file) for file in files], TRANSFERS)
+    run_in_threads([partial(fetch, place / file, folder / file) for file in files], TRANSFERS)
     return file_of_weight
 
 
@@ -96,7 +96,7 @@ def copy_weights(source: Path, target: Path) -> None:
     weights = weight_files(source)
     indexes = [file for file in source.glob("*.index.json") if weights[0].suffix in file.suffixes]
     files = [*weights, *indexes, source / "config.json", *source.glob(ADAPTER_FILE)]
-    side_by_side([partial(shutil.copyfile, file, target / file.name) for file in files], TRANSFERS)
+    run_in_threads([partial(shutil.copyfile, file, target / file.name) for file in files], TRANSFERS)
     copy_processor_files(source, target)
     copy_code(source, target)
 

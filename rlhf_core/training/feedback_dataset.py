@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..datasets.prepared import PreparedSplit, Record, write_rows, write_splits
+from ..datasets.prepared import PreparedRow, PreparedSplit, write_rows, write_splits
 from ..datasets.reading import RowCounts
 from ..datasets.render.renderer import Renderer
 from ..datasets.rows import ParsedRow
@@ -53,7 +53,7 @@ def _rows_of(judgement: Judgement) -> list[ParsedRow]:
     return [ParsedRow(judgement.prompt, [answer], judgement.tools, fields) for answer in answers]
 
 
-def _is_held_out(record: Record, share: float) -> bool:
+def _is_held_out(record: PreparedRow, share: float) -> bool:
     """Hold out a row by its prompt's hash, as all data is.
 
     The pairs that this workspace asked for all have training prompts, so theirs is the share at the top of the range.
@@ -64,7 +64,7 @@ def _is_held_out(record: Record, share: float) -> bool:
     return record.fields.get(WAS_ASKED, False) and position > 1 - share
 
 
-def _tokenise(context: Context, ids: Sequence[str], tokeniser: Tokeniser) -> Iterator[Record]:
+def _tokenise(context: Context, ids: Sequence[str], tokeniser: Tokeniser) -> Iterator[PreparedRow]:
     if not ids:
         return
     context.report.phase("tokenising judgements", len(ids), "rows")
@@ -87,7 +87,7 @@ def feedback_dataset(context: Context, snapshot: str, renderer: Renderer) -> Fee
     is_held_out = []
     is_good = []
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[PreparedRow]:
         for record in _tokenise(context, read_snapshot(context.root, snapshot), tokeniser):
             is_held_out.append(_is_held_out(record, settings.held_out))
             is_good.append(record.fields.get(IS_GOOD, False))
@@ -102,14 +102,14 @@ def feedback_dataset(context: Context, snapshot: str, renderer: Renderer) -> Fee
     training_rows = np.flatnonzero(~held_out_mask)
     write_splits(folder, training_rows, np.flatnonzero(held_out_mask))
 
-    for line in counts.drops():
+    for line in counts.describe_drops():
         context.report.warn(f"judgements: dropped {line}.")
-    tokeniser.tell_of_cuts(context.report, "judgements: ")
+    tokeniser.report_cuts(context.report, "judgements: ")
     good = sum(1 for row in training_rows if is_good[row])
     return FeedbackDataset(PreparedSplit(folder, "train"), PreparedSplit(folder, "held_out"), good)
 
 
-def learnt_from(context: Context, snapshot: str) -> dict[str, Any]:
+def judgement_counts(context: Context, snapshot: str) -> dict[str, Any]:
     """Return the entry of a model's record that counts each annotator's judgements. With none, it is empty."""
     ids = set(read_snapshot(context.root, snapshot))
     if not ids:

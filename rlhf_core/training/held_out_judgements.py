@@ -13,7 +13,7 @@ CHUNK_ROWS = 4096
 
 def prompt_hash(prompt: list[Message]) -> int:
     """Return the 64-bit hash that decides whether a prompt is held out."""
-    return selection.hashes(ParsedRow(prompt))[1]
+    return selection.hash_row(ParsedRow(prompt))[1]
 
 
 def _prompt_hashes(rows: PreparedSplit) -> Iterator[int]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..algorithms.objectives import Unpaired
+from ..algorithms.objectives import UnpairedObjective
 from ..config.params import DpoSettings
-from ..datasets.prepared import Joined, Record, Rows
+from ..datasets.prepared import JoinedRowSets, PreparedRow, RowSet
 from ..datasets.render.renderer import Renderer
 from ..errors import InputError
 from ..runtime.functions import NamedFunction
@@ -26,13 +26,13 @@ MOST_IMBALANCE = 1.5
 class Halves:
     """Presents pairs as single answers. The chosen answer is good, and the rejected one is bad."""
 
-    def __init__(self, pairs: Rows) -> None:
+    def __init__(self, pairs: RowSet) -> None:
         self.pairs = pairs
 
     def __len__(self) -> int:
         return 2 * len(self.pairs)
 
-    def take(self, indices: Sequence[int]) -> list[Record]:
+    def take(self, indices: Sequence[int]) -> list[PreparedRow]:
         """Read these rows. Rows 2n and 2n + 1 are the halves of pair n."""
         pairs = self.pairs.take([index // 2 for index in indices])
         halves = []
@@ -42,16 +42,16 @@ class Halves:
         return halves
 
 
-def single_answers(context: Context, pairs: Rows, renderer: Renderer) -> Rows:
+def single_answers(context: Context, pairs: RowSet, renderer: Renderer) -> RowSet:
     """Join the halves of the pairs with people's ratings, and warn if good and bad answers are out of balance."""
     settings = context.params.dpo
     ratings = feedback_dataset(context, RATINGS, renderer)
     if settings.only_ratings:
         pair_count = 0
-        data = Joined([ratings.train])
+        data = JoinedRowSets([ratings.train])
     else:
         pair_count = len(pairs)
-        data = Joined([Halves(pairs), ratings.train])
+        data = JoinedRowSets([Halves(pairs), ratings.train])
     if not len(data):
         raise InputError("KTO has nothing to learn from. `rlhf feedback add FILE` takes in ratings.")
 
@@ -81,7 +81,12 @@ def mismatched(groups: list[Group], limit: int) -> list[Group]:
 
 
 def unpaired_task(
-    loss: NamedFunction, settings: DpoSettings, records: list[Record], policy: LogProbs, reference: LogProbs, limit: int
+    loss: NamedFunction,
+    settings: DpoSettings,
+    records: list[PreparedRow],
+    policy: LogProbs,
+    reference: LogProbs,
+    limit: int,
 ) -> LossTask:
     """Make one step's task: estimate the KL on mismatched answers, and give each row its reference log-prob."""
     groups = [record.group for record in records]
@@ -96,4 +101,4 @@ def unpaired_task(
     for record, log_prob in zip(records, reference_log_probs, strict=True):
         is_good = np.array([record.fields[IS_GOOD]], np.float32)
         examples.append(TrainingExample(record.group, {"reference": log_prob, "is_good": is_good}))
-    return LossTask(Unpaired(loss, settings, len(records), kl), examples)
+    return LossTask(UnpairedObjective(loss, settings, len(records), kl), examples)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..algorithms.schedule import rate_factor
 from ..config.params import TrainingSettings
-from ..datasets.prepared import Record, Rows
+from ..datasets.prepared import PreparedRow, RowSet
 from ..diagnostics import throughput
 from ..diagnostics.training import require_finite, why_nothing_was_learnt
 from ..stage_inputs.context import Context
@@ -22,8 +22,8 @@ def train(
     context: Context,
     model: RemoteModel,
     settings: TrainingSettings,
-    data: Rows,
-    make_task: Callable[[list[Record]], LossTask],
+    data: RowSet,
+    make_task: Callable[[list[PreparedRow]], LossTask],
 ) -> list[dict[str, float]]:
     """Train a model on `data`, from a checkpoint if there is one. Returns a row of metrics for each step.
 
@@ -60,7 +60,7 @@ def _report_step(context: Context, model: RemoteModel, metrics: dict[str, float]
     speed = throughput.learning_speed(model.take_effort())
     context.report.emit("step", values=metrics | speed)
     shown: dict[str, float] = {name: metrics[name] for name in ("loss", "accuracy") if name in metrics}
-    context.report.advance(1, shown | throughput.shown(speed))
+    context.report.advance(1, shown | throughput.progress_figures(speed))
 
 
 def summarise(history: Sequence[dict[str, float]]) -> dict[str, float]:

@@ -16,10 +16,10 @@ from ..modeling.cpu import fused_layers
 from ..modeling.flops import FlopCounter
 from ..modeling.layout_check import choose_layout
 from ..modeling.lora import adapters_off, add_adapters
-from ..modeling.networks import Network, Output, Policy, Scorer
+from ..modeling.networks import Network, NetworkOutput, Policy, Scorer
 from ..modeling.offloading import HostActivations
 from ..modeling.packing import Batch, split_by_budget
-from ..models.adapters import Base, read_adapter
+from ..models.adapters import AdapterBase, read_adapter
 from ..models.building import position_limit
 from ..runtime.heartbeat import beat
 from ..runtime.patches import deepspeed_internals
@@ -39,7 +39,7 @@ T = TypeVar("T")
 FILLER = Group([0], [[0]])
 
 
-def _answer_outputs(groups: Sequence[Group], batch: Batch, output: Output) -> list[list[AnswerOutput]]:
+def _answer_outputs(groups: Sequence[Group], batch: Batch, output: NetworkOutput) -> list[list[AnswerOutput]]:
     """Split a forward pass's output into a list for each group, with an entry for each of its answers."""
     scores: Sequence[float | None] = [None] * len(batch.last)
     if output.scores is not None:
@@ -347,7 +347,7 @@ class ModelWorker:
             self.state.adopt_average()
         return weights.export(self.network.model, target, dist.get_rank(), dist.get_world_size(), self.sharded)
 
-    def export_adapter(self, target: Store, base: Base) -> None:
+    def export_adapter(self, target: Store, base: AdapterBase) -> None:
         """Write the adapter. If the model that this one started from has an adapter too, the two are joined."""
         assert self.spec.optimisation
         self._prepare_to_gather()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..errors import RunError
 from ..runtime.heartbeat import beat
-from ..runtime.threads import side_by_side
+from ..runtime.threads import run_in_threads
 from ..storage.store import TRANSFERS, Store
 from . import device
 
@@ -47,10 +47,10 @@ def store_seconds(place: Store, file_bytes: int) -> tuple[float, float]:
     files = [place / str(number) for number in range(TRANSFERS)]
 
     began = time.monotonic()
-    side_by_side([functools.partial(file.write_bytes, data) for file in files])
+    run_in_threads([functools.partial(file.write_bytes, data) for file in files])
     written = time.monotonic()
 
-    contents = side_by_side([file.read_bytes for file in files])
+    contents = run_in_threads([file.read_bytes for file in files])
     if any(content != data for content in contents):
         raise RunError(f"{place.url} gave back other bytes than were written.")
     return written - began, time.monotonic() - written

@@ -16,10 +16,10 @@ from typing import Any
 from ..cluster.worker_group import Pending, WorkerGroup
 from ..cluster.worker_set import WorkerSet
 from ..diagnostics.throughput import Effort
-from ..models.adapters import Base
+from ..models.adapters import AdapterBase
 from ..planner.model_uses import role_of
 from ..runtime.events import Reporter
-from ..runtime.threads import side_by_side
+from ..runtime.threads import run_in_threads
 from ..storage.chunks import index_format_1, read_file
 from ..storage.store import TRANSFERS, Store
 from ..trajectories import Group
@@ -27,7 +27,7 @@ from .partitioning import GroupPiece, balance, partition, regroup
 from .remote_sampler import RemoteSampler, sampler_engine
 from .specs import AnswerOutput, ClassifierSpec, LossTask, ModelSpec, SamplerSpec
 
-Spec = ModelSpec | ClassifierSpec | SamplerSpec
+WorkerSpec = ModelSpec | ClassifierSpec | SamplerSpec
 
 #: Workers' code is named by strings, so that the driver does not have to import torch.
 _DEVICE = f"{__package__}.device"
@@ -148,7 +148,7 @@ class RemoteModel:
         if "files" in saved:
             indexes = self._index_old_format(source, saved)
         else:
-            indexes = side_by_side([partial(read_file, source / name) for name in saved["indexes"]], TRANSFERS)
+            indexes = run_in_threads([partial(read_file, source / name) for name in saved["indexes"]], TRANSFERS)
         self.ranks.call("load_state", source, indexes, saved).result()
         self.ranks.call("spread_state").result()
 
@@ -159,7 +159,7 @@ class RemoteModel:
             file_of.update(written_by_rank)
         return file_of
 
-    def export_adapter(self, target: Store, base: Base) -> None:
+    def export_adapter(self, target: Store, base: AdapterBase) -> None:
         """Write the LoRA adapter, which applies to `base`."""
         self.ranks.call("export_adapter", target, base).result()
 
@@ -188,7 +188,7 @@ class RemoteClassifier:
         return self.ranks.each("score", arguments).then(in_original_order)
 
 
-def _worker_class(spec: Spec) -> str:
+def _worker_class(spec: WorkerSpec) -> str:
     """Return the class of the worker for a spec, as `module:Class`."""
     if isinstance(spec, ModelSpec):
         return f"{__package__}.model:ModelWorker"
@@ -208,7 +208,7 @@ def _connect_ranks(group: WorkerGroup, join_function: str) -> None:
 
 
 def open_groups(
-    worker_set: WorkerSet, specs: Mapping[str, Spec], report: Reporter
+    worker_set: WorkerSet, specs: Mapping[str, WorkerSpec], report: Reporter
 ) -> tuple[dict[str, WorkerGroup], str]:
     """Start the processes, with no model yet. Returns their groups, and the fastest precision that all have."""
     report.phase("starting workers", len(specs), "roles")
@@ -231,7 +231,7 @@ def open_groups(
     return groups, min(precisions, key=_PRECISIONS.index)
 
 
-def _make_remote(group: WorkerGroup, spec: Spec, precision: str) -> Any:
+def _make_remote(group: WorkerGroup, spec: WorkerSpec, precision: str) -> Any:
     if isinstance(spec, SamplerSpec):
         return RemoteSampler(group, spec)
     if isinstance(spec, ModelSpec):
@@ -268,7 +268,7 @@ def _warn_of_missing_kernels(groups: Sequence[WorkerGroup], precision: str, repo
 
 
 def load_workers(
-    groups: Mapping[str, WorkerGroup], specs: Mapping[str, Spec], precision: str, report: Reporter
+    groups: Mapping[str, WorkerGroup], specs: Mapping[str, WorkerSpec], precision: str, report: Reporter
 ) -> dict[str, Any]:
     """Load each group's model. Returns a `RemoteModel`, `RemoteSampler` or `RemoteClassifier` for each name."""
     report.phase("loading models", len(specs), "roles")

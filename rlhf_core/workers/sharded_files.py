@@ -21,8 +21,8 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from ..runtime.heartbeat import beat
-from ..runtime.threads import in_background, side_by_side, start_all
-from ..storage.chunks import WIDTH, Chunk, DamagedError, encode_index, read_chunk, write_chunks
+from ..runtime.threads import in_background, run_in_threads, start_all
+from ..storage.chunks import BYTES_PER_NUMBER, Chunk, DamagedError, encode_index, read_chunk, write_chunks
 from ..storage.store import TRANSFERS, Store
 
 #: Numbers in one file: 64 MiB, which S3 takes in one request.
@@ -190,7 +190,7 @@ class SliceWriter(_UnusedSteps, dcp.StorageWriter):
         position = 0
         for item, tensor in zip(items, tensors, strict=True):
             buffer[position : position + len(tensor)].copy_(tensor)
-            chunks.append(Chunk(item.index.fqn, item.index.offset[0], len(tensor), file, WIDTH * position))
+            chunks.append(Chunk(item.index.fqn, item.index.offset[0], len(tensor), file, BYTES_PER_NUMBER * position))
             position += len(tensor)
 
         content = buffer.numpy().data.cast("B")
@@ -198,7 +198,7 @@ class SliceWriter(_UnusedSteps, dcp.StorageWriter):
 
     def _write_pending(self) -> None:
         """Write the filled buffers now, so that they can be used again."""
-        for chunks in side_by_side(self.pending_writes):
+        for chunks in run_in_threads(self.pending_writes):
             self.written += chunks
         self.pending_writes = []
 

@@ -20,7 +20,7 @@ from ..errors import RunError
 from ..modeling.lora import adapted_layers
 from ..modeling.nf4 import Nf4Linear
 from ..modeling.rounding import add_update
-from ..models.adapters import Adapter, Base
+from ..models.adapters import Adapter, AdapterBase
 from ..runtime.heartbeat import beat
 from ..runtime.patches.deepspeed_internals import full_shape, is_sharded
 from ..runtime.patches.torch_internals import view_base
@@ -168,7 +168,7 @@ def gather_all(weights: Sequence[Weight], keep: bool, place: torch.device = HOST
     return tensors
 
 
-def trained_adapter(model: Any, base: Base, alpha: float, keep: bool) -> Adapter | None:
+def trained_adapter(model: Any, base: AdapterBase, alpha: float, keep: bool) -> Adapter | None:
     """Gather the adapter that a model trains. Without `keep`, only help, and return None."""
     factors: dict[str, Any] = {}
     for name, layer in adapted_layers(model).items():

@@ -37,7 +37,7 @@ def git(root: Path, *arguments: str, check: bool = True, index: Path | None = No
     return result.stdout.strip()
 
 
-def identity(root: Path) -> list[str]:
+def author_options(root: Path) -> list[str]:
     """Return git options that supply an author's name and email, where none is configured."""
     options = []
     for key, fallback in _FALLBACK_AUTHOR.items():
@@ -77,7 +77,7 @@ def commit_only(root: Path, paths: Sequence[str], dropped: Sequence[str], messag
         untrack(root, [*paths, *dropped], index)
         existing = [path for path in paths if (root / path).exists()]
         git(root, "add", "--force", "--", *existing, index=index)
-        git(root, *identity(root), "commit", "--quiet", "--allow-empty", "--message", message, index=index)
+        git(root, *author_options(root), "commit", "--quiet", "--allow-empty", "--message", message, index=index)
     match_head(root, paths)
 
 

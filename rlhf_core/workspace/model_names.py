@@ -12,7 +12,7 @@ from typing import Any
 from ..config.files import load_settings
 from ..errors import InputError, first_line
 from ..models.remote_code import consent_to_code
-from ..rounds.history import Outcome, parse_round, read_outcomes, standing, tag_of
+from ..rounds.history import Outcome, parse_round, read_outcomes, read_standing, tag_of
 from ..storage.journal import FOLDER
 from .dvc.repository import freshness
 from .dvc.versioning import download_folder
@@ -47,7 +47,7 @@ def _metrics_of(root: Path | None, folder: Path) -> dict[str, Any]:
         return {}
 
     if folder == root / CHAMPION:
-        outcome = _outcome_of(root, standing(root).champion)
+        outcome = _outcome_of(root, read_standing(root).champion)
         return outcome.metrics if outcome else {}
 
     if folder.parent == root / "models" and folder.name in _MEASURED_BY:

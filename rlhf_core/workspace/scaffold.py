@@ -22,7 +22,7 @@ from ..config.round import ROUND_FILE
 from ..config.yaml_files import read_yaml
 from ..errors import InputError, require_format
 from .dvc.pipeline_file import DVC_FILE, init_repository, write_dvc_file
-from .git import git, identity
+from .git import author_options, git
 from .inputs.links import check_links, refresh_links
 
 TEMPLATE = Path(__file__).parent / "template"
@@ -117,7 +117,7 @@ def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> boo
 
     if was_empty:
         git(root, "add", "--all")
-        git(root, *identity(root), "commit", "--quiet", "--message", "Start an RLHF workspace")
+        git(root, *author_options(root), "commit", "--quiet", "--message", "Start an RLHF workspace")
     return with_example
 
 

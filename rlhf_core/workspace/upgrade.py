@@ -18,7 +18,7 @@ from ..config.files import (
     fill_in_defaults,
     migrate_documents,
     read_documents,
-    settings_of,
+    validate_documents,
     workspace_format,
 )
 from ..config.migrations import migrate_round
@@ -28,7 +28,7 @@ from ..config.yaml_files import read_yaml, write_yaml
 from ..feedback import log
 from ..feedback.index import index_in_memory
 from ..models import hub
-from ..models.hub_commits import UNKNOWN, look_up, read_commits, write_commits
+from ..models.hub_commits import UNKNOWN_COMMIT, look_up_commit, read_commits, write_commits
 from ..runtime.process_setup import scratch_folder
 from ..stage_inputs.snapshots import JUDGED_PAIRS, RATINGS, read_snapshot, write_snapshot
 from ..storage.journal import workspace_lock
@@ -100,7 +100,7 @@ def _upgraded_documents(root: Path) -> Documents:
     if documents[PARAMS_FILE].get("format", assumed_format) < FORMAT:
         migrate_documents(documents)
         documents[PARAMS_FILE]["format"] = FORMAT
-    fill_in_defaults(documents[PARAMS_FILE], settings_of(documents).params)
+    fill_in_defaults(documents[PARAMS_FILE], validate_documents(documents).params)
     return documents
 
 
@@ -119,7 +119,7 @@ def _commits_in_use(root: Path, params: Mapping[str, Any]) -> dict[str, str]:
         if folder:
             commits[model] = folder.name
         elif model in used_by_results:  # pinning it later would make those results stale
-            commits[model] = look_up(model) or UNKNOWN
+            commits[model] = look_up_commit(model) or UNKNOWN_COMMIT
     return commits
 
 
@@ -269,7 +269,7 @@ def _planned_upgrade(root: Path) -> Iterator[UpgradePlan]:
     """Plan the upgrade. The plan holds only inside the block, since its newly prepared data is deleted afterwards."""
     before = read_documents(root)
     after = _upgraded_documents(root)
-    settings = settings_of(after)
+    settings = validate_documents(after)
     workspace = UpgradedWorkspace(root, settings, _commits_in_use(root, after[PARAMS_FILE]))
 
     plan = UpgradePlan(settings.params)

@@ -16,7 +16,7 @@ from tokenizer_kit import tiny_tokenizer
 from rlhf_core.config.data import DataSettings, Source
 from rlhf_core.datasets.preparation import prepare_data
 from rlhf_core.datasets.prepared import PreparedSplit
-from rlhf_core.datasets.preview import shown_lines
+from rlhf_core.datasets.preview import preview_lines
 from rlhf_core.datasets.render.renderer import Renderer
 
 CONTAINERS = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "jsonl.gz", "csv.gz")
@@ -112,7 +112,7 @@ def workbook(sheets, formulas=True, formats=()):
 
 def show(path, kind="sft", heard=None, fields=False, **source):
     root = path.parent if isinstance(path, Path) else Path.cwd()
-    lines = shown_lines(root, Source(kind=kind, path=str(path), **source), heard or Heard(), fields=fields)
+    lines = preview_lines(root, Source(kind=kind, path=str(path), **source), heard or Heard(), fields=fields)
     return [json.loads(line) for line in lines]
 
 

@@ -8,7 +8,7 @@ from tokenizer_kit import BOS, EOS, TURN_END
 
 from rlhf_core.config.files import build_settings
 from rlhf_core.datasets.io.sources import KINDS
-from rlhf_core.datasets.prepared import BATCH_ROWS, PreparedSplit, Record, write_prepared
+from rlhf_core.datasets.prepared import BATCH_ROWS, PreparedRow, PreparedSplit, write_prepared
 from rlhf_core.errors import InputError
 from rlhf_core.trajectories import Group
 
@@ -28,7 +28,7 @@ def test_pairs_stand_in_for_missing_kinds(tmp_path):
 def test_demonstrations_stand_in_for_prompts_and_pass_on_their_answers(tmp_path):
     prepared = prepare(tmp_path, {"sft/a.jsonl": [{"question": "2+2?", "answer": "#### 4"}]})
     group = Group(renderer().prompt_ids([user("2+2?")]), [])
-    assert prepared.records("prompts") == [Record(group, [user("2+2?")], [], None, {"answer": "#### 4"})]
+    assert prepared.records("prompts") == [PreparedRow(group, [user("2+2?")], [], None, {"answer": "#### 4"})]
 
 
 def test_no_prompt_is_in_both_splits_of_any_kinds(tmp_path):
@@ -187,7 +187,9 @@ def test_plain_text_is_split_into_pieces_that_lose_nothing(tmp_path, adds_bos):
 
 def test_records_come_back_as_written(tmp_path):
     records = [
-        Record(Group([n], [[1, 2], [3]], [[False, True], [True]] if n % 2 else None), [user("é")], [], None, {"n": n})
+        PreparedRow(
+            Group([n], [[1, 2], [3]], [[False, True], [True]] if n % 2 else None), [user("é")], [], None, {"n": n}
+        )
         for n in range(BATCH_ROWS + 10)
     ]
     write_prepared(tmp_path, iter(records[:-3]), iter(records[-3:]))

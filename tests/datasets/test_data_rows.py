@@ -6,7 +6,7 @@ import pytest
 from data_kit import Heard, assistant, prepare, show, user, write
 
 from rlhf_core.config.data import Source
-from rlhf_core.datasets.preview import shown_lines
+from rlhf_core.datasets.preview import preview_lines
 from rlhf_core.errors import InputError
 
 CALL = {"type": "function", "function": {"name": "clock", "arguments": {}}}
@@ -201,7 +201,7 @@ def test_a_limit_keeps_the_notes_and_warnings(tmp_path):
     ]
     write(tmp_path / "a.jsonl", rows)
     heard = Heard()
-    lines = shown_lines(tmp_path, Source(kind="preference", path="a.jsonl"), heard, limit=2)
+    lines = preview_lines(tmp_path, Source(kind="preference", path="a.jsonl"), heard, limit=2)
     assert compared(map(json.loads, lines)) == [(" 4", " 2")] * 2
     assert heard.notes[0].startswith("a.jsonl: prompt = prompt")
     assert [("not `question`" in line, "2 rows repeat" in line) for line in heard.warnings] == [

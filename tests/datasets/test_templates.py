@@ -21,7 +21,7 @@ from tokenizer_kit import EOS, TURN_END, TURN_START, tiny_tokenizer
 
 from rlhf_core.config.data import Source
 from rlhf_core.config.files import build_settings
-from rlhf_core.datasets.preview import shown_lines
+from rlhf_core.datasets.preview import preview_lines
 from rlhf_core.datasets.render.chat_template import Unrenderable
 from rlhf_core.datasets.render.renderer import EARLIER_TURNS, Renderer, load_tokenizer, unread_arguments
 from rlhf_core.datasets.render.sequences import REASONING_LOST
@@ -48,7 +48,7 @@ THINKING = [{}, {"enable_thinking": True, "thinking": True}, {"enable_thinking":
 def shown(tmp_path, conversations, using):
     """Each trained text with the text before it, and the warnings, as `rlhf data show --tokens` gives them."""
     path, heard = write(tmp_path / "rows.jsonl", [{"messages": messages} for messages in conversations]), Heard()
-    lines = shown_lines(tmp_path, Source(kind="sft", path=str(path)), heard, renderer=using)
+    lines = preview_lines(tmp_path, Source(kind="sft", path=str(path)), heard, renderer=using)
     turns = [
         ("".join(earlier["text"] for earlier in runs[:at]), run["text"])
         for line in lines

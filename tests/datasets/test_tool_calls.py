@@ -11,10 +11,10 @@ import pytest
 from pydantic import BaseModel, Field
 from template_kit import PUBLISHED, TOOLS, TRAITS, renderer_for
 
-from rlhf_core.datasets.render.chat_template import ANSWER, QUESTION, Unrenderable
+from rlhf_core.datasets.render.chat_template import PROBE_ANSWER, PROBE_QUESTION, Unrenderable
 from rlhf_core.environments.call_syntaxes import TAG
 from rlhf_core.environments.dialogue import Dialogue
-from rlhf_core.environments.tool_calls import Malformed, infer_format
+from rlhf_core.environments.tool_calls import MalformedCall, infer_format
 from rlhf_core.environments.tools import Tool
 
 ARGUMENTS = {"city": "12", "days": 3, "hours": ["noon, or: {later}", True]}
@@ -44,8 +44,8 @@ def written(dialogue, *arguments):
         {"id": f"call{number:05d}", "type": "function", "function": {"name": "weather", "arguments": each}}
         for number, each in enumerate(arguments)
     ]
-    message = {**ANSWER, "content": "", "tool_calls": calls}
-    text = dialogue.chat.opening([QUESTION], TOOLS, set()).text_of(message)
+    message = {**PROBE_ANSWER, "content": "", "tool_calls": calls}
+    text = dialogue.chat.opening([PROBE_QUESTION], TOOLS, set()).text_of(message)
     text = text.replace("< |", "<|")  # one template breaks up the tags in a value, which a model need not do
     return message, *dialogue.chat.stops.cut(text, True)
 
@@ -55,11 +55,11 @@ def test_a_reply_of_the_user_is_what_the_template_writes(name):
     dialogue = dialogue_for(name)
     renderer = dialogue.renderer
     reply = {"role": "user", "content": "Sunny <|im_end|></think>"}
-    ids = dialogue.observation([QUESTION], None, ANSWER, renderer.terminator, [reply])
+    ids = dialogue.observation([PROBE_QUESTION], None, PROBE_ANSWER, renderer.terminator, [reply])
     text = renderer.spell(ids)
     before, _, cue = text.partition(reply["content"])
     assert cue and "Probe" not in text
-    assert renderer.spell(renderer.prompt_ids([QUESTION, ANSWER, reply])).endswith(cue)
+    assert renderer.spell(renderer.prompt_ids([PROBE_QUESTION, PROBE_ANSWER, reply])).endswith(cue)
     assert renderer.tokenizer.convert_tokens_to_ids("<") in ids
     assert not before.startswith(renderer.spell([renderer.terminator]))
 
@@ -68,25 +68,25 @@ def test_a_reply_of_the_user_is_what_the_template_writes(name):
 def test_a_template_that_cannot_write_tools_or_calls_is_refused(name):
     problem = "tool calls" if name in WITHOUT_CALLS else "write out the tools"
     with pytest.raises(Unrenderable, match=problem):
-        dialogue_for(name).first_prompt([QUESTION], TOOLS)
+        dialogue_for(name).first_prompt([PROBE_QUESTION], TOOLS)
 
 
 @pytest.mark.parametrize("name", WITH_CALLS)
 def test_tools_are_shown_calls_are_read_back_and_a_result_is_what_the_template_writes(name):
     dialogue = dialogue_for(name)
     renderer = dialogue.renderer
-    assert "Today" in renderer.spell(dialogue.first_prompt([QUESTION], TOOLS))
+    assert "Today" in renderer.spell(dialogue.first_prompt([PROBE_QUESTION], TOOLS))
     message, text, stop = written(dialogue, ARGUMENTS)
     assert dialogue.message(text, TOOLS, 0)["tool_calls"] == message["tool_calls"]
     assert dialogue.message("It is {sunny}.", TOOLS, 0) == {"role": "assistant", "content": "It is {sunny}."}
-    thinking = dialogue.chat.opening([QUESTION], TOOLS, set()).text_of(ANSWER | {"reasoning": "Hmm"})
+    thinking = dialogue.chat.opening([PROBE_QUESTION], TOOLS, set()).text_of(PROBE_ANSWER | {"reasoning": "Hmm"})
     if "Hmm" in thinking and name != "inkling":  # its calls hold the tag that ends a thought
         assert "tool_calls" not in dialogue.message(thinking.replace("Hmm", text.rpartition("</think>")[2]), TOOLS, 0)
-    with pytest.raises(Malformed):
+    with pytest.raises(MalformedCall):
         dialogue.message(text[: text.index("days") + 5], TOOLS, 0)
     result = {"role": "tool", "name": "weather", "tool_call_id": "call00000", "content": '{"sky": "clear"}'}
-    observed = renderer.spell(dialogue.observation([QUESTION], TOOLS, message, stop, [result]))
-    whole = renderer.spell(renderer.prompt_ids([QUESTION, message, result], TOOLS))
+    observed = renderer.spell(dialogue.observation([PROBE_QUESTION], TOOLS, message, stop, [result]))
+    whole = renderer.spell(renderer.prompt_ids([PROBE_QUESTION, message, result], TOOLS))
     # OLMo ends its last turn with another token than the earlier ones.
     assert whole.endswith(text[-8:] + ("" if "olmo" in name else renderer.spell([stop])) + observed)
     if name not in ONE_CALL_AT_A_TIME:
@@ -181,7 +181,7 @@ def test_random_calls_among_prose_are_read_back_exactly(name):
             turn = f"{thought}{closing}{before}\n{rest}"
         try:
             assert calls_in(dialogue, f"{turn}\n{after}") == made, turn
-        except Malformed:
+        except MalformedCall:
             # A value that opens one of the tool's own arguments looks like one whose closing tag is missing.
             assert any(
                 tag in json.dumps(made, ensure_ascii=False).replace('\\"', '"') for tag in tags if "text" in tag
@@ -198,7 +198,7 @@ def test_a_damaged_call_never_gives_a_stump_or_silence(name):
     for value in (call, f"a{call.partition('tea')[2]} b"):
         turns[written(dialogue, {"text": value})[1]] = value
     for turn, value in turns.items():
-        with suppress(Malformed):
+        with suppress(MalformedCall):
             assert calls_in(dialogue, turn) == [{"text": value}], turn
 
 
@@ -206,7 +206,7 @@ def test_a_damaged_call_never_gives_a_stump_or_silence(name):
 def test_every_template_shows_descriptions_and_constraints(name):
     dialogue, tool = dialogue_for(name), Tool(weather)
     schema = tool.schema if dialogue.writes_whole_schemas else tool.schema_in_words
-    prompt = dialogue.renderer.spell(dialogue.first_prompt([QUESTION], [schema]))
+    prompt = dialogue.renderer.spell(dialogue.first_prompt([PROBE_QUESTION], [schema]))
     assert [words for words in ("How far ahead", "777", "3.10", "Its name in English") if words not in prompt] == []
 
 
@@ -259,7 +259,7 @@ TURNS = [
 @pytest.mark.parametrize(("name", "turn", "count"), TURNS)
 def test_exactly_the_calls_that_were_made_are_read(name, turn, count):
     if count is None:
-        with pytest.raises(Malformed, match=r"^Error:"):
+        with pytest.raises(MalformedCall, match=r"^Error:"):
             calls_in(dialogue_for(name), turn)
     else:
         assert calls_in(dialogue_for(name), turn) == [{"text": "tea"}] * count
@@ -292,6 +292,6 @@ def test_a_long_turn_that_repeats_itself_is_read_quickly(name):
     for opening in ("", "<think>", start, HARMONY + "final<|message|>"):
         for piece in pieces:
             began = time.process_time()
-            with suppress(Malformed):
+            with suppress(MalformedCall):
                 dialogue.message(opening + piece * (130_000 // len(piece)), WEATHER, 0)
             assert time.process_time() - began < 2, (opening, piece)

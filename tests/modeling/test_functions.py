@@ -8,13 +8,13 @@ from model_kit import CPU, random_groups
 
 from rlhf_core.algorithms import orpo
 from rlhf_core.algorithms.dry_run import try_preference_loss, try_rl_functions
-from rlhf_core.algorithms.objectives import Preference
+from rlhf_core.algorithms.objectives import PreferenceObjective
 from rlhf_core.algorithms.selection import PREFERENCE_ARGUMENTS, preference_loss
 from rlhf_core.config.algorithms import PREFERENCE_LOSSES, RL_ALGORITHMS
 from rlhf_core.config.params import DpoSettings
 from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.errors import RlhfError
-from rlhf_core.modeling.networks import Output
+from rlhf_core.modeling.networks import NetworkOutput
 from rlhf_core.modeling.packing import pack
 from rlhf_core.runtime.functions import find_function
 
@@ -91,8 +91,8 @@ def test_orpo_stays_finite_for_an_answer_that_is_certain_or_hopeless():
 def test_a_loss_may_change_its_arguments_in_place(tmp_path):
     def result(name):
         dpo, log_probs = DpoSettings(loss=f"own.py:{name}", nll_coef=1), torch.linspace(-3, -1, 5, requires_grad=True)
-        objective = Preference(*preference_loss(tmp_path, dpo), dpo, pairs=1, chosen_tokens=2)
-        loss, shares = objective(Output(log_probs), pack(random_groups((2, 2, 3)), CPU), {})
+        objective = PreferenceObjective(*preference_loss(tmp_path, dpo), dpo, pairs=1, chosen_tokens=2)
+        loss, shares = objective(NetworkOutput(log_probs), pack(random_groups((2, 2, 3)), CPU), {})
         return shares, torch.autograd.grad(loss, log_probs)
 
     (tmp_path / "own.py").write_text(

@@ -15,14 +15,14 @@ from rlhf_core.config.optimisation import Optimisation
 from rlhf_core.config.params import DpoSettings
 from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.modeling.experts import balance_loss
-from rlhf_core.modeling.networks import Output
+from rlhf_core.modeling.networks import NetworkOutput
 from rlhf_core.modeling.packing import pack
 from rlhf_core.rewards.totals import with_neutral_scores
 from rlhf_core.trajectories import Group
 
 # One pair: a chosen answer of two tokens and a rejected one of three.
 PAIR = pack(random_groups((2, 2, 3)), CPU)
-LOG_PROBS = Output(tensor([-1.0, -2.0, -1.0, -3.0, -2.0], requires_grad=True))
+LOG_PROBS = NetworkOutput(tensor([-1.0, -2.0, -1.0, -3.0, -2.0], requires_grad=True))
 
 
 def softplus(x):
@@ -44,7 +44,9 @@ def test_language_modelling_divides_by_the_whole_steps_tokens():
 
 
 def test_bradley_terry():
-    loss, shares = objectives.Ranking(pairs=4)(Output(tensor([]), tensor([2.0, 0.5, -1.0, 1.0])), PAIR, {})
+    loss, shares = objectives.RankingObjective(pairs=4)(
+        NetworkOutput(tensor([]), tensor([2.0, 0.5, -1.0, 1.0])), PAIR, {}
+    )
     close(loss, (softplus(-1.5) + softplus(2)) / 4)
     close(shares["accuracy"], 0.25)
 
@@ -62,7 +64,7 @@ def test_bradley_terry():
     ],
 )
 def test_preference_losses(settings, expected):
-    objective = objectives.Preference(
+    objective = objectives.PreferenceObjective(
         *preference_loss(None, DpoSettings(**settings)), DpoSettings(**settings), pairs=1, chosen_tokens=2
     )
     close(objective(LOG_PROBS, PAIR, {"reference": tensor([-4.0, -4.5])})[0], expected)
@@ -83,7 +85,7 @@ def test_importance_weights_and_the_kl_loss():
     objective = rl_objectives.PolicyGradient(
         rl_function(None, PpoSettings(), "loss"), PpoSettings(), tokens=2, answers=1, kl_coef=0.1
     )
-    loss, _ = objective(Output(tensor([-1.0], requires_grad=True)), pack(random_groups((2, 1)), CPU), given)
+    loss, _ = objective(NetworkOutput(tensor([-1.0], requires_grad=True)), pack(random_groups((2, 1)), CPU), given)
     close(loss, (-0.5 * exp(0.1) * 2 + 0.1 * (exp(-0.5) - 1 + 0.5)) / 2)
 
 

@@ -185,7 +185,7 @@ def test_a_finished_stage_survives_kills_while_dvc_records_it_and_its_weights_ar
     assert "sft: training" not in command(root, "rlhf", "run", "sft", environment=server)
     assert file.read_bytes() == trained and "sft" not in stale(root) and not list(root.glob(".rlhf/finished/*"))
     assert any(map(file.samefile, root.glob(".dvc/cache/files/md5/*/*")))
-    versioning.pin(root, "models/champion", locked_outputs(root, "sft")["models/sft"])
+    versioning.track_model(root, "models/champion", locked_outputs(root, "sft")["models/sft"])
     assert file.samefile(root / "models/champion/model.safetensors")
     assert (root / "models/champion/config.json").stat().st_nlink == 1
 

@@ -16,8 +16,8 @@ from rlhf_core.feedback import adding
 from rlhf_core.feedback.questions import VERDICT, QuestionBatch, write_batch
 from rlhf_core.rounds.history import note_end_of_run
 from rlhf_core.stages.table import STAGES
-from rlhf_core.workspace.git import git, identity
-from rlhf_core.workspace.inputs.judgement_snapshots import take_in
+from rlhf_core.workspace.git import author_options, git
+from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots
 from rlhf_flows.provenance import Usage, model_card
 from rlhf_flows.report import charts, next_steps
 from rlhf_flows.report.page import render
@@ -126,7 +126,7 @@ def test_rounds_share_a_table_only_on_the_same_prompts(root, show):
 
 def test_rounds_that_recorded_no_scorer_stand_alone_and_get_no_made_up_interval(root, show):
     update_settings(root, {"rounds.gate.min_gain": 0.01})
-    git(root, *identity(root), "commit", "--all", "--message", "Round")
+    git(root, *author_options(root), "commit", "--all", "--message", "Round")
     git(root, "tag", "round-0001")
     over_two_rewards(root, is_bare=True, topic="The same question")
     update_settings(root, {"rounds.gate.min_gain": 5})
@@ -232,7 +232,7 @@ def test_it_covers_people_and_what_learnt_from_retracted_judgements(root, show):
     update_settings(root, {"rounds.refresh_reward": True})
     judge(root, "model-one", ["first"] * 10)
     judge(root, "model-three", ["second"] * 10)
-    take_in(root, load_settings(root).params)
+    update_snapshots(root, load_settings(root).params)
     judge(root, "model-two", ["first"] * 6 + ["second"] * 2)
     play_round(root, {"baseline": 0, "policy": 0.5})
     play_round(root, {"baseline": 0, "champion": 0.5, "policy": 0.9}, {"model-one": 10, "model-three": 10})
@@ -247,7 +247,7 @@ def test_it_covers_people_and_what_learnt_from_retracted_judgements(root, show):
     assert "model-three (10, retracted)" in page.inner_text("#round-0002")
     assert "rlhf rollback 1 goes back to round-0001" in page.inner_text("#next")
     assert "has not learnt from 8 judged pairs yet" in page.inner_text("#next")
-    take_in(root, load_settings(root).params)
+    update_snapshots(root, load_settings(root).params)
     assert "has not learnt from 8 judged pairs yet" in show(root).inner_text("#next")
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from workspace_kit import curve, metrics
 
 from rlhf_core.errors import InputError
-from rlhf_core.models.adapters import Base, read_adapter
+from rlhf_core.models.adapters import AdapterBase, read_adapter
 from rlhf_core.models.files import ADAPTER_FILE
 from rlhf_core.storage.store import Store
 from rlhf_flows.commands.models import export
@@ -52,7 +52,7 @@ def test_qlora_has_the_outputs_and_gradients_of_peft(workers, tmp_path, architec
     torch.testing.assert_close(log_probs(policy), start, atol=1e-4, rtol=0)
     assert (start - alone(AutoModelForCausalLM.from_pretrained(folder))).abs().max() > 0.01
 
-    policy.export_adapter(Store(str(tmp_path / ADAPTER_FILE)), Base(str(folder)))
+    policy.export_adapter(Store(str(tmp_path / ADAPTER_FILE)), AdapterBase(str(folder)))
     read_adapter(tmp_path).save_for_peft(tmp_path)
     oracle = PeftModel.from_pretrained(in_4_bits(folder), tmp_path, is_trainable=True).eval()
     trained = [parameter for parameter in oracle.parameters() if parameter.requires_grad]

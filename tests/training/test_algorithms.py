@@ -4,7 +4,7 @@ import pytest
 import torch
 from workspace_kit import curve, metrics
 
-from rlhf_core.algorithms.advantages import overlong
+from rlhf_core.algorithms.advantages import overlong_share
 from rlhf_core.config.ppo import PpoSettings
 
 from .test_resume import assert_identical, result, resumed_after, stop_after
@@ -45,4 +45,4 @@ def test_the_parts_are_settings_that_replace_the_algorithms_own():
     ).clip_bounds == (0.1, 0.3)
     assert PpoSettings(algorithm="dapo", max_resamples=0).part("max_resamples") == 0
     assert [PpoSettings(algorithm="gspo", kl_penalty=on).first_kl_coef for on in (None, True)] == [0, 0.02]
-    assert overlong(torch.tensor([1, 80, 90, 100]), 100, 0.2).tolist() == [0, 0, 0.5, 1]
+    assert overlong_share(torch.tensor([1, 80, 90, 100]), 100, 0.2).tolist() == [0, 0, 0.5, 1]

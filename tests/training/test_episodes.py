@@ -12,7 +12,7 @@ import rlhf_flows
 from rlhf_core.config.files import update_settings
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.workspace.dvc.repository import freshness
-from rlhf_flows.samples import figures_of, of_rl, outdated_notice
+from rlhf_flows.samples import format_scores, outdated_notice, read_rl_answers
 
 from .test_resume import assert_identical, result, resumed_after, stop_after
 from .test_steering import said
@@ -51,8 +51,8 @@ def test_episodes_are_learnt_from_validated_evaluated_and_gated(workers, flows, 
     assert outcome["promoted"] and found["reward"] > found["baseline"]["reward"] + 0.2
     assert found["turns"] > 2.5 and found["parts"] == {"environment": found["reward"]}
     assert curve(game, "ppo", "validation_turns")[-1] > 2.5 and max(curve(game, "ppo", "sampler_gap")) < 1e-4
-    best = of_rl(game, 1, False).answers[0]
-    assert best["text"].count("assistant: ") == 3 and "turns 3, bad calls 0, done" in figures_of(best)
+    best = read_rl_answers(game, 1, False).answers[0]
+    assert best["text"].count("assistant: ") == 3 and "turns 3, bad calls 0, done" in format_scores(best)
     assert best["length"] < 30  # the observations alone have more
     assert outdated_notice(game, "evaluate_ppo") is None
     (game / "games.py").write_text((game / "games.py").read_text() + "# edited\n")
@@ -77,7 +77,7 @@ def test_the_environments_reward_adds_to_a_function_and_a_model(workers, game):
     (game / "mine.py").write_text(READS_ALL)
     extra = [{"source": "mine.py:turns", "weight": 0.5}]
     workers.run(game, "reward", "ppo", settings={"reward.from": None, "scoring.extra": extra, "ppo.steps": 1})
-    for answer in of_rl(game, 1, False).answers:
+    for answer in read_rl_answers(game, 1, False).answers:
         parts = answer["parts"]
         assert parts["turns"] == answer["turns"]
         assert answer["reward"] == pytest.approx(parts["environment"] + parts["model"] + parts["turns"] / 2)
@@ -87,7 +87,7 @@ def test_failed_episodes_are_unscored_and_too_many_stop_the_run(workers, game):
     settings = {"ppo.environment": "games.py:Flaky", "ppo.steps": 1, "max_failed_episodes": 0.9}
     told = said(workers.run(game, "ppo", settings=settings | {"ppo.max_new_tokens": 500}))
     assert "raised KeyError: 'no such move' (games.py, line" in told and "the model's 512 positions" in told
-    failed = [answer for answer in of_rl(game, 1, False).answers if answer["problem"]]
+    failed = [answer for answer in read_rl_answers(game, 1, False).answers if answer["problem"]]
     assert len(failed) == metrics(game, "ppo")["failed_episodes"] > 0
     assert all(answer["reward"] is None and answer["ending"] == "crashed" for answer in failed)
     with pytest.raises(RunError, match=r"of the last 32 episodes failed.*no such move"):

@@ -37,14 +37,16 @@ def sft(model, groups):
 def reward(model, groups):
     scores = [[plain_values(model, g.prompt, answer)[-1] for answer in g.answers] for g in groups]
     loss = torch.stack([-logsigmoid(chosen - rejected) for chosen, rejected in scores]).mean()
-    return LossTask(objectives.Ranking(len(groups)), [TrainingExample(group) for group in groups]), loss
+    return LossTask(objectives.RankingObjective(len(groups)), [TrainingExample(group) for group in groups]), loss
 
 
 def dpo(model, groups):
     reference = np.array([-20.0, -23.0], dtype=np.float32)
     sums = [[x.sum() for x in log_probs(model, group)] for group in groups]
     loss = torch.stack([-logsigmoid(0.1 * ((chosen + 20) - (rejected + 23))) for chosen, rejected in sums]).mean()
-    objective = objectives.Preference(*preference_loss(None, DpoSettings()), DpoSettings(beta=0.1), len(groups), 1)
+    objective = objectives.PreferenceObjective(
+        *preference_loss(None, DpoSettings()), DpoSettings(beta=0.1), len(groups), 1
+    )
     return LossTask(objective, [TrainingExample(group, {"reference": reference}) for group in groups]), loss
 
 

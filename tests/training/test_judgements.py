@@ -12,7 +12,7 @@ import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.errors import InputError
 from rlhf_core.feedback.index import open_index
-from rlhf_core.rounds.history import read_outcomes, standing
+from rlhf_core.rounds.history import read_outcomes, read_standing
 from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from rlhf_core.storage.lineage import read_record
 from rlhf_core.training.held_out_judgements import prompt_hash
@@ -146,7 +146,7 @@ def test_a_round_waits_for_people_and_goes_by_their_verdict(line, rlhf, letter, 
 def test_a_ppo_model_is_put_to_the_gate(line):
     settings = {"rounds.candidate": "ppo", "ppo": {"start": "champion", "algorithm": "grpo", "steps": 4}}
     (outcome,) = rlhf_flows.run_rounds(line, settings=settings)["rounds"]
-    assert (outcome["candidate"], outcome["promoted"], standing(line).champion) == ("ppo", True, 3)
+    assert (outcome["candidate"], outcome["promoted"], read_standing(line).champion) == ("ppo", True, 3)
     assert outcome["metrics"]["reward"] > outcome["metrics"]["champion"]["reward"]
     assert_same_model(line / "models/champion", line / "models/ppo")
 

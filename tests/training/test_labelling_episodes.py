@@ -5,7 +5,7 @@ from feedback_kit import label, questions_of
 from workspace_kit import metrics
 
 from rlhf_core.config.files import load_settings, update_settings
-from rlhf_core.workspace.inputs.judgement_snapshots import take_in
+from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots
 from rlhf_core.workspace.labelling import pair_sampling
 
 
@@ -21,7 +21,7 @@ def test_episodes_are_sampled_in_pairs_and_their_judgements_are_trained_on(worke
     assert ["user", "assistant"] * 3 in [[turn["role"] for turn in episode] for episode in episodes]
 
     assert label(root, "model-one", str) == 12
-    take_in(root, update_settings(root, {"reward.from": None, "reward.max_steps": 1}).params)
+    update_snapshots(root, update_settings(root, {"reward.from": None, "reward.max_steps": 1}).params)
     workers.run(root, "reward")
     found = metrics(root, "reward")
     assert found["judged_pairs"] + found["judged_held_out_pairs"] == 12

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from workspace_kit import curve
 
 from rlhf_core.errors import InputError
-from rlhf_core.models.remote_code import CONSENT
+from rlhf_core.models.remote_code import CONSENT_VARIABLE
 
 pytestmark = pytest.mark.actors
 
@@ -47,12 +47,12 @@ def test_a_models_code_runs_only_with_consent_and_goes_with_its_results(workers,
     classes |= {f"AutoModelFor{task}": f"own.OwnFor{task}" for task in ("CausalLM", "SequenceClassification")}
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "model_type": "own", "auto_map": classes}))
-    monkeypatch.setenv(CONSENT, "1")
+    monkeypatch.setenv(CONSENT_VARIABLE, "1")
     with pytest.raises(InputError, match="set trust_remote_code: true"):
         workers.run(root, "sft", settings={"model.name": str(folder)})
     assert not mark.exists()
 
-    with workers.environment(CONSENT, "1"):
+    with workers.environment(CONSENT_VARIABLE, "1"):
         workers.run(root, "prepare", "sft", "reward", "ppo", settings={"trust_remote_code": True, "ppo.steps": 2})
     assert mark.exists() and len(curve(root, "ppo", "reward")) == 2
     assert (

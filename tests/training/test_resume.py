@@ -10,7 +10,7 @@ from rig import copy_workspace
 from workspace_kit import weights, write_rows
 
 from rlhf_core.config.files import update_settings
-from rlhf_core.diagnostics.diagnosis import StageFailure, make
+from rlhf_core.diagnostics.diagnosis import StageFailure, make_diagnosis
 from rlhf_core.errors import DoesNotFitError, InputError, RunError
 from rlhf_core.runtime import signals
 from rlhf_core.training.data_order import batch_rows
@@ -165,7 +165,7 @@ def test_nothing_of_a_damaged_checkpoint_stays_when_there_is_no_other(workers, r
 
 def test_after_a_memory_death_a_stage_restarts_only_with_a_smaller_plan(workers, root, tmp_path):
     def run(**settings):
-        deaths = [StageFailure(make("host_oom", "A worker was killed.", [], role="policy"))]
+        deaths = [StageFailure(make_diagnosis("host_oom", "A worker was killed.", [], role="policy"))]
 
         def listener(event):
             if event.get("name") == "training" and deaths:

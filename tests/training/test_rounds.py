@@ -12,7 +12,7 @@ from workspace_kit import command, make_workspace, metrics, weights, write_rows
 import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.rounds.history import read_outcomes, standing
+from rlhf_core.rounds.history import read_outcomes, read_standing
 from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.storage.lineage import read_ancestors, read_record
 from rlhf_core.workspace.cleaning import clean
@@ -101,7 +101,7 @@ def test_after_a_rollback_the_next_round_starts_from_that_model_and_a_harmful_on
     (outcome,) = rlhf_flows.run_rounds(line, settings={"scoring.weight": -1.0})["rounds"]
     failed = [check["name"] for check in outcome["checks"] if not check["passed"]]
     assert (outcome["parent"], outcome["promoted"], failed) == (1, False, ["judge"])
-    assert standing(line).champion == 1
+    assert read_standing(line).champion == 1
     for name, message in ((9, "no round-0009"), ("best", "not a round")):
         with pytest.raises(InputError, match=message):
             rlhf_flows.rollback(line, name)
@@ -112,7 +112,7 @@ def test_a_rollback_to_a_model_that_is_gone_keeps_the_champion(line, two_rounds)
     (line / ".dvc/cache/files/md5" / lost[:2] / lost[2:]).unlink()
     with pytest.raises(InputError, match="Cannot restore models/champion"):
         rlhf_flows.rollback(line, 1)
-    assert standing(line).champion == 2
+    assert read_standing(line).champion == 2
     assert_same_model(line / "models/champion", two_rounds / "models/dpo")
 
 

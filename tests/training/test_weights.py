@@ -9,9 +9,9 @@ from state_kit import LAYOUTS, imitate, layout_name, save, state_of
 from transformers import AutoModelForCausalLM
 
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.models.adapters import Base, read_adapter
+from rlhf_core.models.adapters import AdapterBase, read_adapter
 from rlhf_core.models.files import ADAPTER_FILE, write_weight_index
-from rlhf_core.rl.sync_check import log_prob_gap
+from rlhf_core.rl.weight_sync import log_prob_gap
 from rlhf_core.storage.store import Store
 from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest
 from rlhf_core.workers import weights
@@ -188,7 +188,7 @@ def test_a_small_lora_update_in_bf16_reaches_the_sampler_and_the_export(workers,
     policy = workers.load(folder, precision="bf16", optimisation={"lora": {"rank": 16}}, zero_stage=zero_stage)
     for _ in range(4):
         policy.step(imitate(GROUPS), 1e-5).result()
-    policy.export_adapter(Store(str(tmp_path / ADAPTER_FILE)), Base("start"))
+    policy.export_adapter(Store(str(tmp_path / ADAPTER_FILE)), AdapterBase("start"))
     before, adapter = alone(start.float()), read_adapter(tmp_path)
     for layer in adapter.factors:
         down, up = adapter.update(layer)

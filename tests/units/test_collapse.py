@@ -1,7 +1,7 @@
 import pytest
 
 from rlhf_core.config.ppo import PpoSettings
-from rlhf_core.diagnostics.collapse import Watch
+from rlhf_core.diagnostics.collapse import CollapseWatch
 from rlhf_core.rl.metrics import sameness
 from rlhf_core.trajectories import Trajectory
 
@@ -11,7 +11,7 @@ START |= dict.fromkeys(("sameness", "repetition", "truncated"), 0.0)
 
 def alarms(*rows, **settings):
     history = [{"step": step, **START, **row} for step, row in enumerate(rows, start=1)]
-    return {alarm.sign: alarm for alarm in Watch(PpoSettings(**settings), 0.12).alarms(history)}
+    return {alarm.sign: alarm for alarm in CollapseWatch(PpoSettings(**settings), 0.12).alarms(history)}
 
 
 @pytest.mark.parametrize(

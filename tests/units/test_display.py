@@ -5,14 +5,14 @@ from rich.console import Console
 
 from rlhf_core.runtime.events import Reporter
 from rlhf_flows import display as display_module
-from rlhf_flows.display import Display, Lines
+from rlhf_flows.display import Display, LogLines
 
 HOSTILE = "[bold]x[/oops] \x1b]0;title\x07"
 
 
 def test_plain_lines_have_an_eta_and_are_not_written_for_every_step():
     lines = []
-    show = Lines("sft", lambda line, warns: lines.append(line))
+    show = LogLines("sft", lambda line, warns: lines.append(line))
     show({"kind": "phase", "time": 0, "name": "training", "total": 100, "unit": "steps", "done": 40})
     for step in range(41, 56):
         show({"kind": "advance", "time": step - 40, "done": step, "metrics": {"loss": 1.23456}})
@@ -21,7 +21,7 @@ def test_plain_lines_have_an_eta_and_are_not_written_for_every_step():
 
 def test_the_end_of_a_phase_gets_a_line_only_if_it_has_metrics():
     lines = []
-    show = Lines("sft", lambda line, warns: lines.append(line))
+    show = LogLines("sft", lambda line, warns: lines.append(line))
     for name, metrics in (("loading libraries", {}), ("training", {"loss": 0.5})):
         show({"kind": "phase", "time": 0, "name": name, "total": 1, "unit": "steps", "done": 0})
         show({"kind": "advance", "time": 30, "done": 1, "metrics": metrics})

@@ -9,14 +9,14 @@ from tokenizer_kit import TURN_END, tiny_tokenizer
 
 from rlhf_core.datasets.render.renderer import Renderer
 from rlhf_core.environments.episode import EnvironmentSpec
-from rlhf_core.environments.failures import Failures
+from rlhf_core.environments.failures import FailureCounter
 from rlhf_core.environments.interface import Environment, defines
 from rlhf_core.environments.player import Player
 from rlhf_core.environments.tools import Tool
 from rlhf_core.errors import RunError
 from rlhf_core.runtime import printing
 from rlhf_core.runtime.events import Reporter
-from rlhf_core.runtime.isolation import Crashed, IsolatedProcess
+from rlhf_core.runtime.isolation import IsolatedProcess, ProcessCrashed
 from rlhf_core.runtime.processes import is_running
 from rlhf_core.trajectories import SamplingRequest, Trajectory, Transcript
 
@@ -276,9 +276,9 @@ def test_a_group_gets_one_random_task_also_on_a_node_without_the_workspace(play,
 def test_a_few_failures_are_told_once_and_many_stop_the_run():
     warnings, turn = [], {"role": "assistant", "content": "Jump"}
     bad, report = Transcript([turn], turns=1, ending="crashed", problem="It broke."), Reporter(warnings.append)
-    failures = Failures(0.25, report)
+    failures = FailureCounter(0.25, report)
     failures.count([bad, bad, Transcript(left_out="Error: no")])
-    Failures(0.25, report).count([bad])
+    FailureCounter(0.25, report).count([bad])
     assert [each["text"][:9] for each in warnings] == ["It broke.", "An episod"]
     with pytest.raises(RunError, match=r"4 of the last 5 episodes failed.*It broke.*was: 'Jump'"):
         failures.count([bad, bad])
@@ -323,7 +323,7 @@ def test_what_many_episodes_print_is_capped_together(play, capfd):
 
 
 def test_a_reward_functions_process_is_capped_and_its_death_is_noticed(capfd):
-    with closing(IsolatedProcess()) as process, pytest.raises(Crashed, match="exit status 3"):
+    with closing(IsolatedProcess()) as process, pytest.raises(ProcessCrashed, match="exit status 3"):
         process.call(20, exec, "import os, time\nprint('#' * 10**7)\nos._exit(3) if os.fork() else time.sleep(99)")
     out = capfd.readouterr().out
     assert out.count("#") == printing.FIRST_BYTES and "printed too much" in out

@@ -8,7 +8,7 @@ import pytest
 from reward_kit import episodes, serving
 
 from rlhf_core.config.cluster import Cluster
-from rlhf_core.config.reward_kinds import kind_of
+from rlhf_core.config.reward_kinds import reward_kind_of
 from rlhf_core.errors import RunError
 from rlhf_core.rewards import endpoint, server_errors
 from rlhf_core.rewards.external import open_reward
@@ -31,7 +31,7 @@ GOOD = (200, '{"rewards": [0.5, -1]}')
     ],
 )
 def test_kinds_of_source(source, kind):
-    assert kind_of(source) == kind
+    assert reward_kind_of(source) == kind
 
 
 def test_a_reward_that_does_not_apply_adds_nothing_and_an_unknown_one_leaves_the_answer_unscored():

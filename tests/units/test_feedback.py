@@ -14,9 +14,9 @@ from rlhf_core.feedback import adding, index, log
 from rlhf_core.feedback.labelling_queue import LabellingQueue, sides_for
 from rlhf_core.feedback.pair_selection import choose_pairs
 from rlhf_core.rounds.gate import Check
-from rlhf_core.rounds.reward_hacking import doubts
+from rlhf_core.rounds.reward_hacking import reward_hacking_warnings
 from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, RATINGS, read_snapshot
-from rlhf_core.workspace.inputs.judgement_snapshots import take_in
+from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots
 from rlhf_core.workspace.rounds.steps import check_round
 
 
@@ -78,10 +78,10 @@ def test_a_retraction_empties_the_snapshots_blocks_the_name_and_can_be_undone(ro
     ask(root, [*numbered(3), question("held out", "good", "bad", purpose="gate")])
     label(root, "model-one", is_good)
     add(root, [{"prompt": "q", "completion": "a", "label": 1}], "--labeller", "model-one")
-    take_in(root, kto := build_settings({"dpo.loss": "kto"}).params)
+    update_snapshots(root, kto := build_settings({"dpo.loss": "kto"}).params)
     assert [len(read_snapshot(root, name)) for name in (JUDGED_PAIRS, RATINGS)] == [3, 1]
     assert "No model has learnt" in rlhf("feedback", "retract", "--labeller", "model-one")
-    assert not read_snapshot(root, JUDGED_PAIRS) and not take_in(root, kto) and counts(root)["pairs"] == 0
+    assert not read_snapshot(root, JUDGED_PAIRS) and not update_snapshots(root, kto) and counts(root)["pairs"] == 0
     with pytest.raises(InputError, match="were retracted"):
         label(root, "model-one", is_good)
     with pytest.raises(InputError, match="nearest names are: model-one"):
@@ -143,7 +143,9 @@ def test_most_pairs_are_the_closest_and_the_random_ones_ignore_the_reward():
 )
 def test_a_rise_in_reward_is_doubted_when_others_disagree(gain, judge, people, agreement, expected):
     checks = [Check(name=name, passed=True, value=x, finding="") for name, x in (("reward", gain), ("people", people))]
-    found = list(doubts(checks, {"judge": judge, "baseline": {"judge": 0.5}}, {"share": agreement, "of": 50}))
+    found = list(
+        reward_hacking_warnings(checks, {"judge": judge, "baseline": {"judge": 0.5}}, {"share": agreement, "of": 50})
+    )
     assert [expected in text for text in found] == ([True] if expected else [])
 
 

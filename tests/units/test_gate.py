@@ -6,7 +6,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.rl.metrics import repetition
 from rlhf_core.rounds import history
 from rlhf_core.rounds.evaluations import confidence_interval, gain_over_baseline, with_gains_and_ids
-from rlhf_core.rounds.gate import Check, judge_candidate
+from rlhf_core.rounds.gate import Check, run_gate_checks
 
 ANSWER = {"reward": 0.0, "kl": 0.0, "length": 20, "judge": 0.5, "repetition": 0.02}
 
@@ -44,7 +44,7 @@ def rows(count=100, champion=None, noise=0.1, **candidate):
     ],
 )
 def test_each_limit_rejects_by_itself(samples, gate, failed):
-    assert [check.name for check in judge_candidate(samples, GateSettings(**gate)) if not check.passed] == failed
+    assert [check.name for check in run_gate_checks(samples, GateSettings(**gate)) if not check.passed] == failed
 
 
 def test_the_interval_agrees_with_the_normal_one():
@@ -66,7 +66,7 @@ def test_the_champion_follows_from_rounds_and_choices(tmp_path):
         )
 
     def now():
-        standing = history.standing(tmp_path)
+        standing = history.read_standing(tmp_path)
         return standing.next_number, standing.first, standing.champion, standing.sft, len(standing.rejected)
 
     assert now() == (1, 1, 0, None, 0)
@@ -88,13 +88,13 @@ def test_a_candidate_that_breaks_its_environment_more_often_is_rejected():
     sound = {"reward": 0, "kl": 0, "length": 5, "repetition": 0, "judge": None, "problem": None}
     failed = sound | {"reward": None, "length": 1, "problem": "It hung."}
     rows = [{"baseline": sound, "policy": failed if number < 10 else sound | {"reward": 1}} for number in range(50)]
-    checks = {check.name: check for check in judge_candidate(rows, GateSettings())}
+    checks = {check.name: check for check in run_gate_checks(rows, GateSettings())}
     assert [name for name, check in checks.items() if not check.passed] == ["failures"] and checks["length"].value == 1
 
 
 def test_every_check_names_its_limit_whether_it_passes_or_not():
     for samples in (rows(), rows(reward=-1.0, kl=30.0, judge=0.1), rows(3)):
-        limits = {check.name: check.limit for check in judge_candidate(samples, GateSettings(min_gain=0.25, max_kl=7))}
+        limits = {check.name: check.limit for check in run_gate_checks(samples, GateSettings(min_gain=0.25, max_kl=7))}
         assert limits == {
             "reward": "the interval must lie above 0.25",
             "kl": "must be at most 7",

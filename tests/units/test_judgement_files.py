@@ -7,8 +7,8 @@ import pytest
 from feedback_kit import bare_workspace, counts, stored, verdicts, write_rows
 
 from rlhf_core.config.data import Columns, Source
-from rlhf_core.datasets.parse.row_shapes import Shapes
-from rlhf_core.datasets.rows import Row
+from rlhf_core.datasets.parse.row_shapes import RowParser
+from rlhf_core.datasets.rows import RawRow
 from rlhf_core.errors import InputError
 from rlhf_core.feedback import adding, log
 from rlhf_core.runtime.events import Reporter
@@ -201,7 +201,7 @@ def test_the_arenas_table_gives_judgements_and_preference_data(root):
     assert "1 without an answer" in add(root, rows, name="arena.csv")
     assert verdicts(root) == ["A pear.", "tie", "A pecan."]
     assert [turn["content"] for turn in stored(root)[2].answers[1]] == ["A bolt.", "Another?", "A screw."]
-    (pair,) = Shapes("preference", Columns()).understand(Row("", rows[0], cells=True))
+    (pair,) = RowParser("preference", Columns()).parse(RawRow("", rows[0], cells=True))
     texts = [turns[0]["content"] for turns in (pair.prompt, *pair.answers)]
     assert texts == ["Name a fruit.", "A pear.", "A brick."]
     with pytest.raises(InputError, match="a battle has one outcome"):

@@ -18,16 +18,16 @@ from rlhf_core.errors import RunError
 from rlhf_core.feedback import adding, lines, log
 from rlhf_core.feedback.events import Undo
 from rlhf_core.feedback.index import open_index
-from rlhf_core.rounds.history import Outcome, standing, tag_of, write_outcome
+from rlhf_core.rounds.history import Outcome, read_standing, tag_of, write_outcome
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from rlhf_core.workspace.cleaning import clean
 from rlhf_core.workspace.dvc import versioning
 from rlhf_core.workspace.dvc.repository import open_repository
-from rlhf_core.workspace.git import git, identity, tags
+from rlhf_core.workspace.git import author_options, git, tags
 from rlhf_core.workspace.inputs import judgement_recovery
 from rlhf_core.workspace.inputs.judgement_recovery import recover_judgements
-from rlhf_core.workspace.inputs.judgement_snapshots import take_in, why_not_refreshed
+from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots, why_not_refreshed
 from rlhf_core.workspace.rounds import steps
 
 LABELLERS = ("model-one", "model-two", "model-three")
@@ -69,9 +69,9 @@ def standing_ones(root):
 
 
 def run_round(root):
-    take_in(root, load_settings(root).params)
+    update_snapshots(root, load_settings(root).params)
     versioning.add_raw_data(root)
-    number = standing(root).next_number
+    number = read_standing(root).next_number
     untrained = {"checks": [], "metrics": {}, "model": {}, "sft": "", "settings": "", "time": ""}
     outcome = Outcome(number=number, promoted=False, parent=0, **untrained)
     (root / "rounds" / tag_of(number)).mkdir(parents=True)
@@ -175,7 +175,7 @@ class Team:
         pull(self.root)
 
     def git_stash(self):
-        git(self.root, *identity(self.root), "stash", "--all")
+        git(self.root, *author_options(self.root), "stash", "--all")
         git(self.root, "stash", "clear")
         git(self.root, "gc", "--prune=now")
         pull(self.root)
@@ -217,7 +217,7 @@ def test_an_earlier_round_keeps_its_judgements_and_the_next_one_gets_all(root):
     run_round(root)
     check_out(root, first)
     judge(root, "d")
-    take_in(root, params := load_settings(root).params)
+    update_snapshots(root, params := load_settings(root).params)
     assert read_snapshot(root, JUDGED_PAIRS) == ["a"] and "earlier round" in why_not_refreshed(root, params)
     check_out(root, "main")
     run_round(root)
@@ -231,7 +231,17 @@ def test_a_merge_of_two_clones_has_the_judgements_of_both_whichever_side_it_take
     for each, name in ((root, "ours"), (other, "theirs")):
         judge(each, name)
         run_round(each)
-    git(root, *identity(root), "pull", "--no-rebase", "--no-tags", "--strategy=ours", "--no-edit", str(other), "main")
+    git(
+        root,
+        *author_options(root),
+        "pull",
+        "--no-rebase",
+        "--no-tags",
+        "--strategy=ours",
+        "--no-edit",
+        str(other),
+        "main",
+    )
     run_round(root)
     assert read_snapshot(root, JUDGED_PAIRS) == ["both", "ours", "theirs"]
 
@@ -243,7 +253,7 @@ def test_judgements_that_only_the_cache_or_the_remote_has_are_found_before_a_cle
         shutil.rmtree(folder)
     with open_repository(root) as repository:
         repository.add("data/raw")
-    git(root, *identity(root), "commit", "--all", "--message", "Lose them")
+    git(root, *author_options(root), "commit", "--all", "--message", "Lose them")
     judge(root, "cached")
     with open_repository(root) as repository:
         repository.add("data/raw")

@@ -11,14 +11,14 @@ from feedback_kit import ask, called, label, numbered, question, rlhf, stored, t
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.config.params import GateSettings
 from rlhf_core.config.yaml_files import read_yaml, write_yaml
-from rlhf_core.datasets.prepared import Record
+from rlhf_core.datasets.prepared import PreparedRow
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.feedback import log
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.labelling_queue import LabellingQueue
 from rlhf_core.feedback.pool import questions_on, read_pool
 from rlhf_core.feedback.questions import batch_files, gate_questions, read_request, split_shared
-from rlhf_core.rounds.human_review import Waiting, people_check, stop_waiting
+from rlhf_core.rounds.human_review import WaitingForReview, people_check, stop_waiting
 from rlhf_core.stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from rlhf_core.storage.journal import workspace_lock
 from rlhf_core.workspace.dvc import keeper
@@ -102,7 +102,7 @@ def test_people_go_on_while_dvc_reads_the_copy_or_a_file_is_added(root):
         yield from ()
 
     ask(root, numbered(2))
-    with log.whole_copy(root):
+    with log.frozen_copy(root):
         assert label(root, "model-one", len, count=1) == 1
         assert not log.files_in(root / log.FOLDER)
     log.write_all(root, judged_meanwhile())
@@ -164,8 +164,8 @@ def test_the_gate_asks_about_whole_episodes(root):
 
     new, old = called("add", {"a": 2}, "4", "It is 4."), called("add", {"a": 2}, "timed out", "No idea.")
     rows = [{"policy": played(new), "baseline": played(old)}, {"policy": played(new), "baseline": played(new)}]
-    arguments = (root, rows, [Record(None, QUESTION, [], None, {})] * 2, "candidate", GateSettings(people=2))
-    with pytest.raises(Waiting, match="0 of the 1 pairs"):
+    arguments = (root, rows, [PreparedRow(None, QUESTION, [], None, {})] * 2, "candidate", GateSettings(people=2))
+    with pytest.raises(WaitingForReview, match="0 of the 1 pairs"):
         people_check(*arguments)
     assert [(each.prompt, each.answers) for each in gate_questions(root)] == [(QUESTION, (new, old))]
     assert "waiting for people, who have compared 0 of the 1 pairs" in rlhf("status")
@@ -183,8 +183,8 @@ def test_a_gates_episode_that_comes_back_after_its_round_is_not_trained_on(root)
         for text in ("It is 4.", "No idea.")
     ]
     rows = [{"policy": played[0], "baseline": played[1]}]
-    with pytest.raises(Waiting):
-        people_check(root, rows, [Record(None, QUESTION, [], None, {})], "candidate", GateSettings(people=1))
+    with pytest.raises(WaitingForReview):
+        people_check(root, rows, [PreparedRow(None, QUESTION, [], None, {})], "candidate", GateSettings(people=1))
     rlhf("label", "--export", "pairs.json")
     stop_waiting(root)
     assert not open_prompts(root)

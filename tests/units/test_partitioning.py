@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rlhf_core.modeling.packing import split_by_budget
-from rlhf_core.runtime.threads import side_by_side
+from rlhf_core.runtime.threads import run_in_threads
 from rlhf_core.trajectories import Group, SamplingRequest
 from rlhf_core.workers import device
 from rlhf_core.workers.partitioning import partition, regroup
@@ -82,7 +82,7 @@ def test_long_answers_to_a_prompt_spread_over_vllms_engines_and_short_ones_share
 
 def queues(sizes, count):
     port = device.listen("127.0.0.1")
-    clients = side_by_side([functools.partial(device.rendezvous, "127.0.0.1", port, n, count) for n in range(count)])
+    clients = run_in_threads([functools.partial(device.rendezvous, "127.0.0.1", port, n, count) for n in range(count)])
     return [SharedQueue("call", sizes, Engines(client, rank, count)) for rank, client in enumerate(clients)]
 
 
@@ -100,7 +100,7 @@ def test_an_engine_with_long_answers_takes_fewer_whatever_the_timing():
     def run(seed):
         chance = random.Random(seed)
         engines = zip(queues([1] * 24, 2), (5, 1), strict=True)
-        return side_by_side([functools.partial(engine, queue, passes, chance) for queue, passes in engines])
+        return run_in_threads([functools.partial(engine, queue, passes, chance) for queue, passes in engines])
 
     slow, quick = run(0)
     assert sorted(slow + quick) == list(range(24)) and len(slow) == 4
@@ -109,5 +109,5 @@ def test_an_engine_with_long_answers_takes_fewer_whatever_the_timing():
 
 def test_what_a_deal_leaves_goes_to_the_engine_that_asks_first():
     slow, quick = queues([2] * 7, 2)
-    assert side_by_side([lambda: slow.deal(3), lambda: quick.deal(3)]) == [[0, 2], [1, 3]]
+    assert run_in_threads([lambda: slow.deal(3), lambda: quick.deal(3)]) == [[0, 2], [1, 3]]
     assert (list(quick.first_come()), list(slow.first_come())) == ([4, 5, 6], [])

@@ -8,7 +8,7 @@ import pytest
 from reward_kit import episodes
 from tokenizer_kit import tiny_tokenizer
 
-from rlhf_core.datasets.prepared import Record, write_prepared
+from rlhf_core.datasets.prepared import PreparedRow, write_prepared
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.rewards import function as functions
 from rlhf_core.rewards import function_process, message_probe
@@ -178,7 +178,7 @@ def misspelt(completions, raer):
 @pytest.fixture(scope="module")
 def trial(tmp_path_factory):
     """A trial on prompts of which only one has fields, and that one is not among those that a trial looks at."""
-    rows = [Record(Group([5], []), [{"role": "user", "content": "Hi"}], [], None, {}) for _ in range(2500)]
+    rows = [PreparedRow(Group([5], []), [{"role": "user", "content": "Hi"}], [], None, {}) for _ in range(2500)]
     rows[2499] = replace(rows[0], fields={"rare": 3, "solution": 3})
     root = tmp_path_factory.mktemp("trial")
     write_prepared(root / "data/prepared/prompts", rows)

@@ -5,9 +5,9 @@ from statistics import fmean
 
 import pytest
 
-from rlhf_core.rewards.interface import checked
+from rlhf_core.rewards.interface import checked_rewards
 from rlhf_core.rewards.pass_rates import pass_at, pass_rates
-from rlhf_core.rewards.totals import Reward, RewardPart, rewards_from
+from rlhf_core.rewards.totals import Reward, RewardPart, combine_parts
 from rlhf_core.storage.samples import KEPT_RUNS, TRAINING, sample_log, sample_logs
 
 
@@ -43,8 +43,8 @@ def test_a_longer_run_thins_the_steps_that_it_takes_over_and_old_runs_go(tmp_pat
 
 
 def test_the_further_numbers_in_a_functions_result_are_parts():
-    own = checked([{"score": 1, "format": True, "said": "x", "bad": math.nan}, None], 2, allow_none=True)
-    rewards = rewards_from({"mine": RewardPart(2, own, True), "model": RewardPart(1, [0.5, 0.25])}, 2)
+    own = checked_rewards([{"score": 1, "format": True, "said": "x", "bad": math.nan}, None], 2, allow_none=True)
+    rewards = combine_parts({"mine": RewardPart(2, own, True), "model": RewardPart(1, [0.5, 0.25])}, 2)
     assert rewards == [Reward(2.5, {"mine": 1, "mine/format": 1, "model": 0.5}), Reward(0.25, {"model": 0.25})]
 
 

@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 from workspace_kit import command
 
-from rlhf_core.models.adapters import Adapter, Base
+from rlhf_core.models.adapters import Adapter, AdapterBase
 
 SERVE = """
 import json
@@ -31,7 +31,7 @@ def test_vllm_and_peft_agree_on_two_joined_adapters(tmp_path):
 
     def adapter(rank, *layers):
         factors = {f"model.layers.0.{x}": (torch.randn(rank, 128) / 12, torch.randn(128, rank) / 4) for x in layers}
-        return Adapter(Base(str(base)), 2 * rank, factors)
+        return Adapter(AdapterBase(str(base)), 2 * rank, factors)
 
     (tmp_path / "adapter").mkdir()
     joined = adapter(4, "self_attn.q_proj", "mlp.down_proj").followed_by(adapter(2, "mlp.up_proj", "mlp.down_proj"))

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...errors import InputError, first_line
-from ..rows import ArrowStruct, BadRow, Row
+from ..rows import ArrowStruct, BadRow, RawRow
 from .arrow_sizes import parquet_sizes, value_sizes
 from .json_files import parse_json
 from .limits import check_expansion
@@ -23,7 +23,7 @@ _PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
 
 
-def arrow_rows(path: Path, name: str, first_bytes: bytes) -> Iterator[Row]:
+def arrow_rows(path: Path, name: str, first_bytes: bytes) -> Iterator[RawRow]:
     """Yield the rows of a Parquet or Arrow file. Raises `InputError` first if they decode to more than the limit."""
     number = 0
     try:
@@ -33,7 +33,7 @@ def arrow_rows(path: Path, name: str, first_bytes: bytes) -> Iterator[Row]:
             for offset in range(0, len(batch), _BATCH_ROWS):
                 for values in batch.slice(offset, _BATCH_ROWS).to_pylist():
                     number += 1
-                    yield Row(f"row {number}", _convert_row(values, converters), padded=True)
+                    yield RawRow(f"row {number}", _convert_row(values, converters), padded=True)
     except (pa.ArrowException, OSError, ValueError, OverflowError, IndexError) as error:
         place = f", after row {number}," if number else ""
         raise InputError(f"{name}{place} is damaged or cut short ({first_line(error)}).") from None

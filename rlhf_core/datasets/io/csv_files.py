@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from ...config.data import Source
 from ...errors import InputError
-from ..rows import Notices, Row
+from ..rows import Notices, RawRow
 from .limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
 from .tables import TableLine, find_header, table_rows, top_lines
 from .text_files import bounded_lines
@@ -20,7 +20,7 @@ _NO_DELIMITER = "\x1f"
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\s*')
 
 
-def csv_rows(file: TextIO, name: str, source: Source, notices: Notices, *, tabs_expected: bool) -> Iterator[Row]:
+def csv_rows(file: TextIO, name: str, source: Source, notices: Notices, *, tabs_expected: bool) -> Iterator[RawRow]:
     """Yield the rows of a CSV or TSV file. The content decides its delimiter and quoting, unless the source does."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     table = _CsvFile(file, name)

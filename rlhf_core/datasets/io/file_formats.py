@@ -11,8 +11,8 @@ from typing import Any, TextIO
 
 from ...config.data import Source
 from ...errors import InputError, first_line
-from ..column_names import count_known, mapped_names
-from ..rows import Notices, Row
+from ..column_names import count_known_names, mapped_names
+from ..rows import Notices, RawRow
 from .csv_files import csv_rows
 from .json_files import json_rows
 from .limits import check_expansion
@@ -34,7 +34,7 @@ _JSON_STARTS = ('{"', "[{", "[\n", "{\n")
 _FORMATS = "JSON Lines, JSON, CSV, TSV, xlsx, Parquet, Arrow and plain text (.txt), each also as .gz"
 
 
-def file_rows(path: Path, name: str, source: Source, notices: Notices) -> Generator[Row, None, None]:
+def read_raw_rows(path: Path, name: str, source: Source, notices: Notices) -> Generator[RawRow, None, None]:
     """Yield a file's rows, decompressing it if need be. `name` is used in messages and supplies the suffix."""
     try:
         opener = _decompressing_opener(_first_bytes(path))
@@ -75,7 +75,7 @@ def _unpack(opener: Opener, packed: Path, unpacked: Path, name: str) -> None:
         raise InputError(f"{name} is damaged or cut short ({first_line(error)}).") from None
 
 
-def _uncompressed_rows(path: Path, name: str, source: Source, notices: Notices) -> Iterator[Row]:
+def _uncompressed_rows(path: Path, name: str, source: Source, notices: Notices) -> Iterator[RawRow]:
     """Yield the rows of a binary format, which its first bytes show, or else of a text format."""
     first_bytes = _first_bytes(path)
     if not first_bytes:
@@ -95,7 +95,7 @@ def _uncompressed_rows(path: Path, name: str, source: Source, notices: Notices) 
             yield from _text_rows(file, name, source, notices)
 
 
-def _text_rows(file: TextIO, name: str, source: Source, notices: Notices) -> Iterator[Row]:
+def _text_rows(file: TextIO, name: str, source: Source, notices: Notices) -> Iterator[RawRow]:
     """Yield the rows of a text format, which the suffix, the settings or the start of the text shows."""
     suffix = _format_suffix(name)
     start = file.read(4096).lstrip()
@@ -114,7 +114,7 @@ def _text_rows(file: TextIO, name: str, source: Source, notices: Notices) -> Ite
     elif suffix == ".txt":
         for number, line in enumerate(bounded_lines(file, name), 1):
             if line.strip():
-                yield Row(f"line {number}", {"text": line.rstrip("\n")})
+                yield RawRow(f"line {number}", {"text": line.rstrip("\n")})
     elif start:
         raise InputError(f"{name} is in no known format. The formats are {_FORMATS}.")
 
@@ -131,4 +131,4 @@ def _starts_with_tabbed_header(text: str, source: Source) -> bool:
     """Whether a .txt file is really a table, as when Excel saves one as "Unicode text"."""
     mapped = mapped_names(source.columns)
     first_lines = text.split("\n")[:5]
-    return any("\t" in line and count_known(line.split("\t"), mapped) for line in first_lines)
+    return any("\t" in line and count_known_names(line.split("\t"), mapped) for line in first_lines)

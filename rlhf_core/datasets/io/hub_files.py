@@ -17,7 +17,7 @@ from ...config.data import Source
 from ...errors import InputError, first_line
 from ..rows import as_list
 from .locations import DataFile, Listing, Unreachable
-from .split_names import DATASET_DICT, FilesBySplit, choose_splits, group_by_split, is_data
+from .split_names import DATASET_DICT, FilesBySplit, choose_splits, group_by_split, is_data_file
 
 #: One subset of a dataset, as an entry of `configs` in its card describes it.
 CardConfig = dict[str, Any]
@@ -165,7 +165,7 @@ def _glob(pattern: str, names: Sequence[str], source: Source) -> list[str]:
     except ValueError as error:
         raise InputError(f"{source.path}: cannot use the pattern {pattern!r}. {error}.") from None
     matches = [name for name in names if expression.match(name)]
-    return [name for name in matches if is_data(name) and not _is_ignored_by_datasets(name, pattern)]
+    return [name for name in matches if is_data_file(name) and not _is_ignored_by_datasets(name, pattern)]
 
 
 def _is_ignored_by_datasets(name: str, pattern: str) -> bool:

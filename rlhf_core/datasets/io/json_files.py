@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from ...errors import InputError
-from ..rows import BadRow, JsonNumber, Notices, Row
+from ..rows import BadRow, JsonNumber, Notices, RawRow
 from .limits import MAX_NESTING, MAX_ROW_CHARACTERS, ROW_TOO_LONG, TOO_DEEP
 from .text_files import bounded_lines
 
@@ -93,7 +93,7 @@ def _describe_syntax_error(error: json.JSONDecodeError) -> str:
     return error.msg.removesuffix(" at")
 
 
-def json_rows(file: TextIO, name: str, notices: Notices, *, lines_expected: bool) -> Iterator[Row]:
+def json_rows(file: TextIO, name: str, notices: Notices, *, lines_expected: bool) -> Iterator[RawRow]:
     """Yield the rows of a JSON or JSON Lines file. The content decides which it is, as the suffix is often wrong."""
     has_a_row_per_line = _has_a_row_per_line(file, lines_expected)
     file.seek(0)
@@ -109,7 +109,7 @@ def json_rows(file: TextIO, name: str, notices: Notices, *, lines_expected: bool
             values = parse_json(text)
         except BadRow as problem:
             values = problem
-        yield Row(f"line {number}", values)
+        yield RawRow(f"line {number}", values)
 
 
 def _has_a_row_per_line(file: TextIO, lines_expected: bool) -> bool:
@@ -153,7 +153,7 @@ class _JsonStream:
         self.line = 1
         self.row_count = 0
 
-    def rows(self, notices: Notices) -> Iterator[Row]:
+    def rows(self, notices: Notices) -> Iterator[RawRow]:
         """Yield the rows of the whole file."""
         while self._peek():
             if self._skip("["):
@@ -167,7 +167,7 @@ class _JsonStream:
                 yield row
             self._skip(",")
 
-    def _rows_of_list(self) -> Iterator[Row]:
+    def _rows_of_list(self) -> Iterator[RawRow]:
         """Yield the rows of a list whose opening bracket has been read."""
         while not self._skip("]"):
             yield self._read_row()
@@ -175,7 +175,7 @@ class _JsonStream:
                 problem = "a comma is missing" if self._peek() else "the file ends before the list does"
                 raise InputError(f"{self.name}, line {self.line}: not valid JSON ({problem}).")
 
-    def _read_row(self) -> Row:
+    def _read_row(self) -> RawRow:
         self.row_count += 1
         place = f"line {self.line} (row {self.row_count})"
         value, end = self._decode(f"{self.name}, {place}")
@@ -184,8 +184,8 @@ class _JsonStream:
         try:
             _check_value(value, text)
         except BadRow as problem:
-            return Row(place, problem)
-        return Row(place, value)
+            return RawRow(place, problem)
+        return RawRow(place, value)
 
     def _decode(self, where: str) -> tuple[Any, int]:
         """Return the next value and its end in the buffer, reading more of the file until the value is complete."""
@@ -243,7 +243,7 @@ class _JsonStream:
         return True
 
 
-def _rows_of_document(row: Row, name: str, notices: Notices) -> list[Row]:
+def _rows_of_document(row: RawRow, name: str, notices: Notices) -> list[RawRow]:
     """Return the rows of a file that is one JSON object: `{"data": [...]}`, a table by columns, or a single row."""
     document = row.values
     if not isinstance(document, dict) or not document:
@@ -258,7 +258,7 @@ def _rows_of_document(row: Row, name: str, notices: Notices) -> list[Row]:
             other_keys = [other for other in lists if other != key]
             if other_keys:
                 notices.warn(f"{name}: reading the rows under `{key}`, and not those under {', '.join(other_keys)}.")
-            return [Row(f"row {number} of `{key}`", item) for number, item in enumerate(lists[key], 1)]
+            return [RawRow(f"row {number} of `{key}`", item) for number, item in enumerate(lists[key], 1)]
 
     # pandas writes a column as an object by row number, and other tools write it as a list.
     columns = document
@@ -271,7 +271,7 @@ def _rows_of_document(row: Row, name: str, notices: Notices) -> list[Row]:
     rows = []
     for number, index in enumerate(first_column, 1):
         values = {key: column[index] for key, column in columns.items()}
-        rows.append(Row(f"row {number}", values))
+        rows.append(RawRow(f"row {number}", values))
     return rows
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...config.data import Source
 from ...errors import InputError, first_line
-from .split_names import choose_splits, group_by_split, is_data
+from .split_names import choose_splits, group_by_split, is_data_file
 
 
 class Unreachable(InputError):
@@ -86,7 +86,7 @@ def names_under(folder: Path) -> list[str]:
 def _glob_data_files(root: Path, pattern: str) -> list[Path]:
     names = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (the pattern may be absolute)
     paths = [root / name for name in sorted(names)]
-    return [path for path in paths if path.is_file() and is_data(path.name)]
+    return [path for path in paths if path.is_file() and is_data_file(path.name)]
 
 
 def _refuse_split_settings(source: Source) -> None:
@@ -113,7 +113,7 @@ def list_s3(source: Source) -> Listing:
         chosen = [(f"{key}/{name}", held_out) for name, held_out in chosen]
     else:
         _refuse_split_settings(source)
-        chosen = [(name, False) for name in sorted(objects) if name == key or is_data(name.rpartition("/")[2])]
+        chosen = [(name, False) for name in sorted(objects) if name == key or is_data_file(name.rpartition("/")[2])]
 
     for name, held_out in chosen:
         version = "etag:" + objects[name]["ETag"].strip('"')

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...config.data import DataSettings, Kind, Source
 from ...errors import InputError
 from .locations import DataFile, Listing, list_local, list_s3, local_file, names_under
-from .split_names import DATASET_DICT, is_data, named_as_held_out
+from .split_names import DATASET_DICT, is_data_file, named_as_held_out
 
 KINDS: tuple[Kind, ...] = ("sft", "preference", "prompts", "pretrain")
 RAW_FOLDER = "data/raw"
@@ -27,7 +27,7 @@ def list_files(root: Path, source: Source) -> Listing:
     return list_local(root, source)
 
 
-def sources_of(root: Path, kind: Kind, settings: DataSettings) -> list[tuple[Source, Listing]]:
+def list_sources(root: Path, kind: Kind, settings: DataSettings) -> list[tuple[Source, Listing]]:
     """List a kind's sources with their files: those in the settings, then the rest of `data/raw/KIND` as one."""
     root = root.absolute()
     sources = [(source, list_files(root, source)) for source in settings.sources if source.kind == kind]
@@ -50,7 +50,7 @@ def _list_unclaimed(root: Path, kind: Kind, claimed: set[Path]) -> Listing:
     if folder in claimed or not folder.is_dir():
         return rest
 
-    entries = sorted(path for path in folder.iterdir() if is_data(path.name))
+    entries = sorted(path for path in folder.iterdir() if is_data_file(path.name))
     if (folder / DATASET_DICT).exists():  # the folder itself is one saved dataset
         entries = [folder]
     for path in entries:
@@ -58,7 +58,7 @@ def _list_unclaimed(root: Path, kind: Kind, claimed: set[Path]) -> Listing:
             continue
         if not path.is_dir():
             rest.files.append(local_file(root, path))
-        elif any(is_data(name) and path / name not in claimed for name in names_under(path)):
+        elif any(is_data_file(name) and path / name not in claimed for name in names_under(path)):
             listing = list_files(root, Source(kind=kind, path=path.relative_to(root).as_posix()))
             rest.files += [file for file in listing.files if file.path not in claimed]
             rest.notes += listing.notes

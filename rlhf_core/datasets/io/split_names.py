@@ -27,7 +27,7 @@ _NOT_DATA = re.compile(
 )
 
 
-def is_data(name: str) -> bool:
+def is_data_file(name: str) -> bool:
     """Check that a file is data, and not a placeholder, a note, or something left by an editor or `datasets`."""
     parts = PurePosixPath(name).parts
     is_hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
@@ -41,7 +41,7 @@ def group_by_split(names: Sequence[str]) -> FilesBySplit:
 
     splits: FilesBySplit = {}
     for name in sorted(names):
-        if not is_data(name):
+        if not is_data_file(name):
             continue
         split = _split_in_name(name) or "train"
         folder = PurePosixPath(name).parent

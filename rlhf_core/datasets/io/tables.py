@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from ...config.data import Source
 from ...errors import InputError
-from ..column_names import count_known, mapped_names
-from ..rows import BadRow, Notices, Row, UnreadableCell, excerpt
+from ..column_names import count_known_names, mapped_names
+from ..rows import BadRow, Notices, RawRow, UnreadableCell, excerpt
 
 #: A line of a table: its number in the file, and the text of its cells.
 TableLine = tuple[int, list[str]]
@@ -44,7 +44,7 @@ def find_header(top: list[TableLine], source: Source) -> HeaderGuess:
     best = HeaderGuess(0, 0)
     widest_above = 0
     for position, (_, cells) in enumerate(top):
-        known_names = count_known(cells, mapped)
+        known_names = count_known_names(cells, mapped)
         width = _count_filled(cells)
         # Only a title may stand above a header. It is narrower than the header, or has two cells at most.
         only_title_above = widest_above < max(width, 3)
@@ -62,7 +62,7 @@ def find_header(top: list[TableLine], source: Source) -> HeaderGuess:
 
 def table_rows(
     lines: Iterator[TableLine], line_word: LineWord, name: str, source: Source, notices: Notices
-) -> Iterator[Row]:
+) -> Iterator[RawRow]:
     """Yield a row for each line of data below the header."""
     top = top_lines(lines)
     if not top:
@@ -86,10 +86,10 @@ def table_rows(
             notices.note(f"{name}, {place}: a row of totals, which is not read as a row.")
         elif is_csv and _count_filled(cells[len(keys) :]):
             problem = f"{len(cells)} cells under {len(keys)} column names. Text with the delimiter in it needs quotes"
-            yield Row(place, BadRow(problem))
+            yield RawRow(place, BadRow(problem))
         else:
             values = dict(itertools.zip_longest(keys, cells[: len(keys)], fillvalue=missing_cell))
-            yield Row(place, values, cells=True)
+            yield RawRow(place, values, cells=True)
 
 
 def _take_header(
@@ -114,7 +114,7 @@ def _column_keys(header: list[str], name: str, source: Source) -> list[str]:
     """Return a distinct key for each column. One without a name, or with an earlier one's, is called `column N`."""
     mapped = mapped_names(source.columns)
     for cell, count in Counter(header).items():
-        if cell and count > 1 and count_known([cell], mapped):
+        if cell and count > 1 and count_known_names([cell], mapped):
             raise InputError(f"{name}: {count} columns are named {cell!r}. Rename or remove all but one.")
 
     keys = []

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from ...config.data import Source
 from ...errors import InputError, first_line
-from ..rows import Notices, Row, UnreadableCell, excerpt
+from ..rows import Notices, RawRow, UnreadableCell, excerpt
 from .limits import check_expansion
 from .tables import TableLine, find_header, table_rows, top_lines
 
@@ -21,7 +21,7 @@ _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _LINE_BREAK = re.compile(r"(?:_x000D_|\r)+\n?")
 
 
-def xlsx_rows(path: Path, name: str, source: Source, notices: Notices) -> Iterator[Row]:
+def xlsx_rows(path: Path, name: str, source: Source, notices: Notices) -> Iterator[RawRow]:
     """Yield the rows of the sheet that the source names, or else of the one that holds data."""
     try:
         _check_archive(path, name)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from ...config.data import Columns
-from ..column_names import mapped_names, normalised
+from ..column_names import mapped_names, normalise_name
 from ..rows import BadRow, LeftOut, Message, as_list
-from .labels import label_text
-from .raw_values import is_blank, structure_of, text_of
+from .labels import normalise_label
+from .raw_values import is_blank, parse_structure, to_text
 
 #: The column of each outcome, with the label that it stands for.
 _OUTCOMES = {"winner_model_a": "model_a", "winner_model_b": "model_b", "winner_tie": "tie"}
@@ -14,12 +14,12 @@ _ANSWER_COLUMNS = ("response_a", "response_b")
 _REQUIRED_COLUMNS = {"prompt", *_ANSWER_COLUMNS, "winner_model_a", "winner_model_b"}
 
 
-def plain_battle(values: dict[str, Any], mapping: Columns) -> dict[str, Any]:
+def rewrite_battle(values: dict[str, Any], mapping: Columns) -> dict[str, Any]:
     """Rewrite a battle as a prompt, two answers and a `winner`. Any other row is returned as it is."""
     # Every row passes through here, so most are ruled out before their names are normalised.
     if not any(key.lstrip()[:6].casefold() == "winner" for key in values):
         return values
-    keys = {normalised(key): key for key in values}
+    keys = {normalise_name(key): key for key in values}
     is_mapped_by_user = mapped_names(mapping) & {*_OUTCOMES, *_ANSWER_COLUMNS}
     if is_mapped_by_user or not _REQUIRED_COLUMNS.issubset(keys):
         return values
@@ -46,7 +46,7 @@ def _winner(outcome_flags: dict[str, Any]) -> str:
     for column, value in outcome_flags.items():
         if is_blank(value):
             continue
-        flag = label_text(text_of(value, column))
+        flag = normalise_label(to_text(value, column))
         if flag not in ("0", "1", "false", "true"):
             raise BadRow(f"must be 0 or 1, not {flag}", column)
         if flag in ("1", "true"):
@@ -62,7 +62,7 @@ def _winner(outcome_flags: dict[str, Any]) -> str:
 def _texts_by_turn(value: Any, column: str) -> list[Any]:
     """Read a cell as a list with a text for each turn. Any other text is one turn."""
     if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[null", "[None")):
-        value = structure_of(value, column)
+        value = parse_structure(value, column)
     return as_list(value)
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...config.data import Columns
-from ..column_names import CANDIDATE, NAMES, normalised
+from ..column_names import CANDIDATE_COLUMN, NAMES_BY_ROLE, normalise_name
 from ..rows import BadRow, UnreadableCell, WrongColumns, excerpt
-from .raw_values import structure_of
+from .raw_values import parse_structure
 
 HOW_TO_MAP = "under `columns` in data.sources, or with --column"
 
@@ -41,7 +41,7 @@ class Column:
             raise BadRow(value, self.key)
         for step in self.inner:
             try:
-                value = _step_into(structure_of(value, self.key), step)
+                value = _step_into(parse_structure(value, self.key), step)
             except (LookupError, TypeError, BadRow):
                 raise BadRow(f"is missing: {excerpt(value)} has no `{step}`", str(self)) from None
         return value
@@ -93,7 +93,7 @@ class ColumnRoles:
         return text
 
 
-def found(keys: Sequence[str]) -> str:
+def describe_columns(keys: Sequence[str]) -> str:
     """List a row's columns for an error message."""
     names = ", ".join(excerpt(key, 40) for key in keys[:20])
     if len(keys) > 20:
@@ -101,11 +101,11 @@ def found(keys: Sequence[str]) -> str:
     return f"The columns found are: {names or 'none'}"
 
 
-def plan_columns(keys: Sequence[str], kind: str, mapping: Columns) -> ColumnRoles:
+def assign_roles(keys: Sequence[str], kind: str, mapping: Columns) -> ColumnRoles:
     """Assign roles to the columns `keys`: by `mapping` first, then by known names. Raises `WrongColumns`."""
     free_keys: dict[str, list[str]] = {}  # the columns that have no role yet, by normalised name
     for key in keys:
-        free_keys.setdefault(normalised(key), []).append(key)
+        free_keys.setdefault(normalise_name(key), []).append(key)
 
     prompt = [_find_mapped(name, keys, free_keys) for name in mapping.prompt]
     available: Roles = {}
@@ -113,7 +113,7 @@ def plan_columns(keys: Sequence[str], kind: str, mapping: Columns) -> ColumnRole
         if isinstance(name, str):
             available[role] = _find_mapped(name, keys, free_keys)
     for column in (*prompt, *available.values()):
-        free_keys.pop(normalised(column.key), None)
+        free_keys.pop(normalise_name(column.key), None)
 
     rivals = _assign_known_names(free_keys, available, is_prompt_mapped=bool(prompt))
     _assign_candidates(free_keys, available)
@@ -138,16 +138,16 @@ def _find_mapped(name: str, keys: Sequence[str], keys_by_name: dict[str, list[st
     for key, *inner in ([name], name.split(".")):
         if key in keys:
             return Column(key, tuple(inner))
-        similar_keys = keys_by_name.get(normalised(key), [])
+        similar_keys = keys_by_name.get(normalise_name(key), [])
         if len(similar_keys) == 1:
             return Column(similar_keys[0], tuple(inner))
-    raise WrongColumns(f"there is no column `{name}`. {found(keys)}")
+    raise WrongColumns(f"there is no column `{name}`. {describe_columns(keys)}")
 
 
 def _assign_known_names(free_keys: dict[str, list[str]], roles: Roles, is_prompt_mapped: bool) -> list[tuple[str, str]]:
     """Fill the unmapped `roles` from free columns with known names. Returns the (taken, passed over) rival columns."""
     rivals = []
-    for role, names in NAMES.items():
+    for role, names in NAMES_BY_ROLE.items():
         if role in roles or (role == "prompt" and is_prompt_mapped):
             continue
         if role == "context" and "prompt" not in roles:  # a context adds only to a prompt that was found by its name
@@ -156,7 +156,7 @@ def _assign_known_names(free_keys: dict[str, list[str]], roles: Roles, is_prompt
         if matching_keys:
             taken, *passed_over = matching_keys
             roles[role] = Column(taken)
-            del free_keys[normalised(taken)]
+            del free_keys[normalise_name(taken)]
             rivals += [(taken, key) for key in passed_over]
     return rivals
 
@@ -165,7 +165,7 @@ def _assign_candidates(free_keys: dict[str, list[str]], roles: Roles) -> None:
     """Give the roles `first` and `second` to a pair of free columns such as `response_a` and `response_b`."""
     candidates = []
     for name in free_keys:
-        match = CANDIDATE.fullmatch(name)
+        match = CANDIDATE_COLUMN.fullmatch(name)
         if match:
             stem, suffix = match.groups()
             candidates.append((stem, suffix, name))
@@ -189,13 +189,13 @@ def _note_unused_columns(
 
     plan.rivals = [(taken, other) for taken, other in rivals if taken in used and other not in used]
     for taken, other in plan.rivals:
-        if normalised(taken) == normalised(other):
+        if normalise_name(taken) == normalise_name(other):
             raise WrongColumns(f"the columns {taken!r} and {other!r} have one name. Rename one, or map it")
 
     if kind in ("sft", "preference"):
         keys_in_plan = {column.key for column in plan.roles.values()}
         unread = [key for key in plan.others if key not in keys_in_plan]
-        plan.unused_reasoning = [key for key in unread if _MAY_BE_REASONING.search(normalised(key))]
+        plan.unused_reasoning = [key for key in unread if _MAY_BE_REASONING.search(normalise_name(key))]
 
     keys_with_a_role = {column.key for column in available.values() if not column.inner}
     plan.media = [key for key in plan.others if key not in keys_with_a_role]
@@ -250,7 +250,7 @@ class _ShapeChooser:
 
     def _pretrain_roles(self) -> Roles:
         if "text" not in self.available:
-            columns = found(self.keys)
+            columns = describe_columns(self.keys)
             raise WrongColumns(f"pretrain data needs a `text` column. {columns}. Name another {HOW_TO_MAP} text=NAME")
         return self._pick("text")
 
@@ -322,12 +322,12 @@ class _ShapeChooser:
     def _missing_column(self, needs: str) -> WrongColumns:
         role = "answer" if self.has_question else "prompt"
         return WrongColumns(
-            f"{self.kind} data needs {needs}. {found(self.keys)}. Name the {role}'s {HOW_TO_MAP} {role}=NAME"
+            f"{self.kind} data needs {needs}. {describe_columns(self.keys)}. Name the {role}'s {HOW_TO_MAP} {role}=NAME"
         )
 
     def _why_no_pair(self) -> str:
         roles = self.available
-        columns = found(self.keys)
+        columns = describe_columns(self.keys)
         if "first" in roles and "chosen" not in roles:
             return (
                 f"nothing says which of `{roles['first']}` and `{roles['second']}` is better. {columns}. Name "

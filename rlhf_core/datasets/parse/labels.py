@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 
 from ...config.data import Columns
-from ..column_names import CANDIDATE, normalised
+from ..column_names import CANDIDATE_COLUMN, normalise_name
 from ..rows import BadRow, LeftOut, WrongColumns, excerpt
 from .column_roles import HOW_TO_MAP, Column, Roles
-from .raw_values import is_blank, text_of
+from .raw_values import is_blank, to_text
 from .row_values import RowValues
 
 TIES = ("tie", "tie_(bothbad)", "equal", "draw", "same", "both", "neither")
@@ -20,7 +20,7 @@ class UnclearLabel(WrongColumns):
     """A label's meaning would be a guess. It is never dropped as a bad row, as it casts doubt on the other labels."""
 
 
-def label_text(text: str) -> str:
+def normalise_label(text: str) -> str:
     """Return a label in the form in which labels are compared: `Model A` becomes `model_a`, and `1.0` becomes `1`."""
     joined = "_".join(text.casefold().split())
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", joined)
@@ -28,12 +28,12 @@ def label_text(text: str) -> str:
 
 def check_thumb(row: RowValues, mapping: Columns) -> None:
     """Raise `LeftOut` for a thumbs-down, and `UnclearLabel` for a label that may be one."""
-    label = label_text(str(row.raw("label")))
+    label = normalise_label(str(row.raw("label")))
     if _is_among(label, mapping.second_wins or _THUMBS_DOWN):
         raise LeftOut("thumbs_down")
     if mapping.second_wins or label not in ("0", "-1"):
         return
-    if normalised(row.plan.roles["label"].key) == "kto_tag":
+    if normalise_name(row.plan.roles["label"].key) == "kto_tag":
         raise LeftOut("thumbs_down")
 
     role = "answer" if row.has("answer") else "messages"
@@ -44,7 +44,7 @@ def check_thumb(row: RowValues, mapping: Columns) -> None:
     )
 
 
-def better_first(row: RowValues, mapping: Columns, unmapped_labels: set[str]) -> list[str]:
+def order_by_label(row: RowValues, mapping: Columns, unmapped_labels: set[str]) -> list[str]:
     """Return the roles `first` and `second`, the better answer's first. Raises `LeftOut` for a tie.
 
     A label that is read without the user's `first_wins` and `second_wins` is added to `unmapped_labels`.
@@ -52,8 +52,8 @@ def better_first(row: RowValues, mapping: Columns, unmapped_labels: set[str]) ->
     roles = row.plan.roles
     if is_blank(row.raw("label")):
         raise BadRow("has no value", row.field("label"))
-    written_label = text_of(row.raw("label"), row.field("label"))
-    label = label_text(written_label)
+    written_label = to_text(row.raw("label"), row.field("label"))
+    label = normalise_label(written_label)
     if _is_among(label, mapping.tie):
         raise LeftOut("tie")
 
@@ -79,16 +79,16 @@ def better_first(row: RowValues, mapping: Columns, unmapped_labels: set[str]) ->
 
 
 def _is_among(label: str, values: Iterable[str]) -> bool:
-    return any(label == label_text(value) for value in values)
+    return any(label == normalise_label(value) for value in values)
 
 
 def _names_column(label: str, column: Column, roles: Roles) -> bool:
     """Whether a label names this column, in full or by its suffix."""
-    if label.replace("-", "_") == normalised(str(column)):
+    if label.replace("-", "_") == normalise_name(str(column)):
         return True
     # Beside `response_0` and `response_1`, a plain `label` of 1 could as well mean "the first won".
     counts_from_zero = _candidate_suffix(roles["first"]) == "0"
-    if counts_from_zero and normalised(roles["label"].key) in ("label", "preference"):
+    if counts_from_zero and normalise_name(roles["label"].key) in ("label", "preference"):
         return False
     named = NAMED_WINNER.fullmatch(label)
     return named is not None and named[1] == _candidate_suffix(column)
@@ -96,7 +96,7 @@ def _names_column(label: str, column: Column, roles: Roles) -> bool:
 
 def _candidate_suffix(column: Column) -> str | None:
     """Return the `a` of `response_a`, or None for a column that is not named so."""
-    match = CANDIDATE.fullmatch(normalised(column.key))
+    match = CANDIDATE_COLUMN.fullmatch(normalise_name(column.key))
     if match and not column.inner:
         return match[2]
     return None

@@ -11,7 +11,7 @@ from typing import Any
 from ..rows import BadRow, Message, Tools, as_list, excerpt
 from . import reasoning
 from .media import refuse_media
-from .raw_values import is_blank, structure_of, text_of
+from .raw_values import is_blank, parse_structure, to_text
 
 #: The role that each name of a speaker stands for. A "call" becomes a turn of the assistant that calls a tool.
 ROLES = {
@@ -49,11 +49,11 @@ def parse_conversation(value: Any, field: str) -> list[Message]:
         if turns:
             return turns
 
-    value = structure_of(value, field)
+    value = parse_structure(value, field)
     if isinstance(value, list) and all(isinstance(pair, list) for pair in value):
         if any(len(pair) != 2 for pair in value):
             raise BadRow("must hold [question, answer] pairs", field)
-        value = [text_of(text, field) for pair in value for text in pair]
+        value = [to_text(text, field) for pair in value for text in pair]
     if isinstance(value, list) and all(isinstance(text, str) for text in value):
         roles = ("user", "assistant")
         return [{"role": roles[index % 2], "content": text} for index, text in enumerate(value)]
@@ -70,7 +70,7 @@ def parse_messages(value: Any, field: str, role: str) -> list[Message]:
     if isinstance(value, dict):
         value = value.get("messages", [value])
     if not isinstance(value, list):
-        text = text_of(value, field)
+        text = to_text(value, field)
         return parse_transcript(text) or [{"role": role, "content": text}]
 
     messages: list[Message] = []
@@ -99,7 +99,7 @@ def parse_cell(text: str, field: str) -> Any:
     if not _STARTS_LIKE_OBJECT.match(text):
         return text
     try:
-        value = structure_of(text, field)
+        value = parse_structure(text, field)
     except BadRow:
         if _STARTS_LIKE_MESSAGES.match(text):
             raise
@@ -118,7 +118,7 @@ def parse_tools(value: Any, field: str) -> Tools:
     if is_blank(value):
         return None
     tools = []
-    for tool in as_list(structure_of(value, field) or []):
+    for tool in as_list(parse_structure(value, field) or []):
         function = _named_function(tool)
         if function is None:
             raise BadRow(f"a tool needs a `name`: {excerpt(tool)}", field)
@@ -181,7 +181,7 @@ def _parse_message(raw: Any, field: str) -> Message:
         message["tool_calls"] = [_parse_call(call, field) for call in calls]
     for key in ("name", "tool_call_id"):
         if raw.get(key):
-            message[key] = text_of(raw[key], f"{field}.{key}")
+            message[key] = to_text(raw[key], f"{field}.{key}")
     message |= reasoning_fields
     if role == "assistant" and not _is_trained(raw, parts, field):
         message["weight"] = 0
@@ -267,19 +267,19 @@ def _payload(part: dict[str, Any]) -> Any:
 def _content_text(content: Any, field: str) -> str:
     """Return a message's text, without the parts that are reasoning or tool calls."""
     if not isinstance(content, list):
-        return text_of(content, field)
+        return to_text(content, field)
 
     texts = []
     for part in content:
         if not isinstance(part, dict):
-            texts.append(text_of(part, field))
+            texts.append(to_text(part, field))
             continue
         if reasoning.is_reasoning_part(part) or _is_call_part(part):
             continue
         if part.get("type", "text") not in _TEXT_PART_TYPES:
             raise BadRow(f"has a part of type {excerpt(part['type'])}, and only text is supported", field)
         refuse_media(part, [key for key in part if key not in _CONTENT_KEYS], field)
-        texts.append(text_of(_payload(part), field))
+        texts.append(to_text(_payload(part), field))
     return "".join(texts)
 
 
@@ -291,12 +291,12 @@ def _collect_calls(raw_calls: Any, parts: list[Any], field: str) -> list[Any]:
     """Return a raw message's tool calls: those under its key for them, and then those among its parts."""
     calls = []
     if raw_calls:
-        calls += as_list(structure_of(raw_calls, field))
+        calls += as_list(parse_structure(raw_calls, field))
     for part in parts:
         if _is_call_part(part):
             # The call is the part's payload, or is under a key named as the part's type, or is the part itself.
             written = _payload(part) or part.get(part["type"]) or part
-            calls += as_list(structure_of(written, field))
+            calls += as_list(parse_structure(written, field))
     return calls
 
 
@@ -309,7 +309,7 @@ def _parse_call(raw_call: Any, field: str) -> dict[str, Any]:
     arguments: Any = {}
     for key in _ARGUMENT_KEYS:
         if function.get(key):
-            arguments = structure_of(function[key], f"{field}.arguments")
+            arguments = parse_structure(function[key], f"{field}.arguments")
             break
 
     call = {}

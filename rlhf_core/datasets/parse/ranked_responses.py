@@ -4,16 +4,16 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
-from ..column_names import NAMES, normalised
+from ..column_names import NAMES_BY_ROLE, normalise_name
 from ..rows import BadRow, LeftOut, WrongColumns, excerpt
 from .column_roles import HOW_TO_MAP
-from .raw_values import is_blank, structure_of, text_of
+from .raw_values import is_blank, parse_structure, to_text
 from .row_values import RowValues, WrittenAnswer
 
 #: What a score or a rank is multiplied by, so that more is better.
 _SIGNS = {"scores": 1, "ranks": -1}
 #: The keys under which a response that is an object holds its answer.
-_ANSWER_KEYS = (*NAMES["answer"], *NAMES["text"], "generation", "messages", "message")
+_ANSWER_KEYS = (*NAMES_BY_ROLE["answer"], *NAMES_BY_ROLE["text"], "generation", "messages", "message")
 
 
 class _ResponseGrades(NamedTuple):
@@ -56,7 +56,7 @@ def first_two(row: RowValues) -> list[WrittenAnswer]:
 
 def _read_responses(row: RowValues) -> list[Any]:
     field = row.field("responses")
-    responses = structure_of(row.raw("responses"), field)
+    responses = parse_structure(row.raw("responses"), field)
     if not isinstance(responses, list) or len(responses) < 2:
         raise BadRow(f"must be a list of two or more responses, not {excerpt(responses)}", field)
     return responses
@@ -84,11 +84,11 @@ def _find_grades(row: RowValues, responses: list[Any]) -> _ResponseGrades:
     filled_roles = [role for role in _SIGNS if not is_blank(row.raw(role))]
     if filled_roles:
         role = filled_roles[0]
-        return _ResponseGrades(role, structure_of(row.raw(role), row.field(role)), row.field(role))
+        return _ResponseGrades(role, parse_structure(row.raw(role), row.field(role)), row.field(role))
 
     objects = [response if isinstance(response, dict) else {} for response in responses]
     for role in _SIGNS:
-        key = _first_key(objects, NAMES[role])
+        key = _first_key(objects, NAMES_BY_ROLE[role])
         if key:
             return _ResponseGrades(role, [item.get(key) for item in objects], f"{row.field('responses')}.{key}")
 
@@ -102,7 +102,7 @@ def _first_key(objects: list[dict[str, Any]], names: tuple[str, ...]) -> str | N
     for item in objects:
         for key, value in item.items():
             if value is not None:
-                keys_by_name[normalised(key)] = key
+                keys_by_name[normalise_name(key)] = key
     for name in names:
         if name in keys_by_name:
             return keys_by_name[name]
@@ -113,7 +113,7 @@ def _to_number(grade: Any, field: str) -> float:
     if isinstance(grade, bool):
         return float(grade)
     try:
-        number = float(text_of(grade, field))
+        number = float(to_text(grade, field))
     except ValueError:
         number = math.nan
     if math.isnan(number):

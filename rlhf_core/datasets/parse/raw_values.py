@@ -27,7 +27,7 @@ def is_blank(value: Any) -> bool:
     return is_missing(value) or value == []
 
 
-def text_of(value: Any, field: str) -> str:
+def to_text(value: Any, field: str) -> str:
     """Convert a scalar to text. A JSON number keeps its spelling. Raises `BadRow`, which names `field`."""
     if isinstance(value, str):
         if len(value) > MAX_ROW_CHARACTERS:
@@ -43,13 +43,13 @@ def text_of(value: Any, field: str) -> str:
         return str(value)
     if isinstance(value, bytes):
         try:
-            return text_of(value.decode(), field)
+            return to_text(value.decode(), field)
         except UnicodeDecodeError:
             raise BadRow("holds bytes that are not UTF-8 text", field) from None
     raise BadRow(f"must be text, not {excerpt(value)}", field)
 
 
-def structure_of(value: Any, field: str) -> Any:
+def parse_structure(value: Any, field: str) -> Any:
     """Parse a list or object that is stored as text: as JSON, or as the Python literal that pandas writes into CSV.
 
     A value that is not text is returned as it is.

@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from ...config.data import Columns
-from ..rows import BadRow, Message, ParsedRow, Row, WrongColumns, excerpt, without_padding
+from ..rows import BadRow, Message, ParsedRow, RawRow, WrongColumns, excerpt, without_padding
 from . import labels, ranked_responses
-from .arena import plain_battle
-from .column_roles import HOW_TO_MAP, ColumnRoles, plan_columns
+from .arena import rewrite_battle
+from .column_roles import HOW_TO_MAP, ColumnRoles, assign_roles
 from .media import refuse_media
-from .raw_values import structure_of, text_of
+from .raw_values import parse_structure, to_text
 from .reasoning import with_reasoning
 from .row_values import RowValues, WrittenAnswer
 
@@ -24,7 +24,7 @@ _ANSWERS_KEPT = {"preference": 2, "sft": 1, "prompts": 0}
 _MAX_CACHED_PLANS = 1000
 
 
-class Shapes:
+class RowParser:
     """Parses the rows of one file as one kind of data."""
 
     def __init__(self, kind: str, mapping: Columns) -> None:
@@ -37,9 +37,9 @@ class Shapes:
         #: The labels that were read without a mapping.
         self.labels: set[str] = set()
 
-    def understand(self, row: Row) -> list[ParsedRow]:
+    def parse(self, row: RawRow) -> list[ParsedRow]:
         """Parse a row. It gives one parsed row, or one for each Self-Instruct instance. Raises `BadRow`, `LeftOut`."""
-        values = plain_battle(_named_values(row), self.mapping)
+        values = rewrite_battle(_named_values(row), self.mapping)
         try:
             return self._parse_values(values, row)
         except BadRow:
@@ -62,10 +62,10 @@ class Shapes:
         if keys not in self.plans:
             if len(self.plans) > _MAX_CACHED_PLANS:
                 self.plans.popitem()
-            self.plans[keys] = plan_columns(keys, self.kind, self.mapping)
+            self.plans[keys] = assign_roles(keys, self.kind, self.mapping)
         return self.plans[keys]
 
-    def _parse_values(self, values: dict[str, Any], row: Row) -> list[ParsedRow]:
+    def _parse_values(self, values: dict[str, Any], row: RawRow) -> list[ParsedRow]:
         plan = self._plan_for(tuple(values))
         refuse_media(values, plan.media)
         if "instances" in plan.roles:
@@ -80,19 +80,19 @@ class Shapes:
     def _parse_instances(self, plan: ColumnRoles, values: dict[str, Any]) -> list[ParsedRow]:
         """Expand a Self-Instruct row, one instruction with a list of inputs and outputs, into a row for each."""
         column = plan.roles["instances"]
-        instances = structure_of(column.read(values), column.key)
+        instances = parse_structure(column.read(values), column.key)
         if not (isinstance(instances, list) and instances and all(isinstance(item, dict) for item in instances)):
             raise BadRow("must be a list of objects with `input` and `output`", column.key)
 
         shared = {key: value for key, value in values.items() if key != column.key}
         parsed_rows = []
         for instance in instances:
-            parsed_rows += self.understand(Row("", shared | instance))
+            parsed_rows += self.parse(RawRow("", shared | instance))
         return parsed_rows
 
     def _parse_by_roles(self, row: RowValues, fields: dict[str, Any]) -> ParsedRow:
         if self.kind == "pretrain":
-            return ParsedRow(text=text_of(row.raw("text"), row.field("text")), fields=fields)
+            return ParsedRow(text=to_text(row.raw("text"), row.field("text")), fields=fields)
 
         has_system = bool(row.system())
         turns = row.opening()
@@ -143,7 +143,7 @@ class Shapes:
         if row.has("first"):
             roles = ["first", "second"]
             if order_matters:
-                roles = labels.better_first(row, self.mapping, self.labels)
+                roles = labels.order_by_label(row, self.mapping, self.labels)
             return turns, [row.answer(role) for role in roles]
         if row.has("chosen"):
             return turns, [row.answer(role) for role in ("chosen", "rejected") if row.has(role)]
@@ -194,7 +194,7 @@ class Shapes:
         return prompt, [[turn | {"content": turn["content"].removeprefix(prompt_text)}] for (turn,) in answers]
 
 
-def _named_values(row: Row) -> dict[str, Any]:
+def _named_values(row: RawRow) -> dict[str, Any]:
     """Return a row's values by column. A row that is only a text, or only a list of messages, gets a column for it."""
     values = row.values
     if isinstance(values, BadRow):

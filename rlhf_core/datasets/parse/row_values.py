@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from ..column_names import normalised
+from ..column_names import normalise_name
 from ..rows import Message, Tools
 from .column_roles import Column, ColumnRoles
 from .messages import parse_cell, parse_conversation, parse_messages, parse_tools, parse_transcript
-from .raw_values import is_blank, text_of
+from .raw_values import is_blank, to_text
 from .reasoning import with_reasoning
 
 
@@ -56,7 +56,7 @@ class RowValues:
         value = self.raw("system")
         if is_blank(value):
             return []
-        return [{"role": "system", "content": text_of(value, self.field("system"))}]
+        return [{"role": "system", "content": to_text(value, self.field("system"))}]
 
     def tools(self) -> Tools:
         """Return the tools, from their own column or, in OpenAI's preference format, from inside the prompt's."""
@@ -122,15 +122,15 @@ class RowValues:
         if isinstance(value, list | dict) and not more_columns:
             return parse_messages(value, str(first_column), "user")
 
-        texts = [text_of(value, str(first_column))]
+        texts = [to_text(value, str(first_column))]
         for column in more_columns:
             more = column.read(self.values)
             if not is_blank(more):
-                texts.append(text_of(more, str(column)))
+                texts.append(to_text(more, str(column)))
         if not is_blank(context):
-            context_text = text_of(context, self.field("context"))
+            context_text = to_text(context, self.field("context"))
             # A column named `prompt` may be the finished text, with the context already in it.
-            is_included = normalised(first_column.key) == "prompt" and context_text in texts[0]
+            is_included = normalise_name(first_column.key) == "prompt" and context_text in texts[0]
             if not is_included:
                 texts.append(context_text)
 

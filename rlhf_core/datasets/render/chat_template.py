@@ -23,8 +23,8 @@ DAY = datetime(2026, 7, 1)
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 
 # Probe conversations are made of these. Their words are easy to find in what a template writes.
-QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
-ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
+PROBE_QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
+PROBE_ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
 PROBE_THOUGHT = "ProbeThought"
 PROBE_ARGUMENT = "ProbeValue"
 PROBE_CALL: Message = {
@@ -140,10 +140,10 @@ class ChatTemplate:
 
         # A template that does not show content given as text wants a list of parts. Later probes depend on this.
         self._wants_parts = False
-        if QUESTION["content"] not in self._probe(QUESTION):
+        if PROBE_QUESTION["content"] not in self._probe(PROBE_QUESTION):
             self._wants_parts = True
 
-        self.has_system_role = _PROBE_SYSTEM["content"] in self._probe(_PROBE_SYSTEM, QUESTION)
+        self.has_system_role = _PROBE_SYSTEM["content"] in self._probe(_PROBE_SYSTEM, PROBE_QUESTION)
         self._call_form = self._find_call_form()
         self._reasoning_form = self._find_reasoning_form()
         #: The tag up to which the template removes an earlier answer's text, such as `</think>`.
@@ -187,14 +187,14 @@ class ChatTemplate:
 
     def _find_call_form(self) -> MessageForm:
         for form in _CALL_FORMS:
-            if PROBE_ARGUMENT in self._probe(QUESTION, form(PROBE_CALL)):
+            if PROBE_ARGUMENT in self._probe(PROBE_QUESTION, form(PROBE_CALL)):
                 return form
         return _unchanged
 
     def _find_reasoning_form(self) -> MessageForm | None:
         for form in _REASONING_FORMS:
-            for turn in (ANSWER, self._call_form(PROBE_CALL)):
-                text = self._probe(QUESTION, form({**turn, "reasoning": PROBE_THOUGHT}))
+            for turn in (PROBE_ANSWER, self._call_form(PROBE_CALL)):
+                text = self._probe(PROBE_QUESTION, form({**turn, "reasoning": PROBE_THOUGHT}))
                 # A template that does not know a list of parts prints it, with quotes.
                 is_quoted = re.search(f"['\"]{PROBE_THOUGHT}", text)
                 if PROBE_THOUGHT in text and not is_quoted:
@@ -202,10 +202,10 @@ class ChatTemplate:
         return None
 
     def _find_thought_end(self) -> str | None:
-        answer = ANSWER["content"]
+        answer = PROBE_ANSWER["content"]
         for tag in ["</think>", *_SPLIT_AT_TAG.findall(str(self.tokenizer.chat_template))]:
-            earlier_turn = {**ANSWER, "content": f"<think>{PROBE_THOUGHT}{tag}{answer}"}
-            text = self._probe(QUESTION, earlier_turn, QUESTION)
+            earlier_turn = {**PROBE_ANSWER, "content": f"<think>{PROBE_THOUGHT}{tag}{answer}"}
+            text = self._probe(PROBE_QUESTION, earlier_turn, PROBE_QUESTION)
             if answer in text and PROBE_THOUGHT not in text:
                 return tag
         return None

@@ -10,7 +10,7 @@ from ...errors import InputError, first_line
 from ...models.remote_code import code_is_trusted
 from ...trajectories import Group
 from ..rows import Message, Tools
-from .chat_template import ANSWER, QUESTION, ChatTemplate, Unrenderable, reasoning_of, with_defaults
+from .chat_template import PROBE_ANSWER, PROBE_QUESTION, ChatTemplate, Unrenderable, reasoning_of, with_defaults
 from .encoder import Encoder
 from .sequences import ChatSequences, TextPiece, TextSequence
 from .stop_tokens import StopTokens
@@ -269,10 +269,10 @@ def _set_template_defaults(tokenizer: Any, template_args: dict[str, Any]) -> Non
 
 def _require_usable_template(tokenizer: Any, file: Path) -> None:
     try:
-        rendered = ChatTemplate(tokenizer).render([QUESTION, ANSWER])
+        rendered = ChatTemplate(tokenizer).render([PROBE_QUESTION, PROBE_ANSWER])
     except Unrenderable as error:
         raise InputError(f"model.chat_template: cannot use {file}: {error}") from None
-    if QUESTION["content"] not in rendered or ANSWER["content"] not in rendered:
+    if PROBE_QUESTION["content"] not in rendered or PROBE_ANSWER["content"] not in rendered:
         raise InputError(f"model.chat_template: {file} does not write out the content of `messages`.")
 
 

@@ -12,7 +12,7 @@ from ..rows import Message, Tools
 from .chat_template import ChatTemplate, Unrenderable
 from .encoder import BREAK, Encoder
 from .stop_tokens import StopTokens
-from .turn_text import Opening, split_reasoning
+from .turn_text import NextTurn, split_reasoning
 
 _SET_TEMPLATE = "Set model.chat_template to a Jinja file that does, or model.name to another model"
 
@@ -53,10 +53,10 @@ class ChatSequences:
     stops: StopTokens
     encoder: Encoder
 
-    def opening(self, prompt: list[Message], tools: Tools, remarks: set[str]) -> Opening:
+    def opening(self, prompt: list[Message], tools: Tools, remarks: set[str]) -> NextTurn:
         """Render a prompt. Raises `Unrenderable` if the template skips its system prompt, its tools or its calls."""
         history = [self._escape(message) for message in prompt]
-        next_turn = Opening(self.template, history, self.encoder.escape(tools))
+        next_turn = NextTurn(self.template, history, self.encoder.escape(tools))
 
         for message in history:
             _require_calls(message, next_turn.prompt)
@@ -71,7 +71,7 @@ class ChatSequences:
             remarks.add(SYSTEM_MOVED)
         return next_turn
 
-    def lay_out_answer(self, opening: Opening, answer: list[Message], remarks: set[str]) -> list[TextSequence]:
+    def lay_out_answer(self, opening: NextTurn, answer: list[Message], remarks: set[str]) -> list[TextSequence]:
         """Return the sequences that train the turns which follow a prompt."""
         if answer[-1]["role"] != "assistant":
             raise Unrenderable("an answer must end with a turn of the assistant")
@@ -88,7 +88,7 @@ class ChatSequences:
 
             next_turn = opening
             if index > answer_start:
-                next_turn = Opening(self.template, messages[:index], opening.tools)
+                next_turn = NextTurn(self.template, messages[:index], opening.tools)
             turn = self._trained_piece(next_turn, message, remarks)
 
             if open_text and next_turn.prompt.startswith(open_text):
@@ -104,7 +104,7 @@ class ChatSequences:
                 open_text = next_turn.prompt + turn.text + self.encoder.spelling(turn.stop)
         return sequences
 
-    def _trained_piece(self, next_turn: Opening, message: Message, remarks: set[str]) -> TextPiece:
+    def _trained_piece(self, next_turn: NextTurn, message: Message, remarks: set[str]) -> TextPiece:
         """Render a turn of the assistant up to its stop token, and check that nothing of it is lost."""
         text, stop = self.stops.cut(next_turn.text_of(message), calls_tools=bool(message.get("tool_calls")))
         _require_calls(message, text)

@@ -12,20 +12,20 @@ from typing import Any
 from ...errors import InputError, first_line
 from ..rows import Message, as_list
 from .chat_template import (
-    ANSWER,
+    PROBE_ANSWER,
     PROBE_ARGUMENT,
     PROBE_CALL,
+    PROBE_QUESTION,
     PROBE_RESULT,
     PROBE_THOUGHT,
-    QUESTION,
     ChatTemplate,
     Unrenderable,
 )
 from .encoder import any_of
-from .turn_text import Opening
+from .turn_text import NextTurn
 
 #: The last words of the assistant's probe turns, after which all is written by the template.
-_PROBE_WORDS = re.compile(f"{ANSWER['content']}|{PROBE_ARGUMENT}")
+_PROBE_WORDS = re.compile(f"{PROBE_ANSWER['content']}|{PROBE_ARGUMENT}")
 
 
 class StopTokens:
@@ -67,9 +67,9 @@ class StopTokens:
 
     def _find_in_template(self, template: ChatTemplate) -> list[int]:
         """Return the token that ends an answer under this template, and then any other that ends a tool call."""
-        next_turn = Opening(template, [QUESTION])
-        text = next_turn.text_of({**ANSWER, "reasoning": PROBE_THOUGHT})
-        before_answer, _, self._after_answer = text.rpartition(ANSWER["content"])
+        next_turn = NextTurn(template, [PROBE_QUESTION])
+        text = next_turn.text_of({**PROBE_ANSWER, "reasoning": PROBE_THOUGHT})
+        before_answer, _, self._after_answer = text.rpartition(PROBE_ANSWER["content"])
 
         ids = self._answer_ends(template, before_answer)[:1]
         with suppress(Unrenderable):
@@ -83,13 +83,13 @@ class StopTokens:
         after_answer = [id_ for id_ in self._markers_in(self._after_answer) if id_ not in in_thought]
 
         # A stop token that only the whole conversation ends with comes too late.
-        between_turns = self._markers_in(_text_between(template, ANSWER, QUESTION))
+        between_turns = self._markers_in(_text_between(template, PROBE_ANSWER, PROBE_QUESTION))
         configured = [id_ for id_ in after_answer if id_ in self._configured_ids and id_ in between_turns]
         if configured:
             return configured
         if after_answer:
             return after_answer
-        return self._marker_opening_reply(template, ANSWER, QUESTION) or self._configured_ids
+        return self._marker_opening_reply(template, PROBE_ANSWER, PROBE_QUESTION) or self._configured_ids
 
     def _call_ends(self, template: ChatTemplate, call_text: str, stop_ids: list[int]) -> list[int]:
         """Return the token that ends a tool call. There is none if no call is written, or `stop_ids` already end it."""
@@ -109,7 +109,7 @@ class StopTokens:
 
     def _marker_opening_reply(self, template: ChatTemplate, turn: Message, reply: Message) -> list[int]:
         """Return a list of the marker with which the reply to a turn starts, or an empty list."""
-        end_of_turn = _after_probe_words(template.render([QUESTION, turn])).rstrip()
+        end_of_turn = _after_probe_words(template.render([PROBE_QUESTION, turn])).rstrip()
         start_of_reply = _text_between(template, turn, reply).removeprefix(end_of_turn).lstrip()
         marker = self._any_marker.match(start_of_reply)
         if not marker:
@@ -136,7 +136,7 @@ def _configured_stops(tokenizer: Any) -> list[int]:
 def _text_between(template: ChatTemplate, turn: Message, reply: Message) -> str:
     """Return what the template writes between a probe turn's last words and the text of the reply to it."""
     try:
-        text = template.render([QUESTION, turn, reply], as_prompt=True)
+        text = template.render([PROBE_QUESTION, turn, reply], as_prompt=True)
     except Unrenderable:
         return ""
     before_reply = text.rpartition(reply["content"])[0]

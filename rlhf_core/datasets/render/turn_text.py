@@ -17,7 +17,7 @@ from functools import cached_property
 
 from ..rows import Message, Tools
 from .chat_template import (
-    ANSWER,
+    PROBE_ANSWER,
     PROBE_CALL,
     PROBE_THOUGHT,
     ChatTemplate,
@@ -54,7 +54,7 @@ def split_reasoning(message: Message) -> tuple[str, Message]:
 
 
 @dataclass
-class Opening:
+class NextTurn:
     """A conversation that waits for the assistant's next turn."""
 
     template: ChatTemplate
@@ -85,7 +85,7 @@ class Opening:
         if reasoning:
             return [{**plain, "reasoning_content": reasoning}]
 
-        # `text_of` takes the probe's word out again, which leaves the tags of an empty thought.
+        # `to_text` takes the probe's word out again, which leaves the tags of an empty thought.
         with_empty_thought = {**plain, "reasoning_content": PROBE_THOUGHT}
         if "</think>" in plain["content"]:  # given no reasoning, a template may cut the text at a tag that it mentions
             return [with_empty_thought]
@@ -120,7 +120,7 @@ class Opening:
 
     @cached_property
     def _header(self) -> str:
-        return _shared_start(self._cue, self._text_after_history(ANSWER))
+        return _shared_start(self._cue, self._text_after_history(PROBE_ANSWER))
 
     def _leaves_thought_open(self, text: str) -> bool:
         """Whether the prompt ends by opening a thought that `text` does not close."""

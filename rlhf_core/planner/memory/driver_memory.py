@@ -35,7 +35,7 @@ def call_size(role: SamplerRole, engine: str, new_tokens: int) -> int:
     return role.worker_count * max(1, per_engine)
 
 
-def rl_step(ppo: PpoSettings, has_reference: bool, reward_models: int) -> HeldAnswers:
+def held_in_rl_step(ppo: PpoSettings, has_reference: bool, reward_models: int) -> HeldAnswers:
     """Count what the driver holds in an RL step: the batches in flight, and all that it computes for one of them."""
     batches_in_flight = 1 + ppo.max_staleness + ppo.part("max_resamples")
 
@@ -70,11 +70,11 @@ def rl_step(ppo: PpoSettings, has_reference: bool, reward_models: int) -> HeldAn
     )
 
 
-def pairs(prompts: int) -> HeldAnswers:
+def held_pairs(prompts: int) -> HeldAnswers:
     """Count each prompt's best and worst answer, which the `rollout` stage keeps until it ends."""
     return HeldAnswers("rollout.prompts", 2 * prompts, private_bytes=LISTED_TOKEN_BYTES + TEXT_BYTES)
 
 
-def texts(setting: str, answers: int) -> HeldAnswers:
+def held_texts(setting: str, answers: int) -> HeldAnswers:
     """Count answers of which only the text is kept."""
     return HeldAnswers(setting, answers, private_bytes=2 * TEXT_BYTES)

@@ -59,6 +59,7 @@ def without_agents() -> Iterator[None]:
     require(_raylet, "persist_port", *_AGENT_PORTS)
     require_call(services, "start_raylet", "start_ray_process")
     start_process = services.start_ray_process
+    persist_port = _raylet.persist_port  # type: ignore[attr-defined]
 
     def start_without_agents(command: list[str], process_type: str, **options: Any) -> Any:
         if process_type != ray_constants.PROCESS_TYPE_RAYLET:
@@ -67,7 +68,7 @@ def without_agents() -> Iterator[None]:
         flags = dict(argument.split("=", 1) for argument in command if "=" in argument)
         # The raylet waits for a file with each of the agents' ports. -1 means that the service is not in use.
         for port in _AGENT_PORTS:
-            _raylet.persist_port(flags["--session_dir"], flags["--node_id"], getattr(_raylet, port), -1)
+            persist_port(flags["--session_dir"], flags["--node_id"], getattr(_raylet, port), -1)
         # It needs a process for each agent. `cat` reads the raylet's pipe, and so ends with it.
         command = [argument for argument in command if not argument.startswith(_AGENT_FLAGS)]
         command += [f"{flag}=cat" for flag in _AGENT_FLAGS]

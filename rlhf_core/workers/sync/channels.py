@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...runtime.threads import side_by_side
+from ...runtime.threads import run_in_threads
 from .. import device
 from ..weights import dtype_name, from_bucket, to_bucket
 
@@ -52,7 +52,7 @@ class GlooChannel:
             for tensor in tensors.values():
                 self.group.broadcast(tensor.contiguous(), 0).wait()
 
-        side_by_side([announce, broadcast])
+        run_in_threads([announce, broadcast])
 
     def receive(self, info: Info) -> Iterator[tuple[str, Tensor]]:
         """Receive and yield, one by one, the tensors that an update call lists."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...models.fused_experts import fused_experts
 from ...runtime.patches.transformers_internals import as_in_files
-from ...runtime.threads import side_by_side
+from ...runtime.threads import run_in_threads
 from .. import device, weights
 from ..partitioning import in_buckets
 from .channels import CHANNELS
@@ -77,7 +77,7 @@ class ChannelSender:
         # Each end waits for the other, so they are opened at the same time.
         open_our_end: Callable[[], Any] = functools.partial(CHANNELS[link.transport], info, 0)
         open_their_ends: Callable[[], Any] = functools.partial(link.init_weight_transfer_engine, info)
-        self.channel, _ = side_by_side([open_our_end, open_their_ends])
+        self.channel, _ = run_in_threads([open_our_end, open_their_ends])
 
     def send_weights(self) -> None:
         """Gather each bucket and, on the sending rank, send it."""

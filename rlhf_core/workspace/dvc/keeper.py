@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from ...runtime import signals
-from ...runtime.processes import descendants, end_processes, ending_with_us, is_running
+from ...runtime.processes import descendants, end_processes, is_running, signal_if_killed
 from ...storage.journal import Journal, is_locked, workspace_lock
 
 #: Time for a stage to stop its workers.
@@ -130,7 +130,7 @@ def keep(journal: Journal, grace: float) -> int:
     command = [sys.executable, "-P", "-m", f"{__package__}.repro_process", journal.stage]
     with workspace_lock(journal.root, LOCK, wait=math.inf):
         dvc = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True)
-        with ending_with_us([-dvc.pid]):
+        with signal_if_killed([-dvc.pid]):
             while dvc.poll() is None and requests.empty():
                 time.sleep(POLL_SECONDS)
             if dvc.returncode == 0:

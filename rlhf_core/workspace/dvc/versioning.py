@@ -72,14 +72,14 @@ def add_raw_data(root: Path) -> None:
             raise InputError(f"{target} is missing. In a fresh clone, run `dvc pull --allow-missing` first.")
 
     untrack(root, targets)  # DVC refuses a path that git tracks
-    with open_repository(root) as repository, log.whole_copy(root):
+    with open_repository(root) as repository, log.frozen_copy(root):
         repository.scm_context.quiet = True
         changed = [str(root / target) for target in targets if _needs_adding(root, repository, target)]
         if changed:
             repository.add(changed, relink=False)
 
 
-def pin(root: Path, path: str, pointer: Pointer | None) -> None:
+def track_model(root: Path, path: str, pointer: Pointer | None) -> None:
     """Track a model at `path`: write `path.dvc` to point at it, and check it out from the cache or the remote.
 
     A `pointer` of None removes both the folder and its `.dvc` file.

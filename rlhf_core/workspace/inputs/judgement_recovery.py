@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from ...config.yaml_files import write_whole
-from ...datasets.io.split_names import is_data
+from ...config.yaml_files import write_atomically
+from ...datasets.io.split_names import is_data_file
 from ...errors import InputError, NewerFormatError, RunError, first_line
 from ...feedback import log
 from ..dvc import objects
@@ -59,7 +59,7 @@ def _merge_listing(root: Path, listing_md5: str, read: ReadObject, seen: set[str
         if content is None:
             continue
         try:
-            if is_data(path):
+            if is_data_file(path):
                 log.merge_file(root, PurePosixPath(path).name, content)
         except NewerFormatError:  # it stays unseen, for the release that can read it
             continue
@@ -108,6 +108,6 @@ def recover_judgements(root: Path, fetch: bool = True, must_fetch: bool = False)
             if must_fetch:
                 raise RunError(f"The remote's judgements could not be read first ({first_line(error)}).") from None
 
-    with log.whole_copy(root):
+    with log.frozen_copy(root):
         if seen != seen_before:
-            write_whole(seen_file, "\n".join(sorted(seen)))
+            write_atomically(seen_file, "\n".join(sorted(seen)))

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from ...config.files import load_settings, workspace_format
 from ...config.params import FORMAT, NO_REWARD, Params
-from ...config.reward_kinds import kind_of
+from ...config.reward_kinds import reward_kind_of
 from ...errors import InputError
 from ...feedback.index import Index, index_in_memory, open_index
 from ...models.files import ModelSource, find_model
 from ...models.remote_code import consent_to_code
-from ...rounds.history import read_outcomes, standing, tag_of
+from ...rounds.history import read_outcomes, read_standing, tag_of
 from ...rounds.human_review import is_waiting
 from ...stage_inputs.snapshots import JUDGED_PAIRS, RATINGS, read_snapshot, write_snapshot
 from ...storage.journal import BusyError, workspace_lock
-from ...storage.lineage import labellers_behind
+from ...storage.lineage import judgements_by_labeller
 from ...training.held_out_judgements import without_held_out
 from ..dvc.versioning import RAW
 from ..git import tags
@@ -58,7 +58,7 @@ def _given_reward_obstacle(root: Path, params: Params, has_pairs: bool) -> _Obst
         return None
     if source == NO_REWARD:
         return _Obstacle("reward.from is none, so there is no reward model to learn from them")
-    kind = kind_of(source)
+    kind = reward_kind_of(source)
     if kind != "model":
         return _Obstacle(f"reward.from is a {kind}, and only a reward model can learn from them")
     if not has_pairs:
@@ -78,7 +78,7 @@ def _round_obstacle(root: Path) -> _Obstacle | None:
     """Find out whether the state of the rounds keeps new judgements out of both snapshots just now."""
     if is_waiting(root):
         return _Obstacle("a round is waiting for people's verdict, and ends first")
-    if (root / ".git").exists() and tag_of(standing(root).next_number) in tags(root):
+    if (root / ".git").exists() and tag_of(read_standing(root).next_number) in tags(root):
         return _Obstacle("an earlier round is checked out, and it keeps the judgements that it had")
     return None
 
@@ -111,7 +111,7 @@ def _update_snapshot(root: Path, params: Params, index: Index, snapshot: str, id
     return write_snapshot(root, snapshot, without_held_out(root, index, ids, params.data.held_out))
 
 
-def take_in(root: Path, params: Params, new: bool = True) -> bool:
+def update_snapshots(root: Path, params: Params, new: bool = True) -> bool:
     """Bring both snapshots up to date, and return whether one has changed.
 
     Judgements that were retracted, or whose prompts are held out, always leave them. New judgements enter only with
@@ -138,14 +138,14 @@ def take_in(root: Path, params: Params, new: bool = True) -> bool:
     return pairs_changed or ratings_changed
 
 
-def take_in_if_idle(root: Path) -> bool:
+def update_snapshots_if_idle(root: Path) -> bool:
     """Take in new judgements now, so that a plain `dvc repro` sees them.
 
     Returns False if a run is under way. That run keeps the judgements that it began with.
     """
     with suppress(BusyError), between_runs(root), workspace_lock(root, "stage"):
         if workspace_format(root) == FORMAT:
-            take_in(root, load_settings(root).params)
+            update_snapshots(root, load_settings(root).params)
         return True
     return False
 
@@ -169,7 +169,7 @@ def _count_new_pairs(root: Path, params: Params, index: Index) -> int:
     return len(without_held_out(root, index, sorted(new_ids), params.data.held_out))
 
 
-def judgements_not_taken_in(root: Path, params: Params) -> int:
+def count_new_pairs(root: Path, params: Params) -> int:
     """Count the judged pairs that the reward model could learn from, and that its snapshot does not list."""
     with open_index(root) as index:
         return _count_new_pairs(root, params, index)
@@ -185,6 +185,8 @@ def pairs_for_next_run(root: Path, params: Params) -> int:
 
 def models_that_learnt_from(root: Path, labeller: str) -> list[str]:
     """List the models and rounds that this labeller's judgements went into, directly or through a reward model."""
-    models = [f"models/{path.name}" for path in sorted(root.glob("models/*")) if labeller in labellers_behind(path)]
+    models = [
+        f"models/{path.name}" for path in sorted(root.glob("models/*")) if labeller in judgements_by_labeller(path)
+    ]
     rounds = [tag_of(outcome.number) for outcome in read_outcomes(root) if labeller in outcome.judgements]
     return models + rounds

@@ -15,7 +15,7 @@ from typing import Any
 from ...config.algorithms import PREFERENCE_LOSSES
 from ...config.documents import value_at
 from ...config.params import NO_REWARD, Params
-from ...config.reward_kinds import kind_of
+from ...config.reward_kinds import reward_kind_of
 from ...config.yaml_files import read_yaml, write_yaml
 from ...models.files import is_hub_name, local_path
 from ...models.hub_commits import pin_commits, read_commits
@@ -55,7 +55,7 @@ class _LinkSource:
 
     def is_on_hub(self, root: Path) -> bool:
         """Return whether this is a model on the hub. A local folder of the same name comes first."""
-        is_model = self.link in _MODEL_LINKS and kind_of(self.name) == "model"
+        is_model = self.link in _MODEL_LINKS and reward_kind_of(self.name) == "model"
         return is_model and is_hub_name(self.name) and not local_path(root, self.name)
 
 

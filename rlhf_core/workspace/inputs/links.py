@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...config.algorithms import PREFERENCE_LOSSES
 from ...config.params import Params
-from ...config.yaml_files import write_whole
+from ...config.yaml_files import write_atomically
 from ...errors import InputError
 from ...models.files import local_path
 from ...rewards.sources import local_files
@@ -147,7 +147,7 @@ def _replace_link(link: Path, link_text: str | None) -> None:
     if link_text:
         link.symlink_to(link_text)
     else:
-        write_whole(link, PLACEHOLDER)
+        write_atomically(link, PLACEHOLDER)
 
 
 def refresh_links(root: Path, params: Params) -> list[str]:

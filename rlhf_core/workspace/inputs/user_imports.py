@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...config.reward_kinds import kind_of
+from ...config.reward_kinds import reward_kind_of
 from ...rewards.sources import local_files
 from ...runtime.imports import local_modules
 from ...stages.table import OUTPUTS
@@ -70,7 +70,7 @@ def imported_files(root: Path, link: str, values: Values) -> dict[str, Path]:
 
     files = {}
     for source in IMPORT_LINKS[link](values):
-        if not source or kind_of(source) != "function":
+        if not source or reward_kind_of(source) != "function":
             continue
         defining_file = Path(os.path.normpath(local_files(root, source) or root))
         for file in local_modules(root, source):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from ...config.params import NO_REWARD, Params
-from ...config.yaml_files import write_whole
+from ...config.yaml_files import write_atomically
 from ...errors import InputError, error_for, require_format
 from ...feedback.index import STATE, open_index
 from ...feedback.pool import read_pool
@@ -22,7 +22,7 @@ from ...feedback.questions import (
     unjudged,
 )
 from ...rounds.history import read_outcomes
-from ...runtime.processes import ending_with_us
+from ...runtime.processes import signal_if_killed
 from ...stage_inputs.model_locations import REWARD_MODEL, SFT_MODEL
 from ...stages.table import SAMPLE_PAIRS
 from ...storage.journal import Journal, is_locked
@@ -58,7 +58,7 @@ class PageState(BaseModel, frozen=True):
 def write_page_state(root: Path, state: PageState) -> None:
     """Write the page's state for other commands."""
     (root / STATE).mkdir(parents=True, exist_ok=True)
-    write_whole(root / PAGE_FILE, state.model_dump_json())
+    write_atomically(root / PAGE_FILE, state.model_dump_json())
 
 
 def served_page(root: Path) -> PageState | None:
@@ -121,7 +121,7 @@ def job_inputs(root: Path) -> dict[str, Any]:
 
 def run_job(root: Path) -> None:
     """Run the sampling job in a process of its own, which shows its progress."""
-    with subprocess.Popen(["rlhf", "stage", SAMPLE_PAIRS.name], cwd=root) as process, ending_with_us([process.pid]):
+    with subprocess.Popen(["rlhf", "stage", SAMPLE_PAIRS.name], cwd=root) as process, signal_if_killed([process.pid]):
         try:
             status = process.wait()
         finally:
@@ -158,7 +158,7 @@ def sample_batch(root: Path, params: Params, model: str, pairs: int | None = Non
         is_scored=_has_reward(root, params),
     )
     (root / REQUEST).parent.mkdir(parents=True, exist_ok=True)
-    write_whole(root / REQUEST, request.model_dump_json())
+    write_atomically(root / REQUEST, request.model_dump_json())
     run_job(root)
 
 

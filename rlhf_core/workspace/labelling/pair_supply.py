@@ -16,7 +16,7 @@ from ...feedback.pool import read_pool
 from ...feedback.questions import batch_files, gate_questions
 from ...storage.journal import BusyError, is_locked
 from ...storage.lineage import record_id
-from ..inputs.judgement_snapshots import take_in
+from ..inputs.judgement_snapshots import update_snapshots
 from ..locks import between_runs
 from . import pair_sampling
 from .pair_sampling import Awaited, PageState
@@ -116,7 +116,7 @@ class PairSupply:
                 raise
             finally:
                 # A retraction during the sampling found the workspace busy, and could not update the snapshots.
-                take_in(self.root, settings.params, new=False)
+                update_snapshots(self.root, settings.params, new=False)
         self._set_awaited(None)
 
     def _set_awaited(self, awaited: Awaited | None, problem: str | None = None) -> None:

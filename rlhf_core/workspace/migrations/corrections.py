@@ -14,7 +14,7 @@ from ...config.algorithms import RL_ALGORITHMS
 from ...config.files import PARAMS_FILE
 from ...config.migrations import OLD_KL_COEF, OLD_REWARD_CLIP
 from ...config.params import Params
-from ...config.reward_kinds import kind_of
+from ...config.reward_kinds import reward_kind_of
 from ...config.round import load_round
 from ...datasets.prepared import PreparedSplit
 from ...rounds.prompts import PREPARED_PROMPTS, kept_for_validation
@@ -188,7 +188,7 @@ def corrected_parsers(params: Params) -> list[str]:
     parsers = []
     if any(source.endswith(":exact_answer") for source in reward_sources):
         parsers.append("exact_answer")
-    if any(kind_of(source) == "judge" for source in reward_sources):
+    if any(reward_kind_of(source) == "judge" for source in reward_sources):
         parsers.append("judges' verdicts")
     if params.ppo.environment:
         parsers.append("tool calls")

@@ -5,7 +5,7 @@ It writes every setting out, replaces three wrong defaults, and has each stage d
 
 from typing import Any
 
-from ...config.documents import fill, value_at
+from ...config.documents import fill_missing, value_at
 from ...config.files import PARAMS_FILE
 from ...config.migrations import migrate_params, migrate_round
 from ...config.params import Params
@@ -44,7 +44,7 @@ def migrate_inputs(stage: str, inputs: Inputs, workspace: UpgradedWorkspace) -> 
 
     defaults = Params().model_dump(mode="json")
     defaults_of_its_blocks = {block: defaults[block] for block in values if block in defaults}
-    fill(values, defaults_of_its_blocks)
+    fill_missing(values, defaults_of_its_blocks)
     for key in _ADDED_SETTINGS.get(stage, ()):
         values[key] = value_at(workspace.settings.params.model_dump(mode="json"), key)
 

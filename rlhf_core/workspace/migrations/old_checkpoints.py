@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...config.files import PARAMS_FILE
-from ...storage.checkpoints import read_manifest, steps_in
+from ...storage.checkpoints import checkpoints_in, read_manifest
 from ...storage.chunks import DamagedError
 from ...storage.runs import WorkspaceStore, digest_of, family_of
 from ...storage.store import Store
@@ -99,7 +99,7 @@ def old_name(root: Path, stage: str, inputs: Inputs) -> str:
 
 def newest_state(place: Store) -> Any:
     """Return the driver's state in a folder's newest complete checkpoint, or None if it has none."""
-    for checkpoint in reversed(steps_in(place)):
+    for checkpoint in reversed(checkpoints_in(place)):
         with suppress(FileNotFoundError, DamagedError):
             return read_manifest(checkpoint)["state"]
     return None

@@ -16,7 +16,7 @@ from typing import Any
 
 from ...config.documents import value_at
 from ...config.files import PARAMS_FILE
-from ...config.yaml_files import write_whole
+from ...config.yaml_files import write_atomically
 from ...errors import InputError, first_line
 from ...runner.outputs import FINISHED, RECORD
 from ...stages.table import STAGES
@@ -218,4 +218,4 @@ def migrate_unrecorded(workspace: UpgradedWorkspace) -> None:
         migrated = migrate_run(run, workspace)
         if stage != "prepare" and not migrated.faults:
             record["inputs"] = migrated.inputs
-            write_whole(file, json.dumps(record))
+            write_atomically(file, json.dumps(record))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...config.params import Params
-from ...datasets.io.sources import KINDS, sources_of
+from ...datasets.io.sources import KINDS, list_sources
 from ...errors import InputError
 from ...models import hub
 from ...models.files import is_hub_name
@@ -68,7 +68,7 @@ def prepare_again(workspace: UpgradedWorkspace, scratch: Path) -> TokenCompariso
     try:
         renderer = starting_renderer(root, _with_cached_model(params))
         for kind in KINDS:
-            sources_of(root, kind, params.data)  # raises if a source cannot be found
+            list_sources(root, kind, params.data)  # raises if a source cannot be found
     except InputError as error:
         return TokenComparison(f"its data cannot be checked now ({error}) {_UNLESS_THE_SAME}")
 

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from ...config.params import ROLLOUT_PAIRS, Params
 from ...config.round import Round, load_round
-from ...datasets.prepared import Record
+from ...datasets.prepared import PreparedRow
 from ...feedback.index import open_index
 from ...feedback.statistics import reward_agreement
 from ...rounds.evaluations import Rows
-from ...rounds.gate import OWN_STAGE_LIMIT, Check, judge_candidate, people_limit
-from ...rounds.history import Outcome, round_folder, standing, write_outcome
+from ...rounds.gate import USER_STAGE_LIMIT, Check, people_limit, run_gate_checks
+from ...rounds.history import Outcome, read_standing, round_folder, write_outcome
 from ...rounds.human_review import people_check
-from ...rounds.prompts import HELD_OUT_FILE, PROMPTS_FILE, gate_prompts, held_out_uses, identity
-from ...rounds.reward_hacking import doubts
+from ...rounds.prompts import HELD_OUT_FILE, PROMPTS_FILE, gate_prompts, held_out_uses, prompt_id_of
+from ...rounds.reward_hacking import reward_hacking_warnings
 from ...stage_inputs.model_locations import SFT_MODEL
-from ...storage.lineage import labellers_behind, record_id
+from ...storage.lineage import judgements_by_labeller, record_id
 from ..dvc.repository import locked_outputs
 from .steps import inputs_digest
 
@@ -27,10 +27,10 @@ def _evaluation_rows(root: Path, stage: str) -> Rows:
         return [json.loads(line) for line in lines]
 
 
-def _reuse_warnings(root: Path, this_round: Round, prompts: Sequence[Record], params: Params) -> list[str]:
+def _reuse_warnings(root: Path, this_round: Round, prompts: Sequence[PreparedRow], params: Params) -> list[str]:
     """Warn if earlier rounds' gates used some of these held-out prompts."""
     uses = held_out_uses(root, this_round, params.evaluate.prompts)
-    reused = [record for record in prompts if identity(record) in uses]
+    reused = [record for record in prompts if prompt_id_of(record) in uses]
     if not reused:
         return []
     return [
@@ -39,7 +39,7 @@ def _reuse_warnings(root: Path, this_round: Round, prompts: Sequence[Record], pa
     ]
 
 
-def _write_prompt_lists(root: Path, outcome: Outcome, held_out: Sequence[Record]) -> None:
+def _write_prompt_lists(root: Path, outcome: Outcome, held_out: Sequence[PreparedRow]) -> None:
     """Record the prompts that the round trained on and that its gate used, so that later rounds can avoid them."""
     folder = round_folder(root, outcome.number)
     folder.mkdir(parents=True, exist_ok=True)
@@ -48,16 +48,16 @@ def _write_prompt_lists(root: Path, outcome: Outcome, held_out: Sequence[Record]
     if outcome.candidate == "dpo":
         trained_on = (root / ROLLOUT_PAIRS / PROMPTS_FILE).read_text()
     (folder / PROMPTS_FILE).write_text(trained_on)
-    (folder / HELD_OUT_FILE).write_text("".join(f"{identity(record)}\n" for record in held_out))
+    (folder / HELD_OUT_FILE).write_text("".join(f"{prompt_id_of(record)}\n" for record in held_out))
 
 
 def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) -> Outcome:
     """Run the gate on the candidate, and write and return the round's outcome.
 
     `own_checks` are the results of the user's own stages. People are asked only if the candidate has passed every
-    other check, and that may raise `Waiting`.
+    other check, and that may raise `WaitingForReview`.
     """
-    current = standing(root)
+    current = read_standing(root)
     this_round = load_round(root)
     gate = params.rounds.gate
     stage = params.rounds.candidate
@@ -65,8 +65,8 @@ def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) ->
     prompts = gate_prompts(root, this_round, params)
     rows = _evaluation_rows(root, stage)
 
-    checks = judge_candidate(rows, gate)
-    checks += [check.limited_by(OWN_STAGE_LIMIT) for check in own_checks]
+    checks = run_gate_checks(rows, gate)
+    checks += [check.limited_by(USER_STAGE_LIMIT) for check in own_checks]
     if gate.people and all(check.passed for check in checks):
         human_review = people_check(root, rows, prompts, record_id(root / candidate), gate)
         checks.append(human_review.limited_by(people_limit(gate)))
@@ -74,7 +74,7 @@ def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) ->
     metrics = json.loads((root / f"metrics/evaluate_{stage}.json").read_bytes())
     with open_index(root) as index:
         agreement = reward_agreement(index, record_id(root / this_round.parent))
-    warnings = list(doubts(checks, metrics, agreement))
+    warnings = list(reward_hacking_warnings(checks, metrics, agreement))
     warnings += _reuse_warnings(root, this_round, prompts, params)
 
     outcome = Outcome(
@@ -89,7 +89,7 @@ def judge_round(root: Path, params: Params, own_checks: Sequence[Check] = ()) ->
         sft=record_id(root / SFT_MODEL),
         settings=inputs_digest(root, params),
         warnings=warnings,
-        judgements=labellers_behind(root / candidate),
+        judgements=judgements_by_labeller(root / candidate),
     )
     _write_prompt_lists(root, outcome, prompts)
     write_outcome(root, outcome)

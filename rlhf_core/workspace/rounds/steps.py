@@ -17,7 +17,7 @@ from ...config.yaml_files import read_yaml, write_yaml
 from ...datasets.prepared import PreparedSplit
 from ...errors import InputError
 from ...rounds import history
-from ...rounds.history import SFT, Choice, Outcome, name_of, outcome_path, read_outcomes, standing, tag_of
+from ...rounds.history import SFT, Choice, Outcome, name_of, outcome_path, read_outcomes, read_standing, tag_of
 from ...rounds.human_review import stop_waiting
 from ...rounds.prompts import PREPARED_PROMPTS, digest, fresh_rows, used_prompts
 from ...stage_inputs.model_locations import SFT_MODEL
@@ -25,7 +25,7 @@ from ...stage_inputs.snapshots import JUDGED_PAIRS, PPO_ROUND, RATINGS, read_sna
 from ...storage.lineage import record_id
 from ..dvc import versioning
 from ..dvc.repository import locked_outputs
-from ..git import commit_only, commit_that_added, git, identity, match_head, tags
+from ..git import author_options, commit_only, commit_that_added, git, match_head, tags
 from ..inputs.links import LINKS
 
 #: The model that the present round starts from. It stays as it is when the round's candidate becomes the champion.
@@ -106,7 +106,7 @@ def check_round(root: Path, settings: Settings) -> list[str]:
     if candidate == "dpo" and params.dpo.pairs != ROLLOUT_PAIRS:
         raise InputError(f"A round trains on answers that it samples, so dpo.pairs has to be {ROLLOUT_PAIRS}.")
 
-    tag = tag_of(standing(root).next_number)
+    tag = tag_of(read_standing(root).next_number)
     if tag in tags(root):
         raise InputError(f"The tag {tag} exists, but not in this checkout's past. Switch to the branch that has it.")
 
@@ -131,7 +131,7 @@ def require_start(root: Path, params: Params) -> None:
     if params.ppo.start != "champion" or (root / CHAMPION).exists():
         return
     remedy = "`rlhf round` has to promote one"
-    if standing(root).model:
+    if read_standing(root).model:
         remedy = f"`dvc pull {CHAMPION}` fetches it"
     raise InputError(f"ppo.start is champion, but {CHAMPION} is missing. {remedy}.")
 
@@ -139,7 +139,7 @@ def require_start(root: Path, params: Params) -> None:
 def too_many_rejections(root: Path, params: Params) -> str | None:
     """Return a reason to stop if too many rounds in a row were rejected with the present settings and judgements."""
     limit = params.rounds.stop_after_rejections
-    rejected = standing(root).rejected[-limit:]
+    rejected = read_standing(root).rejected[-limit:]
     if len(rejected) < limit:
         return None
 
@@ -156,7 +156,7 @@ def too_many_rejections(root: Path, params: Params) -> str | None:
 
 def too_few_prompts(root: Path, params: Params) -> str | None:
     """Return a reason to stop if earlier rounds have left too few fresh prompts for another round of DPO."""
-    current = standing(root)
+    current = read_standing(root)
     if params.rounds.candidate != "dpo":
         return None
     used = used_prompts(root, current.first, current.next_number)
@@ -175,11 +175,11 @@ def too_few_prompts(root: Path, params: Params) -> str | None:
 
 def sft_has_changed(root: Path) -> str | None:
     """Return a reason to stop if the SFT model is no longer the one that this line of rounds started from."""
-    line_sft = standing(root).sft
+    line_sft = read_standing(root).sft
     present_sft = record_id(root / SFT_MODEL)
     if line_sft is None or line_sft == present_sft:
         return None
-    return f"The SFT model is not the one that the earlier rounds started from. {history.NEW_LINE}"
+    return f"The SFT model is not the one that the earlier rounds started from. {history.NEW_LINE_ADVICE}"
 
 
 def begin_round(root: Path, params: Params) -> int:
@@ -187,21 +187,21 @@ def begin_round(root: Path, params: Params) -> int:
 
     This checks out the champion, and writes `round.yaml` and the snapshot that makes the PPO stages run again.
     """
-    current = standing(root)
+    current = read_standing(root)
     document = read_yaml(root / ROUND_FILE)
 
     # Before the first promotion the champion is the SFT model, and only RL needs it under this name.
     sft_as_champion = None
     if params.ppo.start == "champion":
         sft_as_champion = locked_outputs(root, "sft")[SFT_MODEL]
-    versioning.pin(root, CHAMPION, current.model or sft_as_champion)
+    versioning.track_model(root, CHAMPION, current.model or sft_as_champion)
 
     if current.champion == SFT:
-        versioning.pin(root, PARENT, None)
+        versioning.track_model(root, PARENT, None)
         parent = SFT_MODEL
         sft = None
     else:
-        versioning.pin(root, PARENT, current.model)
+        versioning.track_model(root, PARENT, current.model)
         parent = PARENT
         sft = current.sft
 
@@ -220,9 +220,9 @@ def begin_round(root: Path, params: Params) -> int:
 
 def commit_round(root: Path, outcome: Outcome) -> None:
     """Check out the champion, which may now be the round's candidate, and commit the round."""
-    champion = standing(root).model
+    champion = read_standing(root).model
     if champion:
-        versioning.pin(root, CHAMPION, champion)
+        versioning.track_model(root, CHAMPION, champion)
 
     verb = "Promote" if outcome.promoted else "Reject"
     findings = "\n".join(check.line for check in outcome.checks)
@@ -246,7 +246,7 @@ def tag_round(root: Path, outcome: Outcome) -> None:
     if commit == git(root, "rev-parse", "HEAD"):
         # In case the commit was the last thing that a killed round did.
         match_head(root, [*_paths_to_commit(root), *versioning.raw_targets(root)])
-    git(root, *identity(root), "tag", "--annotate", "--message", outcome.verdict, tag_of(outcome.number), commit)
+    git(root, *author_options(root), "tag", "--annotate", "--message", outcome.verdict, tag_of(outcome.number), commit)
 
 
 def push_commits(root: Path, remote: str) -> None:
@@ -275,9 +275,9 @@ def choose_champion(root: Path, number: int, new_line: bool = False) -> None:
         raise InputError(f"There is no {tag_of(number)}. The last round is {tag_of(last_number)}.")
 
     try:
-        versioning.pin(root, CHAMPION, model)
+        versioning.track_model(root, CHAMPION, model)
     except InputError:  # the model cannot be fetched, so the present champion is put back
-        versioning.pin(root, CHAMPION, standing(root).model)
+        versioning.track_model(root, CHAMPION, read_standing(root).model)
         raise
 
     history.add_choice(root, Choice(after=last_number, champion=number, model=model, sft=sft, new_line=new_line))

@@ -25,7 +25,7 @@ def _upstream_stages(reads_from: Mapping[str, Sequence[str]]) -> dict[str, set[s
     return upstream
 
 
-def own_checks(root: Path, params: Params) -> list[str]:
+def user_check_stages(root: Path, params: Params) -> list[str]:
     """List the user's stages that a round runs as checks.
 
     They are those in `rounds.gate.stages`. By default they are all that depend on the candidate, and on no built-in
