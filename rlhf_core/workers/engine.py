@@ -195,16 +195,32 @@ def summing_in_fp32(engine: Any, passes: int) -> Iterator[None]:
             parameter.grad = total.to(parameter.dtype)
 
 
+def _move_zero_3_shards(engine: Any, to_host: bool) -> None:
+    """Move a ZeRO-3 learner's weights and gradients. DeepSpeed can move the optimiser's state only for FusedAdam."""
+    frozen = [parameter for parameter in engine.module.parameters() if not parameter.requires_grad]
+    if to_host:
+        states = ["lp_grads", "contiguous_grad_buffer"]
+        # DeepSpeed takes every weight to be in its buffer of trained ones, and fails if some are frozen, as with LoRA.
+        if not frozen:
+            states.append("lp_params")
+        engine.offload_states(states, pin_memory=False)
+    else:
+        engine.reload_states()
+
+    destination = "cpu" if to_host else engine.device
+    for parameter in frozen:
+        deepspeed_internals.move_shard(parameter, destination)
+
+
 def move_training_state(engine: Any, layout: Layout, to_host: bool) -> None:
     """Move the training state to host memory, or back: ZeRO's shards or, without ZeRO, only Adam's moments."""
     if layout.zero_stage and "parameters" not in layout.offload:
-        if not to_host:
-            engine.reload_states()
-        elif layout.zero_stage == 3:
-            # ZeRO-3 can move the optimiser's own state only for DeepSpeed's FusedAdam, so that is moved below.
-            engine.offload_states(["lp_params", "lp_grads", "contiguous_grad_buffer"], pin_memory=False)
-        else:
+        if layout.zero_stage == 3:
+            _move_zero_3_shards(engine, to_host)
+        elif to_host:
             engine.offload_states(None, pin_memory=False)
+        else:
+            engine.reload_states()
 
     if layout.zero_stage in (0, 3) and "optimizer" not in layout.offload:
         destination = "cpu" if to_host else engine.device

@@ -163,6 +163,21 @@ def test_a_checkpoint_resumes_bit_for_bit_and_sleep_changes_nothing(workers, tmp
     torch.testing.assert_close(state_of(policy), expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("zero_stage", "quantize"), [(2, None), (3, None), (3, "nf4")])
+def test_a_lora_policy_learns_the_same_if_it_sleeps_between_steps(workers, tmp_path, zero_stage, quantize):
+    folder = save_model(tmp_path)
+
+    def trained(sleeps):
+        policy = workers.load(folder, optimisation={"lora": {"rank": 2, "quantize": quantize}}, zero_stage=zero_stage)
+        for _ in range(2):
+            policy.step(imitate(GROUPS), 0.01).result()
+            if sleeps:
+                policy.ranks.call("sleep").result()
+        return state_of(policy)
+
+    torch.testing.assert_close(trained(sleeps=True), trained(sleeps=False), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize(("first", "second"), [((1, 0), (2, 3)), ((2, 3), (1, 0)), ((2, 2), (1, 1))])
 def test_a_checkpoint_resumes_on_other_ranks_and_another_zero_stage(workers, tmp_path, first, second, rank):

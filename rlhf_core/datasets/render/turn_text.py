@@ -85,7 +85,7 @@ class NextTurn:
         if reasoning:
             return [{**plain, "reasoning_content": reasoning}]
 
-        # `to_text` takes the probe's word out again, which leaves the tags of an empty thought.
+        # `text_of` takes the probe's word out again, which leaves the tags of an empty thought.
         with_empty_thought = {**plain, "reasoning_content": PROBE_THOUGHT}
         if "</think>" in plain["content"]:  # given no reasoning, a template may cut the text at a tag that it mentions
             return [with_empty_thought]

@@ -72,6 +72,11 @@ def local_shard(parameter: Any) -> Tensor:
     return parameter.ds_tensor.data
 
 
+def move_shard(parameter: Any, destination: torch.device | str) -> None:
+    """Move this rank's shard of a frozen parameter to another device."""
+    parameter.ds_tensor.data = parameter.ds_tensor.data.to(destination)
+
+
 def shard_like(sharded: Any, parameters: list[Any]) -> None:
     """Split more parameters over the ranks, with the settings of one that is already split."""
     sharded.convert_to_zero_parameters(parameters)
