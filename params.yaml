@@ -1,170 +1,170 @@
 # What is computed. DVC tracks these settings: a change reruns the stages that use it.
-format: 3                           # Version of the workspace's format, which `rlhf upgrade` raises
+format: 3                           # The workspace's format, which `rlhf upgrade` raises
 seed: 0                             # Seeds data order, new weights and sampling
-precision: auto                     # `auto` is bf16 where it is fast
+precision: auto                     # `bf16`, `fp16` or `fp32`; `auto` is bf16 where that is fast
 model:
-  name: HuggingFaceTB/SmolLM2-135M  # A hub name or a folder
-  revision: main                    # Branch, tag or commit of a hub model; a branch is pinned
-  chat_template: null               # A Jinja file that replaces the model's own template
-  template_args: {}                 # For the chat template: `{enable_thinking: true}`
+  name: HuggingFaceTB/SmolLM2-135M  # The base model: a hub name or folder
+  revision: main                    # A hub model's branch, tag or commit; a branch is pinned
+  chat_template: null               # A Jinja file that replaces the model's template
+  template_args: {}                 # Chat template variables: `{enable_thinking: true}`
 data:
-  max_length: 512                   # Tokens in a prompt and one answer. A question is never cut to fit
-  max_prompt_length: null           # Tokens in a prompt that is to be answered; null is half of `max_length`
-  held_out: 0.1                     # Share of the prompts that training never sees
-  max_samples: null                 # Most rows of each kind, held-out ones included
+  max_length: 512                   # Maximum tokens in prompt plus answer; questions are never cut
+  max_prompt_length: null           # Maximum tokens in a prompt to answer; null is half of `max_length`
+  held_out: 0.1                     # Share of prompts that training never sees
+  max_samples: null                 # Maximum rows per kind, held-out ones included
   deduplicate: true                 # Keep only the first of identical rows
-  bad_rows: error                   # What a malformed row does; `drop` counts it
+  bad_rows: error                   # On a malformed row, `error` stops; `drop` skips and counts it
   max_dropped: 0.2                  # Share of a kind's rows that may be unusable or too long
   sources: []                       # More data, and column mappings: `{kind: ..., path: ...}`
 sft:
-  learning_rate: 0.0001             # Peak rate of AdamW
+  learning_rate: 0.0001             # Peak learning rate of AdamW
   schedule: cosine                  # Decay after the warm-up
-  warmup: 0.03                      # Share of the steps over which the rate rises
-  weight_decay: 0.0                 # On matrices only
-  max_grad_norm: 1.0                # 0 turns clipping off
-  balance_coef: 0.001               # Weight of a mixture-of-experts model's balance loss
+  warmup: 0.03                      # Share of steps that warm up
+  weight_decay: 0.0                 # Weight decay, on matrices only
+  max_grad_norm: 1.0                # Gradient clipping; 0 turns it off
+  balance_coef: 0.001               # Weight of the mixture-of-experts balance loss
   lora:
-    rank: 0                         # 0 trains every weight
-    alpha: null                     # null is twice the rank
-    targets: []                     # Module names; empty is every linear layer but the head
-    quantize: null                  # `nf4` holds the frozen weights in 4 bits: QLoRA
-  batch_size: 32                    # Rows in one optimiser step, over all workers
+    rank: 0                         # LoRA rank; 0 trains every weight
+    alpha: null                     # LoRA alpha; null is twice the rank
+    targets: []                     # Modules to adapt; empty is every linear layer but the head
+    quantize: null                  # `nf4` stores frozen weights in 4 bits (QLoRA)
+  batch_size: 32                    # Rows per optimiser step, over all workers
   epochs: 1                         # Passes over the data
-  max_steps: null                   # Stop earlier than the epochs would
-  from: null                        # An existing model, used untrained
+  max_steps: null                   # Stop early, after this many steps
+  from: null                        # Use this model, and skip SFT
 reward:
-  learning_rate: 0.00015            # Peak rate of AdamW
+  learning_rate: 0.00015            # Peak learning rate of AdamW
   schedule: cosine                  # Decay after the warm-up
-  warmup: 0.1                       # Share of the steps over which the rate rises
-  weight_decay: 0.0                 # On matrices only
-  max_grad_norm: 1.0                # 0 turns clipping off
-  balance_coef: 0.001               # Weight of a mixture-of-experts model's balance loss
+  warmup: 0.1                       # Share of steps that warm up
+  weight_decay: 0.0                 # Weight decay, on matrices only
+  max_grad_norm: 1.0                # Gradient clipping; 0 turns it off
+  balance_coef: 0.001               # Weight of the mixture-of-experts balance loss
   lora:
-    rank: 0                         # 0 trains every weight
-    alpha: null                     # null is twice the rank
-    targets: []                     # Module names; empty is every linear layer but the head
-    quantize: null                  # `nf4` holds the frozen weights in 4 bits: QLoRA
-  batch_size: 16                    # Rows in one optimiser step, over all workers
+    rank: 0                         # LoRA rank; 0 trains every weight
+    alpha: null                     # LoRA alpha; null is twice the rank
+    targets: []                     # Modules to adapt; empty is every linear layer but the head
+    quantize: null                  # `nf4` stores frozen weights in 4 bits (QLoRA)
+  batch_size: 16                    # Rows per optimiser step, over all workers
   epochs: 1                         # Passes over the data
-  max_steps: null                   # Stop earlier than the epochs would
-  from: null                        # An existing reward model, `file.py:function`, `module:function`, a URL, or `none`
-  eval_pairs: 2000                  # Most held-out pairs that accuracy is measured on
+  max_steps: null                   # Stop early, after this many steps
+  from: null                        # Use this reward: a model, `file.py:function`, `module:function`, a URL or `none`
+  eval_pairs: 2000                  # Maximum held-out pairs for measuring accuracy
 scoring:
-  weight: 1.0                       # Weight of the `reward` stage's result
-  extra: []                         # More rewards, each `{source: ..., weight: ...}`
+  weight: 1.0                       # Weight of the `reward` stage's reward
+  extra: []                         # More rewards to add: `{source: ..., weight: ...}`
 ppo:
-  learning_rate: 0.0001             # Peak rate of the policy
+  learning_rate: 0.0001             # The policy's peak learning rate
   schedule: constant                # Decay after the warm-up
-  warmup: 0.03                      # Share of the steps over which the rate rises
-  weight_decay: 0.0                 # On matrices only
-  max_grad_norm: 1.0                # 0 turns clipping off
-  balance_coef: 0.001               # Weight of a mixture-of-experts model's balance loss
+  warmup: 0.03                      # Share of steps that warm up
+  weight_decay: 0.0                 # Weight decay, on matrices only
+  max_grad_norm: 1.0                # Gradient clipping; 0 turns it off
+  balance_coef: 0.001               # Weight of the mixture-of-experts balance loss
   lora:
-    rank: 0                         # 0 trains every weight
-    alpha: null                     # null is twice the rank
-    targets: []                     # Module names; empty is every linear layer but the head
-    quantize: null                  # `nf4` holds the frozen weights in 4 bits: QLoRA
+    rank: 0                         # LoRA rank; 0 trains every weight
+    alpha: null                     # LoRA alpha; null is twice the rank
+    targets: []                     # Modules to adapt; empty is every linear layer but the head
+    quantize: null                  # `nf4` stores frozen weights in 4 bits (QLoRA)
   algorithm: ppo                    # A built-in RL algorithm
-  start: sft                        # The first policy, and the KL's reference
+  start: sft                        # The initial policy and KL reference
   teacher: null                     # The model that `distill` learns from
-  environment: null                 # `file.py:Class`, for episodes of several turns
-  max_turns: 8                      # The policy's turns in an episode
-  max_staleness: 0                  # Steps by which sampling and scoring run ahead of learning
-  loss: null                        # `file.py:function`, in place of the algorithm's loss
-  advantage: null                   # `file.py:function`, in place of its advantage
-  steps: 18                         # Times that answers are sampled and learnt from
-  extend: auto                      # What raising `steps` does; `auto` continues unless the rate decays
-  rollout_batch_size: 64            # Answers sampled in one step
-  samples_per_prompt: null          # null is the algorithm's default
-  max_new_tokens: 24                # Longest answer, or episode with its observations
-  temperature: 1.0                  # Used for sampling and for scoring the samples
+  environment: null                 # Your `file.py:Class` for multi-turn episodes
+  max_turns: 8                      # Maximum policy turns per episode
+  max_staleness: 0                  # Steps that sampling and scoring run ahead of learning
+  loss: null                        # Your `file.py:function` to replace the loss
+  advantage: null                   # Your `file.py:function` to replace the advantage
+  steps: 18                         # RL steps; each samples, then learns
+  extend: auto                      # After raising `steps`, `continue` or `restart`; `auto` continues unless the rate decays
+  rollout_batch_size: 64            # Answers sampled per step
+  samples_per_prompt: null          # Answers per prompt; null follows the algorithm
+  max_new_tokens: 24                # Maximum tokens per answer, or per episode with observations
+  temperature: 1.0                  # Temperature for sampling and for log-probs
   epochs: 1                         # Passes over each step's answers
-  minibatches: 2                    # Optimiser steps in one pass
+  minibatches: 2                    # Optimiser steps per pass
   clip: 0.2                         # Clip range of the probability ratio
-  clip_low: null                    # Clip range below 1; null is the algorithm's, or `clip`
-  clip_high: null                   # Clip range above 1; null is the algorithm's, or `clip`
-  averaging: null                   # What the loss is a mean over; null is the algorithm's
-  max_resamples: null               # Further batches that replace groups with equal rewards; null is the algorithm's
-  overlong_share: null              # Last share of `max_new_tokens` in which length costs; null is the algorithm's
-  overlong_penalty: 1.0             # What an answer of `max_new_tokens` then loses
-  gamma: 1.0                        # Discount
+  clip_low: null                    # Range below 1; null follows the algorithm, then `clip`
+  clip_high: null                   # Range above 1; null follows the algorithm, then `clip`
+  averaging: null                   # What the loss averages over; null follows the algorithm
+  max_resamples: null               # Extra batches to replace groups with equal rewards; null follows the algorithm
+  overlong_share: null              # Penalise length in this last share of `max_new_tokens`; null follows the algorithm
+  overlong_penalty: 1.0             # That penalty at `max_new_tokens`
+  gamma: 1.0                        # Discount factor
   lam: 0.95                         # GAE's lambda
-  entropy_coef: 0.0                 # Weight of a bonus for the policy's entropy
-  kl_penalty: null                  # Turns the KL penalty on or off; null follows `kl_coef`
-  kl_coef: 0.05                     # Weight of the per-token KL to the first policy; null is the algorithm's, 0.02 or 0
-  report_kl: false                  # Measure the KL with no penalty too, which takes a reference model
+  entropy_coef: 0.0                 # Weight of the entropy bonus
+  kl_penalty: null                  # Turn the KL penalty on or off; null follows `kl_coef`
+  kl_coef: 0.05                     # Weight of the per-token KL penalty; null is 0.02 or 0, by algorithm
+  report_kl: false                  # Measure KL without a penalty; loads a reference model
   kl_target: null                   # Adapt `kl_coef` towards this KL per answer
   kl_horizon: 10000                 # Answers over which `kl_coef` adapts
-  critic_learning_rate: 3e-05       # Peak rate of the critic
-  critic_warmup_steps: 0            # First steps in which only the critic learns
+  critic_learning_rate: 3e-05       # The critic's peak learning rate
+  critic_warmup_steps: 0            # First steps, in which only the critic learns
   value_clip: 0.2                   # Clip range of the critic's values
   normalise_reward: false           # Standardise rewards by their running mean and deviation
-  reward_clip: null                 # Rewards are kept within plus and minus this
-  missing_eos_penalty: 0.0          # Taken from the reward of an unfinished answer
+  reward_clip: null                 # Clip rewards to plus or minus this
+  missing_eos_penalty: 0.0          # Subtracted from an unfinished answer's reward
   importance_cap: 2.0               # Cap on the trainer-to-sampler importance weight
   ptx_coef: 0.0                     # Weight of a language-model loss on `data/raw/pretrain`
-  ptx_batch_size: 16                # Pretraining rows in each optimiser step
+  ptx_batch_size: 16                # Pretraining rows per optimiser step
   ema_decay: null                   # Also export a moving average of the weights
-  validate_every: null              # Steps between two validations on held-out prompts
-  validation_prompts: 256           # Held-out prompts kept for it, up to half of them
-  keep: last                        # The step to publish; `best` is by validation
+  validate_every: null              # Steps between validations on held-out prompts
+  validation_prompts: 256           # Held-out prompts reserved for validation, at most half
+  keep: last                        # Export the `last` step, or the `best` by validation
 rollout:
-  prompts: 96                       # Prompts in one round
-  samples_per_prompt: 4             # The best and the worst of these make a pair
-  max_new_tokens: 24                # Longest answer
+  prompts: 96                       # Prompts per round
+  samples_per_prompt: 4             # Answers per prompt; the best and worst form a pair
+  max_new_tokens: 24                # Maximum tokens per answer
   temperature: 1.0                  # Sampling temperature
 dpo:
-  learning_rate: 0.00012            # Peak rate of AdamW
+  learning_rate: 0.00012            # Peak learning rate of AdamW
   schedule: constant                # Decay after the warm-up
-  warmup: 0.03                      # Share of the steps over which the rate rises
-  weight_decay: 0.0                 # On matrices only
-  max_grad_norm: 1.0                # 0 turns clipping off
-  balance_coef: 0.001               # Weight of a mixture-of-experts model's balance loss
+  warmup: 0.03                      # Share of steps that warm up
+  weight_decay: 0.0                 # Weight decay, on matrices only
+  max_grad_norm: 1.0                # Gradient clipping; 0 turns it off
+  balance_coef: 0.001               # Weight of the mixture-of-experts balance loss
   lora:
-    rank: 0                         # 0 trains every weight
-    alpha: null                     # null is twice the rank
-    targets: []                     # Module names; empty is every linear layer but the head
-    quantize: null                  # `nf4` holds the frozen weights in 4 bits: QLoRA
-  batch_size: 8                     # Rows in one optimiser step, over all workers
+    rank: 0                         # LoRA rank; 0 trains every weight
+    alpha: null                     # LoRA alpha; null is twice the rank
+    targets: []                     # Modules to adapt; empty is every linear layer but the head
+    quantize: null                  # `nf4` stores frozen weights in 4 bits (QLoRA)
+  batch_size: 8                     # Rows per optimiser step, over all workers
   epochs: 1                         # Passes over the data
-  max_steps: null                   # Stop earlier than the epochs would
-  pairs: data/rollout/pairs         # `data/prepared/preference` gives offline DPO on your own pairs
-  loss: dpo                         # A built-in loss, or your own as `file.py:function`
-  beta: 0.1                         # Strength of the tie to the reference; about 2 for SimPO
-  label_smoothing: 0.0              # Share of pairs taken to be mislabelled
+  max_steps: null                   # Stop early, after this many steps
+  pairs: data/rollout/pairs         # `data/rollout/pairs`, or `data/prepared/preference` for offline DPO on your own pairs
+  loss: dpo                         # A built-in loss, or your `file.py:function`
+  beta: 0.1                         # Higher stays closer to the reference; about 2 for SimPO
+  label_smoothing: 0.0              # Share of pairs assumed to be mislabelled
   margin: 0.5                       # SimPO's target margin, gamma
-  nll_coef: 0.0                     # Weight of an added SFT loss on the chosen answers
-  good_weight: 1.0                  # KTO's weight of a good answer
-  bad_weight: 1.0                   # KTO's weight of a bad answer
-  only_ratings: false               # KTO learns from the ratings alone, and not from `pairs` too
+  nll_coef: 0.0                     # Weight of an extra SFT loss on chosen answers
+  good_weight: 1.0                  # KTO's weight for good answers
+  bad_weight: 1.0                   # KTO's weight for bad answers
+  only_ratings: false               # KTO uses only ratings, and ignores `pairs`
 evaluate:
-  prompts: 256                      # Most held-out prompts that are answered
-  max_new_tokens: null              # null is that of `ppo` or `rollout`
-  temperature: 1.0                  # 0 is greedy
-  samples_per_prompt: 1             # Answers to each prompt, and so the largest k of pass@k
-  pass_score: 1.0                   # The score from which an answer passes, for pass@k
-  pass_part: null                   # The reward's part that is that score; null is all
+  prompts: 256                      # Maximum held-out prompts to answer
+  max_new_tokens: null              # Maximum tokens per answer; null follows `ppo` or `rollout`
+  temperature: 1.0                  # Sampling temperature; 0 is greedy
+  samples_per_prompt: 1             # Answers per prompt: the largest k of pass@k
+  pass_score: 1.0                   # Lowest score that passes, for pass@k
+  pass_part: null                   # The reward part that must pass; null is the total
   judge:
-    model: distilbert/distilbert-base-uncased-finetuned-sst-2-english # A classifier or, without a label, anything `reward.from` takes
-    label: POSITIVE                 # The classifier's label that counts as a success
+    model: distilbert/distilbert-base-uncased-finetuned-sst-2-english # A classifier or, without `label`, anything `reward.from` takes
+    label: POSITIVE                 # The classifier's label for a success
 rounds:
-  reference: previous               # DPO's reference: the round's parent or SFT
-  stop_after_rejections: 3          # Rejections in a row, with the same settings
-  refresh_reward: true              # New judgements retrain the reward model before each round
-  candidate: dpo                    # The stage whose model a round puts to the gate
+  reference: previous               # DPO's reference: `previous` (the round's parent) or `sft`
+  stop_after_rejections: 3          # Stop after this many straight rejections with equal settings
+  refresh_reward: true              # Retrain the reward model on new judgements before each round
+  candidate: dpo                    # Whose model faces the promotion gate: `dpo` or `ppo`
   gate:
-    confidence: 0.95                # Of the interval around the gain in reward
-    min_gain: 0.0                   # The whole interval has to lie above this
-    max_kl: 20.0                    # KL to the SFT model, per answer
-    max_length_ratio: 2.0           # Length against the SFT model's, either way
-    max_repetition_rise: 0.1        # Repetition over the SFT model's
-    max_judge_loss: 0.0             # How far the judge may fall below the champion's
-    stages: null                    # Your stages of `dvc.yaml` that are checks; null is all that read the candidate
-    people: null                    # Wait until people have compared this many pairs of answers
-    min_people_win_rate: 0.5        # The candidate's share of wins must lie above this
+    confidence: 0.95                # Confidence of the interval around the reward gain
+    min_gain: 0.0                   # The whole interval must lie above this
+    max_kl: 20.0                    # Maximum KL to the SFT model, per answer
+    max_length_ratio: 2.0           # Maximum length ratio to the SFT model, either way
+    max_repetition_rise: 0.1        # Maximum rise in repetition over the SFT model
+    max_judge_loss: 0.0             # Maximum fall in judge score below the champion
+    stages: null                    # Your `dvc.yaml` stages that act as checks; null is all that read the candidate
+    people: null                    # Wait until annotators have compared this many pairs
+    min_people_win_rate: 0.5        # The candidate's win rate must exceed this
 feedback:
-  pairs: 200                        # Pairs in a batch
-  samples_per_prompt: 4             # Answers from which a prompt's pair is chosen
-  random_share: 0.25                # Share of pairs that are chosen without the reward
-  overlap: 0.1                      # Share of pairs that a second person judges too
-  guidelines: null                  # A Markdown file that the page shows to labellers
+  pairs: 200                        # Pairs per labelling batch
+  samples_per_prompt: 4             # Answers to choose each pair from
+  random_share: 0.25                # Share of pairs chosen without the reward
+  overlap: 0.1                      # Share of pairs that a second annotator judges
+  guidelines: null                  # A Markdown file shown to annotators

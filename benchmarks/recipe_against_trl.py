@@ -37,7 +37,7 @@ def train_with_trl(root: Path) -> float:
     params = load_settings(root).params
     ppo, prompts = params.ppo, PreparedSplit(root / "data/prepared/prompts", "train")
     order = endless_slice(
-        len(prompts), 0, ppo.steps * ppo.rollout_batch_size // ppo.samples, params.seed, Stream.RL_PROMPTS
+        len(prompts), 0, ppo.steps * ppo.rollout_batch_size // ppo.group_size, params.seed, Stream.RL_PROMPTS
     )
     data = Dataset.from_list([{"prompt": record.prompt, **record.fields} for record in prompts.take(order)])
     config = GRPOConfig(
@@ -48,7 +48,7 @@ def train_with_trl(root: Path) -> float:
         gradient_checkpointing=False,
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=ppo.rollout_batch_size // MICRO_BATCH,
-        num_generations=ppo.samples,
+        num_generations=ppo.group_size,
         max_completion_length=ppo.max_new_tokens,
         max_steps=ppo.steps,
         shuffle_dataset=False,

@@ -36,6 +36,7 @@ def run(
     from rlhf_core.config.files import load_settings
     from rlhf_core.runtime import fork_server
     from rlhf_core.stages.table import STAGES
+    from rlhf_core.storage.journal import is_locked
     from rlhf_core.workspace.dvc.repository import require_known
     from rlhf_core.workspace.scaffold import find_workspace, stage_names
 
@@ -50,7 +51,8 @@ def run(
 
     has_new_stage = not all((root / "metrics" / f"{stage}.json").exists() for stage in stages or STAGES)
     with fork_server.shared():
-        if has_new_stage or settings:  # a stage is going to run, so its libraries can load while Prefect starts
+        # A stage that has never finished is going to run, so its libraries can load while Prefect starts.
+        if has_new_stage and not is_locked(root, "run"):
             start_fork_server()
 
         from .pipeline import pipeline

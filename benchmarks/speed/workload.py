@@ -94,7 +94,7 @@ def batches(root: Path, job: str) -> list[list[Group]]:
     (stage, kind), params = JOBS[job], load_settings(root).params
     data, settings = PreparedSplit(root / "data/prepared" / kind, "train"), getattr(params, stage)
     if stage == "ppo":
-        count = settings.rollout_batch_size // settings.samples
+        count = settings.rollout_batch_size // settings.group_size
         rows = [
             endless_slice(len(data), step * count, count, params.seed, Stream.RL_PROMPTS)
             for step in range(settings.steps)

@@ -63,7 +63,7 @@ def try_preference_loss(root: Path, dpo: DpoSettings) -> None:
 @_dry_run()
 def try_rl_functions(root: Path, ppo: PpoSettings) -> None:
     """Call the advantage function and the RL loss once each. Raises `InputError` if one does not work."""
-    batch, log_probs = _made_up_batch(prompts=2, answers_per_prompt=ppo.samples)
+    batch, log_probs = _made_up_batch(prompts=2, answers_per_prompt=ppo.group_size)
     fixed_log_probs = log_probs.detach()
     mask = batch.mask()
     rewards = torch.linspace(0.1, 0.9, len(mask))

@@ -31,7 +31,7 @@ def estimate_advantages(
     teacher_log_probs: Tensor | None = None,
 ) -> Tensor:
     """Call the advantage function on all of a step's answers, and return a tensor of [answers, longest answer]."""
-    arguments = AdvantageArguments(rewards=rewards, mask=mask, group_size=ppo.samples, gamma=ppo.gamma, lam=ppo.lam)
+    arguments = AdvantageArguments(rewards=rewards, mask=mask, group_size=ppo.group_size, gamma=ppo.gamma, lam=ppo.lam)
     if values is not None:
         arguments["values"] = values
     if old_log_probs is not None:
@@ -111,7 +111,7 @@ class PolicyGradient:
 
     def _average(self, token_losses: Tensor, batch: Batch) -> Tensor:
         """Return this micro-batch's share of the optimiser step's mean loss, as `ppo.averaging` defines the mean."""
-        averaging = self.settings.part("averaging")
+        averaging = self.settings.resolved("averaging")
         if averaging == "answer":
             answer_means = batch.per_answer(token_losses) / batch.mask().sum(1)
             return answer_means.sum() / self.answers

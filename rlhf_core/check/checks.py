@@ -267,7 +267,7 @@ class _ClusterChecker:
             f"and its log-probs differ by {gap:.1g}."
         ]
         if self.real_job:
-            rate = self.tiny_job.attempt.memory.disk.model_bytes / seconds
+            rate = self.tiny_job.attempt.memory_plan.disk.model_bytes / seconds
             sentences.append(self.real_job.time_estimate("a sync of the model", self.real_job.model_bytes, rate))
             sentences.append("That is an upper bound, since a tiny model's sync is mostly waiting.")
         return " ".join(sentences)

@@ -92,4 +92,5 @@ class WorkerActor:
         if self.worker is not None:
             self.worker = None  # so that the old model and the new are never in memory together
             gc.collect()
+            gc.freeze()  # what is left belongs to the libraries, and later collections need not walk it
         self.worker = worker_class(*args)

@@ -79,11 +79,16 @@ class PpoSettings(Optimisation):
         return RL_ALGORITHMS[self.algorithm]
 
     @property
-    def samples(self) -> int:
+    def group_size(self) -> int:
         """Return the number of answers that are sampled for each prompt."""
         return self.samples_per_prompt or self.needs.group_size
 
-    def part(self, name: str) -> Any:
+    @property
+    def has_one_on_policy_update(self) -> bool:
+        """Return whether a step has a single update, on answers that the current policy wrote."""
+        return self.epochs == 1 and self.minibatches == 1 and not self.max_staleness
+
+    def resolved(self, name: str) -> Any:
         """Return a setting's value, or the algorithm's default if the setting is null."""
         value = getattr(self, name)
         if value is None:
@@ -93,8 +98,8 @@ class PpoSettings(Optimisation):
     @property
     def clip_bounds(self) -> tuple[float, float]:
         """Return how far the probability ratio may move below and above 1."""
-        low = self.part("clip_low") or self.clip
-        high = self.part("clip_high") or self.clip
+        low = self.resolved("clip_low") or self.clip
+        high = self.resolved("clip_high") or self.clip
         return low, high
 
     @property
@@ -109,7 +114,7 @@ class PpoSettings(Optimisation):
             return 0.0
         if self.kl_coef is not None:
             return self.kl_coef
-        if self.part("kl_penalty"):
+        if self.resolved("kl_penalty"):
             return USUAL_KL_COEF
         return 0.0
 
@@ -127,19 +132,19 @@ class PpoSettings(Optimisation):
 
     @model_validator(mode="after")
     def _check_batch_sizes(self) -> Self:
-        if self.needs.group_size > 1 and self.samples < 2 and not self.advantage:
+        if self.needs.group_size > 1 and self.group_size < 2 and not self.advantage:
             raise ValueError(
                 f"{self.algorithm} compares answers to one prompt, so samples_per_prompt must be 2 or more"
             )
-        if self.part("max_resamples") and self.samples < 2:
+        if self.resolved("max_resamples") and self.group_size < 2:
             raise ValueError("max_resamples compares answers to one prompt, so samples_per_prompt must be 2 or more")
-        if self.rollout_batch_size % self.samples:
+        if self.rollout_batch_size % self.group_size:
             raise ValueError(
                 f"rollout_batch_size ({self.rollout_batch_size}) must be a multiple of "
-                f"samples_per_prompt ({self.samples})"
+                f"samples_per_prompt ({self.group_size})"
             )
 
-        prompts = self.rollout_batch_size // self.samples
+        prompts = self.rollout_batch_size // self.group_size
         if self.minibatches > prompts:
             raise ValueError(f"minibatches ({self.minibatches}) is more than the {prompts} prompts of a step")
         return self

@@ -46,8 +46,8 @@ class UnusedSetting:
 
 
 def _clip_is_replaced(ppo: PpoSettings) -> bool:
-    has_lower_bound = ppo.part("clip_low") or not ppo.needs.clips_below
-    return bool(has_lower_bound and ppo.part("clip_high") and not ppo.loss)
+    has_lower_bound = ppo.resolved("clip_low") or not ppo.needs.clips_below
+    return bool(has_lower_bound and ppo.resolved("clip_high") and not ppo.loss)
 
 
 _LORA = Rule("lora.alpha lora.targets", lambda block: not block.lora.rank, "lora.rank is 0, which trains every weight")
@@ -66,7 +66,7 @@ FORMULAS = {
         Rule("clip_low", lambda ppo: not (ppo.needs.clips_below or ppo.loss), "this algorithm only caps the ratio"),
         Rule("kl_coef", lambda ppo: ppo.kl_penalty is False and ppo.kl_coef != 0, "kl_penalty is false"),
         Rule("kl_horizon", lambda ppo: not ppo.kl_target, "kl_target is not set"),
-        Rule("overlong_penalty", lambda ppo: not ppo.part("overlong_share"), "overlong_share is 0"),
+        Rule("overlong_penalty", lambda ppo: not ppo.resolved("overlong_share"), "overlong_share is 0"),
         Rule(
             "normalise_reward reward_clip missing_eos_penalty overlong_share",
             lambda ppo: ppo.needs.teacher and not ppo.advantage,
@@ -89,10 +89,7 @@ def _training_keys(block: str) -> str:
 
 def _updates_once(params: Params) -> bool:
     """Return whether each RL step makes one on-policy update with a built-in loss, so that the ratio is always 1."""
-    ppo = params.ppo
-    if ppo.max_staleness or ppo.loss:
-        return False
-    return ppo.epochs == 1 and ppo.minibatches == 1
+    return params.ppo.has_one_on_policy_update and not params.ppo.loss
 
 
 def _has_no_reference(params: Params) -> bool:

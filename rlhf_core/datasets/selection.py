@@ -65,7 +65,10 @@ def first_occurrences(row_hashes: Hashes, preferred: Mask) -> Mask:
 
 
 def leaks_from_held_out(prompts: Hashes, exchanges: Hashes, held_out: Mask) -> Mask:
-    """Mask the training rows that have the prompt of a held-out row. If all do, the answer must match too."""
+    """Mask the training rows that have the prompt of a held-out row.
+
+    If that would be every row, mask only those that also have a held-out row's answer.
+    """
     shared = np.isin(prompts, prompts[held_out])
     if shared.all():
         shared = np.isin(exchanges, exchanges[held_out])

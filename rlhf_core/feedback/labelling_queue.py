@@ -17,7 +17,7 @@ from .events import Choice, Judgement, Undo, digest
 from .index import Index, open_index
 from .log import Appender
 from .names import person_key
-from .pool import Pool, follow_batches, is_offered, questions_on, read_pool
+from .pool import PairPool, follow_batches, is_offered, questions_on, read_pool
 from .questions import Question
 
 #: How long a pair is reserved for the labeller who was shown it.
@@ -91,7 +91,7 @@ class LabellingQueue:
     def _lease(self, labeller: str, subject: str) -> None:
         self._leases[person_key(labeller)] = _Lease(subject, time.monotonic() + LEASE_SECONDS)
 
-    def _pick_subject(self, index: Index, labeller: str, pool: Pool) -> str | None:
+    def _pick_subject(self, index: Index, labeller: str, pool: PairPool) -> str | None:
         """Pick the pair on this labeller's screen, or else the first that others do not cover, or else any open one."""
         now = time.monotonic()
         on_screen = {person: lease.subject for person, lease in self._leases.items() if lease.until > now}

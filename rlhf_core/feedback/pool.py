@@ -83,7 +83,7 @@ def offered_prompts(index: Index) -> dict[str, str]:
 
 
 @dataclass
-class Pool:
+class PairPool:
     """The open pairs, which still need a first judgement or a second opinion. A skip counts as neither.
 
     The key of each dictionary is the pair's subject.
@@ -127,10 +127,10 @@ class Pool:
         return ids
 
 
-def read_pool(index: Index) -> Pool:
+def read_pool(index: Index) -> PairPool:
     """Find the open pairs. Pairs with all their judgements are marked as settled, so that later calls pass them by."""
     follow_batches(index)
-    pool = Pool()
+    pool = PairPool()
     with index.transaction():
         wanted_by_subject = index.unsettled_pairs()
         for row in index.live_rows_on(wanted_by_subject):

@@ -26,7 +26,7 @@ OFF = Value(False)
 
 @dataclass
 class Draft:
-    """A translation in progress. A tool's translator reads `flags`, and gives each flag one of three fates.
+    """A translation in progress. A tool's translator reads `flags`, and does one of three things with each.
 
     - `put` carries it over into a setting.
     - `accept` says that it took effect although no setting holds its value.

@@ -1,6 +1,7 @@
 """What an RL run stores as it goes: its checkpoints, the weights of its best step, and its sampled answers."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from ..stage_inputs.context import Context
 from ..storage.samples import VALIDATION, Answer, sample_log
 from ..storage.store import TRANSFERS, Store
 from ..training.export import export_to_store
-from .extending import has_these_rates
+from .extending import has_these_rates, starting_points
 from .in_flight import InFlight
 from .state import TrainerState, best_step
 from .validation import Validation, ValidationResult
@@ -45,6 +46,7 @@ class TrainerCheckpoints:
     def restore(self) -> TrainerState:
         """Load the newest checkpoint of this run, or of a shorter one. With none, return a new state."""
         context = self.context
+        self.checkpoints.others += starting_points(context)
         self._restored_steps, saved = self.checkpoints.restore(self.parts)
         state = TrainerState(self.ppo.first_kl_coef)
         if saved:
@@ -65,6 +67,10 @@ class TrainerCheckpoints:
             context.report.emit("warning", sign=sign, **alarm)
         return state
 
+    def changing_weights(self) -> AbstractContextManager[None]:
+        """Return a block whose end a request to stop waits for. It must end with `offer`."""
+        return self.checkpoints.taking_step()
+
     def offer(self, state: TrainerState) -> None:
         """Make this the state that a stop saves, and start to save it now if a checkpoint is due."""
         self.in_flight.advance(state.steps_done)
@@ -84,8 +90,7 @@ class TrainerCheckpoints:
     def keep_validation(self, result: ValidationResult, state: TrainerState) -> None:
         """Log a validation's answers. Under `ppo.keep: best`, also store the policy if it beats all earlier ones."""
         self.log_answers(VALIDATION, result.step, result.answers)
-        is_best = best_step([*state.rows, result.metrics]) == result.step
-        if is_best and self.ppo.keep == "best":
+        if result.is_best and self.ppo.keep == "best":
             self.prune_best_weights(state)
             self.context.report.emit("activity", name="keeping the best step")
             place = self.best_weights(result.step)

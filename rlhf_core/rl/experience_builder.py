@@ -111,7 +111,7 @@ class ExperienceBuilder:
     ) -> Tensor:
         """Normalise and clip the rewards, and take off the penalties for unfinished and overlong answers."""
         ppo = self.ppo
-        scores = torch.tensor(with_neutral_scores(totals(rewards), ppo.samples), dtype=torch.float32)
+        scores = torch.tensor(with_neutral_scores(totals(rewards), ppo.group_size), dtype=torch.float32)
         if all(reward.total is None for reward in rewards):
             return scores
 
@@ -124,13 +124,13 @@ class ExperienceBuilder:
 
         is_unfinished = torch.tensor([not answer["finished"] for answer in answers])
         lengths = torch.tensor([len(sample.tokens) for sample in samples])
-        excess_length = overlong_share(lengths, ppo.max_new_tokens, ppo.part("overlong_share"))
+        excess_length = overlong_share(lengths, ppo.max_new_tokens, ppo.resolved("overlong_share"))
         shaped = scores - ppo.missing_eos_penalty * is_unfinished - ppo.overlong_penalty * excess_length
 
         # A failed episode gets its group's mean, so that crashing the environment is no way around a penalty.
         has_failed = torch.tensor([sample.has_failed for sample in samples])
         shaped[has_failed] = torch.nan
-        return torch.tensor(with_neutral_scores(shaped.numpy(), ppo.samples), dtype=torch.float32)
+        return torch.tensor(with_neutral_scores(shaped.numpy(), ppo.group_size), dtype=torch.float32)
 
     def _clipped(self, scores: Tensor, limit: float) -> Tensor:
         """Clip the scores, and warn once if that makes most of them equal."""

@@ -89,13 +89,13 @@ class Learner:
         if step == 0 and not has_advantages and experience.rewards.std() > 0:
             self.context.report.warn(
                 "Every advantage is 0, so the reward teaches nothing. Check that the rewards differ and, if the "
-                f"advantage compares a prompt's answers, ppo.samples_per_prompt ({self.ppo.samples})."
+                f"advantage compares a prompt's answers, ppo.samples_per_prompt ({self.ppo.group_size})."
             )
 
     def _compares_unequal_rewards(self, experience: Experience) -> bool:
         """Return whether the rewards differ among any answers that the algorithm compares with each other."""
         compares_within_groups = self.ppo.needs.group_size > 1
-        size = self.ppo.samples if compares_within_groups else len(experience.rewards)
+        size = self.ppo.group_size if compares_within_groups else len(experience.rewards)
         if size == 1:  # a lone answer has no other whose reward it could equal
             return True
         groups = experience.rewards.view(-1, size)

@@ -105,7 +105,7 @@ def rewards_differ(rewards: Sequence[Reward], ppo: PpoSettings) -> np.ndarray:
     scores = totals(rewards).astype(np.float32)
     if ppo.reward_clip and not ppo.normalise_reward:
         scores = scores.clip(-ppo.reward_clip, ppo.reward_clip)
-    by_prompt = np.ma.masked_invalid(scores.reshape(-1, ppo.samples))
+    by_prompt = np.ma.masked_invalid(scores.reshape(-1, ppo.group_size))
     spreads = by_prompt.ptp(axis=1).filled(0)
     return spreads > 0
 
@@ -114,14 +114,14 @@ def reward_metrics(rewards: Sequence[Reward], ppo: PpoSettings) -> Metrics:
     """Return the mean and the spread of a step's rewards. A step with no reward at all has no such metrics."""
     if all(reward.total is None for reward in rewards):
         return {}
-    scores = with_neutral_scores(totals(rewards), ppo.samples)
+    scores = with_neutral_scores(totals(rewards), ppo.group_size)
     metrics = {"reward": float(scores.mean()), "reward_std": 0.0}
     if np.ptp(scores):  # rounding would give equal scores a deviation above 0
         metrics["reward_std"] = float(scores.std())
 
     for name, mean in part_means([reward.parts for reward in rewards]).items():
         metrics[f"reward/{name}"] = mean
-    if ppo.samples > 1:
+    if ppo.group_size > 1:
         metrics["equal_groups"] = float(1 - rewards_differ(rewards, ppo).mean())
     return metrics
 

@@ -78,8 +78,8 @@ class RolloutSource:
         self.generator = AnswerGenerator(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
         self.in_flight = InFlight(self.ppo.max_staleness, renderer)
 
-        self.prompts_per_batch = self.ppo.rollout_batch_size // self.ppo.samples
-        self.most_batches = 1 + self.ppo.part("max_resamples")
+        self.prompts_per_batch = self.ppo.rollout_batch_size // self.ppo.group_size
+        self.most_batches = 1 + self.ppo.resolved("max_resamples")
         self.seed = [context.params.seed, Stream.RL_PROMPTS.value]
         ppo_round = read_snapshot(context.root, PPO_ROUND)
         if ppo_round:  # each round whose candidate this is draws other prompts and answers
@@ -165,7 +165,7 @@ class RolloutSource:
         def with_version(samples: Samples) -> Samples:
             return [[replace(sample, version=current_step) for sample in answers] for answers in samples]
 
-        requests = requests_for(records, first, self.ppo.samples, *self.seed)
+        requests = requests_for(records, first, self.ppo.group_size, *self.seed)
         pending = self.generator.start(self.models["sampler"], requests).then(with_version)
         timed_result = functools.cache(lambda: self.waits.wait_for(pending.result))
         return replace(pending, result=timed_result)
@@ -215,7 +215,7 @@ class RolloutSource:
 
         useful_first = np.argsort(~rewards_differ(rewards, self.ppo), kind="stable")
         kept = useful_first[: self.prompts_per_batch]
-        size = self.ppo.samples
+        size = self.ppo.group_size
         kept_rewards = []
         for index in kept:
             kept_rewards += rewards[index * size : (index + 1) * size]

@@ -98,7 +98,7 @@ class TrialAnswers:
         likely = itertools.cycle([text for text in sft_texts if text] or _styled_answers(self.records[0]))
         digits = itertools.cycle("123456789")
 
-        rl_size = params.ppo.samples
+        rl_size = params.ppo.group_size
         rollout_size = params.rollout.samples_per_prompt
         prompts_per_step = params.ppo.rollout_batch_size // rl_size
         whole_step = list(itertools.islice(itertools.cycle(self.records), prompts_per_step))

@@ -31,8 +31,7 @@ def updates_once(ppo: PpoSettings, step: int) -> bool:
 
     That update computes the old log-probs or values itself, so no pass for them is needed before it.
     """
-    has_one_update = ppo.epochs == 1 and ppo.minibatches == 1
-    return has_one_update and step >= ppo.critic_warmup_steps and not ppo.max_staleness
+    return ppo.has_one_on_policy_update and step >= ppo.critic_warmup_steps
 
 
 def minibatches(context: Context, step: int, groups: int) -> list[list[int]]:
@@ -93,7 +92,7 @@ class PolicyUpdates:
         return updates
 
     def _objective(self, experience: Experience, indices: list[int], kl_coef: float) -> Objective:
-        answers = len(indices) * self.ppo.samples
+        answers = len(indices) * self.ppo.group_size
         gradient = PolicyGradient(self.loss, self.ppo, experience.tokens(indices), answers, kl_coef)
         if experience.has_policy_pass:
             return gradient

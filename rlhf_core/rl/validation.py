@@ -18,7 +18,7 @@ from .experience import per_token, sampled_log_probs
 from .generation import AnswerGenerator, as_groups, requests_for
 from .metrics import describe_all, episode_metrics
 from .scoring import Scorers
-from .state import Metrics, TrainerState
+from .state import Metrics, TrainerState, best_step
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class ValidationResult:
     step: int
     metrics: Metrics
     answers: list[Answer]
+    #: Whether its reward beats that of every earlier validation.
+    is_best: bool
 
 
 class Validation:
@@ -56,8 +58,9 @@ class Validation:
         has_result = state.history and "validation_reward" in state.history[-1]
         return state.steps_done in self.steps and not has_result
 
-    def run(self, models: Mapping[str, Any], step: int) -> ValidationResult:
-        """Validate the policy after `step` steps."""
+    def run(self, models: Mapping[str, Any], state: TrainerState) -> ValidationResult:
+        """Sync the sampler, and have it answer the validation prompts."""
+        step = state.steps_done
         self.context.report.emit("activity", name="validating")
         answers = []
         for first in range(0, len(self.records), self.ppo.rollout_batch_size):
@@ -75,7 +78,8 @@ class Validation:
         metrics["validation_length"] = float(np.mean([answer["length"] for answer in answers]))
         for name, value in episode_metrics(answers).items():
             metrics[f"validation_{name}"] = value
-        return ValidationResult(step, metrics, answers)
+        is_best = best_step([*state.rows, metrics]) == step
+        return ValidationResult(step, metrics, answers, is_best)
 
     def _scored_answers(self, models: Mapping[str, Any], first: int, step: int) -> list[Answer]:
         """Answer and score one batch of prompts. It has as many answers as a training step, as the plan assumes."""

@@ -74,10 +74,12 @@ class WeightSync:
         #: The step whose weights the sampler holds.
         self._synced_step: int | None = None
         self._probe: Pending[float] | None = None
-        self._gap = 0.0
+        #: The sampler gap of the current step. It is 0 until it has been measured.
+        self.gap = 0.0
 
     def send(self, step: int) -> None:
         """Give the sampler the policy's weights at the start of a step."""
+        self.gap = 0.0
         self.ensure_synced(step)
         if self.ppo.max_staleness:
             self._probe = self._start_probe(step)
@@ -93,22 +95,24 @@ class WeightSync:
         """Note that the sampler may have dropped its weights, as it does when it sleeps while a reward model scores."""
         self._synced_step = None
 
-    def check(self, experience: Experience) -> None:
-        """Stop the run before it learns, if a probe or the policy's pass shows that the sampler is stale."""
+    def check_probe(self) -> None:
+        """Wait for the step's probe, if it has one, and stop the run if the sampler is stale."""
         if self._probe:
-            self._gap = self.waits.wait_for(self._probe.result)
-        elif experience.has_policy_pass:
-            self._gap = _mean_gap(experience.sampled_log_probs, experience.old_log_probs)
-        else:
-            self._gap = 0.0
-        require_small_gap(self.context, self._gap)
+            self._check(self.waits.wait_for(self._probe.result))
 
-    def measured_gap(self, update_metrics: Mapping[str, float]) -> float:
-        """Return the step's sampler gap. Where the update has measured it, check it first."""
-        if "sampler_gap" not in update_metrics:
-            return self._gap
-        require_small_gap(self.context, update_metrics["sampler_gap"])
-        return update_metrics["sampler_gap"]
+    def check_experience(self, experience: Experience) -> None:
+        """In a step with no probe, compare the sampler's log-probs with those of the policy's pass, if it made one."""
+        if experience.has_policy_pass and not self._probe:
+            self._check(_mean_gap(experience.sampled_log_probs, experience.old_log_probs))
+
+    def check_update(self, update_metrics: Mapping[str, float]) -> None:
+        """In a step with neither a probe nor a pass, check the gap that the update has measured."""
+        if "sampler_gap" in update_metrics:
+            self._check(update_metrics["sampler_gap"])
+
+    def _check(self, gap: float) -> None:
+        require_small_gap(self.context, gap)
+        self.gap = gap
 
     def _start_probe(self, step: int) -> Pending[float]:
         """Have each engine write a few tokens. The result is the largest sampler gap of any engine."""

@@ -77,9 +77,9 @@ class Attempt:
             cluster_nodes = self._join_cluster(awaited_nodes)
         # `nodes` in cluster.yaml describes other hardware, for `rlhf plan`. A launch goes by what is there.
         self.nodes = list(cluster_nodes.values()) or [_this_node()]
-        self.memory = plan_stage(self.root, self.settings, self.models, self.nodes)
+        self.memory_plan = plan_stage(self.root, self.settings, self.models, self.nodes)
 
-        placement = self.memory.placement
+        placement = self.memory_plan.placement
         if cluster_nodes:
             ids = list(cluster_nodes)
             self.node_ids = {pool: [ids[index] for index in devices] for pool, devices in placement.items()}
@@ -87,12 +87,12 @@ class Attempt:
             sizes = {pool: len(devices) for pool, devices in placement.items()}
             require_room(sizes, device.gpu_count(), os.cpu_count() or 1)
         self._require_fit()
-        return self.memory
+        return self.memory_plan
 
     def launch(self, specs: Mapping[str, WorkerSpec]) -> tuple[dict[str, Any], str]:
         """Start the workers and load their models. Returns the driver's handle on each, and the precision."""
-        cluster = self.memory.cluster
-        self.report.emit("plan", text=plan_text(self.memory))
+        cluster = self.memory_plan.cluster
+        self.report.emit("plan", text=plan_text(self.memory_plan))
         if cluster.ray_address == "local":
             self._start_private_ray()
 
@@ -114,7 +114,7 @@ class Attempt:
         if diagnosis.cause not in ("host_oom", "device_oom"):
             return self.settings.cluster
 
-        used = self.memory.cluster
+        used = self.memory_plan.cluster
         if diagnosis.cause == "host_oom" and has_saved and used.checkpoint_in_background:
             self.report.note("The next attempt holds no copy of a checkpoint: checkpoint_in_background=false.")
             return self.settings.cluster.model_copy(update={"checkpoint_in_background": False})
@@ -139,13 +139,13 @@ class Attempt:
         if self.worker_set is None:
             return
         self.worker_set.look()
-        planned_host_bytes = self.memory.private_host_bytes
+        planned_host_bytes = self.memory_plan.private_host_bytes
         if has_saved:
-            planned_host_bytes += self.memory.checkpoint_copy_bytes
+            planned_host_bytes += self.memory_plan.checkpoint_copy_bytes
         figures = {
             "planned_host_bytes": planned_host_bytes,
             "measured_host_bytes": max(node.peak_bytes for node in self.worker_set.nodes.values()),
-            "planned_device_bytes": self.memory.peak_device_bytes,
+            "planned_device_bytes": self.memory_plan.peak_device_bytes,
             "measured_device_bytes": max(0, device_peak(self.remotes) - self._gpu_bytes_of_other_programs()),
         }
         (journal.folder / "memory.json").write_text(json.dumps({"format": 1, **figures}, indent=2))
@@ -166,7 +166,7 @@ class Attempt:
 
     def _require_fit(self) -> None:
         """Refuse a stage that does not fit. Warn of one that barely does, or that leaves devices idle."""
-        plan = self.memory
+        plan = self.memory_plan
         if not plan.fits and self.settings.cluster.memory_check == "refuse":
             raise DoesNotFitError(plan.explain())
         if not plan.fits or plan.marginal:
@@ -176,8 +176,8 @@ class Attempt:
             self.report.warn(note)
 
     def _start_private_ray(self) -> None:
-        cluster = self.memory.cluster
-        forecast = self.memory.forecast
+        cluster = self.memory_plan.cluster
+        forecast = self.memory_plan.forecast
         self.report.phase("starting Ray", 1, "steps")
         store_bytes = object_store_bytes(forecast.workload, cluster.roles.sampler, forecast.conditions)
         self.cleanup.enter_context(connect(cluster, device.gpu_count(), store_bytes))

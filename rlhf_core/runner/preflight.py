@@ -48,7 +48,7 @@ class _NamedReward:
     label: str | None = None
 
 
-def run_checks(job: Job, settings: Settings, report: Reporter) -> None:
+def check_inputs(job: Job, settings: Settings, report: Reporter) -> None:
     """Raise an `InputError` for the first thing that would stop this stage or a later one."""
     root = job.root
     params = settings.params

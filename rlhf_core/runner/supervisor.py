@@ -25,7 +25,7 @@ from ..storage.store import OUTAGE
 from . import forced_runs, outputs
 from .attempt import Attempt
 from .job import Inputs, Job
-from .preflight import run_checks
+from .preflight import check_inputs
 from .run_folder import RunFolder, open_run_folder, remove_checkpoints
 from .stopping import saving_on_early_end
 
@@ -47,7 +47,7 @@ def supervise(job: Job, report: Reporter) -> None:
         report.note("It had finished when it was cut short, so its result is published again.")
     else:
         outputs.forget(job.root, job.stage)
-        run_checks(job, settings, report)
+        check_inputs(job, settings, report)
         try:
             with _warning_of_outages(report):
                 _run_with_restarts(job, settings, report, inputs)
@@ -98,7 +98,7 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: I
 
 
 def _context(job: Job, inputs: Inputs, locations: ModelLocations, run_folder: RunFolder, attempt: Attempt) -> Context:
-    plan = attempt.memory
+    plan = attempt.memory_plan
     return Context(
         stage=job.stage,
         root=job.root,

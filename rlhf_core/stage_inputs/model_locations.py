@@ -106,8 +106,8 @@ class ModelLocations:
         return self.output(REWARD_MODEL, self.sft)
 
     @property
-    def runs_ppo(self) -> bool:
-        """Whether RL has anything to learn from."""
+    def has_rl_signal(self) -> bool:
+        """Whether RL has anything to learn from, going by the reward that the `reward` stage has left."""
         return self.reward != NO_REWARD or bool(self.params.scoring.extra) or self.params.ppo.has_own_signal
 
     @cached_property

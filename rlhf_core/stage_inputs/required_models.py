@@ -73,8 +73,8 @@ def _rl_data(params: Params) -> str:
 def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models of the `ppo` stage: a sampler, the policy, and whichever others the algorithm needs."""
     settings = params.ppo
-    prompts = settings.rollout_batch_size // settings.samples
-    samples = Work(_rl_data(params), prompts, settings.samples, settings.max_new_tokens)
+    prompts = settings.rollout_batch_size // settings.group_size
+    samples = Work(_rl_data(params), prompts, settings.group_size, settings.max_new_tokens)
     minibatch = replace(samples, groups=math.ceil(samples.groups / settings.minibatches))
     loss_terms = [minibatch]
     if settings.ptx_coef:

@@ -31,6 +31,10 @@ from ..storage.lineage import read_record, record_id
 from ..storage.samples import Answer
 from ..training.data_order import Stream
 
+NOTHING_HELD_OUT = (
+    "Skipped, because no prompts are held out. That takes data.held_out above 0, and at least two prompts."
+)
+
 
 @dataclass(frozen=True)
 class EvaluatedModel:
@@ -47,7 +51,7 @@ def run(context: Context) -> None:
     """Have each model answer the held-out prompts, and write the metrics and the answers."""
     trained_stage = context.stage.removeprefix("evaluate_")
     if not context.uses:
-        _skip(context, f"{trained_stage} was")
+        _skip(context, f"Skipped, because {trained_stage} was.")
         return
 
     this_round = context.round
@@ -55,7 +59,7 @@ def run(context: Context) -> None:
         this_round = Round()  # outside a round, a model is measured as in a first one
     records = gate_prompts(context.root, this_round, context.params)
     if not records:
-        _skip(context, "no prompts are held out. That takes data.held_out above 0, and at least two prompts")
+        _skip(context, NOTHING_HELD_OUT)
         return
 
     trained = context.root / "models" / trained_stage
@@ -84,8 +88,8 @@ def run(context: Context) -> None:
     context.write_samples(rows)
 
 
-def _skip(context: Context, reason: str) -> None:
-    context.report.note(f"Skipped, because {reason}.")
+def _skip(context: Context, note: str) -> None:
+    context.report.note(note)
     context.write_results({"skipped": True})
     context.write_samples([])
 

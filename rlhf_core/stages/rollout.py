@@ -18,7 +18,7 @@ from ..training.data_order import Stream
 from ..trajectories import Group
 
 
-class RankedAnswers(TypedDict):
+class BestAndWorst(TypedDict):
     """The outcome for one prompt, as a checkpoint stores it."""
 
     #: The token ids of the best answer and of the worst.
@@ -79,7 +79,7 @@ def _unused_prompts(context: Context) -> list[PreparedRow]:
     return records
 
 
-def _sample_and_rank(context: Context, records: list[PreparedRow], renderer: Renderer) -> list[RankedAnswers]:
+def _sample_and_rank(context: Context, records: list[PreparedRow], renderer: Renderer) -> list[BestAndWorst]:
     """Answer and score the prompts in batches, from a checkpoint if there is one."""
     settings = context.params.rollout
     scorers = training_rewards(context, renderer)
@@ -103,7 +103,7 @@ def _sample_and_rank(context: Context, records: list[PreparedRow], renderer: Ren
         for answers, answer_scores in zip(samples, scores, strict=True):
             best = answers[answer_scores.argmax()].tokens.tolist()
             worst = answers[answer_scores.argmin()].tokens.tolist()
-            new_entries.append(RankedAnswers(pair=[best, worst], scores=answer_scores.tolist()))
+            new_entries.append(BestAndWorst(pair=[best, worst], scores=answer_scores.tolist()))
         ranked = ranked + new_entries  # a new list, because a stop may still save the one that was last offered
 
         shown = {}

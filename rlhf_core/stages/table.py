@@ -133,7 +133,7 @@ _TABLE = [
         plot="reward",
         models=required_models.ppo,
         data=lambda params: {"prompts": params.runs_ppo, "pretrain": params.runs_ppo and params.ppo.ptx_coef},
-        is_skipped=lambda params, locations: not locations.runs_ppo,
+        is_skipped=lambda params, locations: not locations.has_rl_signal,
         can_be_extended=True,
     ),
     StageDef(
@@ -151,7 +151,7 @@ _TABLE = [
         params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens", *_VALIDATION],
         outs=["samples/evaluate_ppo.jsonl"],
         models=required_models.evaluate_ppo,
-        is_skipped=lambda params, locations: not locations.runs_ppo,
+        is_skipped=lambda params, locations: not locations.has_rl_signal,
     ),
     StageDef(
         "rollout",

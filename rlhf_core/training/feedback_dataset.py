@@ -56,7 +56,8 @@ def _rows_of(judgement: Judgement) -> list[ParsedRow]:
 def _is_held_out(record: PreparedRow, share: float) -> bool:
     """Hold out a row by its prompt's hash, as all data is.
 
-    The pairs that this workspace asked for all have training prompts, so theirs is the share at the top of the range.
+    The lowest hashes are held out. The pairs that this workspace asked for all have training prompts, so for those
+    pairs the highest hashes are held out instead.
     """
     position = prompt_hash(record.fields.get(ROW_PROMPT, record.prompt)) / 2**64
     if position < share:

@@ -34,7 +34,7 @@ SETTINGS = {
 STALE_SAMPLER = """
 import sys
 if sys.orig_argv[2:3] == ["check"]:
-    from rlhf_core.workers.remote import RemoteSampler
+    from rlhf_core.workers.remote_sampler import RemoteSampler
     sync = RemoteSampler.load_weights
     RemoteSampler.load_weights = lambda sampler, policy: policy.connected or sync(sampler, policy)
 """

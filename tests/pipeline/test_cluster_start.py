@@ -24,7 +24,7 @@ LAUNCH = [sys.executable, "-m", "rlhf_core.cluster.launch"]
 #: Ray's own command, on loopback and without its API server. It would refuse to join a cluster on loopback.
 RAY = """
 from types import SimpleNamespace
-from rlhf_core.runtime.patches import loopback_node
+from rlhf_core.runtime.patches.ray_internals import loopback_node
 
 with loopback_node():
     from ray.scripts import scripts

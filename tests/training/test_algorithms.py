@@ -43,6 +43,6 @@ def test_the_parts_are_settings_that_replace_the_algorithms_own():
     assert PpoSettings(algorithm="dapo").clip_bounds == (0.2, 0.28) and PpoSettings(
         clip=0.1, clip_high=0.3
     ).clip_bounds == (0.1, 0.3)
-    assert PpoSettings(algorithm="dapo", max_resamples=0).part("max_resamples") == 0
+    assert PpoSettings(algorithm="dapo", max_resamples=0).resolved("max_resamples") == 0
     assert [PpoSettings(algorithm="gspo", kl_penalty=on).first_kl_coef for on in (None, True)] == [0, 0.02]
     assert overlong_share(torch.tensor([1, 80, 90, 100]), 100, 0.2).tolist() == [0, 0, 0.5, 1]

@@ -16,7 +16,7 @@ from rlhf_core.datasets.prepared import PreparedSplit
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.rl import updates
 from rlhf_core.rl.generation import requests_for
-from rlhf_core.workers.remote import RemoteSampler
+from rlhf_core.workers.remote_sampler import RemoteSampler
 
 
 def gain(root, branch, name="judge"):

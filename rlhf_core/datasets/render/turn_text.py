@@ -67,7 +67,10 @@ class NextTurn:
         return self.template.render(self.history, self.tools, as_prompt=True)
 
     def text_of(self, message: Message) -> str:
-        """Return the turn's text, with all that the template writes after it. Reasoning is in it if it can be."""
+        """Return the turn's text, with all that the template writes after it.
+
+        The text includes the message's reasoning, if the template has a way to render that.
+        """
         reasoning, plain = split_reasoning(message)
         for version in self._versions(message, reasoning, plain):
             with suppress(Unrenderable):

@@ -37,7 +37,7 @@ def call_size(role: SamplerRole, engine: str, new_tokens: int) -> int:
 
 def held_in_rl_step(ppo: PpoSettings, has_reference: bool, reward_models: int) -> HeldAnswers:
     """Count what the driver holds in an RL step: the batches in flight, and all that it computes for one of them."""
-    batches_in_flight = 1 + ppo.max_staleness + ppo.part("max_resamples")
+    batches_in_flight = 1 + ppo.max_staleness + ppo.resolved("max_resamples")
 
     # The policy reads the answers, and learns from their tokens, sampled log-probs, old log-probs and advantages.
     readers = 1

@@ -125,7 +125,7 @@ def _run_dvc(journal: Journal, planned: Sequence[str], follower: _EventFollower)
     restore_outputs(journal)
     raise RunError(
         f"The process that ran DVC for {journal.stage} ended with status {keeper.returncode}. "
-        f"Its log is {journal.dvc_log}. The same command goes on from the last checkpoint."
+        f"Its logs are in {journal.folder}. The same command goes on from the last checkpoint."
     )
 
 

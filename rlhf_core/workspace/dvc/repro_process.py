@@ -4,6 +4,7 @@ DVC's command line says only in English whether a stage ran, and why it failed. 
 """
 
 import json
+import logging
 import sys
 import traceback
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from ...runtime.patches.checks import require_call
 from ...storage.journal import Journal
 
 
@@ -57,6 +59,8 @@ def _reproduce(root: Path, stage: str) -> ReproResult:
     from dvc.stage import run as dvc_run
     from dvc.stage.exceptions import StageCmdFailedError
 
+    require_call(dvc_run, "_run", "StageCmdFailedError")
+    require_call(dvc_run, "run_stage", "cmd_run")
     result = ReproResult()
 
     def note_failed_command(command: str, status: int) -> Any:
@@ -87,15 +91,19 @@ def _reproduce(root: Path, stage: str) -> ReproResult:
     return result
 
 
+def _log_dvc_messages_to(file: Path) -> None:
+    """Give DVC's own messages a file, so that this process's output is only what the stage's command prints."""
+    import dvc  # noqa: F401 (it sets its logger up as it is imported)
+
+    logger = logging.getLogger("dvc")
+    logger.handlers = [logging.FileHandler(file, mode="w", encoding="utf-8")]
+    logger.propagate = False
+
+
 def main() -> None:
     """Reproduce the stage that the argument names. The exit status is that of `dvc repro`."""
-    import logging
-
-    import dvc  # noqa: F401 (it sets the level of its logger as it is imported)
-
-    # The log then holds only what the stage's command prints.
-    logging.getLogger("dvc").setLevel(logging.CRITICAL)
     journal = Journal(Path.cwd(), sys.argv[1])
+    _log_dvc_messages_to(journal.folder / "dvc-messages.log")
     try:
         result = _reproduce(journal.root, journal.stage)
     except KeyboardInterrupt:

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..diagnostics import throughput
 from ..diagnostics.collapse import CollapseWatch
-from ..diagnostics.training import require_finite
 from ..errors import RunError
 from ..planner.model_uses import role_of
 from ..planner.pools import pool_sizes
@@ -18,7 +17,7 @@ from .experience import Experience, PerToken
 from .generation import flattened
 from .metrics import answer_metrics, reward_metrics, sameness
 from .rollout_source import Rollouts
-from .state import Metrics, TrainerState, best_step
+from .state import Metrics, TrainerState
 from .updates import learning_rate
 from .validation import ValidationResult
 from .wait_clock import WaitClock
@@ -34,11 +33,10 @@ def _total(rows: PerToken) -> float:
     return sum(float(row.sum(dtype=np.float64)) for row in rows)
 
 
-class Progress:
+class StepMonitor:
     """Measures the RL loop's steps, and watches them for signs of collapse."""
 
     def __init__(self, context: Context, models: Mapping[str, Any], waits: WaitClock) -> None:
-        self.context = context
         self.ppo = context.params.ppo
         self.report = context.report
         self.policy = models["policy"]
@@ -52,13 +50,11 @@ class Progress:
         """Start the step's clock."""
         self._step_began = time.monotonic()
 
-    def step_metrics(
-        self, step: int, rollouts: Rollouts, experience: Experience, sampler_gap: float, update_metrics: Metrics
-    ) -> Metrics:
-        """Compute a step's row of the history. Raises a `RunError` if a value is NaN or infinite."""
+    def measure(self, step: int, rollouts: Rollouts, experience: Experience, sampler_gap: float) -> Metrics:
+        """Compute the metrics that are known before the step learns."""
         metrics: Metrics = {"step": step + 1, "learning_rate": learning_rate(self.ppo, step)}
         metrics |= reward_metrics(rollouts.first_rewards or experience.raw_rewards, self.ppo)
-        if self.ppo.part("max_resamples"):
+        if self.ppo.resolved("max_resamples"):
             metrics["batches"] = rollouts.batches
         if experience.is_scored:
             metrics["shaped_reward"] = float(experience.rewards.mean())
@@ -69,10 +65,6 @@ class Progress:
         metrics["sampler_gap"] = sampler_gap
         versions = [sample.version for sample in flattened(rollouts.samples)]
         metrics["staleness"] = step - float(np.mean(versions))
-
-        # If the policy made no pass, its update has the exact KL and entropy, which replace the sampler's.
-        metrics |= update_metrics
-        require_finite(step + 1, metrics, self.context.precision)
         return metrics
 
     def record(self, metrics: Metrics, experience: Experience, state: TrainerState) -> None:
@@ -101,7 +93,7 @@ class Progress:
         self.report.emit("step", values=result.metrics)
 
         text = f"Validation reward after step {result.step}: {result.metrics['validation_reward']:.3g}"
-        if best_step(state.rows) == result.step:
+        if result.is_best:
             text += ", the best so far"
         self.report.note(f"{text}.")
 
