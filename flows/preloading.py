@@ -12,14 +12,22 @@ PRELOADED = [
     "rlhf_core.workers.training_state",
     "rlhf_core.workers.sampler",
     "rlhf_core.workers.classifier",
+    "rlhf_core.planner.measure.model_builder",
+    "rlhf_core.rl.trainer",
     "rlhf_core.runner.supervisor",
-    "rlhf_core.workspace.stage_jobs",
     "rlhf_flows.cli",
     "rlhf_flows.stage_run",
-    "rlhf_flows.tracking",
-    "dvc.repo",
-    "aiohttp",
+    # The libraries import these only as they first need them, which would be in every fork.
+    "aiohttp.web",
+    "dulwich.repo",
+    "dvc.parsing",
+    "dvc.repo.plots",
+    "pydantic.v1",
+    "ray.dag.compiled_dag_node",
+    "scmrepo.git",
     "tensorboard.summary",
+    "transformers.generation.utils",
+    "transformers.models.auto.tokenization_auto",
 ]
 
 
