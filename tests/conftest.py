@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -91,6 +92,10 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
         if item.path.parent.name not in FAST_FOLDERS or SERVER_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries are imported by now, and the collector need not walk them again
 
 
 def pytest_runtest_teardown():

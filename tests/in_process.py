@@ -4,6 +4,7 @@ Tests of the stages' logic use it. Those of several ranks, of syncing and of res
 """
 
 import functools
+import gc
 import pkgutil
 from types import SimpleNamespace
 from unittest import mock
@@ -72,6 +73,7 @@ class LocalPeers(list):
 class LocalRig(Rig):
     def run(self, *arguments, **options):
         _join_a_group_of_one()
+        gc.freeze()  # each model collects garbage as it loads, which would walk all that earlier tests have left
         with mock.patch.object(remote_sampler, "Peers", LocalPeers):
             return super().run(*arguments, **options)
 
