@@ -72,6 +72,8 @@ def _group_of(item):
     """Name the tests that one process of `make test` runs together, because they share something slow to start."""
     if item.get_closest_marker("actors"):
         return "actors"
+    if "two_rounds" in item.fixturenames:
+        return "rounds"
     return f"{item.path.parent.name}/{item.path.stem}"
 
 
@@ -79,9 +81,11 @@ def _place_in_order(item):
     """Put the slow groups first, so that the quick ones fill the gaps at the end."""
     if item.get_closest_marker("actors"):
         return 0
+    if "two_rounds" in item.fixturenames:
+        return 1
     if item.path.parent.name in FAST_FOLDERS:
-        return 2
-    return 1
+        return 3
+    return 2
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -99,9 +99,9 @@ OWN_FORK_SERVER = {fork_server.SERVER: None}
 
 
 def _environment_of_command(root, changes):
-    """A command forks from the tests' shared server, unless it has variables that libraries read on import."""
+    """A command forks from the tests' shared server, unless it has variables that Ray reads on import."""
     environment = {**os.environ, "RLHF_TEST_MARK": str(root), **changes}
-    if any(name.startswith(("HF_", "RAY_")) for name in changes):
+    if any(name.startswith("RAY_") for name in changes):
         environment = {**environment, **OWN_FORK_SERVER, **changes}
     return {name: value for name, value in environment.items() if value is not None}
 

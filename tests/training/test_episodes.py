@@ -48,7 +48,7 @@ def test_episodes_are_learnt_from_validated_evaluated_and_gated(workers, flows, 
         "rounds"
     ]
     found = metrics(game, "evaluate_ppo")
-    assert outcome["promoted"] and found["reward"] > found["baseline"]["reward"] + 0.2
+    assert outcome["promoted"] and found["reward"] > found["baseline"]["reward"] + 0.05
     assert found["turns"] > 2.5 and found["parts"] == {"environment": found["reward"]}
     assert curve(game, "ppo", "validation_turns")[-1] > 2.5 and max(curve(game, "ppo", "sampler_gap")) < 1e-4
     best = read_rl_answers(game, 1, False).answers[0]

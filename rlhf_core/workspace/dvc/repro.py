@@ -23,7 +23,7 @@ from .weight_links import share_weights
 
 #: This variable tells a stage that a flow shows its progress, and which stages that flow will run after it.
 PLANNED_STAGES = "RLHF_PLANNED_STAGES"
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.05
 
 
 class CommandFailed(RunError):

@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 from ...runtime.patches.checks import require_call
+from ...runtime.process_setup import import_quickly
 from ...storage.journal import Journal
 
 
@@ -93,8 +94,6 @@ def _reproduce(root: Path, stage: str) -> ReproResult:
 
 def _log_dvc_messages_to(file: Path) -> None:
     """Give DVC's own messages a file, so that this process's output is only what the stage's command prints."""
-    import dvc  # noqa: F401 (it sets its logger up as it is imported)
-
     logger = logging.getLogger("dvc")
     logger.handlers = [logging.FileHandler(file, mode="w", encoding="utf-8")]
     logger.propagate = False
@@ -102,6 +101,7 @@ def _log_dvc_messages_to(file: Path) -> None:
 
 def main() -> None:
     """Reproduce the stage that the argument names. The exit status is that of `dvc repro`."""
+    import_quickly("dvc.repo")  # this also sets up DVC's logger
     journal = Journal(Path.cwd(), sys.argv[1])
     _log_dvc_messages_to(journal.folder / "dvc-messages.log")
     try:
