@@ -19,6 +19,7 @@ from rlhf_core.config.files import build_settings
 from rlhf_core.diagnostics.diagnosis import StageFailure
 from rlhf_core.errors import InputError
 from rlhf_core.runtime import heartbeat
+from rlhf_core.runtime.processes import descendants, is_running
 
 CALL = "operator:call"
 
@@ -41,6 +42,12 @@ def groups(*roles, **settings):
         yield made
     finally:
         worker_set.close()
+
+
+def test_a_private_ray_runs_no_agents():
+    commands = [" ".join(process.cmdline()) for process in descendants() if is_running(process)]
+    assert commands.count("cat") == 2
+    assert not any(command.startswith(("ray::DashboardAgent", "ray::RuntimeEnvAgent")) for command in commands)
 
 
 def test_pools_compute_at_the_same_time_and_roles_of_one_pool_take_turns(tmp_path):

@@ -9,6 +9,7 @@ from workspace_kit import curve, metrics
 
 from rlhf_core.datasets.prepared import PreparedSplit, write_splits
 from rlhf_core.errors import RunError
+from rlhf_core.runtime.isolation import IsolatedProcess
 from rlhf_core.runtime.processes import descendants
 
 FUNCTIONS = """
@@ -51,6 +52,14 @@ def test_unreadable_verdicts_are_counted_by_each_stage_and_never_taken_as_zero(w
     rewards, baseline = [row["baseline"]["reward"] for row in rows], metrics(root, "evaluate_ppo")["baseline"]
     assert baseline["unscored"] == rewards.count(None) > 0
     assert baseline["reward"] == pytest.approx(np.nanmean(np.array(rewards, dtype=float)))
+
+
+def test_a_stage_with_nothing_to_do_starts_no_process(workers, root, monkeypatch):
+    workers.run(root, "reward", settings={"reward.from": "none", "dpo.pairs": "data/prepared/preference"})
+    workers.started = {}
+    monkeypatch.setattr(IsolatedProcess, "__init__", lambda self: pytest.fail("The judge's process was started."))
+    workers.run(root, "ppo", "evaluate_ppo", "rollout")
+    assert not workers.started and metrics(root, "evaluate_ppo") == {"skipped": True}
 
 
 def test_with_nothing_held_out_evaluation_is_skipped(workers, root):
