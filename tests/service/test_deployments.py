@@ -205,6 +205,8 @@ def test_a_served_pipeline_completes_outlives_its_server_saves_when_cancelled_an
     assert len([event for event in events(root, "sft") if event["kind"] == "workers"]) == 1
 
     training = [p for p in psutil.Process(serving.process.pid).children(recursive=True) if "uvicorn" not in p.cmdline()]
+    stage = psutil.Process(Journal(root, "sft").progress()["start"]["pid"])  # as a fork, it is not among those
+    training += [stage, *stage.children(recursive=True)]
     training = [process for process in training if process.name() != "sh"]
     worker = freeze_worker(root, "sft")
     cancelled_at = time.monotonic()
