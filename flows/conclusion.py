@@ -22,7 +22,7 @@ class Conclusion:
 
 def _interpret_gain(gain: Gain, baseline_title: str) -> str:
     if gain.low is None or gain.high is None:
-        return "No interval is on record for this gain."
+        return "No interval is on record for this gain. An interval needs at least six prompts."
     if gain.is_clear:
         return f"It beats {baseline_title} by more than chance."
     if gain.high < 0:

@@ -30,7 +30,7 @@ def init(
     if (root / "data/raw/README.md").exists():
         print("It holds the example. To use your own data, replace the files under data/raw.")
     else:
-        print("Your data goes under data/raw, and your model's name in params.yaml.")
+        print("Your data goes into data/raw/sft, preference or prompts, and your model's name in params.yaml.")
     print(f"Run it with: cd {shlex.quote(str(folder))} && rlhf run")
 
 

@@ -132,6 +132,8 @@ class Attempt:
         if self.worker_set is None:
             return
         for name, seconds in learning_seconds(self.remotes).items():
+            if name == "policy" and self.uses[name].head == "scorer":  # a reward model learns in the policy's role
+                name = "reward model"
             self.report.note(f"Time in the {name}'s steps: {format_durations(seconds)}.")
 
     def record_memory(self, journal: Journal, has_saved: bool) -> None:
