@@ -65,7 +65,7 @@ class RewardSettings(TrainingSettings):
         None,
         alias="from",
         min_length=1,
-        description="Use this reward: a model, `file.py:function`, `module:function`, a URL or `none`",
+        description="Use this reward: a model, `file.py:function`, `module:function`, a URL, a judge's YAML or `none`",
     )
     learning_rate: float = Field(9e-6, ge=0, description="Peak learning rate of AdamW")
     eval_pairs: int = Field(2000, ge=1, description="Maximum held-out pairs for measuring accuracy")

@@ -43,7 +43,8 @@ def _is_ours(connection: socket.socket) -> bool:
 def _address() -> str:
     """Return the socket's name. A process that differs in what a fork cannot take over gets a server of its own."""
     read_on_import = sorted(item for item in os.environ.items() if item[0].startswith(("HF_", "PYTHONPATH")))
-    inherited = (sys.prefix, os.nice(0), os.sched_getaffinity(0), read_on_import)
+    mounts = Path("/proc/self/ns/mnt").readlink()
+    inherited = (sys.prefix, os.nice(0), os.sched_getaffinity(0), mounts, read_on_import)
     return f"\0rlhf-{os.environ[SERVER]}-{zlib.crc32(repr(inherited).encode())}"
 
 
