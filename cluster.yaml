@@ -21,7 +21,7 @@ reward_trial: true                  # Try each reward on a few rows before model
 judge_requests: 8                   # Concurrent requests to an LLM judge
 episode_timeout_seconds: 300.0      # Time limit for all environment calls of an episode
 max_failed_episodes: 0.25           # Stop if a larger share of episodes crash or hang
-nodes: null                         # The hardware to plan for; empty is this machine: `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`
+nodes: null                         # Hardware; empty detects it: `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`
 memory_check: refuse                # `refuse` a stage that exceeds memory or disk, or only `warn`
 trust_remote_code: false            # Run the Python code that comes with a model
 tracking:

@@ -206,7 +206,7 @@ class Cluster(Section):
     max_failed_episodes: float = Field(0.25, ge=0, lt=1, description="Stop if a larger share of episodes crash or hang")
     nodes: tuple[NodeSpec, ...] = Field(
         (),
-        description="The hardware to plan for; empty is this machine: `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`",
+        description="Hardware; empty detects it: `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`",
     )
     memory_check: Literal["refuse", "warn"] = Field(
         "refuse", description="`refuse` a stage that exceeds memory or disk, or only `warn`"
