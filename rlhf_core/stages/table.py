@@ -6,6 +6,7 @@ from typing import Any
 
 from ..config.params import OWN_PAIRS, Params
 from ..config.round import ROUND_FILE
+from ..datasets.io.sources import KINDS
 from ..planner.model_uses import ModelUse, StageModels
 from ..stage_inputs import required_models
 from ..stage_inputs.model_locations import ModelLocations
@@ -76,8 +77,8 @@ class StageDef:
         return StageModels(self.name, models_under, self.can_be_extended)
 
 
-_RAW = [f"data/raw/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
-_PREPARED = [f"data/prepared/{kind}" for kind in ("sft", "preference", "prompts", "pretrain")]
+_RAW = [f"data/raw/{kind}" for kind in KINDS]
+_PREPARED = [f"data/prepared/{kind}" for kind in KINDS]
 _PPO_FUNCTIONS = ["data/links/ppo_loss", "data/links/ppo_advantage", "data/links/ppo_imports"]
 _PPO_OTHERS = ["data/links/ppo_teacher", "data/links/ppo_environment", PPO_ROUND]
 _SCORERS = ["data/links/scoring", "data/links/judge"]
