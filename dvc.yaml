@@ -17,6 +17,7 @@ stages:
       - model
       - data
       - sft.from
+      - tasks
       - data/links/targets.yaml: [model, template]
     outs:
       - data/prepared/sft
@@ -81,6 +82,7 @@ stages:
       - precision
       - scoring
       - ppo
+      - tasks
       - data/links/targets.yaml: [scoring, ppo_loss, ppo_advantage, ppo_environment, ppo_teacher]
     outs: [models/ppo]
     metrics: [metrics/ppo.json]
@@ -109,6 +111,7 @@ stages:
       - ppo.max_new_tokens
       - ppo.validate_every
       - ppo.validation_prompts
+      - tasks
       - data/links/targets.yaml: [scoring, judge]
     outs: [samples/evaluate_ppo.jsonl]
     metrics: [metrics/evaluate_ppo.json]
@@ -128,6 +131,8 @@ stages:
       - rollout
       - dpo.pairs
       - data/round.yaml: [round]
+      - tasks
+      - ppo.max_turns
       - data/links/targets.yaml: [scoring]
     outs: [data/rollout/pairs]
     metrics: [metrics/rollout.json]
@@ -174,6 +179,8 @@ stages:
       - rollout.max_new_tokens
       - ppo.validate_every
       - ppo.validation_prompts
+      - tasks
+      - ppo.max_turns
       - data/links/targets.yaml: [scoring, judge]
     outs: [samples/evaluate_dpo.jsonl]
     metrics: [metrics/evaluate_dpo.json]

@@ -16,6 +16,7 @@ data:
   bad_rows: error                   # On a malformed row, `error` stops; `drop` skips and counts it
   max_dropped: 0.2                  # Share of a kind's rows that may be unusable or too long
   sources: []                       # More data, and column mappings: `{kind: ..., path: ...}`
+tasks: {}                           # A mix of tasks: `NAME: {prompts: ..., reward: ...}`
 sft:
   learning_rate: 0.0001             # Peak learning rate of AdamW
   schedule: cosine                  # Decay after the warm-up
@@ -47,10 +48,10 @@ reward:
   batch_size: 16                    # Rows per optimiser step, over all workers
   epochs: 1                         # Passes over the data
   max_steps: null                   # Stop early, after this many steps
-  from: null                        # Use this reward: a model, `file.py:function`, `module:function`, a URL or `none`
+  from: null                        # Use this reward: a model, `file.py:function`, `module:function`, a URL, a judge's YAML or `none`
   eval_pairs: 2000                  # Maximum held-out pairs for measuring accuracy
 scoring:
-  weight: 1.0                       # Weight of the `reward` stage's reward
+  weight: 1.0                       # Weight of the `reward` stage's reward, or a task's own
   extra: []                         # More rewards to add: `{source: ..., weight: ...}`
 ppo:
   learning_rate: 0.0001             # The policy's peak learning rate
@@ -75,6 +76,7 @@ ppo:
   steps: 18                         # RL steps; each samples, then learns
   extend: auto                      # After raising `steps`, `continue` or `restart`; `auto` continues unless the rate decays
   rollout_batch_size: 64            # Answers sampled per step
+  curriculum: none                  # `difficulty` draws most the prompts that are sometimes solved; `none` draws all alike
   samples_per_prompt: null          # Answers per prompt; null follows the algorithm
   max_new_tokens: 24                # Maximum tokens per answer, or per episode with observations
   temperature: 1.0                  # Temperature for sampling and for log-probs
@@ -113,6 +115,8 @@ rollout:
   samples_per_prompt: 4             # Answers per prompt; the best and worst form a pair
   max_new_tokens: 24                # Maximum tokens per answer
   temperature: 1.0                  # Sampling temperature
+  top_p: 1.0                        # Sample from the likeliest tokens with this total probability
+  top_k: null                       # Sample from this many of the likeliest tokens; null is all
 dpo:
   learning_rate: 0.00012            # Peak learning rate of AdamW
   schedule: constant                # Decay after the warm-up
@@ -141,12 +145,16 @@ evaluate:
   prompts: 256                      # Maximum held-out prompts to answer
   max_new_tokens: null              # Maximum tokens per answer; null follows `ppo` or `rollout`
   temperature: 1.0                  # Sampling temperature; 0 is greedy
+  top_p: 1.0                        # Sample from the likeliest tokens with this total probability
+  top_k: null                       # Sample from this many of the likeliest tokens; null is all
   samples_per_prompt: 1             # Answers per prompt: the largest k of pass@k
   pass_score: 1.0                   # Lowest score that passes, for pass@k
   pass_part: null                   # The reward part that must pass; null is the total
   judge:
     model: distilbert/distilbert-base-uncased-finetuned-sst-2-english # A classifier or, without `label`, anything `reward.from` takes
     label: POSITIVE                 # The classifier's label for a success
+  benchmarks: []                    # lm-evaluation-harness tasks: their names, or their files
+  benchmark_items: null             # Maximum items per benchmark; null is all
 rounds:
   reference: previous               # DPO's reference: `previous` (the round's parent) or `sft`
   stop_after_rejections: 3          # Stop after this many straight rejections with equal settings
@@ -159,6 +167,8 @@ rounds:
     max_length_ratio: 2.0           # Maximum length ratio to the SFT model, either way
     max_repetition_rise: 0.1        # Maximum rise in repetition over the SFT model
     max_judge_loss: 0.0             # Maximum fall in judge score below the champion
+    max_task_loss: 0.0              # Maximum clear fall below the champion on any task
+    max_benchmark_loss: 0.0         # The same for any benchmark
     stages: null                    # Your `dvc.yaml` stages that act as checks; null is all that read the candidate
     people: null                    # Wait until annotators have compared this many pairs
     min_people_win_rate: 0.5        # The candidate's win rate must exceed this

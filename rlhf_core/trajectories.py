@@ -68,6 +68,10 @@ class SamplingRequest:
     messages: list[dict[str, Any]] = field(default_factory=list)
     tools: list[dict[str, Any]] | None = None
     fields: dict[str, Any] = field(default_factory=dict)
+    #: The name of the prompt's task, which decides its environment.
+    task: str = ""
+    #: The task's limit. With None, that of the `SamplingOptions` holds.
+    max_new_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,18 @@ class SamplingOptions:
     stop_ids: list[int]
     #: Whether the engines also decode each answer, which spares the driver that work.
     with_text: bool = False
+    #: These two cut off the unlikely tokens. The sampler's log-probs are then not to be used.
+    top_p: float = 1.0
+    top_k: int | None = None
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether unlikely tokens are cut off."""
+        return self.top_p < 1 or self.top_k is not None
+
+    def limit_for(self, request: SamplingRequest) -> int:
+        """Return the most tokens that an answer to this request may have."""
+        return request.max_new_tokens or self.max_new_tokens
 
 
 #: Why an episode ended.

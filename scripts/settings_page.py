@@ -95,6 +95,8 @@ class SettingsTable:
             return
         if get_origin(field.annotation) is tuple:
             key += "[]"
+        if get_origin(field.annotation) is dict:
+            key += ".NAME"
         self.add_block(block, f"{key}.")
 
     def _inherited(self, schema: type[BaseModel]) -> tuple[str, list[str]]:

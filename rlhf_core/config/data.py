@@ -67,12 +67,9 @@ class Columns(Section):
         return self
 
 
-class Source(Section):
-    """One entry of `data.sources`: data from outside `data/raw`, or how to read files inside it."""
+class ReadingOptions(Section):
+    """How to read the files of a source, or the prompts of a task."""
 
-    kind: Kind = Field(description="What the rows are for")
-    path: str = Field(min_length=1, description="A file, folder, glob, `s3://bucket/key` or `hf://datasets/org/name`")
-    weight: float | None = Field(None, gt=0, description="Its relative share among sources of this kind")
     max_samples: int | None = Field(None, ge=1, description="Maximum rows from this source")
     split: str | None = Field(None, description="The split to read; null is `train`")
     held_out_split: str | None = Field(None, description="The split to hold out, instead of `data.held_out`")
@@ -94,6 +91,14 @@ class Source(Section):
             return codecs.lookup(name).name
         except LookupError:
             raise ValueError("not a known text encoding") from None
+
+
+class Source(ReadingOptions):
+    """One entry of `data.sources`: data from outside `data/raw`, or how to read files inside it."""
+
+    kind: Kind = Field(description="What the rows are for")
+    path: str = Field(min_length=1, description="A file, folder, glob, `s3://bucket/key` or `hf://datasets/org/name`")
+    weight: float | None = Field(None, gt=0, description="Its relative share among sources of this kind")
 
 
 class DataSettings(Section):

@@ -6,6 +6,7 @@
 import copy
 import difflib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -228,18 +229,25 @@ def validate(schema: type[S], document: Mapping[str, Any], file: str) -> S:
         raise InputError("\n".join(lines)) from None
 
 
+def _schema_key(key: str) -> str:
+    """Return a key without a task's name, as `fields_by_key` has it: `tasks.maths.weight` gives `tasks.weight`."""
+    return re.sub(r"^tasks\.[^.]+", "tasks", key)
+
+
 def _describe_errors(errors: list[ErrorDetails], schema: type[Section], file: str) -> list[str]:
     known_keys = fields_by_key(schema)
     problems = []
     reported_keys = set()
     for error in errors:
         key = ".".join(part for part in error["loc"] if isinstance(part, str))
+        if error["loc"][:1] == ("tasks",) and error["loc"][-1] == "[key]":
+            key = "tasks"
         if error["type"] == "extra_forbidden":
             problems.append(_describe_unknown_key(key, file))
             continue
 
         reason = error["msg"].removeprefix("Value error, ")
-        if key and key not in known_keys:
+        if key and _schema_key(key) not in known_keys:
             # A setting that may also be `auto` fails once for each alternative, under a longer name.
             enclosing_keys = [known for known in known_keys if key.startswith(f"{known}.")]
             key = max(enclosing_keys, key=len, default=key)
@@ -271,8 +279,11 @@ def _describe_unknown_key(key: str, file: str | None) -> str:
         for known in fields_by_key(schema):
             file_of_key[known] = name
 
-    nearest = _nearest_key(key, list(file_of_key))
+    nearest = _nearest_key(_schema_key(key), list(file_of_key))
     suggestion = nearest
+    if nearest.startswith("tasks."):
+        task_name = key.split(".")[1] if key.startswith("tasks.") else "NAME"
+        suggestion = nearest.replace("tasks.", f"tasks.{task_name}.", 1)
     if file and file_of_key[nearest] != file:
         suggestion += f" in {file_of_key[nearest]}"
     return f"unknown key {redact_url_keys(key)}. Did you mean {suggestion}?"
@@ -292,7 +303,7 @@ def _nearest_key(key: str, known_keys: list[str]) -> str:
         return f"{block}.{similar_siblings[0]}".lstrip(".")
 
     for known in known_keys:
-        if known.endswith(f".{key}"):
+        if known.endswith(f".{key}") and not known.startswith("tasks."):
             return known
     return difflib.get_close_matches(key, known_keys, n=1, cutoff=0)[0]
 

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_serializer, field_validator, model_validator
 
 from .algorithms import PREFERENCE_LOSSES
-from .data import DataSettings
+from .data import DataSettings, Source
 from .optimisation import Optimisation
 from .ppo import PpoSettings
 from .section import Section, choice
+from .tasks import UNNAMED, Task, TaskName, TaskSettings
 
 #: The two values of `dpo.pairs`: the pairs that the `rollout` stage samples, and the user's own.
 ROLLOUT_PAIRS = "data/rollout/pairs"
@@ -81,7 +82,7 @@ class WeightedSource(Section):
 class ScoringSettings(Section):
     """The `scoring` block: the weighted sum of rewards that RL, rollout and evaluation use."""
 
-    weight: float = Field(1.0, description="Weight of the `reward` stage's reward")
+    weight: float = Field(1.0, description="Weight of the `reward` stage's reward, or a task's own")
     extra: tuple[WeightedSource, ...] = Field((), description="More rewards to add: `{source: ..., weight: ...}`")
 
 
@@ -132,6 +133,8 @@ class RolloutSettings(Section):
     samples_per_prompt: int = Field(8, ge=2, description="Answers per prompt; the best and worst form a pair")
     max_new_tokens: int = Field(512, ge=1, description="Maximum tokens per answer")
     temperature: float = Field(1.0, gt=0, description="Sampling temperature")
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens with this total probability")
+    top_k: int | None = Field(None, ge=1, description="Sample from this many of the likeliest tokens; null is all")
 
 
 class JudgeSettings(Section):
@@ -149,12 +152,16 @@ class EvaluateSettings(Section):
         None, ge=1, description="Maximum tokens per answer; null follows `ppo` or `rollout`"
     )
     temperature: float = Field(1.0, ge=0, description="Sampling temperature; 0 is greedy")
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens with this total probability")
+    top_k: int | None = Field(None, ge=1, description="Sample from this many of the likeliest tokens; null is all")
     samples_per_prompt: int = Field(1, ge=1, description="Answers per prompt: the largest k of pass@k")
     pass_score: float = Field(1.0, description="Lowest score that passes, for pass@k")
     pass_part: str | None = Field(None, min_length=1, description="The reward part that must pass; null is the total")
     judge: JudgeSettings | None = Field(
         None, description="A scorer that training never sees: `{model: ..., label: ...}`"
     )
+    benchmarks: tuple[str, ...] = Field((), description="lm-evaluation-harness tasks: their names, or their files")
+    benchmark_items: int | None = Field(None, ge=1, description="Maximum items per benchmark; null is all")
 
     @model_validator(mode="after")
     def _check_greedy_sampling(self) -> Self:
@@ -172,6 +179,8 @@ class GateSettings(Section):
     max_length_ratio: float | None = Field(2.0, ge=1, description="Maximum length ratio to the SFT model, either way")
     max_repetition_rise: float | None = Field(0.1, ge=0, description="Maximum rise in repetition over the SFT model")
     max_judge_loss: float | None = Field(0.0, ge=0, description="Maximum fall in judge score below the champion")
+    max_task_loss: float | None = Field(0.0, ge=0, description="Maximum clear fall below the champion on any task")
+    max_benchmark_loss: float | None = Field(0.0, ge=0, description="The same for any benchmark")
     stages: tuple[str, ...] | None = Field(
         None, description="Your `dvc.yaml` stages that act as checks; null is all that read the candidate"
     )
@@ -213,6 +222,7 @@ class Params(Section):
     )
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
+    tasks: dict[TaskName, TaskSettings] = Field({}, description="A mix of tasks: `NAME: {prompts: ..., reward: ...}`")
     sft: SftSettings = SftSettings()
     reward: RewardSettings = RewardSettings()
     scoring: ScoringSettings = ScoringSettings()
@@ -223,10 +233,58 @@ class Params(Section):
     rounds: RoundsSettings = RoundsSettings()
     feedback: FeedbackSettings = FeedbackSettings()
 
+    @field_validator("tasks")
+    @classmethod
+    def _sort_tasks(cls, tasks: dict[str, TaskSettings]) -> dict[str, TaskSettings]:
+        """Sort by name. DVC ignores the order of keys, so no result may depend on it."""
+        if tasks and not any(task.weight for task in tasks.values()):
+            raise ValueError("every task's weight is 0, so there is nothing to train on")
+        return dict(sorted(tasks.items()))
+
+    @field_serializer("tasks")
+    def _leave_out_task_defaults(self, tasks: dict[str, TaskSettings]) -> dict[str, JsonValue]:
+        """Keep each task in `params.yaml` as short as the user wrote it."""
+        return {name: task.model_dump(mode="json", exclude_defaults=True) for name, task in tasks.items()}
+
+    @property
+    def task_sources(self) -> dict[str, Source]:
+        """Return the source of each named task's prompts."""
+        return {name: task.source for name, task in self.tasks.items()}
+
+    @property
+    def rl_tasks(self) -> tuple[Task, ...]:
+        """Return the tasks as RL runs them. A job without `tasks` has one, which has no name."""
+        return self._resolved_tasks(self.ppo.environment, self.ppo.max_new_tokens)
+
+    @property
+    def dpo_tasks(self) -> tuple[Task, ...]:
+        """Return the tasks as `rollout` runs them: with its limit, and with no environment but a task's own."""
+        return self._resolved_tasks(None, self.rollout.max_new_tokens)
+
+    def _resolved_tasks(self, environment: str | None, max_new_tokens: int) -> tuple[Task, ...]:
+        defaults = Task(UNNAMED, 1.0, None, environment, self.ppo.max_turns, max_new_tokens)
+        if not self.tasks:
+            return (defaults,)
+        return tuple(task.resolve(name, defaults) for name, task in self.tasks.items())
+
+    @property
+    def shared_reward(self) -> str | None:
+        """Return the reward of the tasks that name none. None stands for a reward model that has to be trained."""
+        if self.reward.from_:
+            return self.reward.from_
+        if self.tasks and all(task.reward or task.environment for task in self.tasks.values()):
+            return NO_REWARD
+        return None
+
+    def is_scored(self, task: Task) -> bool:
+        """Return whether anything gives a task's answers a reward."""
+        has_main_reward = (task.reward or self.shared_reward) != NO_REWARD
+        return has_main_reward or bool(self.scoring.extra) or bool(task.environment)
+
     @property
     def has_reward(self) -> bool:
-        """Return whether any reward is configured."""
-        return self.reward.from_ != NO_REWARD or bool(self.scoring.extra)
+        """Return whether anything can rank the answers that `rollout` samples."""
+        return any(self.is_scored(task) for task in self.dpo_tasks)
 
     @property
     def runs_ppo(self) -> bool:
@@ -236,11 +294,22 @@ class Params(Section):
     @model_validator(mode="after")
     def _check_reward_weights(self) -> Self:
         weights = [extra.weight for extra in self.scoring.extra]
-        if self.reward.from_ != NO_REWARD:
+        if any((task.reward or self.shared_reward) != NO_REWARD for task in self.rl_tasks):
             weights.append(self.scoring.weight)
 
-        if self.has_reward and not any(weights):
+        if weights and not any(weights):
             raise ValueError("every weight under `scoring` is 0, so each answer would score 0; give one a weight")
+        return self
+
+    @model_validator(mode="after")
+    def _check_tasks(self) -> Self:
+        if not self.tasks:
+            return self
+        for task in self.rl_tasks:
+            if not self.is_scored(task) and not self.ppo.needs.teacher:
+                raise ValueError(f"nothing scores the task {task.name}; give it a reward or an environment")
+            if self.tasks[task.name].max_turns and not task.environment:
+                raise ValueError(f"tasks.{task.name}.max_turns has no effect, because the task has no environment")
         return self
 
     @model_validator(mode="after")

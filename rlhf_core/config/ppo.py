@@ -30,6 +30,9 @@ class PpoSettings(Optimisation):
         "auto", description="After raising `steps`, `continue` or `restart`; `auto` continues unless the rate decays"
     )
     rollout_batch_size: int = Field(512, ge=1, description="Answers sampled per step")
+    curriculum: Literal["none", "difficulty"] = Field(
+        "none", description="`difficulty` draws most the prompts that are sometimes solved; `none` draws all alike"
+    )
     samples_per_prompt: int | None = Field(None, ge=1, description="Answers per prompt; null follows the algorithm")
     max_new_tokens: int = Field(512, ge=1, description="Maximum tokens per answer, or per episode with observations")
     temperature: float = Field(1.0, gt=0, description="Temperature for sampling and for log-probs")

@@ -97,11 +97,19 @@ def _has_no_reference(params: Params) -> bool:
 
 
 def _reward_is_untrained(params: Params) -> bool:
-    source = params.reward.from_
+    source = params.shared_reward
     if not source:
         return False
     is_model = source != NO_REWARD and reward_kind_of(source) == "model"
     return not (is_model and params.rounds.refresh_reward)
+
+
+def _has_no_main_reward(params: Params) -> bool:
+    return all((task.reward or params.shared_reward) == NO_REWARD for task in params.rl_tasks)
+
+
+def _plays_no_episodes(params: Params) -> bool:
+    return not any(task.environment for task in params.rl_tasks)
 
 
 #: The rules for features that can be switched off. A rule is given all of `params.yaml`.
@@ -109,7 +117,7 @@ PARTS = [
     Rule("model.name model.revision", lambda params: bool(params.sft.from_), "sft.from names the model"),
     Rule(_training_keys("sft"), lambda params: bool(params.sft.from_), "sft.from is used untrained"),
     Rule(_training_keys("reward"), _reward_is_untrained, "reward.from is used untrained"),
-    Rule("scoring.weight", lambda params: params.reward.from_ == NO_REWARD, "reward.from is none"),
+    Rule("scoring.weight", _has_no_main_reward, "reward.from is none"),
     Rule("ppo.critic_learning_rate", lambda params: not params.ppo.needs.critic, "this algorithm has no critic"),
     Rule(
         "ppo.clip ppo.clip_low ppo.clip_high ppo.value_clip",
@@ -117,7 +125,7 @@ PARTS = [
         "with one epoch, one minibatch and no staleness, a step's only update has nothing to clip",
     ),
     Rule("ppo.report_kl", lambda params: params.ppo.first_kl_coef > 0, "the KL penalty measures the KL anyway"),
-    Rule("ppo.max_turns", lambda params: not params.ppo.environment, "ppo.environment is not set"),
+    Rule("ppo.max_turns", _plays_no_episodes, "ppo.environment is not set"),
     Rule("ppo.ptx_batch_size", lambda params: not params.ppo.ptx_coef, "ppo.ptx_coef is 0"),
     Rule("ppo.validation_prompts", lambda params: not params.ppo.validate_every, "ppo.validate_every is not set"),
     Rule(

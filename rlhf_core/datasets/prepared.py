@@ -1,7 +1,8 @@
 """Reads and writes prepared data, the stored form of tokenised rows.
 
 A folder holds `rows.arrow` (an Arrow IPC file), the row numbers of each split in `train.npy` and `held_out.npy`,
-and `manifest.json`. The same rows always give the same bytes, because DVC hashes the folder.
+and `manifest.json`. The prompts of a mix also have `tasks.npy`, with each row's place in the manifest's list of
+tasks. The same rows always give the same bytes, because DVC hashes the folder.
 """
 
 import bisect
@@ -16,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from ..config.tasks import UNNAMED
 from ..errors import InputError, first_line
 from ..trajectories import Group
 from .rows import Message, Tools
@@ -44,6 +46,17 @@ class PreparedRow:
     tools: Tools
     #: The row's other columns, for reward functions.
     fields: dict[str, Any]
+    #: The name of the task that the prompt belongs to.
+    task: str = UNNAMED
+
+
+@dataclass(frozen=True)
+class RowTasks:
+    """Which task each stored row belongs to."""
+
+    names: Sequence[str]
+    #: For each row, an index into `names`.
+    numbers: np.ndarray
 
 
 class RowSet(Protocol):
@@ -87,6 +100,9 @@ class PreparedSplit:
                 raise InputError(f"{folder} has format {version}, and this release reads {FORMAT}. Upgrade rlhf-flows.")
             self._row_numbers = np.load(folder / f"{split}.npy", mmap_mode="r")
             self._file = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow")))
+            self._tasks: RowTasks | None = None
+            if "tasks" in manifest:
+                self._tasks = RowTasks(manifest["tasks"], np.load(folder / "tasks.npy", mmap_mode="r"))
         except FileNotFoundError:
             raise InputError(f"{folder} holds no prepared data. `rlhf run` makes it.") from None
         except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
@@ -99,18 +115,30 @@ class PreparedSplit:
         """Return the split's rows at these indices, in that order."""
         return [self._read_row(int(self._row_numbers[index])) for index in indices]
 
+    def rows_by_task(self) -> dict[str, np.ndarray]:
+        """Return the indices of each task's rows in this split, in order. A task may have none."""
+        if self._tasks is None:
+            return {UNNAMED: np.arange(len(self))}
+        numbers = self._tasks.numbers[self._row_numbers]
+        return {name: np.flatnonzero(numbers == number) for number, name in enumerate(self._tasks.names)}
+
+    def _task_of(self, row_number: int) -> str:
+        if self._tasks is None:
+            return UNNAMED
+        return self._tasks.names[self._tasks.numbers[row_number]]
+
     def _read_row(self, row_number: int) -> PreparedRow:
         batch_number, offset = divmod(row_number, BATCH_ROWS)
         (stored,) = self._file.get_batch(batch_number).slice(offset, 1).to_pylist()
         group = Group(stored["prompt"], stored["answers"], stored["trained"])
         prompt, answers, tools, fields = json.loads(stored["source"])
-        return PreparedRow(group, prompt, answers, tools, fields)
+        return PreparedRow(group, prompt, answers, tools, fields, self._task_of(row_number))
 
 
 def write_rows(folder: Path, records: Iterable[PreparedRow]) -> int:
     """Stream the rows of both splits to disk, and return their number. `write_splits` completes the folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in ("manifest.json", "rows.arrow", "train.npy", "held_out.npy"):
+    for name in ("manifest.json", "rows.arrow", "train.npy", "held_out.npy", "tasks.npy"):
         (folder / name).unlink(missing_ok=True)  # each may be a link into DVC's cache
 
     remaining = iter(records)
@@ -133,9 +161,12 @@ def _to_arrow(rows: list[PreparedRow]) -> Any:
     return pa.record_batch(columns, schema=SCHEMA)
 
 
-def write_splits(folder: Path, train: ArrayLike, held_out: ArrayLike) -> None:
+def write_splits(folder: Path, train: ArrayLike, held_out: ArrayLike, tasks: RowTasks | None = None) -> None:
     """Write the row numbers of each split, and the manifest that marks the folder as complete."""
-    manifest = {"format": FORMAT}
+    manifest: dict[str, Any] = {"format": FORMAT}
+    if tasks:
+        manifest["tasks"] = list(tasks.names)
+        np.save(folder / "tasks.npy", np.asarray(tasks.numbers, dtype="<i4"))
     for split, row_numbers in (("train", train), ("held_out", held_out)):
         stored = np.asarray(row_numbers, dtype="<i8")
         np.save(folder / f"{split}.npy", stored)
@@ -146,5 +177,11 @@ def write_splits(folder: Path, train: ArrayLike, held_out: ArrayLike) -> None:
 def write_prepared(folder: Path, train: Iterable[PreparedRow], held_out: Iterable[PreparedRow] = ()) -> None:
     """Write a whole folder of prepared data from rows that are already split."""
     train = list(train)
-    total = write_rows(folder, itertools.chain(train, held_out))
-    write_splits(folder, np.arange(len(train)), np.arange(len(train), total))
+    rows = [*train, *held_out]
+    write_rows(folder, rows)
+
+    tasks = None
+    if any(row.task for row in rows):
+        names, numbers = np.unique([row.task for row in rows], return_inverse=True)
+        tasks = RowTasks(names.tolist(), numbers)
+    write_splits(folder, np.arange(len(train)), np.arange(len(train), len(rows)), tasks)

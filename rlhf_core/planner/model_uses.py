@@ -6,6 +6,7 @@ from typing import Literal
 
 from ..config.optimisation import Optimisation
 from ..config.params import Params
+from ..config.tasks import Task
 from ..models.files import ModelSource
 
 #: What a model gives: log-probs, scores or sampled answers.
@@ -68,6 +69,8 @@ class ModelUse:
     is_always_synced: bool = False
     #: For a sampler: what the driver holds of its answers, where that grows with the job.
     held: HeldAnswers = HeldAnswers()
+    #: For a sampler: the tasks that it answers, with the stage's limits.
+    tasks: tuple[Task, ...] = ()
 
     def max_length(self, params: Params) -> int:
         """Return the tokens of the longest prompt and answer that a sampler is started for."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..cluster.worker_group import Pending
 from ..config.files import Settings
+from ..config.tasks import longest_answer
 from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..environments.episode import EnvironmentSpec
@@ -104,8 +105,11 @@ def _transcripts(samples: Samples) -> list[Transcript]:
 class AnswerGenerator:
     """Samples a stage's answers or episodes, and stops the stage if too many episodes fail."""
 
-    def __init__(self, context: Context, renderer: Renderer, max_new_tokens: int, temperature: float) -> None:
-        self.options = SamplingOptions(max_new_tokens, temperature, renderer.stop_ids, with_text=True)
+    def __init__(
+        self, context: Context, renderer: Renderer, temperature: float, top_p: float = 1.0, top_k: int | None = None
+    ) -> None:
+        limit = longest_answer(context.tasks)
+        self.options = SamplingOptions(limit, temperature, renderer.stop_ids, with_text=True, top_p=top_p, top_k=top_k)
         self.failures = FailureCounter(context.cluster.max_failed_episodes, context.report)
         self.environment: EnvironmentSpec | None = None
         if context.plays_episodes:

@@ -96,6 +96,8 @@ def describe_all(
     rows = []
     for (number, sample), reward in zip(numbered, rewards, strict=True):
         row: Answer = {"group": number, "prompt": prompt_text(records[number])}
+        if records[number].task:
+            row["task"] = records[number].task
         rows.append(row | describe(sample, reward, renderer))
     return rows
 
@@ -132,12 +134,13 @@ def _mean_of(answers: Sequence[Answer], name: str) -> float:
 
 def episode_metrics(answers: Sequence[Answer]) -> Metrics:
     """Return the mean turns and bad tool calls of episodes, and how many failed. Plain answers have none of these."""
-    if "turns" not in answers[0]:
+    episodes = [answer for answer in answers if "turns" in answer]
+    if not episodes:
         return {}
     return {
-        "turns": _mean_of(answers, "turns"),
-        "bad_calls": _mean_of(answers, "bad_calls"),
-        "failed_episodes": sum(1 for answer in answers if answer["problem"]),
+        "turns": _mean_of(episodes, "turns"),
+        "bad_calls": _mean_of(episodes, "bad_calls"),
+        "failed_episodes": sum(1 for episode in episodes if episode["problem"]),
     }
 
 
@@ -150,4 +153,26 @@ def answer_metrics(answers: Sequence[Answer]) -> Metrics:
     unscored = sum(1 for answer in answers if answer["reward"] is None)
     if unscored:
         metrics["unscored"] = unscored
+    return metrics
+
+
+def by_task(answers: Sequence[Answer]) -> dict[str, list[Answer]]:
+    """Sort the answers by task, and the tasks by name. A job without `tasks` gives an empty dictionary."""
+    answers_by_task: dict[str, list[Answer]] = {}
+    for answer in answers:
+        if "task" in answer:
+            answers_by_task.setdefault(answer["task"], []).append(answer)
+    return dict(sorted(answers_by_task.items()))
+
+
+def task_metrics(answers: Sequence[Answer]) -> Metrics:
+    """Return the metrics of each task that has answers, as `task/NAME/reward`, `task/NAME/length` and so on."""
+    metrics = {}
+    for task, task_answers in by_task(answers).items():
+        figures = {"answers": len(task_answers), **answer_metrics(task_answers)}
+        rewards = [answer["reward"] for answer in task_answers if answer["reward"] is not None]
+        if rewards:
+            figures["reward"] = float(np.mean(rewards))
+        for name, value in figures.items():
+            metrics[f"task/{task}/{name}"] = value
     return metrics

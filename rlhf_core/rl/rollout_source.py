@@ -75,7 +75,7 @@ class RolloutSource:
         self.weight_sync = weight_sync
         self.waits = waits
         self.prompts = context.training_data("prompts")
-        self.generator = AnswerGenerator(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
+        self.generator = AnswerGenerator(context, renderer, self.ppo.temperature)
         self.in_flight = InFlight(self.ppo.max_staleness, renderer)
 
         self.prompts_per_batch = self.ppo.rollout_batch_size // self.ppo.group_size

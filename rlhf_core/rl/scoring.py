@@ -184,6 +184,6 @@ def training_rewards(context: Context, renderer: Renderer) -> Scorers:
     scorers = Scorers(context, renderer)
     if context.plays_episodes:
         scorers.add_environment()
-    for name, (source, weight) in context.locations.rewards.items():
-        scorers.add(name, source, weight)
+    for name, part in context.locations.rewards.items():
+        scorers.add(name, part.source, part.weight)
     return scorers

@@ -40,7 +40,7 @@ class Validation:
         self.ppo = context.params.ppo
         self.renderer = renderer
         self.scorers = scorers
-        self.generator = AnswerGenerator(context, renderer, self.ppo.max_new_tokens, self.ppo.temperature)
+        self.generator = AnswerGenerator(context, renderer, self.ppo.temperature)
         self.records = validation_prompts(context.root, self.ppo)
         if self.ppo.validate_every and not self.records:
             raise InputError(

@@ -10,10 +10,11 @@ from typing import Any
 from ..config.cluster import Cluster
 from ..config.params import Params
 from ..config.round import Round
+from ..config.tasks import Task
 from ..datasets.prepared import PreparedRow, PreparedSplit
 from ..errors import InputError
 from ..models.files import find_model
-from ..planner.model_uses import EPISODES, ModelUse, role_of
+from ..planner.model_uses import ModelUse, role_of
 from ..planner.pools import Transport
 from ..runtime.events import Reporter
 from ..storage.checkpoints import Checkpoints
@@ -75,9 +76,16 @@ class Context:
         return self.made_with["precision"]
 
     @property
+    def tasks(self) -> tuple[Task, ...]:
+        """The tasks that the stage's sampler answers, with the stage's limits."""
+        if "sampler" not in self.uses:
+            return ()
+        return self.uses["sampler"].tasks
+
+    @property
     def plays_episodes(self) -> bool:
-        """Whether the sampler plays episodes of `ppo.environment`, and does not only answer prompts."""
-        return "sampler" in self.uses and self.uses["sampler"].reads.data == EPISODES
+        """Whether any of these tasks has an environment."""
+        return any(task.environment for task in self.tasks)
 
     def start(self, **ready_specs: WorkerSpec) -> dict[str, Any]:
         """Start the workers of the stage's models, and return the driver's handle on each, by name.

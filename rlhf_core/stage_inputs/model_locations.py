@@ -1,5 +1,6 @@
 """Where the pipeline's models are."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,18 @@ from .snapshots import PPO_ROUND, read_snapshot
 
 SFT_MODEL = "models/sft"
 REWARD_MODEL = "models/reward"
+
+
+@dataclass(frozen=True)
+class RewardSource:
+    """One part of the reward that training optimises."""
+
+    #: The setting that names it.
+    key: str
+    source: str
+    weight: float
+    #: The names of the tasks whose answers it scores.
+    tasks: frozenset[str]
 
 
 def starting_model(params: Params) -> ModelSource:
@@ -92,7 +105,7 @@ class ModelLocations:
         """What the `reward` stage leaves: `models/reward`, a function, a service or `none`."""
         if not self.ahead:
             return read_record(self.root / REWARD_MODEL).get("source", REWARD_MODEL)
-        given = self.params.reward.from_
+        given = self.params.shared_reward
         if given and (given == NO_REWARD or reward_kind_of(given) != "model"):
             return given
         return REWARD_MODEL
@@ -108,18 +121,42 @@ class ModelLocations:
     @property
     def has_rl_signal(self) -> bool:
         """Whether RL has anything to learn from, going by the reward that the `reward` stage has left."""
-        return self.reward != NO_REWARD or bool(self.params.scoring.extra) or self.params.ppo.has_own_signal
+        has_environment = any(task.environment for task in self.params.rl_tasks)
+        return bool(self.rewards) or has_environment or self.params.ppo.needs.teacher
 
     @cached_property
-    def rewards(self) -> dict[str, tuple[str, float]]:
-        """The source and the weight of each part of the reward. The names are `reward`, `reward-2` and so on."""
+    def rewards(self) -> dict[str, RewardSource]:
+        """The parts of the reward, by the names that their workers have: `reward`, `reward-2` and so on."""
         scoring = self.params.scoring
+        tasks = self.params.rl_tasks
+
+        others = []
+        all_tasks = frozenset(task.name for task in tasks)
+        for extra in scoring.extra:
+            others.append(RewardSource("scoring.extra", extra.source, extra.weight, all_tasks))
+        if scoring.weight:
+            others += self._own_rewards()
+
         parts = {}
-        if self.reward != NO_REWARD and scoring.weight:
-            parts["reward"] = (self.reward, scoring.weight)
-        for number, extra in enumerate(scoring.extra, start=2):
-            parts[f"reward-{number}"] = (extra.source, extra.weight)
+        sharing_tasks = frozenset(task.name for task in tasks if not task.reward)
+        if sharing_tasks and self.reward != NO_REWARD and scoring.weight:
+            parts["reward"] = RewardSource("reward.from", self.reward, scoring.weight, sharing_tasks)
+        for number, part in enumerate(others, start=2):
+            parts[f"reward-{number}"] = part
         return parts
+
+    def _own_rewards(self) -> list[RewardSource]:
+        """List the rewards that tasks name. One that several tasks name is listed, and so loaded, once."""
+        tasks_by_source: dict[str, list[str]] = {}
+        for task in self.params.rl_tasks:
+            if task.reward and task.reward != NO_REWARD:
+                tasks_by_source.setdefault(task.reward, []).append(task.name)
+
+        weight = self.params.scoring.weight
+        rewards = []
+        for source, names in tasks_by_source.items():
+            rewards.append(RewardSource(f"tasks.{names[0]}.reward", source, weight, frozenset(names)))
+        return rewards
 
     @cached_property
     def critic(self) -> ModelSource:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..algorithms.selection import preference_loss, rl_needs_reference
 from ..config.params import NO_REWARD, OWN_PAIRS, Params
 from ..config.reward_kinds import reward_kind_of
+from ..config.tasks import Task, longest_answer
 from ..feedback.questions import read_request
 from ..models.files import ModelSource
 from ..planner.memory import driver_memory
@@ -20,13 +21,13 @@ INFERENCE_CHUNK = 32
 def _reward_models(locations: ModelLocations, work: Work) -> list[ModelUse]:
     """List the parts of the reward that are models. Functions and services need no workers."""
     uses = []
-    for name, (source, _) in locations.rewards.items():
-        if reward_kind_of(source) != "model":
+    for name, part in locations.rewards.items():
+        if reward_kind_of(part.source) != "model":
             continue
         if name == "reward":
             uses.append(ModelUse(name, locations.reward_model, "scorer", work))
         else:
-            uses.append(ModelUse(name, ModelSource("scoring.extra", source), "scorer", work))
+            uses.append(ModelUse(name, ModelSource(part.key, part.source), "scorer", work))
     return uses
 
 
@@ -41,7 +42,7 @@ def sft(params: Params, locations: ModelLocations) -> list[ModelUse]:
 
 def reward(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the model of the `reward` stage. A model that learns has the name `policy`."""
-    given = params.reward.from_
+    given = params.shared_reward
     if not given:
         source = locations.sft
     elif given == NO_REWARD or reward_kind_of(given) != "model":
@@ -66,15 +67,20 @@ def reward(params: Params, locations: ModelLocations) -> list[ModelUse]:
     return [ModelUse("policy", source, "scorer", held_out, (step,), params.reward, new_head=not given)]
 
 
-def _rl_data(params: Params) -> str:
-    return EPISODES if params.ppo.environment else "prompts"
+def sampling_work(tasks: tuple[Task, ...], prompts: int, answers: int) -> Work:
+    """Return the size of a call that answers these tasks. Any answer is planned to be as long as the longest task's."""
+    data = "prompts"
+    if any(task.environment for task in tasks):
+        data = EPISODES
+    return Work(data, prompts, answers, longest_answer(tasks))
 
 
 def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models of the `ppo` stage: a sampler, the policy, and whichever others the algorithm needs."""
     settings = params.ppo
     prompts = settings.rollout_batch_size // settings.group_size
-    samples = Work(_rl_data(params), prompts, settings.group_size, settings.max_new_tokens)
+    tasks = params.rl_tasks
+    samples = sampling_work(tasks, prompts, settings.group_size)
     minibatch = replace(samples, groups=math.ceil(samples.groups / settings.minibatches))
     loss_terms = [minibatch]
     if settings.ptx_coef:
@@ -83,7 +89,7 @@ def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     reward_models = _reward_models(locations, samples)
     needs_reference = rl_needs_reference(locations.root, settings)
     held = driver_memory.held_in_rl_step(settings, needs_reference, len(reward_models))
-    sampler = ModelUse("sampler", locations.start, "sampler", samples, is_always_synced=True, held=held)
+    sampler = ModelUse("sampler", locations.start, "sampler", samples, is_always_synced=True, held=held, tasks=tasks)
     policy = ModelUse(
         "policy",
         locations.start,
@@ -110,8 +116,10 @@ def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
 def rollout(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models of the `rollout` stage."""
     prompts = locations.at_most("prompts", "train", params.rollout.prompts)
-    samples = Work("prompts", prompts, params.rollout.samples_per_prompt, params.rollout.max_new_tokens)
-    sampler = ModelUse("sampler", locations.parent, "sampler", samples, held=driver_memory.held_pairs(prompts))
+    tasks = params.dpo_tasks
+    samples = sampling_work(tasks, prompts, params.rollout.samples_per_prompt)
+    held = driver_memory.held_pairs(prompts)
+    sampler = ModelUse("sampler", locations.parent, "sampler", samples, held=held, tasks=tasks)
     return [sampler, *_reward_models(locations, samples)]
 
 
@@ -133,7 +141,7 @@ def dpo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     if settings.pairs == OWN_PAIRS:
         step = Work("preference", locations.at_most("preference", "train", settings.batch_size), answers)
     else:
-        step = Work("prompts", min(settings.batch_size, params.rollout.prompts), answers, params.rollout.max_new_tokens)
+        step = sampling_work(params.dpo_tasks, min(settings.batch_size, params.rollout.prompts), answers)
     if needs.unpaired:
         step = _kto_step(params, locations, step)
 
@@ -150,26 +158,35 @@ def sample_pairs(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models that sample and score pairs for the labelling page."""
     request = read_request(locations.root)
     prompts = locations.at_most("prompts", "train", request.prompts)
-    new_tokens = params.ppo.max_new_tokens if params.ppo.environment else params.rollout.max_new_tokens
-    samples = Work(_rl_data(params), prompts, params.feedback.samples_per_prompt, new_tokens)
+    tasks = params.rl_tasks if params.ppo.environment else params.dpo_tasks
+    samples = sampling_work(tasks, prompts, params.feedback.samples_per_prompt)
     held = driver_memory.held_texts("feedback.pairs", prompts * samples.answers)
 
-    uses = [ModelUse("sampler", ModelSource(request.model, request.model), "sampler", samples, held=held)]
+    uses = [ModelUse("sampler", ModelSource(request.model, request.model), "sampler", samples, held=held, tasks=tasks)]
     if request.is_scored:
         uses += _reward_models(locations, samples)
     return uses
 
 
+def evaluation_tasks(params: Params, tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+    """Return the tasks with `evaluate.max_new_tokens`, if that is set."""
+    limit = params.evaluate.max_new_tokens
+    if limit is None:
+        return tasks
+    return tuple(replace(task, max_new_tokens=limit) for task in tasks)
+
+
 def _evaluation(
-    params: Params, locations: ModelLocations, trained: str, baseline: ModelSource, new_tokens: int, data: str
+    params: Params, locations: ModelLocations, trained: str, baseline: ModelSource, tasks: tuple[Task, ...]
 ) -> list[ModelUse]:
     settings = params.evaluate
     prompts = locations.at_most("prompts", "held_out", settings.prompts)
-    samples = Work(data, prompts, settings.samples_per_prompt, settings.max_new_tokens or new_tokens)
+    tasks = evaluation_tasks(params, tasks)
+    samples = sampling_work(tasks, prompts, settings.samples_per_prompt)
     # The baseline, the new model and a champion answer.
     held = driver_memory.held_texts("evaluate.prompts", 3 * prompts * samples.answers)
     uses = [
-        ModelUse("sampler", baseline, "sampler", samples, held=held),
+        ModelUse("sampler", baseline, "sampler", samples, held=held, tasks=tasks),
         ModelUse("policy", locations.output(trained, locations.sft), "policy", samples),
         ModelUse("reference", baseline, "policy", samples),
         *_reward_models(locations, samples),
@@ -182,9 +199,9 @@ def _evaluation(
 def evaluate_ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models that evaluate RL's result."""
     baseline = locations.ppo_baseline
-    return _evaluation(params, locations, "models/ppo", baseline, params.ppo.max_new_tokens, _rl_data(params))
+    return _evaluation(params, locations, "models/ppo", baseline, params.rl_tasks)
 
 
 def evaluate_dpo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models that evaluate DPO's result."""
-    return _evaluation(params, locations, "models/dpo", locations.sft, params.rollout.max_new_tokens, "prompts")
+    return _evaluation(params, locations, "models/dpo", locations.sft, params.dpo_tasks)

@@ -113,7 +113,7 @@ class Evaluator:
         self._check_pass_part()
 
         self.new_tokens = context.uses["sampler"].reads.new_tokens or 0
-        self.generator = AnswerGenerator(context, self.renderer, self.new_tokens, self.settings.temperature)
+        self.generator = AnswerGenerator(context, self.renderer, self.settings.temperature)
         self.workers = context.start(**reward.specs, **judge.specs)
         self.sampler = self.workers["sampler"]
 

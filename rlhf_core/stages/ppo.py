@@ -42,7 +42,7 @@ def _note_limits_of_layout(context: Context, engine: str) -> None:
         context.report.note(
             "The sampler takes turns with the policy, so only scoring runs ahead. placement=paired separates them."
         )
-    if ppo.environment and engine == "vllm" and not cluster.roles.sampler.lockstep:
+    if context.plays_episodes and engine == "vllm" and not cluster.roles.sampler.lockstep:
         context.report.note(
             "vLLM's rounding depends on which episodes it batches. For an exact repeat, set roles.sampler.lockstep."
         )
@@ -85,8 +85,8 @@ def _write_results(context: Context, state: TrainerState, published_step: int) -
         "skipped_steps": sum(row.get("skipped", 0) for row in history),
         "unscored": sum(row.get("unscored", 0) for row in history),
     }
-    if ppo.environment:
-        results["failed_episodes"] = sum(row["failed_episodes"] for row in history)
+    if context.plays_episodes:
+        results["failed_episodes"] = sum(row.get("failed_episodes", 0) for row in history)
 
     published = next(row for row in state.rows if row["step"] == published_step)
     if published_step == 0:  # the first step's answers are that policy's

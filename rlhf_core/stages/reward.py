@@ -35,7 +35,7 @@ FEWEST_FOR_SCALE = 32
 
 def run(context: Context) -> None:
     """Train the reward model, or record the reward that `reward.from` names."""
-    given = context.params.reward.from_
+    given = context.params.shared_reward
     sft = context.root / SFT_MODEL
     if "policy" not in context.uses:
         _use_given_reward(context, str(given), Renderer(load_tokenizer(sft)))

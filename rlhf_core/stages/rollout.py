@@ -85,9 +85,9 @@ def _sample_and_rank(context: Context, records: list[PreparedRow], renderer: Ren
     scorers = training_rewards(context, renderer)
     models = context.start(**scorers.specs)
     sampler = models["sampler"]
-    generator = AnswerGenerator(context, renderer, settings.max_new_tokens, settings.temperature)
+    generator = AnswerGenerator(context, renderer, settings.temperature, settings.top_p, settings.top_k)
     seed = (context.params.seed, Stream.ROLLOUT, context.round.number)
-    batch_size = sampler.prompts_per_call(settings.samples_per_prompt, settings.max_new_tokens)
+    batch_size = sampler.prompts_per_call(settings.samples_per_prompt, generator.options.max_new_tokens)
 
     batches_done, ranked = context.checkpoints.restore({})
     ranked = ranked or []

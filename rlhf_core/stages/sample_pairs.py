@@ -104,7 +104,8 @@ def _sample_candidates(
     scorers = training_rewards(context, renderer) if request.is_scored else Scorers(context, renderer)
     models = context.start(**scorers.specs)
     sampler = models["sampler"]
-    generator = AnswerGenerator(context, renderer, new_tokens, context.params.rollout.temperature)
+    sampling = context.params.rollout
+    generator = AnswerGenerator(context, renderer, sampling.temperature, sampling.top_p, sampling.top_k)
 
     for chunk in in_chunks(context, "sampling", "prompts", len(records), sampler.prompts_per_call(size, new_tokens)):
         batch = records[chunk.start : chunk.stop]

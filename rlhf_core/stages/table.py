@@ -87,13 +87,15 @@ _SCORER_IMPORTS = [*_SCORING_IMPORTS, "data/links/judge_imports"]
 _DPO_FUNCTIONS = ["data/links/dpo_loss", "data/links/dpo_imports"]
 #: These decide which held-out prompts are left for an evaluation.
 _VALIDATION = ["ppo.validate_every", "ppo.validation_prompts"]
+#: These decide how the stages of DPO answer each task.
+_DPO_TASKS = ["tasks", "ppo.max_turns"]
 
 _TABLE = [
     StageDef(
         "prepare",
         module="prepare",
         deps=[*_RAW, "data/links/model", "data/links/template"],
-        params=["model", "data", "sft.from"],
+        params=["model", "data", "sft.from", "tasks"],
         outs=_PREPARED,
     ),
     StageDef(
@@ -114,7 +116,7 @@ _TABLE = [
         outs=["models/reward"],
         plot="loss",
         models=required_models.reward,
-        data=lambda params: {"preference": not params.reward.from_},
+        data=lambda params: {"preference": not params.shared_reward},
     ),
     StageDef(
         "ppo",
@@ -129,7 +131,7 @@ _TABLE = [
             *_SCORING_IMPORTS,
             *_PPO_OTHERS,
         ],
-        params=["seed", "precision", "scoring", "ppo"],
+        params=["seed", "precision", "scoring", "ppo", "tasks"],
         outs=["models/ppo"],
         plot="reward",
         models=required_models.ppo,
@@ -149,7 +151,7 @@ _TABLE = [
             *_SCORER_IMPORTS,
             PPO_ROUND,
         ],
-        params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens", *_VALIDATION],
+        params=["seed", "precision", "scoring", "evaluate", "ppo.max_new_tokens", *_VALIDATION, "tasks"],
         outs=["samples/evaluate_ppo.jsonl"],
         models=required_models.evaluate_ppo,
         is_skipped=lambda params, locations: not locations.has_rl_signal,
@@ -158,7 +160,7 @@ _TABLE = [
         "rollout",
         module="rollout",
         deps=["data/prepared/prompts", PARENT, "models/reward", "data/links/scoring", *_SCORING_IMPORTS],
-        params=["seed", "precision", "scoring", "rollout", "dpo.pairs", {ROUND_FILE: ["round"]}],
+        params=["seed", "precision", "scoring", "rollout", "dpo.pairs", {ROUND_FILE: ["round"]}, *_DPO_TASKS],
         outs=["data/rollout/pairs"],
         models=required_models.rollout,
         is_skipped=lambda params, locations: params.dpo.pairs == OWN_PAIRS,
@@ -187,7 +189,7 @@ _TABLE = [
             *_SCORERS,
             *_SCORER_IMPORTS,
         ],
-        params=["seed", "precision", "scoring", "evaluate", "rollout.max_new_tokens", *_VALIDATION],
+        params=["seed", "precision", "scoring", "evaluate", "rollout.max_new_tokens", *_VALIDATION, *_DPO_TASKS],
         outs=["samples/evaluate_dpo.jsonl"],
         models=required_models.evaluate_dpo,
     ),

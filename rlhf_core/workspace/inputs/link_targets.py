@@ -21,6 +21,7 @@ from ...models.files import is_hub_name, local_path
 from ...models.hub_commits import pin_commits, read_commits
 from ...stages.table import JOBS, NAMED_LINKS
 from ...storage.lineage import TARGETS_FILE
+from .user_imports import scoring_sources
 
 #: The setting behind each link, for the links that have just one.
 _SETTING_OF_LINK = {
@@ -71,8 +72,7 @@ def _sources(values: Mapping[str, Any]) -> list[_LinkSource]:
     """List all that the settings name for the links. `scoring` may have several sources, and any link may have none."""
     sources = [_LinkSource(link, _setting(values, key)) for link, key in _SETTING_OF_LINK.items()]
 
-    extra_rewards = _setting(values, "scoring.extra") or []
-    sources += [_LinkSource("scoring", extra["source"]) for extra in extra_rewards]
+    sources += [_LinkSource("scoring", source) for source in scoring_sources(values)]
 
     given_sft_model = _setting(values, "sft.from")
     if given_sft_model:
@@ -109,6 +109,9 @@ def targets_of(root: Path, values: Mapping[str, Any], commits: Mapping[str, str]
 def write_targets(root: Path, params: Params) -> None:
     """Write `targets.yaml`, unless it is up to date."""
     targets = targets_of(root, params.model_dump(mode="json"), read_commits(root))
+    if params.shared_reward != params.reward.from_:
+        # This is all that the `reward` stage knows of the tasks, so that a task's weight retrains no reward model.
+        targets["reward"] = "none, since every task has its own"
     path = root / TARGETS_FILE
     if not path.exists() or read_yaml(path) != targets:
         write_yaml(path, targets)

@@ -18,7 +18,7 @@ from ...rewards.sources import local_files
 from ...stage_inputs.snapshots import PLACEHOLDER, SNAPSHOTS
 from ...stages.table import OUTPUTS
 from .link_targets import write_targets
-from .user_imports import IMPORT_LINKS, imported_files
+from .user_imports import IMPORT_LINKS, imported_files, scoring_sources
 
 LINKS = "data/links"
 
@@ -58,10 +58,10 @@ def _single_links(root: Path, params: Params) -> Targets:
 
 
 def _scoring_links(root: Path, params: Params) -> Targets:
-    """Return the targets in the folder `scoring`, which has a link to each file of each local `scoring.extra`."""
+    """Return the targets in the folder `scoring`, a link to each local file of an extra reward or a task's code."""
     targets: Targets = {"scoring/.placeholder": None}
-    for number, extra in enumerate(params.scoring.extra):
-        source = local_files(root, extra.source)
+    for number, name in enumerate(scoring_sources(params.model_dump())):
+        source = local_files(root, name)
         if source is None:
             continue
         files = [source]

@@ -4,10 +4,11 @@ Each link of `IMPORT_LINKS` is a folder of links to those files or, while there 
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...config.params import NO_REWARD
 from ...config.reward_kinds import reward_kind_of
 from ...rewards.sources import local_files
 from ...runtime.imports import local_modules
@@ -25,8 +26,12 @@ def _reward_sources(values: Values) -> list[str | None]:
     return [_block(values, "reward").get("from")]
 
 
-def _scoring_sources(values: Values) -> list[str | None]:
-    return [extra["source"] for extra in _block(values, "scoring").get("extra", ())]
+def scoring_sources(values: Values) -> list[str]:
+    """List what the link `scoring` stands for: the extra rewards, and the tasks' own rewards and environments."""
+    sources = [extra["source"] for extra in _block(values, "scoring").get("extra", ())]
+    for _, task in sorted(_block(values, "tasks").items()):
+        sources += [task.get("reward"), task.get("environment")]
+    return [source for source in sources if source and source != NO_REWARD]
 
 
 def _judge_sources(values: Values) -> list[str | None]:
@@ -44,9 +49,9 @@ def _dpo_sources(values: Values) -> list[str | None]:
 
 
 #: For each link, how to read the settings that may name a user's function.
-IMPORT_LINKS: dict[str, Callable[[Values], list[str | None]]] = {
+IMPORT_LINKS: dict[str, Callable[[Values], Sequence[str | None]]] = {
     "data/links/reward_imports": _reward_sources,
-    "data/links/scoring_imports": _scoring_sources,
+    "data/links/scoring_imports": scoring_sources,
     "data/links/judge_imports": _judge_sources,
     "data/links/ppo_imports": _ppo_sources,
     "data/links/dpo_imports": _dpo_sources,

@@ -18,8 +18,14 @@ from ..inputs.link_targets import targets_of
 from .upgraded import UpgradedWorkspace
 
 _VALIDATION_SETTINGS = ("ppo.validate_every", "ppo.validation_prompts")
-#: The settings that each stage newly depends on.
-_ADDED_SETTINGS = {"evaluate_ppo": _VALIDATION_SETTINGS, "evaluate_dpo": _VALIDATION_SETTINGS}
+#: The settings that each stage newly depends on, in the order of the table of stages.
+_ADDED_SETTINGS = {
+    "prepare": ("tasks",),
+    "ppo": ("tasks",),
+    "evaluate_ppo": (*_VALIDATION_SETTINGS, "tasks"),
+    "rollout": ("tasks", "ppo.max_turns"),
+    "evaluate_dpo": (*_VALIDATION_SETTINGS, "tasks", "ppo.max_turns"),
+}
 
 
 def has_targets(entry: dict[str, Any]) -> bool:
