@@ -206,7 +206,11 @@ SAMPLE_PAIRS = StageDef(
     models=required_models.sample_pairs,
     data=lambda params: {"prompts": True},
 )
-#: All that `rlhf stage` can run.
+#: All that `rlhf stage` runs in the workspace itself.
 JOBS = STAGES | {SAMPLE_PAIRS.name: SAMPLE_PAIRS}
+#: The jobs that a command asks for with a request, which `workspace/side_jobs.py` runs. A row's `params` are the
+#: settings that must be the same for a resume, and its `outs` are paths in the job's own folder.
+_SIDE_TABLE: list[StageDef] = []
+SIDE_JOBS = {job.name: job for job in _SIDE_TABLE}
 #: Where stages and rounds write.
 OUTPUTS = ["models/parent", "models/champion", *(path for stage in _TABLE for path in stage.outs)]
