@@ -1,6 +1,7 @@
 """`rlhf stage`, which is what `dvc.yaml` calls. It imports little, because it usually hands its work to a fork."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 import psutil
@@ -21,8 +22,17 @@ def _dvc_processes() -> list[psutil.Process]:
     return parents[:1]
 
 
-def stage(name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
+def stage(
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    side_job: Annotated[Path | None, typer.Option(hidden=True, help="The folder of a side job's request.")] = None,
+) -> None:
     """Run one stage, whether or not it is up to date. This is what dvc.yaml calls."""
+    if side_job:
+        from ..side_job_run import run_requested_job
+
+        run_requested_job(name, side_job)
+        return
+
     dvc_processes = _dvc_processes()
     is_fork = fork_server.CLIENT in os.environ
     if dvc_processes and not is_fork:

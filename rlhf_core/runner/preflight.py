@@ -50,6 +50,11 @@ class _NamedReward:
 
 def check_inputs(job: Job, settings: Settings, report: Reporter) -> None:
     """Raise an `InputError` for the first thing that would stop this stage or a later one."""
+    if job.request:  # a side job's command has checked its request
+        probe_store(open_store(job.root, settings.cluster))
+        sampler_engine(settings.cluster.roles.sampler)
+        return
+
     root = job.root
     params = settings.params
     stage = JOBS[job.stage]

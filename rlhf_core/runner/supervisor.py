@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
-from ..config.files import Settings, load_settings
-from ..config.round import load_round
+from ..config.files import Settings
 from ..diagnostics.diagnosis import StageFailure
 from ..diagnostics.failures import mark_recovered, record_failure
 from ..errors import RunError
@@ -18,7 +17,6 @@ from ..runtime import heartbeat, signals
 from ..runtime.events import Reporter
 from ..stage_inputs.context import Context
 from ..stage_inputs.model_locations import ModelLocations
-from ..stages.table import JOBS
 from ..storage.checkpoints import Checkpoints
 from ..storage.journal import FOLDER, Journal
 from ..storage.store import OUTAGE
@@ -39,27 +37,27 @@ def supervise(job: Job, report: Reporter) -> None:
     """Run a stage, and put its outputs in place."""
     # The hashes come first. An edit after them is then noticed at the end, whenever the settings were read.
     inputs = job.input_hashes()
-    settings = load_settings(job.root)
+    settings = job.settings()
     consent_to_code(settings.cluster.trust_remote_code)
 
-    outputs.forget_recorded(job.root)
-    if job.is_under_dvc and outputs.is_finished(job.root, job.stage, inputs):
+    outputs.forget_recorded(job.home)
+    if job.is_under_dvc and outputs.is_finished(job.home, job.stage, inputs):
         report.note("It had finished when it was cut short, so its result is published again.")
     else:
-        outputs.forget(job.root, job.stage)
+        outputs.forget(job.home, job.stage)
         check_inputs(job, settings, report)
         try:
             with _warning_of_outages(report):
                 _run_with_restarts(job, settings, report, inputs)
         finally:
-            shutil.rmtree(job.root / STAGING, ignore_errors=True)
+            shutil.rmtree(job.home / STAGING, ignore_errors=True)
 
     _require_unchanged_inputs(job, inputs)  # again, since ending the workers takes time
-    outputs.publish(job.root, job.stage, job.outputs)
-    forced_runs.end(job.root, job.stage)
-    mark_recovered(job.root, job.stage)
+    outputs.publish(job.home, job.stage, job.outputs)
+    forced_runs.end(job.home, job.stage)
+    mark_recovered(job.home, job.stage)
     if not job.is_under_dvc:
-        outputs.forget(job.root, job.stage)
+        outputs.forget(job.home, job.stage)
     remove_checkpoints(job, settings, report, inputs)
 
 
@@ -70,17 +68,17 @@ def _run_with_restarts(job: Job, settings: Settings, report: Reporter, inputs: I
     awaited_nodes = 0
 
     while True:
-        shutil.rmtree(job.root / STAGING, ignore_errors=True)
+        shutil.rmtree(job.home / STAGING, ignore_errors=True)
         with ExitStack() as cleanup:
-            locations = ModelLocations(job.root, settings.params)
-            attempt = Attempt(job.root, JOBS[job.stage].planned(locations), settings, report, cleanup)
+            locations = job.locations(settings.params)
+            attempt = Attempt(job.root, job.definition.planned(locations), settings, report, cleanup)
             attempt.plan(awaited_nodes)
             context = _context(job, inputs, locations, run_folder, attempt)
             try:
                 _run_once(job, inputs, context, attempt)
                 return
             except StageFailure as failure:
-                diagnosis = record_failure(Journal(job.root, job.stage), failure.diagnosis)
+                diagnosis = record_failure(Journal(job.home, job.stage), failure.diagnosis)
         report.emit("diagnosis", diagnosis=diagnosis.to_json())
 
         # A worker that was given notice has cost no work, so that restart is free.
@@ -104,36 +102,36 @@ def _context(job: Job, inputs: Inputs, locations: ModelLocations, run_folder: Ru
         root=job.root,
         params=attempt.settings.params,
         cluster=plan.cluster,
-        round=load_round(job.root),
+        round=job.round(),
         locations=locations,
         uses=attempt.uses,
         transport=plan.forecast.conditions.transport,
         report=attempt.report,
         store=run_folder.store,
         checkpoints=Checkpoints(run_folder.place, plan.cluster, attempt.report, run_folder.left_by_others),
-        staging=job.root / STAGING,
+        staging=job.home / STAGING,
         launch=attempt.launch,
         inputs=inputs,
         cleanup=attempt.cleanup,
-        is_in_round=JOBS[job.stage].in_round,
+        is_in_round=job.definition.in_round,
         is_repeat=run_folder.is_repeat,
     )
 
 
 def _run_once(job: Job, inputs: Inputs, context: Context, attempt: Attempt) -> None:
     """Call the stage's `run`, and keep its outputs."""
-    module = importlib.import_module(f"rlhf_core.stages.{JOBS[job.stage].module}")
+    module = importlib.import_module(f"rlhf_core.stages.{job.definition.module}")
     try:
         with saving_on_early_end(context, attempt):
             module.run(context)
             _require_unchanged_inputs(job, inputs)
             with signals.deferred():
-                outputs.keep(job.root, job.stage, context.staging, inputs)
+                outputs.keep(job.home, job.stage, context.staging, inputs)
 
         # The result is kept by now, so a worker that fails here costs only these figures.
         with suppress(RunError):
             context.checkpoints.finish()
-            attempt.record_memory(Journal(job.root, job.stage), context.checkpoints.has_saved)
+            attempt.record_memory(Journal(job.home, job.stage), context.checkpoints.has_saved)
             attempt.report_seconds()
     finally:
         context.checkpoints.close()

@@ -1,7 +1,6 @@
 """Decides when the labelling page needs a new batch of pairs, and samples it."""
 
 import json
-import subprocess
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,12 +21,12 @@ from ...feedback.questions import (
     unjudged,
 )
 from ...rounds.history import read_outcomes
-from ...runtime.processes import signal_if_killed
 from ...stage_inputs.model_locations import REWARD_MODEL, SFT_MODEL
 from ...stages.table import SAMPLE_PAIRS
 from ...storage.journal import Journal, is_locked
 from ...storage.lineage import read_record, record_id
 from ..rounds.steps import CHAMPION
+from ..side_jobs import run_stage_command, why_it_failed
 from ..upgrade import needs_upgrade
 
 #: The models that can answer, in order of preference.
@@ -121,21 +120,9 @@ def job_inputs(root: Path) -> dict[str, Any]:
 
 def run_job(root: Path) -> None:
     """Run the sampling job in a process of its own, which shows its progress."""
-    with subprocess.Popen(["rlhf", "stage", SAMPLE_PAIRS.name], cwd=root) as process, signal_if_killed([process.pid]):
-        try:
-            status = process.wait()
-        finally:
-            process.terminate()  # it is still running if this process was asked to stop
-    if status == 0:
-        return
-
-    journal = Journal(root, SAMPLE_PAIRS.name)
-    end_messages = [event["message"] for event in journal.read() if event["kind"] == "end"]
-    sentences = ["No pairs were sampled."]
-    if end_messages:
-        sentences.append(end_messages[-1])
-    sentences.append(f"The log is {journal.log}.")
-    raise error_for(status)(" ".join(sentences))
+    status = run_stage_command(root, [SAMPLE_PAIRS.name])
+    if status:
+        raise error_for(status)(f"No pairs were sampled. {why_it_failed(Journal(root, SAMPLE_PAIRS.name))}")
 
 
 def _has_reward(root: Path, params: Params) -> bool:
