@@ -19,6 +19,8 @@ from rlhf_core.runtime.events import Event
 from rlhf_core.runtime.process_setup import prepare_environment
 from rlhf_core.workspace.dvc.repository import stages_up_to
 from rlhf_core.workspace.dvc.repro import reproduce
+from rlhf_core.workspace.experiments.names import require_free_name
+from rlhf_core.workspace.experiments.saving import save_experiment, take_snapshot
 from rlhf_core.workspace.inputs.judgement_snapshots import count_new_pairs, update_snapshots, why_not_refreshed
 from rlhf_core.workspace.inputs.link_targets import pin_hub_models
 from rlhf_core.workspace.inputs.links import refresh_links
@@ -125,14 +127,29 @@ def open_workspace(workspace: str, settings: Mapping[str, Any] | None) -> Path:
     return root
 
 
-def _run_stages(root: Path, stages: Sequence[str], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def _run_as_experiment(tasks: StageTasks, name: str) -> None:
+    """Run the stages, and keep their results with the code and the settings as they were at the start."""
+    snapshot = take_snapshot(tasks.root)
+    tasks.run()
+    save_experiment(tasks.root, name, snapshot, tasks.order)
+    say(f"Kept as the experiment {name}.", is_done=True)
+
+
+def _run_stages(
+    root: Path, stages: Sequence[str], settings: Mapping[str, Any], name: str | None
+) -> dict[str, dict[str, Any]]:
     upgrade_workspace(root)
+    if name is not None:  # another run may have taken it while this one waited
+        require_free_name(root, name)
     with changed_settings(root, settings):
         params = apply_settings(root).params
         tasks = StageTasks(root, stages)
         if "ppo" in tasks.order:
             require_start(root, params)
-        tasks.run()
+        if name is None:
+            tasks.run()
+        else:
+            _run_as_experiment(tasks, name)
     metrics = read_metrics(root, tasks.order)
     publish_tables("pipeline", lambda console: print_results(console, root, metrics))
     return metrics
@@ -140,17 +157,22 @@ def _run_stages(root: Path, stages: Sequence[str], settings: Mapping[str, Any]) 
 
 @flow(name="rlhf-pipeline", persist_result=False)
 @reporting_failures
-def pipeline(workspace: str, stages: list[str] | None = None, settings: dict[str, Any] | None = None) -> Any:
+def pipeline(
+    workspace: str, stages: list[str] | None = None, settings: dict[str, Any] | None = None, name: str | None = None
+) -> Any:
     """Run a workspace's pipeline. Stages that are up to date are skipped.
 
     Args:
         workspace: The workspace's folder.
         stages: Run these and what they need, such as `evaluate_ppo`. By default, all.
         settings: Values by dotted key, such as `ppo.steps`. They are written to the settings files first.
+        name: Keep the result as an experiment of this name.
     """
     root = open_workspace(workspace, settings)
+    if name is not None:
+        require_free_name(root, name)
     try:
         with hold_workspace(root), fork_server.shared():
-            return _run_stages(root, stages or [], settings or {})
+            return _run_stages(root, stages or [], settings or {}, name)
     except Skipped:
         return Completed(name="Skipped", message=SKIPPED)

@@ -37,6 +37,11 @@ def git(root: Path, *arguments: str, check: bool = True, index: Path | None = No
     return result.stdout.strip()
 
 
+def head_commit(root: Path) -> str | None:
+    """Return the hash of the present commit, or None before the first one."""
+    return git(root, "rev-parse", "--quiet", "--verify", "HEAD", check=False) or None
+
+
 def author_options(root: Path) -> list[str]:
     """Return git options that supply an author's name and email, where none is configured."""
     options = []
@@ -70,8 +75,7 @@ def commit_only(root: Path, paths: Sequence[str], dropped: Sequence[str], messag
     """
     with tempfile.TemporaryDirectory() as folder:
         index = Path(folder) / "index"
-        has_commits = bool(git(root, "rev-parse", "--quiet", "--verify", "HEAD", check=False))
-        if has_commits:
+        if head_commit(root):
             git(root, "read-tree", "HEAD", index=index)
 
         untrack(root, [*paths, *dropped], index)

@@ -1,7 +1,6 @@
-"""Finds the model that a command's argument names: a stage's, the champion, a round's, or any folder."""
+"""Finds the model that a name means: a stage's, the champion, a round's, an experiment's, a folder or a hub model."""
 
 import json
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,17 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from ..config.files import load_settings
-from ..errors import InputError, first_line
+from ..errors import InputError
+from ..models.files import ModelSource, find_model, is_hub_name
 from ..models.remote_code import consent_to_code
-from ..rounds.history import Outcome, parse_round, read_outcomes, read_standing, tag_of
+from ..rounds.history import read_outcomes, read_standing
 from ..storage.journal import FOLDER
 from .dvc.repository import freshness
-from .dvc.versioning import download_folder
+from .experiments.refs import experiment_refs
+from .experiments.stored_models import MEASURED_BY, StoredModel, find_stored_model
 from .rounds.steps import CHAMPION
 from .scaffold import find_workspace
-
-#: The stage whose metrics describe each stage's model.
-_MEASURED_BY = {"sft": "sft", "reward": "reward", "ppo": "evaluate_ppo", "dpo": "evaluate_dpo"}
 
 
 @dataclass(frozen=True)
@@ -34,44 +32,29 @@ class FoundModel:
     root: Path | None
 
 
-def _outcome_of(root: Path, number: int) -> Outcome | None:
-    for outcome in read_outcomes(root):
-        if outcome.number == number:
-            return outcome
-    return None
-
-
 def _metrics_of(root: Path | None, folder: Path) -> dict[str, Any]:
     """Return the metrics of the champion, or of a stage's model whose evaluation is up to date. Others have none."""
     if root is None:
         return {}
 
     if folder == root / CHAMPION:
-        outcome = _outcome_of(root, read_standing(root).champion)
-        return outcome.metrics if outcome else {}
+        metrics_by_round = {outcome.number: outcome.metrics for outcome in read_outcomes(root)}
+        return metrics_by_round.get(read_standing(root).champion, {})
 
-    if folder.parent == root / "models" and folder.name in _MEASURED_BY:
-        stage = _MEASURED_BY[folder.name]
+    if folder.parent == root / "models" and folder.name in MEASURED_BY:
+        stage = MEASURED_BY[folder.name]
         if freshness(root)[stage] == "done":
             return json.loads((root / "metrics" / f"{stage}.json").read_bytes())
     return {}
 
 
 @contextmanager
-def _fetched_round_model(root: Path, number: int, only: Sequence[str]) -> Iterator[FoundModel]:
-    """Fetch a round's model from DVC into a temporary folder."""
-    tag = tag_of(number)
-    outcome = _outcome_of(root, number)
-    if outcome is None or not outcome.metrics:
-        raise InputError(f"There is no {tag}. `rlhf status` says how many rounds there have been.")
-
+def _linked_model(root: Path, stored: StoredModel, only: Sequence[str]) -> Iterator[FoundModel]:
+    """Link a model from DVC's cache into a temporary folder."""
     (root / FOLDER).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=root / FOLDER) as temporary:
-        try:
-            download_folder(root, tag, f"models/{outcome.candidate}", Path(temporary), only)
-        except Exception as error:  # git's, DVC's and the remote's
-            raise InputError(f"Cannot fetch the model of {tag} ({first_line(error)}).") from None
-        yield FoundModel(Path(temporary), outcome.metrics, root)
+        stored.link_into(root, Path(temporary), only)
+        yield FoundModel(Path(temporary), stored.metrics, root)
 
 
 def _model_folder(here: Path, root: Path | None, name: str) -> Path | None:
@@ -86,11 +69,23 @@ def _model_folder(here: Path, root: Path | None, name: str) -> Path | None:
     return None
 
 
+def _unknown_model(root: Path | None, name: str) -> InputError:
+    """Make the error for a name that means no model. It lists some that do."""
+    options = ["a folder", "a round", "a hub model as ORG/NAME"]
+    if root:
+        options += sorted(config.parent.name for config in root.glob("models/*/config.json"))
+        if experiment_refs(root):
+            options.append("one of `rlhf experiments`")
+    return InputError(f"There is no model {name}. Name {', '.join(options)}.")
+
+
 @contextmanager
 def open_model(here: Path, name: str, only: Sequence[str] = ()) -> Iterator[FoundModel]:
-    """Find the model that `name` means, such as `dpo`, `champion`, `round-0002` or a path.
+    """Find the model that `name` means, such as `dpo`, `champion`, `round-0002`, a path or `ORG/NAME` on the hub.
 
-    A round's model is fetched, and deleted again after the block. `only` limits that to some of its files.
+    An experiment's name means its last trained policy, and `NAME:sft` another of its models. The folder of a round's
+    or an experiment's model holds read-only links into DVC's cache, and lasts only for the block. `only` limits it to
+    some of the model's files.
     """
     root = None
     with suppress(InputError):
@@ -100,11 +95,17 @@ def open_model(here: Path, name: str, only: Sequence[str] = ()) -> Iterator[Foun
     folder = _model_folder(here, root, name)
     if folder:
         yield FoundModel(folder, _metrics_of(root, folder), root)
-    elif root and re.fullmatch(r"(round-)?[0-9]{1,9}", name):
-        with _fetched_round_model(root, parse_round(name), only) as model:
-            yield model
-    else:
-        options = ["a folder", "a round"]
-        if root:
-            options += sorted(config.parent.name for config in root.glob("models/*/config.json"))
-        raise InputError(f"There is no model {name}. Name {', '.join(options)}.")
+        return
+
+    if root:
+        stored = find_stored_model(root, name)
+        if stored:
+            with _linked_model(root, stored, only) as model:
+                yield model
+            return
+
+    # Without an organisation, a mistyped name would load whatever the hub has under it.
+    if "/" not in name or not is_hub_name(name):
+        raise _unknown_model(root, name)
+    folder = find_model(root or here, ModelSource("MODEL", name), "config" if only else "weights")
+    yield FoundModel(folder, {}, root)

@@ -1,7 +1,6 @@
 """Versions with DVC what no stage makes: the raw data and the tracked models. Also uploads, and frees the cache."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -110,22 +109,6 @@ def track_model(root: Path, path: str, pointer: Pointer | None) -> None:
             raise InputError(f"Cannot restore {path}: {reason}.") from None
 
 
-def download_folder(root: Path, revision: str, folder: str, target: Path, only: Sequence[str] = ()) -> None:
-    """Copy the files that lie directly in a versioned folder, as they were at a git revision, into `target`.
-
-    `only` limits that to the files with these names.
-    """
-    from dvc.api import DVCFileSystem
-
-    filesystem = DVCFileSystem(str(root), rev=revision)
-    names = only
-    if not names:
-        paths = filesystem.ls(f"/{folder}", detail=False)
-        names = [Path(path).name for path in paths if filesystem.isfile(path)]
-    for name in names:
-        filesystem.get_file(f"/{folder}/{name}", str(target / name))
-
-
 def has_remote(root: Path) -> bool:
     """Return whether DVC has a default remote."""
     with open_repository(root) as repository:
@@ -196,11 +179,14 @@ def _used_file_hashes(repository: Any, **revisions: bool) -> set[str]:
 
 
 def free_uploaded(root: Path) -> int:
-    """Delete from the cache the files of earlier commits that the remote holds whole. Returns the bytes freed."""
+    """Delete from the cache the files of earlier commits that the remote holds whole. Returns the bytes freed.
+
+    The files of experiments stay.
+    """
     with open_repository(root) as repository:
         remote = repository.cloud.get_remote_odb()
         used_anywhere = _used_file_hashes(repository, all_tags=True, all_branches=True)
-        used_now = _used_file_hashes(repository)
+        used_now = _used_file_hashes(repository, all_experiments=True)
 
         freed_bytes = 0
         for md5 in used_anywhere - used_now:
