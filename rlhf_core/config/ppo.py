@@ -141,6 +141,8 @@ class PpoSettings(Optimisation):
             )
         if self.resolved("max_resamples") and self.group_size < 2:
             raise ValueError("max_resamples compares answers to one prompt, so samples_per_prompt must be 2 or more")
+        if self.curriculum != "none" and self.group_size < 2:
+            raise ValueError("curriculum compares answers to one prompt, so samples_per_prompt must be 2 or more")
         if self.rollout_batch_size % self.group_size:
             raise ValueError(
                 f"rollout_batch_size ({self.rollout_batch_size}) must be a multiple of "
