@@ -10,6 +10,7 @@ from ..config.ppo import PpoSettings
 from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..rewards.totals import Reward, part_means, totals, with_neutral_scores
+from ..rounds.prompts import prompt_id_of
 from ..storage.samples import Answer
 from ..trajectories import Trajectory, Transcript
 from .reward_inputs import prompt_text, text_with_tool_calls
@@ -85,6 +86,13 @@ def describe(sample: Trajectory, reward: Reward, renderer: Renderer) -> Answer:
     return row
 
 
+def _describe_prompt(record: PreparedRow) -> Answer:
+    row: Answer = {"id": prompt_id_of(record), "prompt": prompt_text(record), "fields": record.fields}
+    if record.task:
+        row["task"] = record.task
+    return row
+
+
 def describe_all(
     records: Sequence[PreparedRow],
     samples: Sequence[Sequence[Trajectory]],
@@ -92,13 +100,11 @@ def describe_all(
     renderer: Renderer,
 ) -> list[Answer]:
     """Make a row for each answer. Answers to one prompt have the same `group`."""
+    prompts = [_describe_prompt(record) for record in records]
     numbered = [(number, sample) for number, answers in enumerate(samples) for sample in answers]
     rows = []
     for (number, sample), reward in zip(numbered, rewards, strict=True):
-        row: Answer = {"group": number, "prompt": prompt_text(records[number])}
-        if records[number].task:
-            row["task"] = records[number].task
-        rows.append(row | describe(sample, reward, renderer))
+        rows.append({"group": number} | prompts[number] | describe(sample, reward, renderer))
     return rows
 
 
