@@ -5,7 +5,7 @@ from typing import Any
 from ..diagnostics.training import NOTHING_LEARNT, why_nothing_was_learnt
 from ..planner.pools import pool_of
 from ..rl.extending import has_these_rates
-from ..rl.state import TrainerState, best_step
+from ..rl.state import Metrics, TrainerState, best_step
 from ..rl.trainer import Trainer
 from ..stage_inputs.context import Context
 from ..training.export import publish_policy
@@ -94,6 +94,9 @@ def _write_results(context: Context, state: TrainerState, published_step: int) -
     for name in ("reward", "kl", "length", "validation_reward"):
         if name in published:
             results[name] = published[name]
+    tasks = _results_by_task(context, state, published)
+    if tasks:
+        results["tasks"] = tasks
 
     if ppo.max_staleness:
         results |= state.waits
@@ -101,6 +104,23 @@ def _write_results(context: Context, state: TrainerState, published_step: int) -
         results["first_validation_reward"] = state.first_validation["validation_reward"]
     results["alarms"] = state.alarms | _final_alarms(context, state, published_step)
     context.write_results(results, history)
+
+
+def _results_by_task(context: Context, state: TrainerState, published: Metrics) -> dict[str, Metrics]:
+    """Return each named task's figures of the published step, and its validation reward before the first step."""
+    first_validation = state.first_validation or {}
+    results: dict[str, Metrics] = {}
+    for task in context.tasks:
+        prefix = f"task/{task.name}/"
+        figures = {}
+        for name in ("reward", "length", "validation_reward"):
+            if prefix + name in published:
+                figures[name] = published[prefix + name]
+        if f"{prefix}validation_reward" in first_validation:
+            figures["first_validation_reward"] = first_validation[f"{prefix}validation_reward"]
+        if figures:
+            results[task.name] = figures
+    return results
 
 
 def _final_alarms(context: Context, state: TrainerState, published_step: int) -> dict[str, dict[str, Any]]:
