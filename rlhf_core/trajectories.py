@@ -122,6 +122,8 @@ class Transcript:
     tool_error: str | None = None
     #: The start of the observation that did not fit the token limit, if that ended the episode.
     left_out: str | None = None
+    #: The name of the task that was played.
+    task: str = ""
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from workspace_kit import make_workspace, write_rows
 from rlhf_core.config.files import load_settings
 from rlhf_core.datasets.prepared import PreparedSplit
 from rlhf_core.datasets.render.renderer import Renderer, load_tokenizer
-from rlhf_core.rl.generation import as_groups, environment_of, requests_for
+from rlhf_core.rl.generation import as_groups, environments_of, requests_for
 from rlhf_core.trajectories import SamplingOptions
 
 DROPS_THOUGHT = (Path(__file__).parent / "datasets/templates/drops_thought.jinja").read_text()
@@ -69,7 +69,8 @@ def assert_exact_tokens(rig, root):
     """Each token's log-prob under the trainer is the sampler's, over turns whose thoughts a template would drop."""
     folder, records = root / "models/sft", PreparedSplit(root / "data/prepared/prompts", "train").take(range(4))
     policy, sampler, renderer = rig.load(folder), rig.sampler(folder), Renderer(load_tokenizer(folder))
-    sampling, environment = SamplingOptions(96, 0.7, renderer.stop_ids), environment_of(root, load_settings(root))
+    sampling, settings = SamplingOptions(96, 0.7, renderer.stop_ids), load_settings(root)
+    environment = environments_of(root, settings, settings.params.rl_tasks)
     samples = sampler.start(requests_for(records, 0, 4, 0), sampling, environment).result()
     outputs = policy.infer(as_groups(records, samples), 0.7).result()
     pairs = [pair for group in zip(samples, outputs, strict=True) for pair in zip(*group, strict=True)]

@@ -86,10 +86,10 @@ class Moments:
         return (values - self.mean) / (self.variance**0.5 + 1e-6)
 
 
-def overlong_share(lengths: Tensor, limit: int, share: float) -> Tensor:
-    """Return how far each answer reaches into the last `share` of the length limit: 0 before it, 1 at the limit."""
-    window = share * limit
-    if not window:
+def overlong_share(lengths: Tensor, limit: Tensor | int, share: float) -> Tensor:
+    """Return how far each answer reaches into the last `share` of its length limit: 0 before it, 1 at the limit."""
+    if not share:
         return torch.zeros(len(lengths))
+    window = share * limit
     window_start = limit - window
     return ((lengths - window_start) / window).clamp(min=0)

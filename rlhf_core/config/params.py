@@ -1,5 +1,6 @@
 """`params.yaml`: the settings that define the result. DVC tracks them. Defaults are those for real models."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, field_serializer, field_validator, model_validator
@@ -266,6 +267,17 @@ class Params(Section):
         if not self.tasks:
             return (defaults,)
         return tuple(task.resolve(name, defaults) for name, task in self.tasks.items())
+
+    def answer_limits(self, blocks: Iterable[str]) -> dict[str, int]:
+        """Return the `max_new_tokens` in use where these blocks (`ppo`, `rollout`) sample, by their dotted keys."""
+        limits = {}
+        for block in blocks:
+            for task in self.rl_tasks:
+                if task.name and self.tasks[task.name].max_new_tokens:
+                    limits[f"tasks.{task.name}.max_new_tokens"] = task.max_new_tokens
+                else:
+                    limits[f"{block}.max_new_tokens"] = getattr(self, block).max_new_tokens
+        return limits
 
     @property
     def shared_reward(self) -> str | None:

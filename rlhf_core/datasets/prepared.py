@@ -122,6 +122,16 @@ class PreparedSplit:
         numbers = self._tasks.numbers[self._row_numbers]
         return {name: np.flatnonzero(numbers == number) for number, name in enumerate(self._tasks.names)}
 
+    def field_names_by_task(self) -> dict[str, set[str]]:
+        """Return the names of all fields that each task's rows have, in either split. It reads every row."""
+        names: dict[str, set[str]] = {}
+        for batch_number in range(self._file.num_record_batches):
+            sources = self._file.get_batch(batch_number)["source"].to_pylist()
+            for row_number, source in enumerate(sources, start=batch_number * BATCH_ROWS):
+                *_, fields = json.loads(source)
+                names.setdefault(self._task_of(row_number), set()).update(fields)
+        return names
+
     def _task_of(self, row_number: int) -> str:
         if self._tasks is None:
             return UNNAMED

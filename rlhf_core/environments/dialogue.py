@@ -30,7 +30,7 @@ class Dialogue:
 
     def __init__(self, renderer: Renderer) -> None:
         if renderer.chat is None:
-            raise InputError("ppo.environment needs a chat template, and the model has none. Set model.chat_template.")
+            raise InputError("An environment needs a chat template, and the model has none. Set model.chat_template.")
         self.renderer = renderer
         self.chat = renderer.chat
 

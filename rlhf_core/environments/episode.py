@@ -28,7 +28,7 @@ LEFT_OUT_CHARACTERS = 300
 class EnvironmentSpec:
     """The user's environment and its limits, in a form that can be sent to a sampler on any node."""
 
-    #: The value of `ppo.environment`, such as `guess.py:Guess`.
+    #: The value of `ppo.environment` or of a task's, such as `guess.py:Guess`.
     source: str
     root: Path
     #: The content of its file, and of the workspace's modules that it imports.
@@ -81,7 +81,7 @@ class Episode:
         self.dialogue = dialogue
         self.max_new_tokens = max_new_tokens
 
-        self.transcript = Transcript()
+        self.transcript = Transcript(task=request.task)
         self.prompt: list[int] = []
         #: The tokens after the prompt, and for each one whether the policy wrote it.
         self.tokens: list[int] = []
@@ -121,9 +121,9 @@ class Episode:
     def _reset(self) -> EpisodeSteps:
         """Reset the environment, and tokenise its first messages as the prompt."""
         request = self.request
-        # A group's episodes are compared with each other, so they all get one seed, and with it one task.
-        task_seed = request.seeds[0]
-        arguments = (request.messages, request.tools, request.fields, task_seed, self.dialogue.writes_whole_schemas)
+        # A group's episodes are compared with each other, so they all get one seed, and with it one problem.
+        group_seed = request.seeds[0]
+        arguments = (request.messages, request.tools, request.fields, group_seed, self.dialogue.writes_whole_schemas)
         start: EpisodeStart = yield EnvironmentCall("`reset`", episode_process.reset, arguments)
 
         self.transcript.messages = start.messages

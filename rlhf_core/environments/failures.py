@@ -63,6 +63,6 @@ class FailureCounter:
         if episode.left_out is not None:
             self.report.warn_once(
                 "left out",
-                "An episode was cut off because ppo.max_new_tokens, which counts observations too, had no room for "
+                "An episode was cut off because max_new_tokens, which counts observations too, had no room for "
                 f"this one: {episode.left_out!r}",
             )

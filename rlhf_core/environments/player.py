@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
@@ -24,18 +24,31 @@ POLL_SECONDS = 0.2
 
 
 class Player:
-    """Plays the episodes of one environment.
+    """Plays the episodes of each task's environment.
 
-    It keeps a process that has imported the environment. Every episode is a fork of it, so all start from one state.
+    It keeps a process that has imported each environment. Every episode is a fork of it, so all start from one state.
     """
 
-    def __init__(self, spec: EnvironmentSpec, renderer: Renderer) -> None:
-        self.spec = spec
+    def __init__(self, specs: Mapping[str, EnvironmentSpec], renderer: Renderer) -> None:
+        #: The environments, by the names of their tasks.
+        self.specs = specs
         self.dialogue = Dialogue(renderer)
-        with signals.shielding_children():
-            self._parent = IsolatedProcess()
+        #: By the environment's source, since tasks may share one.
+        self._parents: dict[str, IsolatedProcess] = {}
         try:
-            self._parent.call(spec.seconds + IMPORT_SECONDS, episode_process.load, spec.root, spec.source, spec.files)
+            for spec in specs.values():
+                if spec.source not in self._parents:
+                    self._import(spec)
+        except BaseException:
+            self.close()
+            raise
+
+    def _import(self, spec: EnvironmentSpec) -> None:
+        with signals.shielding_children():
+            parent = IsolatedProcess()
+        self._parents[spec.source] = parent
+        try:
+            parent.call(spec.seconds + IMPORT_SECONDS, episode_process.load, spec.root, spec.source, spec.files)
         except (ProcessCrashed, CallTimedOut) as error:
             raise RunError(f"The environment {spec.source} {_what_happened(error)} while it was imported.") from None
 
@@ -52,6 +65,7 @@ class Player:
 
         `taken` yields the indices of the requests to play. It is asked for the next one only when fewer than `at_once`
         episodes are running. With `lockstep`, the environments' timing does not decide which turns share a batch.
+        `max_new_tokens` holds for the requests that have no limit of their own.
         """
         groups = self._create_episodes(requests, max_new_tokens)
         played_groups: dict[int, list[Episode]] = {}
@@ -76,30 +90,33 @@ class Player:
         """Reset and close one episode, with no turn between. Return its problem, or None if it has none."""
         (group,) = self._create_episodes([request], max_new_tokens=0)
         episode = group[0]
-        pool = _EpisodePool(self.spec, self._parent)
-        pool.start(episode.number, episode.steps(skip_turns=True))
+        pool = _EpisodePool(self._parents)
+        pool.start(episode, episode.steps(skip_turns=True))
         while pool.running:
             pool.collect_replies(POLL_SECONDS)
         return episode.transcript.problem
 
     def close(self) -> None:
-        """End the process that has imported the environment."""
-        self._parent.close()
+        """End the processes that have imported the environments."""
+        for parent in self._parents.values():
+            parent.close()
 
     def _create_episodes(self, requests: Sequence[SamplingRequest], max_new_tokens: int) -> list[list[Episode]]:
         """Create a group of episodes for each request. The episodes are numbered through all groups."""
         numbers = itertools.count()
         groups = []
         for request in requests:
+            spec = self.specs[request.task]
+            limit = request.max_new_tokens or max_new_tokens
             group = []
             for seed in request.seeds:
-                group.append(Episode(next(numbers), request, seed, self.spec, self.dialogue, max_new_tokens))
+                group.append(Episode(next(numbers), request, seed, spec, self.dialogue, limit))
             groups.append(group)
         return groups
 
     def _play_to_the_end(self, episodes: Iterator[Episode], writer: TurnWriter, at_once: int, lockstep: bool) -> None:
         """Start episodes, collect their environments' replies and write their turns, until all have ended."""
-        pool = _EpisodePool(self.spec, self._parent)
+        pool = _EpisodePool(self._parents)
         may_have_more = True
 
         def waits_for_lockstep() -> bool:
@@ -114,7 +131,7 @@ class Player:
                 new_episodes = list(itertools.islice(episodes, free_places))
                 may_have_more = len(new_episodes) == free_places
                 for episode in new_episodes:
-                    pool.start(episode.number, episode.steps())
+                    pool.start(episode, episode.steps())
 
             sampler_has_work = writer.is_busy or (bool(pool.turn_requests) and not lockstep)
             pool.collect_replies(0 if sampler_has_work else POLL_SECONDS)
@@ -158,6 +175,7 @@ def _fill_empty_episodes(group: Sequence[Episode], writer: TurnWriter) -> None:
 class _RunningEpisode:
     """An episode that has started, with its process and its time limit."""
 
+    spec: EnvironmentSpec
     steps: EpisodeSteps
     fork: Fork
     seconds_left: float
@@ -183,9 +201,8 @@ class _RunningEpisode:
 class _EpisodePool:
     """The running episodes. Each one waits either for its environment's reply or for a turn of the policy."""
 
-    def __init__(self, spec: EnvironmentSpec, parent: IsolatedProcess) -> None:
-        self.spec = spec
-        self.parent = parent
+    def __init__(self, parents: Mapping[str, IsolatedProcess]) -> None:
+        self.parents = parents
         self.running: dict[int, _RunningEpisode] = {}
         #: The turns that have not been passed to the sampler yet.
         self.turn_requests: list[TurnRequest] = []
@@ -197,10 +214,11 @@ class _EpisodePool:
         """The episodes whose environment is in a call, by number."""
         return {number: episode for number, episode in self.running.items() if episode.deadline is not None}
 
-    def start(self, number: int, steps: EpisodeSteps) -> None:
+    def start(self, episode: Episode, steps: EpisodeSteps) -> None:
         """Fork a process for an episode, and run the episode up to its first wait."""
-        self.running[number] = _RunningEpisode(steps, Fork(self.parent), self.spec.seconds)
-        self.resume(number, None)
+        spec = episode.spec
+        self.running[episode.number] = _RunningEpisode(spec, steps, Fork(self.parents[spec.source]), spec.seconds)
+        self.resume(episode.number, None)
 
     def resume(self, number: int, result: Any) -> None:
         """Give an episode the result that it has waited for, and start whatever it asks for next."""
@@ -236,7 +254,7 @@ class _EpisodePool:
             if episode.fork.connection in ready_connections or episode.has_died(now):
                 # A reply is only noticed between two of the sampler's passes. That delay is not the environment's
                 # fault, so it keeps some time for its next call.
-                least_seconds = min(1.0, self.spec.seconds)
+                least_seconds = min(1.0, episode.spec.seconds)
                 episode.seconds_left = max(episode.deadline - now, least_seconds)
                 self.resume(number, self._reply_or_failure(episode))
             elif now > episode.deadline:
@@ -246,14 +264,15 @@ class _EpisodePool:
         try:
             return episode.fork.result()
         except ProcessCrashed as crash:
-            return EpisodeFailed(f"The environment {self.spec.source} {crash}.")
+            return EpisodeFailed(f"The environment {episode.spec.source} {crash}.")
         except RlhfError as error:
             return EpisodeFailed(str(error))
 
     def _timeout(self, episode: _RunningEpisode) -> EpisodeFailed:
         assert episode.last_call
+        spec = episode.spec
         problem = (
-            f"The environment {self.spec.source} took more than episode_timeout_seconds ({self.spec.seconds:g}), "
+            f"The environment {spec.source} took more than episode_timeout_seconds ({spec.seconds:g}), "
             f"and was killed in {episode.last_call.place}."
         )
         return EpisodeFailed(problem, "timeout")

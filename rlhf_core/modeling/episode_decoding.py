@@ -259,7 +259,7 @@ class BuiltinTurns:
 
         hidden = torch.stack(states)
         uniform = hidden.new_tensor(uniforms, dtype=torch.float64)
-        picked, log_probs = next_tokens(self.policy, hidden, self.sampling.temperature, uniform)
+        picked, log_probs = next_tokens(self.policy, hidden, self.sampling, uniform)
 
         tokens = picked.tolist()
         for turn, token, log_prob in zip(rows, tokens, log_probs.tolist(), strict=True):

@@ -162,12 +162,25 @@ def draw(logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     return bucket * _BUCKET_TOKENS + offset, probs[rows, bucket, offset].log()
 
 
-def next_tokens(policy: Policy, hidden: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
+def truncated(logits: Tensor, top_p: float, top_k: int | None) -> Tensor:
+    """Rule out the unlikely tokens: those beyond the first `top_k`, and then those beyond a total of `top_p`."""
+    vocabulary = logits.shape[1]
+    likeliest, tokens = logits.topk(min(top_k or vocabulary, vocabulary))
+    if top_p < 1:
+        probs = likeliest.softmax(-1)
+        likelier_total = probs.cumsum(-1) - probs
+        likeliest = likeliest.masked_fill(likelier_total >= top_p, -torch.inf)
+    return torch.full_like(logits, -torch.inf).scatter(1, tokens, likeliest)
+
+
+def next_tokens(policy: Policy, hidden: Tensor, sampling: SamplingOptions, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """Pick a token for each row of the last layer's output. Returns the tokens and their log-probs."""
-    logits = policy.head.logits(hidden, temperature or 1.0)
+    logits = policy.head.logits(hidden, sampling.temperature or 1.0)
     if not hidden.isfinite().all():
         raise FloatingPointError("the policy's outputs are NaN or infinite")
-    if temperature:
+    if sampling.temperature:
+        if sampling.is_truncated:
+            logits = truncated(logits, sampling.top_p, sampling.top_k)
         return draw(logits, uniform)
 
     log_probs, likeliest = logits.log_softmax(-1).max(-1)
@@ -177,12 +190,18 @@ def next_tokens(policy: Policy, hidden: Tensor, temperature: float, uniform: Ten
 def _decode(
     policy: Policy,
     decoder: _PackedDecoder | PlainDecoder,
-    seeds: list[int],
+    requests: Sequence[SamplingRequest],
     sampling: SamplingOptions,
     device: torch.device,
 ) -> list[Trajectory]:
-    """Write one answer for each seed, until each has a stop token or the most tokens allowed."""
-    limit = sampling.max_new_tokens
+    """Write one answer for each seed, until each has a stop token or the most tokens that its request allows."""
+    seeds = []
+    limits = []
+    for request in requests:
+        seeds += request.seeds
+        limits += [sampling.limit_for(request)] * len(request.seeds)
+    row_limits = torch.tensor(limits, device=device)
+    limit = max(limits)
     count = len(seeds)
     # Each sample has its own random numbers, so it does not depend on the batch or the worker that it lands in.
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(limit) for seed in seeds])).to(device)
@@ -198,14 +217,15 @@ def _decode(
     hidden = decoder.prefill()
     for position in range(limit):
         beat("sampling")
-        picked, picked_log_probs = next_tokens(policy, hidden, sampling.temperature, uniforms[rows, position])
+        picked, picked_log_probs = next_tokens(policy, hidden, sampling, uniforms[rows, position])
         tokens[rows, position] = picked
         log_probs[rows, position] = picked_log_probs
         lengths[rows] += active
         active &= ~torch.isin(picked, stop_ids)
+        active &= position + 1 < row_limits[rows]
 
         remaining = int(active.sum())
-        if remaining == 0 or position == limit - 1:
+        if remaining == 0:
             break
         if remaining <= (1 - DROP_SHARE) * len(rows):
             kept = active.nonzero()[:, 0]
@@ -234,12 +254,10 @@ def generate(
     if not policy.packed:
         answers = []
         for request in requests:
-            answers.append(_decode(policy, PlainDecoder(policy, request, device), request.seeds, sampling, device))
+            answers.append(_decode(policy, PlainDecoder(policy, request, device), [request], sampling, device))
         return answers
 
-    seeds = []
-    for request in requests:
-        seeds += request.seeds
-    decoder = _PackedDecoder(policy, requests, sampling.max_new_tokens, device)
-    samples = iter(_decode(policy, decoder, seeds, sampling, device))
+    longest = max(sampling.limit_for(request) for request in requests)
+    decoder = _PackedDecoder(policy, requests, longest, device)
+    samples = iter(_decode(policy, decoder, requests, sampling, device))
     return [list(itertools.islice(samples, len(request.seeds))) for request in requests]

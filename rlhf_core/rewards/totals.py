@@ -16,6 +16,17 @@ class RewardPart(NamedTuple):
     rewards: Sequence[float | None]
     #: Whether None means that this reward does not apply. Otherwise it means that the reward is unknown.
     may_not_apply: bool = False
+    #: For each answer, whether its task has this part. Those of other tasks have None as their reward.
+    covers: Sequence[bool] | None = None
+
+    def is_unknown(self) -> np.ndarray:
+        """Return, for each answer, whether it should have this part and does not."""
+        if self.may_not_apply:
+            return np.zeros(len(self.rewards), dtype=bool)
+        is_missing = np.isnan(np.array(self.rewards, dtype=float))
+        if self.covers is None:
+            return is_missing
+        return is_missing & np.array(self.covers, dtype=bool)
 
 
 @dataclass(frozen=True)
@@ -31,13 +42,13 @@ class Reward:
 def weighted_sum(parts: Sequence[RewardPart]) -> np.ndarray:
     """Return each answer's weighted sum. It is NaN, for "unscored", if a part is unknown or if no part applies."""
     counted_parts = [part for part in parts if part.weight]
+    if not counted_parts:
+        return np.full(len(parts[0].rewards), np.nan)
     # The array is [parts, answers], with NaN in place of None.
     values = np.array([part.weight * np.array(part.rewards, dtype=float) for part in counted_parts])
-    is_missing = np.isnan(values)
 
-    is_required_part = [not part.may_not_apply for part in counted_parts]
-    has_unknown_part = is_missing[is_required_part].any(axis=0)
-    has_no_part = is_missing.all(axis=0)
+    has_unknown_part = np.any([part.is_unknown() for part in counted_parts], axis=0)
+    has_no_part = np.isnan(values).all(axis=0)
     return np.where(has_unknown_part | has_no_part, np.nan, np.nansum(values, axis=0))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..algorithms.advantages import Moments, overlong_share
 from ..algorithms.selection import rl_needs_reference
 from ..cluster.worker_group import Pending
+from ..config.tasks import UNNAMED
 from ..datasets.render.renderer import Renderer
 from ..rewards.totals import Reward, totals, with_neutral_scores
 from ..stage_inputs.context import Context
@@ -39,6 +40,7 @@ class ExperienceBuilder:
         self.models = models
         self.renderer = renderer
         self.scorers = scorers
+        self.limits = {task.name: task.max_new_tokens for task in context.tasks}
         self.needs_reference = rl_needs_reference(context.root, self.ppo)
 
     def build(self, step: int, rollouts: Rollouts, state: TrainerState) -> Experience:
@@ -124,7 +126,8 @@ class ExperienceBuilder:
 
         is_unfinished = torch.tensor([not answer["finished"] for answer in answers])
         lengths = torch.tensor([len(sample.tokens) for sample in samples])
-        excess_length = overlong_share(lengths, ppo.max_new_tokens, ppo.resolved("overlong_share"))
+        limits = torch.tensor([self.limits[answer.get("task", UNNAMED)] for answer in answers])
+        excess_length = overlong_share(lengths, limits, ppo.resolved("overlong_share"))
         shaped = scores - ppo.missing_eos_penalty * is_unfinished - ppo.overlong_penalty * excess_length
 
         # A failed episode gets its group's mean, so that crashing the environment is no way around a penalty.

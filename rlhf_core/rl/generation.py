@@ -1,15 +1,16 @@
-"""Has the sampler answer prompts: in one turn, or as episodes of `ppo.environment`."""
+"""Has the sampler answer prompts: in one turn, or as episodes of their task's environment."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ..cluster.worker_group import Pending
 from ..config.files import Settings
-from ..config.tasks import longest_answer
+from ..config.tasks import Task, longest_answer
 from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..environments.episode import EnvironmentSpec
@@ -38,7 +39,8 @@ def requests_for(records: Sequence[PreparedRow], first: int, samples: int, *seed
     requests = []
     for number, record in enumerate(records, start=first):
         seeds = np.random.SeedSequence([*seed, number]).generate_state(samples).tolist()
-        requests.append(SamplingRequest(record.group.prompt, seeds, record.prompt, record.tools, record.fields))
+        request = SamplingRequest(record.group.prompt, seeds, record.prompt, record.tools, record.fields, record.task)
+        requests.append(request)
     return requests
 
 
@@ -70,25 +72,31 @@ def _as_group(record: PreparedRow, samples: Sequence[Trajectory]) -> Group:
     return Group(shared, answers, masks)
 
 
-def environment_of(root: Path, settings: Settings) -> EnvironmentSpec:
-    """Describe `ppo.environment` for the sampler's workers. It includes the code, since they may lack the files."""
+def environments_of(root: Path, settings: Settings, tasks: Iterable[Task]) -> dict[str, EnvironmentSpec]:
+    """Describe each task's environment for the sampler's workers, with its code, since they may lack the files."""
     root = root.resolve()
-    name = str(settings.params.ppo.environment)
-    files = {path: path.read_bytes() for path in local_modules(root, name)}
-    return EnvironmentSpec(
-        name,
-        root,
-        files,
-        settings.params.ppo.max_turns,
-        settings.params.data.prompt_limit,
-        settings.cluster.episode_timeout_seconds,
-    )
+    environments = {}
+    for task in tasks:
+        if not task.environment:
+            continue
+        files = {path: path.read_bytes() for path in local_modules(root, task.environment)}
+        environments[task.name] = EnvironmentSpec(
+            task.environment,
+            root,
+            files,
+            task.max_turns,
+            settings.params.data.prompt_limit,
+            settings.cluster.episode_timeout_seconds,
+        )
+    return environments
 
 
-def check_environment(root: Path, settings: Settings, renderer: Renderer, records: Sequence[PreparedRow]) -> None:
-    """Import the environment, and refuse it if it cannot open an episode on any of these prompts."""
+def check_environment(
+    root: Path, settings: Settings, task: Task, renderer: Renderer, records: Sequence[PreparedRow]
+) -> None:
+    """Import a task's environment, and refuse it if it cannot open an episode on any of these prompts."""
     problems = []
-    with closing(Player(environment_of(root, settings), renderer)) as player:
+    with closing(Player(environments_of(root, settings, [task]), renderer)) as player:
         for request in requests_for(records, 0, 1, settings.params.seed):
             problem = player.try_out(request)
             if not problem:
@@ -98,22 +106,40 @@ def check_environment(root: Path, settings: Settings, renderer: Renderer, record
         raise InputError(problems[0])
 
 
-def _transcripts(samples: Samples) -> list[Transcript]:
-    return [sample.transcript for sample in flattened(samples) if sample.transcript]
+def _transcripts_by_task(samples: Samples) -> dict[str, list[Transcript]]:
+    transcripts: dict[str, list[Transcript]] = {}
+    for sample in flattened(samples):
+        if sample.transcript:
+            transcripts.setdefault(sample.transcript.task, []).append(sample.transcript)
+    return transcripts
+
+
+def _merged(calls: Sequence[tuple[list[int], Pending[Samples]]]) -> Pending[Samples]:
+    """Put the results of several calls in order. Each call comes with the places of its requests among all."""
+
+    def gather(wait: Callable[[Pending[Samples]], Samples]) -> Samples:
+        by_place: dict[int, list[Trajectory]] = {}
+        for places, call in calls:
+            by_place.update(zip(places, wait(call), strict=True))
+        return [by_place[place] for place in sorted(by_place)]
+
+    return Pending(result=lambda: gather(lambda call: call.result()), unwatched=lambda: gather(Pending.from_thread))
 
 
 class AnswerGenerator:
-    """Samples a stage's answers or episodes, and stops the stage if too many episodes fail."""
+    """Samples answers or episodes, each as its task says, and stops the stage if too many episodes fail."""
 
     def __init__(
         self, context: Context, renderer: Renderer, temperature: float, top_p: float = 1.0, top_k: int | None = None
     ) -> None:
-        limit = longest_answer(context.tasks)
-        self.options = SamplingOptions(limit, temperature, renderer.stop_ids, with_text=True, top_p=top_p, top_k=top_k)
-        self.failures = FailureCounter(context.cluster.max_failed_episodes, context.report)
-        self.environment: EnvironmentSpec | None = None
-        if context.plays_episodes:
-            self.environment = environment_of(context.root, Settings(context.params, context.cluster))
+        longest = longest_answer(context.tasks)
+        self.options = SamplingOptions(longest, temperature, renderer.stop_ids, True, top_p, top_k)
+        self.limits = {task.name: task.max_new_tokens for task in context.tasks}
+        self.environments = environments_of(context.root, Settings(context.params, context.cluster), context.tasks)
+        # Each task has a count of its own, so that a small task's failures do not vanish among the others' episodes.
+        self.failures = {}
+        for task in self.environments:
+            self.failures[task] = FailureCounter(context.cluster.max_failed_episodes, context.report)
 
     def generate(self, sampler: RemoteSampler, requests: Sequence[SamplingRequest]) -> Samples:
         """Sample the answers, and wait for them."""
@@ -122,13 +148,27 @@ class AnswerGenerator:
         return samples
 
     def start(self, sampler: RemoteSampler, requests: Sequence[SamplingRequest]) -> Pending[Samples]:
-        """Start to sample the answers. Pass the result to `count_failures`."""
-        return sampler.start(requests, self.options, self.environment)
+        """Start to sample the answers. Pass the result to `count_failures`.
+
+        The sampler gets one call for the plain answers of all tasks, and one for the episodes of all tasks.
+        """
+        requests = [replace(request, max_new_tokens=self.limits[request.task]) for request in requests]
+        plain = [place for place, request in enumerate(requests) if request.task not in self.environments]
+        played = [place for place, request in enumerate(requests) if request.task in self.environments]
+
+        calls = []
+        for places, environments in ((plain, None), (played, self.environments)):
+            if places:
+                chosen = [requests[place] for place in places]
+                calls.append((places, sampler.start(chosen, self.options, environments)))
+        return _merged(calls)
 
     def count_failures(self, samples: Samples) -> None:
-        """Count the failed episodes, and raise a `RunError` if there are too many."""
-        self.failures.count(_transcripts(samples))
+        """Count the failed episodes, and raise a `RunError` if a task has too many."""
+        for task, transcripts in _transcripts_by_task(samples).items():
+            self.failures[task].count(transcripts)
 
     def has_too_many_failures(self, samples: Samples) -> bool:
         """Return whether these samples would stop the run."""
-        return self.failures.are_too_many(_transcripts(samples))
+        by_task = _transcripts_by_task(samples)
+        return any(self.failures[task].are_too_many(transcripts) for task, transcripts in by_task.items())

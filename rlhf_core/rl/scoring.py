@@ -1,7 +1,7 @@
 """Gives each sampled answer its reward: a weighted sum of reward models, functions, services and LLM judges."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from ..trajectories import Trajectory
 from ..workers.remote import WorkerSpec
 from .generation import flattened
 from .model_scorer import ModelScorer
-from .reward_inputs import reward_inputs, scorables
+from .reward_inputs import Scorable, reward_inputs, scorables
 from .trial_answers import TrialAnswers
 
 MAIN_LANE = 0
@@ -46,6 +46,8 @@ class Scorers:
         self.weights: dict[str, float] = {}
         self.models: dict[str, ModelScorer] = {}
         self.external_sources: dict[str, str] = {}
+        #: The tasks that each part scores. With None it scores all.
+        self.tasks: dict[str, Collection[str] | None] = {}
         self._lanes: dict[Hashable, dict[str, ExternalReward]] = {}
         self._has_environment = False
 
@@ -58,7 +60,13 @@ class Scorers:
         return {scorer.name: scorer.spec for scorer in self.models.values()}
 
     def add(
-        self, name: str, source: str, weight: float = 1.0, label: str | None = None, folder: Path | None = None
+        self,
+        name: str,
+        source: str,
+        weight: float = 1.0,
+        label: str | None = None,
+        folder: Path | None = None,
+        tasks: Collection[str] | None = None,
     ) -> None:
         """Add a part. If it is a model, `name` is that of its workers, and `folder` may say where its files are."""
         context = self.context
@@ -66,6 +74,7 @@ class Scorers:
         if part in self.weights:
             part = f"{part}-{len(self.weights) + 1}"
         self.weights[part] = weight
+        self.tasks[part] = tasks
 
         if reward_kind_of(source) == "model":
             folder = folder or find_model(context.root, context.uses[name].source)
@@ -88,7 +97,7 @@ class Scorers:
                 reward = open_reward(context.root, source, context.cluster, context.report.warn)
                 opened[part] = reward
                 context.cleanup.callback(reward.close)
-                reward.adapt_to(TrialAnswers(context.root, self.renderer.tokenizer).made_up())
+                reward.adapt_to(TrialAnswers(context.root, self.renderer.tokenizer, self.tasks[part]).made_up())
         return opened
 
     def score(
@@ -104,7 +113,7 @@ class Scorers:
 
         The external parts are called while the models compute, unless they are already under way as `external`.
         """
-        model_scores = self._start_models(models, records, samples)
+        model_parts = self._start_models(models, records, samples)
 
         def total() -> list[Reward]:
             parts = {}
@@ -112,8 +121,8 @@ class Scorers:
                 parts.update(external.result())
             else:
                 parts.update(self.external_parts(records, samples, step, lane))
-            for part, pending in model_scores.items():
-                parts[part] = self._model_part(part, pending.result())
+            for part, pending in model_parts.items():
+                parts[part] = pending.result()
             return self._add_up(parts, flattened(samples))
 
         return Pending(total)
@@ -128,37 +137,64 @@ class Scorers:
         steps = self.context.params.ppo.steps
         if step is None:
             step = steps
-        inputs = reward_inputs(scorables(records, samples), self.renderer, progress=(step, steps))
-        if not inputs:
-            return {}
+        answers = scorables(records, samples)
 
-        results = run_in_threads([functools.partial(reward, inputs) for reward in opened.values()])
+        calls = {}
+        for part, reward in opened.items():
+            inputs = reward_inputs(self._scored_by(part, answers), self.renderer, progress=(step, steps))
+            if inputs:
+                calls[part] = functools.partial(reward, inputs)
+
         parts = {}
-        for (part, reward), scores in zip(opened.items(), results, strict=True):
-            parts[part] = RewardPart(self.weights[part], scores, reward.may_not_apply)
+        for part, scores in zip(calls, run_in_threads(list(calls.values())), strict=True):
+            parts[part] = self._spread(part, answers, scores, opened[part].may_not_apply)
         return parts
+
+    def _covers(self, part: str, scorable: Scorable) -> bool:
+        tasks = self.tasks[part]
+        return tasks is None or scorable.record.task in tasks
+
+    def _scored_by(self, part: str, answers: Sequence[Scorable]) -> list[Scorable]:
+        return [scorable for scorable in answers if self._covers(part, scorable)]
+
+    def _spread(
+        self, part: str, answers: Sequence[Scorable], scores: Sequence[float | None], may_not_apply: bool = False
+    ) -> RewardPart:
+        """Put a part's scores in their places among all answers. Those of other tasks get None."""
+        covers = []
+        for scorable in answers:
+            covers += [self._covers(part, scorable)] * len(scorable.texts)
+
+        remaining = iter(scores)
+        rewards = [next(remaining) if is_covered else None for is_covered in covers]
+        return RewardPart(self.weights[part], rewards, may_not_apply, covers)
 
     def _start_models(
         self, models: Mapping[str, Any], records: Sequence[PreparedRow], samples: Sequence[Sequence[Trajectory]]
-    ) -> dict[str, Pending[list[float]]]:
+    ) -> dict[str, Pending[RewardPart]]:
         if not self.models:
             return {}
         answers = scorables(records, samples)
-        if not answers:
-            return {}
-        return {part: scorer.score(models, answers) for part, scorer in self.models.items()}
 
-    def _model_part(self, part: str, scores: list[float]) -> RewardPart:
+        started = {}
+        for part, scorer in self.models.items():
+            own_answers = self._scored_by(part, answers)
+            if own_answers:
+                as_part = functools.partial(self._model_part, part, answers)
+                started[part] = scorer.score(models, own_answers).then(as_part)
+        return started
+
+    def _model_part(self, part: str, answers: Sequence[Scorable], scores: list[float]) -> RewardPart:
         if not np.isfinite(scores).all():
             name = self.models[part].name
             raise RunError(f"The {name} model gave a NaN or infinite score, so nothing was published.")
-        return RewardPart(self.weights[part], scores)
+        return self._spread(part, answers, scores)
 
     def _add_up(self, parts: dict[str, RewardPart], samples: list[Trajectory]) -> list[Reward]:
         """Return a reward for each sample. The parts have no score for failed episodes, which stay unscored."""
         scored = [sample for sample in samples if not sample.has_failed]
         if self._has_environment:
-            earned = [sample.transcript.reward for sample in scored if sample.transcript]
+            earned = [sample.transcript.reward if sample.transcript else None for sample in scored]
             parts[ENVIRONMENT] = RewardPart(1.0, earned, may_not_apply=True)
 
         sums = []
@@ -185,5 +221,5 @@ def training_rewards(context: Context, renderer: Renderer) -> Scorers:
     if context.plays_episodes:
         scorers.add_environment()
     for name, part in context.locations.rewards.items():
-        scorers.add(name, part.source, part.weight)
+        scorers.add(name, part.source, part.weight, tasks=part.tasks)
     return scorers

@@ -3,11 +3,11 @@
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 
 from ..config.params import Params
 from ..datasets.prepared import PreparedRow, PreparedSplit
@@ -23,15 +23,22 @@ MOST_KINDS = 8
 STYLES = ("{}", "<think>\nLet me see.\n</think>\n<answer>{}</answer>", "So it is \\boxed{{{0}}}.\n#### {0}", "No idea.")
 
 
-def _evenly_spaced_rows(root: Path, kind: str, count: int) -> list[PreparedRow]:
-    rows = PreparedSplit(root / "data/prepared" / kind, "train")
-    spacing = max(1, len(rows) // count)
-    return rows.take(range(0, len(rows), spacing)[:count])
+def _evenly_spaced(rows: PreparedSplit, indices: Sequence[int] | np.ndarray, count: int) -> list[PreparedRow]:
+    spacing = max(1, len(indices) // count)
+    return rows.take(list(indices[::spacing][:count]))
 
 
-def varied_prompts(root: Path) -> list[PreparedRow]:
-    """Choose a few training prompts, with one of each kind. The choice depends on nothing but the data."""
-    records = _evenly_spaced_rows(root, "prompts", SCANNED_ROWS)
+def varied_prompts(root: Path, tasks: Collection[str] | None = None) -> list[PreparedRow]:
+    """Choose a few training prompts from each of these tasks, or from all. The choice depends only on the data."""
+    rows = PreparedSplit(root / "data/prepared/prompts", "train")
+    records = []
+    for task, indices in rows.rows_by_task().items():
+        if tasks is None or task in tasks:
+            records += _one_of_each_kind(_evenly_spaced(rows, indices, SCANNED_ROWS))
+    return records
+
+
+def _one_of_each_kind(records: list[PreparedRow]) -> list[PreparedRow]:
     field_names = dict.fromkeys(name for record in records for name in record.fields)
 
     chosen = list(range(min(2, len(records))))
@@ -48,23 +55,20 @@ def varied_prompts(root: Path) -> list[PreparedRow]:
 
 
 @functools.lru_cache(maxsize=4)
-def _field_names(file: Path, version: tuple[int, ...]) -> tuple[str, ...]:
-    """Read every row once. `version` changes with the file, and is only the key of the cache."""
+def _field_names(folder: Path, version: tuple[int, ...]) -> dict[str, set[str]]:
+    """Read every row once. `version` changes with the rows, and is only the key of the cache."""
+    return PreparedSplit(folder, "train").field_names_by_task()
+
+
+def prompt_fields(root: Path, tasks: Collection[str] | None = None) -> tuple[str, ...]:
+    """Name each field that any prompt of these tasks has, so that a rare field can be told from a misspelt one."""
+    folder = root / "data/prepared/prompts"
+    status = (folder / "rows.arrow").stat()
     names: set[str] = set()
-    with pa.memory_map(str(file)) as mapped:
-        rows = pa.ipc.open_file(mapped)
-        for number in range(rows.num_record_batches):
-            for source in rows.get_batch(number)["source"].to_pylist():
-                *_, fields = json.loads(source)
-                names.update(fields)
+    for task, task_names in _field_names(folder, (status.st_ino, status.st_size, status.st_mtime_ns)).items():
+        if tasks is None or task in tasks:
+            names |= task_names
     return tuple(sorted(names))
-
-
-def prompt_fields(root: Path) -> tuple[str, ...]:
-    """Name each field that any prepared prompt has, so that a rare field can be told from a misspelt one."""
-    file = root / "data/prepared/prompts/rows.arrow"
-    status = file.stat()
-    return _field_names(file, (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 def _styled_answers(record: PreparedRow) -> list[str]:
@@ -75,13 +79,13 @@ def _styled_answers(record: PreparedRow) -> list[str]:
 
 
 class TrialAnswers:
-    """Stand-in answers to a few of the workspace's prompts."""
+    """Stand-in answers to a few of the workspace's prompts: those of `tasks`, or of all."""
 
-    def __init__(self, root: Path, tokenizer: Any) -> None:
+    def __init__(self, root: Path, tokenizer: Any, tasks: Collection[str] | None = None) -> None:
         self.root = root
         self.tokenizer = tokenizer
-        self.records = varied_prompts(root)
-        self.known_fields = prompt_fields(root)
+        self.records = varied_prompts(root, tasks)
+        self.known_fields = prompt_fields(root, tasks)
 
     def made_up(self) -> list[RewardInput]:
         """Answer each prompt rightly in several styles, and once wrongly."""
@@ -93,7 +97,8 @@ class TrialAnswers:
     def batches(self, params: Params) -> list[list[RewardInput]]:
         """Make batches for a trial. A function that works in training should cope with at least one of them."""
         # The SFT data is the best guess at what the policy will write.
-        sft_rows = _evenly_spaced_rows(self.root, "sft", 16)
+        sft_data = PreparedSplit(self.root / "data/prepared/sft", "train")
+        sft_rows = _evenly_spaced(sft_data, range(len(sft_data)), 16)
         sft_texts = [row.answers[0][-1]["content"] for row in sft_rows if row.answers]
         likely = itertools.cycle([text for text in sft_texts if text] or _styled_answers(self.records[0]))
         digits = itertools.cycle("123456789")

@@ -9,6 +9,7 @@ from ..algorithms.schedule import rate_factor
 from ..algorithms.selection import rl_function
 from ..cluster.worker_group import Pending
 from ..config.ppo import PpoSettings
+from ..config.tasks import longest_answer
 from ..datasets.prepared import PreparedSplit
 from ..stage_inputs.context import Context
 from ..training.data_order import Stream, endless_slice, shuffled
@@ -63,6 +64,8 @@ class PolicyUpdates:
     def __init__(self, context: Context, policy: RemoteModel) -> None:
         self.context = context
         self.ppo = context.params.ppo
+        # Dr. GRPO divides by the length limit. In a mix that is the longest, so that all tokens weigh the same.
+        self.loss_settings = self.ppo.model_copy(update={"max_new_tokens": longest_answer(context.params.rl_tasks)})
         self.policy = policy
         self.loss = rl_function(context.root, self.ppo, "loss")
         self.pretraining_data: PreparedSplit | None = None
@@ -93,7 +96,7 @@ class PolicyUpdates:
 
     def _objective(self, experience: Experience, indices: list[int], kl_coef: float) -> Objective:
         answers = len(indices) * self.ppo.group_size
-        gradient = PolicyGradient(self.loss, self.ppo, experience.tokens(indices), answers, kl_coef)
+        gradient = PolicyGradient(self.loss, self.loss_settings, experience.tokens(indices), answers, kl_coef)
         if experience.has_policy_pass:
             return gradient
         return OnPolicyGradient(gradient)

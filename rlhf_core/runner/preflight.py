@@ -11,6 +11,7 @@ from ..config.files import Settings
 from ..config.params import NO_REWARD, NOTHING_RANKS, OWN_PAIRS, Params
 from ..config.reward_kinds import reward_kind_of
 from ..config.round import load_round
+from ..config.tasks import Task
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import InputError, RunError
 from ..models.building import model_class
@@ -18,6 +19,7 @@ from ..models.files import ModelSource, find_model, load_config
 from ..planner.workload import prepared_summary
 from ..rewards.external import open_reward
 from ..rewards.heads import inspect_reward_model
+from ..rewards.interface import ExternalReward
 from ..rl.distillation import check_teacher
 from ..rl.generation import check_environment
 from ..rl.model_scorer import label_index
@@ -25,7 +27,7 @@ from ..rl.trial_answers import TrialAnswers, varied_prompts
 from ..rounds.history import NEW_LINE_ADVICE
 from ..runtime.events import Reporter
 from ..stage_inputs.context import open_data
-from ..stage_inputs.model_locations import SFT_MODEL, ModelLocations, starting_model
+from ..stage_inputs.model_locations import SFT_MODEL, ModelLocations, own_rewards, starting_model
 from ..stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
 from ..stages.prepare import starting_renderer
 from ..stages.table import JOBS, StageDef
@@ -46,6 +48,8 @@ class _NamedReward:
     key: str
     source: str
     label: str | None = None
+    #: The tasks whose answers it scores. With None it scores all.
+    tasks: frozenset[str] | None = None
 
 
 def check_inputs(job: Job, settings: Settings, report: Reporter) -> None:
@@ -75,7 +79,7 @@ def check_inputs(job: Job, settings: Settings, report: Reporter) -> None:
     _check_lengths(root, params, will_run, report)
     # These two start processes. A stage with nothing to do leaves them to the next stage that has work.
     if not stage.is_skipped(params, ModelLocations(root, params)):
-        _try_environment(root, settings, will_read_data)
+        _try_environments(root, settings, will_read_data)
         _try_rewards(root, settings, may_run, will_read_data, report)
     report.advance()
 
@@ -95,9 +99,11 @@ def _named_rewards(params: Params, blocks: Collection[str]) -> list[_NamedReward
     """List the rewards and the judge that these blocks of settings name."""
     rewards = []
     if "reward" in blocks and params.reward.from_ and params.reward.from_ != NO_REWARD:
-        rewards.append(_NamedReward("reward.from", params.reward.from_))
+        sharing_tasks = frozenset(task.name for task in params.rl_tasks if not task.reward)
+        rewards.append(_NamedReward("reward.from", params.reward.from_, tasks=sharing_tasks))
     if "scoring" in blocks:
         rewards += [_NamedReward("scoring.extra", extra.source) for extra in params.scoring.extra]
+        rewards += [_NamedReward(own.key, own.source, tasks=own.tasks) for own in own_rewards(params)]
     judge = params.evaluate.judge
     if "evaluate" in blocks and judge:
         rewards.append(_NamedReward("evaluate.judge.model", judge.model, judge.label))
@@ -113,7 +119,7 @@ def _check_models(root: Path, settings: Settings, stages: Collection[StageDef]) 
         where = f"{start.key}: {start.name}"
         config = load_config(find_model(root, start), where)
         model_class(config, "policy", where)
-        if "reward" in blocks and not params.reward.from_:
+        if "reward" in blocks and not params.shared_reward:
             model_class(config, "scorer", where)
     if "dpo" in blocks and params.dpo.loss not in PREFERENCE_LOSSES:
         try_preference_loss(root, params.dpo)
@@ -184,28 +190,35 @@ def _check_lengths(root: Path, params: Params, stages: Collection[StageDef], rep
         return
     config = load_config(_policy_folder(root, params, stages), "model.name").get_text_config()
     positions = getattr(config, "max_position_embeddings", None)
-    for block in blocks:
-        new_tokens = getattr(params, block).max_new_tokens
+    for key, new_tokens in params.answer_limits(blocks).items():
         if positions and params.data.prompt_limit + new_tokens > positions:
             report.warn(
-                f"A prompt of {params.data.prompt_limit:,} tokens and {block}.max_new_tokens ({new_tokens:,}) are "
+                f"A prompt of {params.data.prompt_limit:,} tokens and {key} ({new_tokens:,}) are "
                 f"more than the model's {positions:,} positions. What it writes past those is likely to be nonsense."
             )
 
 
-def _try_environment(root: Path, settings: Settings, stages: Collection[StageDef]) -> None:
-    """Try `ppo.environment` on real rows, if one of these stages will play it."""
+def _try_environments(root: Path, settings: Settings, stages: Collection[StageDef]) -> None:
+    """Try each environment that one of these stages will play, on real rows of its task."""
     params = settings.params
     blocks = _settings_read_by(stages)
-    if not (params.ppo.environment and "ppo" in blocks):
+    tasks: tuple[Task, ...] = ()
+    if "ppo" in blocks:
+        tasks = params.rl_tasks
+    elif "rollout" in blocks:
+        tasks = params.dpo_tasks
+    if not any(task.environment for task in tasks):
         return
+
     renderer = starting_renderer(root, params) if "sft" in blocks else Renderer(load_tokenizer(root / SFT_MODEL))
-    records = varied_prompts(root) if settings.cluster.reward_trial else []
-    check_environment(root, settings, renderer, records)
+    for task in tasks:
+        if task.environment:
+            records = varied_prompts(root, [task.name]) if settings.cluster.reward_trial else []
+            check_environment(root, settings, task, renderer, records)
 
 
-def _called_rewards(params: Params, stages: Collection[StageDef]) -> list[str]:
-    """Return the sources of the rewards that these stages will call."""
+def _called_rewards(params: Params, stages: Collection[StageDef]) -> list[_NamedReward]:
+    """Return the rewards that these stages will call."""
     scoring_stages = [stage for stage in stages if "scoring" in stage.settings]
     if not params.runs_ppo:
         scoring_stages = [stage for stage in scoring_stages if stage.name == "evaluate_dpo"]
@@ -215,7 +228,7 @@ def _called_rewards(params: Params, stages: Collection[StageDef]) -> list[str]:
     blocks = _settings_read_by(scoring_stages)
     if scoring_stages and params.scoring.weight:
         blocks.add("reward")
-    return [reward.source for reward in _named_rewards(params, blocks)]
+    return _named_rewards(params, blocks)
 
 
 def _try_rewards(
@@ -226,20 +239,22 @@ def _try_rewards(
     The processes of a trial are not used again, so it leaves no state behind.
     """
     params = settings.params
-    named = [reward.source for reward in _named_rewards(params, _settings_read_by(may_run))]
+    named = _named_rewards(params, _settings_read_by(may_run))
     called = _called_rewards(params, will_run) if settings.cluster.reward_trial else []
-    sources = [source for source in dict.fromkeys([*named, *called]) if reward_kind_of(source) != "model"]
 
-    batches = []
-    if any(source in called for source in sources):
-        answers = TrialAnswers(root, load_tokenizer(_policy_folder(root, params, will_run)))
-        if answers.records:
-            batches = answers.batches(params)
+    for reward in dict.fromkeys([*named, *called]):
+        if reward_kind_of(reward.source) == "model":
+            continue
+        with closing(open_reward(root, reward.source, settings.cluster, report.warn)) as opened:
+            if reward in called:
+                tokenizer = load_tokenizer(_policy_folder(root, params, will_run))
+                _try_out(opened, TrialAnswers(root, tokenizer, reward.tasks), params)
 
-    for source in sources:
-        with closing(open_reward(root, source, settings.cluster, report.warn)) as reward:
-            if batches and source in called:
-                try:
-                    reward.try_out(batches)
-                except RunError as error:
-                    raise RunError(f"{error} {TRIAL_NOTE}") from None
+
+def _try_out(reward: ExternalReward, answers: TrialAnswers, params: Params) -> None:
+    if not answers.records:
+        return
+    try:
+        reward.try_out(answers.batches(params))
+    except RunError as error:
+        raise RunError(f"{error} {TRIAL_NOTE}") from None

@@ -31,6 +31,19 @@ class RewardSource:
     tasks: frozenset[str]
 
 
+def own_rewards(params: Params) -> list[RewardSource]:
+    """List the rewards that tasks name. One that several tasks name is listed, and so loaded, once."""
+    tasks_by_source: dict[str, list[str]] = {}
+    for task in params.rl_tasks:
+        if task.reward and task.reward != NO_REWARD:
+            tasks_by_source.setdefault(task.reward, []).append(task.name)
+
+    rewards = []
+    for source, names in tasks_by_source.items():
+        rewards.append(RewardSource(f"tasks.{names[0]}.reward", source, params.scoring.weight, frozenset(names)))
+    return rewards
+
+
 def starting_model(params: Params) -> ModelSource:
     """Return the model that the pipeline starts from."""
     if params.sft.from_:
@@ -135,7 +148,7 @@ class ModelLocations:
         for extra in scoring.extra:
             others.append(RewardSource("scoring.extra", extra.source, extra.weight, all_tasks))
         if scoring.weight:
-            others += self._own_rewards()
+            others += own_rewards(self.params)
 
         parts = {}
         sharing_tasks = frozenset(task.name for task in tasks if not task.reward)
@@ -144,19 +157,6 @@ class ModelLocations:
         for number, part in enumerate(others, start=2):
             parts[f"reward-{number}"] = part
         return parts
-
-    def _own_rewards(self) -> list[RewardSource]:
-        """List the rewards that tasks name. One that several tasks name is listed, and so loaded, once."""
-        tasks_by_source: dict[str, list[str]] = {}
-        for task in self.params.rl_tasks:
-            if task.reward and task.reward != NO_REWARD:
-                tasks_by_source.setdefault(task.reward, []).append(task.name)
-
-        weight = self.params.scoring.weight
-        rewards = []
-        for source, names in tasks_by_source.items():
-            rewards.append(RewardSource(f"tasks.{names[0]}.reward", source, weight, frozenset(names)))
-        return rewards
 
     @cached_property
     def critic(self) -> ModelSource:

@@ -9,6 +9,7 @@ import numpy as np
 from ..algorithms.objectives import PreferenceObjective
 from ..algorithms.selection import preference_loss
 from ..config.params import OWN_PAIRS
+from ..config.tasks import longest_answer
 from ..datasets.prepared import PreparedRow, PreparedSplit, RowSet
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..stage_inputs.context import Context
@@ -61,7 +62,7 @@ class PreferenceTasks:
         params = self.context.params
         longest_row = params.data.max_length
         if self.settings.pairs != OWN_PAIRS:
-            longest_row = max(longest_row, params.data.prompt_limit + params.rollout.max_new_tokens)
+            longest_row = max(longest_row, params.data.prompt_limit + longest_answer(params.dpo_tasks))
         policy = functools.partial(summed_log_probs, models["policy"])
         reference = functools.partial(self._reference_log_probs, models)
         return unpaired_task(self.loss, self.settings, records, policy, reference, longest_row)

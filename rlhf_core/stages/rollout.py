@@ -1,21 +1,35 @@
 """The `rollout` stage: samples several answers to each prompt, scores them, and pairs the best with the worst."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from ..config.params import ROLLOUT_PAIRS
 from ..datasets.prepared import PreparedRow, write_prepared
 from ..datasets.render.renderer import Renderer, load_tokenizer
+from ..datasets.rows import Message, Tools
 from ..errors import InputError, RunError
 from ..rewards.totals import totals
-from ..rl.generation import AnswerGenerator, requests_for
+from ..rl.generation import AnswerGenerator, as_groups, requests_for
 from ..rl.scoring import training_rewards
 from ..rounds.prompts import PROMPTS_FILE, fresh_rows, prompt_id_of, used_prompts
 from ..stage_inputs.context import Context
 from ..training.data_order import Stream
-from ..trajectories import Group
+from ..trajectories import Group, Trajectory
+
+
+class EpisodePair(TypedDict):
+    """What two episodes have beyond the tokens of two plain answers."""
+
+    #: The tokens that both begin with, and for each episode which of the later ones are the policy's.
+    prompt: list[int]
+    trained: list[list[bool]]
+    #: The first messages and tools, and each episode's messages after those.
+    opening: list[Message]
+    tools: Tools
+    messages: list[list[Message]]
 
 
 class BestAndWorst(TypedDict):
@@ -25,6 +39,7 @@ class BestAndWorst(TypedDict):
     pair: list[list[int]]
     #: The reward of each answer. An unscored one has None.
     scores: list[float | None]
+    episodes: NotRequired[EpisodePair]
 
 
 def run(context: Context) -> None:
@@ -39,13 +54,10 @@ def run(context: Context) -> None:
     renderer = Renderer(load_tokenizer(context.root / context.round.parent))
     ranked = _sample_and_rank(context, records, renderer)
 
-    scores = np.ma.masked_invalid(np.array([entry["scores"] for entry in ranked], dtype=float))
-    spreads = scores.ptp(axis=1).filled(0)
     pairs = []
-    for record, entry, spread in zip(records, ranked, spreads, strict=True):
-        best, worst = entry["pair"]
-        if spread > 0 and best != worst:
-            pairs.append(_as_pair(record, entry["pair"], renderer))
+    for record, entry in zip(records, ranked, strict=True):
+        if _is_pair(entry):
+            pairs.append(_as_pair(record, entry, renderer))
     if not pairs:
         raise RunError(
             f"For each of {len(records)} prompts all answers got the same reward or none, so there is no pair to "
@@ -56,17 +68,50 @@ def run(context: Context) -> None:
     write_prepared(folder, pairs)
     (folder / PROMPTS_FILE).write_text("".join(f"{prompt_id_of(record)}\n" for record in records))
     context.write_record(ROLLOUT_PAIRS)
-    context.write_results(
-        {
-            "prompts": len(records),
-            "pairs": len(pairs),
-            "ties": len(records) - len(pairs),
-            "unscored": int(np.ma.count_masked(scores)),
-            "reward": float(scores.mean()),
-            "best": float(scores.max(1).mean()),
-            "worst": float(scores.min(1).mean()),
-        }
-    )
+
+    results = _metrics(ranked)
+    if context.params.tasks:
+        results["tasks"] = _metrics_by_task(context, records, ranked)
+    context.write_results(results)
+
+
+def _is_pair(entry: BestAndWorst) -> bool:
+    """Return whether a prompt's best answer is better than its worst, and is another answer."""
+    scores = [score for score in entry["scores"] if score is not None]
+    best, worst = entry["pair"]
+    return len(set(scores)) > 1 and best != worst
+
+
+def _metrics(ranked: Sequence[BestAndWorst]) -> dict[str, Any]:
+    """Count the prompts and their pairs, and average the rewards if there are any."""
+    scores = np.ma.masked_invalid(np.array([entry["scores"] for entry in ranked], dtype=float))
+    pairs = sum(1 for entry in ranked if _is_pair(entry))
+    metrics: dict[str, Any] = {
+        "prompts": len(ranked),
+        "pairs": pairs,
+        "ties": len(ranked) - pairs,
+        "unscored": int(np.ma.count_masked(scores)),
+    }
+    if scores.count():
+        metrics["reward"] = float(scores.mean())
+        metrics["best"] = float(scores.max(1).mean())
+        metrics["worst"] = float(scores.min(1).mean())
+    return metrics
+
+
+def _metrics_by_task(
+    context: Context, records: Sequence[PreparedRow], ranked: Sequence[BestAndWorst]
+) -> dict[str, dict[str, Any]]:
+    """Return each task's metrics, and warn of a task that DPO will learn nothing of."""
+    by_task: dict[str, list[BestAndWorst]] = {}
+    for record, entry in zip(records, ranked, strict=True):
+        by_task.setdefault(record.task, []).append(entry)
+
+    metrics = {task: _metrics(by_task[task]) for task in sorted(by_task)}
+    for task, task_metrics in metrics.items():
+        if not task_metrics["pairs"]:
+            context.report.warn(f"The task {task} gave no pair: all answers to a prompt got the same reward or none.")
+    return metrics
 
 
 def _unused_prompts(context: Context) -> list[PreparedRow]:
@@ -100,10 +145,8 @@ def _sample_and_rank(context: Context, records: list[PreparedRow], renderer: Ren
         # Unscored answers are masked, so that they are neither the best nor the worst.
         scores = np.ma.masked_invalid(totals(rewards).reshape(len(batch), -1))
         new_entries = []
-        for answers, answer_scores in zip(samples, scores, strict=True):
-            best = answers[answer_scores.argmax()].tokens.tolist()
-            worst = answers[answer_scores.argmin()].tokens.tolist()
-            new_entries.append(BestAndWorst(pair=[best, worst], scores=answer_scores.tolist()))
+        for record, answers, answer_scores in zip(batch, samples, scores, strict=True):
+            new_entries.append(_best_and_worst(record, answers, answer_scores))
         ranked = ranked + new_entries  # a new list, because a stop may still save the one that was last offered
 
         shown = {}
@@ -115,6 +158,34 @@ def _sample_and_rank(context: Context, records: list[PreparedRow], renderer: Ren
     return ranked
 
 
-def _as_pair(record: PreparedRow, answers: list[list[int]], renderer: Renderer) -> PreparedRow:
+def _best_and_worst(record: PreparedRow, answers: Sequence[Trajectory], scores: np.ma.MaskedArray) -> BestAndWorst:
+    chosen = [answers[scores.argmax()], answers[scores.argmin()]]
+    (group,) = as_groups([record], [chosen])
+    entry = BestAndWorst(pair=[tokens.tolist() for tokens in group.answers], scores=scores.tolist())
+
+    transcripts = [sample.transcript for sample in chosen if sample.transcript]
+    if transcripts:
+        assert group.trained
+        best = transcripts[0]
+        entry["episodes"] = EpisodePair(
+            prompt=group.prompt,
+            trained=[mask.tolist() for mask in group.trained],
+            opening=best.messages[: best.opening],
+            tools=best.tools,
+            messages=[transcript.messages[transcript.opening :] for transcript in transcripts],
+        )
+    return entry
+
+
+def _as_pair(record: PreparedRow, entry: BestAndWorst, renderer: Renderer) -> PreparedRow:
+    """Make the row that DPO trains on. Of an episode, only the policy's own tokens carry a loss."""
+    answers = entry["pair"]
+    episodes = entry.get("episodes")
+    if episodes:
+        group = Group(episodes["prompt"], answers, episodes["trained"])
+        return PreparedRow(
+            group, episodes["opening"], episodes["messages"], episodes["tools"], record.fields, record.task
+        )
+
     messages = [[{"role": "assistant", "content": renderer.decode(ids)}] for ids in answers]
     return replace(record, group=Group(record.group.prompt, answers), answers=messages)

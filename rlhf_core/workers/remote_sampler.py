@@ -3,7 +3,7 @@
 import itertools
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, Protocol
@@ -86,7 +86,8 @@ def small_items(requests: Sequence[SamplingRequest], engines: int, batch_size: i
     most_answers = _most_answers_in_piece(requests, engines, batch_size)
     items = []
     for index, request in enumerate(requests):
-        answers_worth_the_prompt = math.ceil(WRITTEN_PER_PROMPT * len(request.prompt) / new_tokens)
+        limit = request.max_new_tokens or new_tokens
+        answers_worth_the_prompt = math.ceil(WRITTEN_PER_PROMPT * len(request.prompt) / limit)
         for piece in _cut_request(index, request, min(most_answers, answers_worth_the_prompt)):
             items.append([piece])
     return items
@@ -95,7 +96,8 @@ def small_items(requests: Sequence[SamplingRequest], engines: int, batch_size: i
 def _request_of(piece: GroupPiece, requests: Sequence[SamplingRequest]) -> SamplingRequest:
     """Make the request for a piece's answers, without the fields that only an environment reads."""
     request = requests[piece.index]
-    return SamplingRequest(request.prompt, [request.seeds[answer] for answer in piece.answers])
+    seeds = [request.seeds[answer] for answer in piece.answers]
+    return SamplingRequest(request.prompt, seeds, max_new_tokens=request.max_new_tokens)
 
 
 def _by_request(items: list[Item], answers_by_engine: list[AnswersByItem]) -> list[list[Trajectory]]:
@@ -131,10 +133,13 @@ class RemoteSampler:
         return fixed_batches(requests, len(self.ranks), self.layout.batch_size)
 
     def start(
-        self, requests: Sequence[SamplingRequest], sampling: SamplingOptions, environment: EnvironmentSpec | None = None
+        self,
+        requests: Sequence[SamplingRequest],
+        sampling: SamplingOptions,
+        environments: Mapping[str, EnvironmentSpec] | None = None,
     ) -> Pending[list[list[Trajectory]]]:
-        """Start to answer the requests or, with an environment, to play episodes from them."""
-        if environment:  # a prompt's episodes stay together, since they are given one task
+        """Start to answer the requests or, with their tasks' environments, to play episodes from them."""
+        if environments:  # a prompt's episodes stay together, since they are given one problem
             items = [_cut_request(index, request, len(request.seeds)) for index, request in enumerate(requests)]
             requests_by_item = [[request] for request in requests]
         else:
@@ -144,7 +149,7 @@ class RemoteSampler:
                 requests_by_item.append([_request_of(piece, requests) for piece in item])
 
         job = SamplingJob(uuid.uuid4().hex, requests_by_item)
-        call = self.ranks.call("sample", self.ranks.shared(job), sampling, environment)
+        call = self.ranks.call("sample", self.ranks.shared(job), sampling, environments)
         return call.then(partial(_by_request, items))
 
     def generate(self, requests: Sequence[SamplingRequest], sampling: SamplingOptions) -> list[list[Trajectory]]:

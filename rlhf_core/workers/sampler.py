@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,12 +48,12 @@ class Sampler(ABC):
         return Renderer(load_tokenizer(self.folder))
 
     def sample(
-        self, job: SamplingJob, sampling: SamplingOptions, environment: EnvironmentSpec | None = None
+        self, job: SamplingJob, sampling: SamplingOptions, environments: Mapping[str, EnvironmentSpec] | None = None
     ) -> AnswersByItem:
         """Do this engine's part of a job. Every engine is given the whole job, and takes items from a shared queue."""
         queue = SharedQueue(job.name, job.sizes)
-        if environment:
-            answers = self._play(job, queue, sampling, environment)
+        if environments:
+            answers = self._play(job, queue, sampling, environments)
         else:
             answers = self.answer(job.items, queue, sampling)
 
@@ -64,11 +64,15 @@ class Sampler(ABC):
         return answers
 
     def _play(
-        self, job: SamplingJob, queue: SharedQueue, sampling: SamplingOptions, environment: EnvironmentSpec
+        self,
+        job: SamplingJob,
+        queue: SharedQueue,
+        sampling: SamplingOptions,
+        environments: Mapping[str, EnvironmentSpec],
     ) -> AnswersByItem:
         """Play an episode for each seed. The environments run on this worker's node."""
         if self._player is None:
-            self._player = Player(environment, self.renderer)
+            self._player = Player(environments, self.renderer)
 
         at_once = self.role.layout().batch_size
         # In lockstep nothing may depend on timing, so all prompts are dealt at the start.

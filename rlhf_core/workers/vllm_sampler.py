@@ -49,6 +49,8 @@ class _VllmTurns:
 
         settings = SamplingParams(
             temperature=self.sampling.temperature,
+            top_p=self.sampling.top_p,
+            top_k=self.sampling.top_k or 0,
             max_tokens=turn.limit,
             seed=turn.seed,
             stop_token_ids=self.sampling.stop_ids,
@@ -235,7 +237,7 @@ class VllmSampler(Sampler):
                     numbers_by_item.setdefault(item, []).append(range(started, started + len(request.seeds)))
                     # One turn for each sample gives each its own seed. Prefix caching still computes the prompt once.
                     for seed in request.seeds:
-                        writer.add(TurnRequest(started, request.prompt, sampling.max_new_tokens, seed))
+                        writer.add(TurnRequest(started, request.prompt, sampling.limit_for(request), seed))
                         started += 1
 
             for _ in range(PASSES_PER_DEAL):

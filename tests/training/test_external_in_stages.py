@@ -27,12 +27,13 @@ def counts(completions, trainer_state, **kwargs):
 def test_a_trial_stops_a_broken_function_before_any_model_loads_and_leaves_no_state(workers, root):
     (root / "mine.py").write_text(FUNCTIONS)
     workers.started = {}
+    earlier = set(descendants())  # the samplers of other tests may still hold their environments
     with pytest.raises(RunError, match=r"mine\.py:broken raised TypeError.*This was a trial"):
         workers.run(root, "reward", "ppo", settings={"reward.from": "mine.py:broken"})
     assert not workers.started
     workers.run(root, "reward", "ppo", settings={"reward.from": "mine.py:counts", "ppo.steps": 2})
     assert curve(root, "ppo", "reward") == [1, 2.25]
-    assert not [child for child in descendants() if "rlhf_core.runtime.isolation" in child.cmdline()]
+    assert not [child for child in set(descendants()) - earlier if "rlhf_core.runtime.isolation" in child.cmdline()]
 
 
 def test_unreadable_verdicts_are_counted_by_each_stage_and_never_taken_as_zero(workers, root):

@@ -132,7 +132,7 @@ def folder(tmp_path_factory):
 
 def start_player(name, root, seconds=20):
     spec = EnvironmentSpec(f"mine.py:{name}", root, {root / "mine.py": CODE.encode()}, 8, 1000, seconds)
-    return closing(Player(spec, RENDERER))
+    return closing(Player({"": spec}, RENDERER))
 
 
 @pytest.fixture(scope="module")

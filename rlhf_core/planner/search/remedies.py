@@ -301,14 +301,12 @@ class _RemedySearch:
 
     def shorter_answers(self) -> Remedy | None:
         """Find the longest answers that fit, by halving the limits of the stages that do not."""
-        limits = {}
-        for block, stages in ANSWER_LIMITS.items():
-            if not stages.isdisjoint(self.overfull):
-                limits[block] = getattr(self.settings.params, block).max_new_tokens
+        blocks = [block for block, stages in ANSWER_LIMITS.items() if not stages.isdisjoint(self.overfull)]
+        limits = self.settings.params.answer_limits(blocks)
 
         tokens = max(limits.values(), default=0) // 2
         while tokens >= SHORTEST_ANSWERS:
-            changes = {f"{block}.max_new_tokens": tokens for block, limit in limits.items() if limit > tokens}
+            changes = {key: tokens for key, limit in limits.items() if limit > tokens}
             remedy = self._try(f"Shorten answers to {tokens:,} tokens", changes)
             if remedy:
                 return remedy

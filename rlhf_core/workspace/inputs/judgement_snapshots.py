@@ -54,6 +54,8 @@ def _is_trainable(root: Path, source: str) -> bool:
 def _given_reward_obstacle(root: Path, params: Params, has_pairs: bool) -> _Obstacle | None:
     """Find out why `reward.from` cannot be trained. A model is opened only if there are pairs for it to learn from."""
     source = params.reward.from_
+    if params.tasks and params.shared_reward == NO_REWARD:
+        return _Obstacle("the tasks have rewards of their own, so there is no reward model to learn from them")
     if not source:
         return None
     if source == NO_REWARD:
