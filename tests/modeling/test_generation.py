@@ -1,12 +1,14 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from model_kit import ARCHITECTURES, CPU, UNPACKABLE, plain_log_probs, random_groups, tiny_model
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlhf_core.modeling import generation
 from rlhf_core.modeling.cpu import fused_layers, small_batch
-from rlhf_core.modeling.generation import draw, generate
+from rlhf_core.modeling.generation import draw, generate, truncated
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy
 from rlhf_core.trajectories import SamplingOptions, SamplingRequest
@@ -83,3 +85,24 @@ def test_tokens_are_drawn_in_proportion_to_their_probability():
     torch.testing.assert_close(log_probs, probs[picked].log())
     extremes = torch.tensor([0.0, 1 - 2**-53], dtype=torch.float64)
     assert draw(probs.log().expand(2, -1), extremes)[0].tolist() == [0, 699]
+
+
+def test_requests_with_limits_of_their_own_share_a_batch():
+    policy, limits = policy_of(tiny_model()), [2, None, 5, 1]
+    whole = tokens(generate(policy, REQUESTS, SAMPLING, CPU))
+    limited = [replace(request, max_new_tokens=limit) for request, limit in zip(REQUESTS, limits, strict=True)]
+    expected = [[answer[:limit] for answer in answers] for answers, limit in zip(whole, limits, strict=True)]
+    assert tokens(generate(policy, limited, SAMPLING, CPU)) == expected != whole
+
+
+@pytest.mark.parametrize(("top_p", "top_k"), [(0.7, None), (1.0, 5), (0.5, 20), (1e-9, None), (0.9, 1000)])
+def test_top_p_and_top_k_keep_the_tokens_that_transformers_keeps(top_p, top_k):
+    logits = 3 * torch.randn(16, 100, generator=torch.Generator().manual_seed(0))
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 100)(None, logits))
+    assert torch.equal(truncated(logits, top_p, top_k), expected)
+
+
+def test_sampling_from_the_one_likeliest_token_is_greedy():
+    policy = policy_of(tiny_model())
+    greedy = tokens(generate(policy, REQUESTS, replace(SAMPLING, temperature=0.0), CPU))
+    assert tokens(generate(policy, REQUESTS, replace(SAMPLING, top_k=1), CPU)) == greedy
