@@ -100,7 +100,7 @@ def apply_settings(root: Path) -> Settings:
     refresh_links(root, settings.params)
     for line in pin_hub_models(root, settings.params):
         say(line)
-    refresh_fingerprints(root, settings.params.data)
+    refresh_fingerprints(root, settings.params)
     update_snapshots(root, settings.params)
 
     reason = why_not_refreshed(root, settings.params)

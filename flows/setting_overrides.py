@@ -78,4 +78,4 @@ def _restore(root: Path, old_files: Mapping[str, str], kept_changes: Mapping[str
     with suppress(InputError):  # the run's own refusal is the error to show
         settings = update_settings(root, kept_changes) if kept_changes else load_settings(root)
         refresh_links(root, settings.params)
-        refresh_fingerprints(root, settings.params.data)
+        refresh_fingerprints(root, settings.params)

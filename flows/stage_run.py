@@ -124,7 +124,7 @@ def _refresh_inputs(root: Path, name: str, params: Params, report: Reporter) -> 
     for line in pin_hub_models(root, params, name):
         report.note(line)
     if name == "prepare":
-        for change in refresh_fingerprints(root, params.data):
+        for change in refresh_fingerprints(root, params):
             report.note(change)
         for file in mixed_with_example(root):
             report.warn(f"{file} is the example's data, and is mixed with yours. Delete it if that is not meant.")

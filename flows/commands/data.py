@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rlhf_core.config.data import DataSettings, Source
+from rlhf_core.config.data import Source
 from rlhf_core.config.files import CLUSTER_FILE, PARAMS_FILE, load_settings, validate
 from rlhf_core.config.params import Params
 from rlhf_core.config.url_keys import HOLDS_A_KEY, has_url_key
@@ -54,7 +54,7 @@ def show(
 ) -> None:
     """Print a file's rows as they are parsed, as JSON Lines, before duplicates are removed or text is truncated.
 
-    In a workspace, the file's entry in data.sources applies, and --tokens also says which rows are too long.
+    In a workspace, the file's entry in data.sources or tasks applies, and --tokens also says which rows are too long.
     """
     from rlhf_core.datasets.preview import preview_lines
 
@@ -77,7 +77,7 @@ def show(
         options["split"] = split
     if subset:
         options["subset"] = subset
-    source = _build_source(file, kind, options, data_settings)
+    source = _build_source(file, kind, options, params)
 
     renderer = None
     if tokens or model or chat_template:
@@ -99,16 +99,16 @@ def show(
 
 @app.command()
 def pin() -> None:
-    """Fingerprint the data sources outside data/raw, so that `dvc repro` sees a change. `rlhf run` does this too."""
+    """Fingerprint sources and tasks' files outside data/raw, so that `dvc repro` sees a change. `rlhf run` does too."""
     root = Path.cwd()
-    changes = refresh_fingerprints(root, load_settings(root).params.data)
+    changes = refresh_fingerprints(root, load_settings(root).params)
     print("\n".join(changes) or "No source has changed.")
 
 
-def _build_source(file: str, kind: DataKind, options: dict[str, Any], data: DataSettings | None) -> Source:
-    """Build the source to show: the file's entry in `data.sources`, if it has one, with the options on top."""
+def _build_source(file: str, kind: DataKind, options: dict[str, Any], params: Params | None) -> Source:
+    """Build the source to show: the file's entry in `tasks` or `data.sources`, if any, with the options on top."""
     values: dict[str, Any] = {}
-    entry = _find_entry(file, kind, data) if data else None
+    entry = _find_entry(file, kind, params) if params else None
     if entry:
         values = entry.model_dump()
         if entry.path != file and Path(file).is_file():  # the entry's split is of its whole folder or glob
@@ -124,11 +124,11 @@ def _absolute(path: str) -> Path:
     return Path(os.path.normpath(Path(path).absolute()))
 
 
-def _find_entry(file: str, kind: DataKind, data: DataSettings) -> Source | None:
+def _find_entry(file: str, kind: DataKind, params: Params) -> Source | None:
     """Find the source that includes `file`, by name or through a folder or a glob. One of this kind is preferred."""
     path = _absolute(file)
     matches = []
-    for source in data.sources:
+    for source in (*params.task_sources.values(), *params.data.sources):
         source_path = _absolute(source.path)
         if source.path == file or path.is_relative_to(source_path) or path.match(str(source_path)):
             matches.append(source)

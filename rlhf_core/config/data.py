@@ -98,7 +98,7 @@ class Source(ReadingOptions):
 
     kind: Kind = Field(description="What the rows are for")
     path: str = Field(min_length=1, description="A file, folder, glob, `s3://bucket/key` or `hf://datasets/org/name`")
-    weight: float | None = Field(None, gt=0, description="Its relative share among sources of this kind")
+    weight: float | None = Field(None, gt=0, description="Its share among sources of this kind; small ones repeat")
 
 
 class DataSettings(Section):
@@ -109,7 +109,7 @@ class DataSettings(Section):
         None, ge=1, description="Maximum tokens in a prompt to answer; null is half of `max_length`"
     )
     held_out: float = Field(0.1, ge=0, lt=1, description="Share of prompts that training never sees")
-    max_samples: int | None = Field(None, ge=1, description="Maximum rows per kind, held-out ones included")
+    max_samples: int | None = Field(None, ge=1, description="Maximum distinct rows per kind, held-out ones included")
     deduplicate: bool = Field(True, description="Keep only the first of identical rows")
     bad_rows: Literal["error", "drop"] = Field(
         "error", description="On a malformed row, `error` stops; `drop` skips and counts it"

@@ -75,44 +75,6 @@ def leaks_from_held_out(prompts: Hashes, exchanges: Hashes, held_out: Mask) -> M
     return shared & ~held_out
 
 
-def quotas(sizes: Sequence[int], weights: Sequence[float | None], cap: int | None) -> list[int]:
-    """Return how many rows to take from each source.
-
-    That is as many as the weights allow with no row used twice, and `cap` at most. Sources of 100 and 30 rows with
-    the weights 2 and 1 give 60 and 30.
-    """
-    shares = _shares(sizes, weights)
-    if not any(shares):
-        return [0] * len(sizes)
-
-    # The source that runs out first sets the total.
-    rows_per_share = min(size / share for size, share in zip(sizes, shares, strict=True) if share)
-    total = min(round(rows_per_share * sum(shares)), cap or sum(sizes))
-    exact = [total * share / sum(shares) for share in shares]
-    counts = [min(int(value), size) for value, size in zip(exact, sizes, strict=True)]
-
-    # The rows that rounding down lost go to the sources that it took most from.
-    missing = total - sum(counts)
-    with_rows_left = [index for index, size in enumerate(sizes) if counts[index] < size]
-    with_rows_left.sort(key=lambda index: counts[index] - exact[index])
-    for index in with_rows_left[:missing]:
-        counts[index] += 1
-    return counts
-
-
-def _shares(sizes: Sequence[int], weights: Sequence[float | None]) -> list[float]:
-    """Return each source's relative share: its weight, or its size if no source has a weight."""
-    if all(weight is None for weight in weights):
-        return list(sizes)
-    shares: list[float] = []
-    for size, weight in zip(sizes, weights, strict=True):
-        if size:
-            shares.append(weight or 1.0)
-        else:
-            shares.append(0)
-    return shares
-
-
 def sample(row_hashes: Hashes, among: Mask, count: int) -> Mask:
     """Mask the `count` rows of `among` with the lowest hashes. A larger count keeps the rows of a smaller one."""
     candidates = np.flatnonzero(among)
@@ -144,7 +106,7 @@ def split_by_hash(prompts: Hashes, exchanges: Hashes, share: float) -> HashSplit
     if keys.min() == keys.max():  # all rows are the same, so spread them evenly by position
         keys = np.arange(len(keys), dtype=np.uint64) * np.uint64(2**64 // len(keys))
 
-    held_out = _is_in_lowest_share(keys, share)
+    held_out = is_in_lowest_share(keys, share)
     # Neither split of a tiny dataset stays empty: the key nearest to the border crosses it.
     if not held_out.any():
         held_out = keys == keys.min()
@@ -153,7 +115,8 @@ def split_by_hash(prompts: Hashes, exchanges: Hashes, share: float) -> HashSplit
     return HashSplit(held_out, distinct, by_row)
 
 
-def _is_in_lowest_share(keys: Hashes, share: float) -> Mask:
+def is_in_lowest_share(keys: Hashes, share: float) -> Mask:
+    """Mask the hashes that lie in the lowest `share` of all possible hashes."""
     border = min(int(share * 2**64), 2**64 - 1)
     return keys < np.uint64(border)
 
@@ -172,6 +135,20 @@ class KindSplits:
     by_prompt: bool = True
 
 
+def join_splits(parts: Sequence[KindSplits]) -> KindSplits:
+    """Join the splits of several sets of rows, each after the other."""
+    joined = KindSplits(
+        prompts=np.concatenate([part.prompts for part in parts]),
+        train=np.concatenate([part.train for part in parts]),
+        held_out=np.concatenate([part.held_out for part in parts]),
+        by_prompt=all(part.by_prompt for part in parts),
+    )
+    named = [part.named for part in parts if part.named is not None]
+    if named:
+        joined.named = np.concatenate(named)
+    return joined
+
+
 def held_out_elsewhere(kind: Kind, splits_by_kind: Mapping[Kind, KindSplits], share: float) -> Mask:
     """Mask the training rows of `kind` whose prompt another kind holds out.
 
@@ -188,7 +165,7 @@ def held_out_elsewhere(kind: Kind, splits_by_kind: Mapping[Kind, KindSplits], sh
             leaked |= np.isin(splits.prompts, only_held_out)
         elif splits.named is not None and other.by_prompt:
             held_out = other.prompts[other.held_out]
-            leaked |= np.isin(splits.prompts, held_out[_is_in_lowest_share(held_out, share)])
+            leaked |= np.isin(splits.prompts, held_out[is_in_lowest_share(held_out, share)])
 
     if splits.named is not None:  # this kind's own split has already decided on these prompts
         leaked &= ~np.isin(splits.prompts, splits.named)

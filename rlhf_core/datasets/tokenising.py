@@ -79,16 +79,6 @@ class Tokeniser:
             self.tokens += prepared.group.tokens
             yield number, prepared
 
-    def summary(self) -> dict[str, Any]:
-        """Return token counts and length statistics. Lengths are from before truncation, to help set `max_length`."""
-        summary = {"tokens": self.tokens, "cut": self.cut, "spell_control_tokens": self.spell_control_tokens}
-        for part, lengths in self.lengths.items():
-            if lengths:
-                median, p95, longest = np.percentile(lengths, [50, 95, 100], method="nearest")
-                mean = round(float(np.mean(lengths)), 1)
-                summary[f"{part}_length"] = {"mean": mean, "median": int(median), "p95": int(p95), "max": int(longest)}
-        return summary
-
     def report_cuts(self, notices: Notices, prefix: str = "") -> None:
         """Say how many rows lost earlier turns, or the end of their answer, to fit."""
         if self.cut["prompt"]:
@@ -177,6 +167,23 @@ class Tokeniser:
         self.counts.drop(reason, f"{where}, with {length_needed} tokens")
         needed = self.counts.needed.setdefault(reason, LengthsNeeded(self.settings, is_prompt))
         needed.lengths.append(length_needed)
+
+
+def token_summary(tokenisers: Sequence[Tokeniser]) -> dict[str, Any]:
+    """Return token counts and length statistics. Lengths are from before truncation, to help set `max_length`."""
+    summary: dict[str, Any] = {
+        "tokens": sum(tokeniser.tokens for tokeniser in tokenisers),
+        "cut": {},
+        "spell_control_tokens": sum(tokeniser.spell_control_tokens for tokeniser in tokenisers),
+    }
+    for part in ("prompt", "answer"):
+        summary["cut"][part] = sum(tokeniser.cut[part] for tokeniser in tokenisers)
+        lengths = np.concatenate([np.asarray(tokeniser.lengths[part]) for tokeniser in tokenisers])
+        if len(lengths):
+            median, p95, longest = np.percentile(lengths, [50, 95, 100], method="nearest")
+            mean = round(float(np.mean(lengths)), 1)
+            summary[f"{part}_length"] = {"mean": mean, "median": int(median), "p95": int(p95), "max": int(longest)}
+    return summary
 
 
 def _has_identical_answers(group: Group) -> bool:

@@ -79,7 +79,10 @@ class ModelLocations:
 
     def at_most(self, kind: str, split: str, rows: int) -> int:
         """Return `rows`, or fewer if the prepared data is known to have fewer."""
-        prepared_rows = self.summary.get(kind, {}).get(split)
+        counts = self.summary.get(kind, {})
+        prepared_rows = counts.get(split)
+        if split == "train" and "epoch" in counts:  # some rows repeat
+            prepared_rows = counts["epoch"]["rows"]
         if not prepared_rows:
             return rows
         return min(rows, prepared_rows)

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizer_kit import tiny_tokenizer
 
-from rlhf_core.config.data import DataSettings, Source
+from rlhf_core.config.data import Source
+from rlhf_core.config.params import Params
 from rlhf_core.datasets.preparation import prepare_data
 from rlhf_core.datasets.prepared import PreparedSplit
 from rlhf_core.datasets.preview import preview_lines
@@ -133,14 +134,14 @@ class Prepared:
         return {path.name: path.read_bytes() for path in (self.folder / kind).iterdir()}
 
 
-def prepare(root, files=(), using=None, out="out", **settings):
+def prepare(root, files=(), using=None, out="out", tasks=None, **settings):
     """Write `files`, named from data/raw, and prepare the workspace."""
     for name, content in dict(files).items():
         write(root / "data" / "raw" / name, content)
     heard = Heard()
-    return Prepared(
-        root / out, prepare_data(root, root / out, DataSettings(**settings), using or renderer(), heard), heard
-    )
+    params = Params(data=settings, tasks=tasks or {})
+    summary = prepare_data(root, root / out, params.data, using or renderer(), heard, params.task_sources)
+    return Prepared(root / out, summary, heard)
 
 
 def demonstrations(count, start=0, topic="Question"):

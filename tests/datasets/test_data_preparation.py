@@ -147,7 +147,7 @@ def test_an_unclear_label_is_never_dropped_as_a_bad_row(tmp_path):
     ("first", "second", "cap", "counts"),
     [
         ({}, {}, None, [100, 30]),
-        ({"weight": 2}, {"weight": 1}, None, [60, 30]),
+        ({"weight": 2}, {"weight": 1}, None, [100, 30]),
         ({"weight": 0.75}, {"weight": 0.25}, 40, [30, 10]),
         ({"max_samples": 10}, {}, None, [10, 30]),
     ],

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from rlhf_core.config.data import DataSettings, Source
 from rlhf_core.datasets.io.locations import local_file
+from rlhf_core.datasets.mixing import quotas
 from rlhf_core.datasets.reading import RowCounts, read_parsed_rows
 from rlhf_core.datasets.rows import ParsedRow
-from rlhf_core.datasets.selection import quotas
 from rlhf_core.datasets.tokenising import Tokeniser
 from rlhf_core.errors import InputError
 
@@ -136,14 +136,16 @@ def test_a_cut_row_fits_and_trains_on_the_start_of_its_answers(history, question
     st.lists(st.tuples(st.integers(0, 500), st.floats(0.01, 10)), min_size=1, max_size=4),
     st.none() | st.integers(1, 900),
 )
-def test_quotas_follow_the_weights_and_use_no_row_twice(sources, cap):
+def test_quotas_drop_rows_only_for_the_cap_and_share_it_by_weight(sources, cap):
     sizes, weights = zip(*sources, strict=True)
-    counts, total_weight = quotas(sizes, weights, cap), sum(weight for size, weight in sources if size)
-    assert sum(counts) == cap or any(count >= size - 1 for count, size in zip(counts, sizes, strict=True))
-    assert sum(counts) <= (cap or sum(sizes))
+    counts = quotas(sizes, weights, cap)
+    assert sum(counts) == min(cap or sum(sizes), sum(sizes))
     for count, size, weight in zip(counts, sizes, weights, strict=True):
         assert count <= size
-        assert not size or abs(count - sum(counts) * weight / total_weight) < 1.01
+        if count < size:  # then no other source has more for its weight, rounding aside
+            assert all(
+                (other - 1.01) / share <= (count + 1.01) / weight for other, share in zip(counts, weights, strict=True)
+            )
 
 
 KEYS = ["prompt", "input", "output", "chosen", "rejected", "messages", "history", "tools", "label", "system", "text"]

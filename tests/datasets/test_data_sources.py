@@ -12,7 +12,8 @@ import pytest
 from data_kit import demonstrations, prepare, show, write
 from huggingface_hub import constants
 
-from rlhf_core.config.data import DataSettings, Source
+from rlhf_core.config.data import Source
+from rlhf_core.config.params import Params
 from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
 from rlhf_core.datasets.io.sources import list_files
 from rlhf_core.errors import InputError
@@ -22,13 +23,13 @@ FINGERPRINTS = "data/raw/sft/.sources.json"
 
 
 def sft_from(path, **options):
-    return DataSettings(sources=[{"kind": "sft", "path": path, **options}])
+    return Params(data={"sources": [{"kind": "sft", "path": path, **options}]})
 
 
 def test_files_inside_raw_need_no_fingerprint(tmp_path):
     write(tmp_path / "data/raw/sft/a.jsonl", demonstrations(2))
     assert (
-        refresh_fingerprints(tmp_path, DataSettings())
+        refresh_fingerprints(tmp_path, Params())
         == refresh_fingerprints(tmp_path, sft_from("data/raw/sft/a.jsonl"))
         == []
     )
@@ -45,7 +46,7 @@ def test_a_fingerprint_follows_content_and_nothing_else(tmp_path):
     write(tmp_path / "a.jsonl", demonstrations(3))
     assert refresh_fingerprints(root, settings) == ["../a.jsonl has changed (sft data)."]
     assert hashlib.sha256((tmp_path / "a.jsonl").read_bytes()).hexdigest() in (root / FINGERPRINTS).read_text()
-    assert refresh_fingerprints(root, DataSettings()) == ["../a.jsonl is no longer a source (sft data)."]
+    assert refresh_fingerprints(root, Params()) == ["../a.jsonl is no longer a source (sft data)."]
     assert not (root / FINGERPRINTS).exists()
 
 
@@ -82,14 +83,14 @@ def test_s3_is_read_and_a_change_is_noticed(tmp_path, s3):
     upload("test.jsonl", demonstrations(5, 10))
     settings = sft_from(folder)
     refresh_fingerprints(tmp_path, settings)
-    assert prepare(tmp_path, sources=settings.sources).summary["sft"]["read"] == 10
+    assert prepare(tmp_path, sources=settings.data.sources).summary["sft"]["read"] == 10
     assert len(show(f"{folder}/test.jsonl")) == len(show(f"{folder}/*.parquet")) == 5
     upload("train-0.parquet", demonstrations(5))
     upload("test.jsonl", demonstrations(6, 10))
     assert refresh_fingerprints(tmp_path, settings) == []
     upload("train-0.parquet", demonstrations(5, 100))
     assert refresh_fingerprints(tmp_path, settings) == [f"{folder} has changed (sft data)."]
-    assert "Question 100" in prepare(tmp_path, sources=settings.sources).prompts("sft")
+    assert "Question 100" in prepare(tmp_path, sources=settings.data.sources).prompts("sft")
 
 
 def test_s3_refusals_are_bad_input(s3, monkeypatch):
@@ -165,14 +166,14 @@ def test_a_hub_dataset_is_read_and_a_change_is_noticed(tmp_path, hub):
     hub.put("data/test-00000-of-00001.parquet", demonstrations(3, 6))
     settings = sft_from("hf://datasets/org/chats")
     refresh_fingerprints(tmp_path, settings)
-    assert prepare(tmp_path, sources=settings.sources).summary["sft"]["read"] == 6
+    assert prepare(tmp_path, sources=settings.data.sources).summary["sft"]["read"] == 6
     assert len(show("hf://datasets/org/chats@v1", split="test")) == 3
     assert len(show("hf://datasets/org/chats/data/*.parquet")) == 9
     hub.files["README.md"] = b"A better card"
     assert refresh_fingerprints(tmp_path, settings) == []
     hub.put("data/train-00000-of-00001.parquet", demonstrations(7))
     assert refresh_fingerprints(tmp_path, settings) == ["hf://datasets/org/chats has changed (sft data)."]
-    assert prepare(tmp_path, sources=settings.sources).summary["sft"]["read"] == 7
+    assert prepare(tmp_path, sources=settings.data.sources).summary["sft"]["read"] == 7
 
 
 def test_a_hub_datasets_card_names_its_subsets_and_splits(hub):

@@ -1,4 +1,4 @@
-"""Records the content hashes of the sources outside `data/raw`, so that DVC notices when one changes.
+"""Records the content hashes of data outside `data/raw`, so that DVC notices when a source or a task's file changes.
 
 DVC watches only `data/raw/KIND`. So the fingerprints are kept in that folder, as `{source's path: {file: hash}}`.
 """
@@ -9,34 +9,42 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ...config.data import DataSettings, Kind
+from ...config.data import Kind, Source
+from ...config.params import Params
+from ...config.tasks import UNNAMED
 from ...errors import InputError
 from .locations import DataFile, Unreachable
-from .sources import KINDS, RAW_FOLDER, list_files
+from .sources import KINDS, RAW_FOLDER, list_files, naming_task
 
 FINGERPRINTS_FILE = ".sources.json"
 #: For each local file: its size, its two times of change and its inode, and then its hash.
 _HASH_CACHE = ".rlhf/source-hashes.json"
 
 
-def refresh_fingerprints(root: Path, settings: DataSettings) -> list[str]:
+def refresh_fingerprints(root: Path, params: Params) -> list[str]:
     """Bring the fingerprints of every kind of data up to date, and return a line for each change."""
     changes = []
     for kind in KINDS:
-        changes += _refresh_kind(root.absolute(), kind, settings)
+        changes += _refresh_kind(root.absolute(), kind, params)
     return changes
 
 
-def _refresh_kind(root: Path, kind: Kind, settings: DataSettings) -> list[str]:
+def _sources_in_use(kind: Kind, params: Params) -> list[tuple[str, Source]]:
+    """List the sources that the settings name for a kind of data, each after its task's name."""
+    if kind == "prompts" and params.task_sources:
+        return list(params.task_sources.items())
+    return [(UNNAMED, source) for source in params.data.sources if source.kind == kind]
+
+
+def _refresh_kind(root: Path, kind: Kind, params: Params) -> list[str]:
     folder = root / RAW_FOLDER / kind
     before = _read_json(folder / FINGERPRINTS_FILE)
     after: dict[str, Any] = {}
     changes = []
-    for source in settings.sources:
-        if source.kind != kind:
-            continue
+    for task, source in _sources_in_use(kind, params):
         try:
-            files = list_files(root, source).files
+            with naming_task(task):
+                files = list_files(root, source).files
         except Unreachable as error:
             if source.path not in before:
                 raise

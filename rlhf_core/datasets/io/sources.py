@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +43,32 @@ def list_sources(root: Path, kind: Kind, settings: DataSettings) -> list[tuple[S
         _hold_out_test_files(rest, configured_files, root / RAW_FOLDER / kind)
         sources.append((Source(kind=kind, path=f"{RAW_FOLDER}/{kind}"), rest))
     return sources
+
+
+@contextmanager
+def naming_task(task: str) -> Iterator[None]:
+    """Put a task's name before any `InputError` of the block. Data that belongs to no task has the name ""."""
+    try:
+        yield
+    except InputError as error:
+        if not task:
+            raise
+        raise type(error)(f"tasks.{task}.prompts: {error}") from None
+
+
+def prompts_outside_tasks(root: Path, settings: DataSettings, task_files: Sequence[DataFile]) -> list[str]:
+    """Name the prompt sources, and the files in `data/raw/prompts`, that go unused because there are tasks."""
+    root = root.absolute()
+    sources = [source.path for source in settings.sources if source.kind == "prompts"]
+    names = [f"{path} of data.sources" for path in sources]
+
+    claimed = {file.path for file in task_files}
+    claimed |= {Path(os.path.normpath(root / path)) for path in sources}
+    folder = root / RAW_FOLDER / "prompts"
+    for name in names_under(folder):
+        if is_data_file(name) and folder / name not in claimed:
+            names.append(f"{RAW_FOLDER}/prompts/{name}")
+    return names
 
 
 def _list_unclaimed(root: Path, kind: Kind, claimed: set[Path]) -> Listing:

@@ -2,11 +2,13 @@
 
 import filecmp
 import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...config.params import Params
-from ...datasets.io.sources import KINDS, list_sources
+from ...datasets.io.sources import KINDS
 from ...errors import InputError
 from ...models import hub
 from ...models.files import is_hub_name
@@ -61,19 +63,18 @@ def prepare_again(workspace: UpgradedWorkspace, scratch: Path) -> TokenCompariso
         return TokenComparison(f"its data is not here to be checked. {_UNLESS_THE_SAME}")
 
     # These are slow to import.
-    from ...datasets.preparation import prepare_data
+    from ...datasets.preparation import list_all_sources, prepare_data
     from ...stages.prepare import starting_renderer
 
     consent_to_code(workspace.settings.cluster.trust_remote_code)
     try:
         renderer = starting_renderer(root, _with_cached_model(params))
-        for kind in KINDS:
-            list_sources(root, kind, params.data)  # raises if a source cannot be found
+        list_all_sources(root, params.data, params.task_sources)  # raises if a source cannot be found
     except InputError as error:
         return TokenComparison(f"its data cannot be checked now ({error}) {_UNLESS_THE_SAME}")
 
     try:
-        prepare_data(root, scratch, params.data, renderer, Reporter())
+        summary = prepare_data(root, scratch, params.data, renderer, Reporter(), params.task_sources)
     except InputError as error:
         shutil.rmtree(scratch)
         return TokenComparison(f"this release refuses its data: {str(error).rstrip('.')}", KINDS)
@@ -81,8 +82,21 @@ def prepare_again(workspace: UpgradedWorkspace, scratch: Path) -> TokenCompariso
     wrong_kinds = tuple(kind for kind in KINDS if not _has_same_files(root / PREPARED / kind, scratch / kind))
     if not wrong_kinds:
         return TokenComparison()
-    names = " and the ".join(wrong_kinds)
-    return TokenComparison(f"this release corrects the tokens or the split of the {names} data", wrong_kinds)
+    return TokenComparison(describe_faults(wrong_kinds, summary), wrong_kinds)
+
+
+def describe_faults(wrong_kinds: Sequence[str], summary: Mapping[str, Any]) -> str:
+    """Say why these kinds of data change. Where a source now repeats, earlier releases dropped rows of the others."""
+    repeating = [kind for kind in wrong_kinds if "epoch" in summary[kind]]
+    others = [kind for kind in wrong_kinds if kind not in repeating]
+    faults = []
+    if repeating:
+        names = " and the ".join(repeating)
+        faults.append(f"source weights dropped rows of the {names} data, and this release uses every row")
+    if others:
+        names = " and the ".join(others)
+        faults.append(f"this release corrects the tokens or the split of the {names} data")
+    return "; ".join(faults)
 
 
 def replace_wrong_tokens(root: Path, comparison: TokenComparison, scratch: Path) -> None:
