@@ -1,4 +1,5 @@
-# GRPO with a verifiable reward, for two CPU cores. `python make_data.py` writes the questions.
+# GRPO with a verifiable reward, for two CPU cores. make_data.py writes the questions.
+# Run it with `rlhf run evaluate_ppo`.
 data: {held_out: 0.15}
 sft: {from: HuggingFaceTB/SmolLM2-135M-Instruct}
 reward: {from: "rlhf_core.rewards.answers:exact_answer"}

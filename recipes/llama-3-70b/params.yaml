@@ -1,4 +1,5 @@
 # Full fine-tuning of Llama-3-70B. The keys that are left out keep their defaults.
+# Put your data into data/raw/sft, preference and prompts, and run `rlhf plan` and then `rlhf run`.
 model: {name: meta-llama/Meta-Llama-3-70B-Instruct}
 precision: bf16
 data: {max_length: 4096, max_prompt_length: 1024}

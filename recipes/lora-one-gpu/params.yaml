@@ -1,4 +1,5 @@
 # LoRA on a 7B model. The policy is its own reference, and GRPO needs no critic.
+# Put your data into data/raw/sft, preference and prompts, and run `rlhf plan` and then `rlhf run`.
 model: {name: Qwen/Qwen2.5-7B-Instruct}
 precision: bf16
 data: {max_length: 2048, max_prompt_length: 512}

@@ -3,7 +3,7 @@
 import filecmp
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,6 +11,7 @@ from ..config.data import Kind
 from ..config.files import (
     CLUSTER_FILE,
     PARAMS_FILE,
+    Settings,
     adopt_settings,
     build_settings,
     load_settings,
@@ -24,6 +25,7 @@ from ..errors import InputError, require_format
 from .dvc.pipeline_file import DVC_FILE, init_repository, write_dvc_file
 from .git import author_options, git
 from .inputs.links import check_links, refresh_links
+from .recipes import recipe_copied
 
 TEMPLATE = Path(__file__).parent / "template"
 EXAMPLE = Path(__file__).parent / "example"
@@ -74,26 +76,39 @@ def _extend_gitignore(root: Path) -> None:
         gitignore.write((TEMPLATE / "gitignore").read_text(encoding="utf-8"))
 
 
-def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any]) -> bool:
-    """Make a workspace in `root`, and return whether it got the example's data.
-
-    `changes` are settings by dotted key. Settings and data that the folder already holds are kept, and take the
-    example's place.
-    """
-    _require_can_create(root)
-    has_settings = (root / PARAMS_FILE).exists() or (root / CLUSTER_FILE).exists()
-    with_example = not blank and not has_settings and not (root / "data/raw").exists()
-
-    # The settings are checked before anything is written.
-    if has_settings:
+def _checked_settings(root: Path, blank: bool, changes: Mapping[str, Any]) -> Settings:
+    """Return the settings of a new workspace: those in the folder, or else the defaults or the example's."""
+    if _has_settings(root):
         settings = load_settings(root, changes)
     elif blank:
         settings = build_settings({}, changes)
     else:
         settings = build_settings(read_yaml(EXAMPLE / "settings.yaml"), changes)
     check_links(root, settings.params)
+    return settings
 
+
+def _has_settings(root: Path) -> bool:
+    return (root / PARAMS_FILE).exists() or (root / CLUSTER_FILE).exists()
+
+
+def create_workspace(root: Path, blank: bool, changes: Mapping[str, Any], recipe: str | None = None) -> bool:
+    """Make a workspace in `root`, and return whether it got the example's data.
+
+    `changes` are settings by dotted key. Settings and data that the folder already holds are kept, and take the
+    example's place. So do those of a `recipe`, whose data is left out of a `blank` workspace.
+    """
+    _require_can_create(root)
     was_empty = not root.exists() or not any(root.iterdir())
+
+    # Settings that are refused leave nothing behind.
+    with ExitStack() as undone_on_error:
+        if recipe is not None:
+            undone_on_error.enter_context(recipe_copied(recipe, root, with_data=not blank))
+        settings = _checked_settings(root, blank, changes)
+
+    has_settings = _has_settings(root)
+    with_example = not blank and not has_settings and not (root / "data/raw").exists()
     try:
         root.mkdir(parents=True, exist_ok=True)
         _write_raw_data(root, with_example)

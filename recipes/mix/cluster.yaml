@@ -1,0 +1,2 @@
+# The defaults suit one machine.
+ray_address: local
