@@ -1,4 +1,4 @@
-"""The Python API, which is also behind `rlhf init`, `run`, `round` and `rollback`.
+"""The Python API, which is also behind the commands of the same names.
 
 Imports are inside the functions, so that `import rlhf_flows` is quick.
 """
@@ -6,13 +6,17 @@ Imports are inside the functions, so that `import rlhf_flows` is quick.
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rlhf_core.errors import InputError
 from rlhf_core.runtime.process_setup import prepare_environment
 
+from .api_types import AnyPath, Generated, JobPlan, RewardLike, RoundsResult
+from .user_functions import plain_value, sharing_module_path
 
-def init(folder: str | os.PathLike[str], *, blank: bool = False, settings: Mapping[str, Any] | None = None) -> Path:
+
+@sharing_module_path()
+def init(folder: AnyPath, *, blank: bool = False, settings: Mapping[str, Any] | None = None) -> Path:
     """Create a workspace, and return its path.
 
     It holds an example that runs as it is, unless `blank` is set. `settings` maps dotted keys to values, as in
@@ -22,12 +26,13 @@ def init(folder: str | os.PathLike[str], *, blank: bool = False, settings: Mappi
 
     prepare_environment()
     root = Path(folder).resolve()
-    create_workspace(root, blank, settings or {})
+    create_workspace(root, blank, plain_value(settings or {}, root))
     return root
 
 
+@sharing_module_path()
 def run(
-    workspace: str | os.PathLike[str] = ".", stages: Sequence[str] = (), *, settings: Mapping[str, Any] | None = None
+    workspace: AnyPath = ".", stages: Sequence[str] = (), *, settings: Mapping[str, Any] | None = None
 ) -> dict[str, dict[str, Any]]:
     """Run the pipeline up to `stages`, by default all of it, and return each stage's metrics.
 
@@ -45,7 +50,8 @@ def run(
     prepare_environment()
     # Mistakes are reported before the seconds that Prefect takes to start.
     root = find_workspace(Path(workspace))
-    load_settings(root, settings)
+    changes = plain_value(settings or {}, root)
+    load_settings(root, changes)
     for stage in stages:
         require_known(stage, stage_names(root))
 
@@ -59,16 +65,17 @@ def run(
         from .server import prefect_server
 
         with prefect_server(root):
-            return pipeline(str(root), list(stages), dict(settings or {}))
+            return pipeline(str(root), list(stages), changes)
 
 
+@sharing_module_path()
 def run_rounds(
-    workspace: str | os.PathLike[str] = ".",
+    workspace: AnyPath = ".",
     rounds: int = 1,
     *,
     settings: Mapping[str, Any] | None = None,
     new_line: bool = False,
-) -> dict[str, Any]:
+) -> RoundsResult:
     """Run rounds, each of which trains a candidate and puts it to the promotion gate.
 
     The result has each round's outcome under `rounds` and, if they had to stop, the reason under `stopped`.
@@ -79,7 +86,8 @@ def run_rounds(
 
     prepare_environment()
     root = find_workspace(Path(workspace))
-    load_settings(root, settings)
+    changes = plain_value(settings or {}, root)
+    load_settings(root, changes)
     if rounds < 1:
         raise InputError(f"The number of rounds is {rounds}, but must be 1 or more.")
 
@@ -87,10 +95,10 @@ def run_rounds(
     from .server import prefect_server
 
     with prefect_server(root):
-        return dpo_round(str(root), rounds, dict(settings or {}), new_line)
+        return cast(RoundsResult, dpo_round(str(root), rounds, changes, new_line))
 
 
-def rollback(workspace: str | os.PathLike[str], to: int | str) -> None:
+def rollback(workspace: AnyPath, to: int | str) -> None:
     """Make a round's model the champion. `to` is the round's number or tag, or `sft`."""
     from rlhf_core.rounds.history import parse_round
     from rlhf_core.workspace.locks import while_idle
@@ -101,3 +109,75 @@ def rollback(workspace: str | os.PathLike[str], to: int | str) -> None:
     root = find_workspace(Path(workspace))
     with while_idle(root):
         choose_champion(root, parse_round(to))
+
+
+@sharing_module_path()
+def plan(workspace: AnyPath = ".", stage: str | None = None, *, settings: Mapping[str, Any] | None = None) -> JobPlan:
+    """Predict whether a stage, or the whole job, fits in memory and on disk. One that does not is no error here.
+
+    It loads no weights and writes nothing, so `settings` count for this call only.
+    """
+    from rlhf_core.config.files import load_settings
+    from rlhf_core.planner.plan_tables import combined_json
+
+    from .commands.options import find_settings_folder
+    from .planning import plan_job
+
+    prepare_environment()
+    start = Path(workspace).resolve()
+    root = find_settings_folder(start) or start
+    plans = plan_job(root, load_settings(root, plain_value(settings or {}, root)), stage)
+    return cast(JobPlan, combined_json(plans))
+
+
+@sharing_module_path()
+def generate(
+    model: AnyPath,
+    file: AnyPath,
+    output: AnyPath,
+    *,
+    workspace: AnyPath = ".",
+    samples: int = 1,
+    task: str | None = None,
+    reward: RewardLike | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    seed: int | None = None,
+    overwrite: bool = False,
+    reading: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Generated:
+    """Have a model answer each row of a file, and write the rows to `output` with `responses` and `scores`.
+
+    The same call resumes one that was cut short. `workspace` may be any folder, and `settings` count for this call
+    only. `reading` takes the options of a source, as in `{"columns": {"prompt": "task_text"}}`.
+    """
+    from rlhf_core.config.files import validate
+    from rlhf_core.workspace import generating
+
+    from .commands.file_input import StderrNotices
+
+    prepare_environment()
+    here = Path(workspace).resolve()
+    if not here.is_dir():
+        raise InputError(f"{workspace} is not a folder.")
+    root = generating.settings_folder(here) or here
+    given = {
+        "samples": samples,
+        "task": task,
+        "reward": reward,
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "seed": seed,
+        "overwrite": overwrite,
+    }
+    options = validate(generating.GenerateOptions, plain_value(given, root), "generate")
+    changes = plain_value(settings or {}, root)
+    counts = generating.generate(
+        here, os.fspath(model), os.fspath(file), Path(output), options, changes, reading or {}, StderrNotices()
+    )
+    return Generated(**counts)

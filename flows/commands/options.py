@@ -13,9 +13,9 @@ Assignments = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def find_settings_folder() -> Path | None:
-    """Return the nearest folder that has a `params.yaml`, from the current one upwards. It need not be a workspace."""
-    here = Path.cwd()
+def find_settings_folder(start: Path | None = None) -> Path | None:
+    """Return the nearest folder that has a `params.yaml`, from `start` or here upwards. It need not be a workspace."""
+    here = start or Path.cwd()
     for folder in (here, *here.parents):
         if (folder / PARAMS_FILE).is_file():
             return folder

@@ -8,11 +8,6 @@ import typer
 
 from rlhf_core.config.files import load_settings, parse_assignments
 from rlhf_core.errors import DoesNotFitError
-from rlhf_core.models.remote_code import consent_to_code
-from rlhf_core.runtime.process_setup import import_quickly
-from rlhf_core.stage_inputs.model_locations import ModelLocations
-from rlhf_core.stages.table import STAGES
-from rlhf_core.workspace.dvc.repository import require_known
 
 from ..terminal import Screen
 from .options import AsJson, Assignments, find_settings_folder
@@ -24,21 +19,13 @@ def plan(
     assignments: Assignments = None,
 ) -> None:
     """Say whether the job fits in memory and on disk, and what to change if not. Loads no weights, writes nothing."""
-    from rlhf_core.planner.plan import plan_stages
     from rlhf_core.planner.plan_tables import combined_json, other_notes, plan_tables, tightest_plan
+
+    from ..planning import plan_job
 
     root = find_settings_folder() or Path.cwd()
     settings = load_settings(root, parse_assignments(assignments or []))
-    stages = list(STAGES)
-    if stage:
-        require_known(stage, stages)
-        stages = [stage]
-
-    consent_to_code(settings.cluster.trust_remote_code)
-    import_quickly("rlhf_core.planner.measure.model_builder")
-    locations = ModelLocations(root, settings.params, ahead=True)
-    jobs = [STAGES[name].planned(locations) for name in stages]
-    plans = plan_stages(root, settings, jobs)
+    plans = plan_job(root, settings, stage)
     tightest = tightest_plan(plans)
 
     if as_json:

@@ -5,7 +5,6 @@ finds them there with the same inputs publishes them again.
 """
 
 import json
-import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 from ..config.yaml_files import read_yaml, write_atomically
 from ..storage.journal import FOLDER
+from ..storage.links import link_or_copy
 
 FINISHED = f"{FOLDER}/finished"
 RECORD = "record.json"
@@ -79,13 +79,6 @@ def keep(root: Path, stage: str, staging: Path, inputs: Mapping[str, Any]) -> No
     staging.rename(root / FINISHED / stage)
 
 
-def _link(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # another disk, or one without hard links
-        shutil.copy2(source, target)
-
-
 def publish(root: Path, stage: str, outputs: Sequence[str]) -> None:
     """Link the kept outputs to their places in the workspace, in place of any earlier ones."""
     for output in outputs:
@@ -96,6 +89,6 @@ def publish(root: Path, stage: str, outputs: Sequence[str]) -> None:
             shutil.rmtree(target)
         target.unlink(missing_ok=True)
         if source.is_dir():
-            shutil.copytree(source, target, copy_function=_link)
+            shutil.copytree(source, target, copy_function=link_or_copy)
         else:
-            _link(source, target)
+            link_or_copy(source, target)

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import InputError, RunError, first_line
+from .imports import module_folders
 
 
 @functools.cache
@@ -131,7 +132,7 @@ def find_function(root: Path, kind: str, source: str) -> NamedFunction:
         folders = [path.parent, root]
     else:
         function = NamedFunction(kind, source)
-        folders = [root]
+        folders = [root, *map(Path, module_folders())]
 
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
     function.load()

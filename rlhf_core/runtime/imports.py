@@ -1,10 +1,29 @@
 """Finds the user's own modules that a function imports. It reads their code, and runs none of it."""
 
 import ast
+import importlib.util
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
+
+#: More folders with the user's modules, as in `PYTHONPATH`. The Python API passes its `sys.path` on in this variable.
+MODULE_PATH = "RLHF_MODULE_PATH"
+#: Our own source is no dependency of a stage.
+_OWN_PACKAGES = ("rlhf_core", "rlhf_flows")
+
+
+def module_folders() -> list[str]:
+    """List the folders of `MODULE_PATH`."""
+    return [folder for folder in os.environ.get(MODULE_PATH, "").split(os.pathsep) if folder]
+
+
+def is_installed(path: Path) -> bool:
+    """Return whether a path lies among the installed packages."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _parse(file: Path) -> list[ast.AST]:
@@ -83,11 +102,49 @@ def local_modules(root: Path, source: str) -> list[Path]:
     else:
         folders = [root]
         to_visit = list(_files_of(module, folders))
+    return _with_imports(root, to_visit, folders)
 
+
+def _top_level_path(name: str) -> Path | None:
+    """Return the file or folder of a top-level module, without importing it."""
+    spec = None
+    with suppress(ValueError):  # a module that is loaded, and has no spec
+        spec = importlib.util.find_spec(name)
+    spec = spec or PathFinder.find_spec(name, module_folders())
+    if spec is None:
+        return None
+    if spec.submodule_search_locations:
+        return Path(next(iter(spec.submodule_search_locations)))
+    if spec.origin and spec.has_location:
+        return Path(spec.origin)
+    return None
+
+
+def importable_modules(root: Path, source: str) -> dict[str, Path]:
+    """Return the files of a `module:function` from outside the workspace, by their paths in the folder of `sys.path`.
+
+    They are the module and all that it imports from that folder. Of the installed packages, only its own counts.
+    """
+    module = source.rpartition(":")[0]
+    top_name = module.partition(".")[0]
+    if module.endswith(".py") or not top_name or top_name in (*_OWN_PACKAGES, *sys.stdlib_module_names):
+        return {}
+    top = _top_level_path(top_name)
+    if top is None or any(_files_of(module, [root])):
+        return {}
+
+    folder = top.parent
+    within = top if is_installed(top) else None
+    files = _with_imports(folder, list(_files_of(module, [folder])), [folder], within)
+    return {file.relative_to(folder).as_posix(): file for file in files if file.is_relative_to(folder)}
+
+
+def _with_imports(root: Path, to_visit: list[Path], folders: list[Path], within: Path | None = None) -> list[Path]:
+    """List these files and all that they import from `folders`. With `within`, files elsewhere are not followed."""
     visited = set()
     while to_visit:
         file = to_visit.pop()
-        if file in visited:
+        if file in visited or (within and not file.is_relative_to(within)):
             continue
         visited.add(file)
 

@@ -48,16 +48,22 @@ def best_and_worst(row: RowValues, remarks: Counter[str]) -> list[WrittenAnswer]
     return [_answer_at(row, responses, best), _answer_at(row, responses, worst)]
 
 
-def first_two(row: RowValues) -> list[WrittenAnswer]:
-    """Return the first two responses, whatever their scores are."""
-    responses = _read_responses(row)
-    return [_answer_at(row, responses, 0), _answer_at(row, responses, 1)]
+def has_only_one(row: RowValues) -> bool:
+    """Return whether the list has a single response, so that there is nothing to rank."""
+    responses = parse_structure(row.raw("responses"), row.field("responses"))
+    return isinstance(responses, list) and len(responses) == 1
 
 
-def _read_responses(row: RowValues) -> list[Any]:
+def first_responses(row: RowValues, count: int) -> list[WrittenAnswer]:
+    """Return the first response or the first two, whatever their scores are."""
+    responses = _read_responses(row, count)
+    return [_answer_at(row, responses, index) for index in range(count)]
+
+
+def _read_responses(row: RowValues, least: int = 2) -> list[Any]:
     field = row.field("responses")
     responses = parse_structure(row.raw("responses"), field)
-    if not isinstance(responses, list) or len(responses) < 2:
+    if not isinstance(responses, list) or len(responses) < least:
         raise BadRow(f"must be a list of two or more responses, not {excerpt(responses)}", field)
     return responses
 

@@ -137,9 +137,13 @@ class RowParser:
         """Return the turns before the answers that the row compares, and those answers, the better one first."""
         order_matters = self.kind != "prompts"
         if row.has("responses"):
+            if turns:  # the responses are other answers to the same question, and do not follow the conversation's own
+                turns, _ = _split_off_last_answer(turns, row.main_field)
+            if self.kind == "sft" and ranked_responses.has_only_one(row):
+                return turns, ranked_responses.first_responses(row, 1)
             if order_matters:
                 return turns, ranked_responses.best_and_worst(row, self.remarks)
-            return turns, ranked_responses.first_two(row)
+            return turns, ranked_responses.first_responses(row, 2)
         if row.has("first"):
             roles = ["first", "second"]
             if order_matters:

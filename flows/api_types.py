@@ -1,0 +1,71 @@
+"""The data that the Python API takes and returns. This module imports nothing heavy."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+AnyPath = str | os.PathLike[str]
+#: What `reward.from` takes, or a function of an importable module.
+RewardLike = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Generated:
+    """What `generate` has written."""
+
+    output: Path
+    rows: int
+    #: The rows that have an `error` and no answers. There are none unless `data.bad_rows` is `drop`.
+    unanswered: int
+    answers: int
+    #: The answers that were cut off at their limit.
+    truncated: int
+    #: The mean of the scores, or None if there are none.
+    reward: float | None
+
+
+class StagePlan(TypedDict):
+    """Whether one stage fits, and how its models are laid out."""
+
+    fits: bool
+    #: Whether it fits, but with little to spare.
+    marginal: bool
+    #: The memory or disk that is fullest, and when.
+    limit: str | None
+    phase: str | None
+    peak_host_bytes: int
+    peak_device_bytes: int
+    checkpoint_bytes: int
+    disk_bytes: int
+    #: Each role's settings, with `auto` resolved.
+    roles: dict[str, dict[str, Any]]
+    idle_gpus: int
+    notes: list[str]
+
+
+class JobPlan(StagePlan):
+    """What `rlhf plan --json` prints: the plan of the tightest stage, with the highest peaks of all stages."""
+
+    stage: str
+    #: The model that takes the most memory where that is tightest.
+    role: str | None
+    checkpoint_copy_bytes: int
+    sync: str | None
+    sites: list[dict[str, Any]]
+    items: list[dict[str, Any]]
+    #: Changes of the settings under which the job would fit.
+    remedies: list[dict[str, Any]]
+    stages: dict[str, StagePlan]
+
+
+class RoundsResult(TypedDict):
+    """What `run_rounds` has done."""
+
+    #: Each round's outcome.
+    rounds: list[dict[str, Any]]
+    #: Why the rounds had to stop, if they had to.
+    stopped: str | None
+    #: What a round waits for, such as people's judgements.
+    waiting: NotRequired[str | None]
