@@ -6,15 +6,20 @@ The names in `__all__`, and the flows `pipeline.pipeline` and `rounds.dpo_round`
 from rlhf_core import __version__
 from rlhf_core.errors import DoesNotFitError, InputError, RlhfError, RunError
 
-from .api import init, rollback, run, run_rounds
+from .api import generate, init, plan, rollback, run, run_rounds
+from .api_types import Generated, JobPlan
 
 __all__ = [
     "DoesNotFitError",
+    "Generated",
     "InputError",
+    "JobPlan",
     "RlhfError",
     "RunError",
     "__version__",
+    "generate",
     "init",
+    "plan",
     "rollback",
     "run",
     "run_rounds",

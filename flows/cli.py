@@ -34,6 +34,7 @@ COMMANDS = {
     "clean": "rounds:clean",
     "report": "models:report",
     "lineage": "models:lineage",
+    "generate": "generating:generate",
     "chat": "models:chat",
     "export": "models:export",
     "stage": "stage:stage",

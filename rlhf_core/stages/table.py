@@ -8,7 +8,7 @@ from ..config.params import OWN_PAIRS, Params
 from ..config.round import ROUND_FILE
 from ..datasets.io.sources import KINDS
 from ..planner.model_uses import ModelUse, StageModels
-from ..stage_inputs import required_models
+from ..stage_inputs import generate_request, required_models
 from ..stage_inputs.model_locations import ModelLocations
 from ..stage_inputs.snapshots import JUDGED_PAIRS, PPO_ROUND, RATINGS
 
@@ -210,7 +210,16 @@ SAMPLE_PAIRS = StageDef(
 JOBS = STAGES | {SAMPLE_PAIRS.name: SAMPLE_PAIRS}
 #: The jobs that a command asks for with a request, which `workspace/side_jobs.py` runs. A row's `params` are the
 #: settings that must be the same for a resume, and its `outs` are paths in the job's own folder.
-_SIDE_TABLE: list[StageDef] = []
+_SIDE_TABLE = [
+    StageDef(
+        "generate",
+        module="generate",
+        deps=[],
+        params=["precision", "data.max_length", "data.max_prompt_length"],
+        outs=[generate_request.RESPONSES_FILE],
+        models=generate_request.generate_models,
+    ),
+]
 SIDE_JOBS = {job.name: job for job in _SIDE_TABLE}
 #: Where stages and rounds write.
 OUTPUTS = ["models/parent", "models/champion", *(path for stage in _TABLE for path in stage.outs)]
