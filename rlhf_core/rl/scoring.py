@@ -39,9 +39,11 @@ class Scorers:
     time uses a lane. So several steps can be scored at once, and validation shares no state with training.
     """
 
-    def __init__(self, context: Context, renderer: Renderer) -> None:
+    def __init__(self, context: Context, renderer: Renderer, trial_root: Path | None = None) -> None:
+        """External rewards are tried on the prepared prompts of the workspace, or on those under `trial_root`."""
         self.context = context
         self.renderer = renderer
+        self.trial_root = trial_root or context.root
         #: These three are keyed by the parts' names, which the metrics use.
         self.weights: dict[str, float] = {}
         self.models: dict[str, ModelScorer] = {}
@@ -97,7 +99,7 @@ class Scorers:
                 reward = open_reward(context.root, source, context.cluster, context.report.warn)
                 opened[part] = reward
                 context.cleanup.callback(reward.close)
-                reward.adapt_to(TrialAnswers(context.root, self.renderer.tokenizer, self.tasks[part]).made_up())
+                reward.adapt_to(TrialAnswers(self.trial_root, self.renderer.tokenizer, self.tasks[part]).made_up())
         return opened
 
     def score(

@@ -11,7 +11,7 @@ from typing import Any
 from ...config.params import NO_REWARD
 from ...config.reward_kinds import reward_kind_of
 from ...rewards.sources import local_files
-from ...runtime.imports import local_modules
+from ...runtime.imports import importable_modules, local_modules
 from ...stages.table import OUTPUTS
 
 #: Settings as `params.yaml` or `dvc.lock` holds them. Any block may be missing.
@@ -67,7 +67,7 @@ def _flat_name(root: Path, file: Path) -> str:
 def imported_files(root: Path, link: str, values: Values) -> dict[str, Path]:
     """Return the files that belong in a link's folder, by their names there.
 
-    The file that defines a function is left out, since it has a link of its own. So are the outputs of stages.
+    A workspace's file that defines a function is left out, since it has a link of its own. So are stages' outputs.
     """
     if link not in IMPORT_LINKS:
         return {}
@@ -82,4 +82,6 @@ def imported_files(root: Path, link: str, values: Values) -> dict[str, Path]:
             is_in_an_output = any(file.is_relative_to(root / output) for output in OUTPUTS)
             if file != defining_file and not is_in_an_output:
                 files[_flat_name(root, file)] = file
+        for name, file in importable_modules(root, source).items():
+            files[name.replace("/", "-")] = file
     return files
