@@ -2,13 +2,16 @@
 
 A file's first line is a header. The answers follow in the order in which they are worth keeping: the best, the worst,
 the median, the quartiles, and so on. So a file that is cut short still covers the whole range of rewards.
+A row's `fields` are stored with the first of its answers only.
+
+Beside each such file lies one of outcomes. It has a short line for every prompt of the step, and is never cut.
 """
 
 import json
 import shutil
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +20,35 @@ from ..errors import require_format
 from .journal import FOLDER
 from .runs import digest_of
 
-FORMAT = 1
+FORMAT = 2
+OUTCOMES_FORMAT = 1
 SAMPLES_FOLDER = f"{FOLDER}/samples"
 #: Runs whose answers are kept.
 KEPT_RUNS = 3
 #: The two kinds of file. Each name is also the start of the file's name.
 TRAINING = "step"
 VALIDATION = "validation"
+#: A field whose JSON is longer, such as a row's test cases, is stored as the two ends of that text.
+LONGEST_FIELD = 2000
 
 #: One stored answer, with at least its `prompt`, `text` and `reward`.
 Answer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The rewards that one prompt's answers got in one step."""
+
+    id: str
+    task: str
+    #: Its index in the training split, or among the validation prompts.
+    row: int
+    #: How many of its answers have a reward. With none, the mean and the best are None.
+    scored: int
+    mean: float | None
+    best: float | None
+    #: The standard deviation of the rewards. It is exactly 0 if they are equal.
+    spread: float
 
 
 def by_reward(answers: Sequence[Answer]) -> list[Answer]:
@@ -58,14 +80,54 @@ def _json_line(value: Mapping[str, Any]) -> str:
     return text.encode(errors="replace").decode() + "\n"  # UTF-8 cannot hold a lone surrogate
 
 
+def _ends_of(text: str, end_length: int) -> str:
+    if len(text) <= 2 * end_length:
+        return text
+    return f"{text[:end_length]} [...] {text[len(text) - end_length :]}"
+
+
+def _fields_cut(fields: Mapping[str, Any], end_length: int) -> dict[str, Any]:
+    """Copy a row's fields, with each long one replaced by the two ends of its text or of its JSON."""
+    shortened = dict(fields)
+    for name, value in fields.items():
+        if isinstance(value, str):
+            shortened[name] = _ends_of(value, end_length)
+        elif isinstance(value, list | dict):
+            text = json.dumps(value, ensure_ascii=False)
+            if len(text) > 2 * end_length:
+                shortened[name] = _ends_of(text, end_length)
+    return shortened
+
+
+def _with_fields_once(answers: Sequence[Answer]) -> Iterator[Answer]:
+    """Yield the answers, with the `fields` of each group in its first answer only."""
+    groups = set()
+    for answer in answers:
+        copy = dict(answer)
+        if "fields" in answer:
+            del copy["fields"]
+            if answer["group"] not in groups:
+                copy["fields"] = _fields_cut(answer["fields"], LONGEST_FIELD // 2)
+            groups.add(answer["group"])
+        yield copy
+
+
+def _share_fields(answers: Sequence[Answer]) -> None:
+    """Give each stored answer the `fields` of its group."""
+    fields_by_group = {answer["group"]: answer["fields"] for answer in answers if "fields" in answer}
+    for answer in answers:
+        if answer.get("group") in fields_by_group:
+            answer["fields"] = fields_by_group[answer["group"]]
+
+
 def _with_texts_cut(answer: Answer, end_length: int) -> Answer:
-    """Copy an answer, keeping only `end_length` characters at each end of its prompt and of its text."""
+    """Copy an answer, keeping only `end_length` characters at each end of its prompt, its text and each field."""
     shortened = dict(answer)
     shortened.pop("messages", None)  # an episode's `text` says the same
     for key in ("prompt", "text"):
-        text = answer[key]
-        if len(text) > 2 * end_length:
-            shortened[key] = f"{text[:end_length]} [...] {text[len(text) - end_length :]}"
+        shortened[key] = _ends_of(answer[key], end_length)
+    if "fields" in answer:
+        shortened["fields"] = _fields_cut(answer["fields"], end_length)
     return shortened
 
 
@@ -98,6 +160,27 @@ class SampleLog:
     def _file(self, kind: str, step: int) -> Path:
         return self.folder / f"{kind}-{step:08d}.jsonl"
 
+    def _outcomes_file(self, kind: str, step: int) -> Path:
+        return self._file(f"outcomes-{kind}", step)
+
+    def outcome_steps(self, kind: str = TRAINING) -> list[int]:
+        """List the steps that have stored outcomes, in order."""
+        return self.steps(f"outcomes-{kind}")
+
+    def read_outcomes(self, kind: str, step: int) -> list[Outcome]:
+        """Read the outcome of every prompt of one step."""
+        file = self._outcomes_file(kind, step)
+        header, *rows = [json.loads(line) for line in file.read_bytes().splitlines()]
+        require_format(file, header["format"], OUTCOMES_FORMAT)
+        return [Outcome(*row) for row in rows]
+
+    def write_outcomes(self, kind: str, step: int, outcomes: Sequence[Outcome]) -> None:
+        """Store the outcome of every prompt of one step."""
+        lines = [_json_line({"format": OUTCOMES_FORMAT, "step": step})]
+        lines += [json.dumps(astuple(outcome), separators=(",", ":")) + "\n" for outcome in outcomes]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._outcomes_file(kind, step), "".join(lines))
+
     def steps(self, kind: str = TRAINING) -> list[int]:
         """List the steps that have stored answers, in order."""
         files = self.folder.glob(f"{kind}-*.jsonl")
@@ -108,6 +191,7 @@ class SampleLog:
         file = self._file(kind, step)
         header, *answers = [json.loads(line) for line in file.read_bytes().splitlines()]
         require_format(file, header["format"], FORMAT)
+        _share_fields(answers)
         return StepSamples(step, header["sampled"], answers)
 
     def write(self, kind: str, step: int, answers: Sequence[Answer], room: int) -> None:
@@ -125,7 +209,7 @@ class SampleLog:
         bytes_per_answer = max(0, bytes_left) // 2  # so that both the best and the worst fit
 
         lines = [header]
-        for answer in samples.answers:
+        for answer in _with_fields_once(samples.answers):
             line = _line_within(answer, bytes_per_answer)
             bytes_left -= len(line.encode())
             if bytes_left < 0:
@@ -142,6 +226,7 @@ class SampleLog:
         """
         for kind in (TRAINING, VALIDATION):
             self._take_over(earlier, kind, done, room)
+            self._take_over_outcomes(earlier, kind, done, room)
 
         other_logs = [log for log in _logs_in(self.folder.parent) if log != self]
         for old in other_logs[KEPT_RUNS - 1 :]:
@@ -162,6 +247,19 @@ class SampleLog:
             is_in_place = is_same_run and self._file(kind, step).stat().st_size <= room
             if not is_in_place:
                 self._write_file(kind, earlier.read(kind, step), room)
+
+    def _take_over_outcomes(self, earlier: "SampleLog", kind: str, done: int, room: int) -> None:
+        """Make this log's outcomes of one kind those of the first `done` steps of `earlier`."""
+        is_same_run = earlier == self
+        for step in self.outcome_steps(kind):
+            if step > done or not room or not is_same_run:
+                self._outcomes_file(kind, step).unlink()
+        if is_same_run or not room:
+            return
+
+        for step in earlier.outcome_steps(kind):
+            if step <= done:
+                self.write_outcomes(kind, step, earlier.read_outcomes(kind, step))
 
 
 def _logs_in(folder: Path) -> list[SampleLog]:

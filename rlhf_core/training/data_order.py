@@ -18,6 +18,7 @@ class Stream(enum.IntEnum):
     EVALUATION = 5
     VALIDATION = 6
     LABELLING = 11
+    CURRICULUM = 17
 
 
 @functools.lru_cache(maxsize=4)
