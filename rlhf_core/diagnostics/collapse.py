@@ -5,6 +5,7 @@ only if it comes with harm: a reward that is no better than at the start, or ans
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -35,6 +36,19 @@ REPEATING_LENGTH = 10
 ONSET = 0.25
 
 
+def _task_prefixes(step: StepMetrics) -> list[str]:
+    """Return `task/NAME/` for each task that has rewards in a step."""
+    matches = [re.fullmatch(r"(task/[^/]+/)reward_std", metric) for metric in step]
+    return [match[1] for match in matches if match]
+
+
+def _has_constant_rewards(step: StepMetrics) -> bool:
+    """Check whether all of a step's rewards are equal, or those within each task. A lone answer shows nothing."""
+    prefixes = _task_prefixes(step)
+    is_constant = [step[f"{prefix}reward_std"] == 0 and step[f"{prefix}answers"] > 1 for prefix in prefixes]
+    return step["reward_std"] == 0 or (bool(prefixes) and all(is_constant))
+
+
 @dataclass(frozen=True)
 class Trend:
     """Compares the metrics of a run's first step with their means over its last few steps."""
@@ -52,11 +66,28 @@ class Trend:
         """Check whether a metric has risen by more than this amount."""
         return self.now[metric] > self.first[metric] + by
 
+    def _has_clearly_risen(self, metric: str, deviation: float, answers: float) -> bool:
+        return metric in self.now and self.has_risen(metric, by=2 * deviation / math.sqrt(answers))
+
+    @property
+    def has_reward_risen(self) -> bool:
+        """Whether the reward has risen by two standard errors: in all, or on one task by that task's own scale.
+
+        A curriculum holds the step's reward in the middle, so the prompts that it did not choose count too.
+        """
+        for metric in ("reward", "explored_reward"):
+            if self._has_clearly_risen(metric, self.first["reward_std"], self.ppo.rollout_batch_size):
+                return True
+        for prefix in _task_prefixes(self.first):
+            deviation = self.first[f"{prefix}reward_std"]
+            if self._has_clearly_risen(f"{prefix}reward", deviation, self.first[f"{prefix}answers"]):
+                return True
+        return False
+
     @property
     def harm(self) -> str:
         """The words for what has gone wrong with the run's results. Empty if nothing has."""
-        two_standard_errors = 2 * self.first["reward_std"] / math.sqrt(self.ppo.rollout_batch_size)
-        if not self.has_risen("reward", by=two_standard_errors):
+        if not self.has_reward_risen:
             return "the reward has not risen"
         if self.now["sameness"] > ONE_ANSWER and self.has_risen("sameness"):
             return "the reward has risen for giving nearly every prompt the same answer"
@@ -211,12 +242,15 @@ class CollapseWatch:
 
     def _constant_reward_alarms(self, history: Sequence[StepMetrics]) -> list[Alarm]:
         needs_varied_rewards = not self.ppo.needs.teacher and self.ppo.rollout_batch_size > 1
-        is_constant = all(step["reward_std"] == 0 for step in history)
+        is_constant = all(_has_constant_rewards(step) for step in history)
         if not (needs_varied_rewards and is_constant):
             return []
 
+        got = f"{history[0]['reward']:g}"
+        if history[0]["reward_std"]:
+            got = "the same as the others of its task"
         text = (
-            f"The reward is constant: every answer of step 1 got {history[0]['reward']:g}, so nothing can be learnt. "
+            f"The reward is constant: every answer of step 1 got {got}, so nothing can be learnt. "
             "Read them with `rlhf samples ppo --step 1`. Then mend the reward, take easier prompts, or raise "
             "ppo.max_new_tokens if the answers are cut off."
         )

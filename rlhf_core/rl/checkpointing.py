@@ -8,11 +8,12 @@ from typing import Any
 
 from ..runtime.threads import run_in_threads
 from ..stage_inputs.context import Context
-from ..storage.samples import VALIDATION, Answer, sample_log
+from ..storage.samples import VALIDATION, Answer, Outcome, sample_log
 from ..storage.store import TRANSFERS, Store
 from ..training.export import export_to_store
+from .curriculum import DifficultyCurriculum
 from .extending import has_these_rates, starting_points
-from .in_flight import InFlight
+from .rollout_source import RolloutSource
 from .state import TrainerState, best_step
 from .validation import Validation, ValidationResult
 
@@ -24,19 +25,21 @@ class TrainerCheckpoints:
     """Saves and restores the RL loop."""
 
     def __init__(
-        self, context: Context, models: Mapping[str, Any], in_flight: InFlight, validation: Validation
+        self, context: Context, models: Mapping[str, Any], rollout_source: RolloutSource, validation: Validation
     ) -> None:
         self.context = context
         self.ppo = context.params.ppo
         self.checkpoints = context.checkpoints
         self.policy = models["policy"]
-        self.in_flight = in_flight
+        self.in_flight = rollout_source.in_flight
         self._restored_steps = 0
 
         #: The parts of a checkpoint besides the driver's state.
         self.parts = {name: model for name, model in models.items() if name in ("policy", "critic")}
         if self.ppo.max_staleness:
-            self.parts["in_flight"] = in_flight
+            self.parts["in_flight"] = self.in_flight
+        if isinstance(rollout_source.prompt_source, DifficultyCurriculum):
+            self.parts["curriculum"] = rollout_source.prompt_source
 
         # Each step and each validation writes a file of answers, and the files share `samples_mib` evenly.
         self.sample_log = sample_log(context.root, context.inputs)
@@ -83,13 +86,15 @@ class TrainerCheckpoints:
         if has_trained or self._origin() != self.checkpoints.place:
             self.offer(state)
 
-    def log_answers(self, kind: str, step: int, answers: Sequence[Answer]) -> None:
+    def log_answers(self, kind: str, step: int, answers: Sequence[Answer], outcomes: Sequence[Outcome]) -> None:
         """Keep the answers of a step or a validation, for `rlhf samples`."""
+        if self.bytes_per_sample_file:
+            self.sample_log.write_outcomes(kind, step, outcomes)
         self.sample_log.write(kind, step, answers, self.bytes_per_sample_file)
 
     def keep_validation(self, result: ValidationResult, state: TrainerState) -> None:
         """Log a validation's answers. Under `ppo.keep: best`, also store the policy if it beats all earlier ones."""
-        self.log_answers(VALIDATION, result.step, result.answers)
+        self.log_answers(VALIDATION, result.step, result.answers, result.outcomes)
         if result.is_best and self.ppo.keep == "best":
             self.prune_best_weights(state)
             self.context.report.emit("activity", name="keeping the best step")

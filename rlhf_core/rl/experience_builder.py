@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..algorithms.advantages import Moments, overlong_share
 from ..algorithms.selection import rl_needs_reference
 from ..cluster.worker_group import Pending
-from ..config.tasks import UNNAMED
 from ..datasets.render.renderer import Renderer
 from ..rewards.totals import Reward, totals, with_neutral_scores
 from ..stage_inputs.context import Context
 from ..storage.samples import Answer
-from ..trajectories import Group, Trajectory
+from ..trajectories import Group
 from . import updates
 from .distillation import with_teacher
 from .experience import Experience, PerToken, per_token, sampled_log_probs
@@ -29,6 +29,25 @@ def _result_of(model_pass: Pending[PerToken] | None) -> PerToken | None:
     if model_pass is None:
         return None
     return model_pass.result()
+
+
+def _neutral_by_task(scores: np.ndarray, tasks: np.ndarray, group_size: int) -> Tensor:
+    """Replace each NaN with the mean score of its prompt, or else of its task, or else of the batch."""
+    filled = with_neutral_scores(scores, group_size)
+    for task in np.unique(tasks[~np.isnan(scores)]):
+        filled[tasks == task] = with_neutral_scores(scores[tasks == task], group_size)
+    return torch.tensor(filled, dtype=torch.float32)
+
+
+def _standardised(scores: Tensor, tasks: np.ndarray, is_scored: np.ndarray, state: TrainerState) -> Tensor:
+    """Standardise each task's scores by its own rewards so far, so that no task's scale drowns the others."""
+    result = torch.zeros_like(scores)
+    for task in np.unique(tasks[is_scored]).tolist():
+        is_own = torch.from_numpy(tasks == task)
+        moments = Moments(*state.moments.get(task, [])).including(scores[is_own])
+        state.moments[task] = [moments.count, moments.mean, moments.variance]
+        result[is_own] = moments.standardise(scores[is_own])
+    return result
 
 
 class ExperienceBuilder:
@@ -64,7 +83,7 @@ class ExperienceBuilder:
             groups=groups,
             answers=answers,
             raw_rewards=rewards,
-            rewards=self._shaped(rewards, flattened(rollouts.samples), answers, state),
+            rewards=self._shaped(rewards, rollouts, answers, state),
             kl_coef=state.kl_coef,
             sampled_log_probs=from_sampler,
             old_log_probs=from_policy or from_sampler,
@@ -109,31 +128,32 @@ class ExperienceBuilder:
         return self.models["teacher"].infer(groups, self.ppo.temperature).then(per_token)
 
     def _shaped(
-        self, rewards: Sequence[Reward], samples: Sequence[Trajectory], answers: Sequence[Answer], state: TrainerState
+        self, rewards: Sequence[Reward], rollouts: Rollouts, answers: Sequence[Answer], state: TrainerState
     ) -> Tensor:
         """Normalise and clip the rewards, and take off the penalties for unfinished and overlong answers."""
         ppo = self.ppo
-        scores = torch.tensor(with_neutral_scores(totals(rewards), ppo.group_size), dtype=torch.float32)
+        samples = flattened(rollouts.samples)
+        tasks = np.repeat([record.task for record in rollouts.records], ppo.group_size)
+        raw_scores = totals(rewards)
+        scores = _neutral_by_task(raw_scores, tasks, ppo.group_size)
         if all(reward.total is None for reward in rewards):
             return scores
 
         if ppo.normalise_reward:
-            moments = Moments(*state.moments).including(scores)
-            state.moments = [moments.count, moments.mean, moments.variance]
-            scores = moments.standardise(scores)
+            scores = _standardised(scores, tasks, ~np.isnan(raw_scores), state)
         if ppo.reward_clip:
             scores = self._clipped(scores, ppo.reward_clip)
 
         is_unfinished = torch.tensor([not answer["finished"] for answer in answers])
         lengths = torch.tensor([len(sample.tokens) for sample in samples])
-        limits = torch.tensor([self.limits[answer.get("task", UNNAMED)] for answer in answers])
+        limits = torch.tensor([self.limits[task] for task in tasks])
         excess_length = overlong_share(lengths, limits, ppo.resolved("overlong_share"))
         shaped = scores - ppo.missing_eos_penalty * is_unfinished - ppo.overlong_penalty * excess_length
 
         # A failed episode gets its group's mean, so that crashing the environment is no way around a penalty.
         has_failed = torch.tensor([sample.has_failed for sample in samples])
         shaped[has_failed] = torch.nan
-        return torch.tensor(with_neutral_scores(shaped.numpy(), ppo.group_size), dtype=torch.float32)
+        return _neutral_by_task(shaped.numpy(), tasks, ppo.group_size)
 
     def _clipped(self, scores: Tensor, limit: float) -> Tensor:
         """Clip the scores, and warn once if that makes most of them equal."""

@@ -63,7 +63,10 @@ class PromptSource:
         self.most_batches = most_batches
         self.streams: dict[str, RowStream] = {}
         for task in self.order.shares:
-            self.streams[task] = RowStream(training_rows(rows_by_task, task), [*seed, *task.encode()])
+            task_seed = list(seed)
+            if len(self.order.shares) > 1:  # tasks of equal size would otherwise be shuffled alike
+                task_seed += task.encode()
+            self.streams[task] = RowStream(training_rows(rows_by_task, task), task_seed)
 
     def tasks_of(self, step: int) -> list[str]:
         """Return the task of each of a step's prompts."""

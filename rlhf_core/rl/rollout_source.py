@@ -5,6 +5,7 @@ policy as it was after max(0, s - k) steps, however long anything takes. A stale
 """
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -19,10 +20,14 @@ from ..rewards.totals import Reward, RewardPart
 from ..runtime.threads import in_background
 from ..stage_inputs.context import Context
 from ..stage_inputs.snapshots import PPO_ROUND, read_snapshot
-from ..training.data_order import Stream, endless_slice
+from ..storage.samples import Outcome
+from ..training.data_order import Stream
+from .curriculum import CURRICULA
 from .generation import AnswerGenerator, Samples, requests_for
 from .in_flight import InFlight
 from .metrics import rewards_differ
+from .outcomes import outcomes_of
+from .prompt_source import Draw
 from .scoring import Scorers
 from .wait_clock import WaitClock
 from .weight_sync import WeightSync
@@ -35,6 +40,10 @@ class Rollouts:
     records: Sequence[PreparedRow]
     samples: Samples
     rewards: Pending[list[Reward]]
+    #: Every prompt that was drawn for the step, including those that were replaced. The first batch comes first.
+    draws: Sequence[Draw]
+    #: The outcome of each of those.
+    outcomes: Pending[list[Outcome]]
     #: How many batches were sampled. It is above 1 where prompts were replaced.
     batches: int = 1
     #: Where prompts can be replaced: the rewards of the first batch, which that choice has not biased.
@@ -46,6 +55,7 @@ class RolloutBatch:
     """A batch of prompts on its way through sampling and scoring."""
 
     step: int
+    draws: Sequence[Draw]
     records: Sequence[PreparedRow]
     pending_samples: Pending[Samples]
     #: What functions, services and judges give. A thread calls them as soon as the answers are there.
@@ -54,6 +64,22 @@ class RolloutBatch:
     samples: Samples | None = None
     #: The whole rewards, once scoring has begun.
     rewards: Pending[list[Reward]] | None = None
+
+
+def _outcomes(draws: Sequence[Draw], records: Sequence[PreparedRow], rewards: Sequence[Reward]) -> list[Outcome]:
+    return outcomes_of([draw.row for draw in draws], records, rewards)
+
+
+def _useful_first(draws: Sequence[Draw], is_useful: np.ndarray, shares: Mapping[str, int]) -> list[int]:
+    """Return the indices of as many prompts of each task as its share, with the useful ones preferred."""
+    places = dict(shares)
+    kept = []
+    for index in np.argsort(~is_useful, kind="stable"):
+        task = draws[index].task
+        if places[task]:
+            places[task] -= 1
+            kept.append(index)
+    return kept
 
 
 class RolloutSource:
@@ -84,6 +110,10 @@ class RolloutSource:
         ppo_round = read_snapshot(context.root, PPO_ROUND)
         if ppo_round:  # each round whose candidate this is draws other prompts and answers
             self.seed.append(int(ppo_round[0]))
+        weights = {task.name: task.weight for task in context.tasks}
+        self.prompt_source = CURRICULA[self.ppo.curriculum](
+            self.prompts.rows_by_task(), weights, self.prompts_per_batch, self.most_batches, self.seed
+        )
 
         #: The first batch of each step that has been started and not yet learnt from.
         self._started: dict[int, RolloutBatch] = {}
@@ -115,7 +145,10 @@ class RolloutSource:
             rollouts = self._with_replacements(batch)
             self._start_batches(batch.step, last=batch.step + self.ppo.max_staleness)
         else:
-            rollouts = Rollouts(batch.records, self._wait_for_samples(batch), self._start_scoring(batch))
+            samples = self._wait_for_samples(batch)
+            rewards = self._start_scoring(batch)
+            outcomes = Pending(functools.cache(lambda: _outcomes(batch.draws, batch.records, rewards.result())))
+            rollouts = Rollouts(batch.records, samples, rewards, batch.draws, outcomes)
         del self._started[batch.step]
         return rollouts
 
@@ -126,7 +159,8 @@ class RolloutSource:
             last = min(last, self.ppo.steps - 1)
         for step in range(current_step, last + 1):
             if step not in self._started:
-                batch = self._start_batch(step, 0, current_step, self._restored_samples(step))
+                draws = self.prompt_source.first_batch(step)
+                batch = self._start_batch(step, 0, draws, current_step, self._restored_samples(step))
                 self._started[step] = batch
                 self.in_flight.batches[step] = batch.pending_samples
 
@@ -139,12 +173,11 @@ class RolloutSource:
         return restored
 
     def _start_batch(
-        self, step: int, number: int, current_step: int, restored: Pending[Samples] | None = None
+        self, step: int, number: int, draws: Sequence[Draw], current_step: int, restored: Pending[Samples] | None = None
     ) -> RolloutBatch:
         """Start to sample batch `number` of a step, and to call its external rewards."""
         first = (step * self.most_batches + number) * self.prompts_per_batch
-        rows = endless_slice(len(self.prompts), first, self.prompts_per_batch, *self.seed)
-        records = self.prompts.take(rows)
+        records = self.prompts.take([draw.row for draw in draws])
         pending_samples = restored or self._start_sampling(records, first, current_step)
 
         def call_external_rewards() -> dict[str, RewardPart]:
@@ -152,7 +185,7 @@ class RolloutSource:
             self.waits.sampler_finished()
             return self.scorers.external_parts(records, samples, step, lane=step % self._lanes)
 
-        batch = RolloutBatch(step, records, pending_samples)
+        batch = RolloutBatch(step, draws, records, pending_samples)
         if step < self.ppo.steps:
             batch.external_rewards = in_background(call_external_rewards)
         return batch
@@ -191,38 +224,48 @@ class RolloutSource:
             self.context.report.emit("activity", name="scoring")
             return self.waits.wait_for(pending.result)
 
-        batch.rewards = Pending(wait_for_rewards)
+        batch.rewards = Pending(functools.cache(wait_for_rewards))
         return batch.rewards
 
     def _with_replacements(self, first_batch: RolloutBatch) -> Rollouts:
         """Sample more batches until enough prompts have answers with different rewards, as DAPO does.
 
-        If the batches run out first, prompts with equal rewards fill the rest of the step.
+        A prompt is replaced by one of its own task, so the tasks keep their shares. If the batches run out first,
+        prompts with equal rewards fill the rest of the step.
         """
         step = first_batch.step
+        shares = Counter(draw.task for draw in first_batch.draws)
+        draws = list(first_batch.draws)
         records = list(first_batch.records)
         samples = list(self._wait_for_samples(first_batch))
         first_rewards = self._start_scoring(first_batch).result()
         rewards = list(first_rewards)
 
         batches = 1
-        while batches < self.most_batches and rewards_differ(rewards, self.ppo).sum() < self.prompts_per_batch:
-            batch = self._start_batch(step, batches, step)
+        while batches < self.most_batches:
+            useful = Counter(draws[index].task for index in np.flatnonzero(rewards_differ(rewards, self.ppo)))
+            lacking = shares - useful
+            if not lacking:
+                break
+            batch = self._start_batch(step, batches, self.prompt_source.batch(step, batches, lacking, draws), step)
+            draws += batch.draws
             records += batch.records
             samples += self._wait_for_samples(batch)
             rewards += self._start_scoring(batch).result()
             batches += 1
 
-        useful_first = np.argsort(~rewards_differ(rewards, self.ppo), kind="stable")
-        kept = useful_first[: self.prompts_per_batch]
+        kept = _useful_first(draws, rewards_differ(rewards, self.ppo), shares)
         size = self.ppo.group_size
         kept_rewards = []
         for index in kept:
             kept_rewards += rewards[index * size : (index + 1) * size]
+        outcomes = _outcomes(draws, records, rewards)
         return Rollouts(
             records=[records[index] for index in kept],
             samples=[samples[index] for index in kept],
             rewards=Pending(lambda: kept_rewards),
+            draws=draws,
+            outcomes=Pending(lambda: outcomes),
             batches=batches,
             first_rewards=first_rewards,
         )

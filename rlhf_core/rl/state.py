@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from ..config.tasks import UNNAMED
+
 #: One step's metrics, by name.
 Metrics = dict[str, float]
 
@@ -15,8 +17,8 @@ class TrainerState:
 
     #: The weight of the KL penalty. It changes only under `ppo.kl_target`.
     kl_coef: float
-    #: The count, mean and variance of all rewards so far, for `ppo.normalise_reward`.
-    moments: list[Any] = field(default_factory=list)
+    #: The count, mean and variance of each task's rewards so far, for `ppo.normalise_reward`.
+    moments: dict[str, list[Any]] = field(default_factory=dict)
     #: The metrics of each finished step, with those of its validation.
     history: list[Metrics] = field(default_factory=list)
     #: The validation of the policy that the run began with.
@@ -32,7 +34,10 @@ class TrainerState:
     def from_checkpoint(cls, saved: Mapping[str, Any]) -> Self:
         """Read the state from a checkpoint, ignoring keys that it does not have."""
         names = [attribute.name for attribute in dataclasses.fields(cls)]
-        return cls(**{name: saved[name] for name in names if name in saved})
+        values = {name: saved[name] for name in names if name in saved}
+        if isinstance(values.get("moments"), list):  # checkpoints from before tasks hold one task's
+            values["moments"] = {UNNAMED: values["moments"]}
+        return cls(**values)
 
     @property
     def steps_done(self) -> int:

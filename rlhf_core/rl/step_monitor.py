@@ -1,7 +1,7 @@
 """Computes each RL step's metrics, adds them to the history, and reports them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,10 +12,12 @@ from ..diagnostics.collapse import CollapseWatch
 from ..errors import RunError
 from ..planner.model_uses import role_of
 from ..planner.pools import pool_sizes
+from ..rewards.totals import Reward
 from ..stage_inputs.context import Context
 from .experience import Experience, PerToken
 from .generation import flattened
-from .metrics import answer_metrics, reward_metrics, sameness
+from .metrics import answer_metrics, reward_metrics, sameness, task_metrics
+from .outcomes import curriculum_metrics
 from .rollout_source import Rollouts
 from .state import Metrics, TrainerState
 from .updates import learning_rate
@@ -39,6 +41,7 @@ class StepMonitor:
     def __init__(self, context: Context, models: Mapping[str, Any], waits: WaitClock) -> None:
         self.ppo = context.params.ppo
         self.report = context.report
+        self.task_names = [task.name for task in context.tasks]
         self.policy = models["policy"]
         self.waits = waits
         self.collapse_watch = CollapseWatch(self.ppo, sync_tolerance(context))
@@ -53,7 +56,8 @@ class StepMonitor:
     def measure(self, step: int, rollouts: Rollouts, experience: Experience, sampler_gap: float) -> Metrics:
         """Compute the metrics that are known before the step learns."""
         metrics: Metrics = {"step": step + 1, "learning_rate": learning_rate(self.ppo, step)}
-        metrics |= reward_metrics(rollouts.first_rewards or experience.raw_rewards, self.ppo)
+        first_rewards = rollouts.first_rewards or experience.raw_rewards
+        metrics |= reward_metrics(first_rewards, self.ppo)
         if self.ppo.resolved("max_resamples"):
             metrics["batches"] = rollouts.batches
         if experience.is_scored:
@@ -65,6 +69,26 @@ class StepMonitor:
         metrics["sampler_gap"] = sampler_gap
         versions = [sample.version for sample in flattened(rollouts.samples)]
         metrics["staleness"] = step - float(np.mean(versions))
+
+        metrics |= task_metrics(experience.answers)
+        metrics |= self._task_rewards(rollouts, first_rewards)
+        if self.ppo.curriculum != "none":
+            first_batch = slice(len(rollouts.records))
+            metrics |= curriculum_metrics(rollouts.draws[first_batch], rollouts.outcomes.result()[first_batch])
+        return metrics
+
+    def _task_rewards(self, rollouts: Rollouts, first_rewards: Sequence[Reward]) -> Metrics:
+        """Measure each named task's rewards as the whole step's are: on the first batch, before any replacing."""
+        rewards_by_task: dict[str, list[Reward]] = {}
+        for number, reward in enumerate(first_rewards):
+            task = rollouts.draws[number // self.ppo.group_size].task
+            if task:
+                rewards_by_task.setdefault(task, []).append(reward)
+
+        metrics = {}
+        for task, rewards in rewards_by_task.items():
+            for name, value in reward_metrics(rewards, self.ppo).items():
+                metrics[f"task/{task}/{name}"] = value
         return metrics
 
     def record(self, metrics: Metrics, experience: Experience, state: TrainerState) -> None:
@@ -93,6 +117,13 @@ class StepMonitor:
         self.report.emit("step", values=result.metrics)
 
         text = f"Validation reward after step {result.step}: {result.metrics['validation_reward']:.3g}"
+        by_task = []
+        for task in self.task_names:
+            name = f"task/{task}/validation_reward"
+            if name in result.metrics:
+                by_task.append(f"{task} {result.metrics[name]:.3g}")
+        if by_task:
+            text += f" ({', '.join(by_task)})"
         if result.is_best:
             text += ", the best so far"
         self.report.note(f"{text}.")

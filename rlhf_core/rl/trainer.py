@@ -5,6 +5,7 @@ are followed by a validation. This code runs in the driver, and the models run i
 
 The loop does not know which algorithm it runs. An algorithm is a loss and an advantage function in `algorithms/`,
 which `learner.py` calls. Sampling ahead of learning, and replacing prompts, are in `rollout_source.py`.
+Which prompts a step gets is in `prompt_source.py` and `curriculum.py`.
 
 Each step also proves its sync, by comparing the sampler's log-probs with the policy's. The step has three places for
 that check, and the first one that has both log-probs makes it.
@@ -12,6 +13,7 @@ that check, and the first one that has both log-probs makes it.
 
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..diagnostics.training import require_finite
+from ..errors import InputError
 from ..stage_inputs.context import Context
 from ..storage.samples import TRAINING
 from .checkpointing import TrainerCheckpoints
@@ -37,6 +39,8 @@ class Trainer:
 
         # These check their input, so they come before the workers, which are slow to start.
         scorers = training_rewards(context, self.renderer)
+        if self.ppo.curriculum != "none" and not scorers:
+            raise InputError("ppo.curriculum needs a reward, and this run has only a teacher. Set it to none.")
         self.validation = Validation(context, self.renderer, scorers)
 
         #: The driver's handle on each model, by name: `policy`, `sampler`, and any others that the algorithm needs.
@@ -47,7 +51,7 @@ class Trainer:
         self.experience_builder = ExperienceBuilder(context, self.models, self.renderer, scorers)
         self.learner = Learner(context, self.models)
         self.monitor = StepMonitor(context, self.models, waits)
-        self.checkpoints = TrainerCheckpoints(context, self.models, self.rollout_source.in_flight, self.validation)
+        self.checkpoints = TrainerCheckpoints(context, self.models, self.rollout_source, self.validation)
 
     def train(self) -> TrainerState:
         """Run all the steps that no checkpoint has yet, and return the state after the last one."""
@@ -82,7 +86,7 @@ class Trainer:
         experience = self.experience_builder.build(step, rollouts, state)
         self.weight_sync.check_experience(experience)
         metrics = self.monitor.measure(step, rollouts, experience, self.weight_sync.gap)
-        self.checkpoints.log_answers(TRAINING, step + 1, experience.answers)
+        self.checkpoints.log_answers(TRAINING, step + 1, experience.answers, rollouts.outcomes.result())
 
         with self.checkpoints.changing_weights():  # a request to stop waits for the end of this block
             # Learn. Rewards become advantages, and the optimisers update the policy and any critic.
@@ -91,6 +95,7 @@ class Trainer:
             require_finite(step + 1, metrics, self.context.precision)
             self.weight_sync.check_update(update_metrics)
             self.learner.end_step(metrics, state)
+            self.rollout_source.prompt_source.observe(step, rollouts.outcomes.result())
             self.monitor.record(metrics, experience, state)
 
             # Save. A checkpoint is written in the background if one is due. A stop saves the last step offered.

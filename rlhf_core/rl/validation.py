@@ -1,6 +1,6 @@
 """Scores the policy on held-out prompts during RL. It shares no random numbers and no state with the training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +8,16 @@ import numpy as np
 
 from ..datasets.render.renderer import Renderer
 from ..errors import InputError, RunError
-from ..rewards.totals import part_means
+from ..rewards.totals import Reward, part_means
 from ..rounds.prompts import validation_prompts
 from ..stage_inputs.context import Context
-from ..storage.samples import Answer
+from ..storage.samples import Answer, Outcome
 from ..training.data_order import Stream
 from .distillation import with_teacher
 from .experience import per_token, sampled_log_probs
 from .generation import AnswerGenerator, as_groups, requests_for
-from .metrics import describe_all, episode_metrics
+from .metrics import by_task, describe_all, episode_metrics
+from .outcomes import outcomes_of
 from .scoring import Scorers
 from .state import Metrics, TrainerState, best_step
 
@@ -28,8 +29,43 @@ class ValidationResult:
     step: int
     metrics: Metrics
     answers: list[Answer]
+    outcomes: list[Outcome]
     #: Whether its reward beats that of every earlier validation.
     is_best: bool
+
+
+def _figures(answers: Sequence[Answer]) -> Metrics:
+    """Return the validation metrics of these answers. They have no `validation_reward` if none is scored."""
+    metrics = {}
+    scores = [answer["reward"] for answer in answers if answer["reward"] is not None]
+    if scores:
+        metrics["validation_reward"] = float(np.mean(scores))
+    for name, mean in part_means([answer["parts"] for answer in answers]).items():
+        metrics[f"validation_reward/{name}"] = mean
+    metrics["validation_length"] = float(np.mean([answer["length"] for answer in answers]))
+    for name, value in episode_metrics(answers).items():
+        metrics[f"validation_{name}"] = value
+    return metrics
+
+
+def validation_metrics(answers: Sequence[Answer], weights: Mapping[str, float]) -> Metrics:
+    """Return the metrics of all answers and of each named task's.
+
+    The tasks have even shares of the prompts, so `validation_reward` weighs their rewards as training does.
+    """
+    metrics = _figures(answers)
+    rewards = {}
+    for task, task_answers in by_task(answers).items():
+        figures = _figures(task_answers)
+        for name, value in figures.items():
+            metrics[f"task/{task}/{name}"] = value
+        if weights[task] and "validation_reward" in figures:
+            rewards[task] = figures["validation_reward"]
+
+    if rewards:
+        total_weight = sum(weights[task] for task in rewards)
+        metrics["validation_reward"] = sum(weights[task] / total_weight * rewards[task] for task in rewards)
+    return metrics
 
 
 class Validation:
@@ -46,6 +82,12 @@ class Validation:
             raise InputError(
                 "ppo.validate_every needs at least two held-out prompts, since the evaluation gets others than "
                 "validation does. Raise data.held_out."
+            )
+        self.weights = {task.name: task.weight for task in context.tasks}
+        left_out = sorted(self.weights.keys() - {record.task for record in self.records})
+        if self.ppo.validate_every and left_out:
+            context.report.warn(
+                f"Validation leaves out {', '.join(left_out)}: a task needs two held-out prompts. Raise data.held_out."
             )
 
         #: The numbers of finished steps at which the policy is validated.
@@ -66,20 +108,16 @@ class Validation:
         for first in range(0, len(self.records), self.ppo.rollout_batch_size):
             answers += self._scored_answers(models, first, step)
 
-        scores = [answer["reward"] for answer in answers if answer["reward"] is not None]
-        if not scores:
+        metrics: Metrics = {"step": step, **validation_metrics(answers, self.weights)}
+        if "validation_reward" not in metrics:
             raise RunError(
                 f"None of the {len(answers)} validation answers has a reward: no function applies, or they failed."
             )
 
-        metrics: Metrics = {"step": step, "validation_reward": float(np.mean(scores))}
-        for name, mean in part_means([answer["parts"] for answer in answers]).items():
-            metrics[f"validation_reward/{name}"] = mean
-        metrics["validation_length"] = float(np.mean([answer["length"] for answer in answers]))
-        for name, value in episode_metrics(answers).items():
-            metrics[f"validation_{name}"] = value
+        rewards = [Reward(answer["reward"], answer["parts"]) for answer in answers]
+        outcomes = outcomes_of(range(len(self.records)), self.records, rewards)
         is_best = best_step([*state.rows, metrics]) == step
-        return ValidationResult(step, metrics, answers, is_best)
+        return ValidationResult(step, metrics, answers, outcomes, is_best)
 
     def _scored_answers(self, models: Mapping[str, Any], first: int, step: int) -> list[Answer]:
         """Answer and score one batch of prompts. It has as many answers as a training step, as the plan assumes."""
