@@ -40,8 +40,12 @@ STORIES = {
         "A mill makes {a} {things} a day. How many does it make in {b} days?",
     ),
 }
-ADJECTIVES = ["old", "new", "small", "big", "red", "green", "quiet", "busy", "dark", "bright", "cold", "warm", "strange", "famous", "lonely"]
-NOUNS = ["river", "city", "garden", "house", "forest", "road", "bridge", "train", "boat", "kitchen", "school", "market", "island", "castle", "village", "mountain", "lake", "beach", "farm", "library", "horse", "dog", "cat", "bird", "tree", "car", "window", "door", "room", "street", "park", "shop", "tower", "field", "cave", "hotel", "lamp", "chair", "table", "clock"]
+ADJECTIVES = "old new small big red green quiet busy dark bright cold warm strange famous lonely"
+NOUNS = """
+    river city garden house forest road bridge train boat kitchen school market island castle village mountain lake
+    beach farm library horse dog cat bird tree car window door room street park shop tower field cave hotel lamp
+    chair table clock
+"""
 
 
 def draw_sum(chance: random.Random) -> tuple[int, str, int]:
@@ -75,7 +79,7 @@ def sums(chance: random.Random) -> list[Row]:
 
 
 def sentences(chance: random.Random) -> list[Row]:
-    pairs = chance.sample(list(itertools.product(ADJECTIVES, NOUNS)), PROMPTS)
+    pairs = chance.sample(list(itertools.product(ADJECTIVES.split(), NOUNS.split())), PROMPTS)
     request = "Write one sentence of at most eight words about the {} {}."
     return [{"prompt": request.format(adjective, noun), "word": noun} for adjective, noun in pairs]
 
