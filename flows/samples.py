@@ -1,7 +1,9 @@
 """Reads the answers of an RL step, a validation or an evaluation, in one form for `rlhf samples` and the report."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from rlhf_core.errors import InputError
 from rlhf_core.storage.samples import TRAINING, VALIDATION, Answer, SampleLog, by_reward, sample_log, sample_logs
@@ -11,14 +13,54 @@ from rlhf_core.workspace.dvc.repository import freshness, stages_up_to
 from .comparisons import read_sample_rows, samples_file
 
 EVALUATIONS = ("evaluate_ppo", "evaluate_dpo")
+#: The most prompts that an error lists when a text matches several.
+MOST_MATCHES = 8
 #: What is shown for each way in which an episode can end.
 ENDINGS = {
     "done": "done",
-    "max_turns": "reached ppo.max_turns",
-    "max_new_tokens": "reached ppo.max_new_tokens",
+    "max_turns": "reached max_turns",
+    "max_new_tokens": "reached max_new_tokens",
     "crashed": "the environment failed",
     "timeout": "the environment timed out",
 }
+
+
+def first_words(text: str, length: int) -> str:
+    """Return the start of a text as one line, of about `length` characters at most."""
+    line = " ".join(text.split())
+    if len(line) > length:
+        return f"{line[:length]}..."
+    return line
+
+
+def require_task(task: str | None, known: Collection[str]) -> None:
+    """Refuse a task that is not among those that have answers. None stands for all of them."""
+    names = sorted(name for name in known if name)
+    if task is None or task in names:
+        return
+    if not names:
+        raise InputError(f"There are no answers of the task {task}: these were sampled without `tasks`.")
+    raise InputError(f"There are no answers of the task {task} here. These tasks have some: {', '.join(names)}.")
+
+
+def choose_prompt(wanted: str, prompts: Iterable[tuple[str, str]]) -> str:
+    """Return the id of the one prompt that has this id, is this text, or else contains it. Each is an id and a text."""
+    equal = {}
+    containing = {}
+    for prompt_id, text in prompts:
+        if wanted in (prompt_id, text):
+            equal[prompt_id] = text
+        elif wanted in text:
+            containing[prompt_id] = text
+
+    matches = equal or containing
+    if not matches:
+        raise InputError(f"No prompt that was answered here has the id or the text {wanted!r}.")
+    if len(matches) > 1:
+        shown = list(matches.items())[:MOST_MATCHES]
+        lines = "".join(f"\n  {prompt_id}  {first_words(text, 80)}" for prompt_id, text in shown)
+        raise InputError(f"{len(matches)} prompts have the text {wanted!r}. Give more of it, or an id such as:{lines}")
+    return next(iter(matches))
 
 
 @dataclass(frozen=True)
@@ -32,6 +74,25 @@ class RankedAnswers:
     answers: list[Answer]
     #: A warning that the answers are out of date.
     notice: str | None = None
+
+    def of_task(self, task: str) -> Self:
+        """Keep one task's answers."""
+        require_task(task, {answer.get("task", "") for answer in self.answers})
+        return self._keeping([answer for answer in self.answers if answer.get("task") == task], f"task {task}")
+
+    def of_prompt(self, prompt: str) -> Self:
+        """Keep the answers to one prompt, which is named by its id or a piece of its text."""
+        ids = [answer.get("id", f"group {answer['group']}") for answer in self.answers]
+        chosen = choose_prompt(prompt, zip(ids, [answer["prompt"] for answer in self.answers], strict=True))
+        kept = [answer for prompt_id, answer in zip(ids, self.answers, strict=True) if prompt_id == chosen]
+        return self._keeping(kept, f"prompt {chosen}")
+
+    def _keeping(self, answers: list[Answer], label: str) -> Self:
+        notices = [self.notice]
+        if len(self.answers) < self.sampled:
+            notices.append(f"samples_mib had room for {len(self.answers)} of the step's {self.sampled} answers.")
+        notice = " ".join(filter(None, notices)) or None
+        return replace(self, title=f"{self.title}, {label}", sampled=len(answers), answers=answers, notice=notice)
 
     def extremes(self, count: int) -> list[tuple[int, Answer]]:
         """Return the `count` best answers and then the `count` worst, each with its rank. None is returned twice."""
@@ -93,19 +154,23 @@ def read_step_answers(log: SampleLog, step: int, kind: str = TRAINING, notice: s
     return RankedAnswers(title, step, stored.sampled, by_reward(stored.answers), notice)
 
 
-def read_rl_answers(root: Path, step: int | None, validation: bool) -> RankedAnswers:
-    """Read the answers of one RL step, by default the last. If the current run has none, they are the latest run's."""
+def rl_log(root: Path, kind: str) -> tuple[SampleLog, str | None]:
+    """Return the current RL run's log. If it has no step yet, return the latest run's, with a notice that says so."""
     notice = None
     log = current_log(root)
     if log is None:
         log = _latest_log(root)
         notice = "No step has finished with the present settings and inputs. These answers are of an earlier run."
-
-    kind = VALIDATION if validation else TRAINING
-    steps = log.steps(kind)
-    if not steps:
+    if not log.steps(kind):
         raise InputError("No step has been validated. ppo.validate_every turns that on.")
+    return log, notice
 
+
+def read_rl_answers(root: Path, step: int | None, validation: bool) -> RankedAnswers:
+    """Read the answers of one RL step, by default the last. If the current run has none, they are the latest run's."""
+    kind = VALIDATION if validation else TRAINING
+    log, notice = rl_log(root, kind)
+    steps = log.steps(kind)
     if step is None:
         step = steps[-1]
     if step not in steps:
@@ -129,7 +194,8 @@ def read_evaluation_answers(root: Path, stage: str, model: str = "policy") -> Ra
 
     answers = []
     for number, row in enumerate(rows):
-        answers.append({"group": row.get("group", number), "prompt": row["prompt"], **row[model]})
+        about_prompt = {name: row[name] for name in ("id", "prompt", "fields", "task") if name in row}
+        answers.append({"group": row.get("group", number), **about_prompt, **row[model]})
     return RankedAnswers(stage, None, len(answers), by_reward(answers))
 
 

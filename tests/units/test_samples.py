@@ -8,7 +8,7 @@ import pytest
 from rlhf_core.rewards.interface import checked_rewards
 from rlhf_core.rewards.pass_rates import pass_at, pass_rates
 from rlhf_core.rewards.totals import Reward, RewardPart, combine_parts
-from rlhf_core.storage.samples import KEPT_RUNS, TRAINING, sample_log, sample_logs
+from rlhf_core.storage.samples import KEPT_RUNS, LONGEST_FIELD, TRAINING, Outcome, sample_log, sample_logs
 
 
 def answers(count, text="answer"):
@@ -40,6 +40,32 @@ def test_a_longer_run_thins_the_steps_that_it_takes_over_and_old_runs_go(tmp_pat
         earlier, log = log, sample_log(tmp_path, str(number))
         log.begin(earlier, done=2, room=500)
     assert log.steps() == [1, 2] and size(log) <= 1000 and len(sample_logs(tmp_path)) == KEPT_RUNS
+
+
+def test_fields_are_stored_once_for_each_prompt_and_a_large_one_is_cut(tmp_path):
+    log = sample_log(tmp_path, "run")
+    fields = {"answer": [4, 2], "tests": ["assert f(1)"] * 100_000}
+    log.write(TRAINING, 1, [answer | {"group": 0, "fields": fields} for answer in answers(16)], room=10**6)
+    stored = log.read(TRAINING, 1).answers
+    assert [answer["fields"]["answer"] for answer in stored] == [[4, 2]] * 16
+    assert "[...]" in stored[-1]["fields"]["tests"] and size(log) < 2 * LONGEST_FIELD
+
+
+def test_a_file_of_format_1_opens(tmp_path):
+    log = sample_log(tmp_path, "run")
+    log.folder.mkdir(parents=True)
+    lines = '{"format": 1, "step": 1, "sampled": 2}\n{"group": 0, "prompt": "why?", "text": "so", "reward": 1}\n'
+    (log.folder / "step-00000001.jsonl").write_text(lines)
+    assert log.read(TRAINING, 1).answers == [{"group": 0, "prompt": "why?", "text": "so", "reward": 1}]
+
+
+def test_a_resumed_run_keeps_the_outcomes_up_to_its_checkpoint(tmp_path):
+    log = sample_log(tmp_path, "run")
+    outcomes = [Outcome("abc", "maths", 7, 8, 0.5, 1, 0.5)]
+    for step in (1, 2, 3):
+        log.write_outcomes(TRAINING, step, outcomes)
+    log.begin(log, done=2, room=1)
+    assert log.outcome_steps() == [1, 2] and log.read_outcomes(TRAINING, 2) == outcomes and not log.steps()
 
 
 def test_the_further_numbers_in_a_functions_result_are_parts():

@@ -1,0 +1,112 @@
+"""Count the samples that GRPO needs to reach one held-out score, with and without `ppo.curriculum`, for three seeds.
+
+    python benchmarks/curriculum.py FOLDER
+
+A tiny random Llama is asked for the letter of a key. Of the prompts, 40% are too easy, since SFT has taught their
+letter. 45% are too hard, since their answer is a word that the model never writes. For the other 15%, SFT has taught
+four letters alike, of which one is right. The target lies 60% of the way from the first held-out score to the highest
+that is possible.
+"""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from letters import make_workspace
+
+from rlhf_core.config.files import load_settings, update_settings
+from rlhf_core.rounds.prompts import validation_prompts
+
+SEEDS = (0, 1, 2)
+SHARES = {"easy": 0.40, "middling": 0.15, "hard": 0.45}
+KEYS = {"easy": "01234567", "middling": "ABCDEFGHIJKLMNOP", "hard": "QRSTUVWXYZ"}
+LETTERS = "abcd"
+TARGET = 0.6
+REWARD = """
+def correct(completions, answer):
+    return [float(text.strip() == wanted) for text, wanted in zip(completions, answer)]
+"""
+PPO = {
+    "algorithm": "grpo",
+    "steps": 100,
+    "rollout_batch_size": 128,
+    "samples_per_prompt": 8,
+    "minibatches": 1,
+    "max_new_tokens": 3,
+    "learning_rate": 0.0003,
+    "schedule": "constant",
+    "warmup": 0,
+    "validate_every": 4,
+    "validation_prompts": 512,
+}
+SETTINGS = {"reward.from": "keys.py:correct", "data.held_out": 0.25, "sft.learning_rate": 0.003, "ppo": PPO}
+
+
+def make_rows(count: int, chance: random.Random) -> list[dict[str, str]]:
+    """Make prompts such as `4711 K=`. The number tells them apart, and the key alone decides the answer."""
+    rows = []
+    for number in chance.sample(range(10_000), count):
+        (level,) = chance.choices(list(SHARES), list(SHARES.values()))
+        key = chance.choice(KEYS[level])
+        answer = LETTERS[ord(key) % len(LETTERS)]
+        if level == "hard":
+            answer = "zebra"
+        rows.append({"prompt": f"{number:04d} {key}=", "level": level, "answer": answer})
+    return rows
+
+
+def demonstration(row: dict[str, str], chance: random.Random) -> dict[str, str]:
+    """Answer an easy prompt rightly, and any other with a random letter."""
+    letter = chance.choice(LETTERS)
+    if row["level"] == "easy":
+        letter = row["answer"]
+    return {"prompt": row["prompt"], "completion": letter}
+
+
+def workspace(root: Path, seed: int) -> Path:
+    chance = random.Random(seed)
+    sft = [demonstration(row, chance) for row in make_rows(1500, chance)]
+    make_workspace(root, {**SETTINGS, "seed": seed}, sft=sft, prompts=make_rows(4200, chance))
+    (root / "keys.py").write_text(REWARD)
+    return root
+
+
+def run_stages(root: Path, *stages: str) -> None:
+    for stage in stages:
+        subprocess.run(["rlhf", "stage", stage], cwd=root, check=True, stdout=subprocess.DEVNULL)
+
+
+def measure(root: Path) -> dict[str, Any]:
+    """Return the finished run's first and last scores, its target, and the samples after which it first reached it."""
+    ppo = load_settings(root).params.ppo
+    held_out = validation_prompts(root, ppo)
+    highest = sum(record.fields["level"] != "hard" for record in held_out) / len(held_out)
+    first = json.loads((root / "metrics/ppo.json").read_text())["first_validation_reward"]
+    target = first + TARGET * (highest - first)
+
+    rows = json.loads((root / "plots/ppo.json").read_text())
+    reached = [row["step"] * ppo.rollout_batch_size for row in rows if row.get("validation_reward", 0) >= target]
+    return {
+        "first": first,
+        "target": target,
+        "last": rows[-1]["validation_reward"],
+        "samples": min(reached, default=None),
+    }
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for seed in SEEDS:
+        root = workspace(folder / f"seed-{seed}", seed)
+        run_stages(root, "prepare", "sft", "reward")
+        for curriculum in ("none", "difficulty"):
+            update_settings(root, {"ppo.curriculum": curriculum})
+            run_stages(root, "ppo")
+            print(json.dumps({"seed": seed, "curriculum": curriculum, **measure(root)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve())
