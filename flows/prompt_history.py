@@ -1,8 +1,6 @@
 """Follows prompts through an RL run: what one prompt's answers got in each step, and which were never solved."""
 
-import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlhf_core.config.files import load_settings
@@ -11,70 +9,16 @@ from rlhf_core.errors import InputError
 from rlhf_core.rl.reward_inputs import prompt_text
 from rlhf_core.rounds.prompts import PREPARED_PROMPTS, prompt_id_of, validation_prompts
 from rlhf_core.storage.samples import TRAINING, VALIDATION, Answer, Outcome, by_reward
-from rlhf_core.workspace.scaffold import find_workspace
 
 from .samples import choose_prompt, require_task, rl_log
+from .samples_api import NeverSolved, PromptHistory, PromptSummary, PromptVisit
 
 
-@dataclass
-class PromptSummary:
-    """One row of the prompts, and how it fared over a whole run."""
-
-    id: str
-    #: Empty in a job without `tasks`.
-    task: str
-    #: What the user asks, and the row's other columns. Both are None if the prepared data has changed since the run.
-    prompt: str | None = None
-    fields: dict[str, object] | None = None
-    #: The step of each time that it was drawn.
-    steps: list[int] = field(default_factory=list)
-    #: How many of its answers have a reward, and the best of those.
-    scored: int = 0
-    best: float | None = None
-
-
-@dataclass(frozen=True)
-class NeverSolved:
-    """The prompts for which no answer of a run has reached `pass_score`. Those tried most come first."""
-
-    pass_score: float
-    #: How many prompts got a scored answer, solved or not.
-    tried: int
-    prompts: list[PromptSummary]
-    #: A warning that the run is out of date.
-    notice: str | None
-
-
-@dataclass(frozen=True)
-class PromptVisit:
-    """The answers that one step gave to a prompt."""
-
-    step: int
-    #: How many have a reward, with their mean and their best.
-    scored: int
-    mean: float | None
-    best: float | None
-    #: Those that were stored, the best first. There may have been no room, and a replaced prompt's are never stored.
-    answers: list[Answer]
-
-
-@dataclass(frozen=True)
-class PromptHistory:
-    """One prompt, and each step that drew it."""
-
-    id: str
-    #: None if the prepared data has changed since the run, and none of its answers is stored.
-    prompt: str | None
-    visits: list[PromptVisit]
-    #: A warning that the run is out of date.
-    notice: str | None
-
-
-class _RunOutcomes:
+class RunOutcomes:
     """Reads the outcomes that the workspace's RL run stored, and looks their prompts up in the prepared data."""
 
-    def __init__(self, workspace: str | os.PathLike[str], task: str | None, validation: bool) -> None:
-        self.root = find_workspace(Path(workspace).resolve())
+    def __init__(self, root: Path, task: str | None, validation: bool) -> None:
+        self.root = root
         self.params = load_settings(self.root).params
         self.task = task
         self.kind = VALIDATION if validation else TRAINING
@@ -122,18 +66,8 @@ class _RunOutcomes:
         return prompt_text(record)
 
 
-def never_solved(
-    workspace: str | os.PathLike[str] = ".",
-    *,
-    task: str | None = None,
-    validation: bool = False,
-    pass_score: float | None = None,
-) -> NeverSolved:
-    """List the prompts for which no answer of the RL run has reached `pass_score`, by default `evaluate.pass_score`.
-
-    Every scored answer counts, also those that were not stored. With `validation`, the prompts are validation's.
-    """
-    run = _RunOutcomes(workspace, task, validation)
+def unsolved_prompts(run: RunOutcomes, pass_score: float | None) -> NeverSolved:
+    """List the prompts for which no answer has reached `pass_score`, by default `evaluate.pass_score`."""
     if pass_score is None:
         pass_score = run.params.evaluate.pass_score
 
@@ -161,14 +95,8 @@ def never_solved(
     return NeverSolved(pass_score, len(solved) + len(unsolved), most_tried_first, run.notice)
 
 
-def follow_prompt(
-    workspace: str | os.PathLike[str] = ".", *, prompt: str, task: str | None = None, validation: bool = False
-) -> PromptHistory:
-    """Return what one prompt's answers got in each step of the RL run that drew it.
-
-    `prompt` is its id, or a piece of its text that no other prompt has. With `validation`, the steps are validations.
-    """
-    run = _RunOutcomes(workspace, task, validation)
+def history_of(run: RunOutcomes, prompt: str) -> PromptHistory:
+    """Return each step's rewards and answers for one prompt, which is named by its id or a piece of its text."""
     rows = {outcome.id: outcome.row for _, outcome in run}
     prompt_id = prompt
     if prompt not in rows:
@@ -186,8 +114,8 @@ def follow_prompt(
         answers = []
         if step in steps_with_answers:
             answers = [answer for answer in run.log.read(run.kind, step).answers if answer.get("id") == prompt_id]
-        if task is not None:
-            answers = [answer for answer in answers if answer["task"] == task]
+        if run.task is not None:
+            answers = [answer for answer in answers if answer["task"] == run.task]
         if answers and text is None:
             text = answers[0]["prompt"]
         visits.append(_visit(step, outcomes, by_reward(answers)))

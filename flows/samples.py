@@ -205,3 +205,31 @@ def outdated_notice(root: Path, stage: str) -> str | None:
     if any(states[name] != "done" for name in stages_up_to(root, [stage])):
         return f"Settings or inputs have changed since these were sampled. `rlhf run {stage}` brings them up to date."
     return None
+
+
+def require_source(stage: str, model: str) -> None:
+    """Refuse a stage that has no answers, and a model that does not answer in it."""
+    if stage not in ("ppo", *EVALUATIONS):
+        raise InputError(f"{stage} has no answers to show. Name ppo, {' or '.join(EVALUATIONS)}.")
+    if stage == "ppo" and model != "policy":
+        raise InputError("--model goes with an evaluation. In ppo, only the policy answers.")
+
+
+def read_answers(
+    root: Path, stage: str, step: int | None, validation: bool, model: str, task: str | None, prompt: str | None
+) -> RankedAnswers:
+    """Read the answers of an RL step or an evaluation, or only those of one task or one prompt."""
+    require_source(stage, model)
+    if stage == "ppo":
+        ranked = read_rl_answers(root, step, validation)
+    elif step is not None or validation:
+        raise InputError(f"--step and --validation go with ppo, and {stage} has no steps.")
+    else:
+        ranked = read_evaluation_answers(root, stage, model)
+        ranked = replace(ranked, notice=outdated_notice(root, stage))
+
+    if task is not None:
+        ranked = ranked.of_task(task)
+    if prompt is not None:
+        ranked = ranked.of_prompt(prompt)
+    return ranked

@@ -1,7 +1,7 @@
 """The command `rlhf samples`, which shows a stage's best and worst answers, one prompt's, or the unsolved prompts."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,16 +12,8 @@ from rlhf_core.storage.samples import Answer
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import as_code_block, plain
-from ..prompt_history import NeverSolved, PromptHistory, follow_prompt, never_solved
-from ..samples import (
-    EVALUATIONS,
-    RankedAnswers,
-    first_words,
-    format_scores,
-    outdated_notice,
-    read_evaluation_answers,
-    read_rl_answers,
-)
+from ..samples import RankedAnswers, first_words, format_scores, read_answers, require_source
+from ..samples_api import NeverSolved, PromptHistory, follow_prompt, never_solved
 from ..terminal import Screen
 from .options import AsJson
 
@@ -101,15 +93,6 @@ def _print_never_solved(unsolved: NeverSolved, count: int) -> None:
         console.print(f"\nThere are {total - count} more. --count or --json shows them.")
 
 
-def _read_answers(root: Path, stage: str, step: int | None, validation: bool, model: str) -> RankedAnswers:
-    if stage == "ppo":
-        return read_rl_answers(root, step, validation)
-    if step is not None or validation:
-        raise InputError(f"--step and --validation go with ppo, and {stage} has no steps.")
-    ranked = read_evaluation_answers(root, stage, model)
-    return replace(ranked, notice=outdated_notice(root, stage))
-
-
 def _print_json(value: dict[str, object]) -> None:
     print(json.dumps(value, indent=2))
 
@@ -136,10 +119,7 @@ def samples(
 ) -> None:
     """Show the answers of an RL step or an evaluation, with each part of their reward. It works during a run."""
     root = find_workspace(Path.cwd())
-    if stage not in ("ppo", *EVALUATIONS):
-        raise InputError(f"{stage} has no answers to show. Name ppo, {' or '.join(EVALUATIONS)}.")
-    if stage == "ppo" and model != "policy":
-        raise InputError("--model goes with an evaluation. In ppo, only the policy answers.")
+    require_source(stage, model)
     if pass_score is not None and not unsolved:
         raise InputError("--pass-score goes with --never-solved.")
 
@@ -163,11 +143,7 @@ def samples(
             _print_history(history, count or 1)
         return
 
-    ranked = _read_answers(root, stage, step, validation, model)
-    if task is not None:
-        ranked = ranked.of_task(task)
-    if prompt is not None:
-        ranked = ranked.of_prompt(prompt)
+    ranked = read_answers(root, stage, step, validation, model, task, prompt)
     if as_json:
         summary = {"stage": stage, "step": ranked.step, "sampled": ranked.sampled, "notice": ranked.notice}
         _print_json({**summary, "answers": ranked.answers})
