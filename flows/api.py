@@ -16,17 +16,19 @@ from .user_functions import plain_value, sharing_module_path
 
 
 @sharing_module_path()
-def init(folder: AnyPath, *, blank: bool = False, settings: Mapping[str, Any] | None = None) -> Path:
+def init(
+    folder: AnyPath, *, blank: bool = False, recipe: str | None = None, settings: Mapping[str, Any] | None = None
+) -> Path:
     """Create a workspace, and return its path.
 
-    It holds an example that runs as it is, unless `blank` is set. `settings` maps dotted keys to values, as in
-    `{"ppo.steps": 4}`.
+    It holds an example that runs as it is, unless `blank` is set or a `recipe` such as "mix" is named. `settings` maps
+    dotted keys to values, as in `{"ppo.steps": 4}`.
     """
     from rlhf_core.workspace.scaffold import create_workspace
 
     prepare_environment()
     root = Path(folder).resolve()
-    create_workspace(root, blank, plain_value(settings or {}, root))
+    create_workspace(root, blank, plain_value(settings or {}, root), recipe)
     return root
 
 

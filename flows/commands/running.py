@@ -9,6 +9,7 @@ import typer
 from rlhf_core.config.files import parse_assignments
 from rlhf_core.workspace import upgrade as upgrading
 from rlhf_core.workspace.locks import while_idle
+from rlhf_core.workspace.recipes import describe_recipe
 from rlhf_core.workspace.scaffold import find_workspace
 
 from .. import api
@@ -20,13 +21,18 @@ from .options import Assignments
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     blank: Annotated[bool, typer.Option("--blank", help="No example data, and settings for real models.")] = False,
+    recipe: Annotated[str | None, typer.Option(metavar="NAME", help="Start from a recipe, such as mix.")] = None,
     assignments: Assignments = None,
 ) -> None:
     """Make a workspace: git, DVC, the settings files and an example that runs as it is."""
     changes = parse_assignments(assignments or [])
-    root = api.init(folder, blank=blank, settings=changes)
+    root = api.init(folder, blank=blank, recipe=recipe, settings=changes)
 
     print(f"Made the workspace {root}.")
+    if recipe:
+        print(describe_recipe(recipe))
+        print(f"Start with: cd {shlex.quote(str(folder))}")
+        return
     if (root / "data/raw/README.md").exists():
         print("It holds the example. To use your own data, replace the files under data/raw.")
     else:
