@@ -1,8 +1,9 @@
 """The `ppo` block of `params.yaml`, which sets up every RL algorithm."""
 
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from .algorithms import RL_ALGORITHMS, Averaging, RLAlgorithm
 from .optimisation import Optimisation
@@ -10,13 +11,17 @@ from .section import OwnClass, OwnFunction, choice
 
 #: The weight of the KL penalty if it is on and `kl_coef` is null.
 USUAL_KL_COEF = 0.02
+#: The values of `start` that name a model of the pipeline itself.
+OWN_STARTS = ("sft", "dpo", "champion")
 
 
 class PpoSettings(Optimisation):
     """The `ppo` block. Where a setting is null, the algorithm's row in `RL_ALGORITHMS` gives its value."""
 
     algorithm: Annotated[str, choice(RL_ALGORITHMS)] = Field("ppo", description="A built-in RL algorithm")
-    start: Literal["sft", "dpo", "champion"] = Field("sft", description="The initial policy and KL reference")
+    start: str = Field(
+        "sft", min_length=1, description="The initial policy and KL reference: `sft`, `dpo`, `champion` or any model"
+    )
     teacher: str | None = Field(None, min_length=1, description="The model that `distill` learns from")
     environment: OwnClass | None = Field(None, description="Your `file.py:Class` for multi-turn episodes")
     max_turns: int = Field(8, ge=1, description="Maximum policy turns per episode")
@@ -120,6 +125,17 @@ class PpoSettings(Optimisation):
         if self.resolved("kl_penalty"):
             return USUAL_KL_COEF
         return 0.0
+
+    @field_validator("start")
+    @classmethod
+    def _check_start(cls, start: str) -> str:
+        """`dvc.yaml` has `models/${ppo.start}`, which has to stay inside that folder."""
+        parts = PurePosixPath(start).parts
+        if ".." in parts or not start.strip("./"):
+            raise ValueError("name a folder outside the workspace by its full path")
+        if parts[0] in ("ppo", "reward", "parent"):
+            raise ValueError("RL cannot start from that. Keep a run with `rlhf run --name NAME`, and start from NAME")
+        return start
 
     @model_validator(mode="after")
     def _check_required_settings(self) -> Self:

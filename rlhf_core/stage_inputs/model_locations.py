@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.params import NO_REWARD, Params
+from ..config.ppo import OWN_STARTS
 from ..config.reward_kinds import reward_kind_of
 from ..config.round import ROUND_FILE, load_round
 from ..datasets.render.renderer import load_tokenizer, same_tokens
@@ -97,7 +98,16 @@ class ModelLocations:
     @cached_property
     def start(self) -> ModelSource:
         """The model that RL starts from."""
-        return self._sft_or_descendant(f"models/{self.params.ppo.start}")
+        name = self.params.ppo.start
+        path = f"models/{name}"
+        if name in OWN_STARTS:
+            return self._sft_or_descendant(path)
+        if not self.ahead or (self.root / path).exists():
+            return ModelSource("ppo.start", path)
+        # The link is made when a run starts. Until then, an experiment's model is taken to be like the SFT model.
+        if "/" in name or local_path(self.root, name):
+            return ModelSource("ppo.start", name)
+        return self.output(path, self.sft)
 
     @cached_property
     def is_ppo_round(self) -> bool:
