@@ -155,6 +155,8 @@ evaluate:
     label: POSITIVE                 # The classifier's label for a success
   benchmarks: []                    # lm-evaluation-harness tasks: their names, or their files
   benchmark_items: null             # Maximum items per benchmark; null is all
+  benchmark_length: 4096            # Maximum tokens of a benchmark's item and its answer
+  benchmark_chat: false             # Put the benchmarks' items into the chat template
 rounds:
   reference: previous               # DPO's reference: `previous` (the round's parent) or `sft`
   stop_after_rejections: 3          # Stop after this many straight rejections with equal settings

@@ -163,6 +163,8 @@ class EvaluateSettings(Section):
     )
     benchmarks: tuple[str, ...] = Field((), description="lm-evaluation-harness tasks: their names, or their files")
     benchmark_items: int | None = Field(None, ge=1, description="Maximum items per benchmark; null is all")
+    benchmark_length: int = Field(4096, ge=2, description="Maximum tokens of a benchmark's item and its answer")
+    benchmark_chat: bool = Field(False, description="Put the benchmarks' items into the chat template")
 
     @model_validator(mode="after")
     def _check_greedy_sampling(self) -> Self:

@@ -31,6 +31,8 @@ class Work:
     new_tokens: int | None = None
     #: Whether a group's answers are compared within one forward pass. If not, a long group is cut between its answers.
     stays_whole: bool = False
+    #: The most tokens that a benchmark's item and its answer may have, if the model also gets those.
+    benchmark_length: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class ModelUse:
 
     def max_length(self, params: Params) -> int:
         """Return the tokens of the longest prompt and answer that a sampler is started for."""
-        return params.data.max_length + (self.reads.new_tokens or 0)
+        return max(params.data.max_length + (self.reads.new_tokens or 0), self.reads.benchmark_length)
 
 
 @dataclass(frozen=True)

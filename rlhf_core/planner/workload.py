@@ -204,6 +204,10 @@ def _batch_shape(work: Work, data: DataSettings, summary: Mapping[str, Any]) -> 
             prompt = _lengths(measured.get("prompt_length"), limit - 1, assumed_mean=1)
         answer = _lengths(measured.get("answer_length"), limit - 1, assumed_mean=limit - 1)
 
+    if work.benchmark_length > prompt.longest + answer.longest:
+        limit = work.benchmark_length
+        prompt = _TokenLengths(limit - answer.longest, prompt.mean)
+
     mean_sequence = min(prompt.mean + answer.mean, limit)
     mean_group = mean_sequence + (work.answers - 1) * answer.mean
     return BatchShape(

@@ -16,6 +16,8 @@ from .snapshots import JUDGED_PAIRS, RATINGS, read_snapshot
 
 #: Groups that a rank scores between two updates of the progress bar.
 INFERENCE_CHUNK = 32
+#: The size that a whole benchmark is planned with, since the plan does not load its data.
+USUAL_BENCHMARK_ITEMS = 1024
 
 
 def _reward_models(locations: ModelLocations, work: Work) -> list[ModelUse]:
@@ -176,21 +178,30 @@ def evaluation_tasks(params: Params, tasks: tuple[Task, ...]) -> tuple[Task, ...
     return tuple(replace(task, max_new_tokens=limit) for task in tasks)
 
 
-def _evaluation(
-    params: Params, locations: ModelLocations, trained: str, baseline: ModelSource, tasks: tuple[Task, ...]
+def evaluation_models(
+    params: Params,
+    locations: ModelLocations,
+    baseline: ModelSource,
+    second: ModelSource | None,
+    tasks: tuple[Task, ...],
+    count: int = 3,
 ) -> list[ModelUse]:
+    """List the models of an `Evaluator`. `count` models answer: by default the baseline, a new one and a champion."""
     settings = params.evaluate
     prompts = locations.at_most("prompts", "held_out", settings.prompts)
     tasks = evaluation_tasks(params, tasks)
     samples = sampling_work(tasks, prompts, settings.samples_per_prompt)
-    # The baseline, the new model and a champion answer.
-    held = driver_memory.held_texts("evaluate.prompts", 3 * prompts * samples.answers)
-    uses = [
-        ModelUse("sampler", baseline, "sampler", samples, held=held, tasks=tasks),
-        ModelUse("policy", locations.output(trained, locations.sft), "policy", samples),
-        ModelUse("reference", baseline, "policy", samples),
-        *_reward_models(locations, samples),
-    ]
+    held = driver_memory.held_texts("evaluate.prompts", count * prompts * samples.answers)
+    reads = samples
+    if settings.benchmarks:
+        items = settings.benchmark_items or USUAL_BENCHMARK_ITEMS
+        reads = replace(samples, groups=max(prompts, items), benchmark_length=settings.benchmark_length)
+
+    uses = [ModelUse("sampler", baseline, "sampler", reads, held=held, tasks=tasks)]
+    if second:
+        uses.append(ModelUse("policy", second, "policy", reads))
+    uses.append(ModelUse("reference", baseline, "policy", reads))
+    uses += _reward_models(locations, samples)
     if settings.judge and reward_kind_of(settings.judge.model) == "model":
         uses.append(ModelUse("judge", ModelSource("evaluate.judge.model", settings.judge.model), "scorer", samples))
     return uses
@@ -198,10 +209,11 @@ def _evaluation(
 
 def evaluate_ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models that evaluate RL's result."""
-    baseline = locations.ppo_baseline
-    return _evaluation(params, locations, "models/ppo", baseline, params.rl_tasks)
+    trained = locations.output("models/ppo", locations.sft)
+    return evaluation_models(params, locations, locations.ppo_baseline, trained, params.rl_tasks)
 
 
 def evaluate_dpo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models that evaluate DPO's result."""
-    return _evaluation(params, locations, "models/dpo", locations.sft, params.dpo_tasks)
+    trained = locations.output("models/dpo", locations.sft)
+    return evaluation_models(params, locations, locations.sft, trained, params.dpo_tasks)
