@@ -147,16 +147,30 @@ class ChunkedHead(nn.Linear):
     ) -> Tensor:
         """Return the log-probs of `targets`. With none, it is the plain linear layer that the model itself calls.
 
-        `with_entropy` adds a second column, with the entropy at each position.
+        `with_entropy` adds a second column, with the entropy at each position. A temperature of 0 is greedy, as in a
+        sampler: the log-probs are those at 1, and a second column is 1 where the target is the likeliest token.
         """
         input = input.to(self.weight.dtype)  # some models keep their residual stream in fp32
         if targets is None:
             return small_batch.linear(input, self.weight, self.bias)
+        if not temperature:
+            return self._greedy_log_probs(input, targets)
         if serves(input) and not self.cap and not with_entropy:
             return TokenLogProbs.apply(input, self.weight, self.bias, targets, self.scale / temperature)
 
         scaling = _LogitScaling(self.scale, self.cap, temperature)
         return _ChunkedLogProbs.apply(input, self.weight, self.bias, targets, scaling, with_entropy).squeeze(1)
+
+    @torch.no_grad()
+    def _greedy_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        scaling = _LogitScaling(self.scale, self.cap, 1.0)
+        sizes = _chunk_sizes(hidden, len(self.weight))
+        results = []
+        for chunk, chunk_targets in zip(hidden.split(sizes), targets.split(sizes), strict=True):
+            log_probs = scaling.apply(linear(chunk, self.weight, self.bias)).log_softmax(-1)
+            is_likeliest = log_probs.argmax(-1) == chunk_targets
+            results.append(torch.column_stack([log_probs.gather(1, chunk_targets[:, None]), is_likeliest.float()]))
+        return torch.cat(results)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Return the whole vocabulary's logits in fp32, for the few positions that are sampled from."""

@@ -1,5 +1,6 @@
 """The promotion gate: the checks that a round's candidate must pass to replace the champion."""
 
+import math
 import re
 from typing import Any
 
@@ -7,7 +8,19 @@ import numpy as np
 from pydantic import BaseModel, model_validator
 
 from ..config.params import GateSettings
-from .evaluations import Rows, are_too_few, confidence_interval, metric_values, paired_differences
+from .differences import student_quantile
+from .evaluations import (
+    Rows,
+    are_too_few,
+    confidence_interval,
+    means_by_prompt,
+    metric_values,
+    overall_mean,
+    paired_differences,
+    paired_gains,
+    prompt_rows,
+    rows_by,
+)
 
 FAILURES_LIMIT = "must not rise by more than chance"
 USER_STAGE_LIMIT = 'must exit with 0, and no metric may say "passed": false'
@@ -16,10 +29,11 @@ USER_STAGE_LIMIT = 'must exit with 0, and no metric may say "passed": false'
 class Check(BaseModel, frozen=True):
     """One condition of the gate, and how a candidate did."""
 
+    #: Such as `reward` or `kl`. For a part of the evaluation: `task/NAME`, `benchmark/NAME`, `kl/TASK` and so on.
     name: str
     passed: bool
     value: float
-    #: The range that `value` has to be in or, for `reward`, `failures` and `people`, its confidence interval.
+    #: The range that `value` has to be in or, for a check that allows for chance, its confidence interval.
     low: float | None = None
     high: float | None = None
     #: What was measured, in words.
@@ -106,18 +120,20 @@ def _range_check(name: str, value: float, finding: str, low: float | None = None
 
 def _reward_check(rows: Rows, gate: GateSettings) -> Check:
     """Check that the whole confidence interval of the gain over the champion lies above `min_gain`."""
-    gains = paired_differences(rows, "reward", over="champion")
+    gains = paired_gains(rows, "reward", over="champion")
     limit = gain_limit(gate)
-    if len(gains) == 0:
+    if not gains.prompts:
         finding = "no held-out prompt has a reward for both answers"
         return Check(name="reward", passed=False, value=0, finding=finding, limit=limit)
 
-    gain = float(gains.mean())
-    if are_too_few(len(gains), gate.confidence):
-        finding = f"{len(gains)} held-out prompts are too few to show a gain"
+    gain = gains.mean
+    if gains.are_too_few(gate.confidence):
+        finding = f"{gains.prompts} held-out prompts are too few to show a gain"
+        if len(gains.by_task) > 1:
+            finding += ", with these weights of the tasks"
         return Check(name="reward", passed=False, value=gain, finding=finding, limit=limit)
 
-    low, high = confidence_interval(gains, gate.confidence)
+    low, high = gains.interval(gate.confidence)
     interval = f"{100 * gate.confidence:g}% interval {low:+.3f} to {high:+.3f}"
     finding = f"gain in reward {gain:+.3f} over the champion, {interval}"
     passed = low > gate.min_gain
@@ -140,20 +156,18 @@ def _failures_check(rows: Rows, gate: GateSettings) -> Check:
 
 
 def _kl_check(rows: Rows, max_kl: float) -> Check:
-    kl = float(np.nanmean(metric_values(rows, "policy", "kl")))
+    kl = overall_mean(rows, "policy", "kl")
     return _range_check("kl", kl, f"KL to the SFT model {kl:.3g}", high=max_kl)
 
 
 def _length_check(rows: Rows, max_ratio: float) -> Check:
     """Check that the candidate's answers are neither much longer nor much shorter than the SFT model's."""
-    length = np.nanmean(metric_values(rows, "policy", "length"))
-    baseline_length = np.nanmean(metric_values(rows, "baseline", "length"))
-    ratio = float(length / baseline_length)
+    ratio = overall_mean(rows, "policy", "length") / overall_mean(rows, "baseline", "length")
     return _range_check("length", ratio, f"length {ratio:.3g} times the SFT model's", low=1 / max_ratio, high=max_ratio)
 
 
 def _repetition_check(rows: Rows, max_rise: float) -> Check:
-    rise = float(paired_differences(rows, "repetition", over="baseline").mean())
+    rise = paired_gains(rows, "repetition", over="baseline").mean
     return _range_check("repetition", rise, f"repetition {rise:+.3f} over the SFT model", high=max_rise)
 
 
@@ -165,30 +179,135 @@ def _has_judge(rows: Rows) -> bool:
 
 def _judge_check(rows: Rows, gate: GateSettings) -> Check:
     """Check that the LLM judge scores the candidate at most `max_judge_loss` below the champion."""
-    changes = paired_differences(rows, "judge", over="champion")
-    if len(changes) == 0:
+    changes = paired_gains(rows, "judge", over="champion")
+    if not changes.prompts:
         finding = "no held-out prompt has a verdict on both answers"
         return Check(name="judge", passed=False, value=0, finding=finding, limit=judge_limit(gate))
 
-    change = float(changes.mean())
+    change = changes.mean
     finding = f"gain by the judge {change:+.3f} over the champion"
     return _range_check("judge", change, finding, low=_least_judge_gain(gate))
 
 
-def run_gate_checks(rows: Rows, gate: GateSettings) -> list[Check]:
-    """Run the gate's checks on an evaluation's samples. The candidate is promoted if all pass.
+def _joint_confidence(gate: GateSettings, count: int) -> float:
+    """Return the confidence that each of `count` checks needs, so that all together have the gate's (Bonferroni)."""
+    return 1 - (1 - gate.confidence) / max(1, count)
 
-    The check of the reward always comes first.
-    """
-    checks = [_reward_check(rows, gate)]
-    if "problem" in rows[0]["policy"]:  # the answers are episodes in an environment
-        checks.append(_failures_check(rows, gate))
+
+def _student_interval(values: np.ndarray, confidence: float) -> tuple[float, float]:
+    """Return Student's interval for a mean. A bootstrap would be too narrow for a small task, this far into a tail."""
+    if len(values) < 2:
+        return -math.inf, math.inf
+    error = float(values.std(ddof=1)) / math.sqrt(len(values))
+    margin = error * student_quantile(confidence, len(values) - 1)
+    return float(values.mean()) - margin, float(values.mean()) + margin
+
+
+def _loss_check(kind: str, name: str, gains: np.ndarray, max_loss: float, confidence: float) -> Check:
+    """Check that the candidate does not clearly lose more than `max_loss` to the champion on one task or benchmark."""
+    check_name = f"{kind}/{name}"
+    limit = f"the interval must reach {0 - max_loss:g}"
+    if len(gains) == 0:
+        finding = f"the {kind} {name} has no score for both models"
+        return Check(name=check_name, passed=False, value=0, finding=finding, limit=limit)
+
+    gain = float(gains.mean())
+    finding = f"gain on the {kind} {name} {gain:+.3f} over the champion"
+    if are_too_few(len(gains), confidence):
+        finding += f", but {len(gains)} scores are too few to show a loss"
+        return Check(name=check_name, passed=True, value=gain, finding=finding, limit=limit)
+
+    low, high = _student_interval(gains, confidence)
+    finding += f", {100 * confidence:.4g}% interval {low:+.3f} to {high:+.3f}"
+    passed = high >= -max_loss
+    return Check(name=check_name, passed=passed, value=gain, low=low, high=high, finding=finding, limit=limit)
+
+
+def _has_reward(rows: Rows) -> bool:
+    """Return whether the champion has any reward on a task. One that only a teacher trains has nothing to lose."""
+    return not np.isnan(metric_values(rows, "champion", "reward")).all()
+
+
+def _loss_checks(rows: Rows, gate: GateSettings) -> list[Check]:
+    """Check each task and each benchmark. The more there are, the clearer a loss on one of them has to be."""
+    parts = []
+    if gate.max_task_loss is not None:
+        for name, task_rows in rows_by(rows, "task").items():
+            if _has_reward(task_rows):
+                parts.append(("task", name, paired_differences(task_rows, "reward", "champion"), gate.max_task_loss))
+    if gate.max_benchmark_loss is not None:
+        for name, items in rows_by(rows, "benchmark").items():
+            parts.append(("benchmark", name, paired_differences(items, "score", "champion"), gate.max_benchmark_loss))
+
+    confidence = _joint_confidence(gate, len(parts))
+    return [_loss_check(kind, name, gains, max_loss, confidence) for kind, name, gains, max_loss in parts]
+
+
+def _limit_checks(rows: Rows, gate: GateSettings) -> list[Check]:
+    """Check the KL, the length and the repetition, and the failures of any episodes."""
+    checks = []
+    episodes = [row for row in rows if "problem" in row["policy"]]
+    if episodes:
+        checks.append(_failures_check(episodes, gate))
     if gate.max_kl is not None:
         checks.append(_kl_check(rows, gate.max_kl))
     if gate.max_length_ratio is not None:
         checks.append(_length_check(rows, gate.max_length_ratio))
     if gate.max_repetition_rise is not None:
         checks.append(_repetition_check(rows, gate.max_repetition_rise))
-    if gate.max_judge_loss is not None and _has_judge(rows):
-        checks.append(_judge_check(rows, gate))
+    return checks
+
+
+def _excesses(rows: Rows, check: Check) -> np.ndarray:
+    """Return by how much each answer is beyond the limit of a check that has failed. Below 0 is within the limit."""
+    if check.name == "failures":
+        return metric_values(rows, "policy", "problem") - metric_values(rows, "champion", "problem")
+
+    assert check.high is not None
+    values = metric_values(rows, "policy", check.name)
+    if check.name == "kl":
+        return values - check.high
+
+    baseline = metric_values(rows, "baseline", check.name)
+    if check.name == "repetition":
+        return values - baseline - check.high
+    if check.value > 1:
+        return values - check.high * baseline
+    return baseline / check.high - values
+
+
+def _broken_task_limits(rows: Rows, gate: GateSettings) -> list[Check]:
+    """List the limits that the candidate clearly breaks within one task, which the other tasks would hide."""
+    by_task = rows_by(rows, "task")
+    if len(by_task) < 2:
+        return []
+
+    confidence = _joint_confidence(gate, len(by_task))
+    broken = []
+    for task, weighted_rows in by_task.items():
+        task_rows = [{**row, "weight": 1.0} for row in weighted_rows]
+        for check in _limit_checks(task_rows, gate):
+            if check.passed:
+                continue
+            low, _ = _student_interval(means_by_prompt(task_rows, _excesses(task_rows, check)), confidence)
+            if low > 0:
+                named = {"name": f"{check.name}/{task}", "finding": f"on the task {task}, {check.finding}"}
+                broken.append(check.model_copy(update=named))
+    return broken
+
+
+def run_gate_checks(rows: Rows, gate: GateSettings) -> list[Check]:
+    """Run the gate's checks on all rows of an evaluation's samples. The candidate is promoted if all pass.
+
+    The check of the reward always comes first.
+    """
+    answers = prompt_rows(rows)
+    checks = [_reward_check(answers, gate), *_loss_checks(rows, gate)]
+    if not answers:
+        return checks
+
+    checks += _limit_checks(answers, gate)
+    checks += _broken_task_limits(answers, gate)
+    if gate.max_judge_loss is not None and _has_judge(answers):
+        checks.append(_judge_check(answers, gate))
     return checks

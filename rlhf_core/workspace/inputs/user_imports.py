@@ -1,4 +1,4 @@
-"""Finds the modules that the user's functions import, so that they can be DVC dependencies.
+"""Finds the modules that the user's functions import, and the files of their benchmarks, as DVC dependencies.
 
 Each link of `IMPORT_LINKS` is a folder of links to those files or, while there are none, the usual placeholder.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 from ...config.params import NO_REWARD
 from ...config.reward_kinds import reward_kind_of
+from ...harness.task_files import benchmark_files
 from ...rewards.sources import local_files
 from ...runtime.imports import importable_modules, local_modules
 from ...stages.table import OUTPUTS
@@ -48,11 +49,13 @@ def _dpo_sources(values: Values) -> list[str | None]:
     return [_block(values, "dpo").get("loss")]
 
 
+#: The link for what only an evaluation reads. It also holds the task files, the code and the data of benchmarks.
+_EVALUATION_LINK = "data/links/judge_imports"
 #: For each link, how to read the settings that may name a user's function.
 IMPORT_LINKS: dict[str, Callable[[Values], Sequence[str | None]]] = {
     "data/links/reward_imports": _reward_sources,
     "data/links/scoring_imports": scoring_sources,
-    "data/links/judge_imports": _judge_sources,
+    _EVALUATION_LINK: _judge_sources,
     "data/links/ppo_imports": _ppo_sources,
     "data/links/dpo_imports": _dpo_sources,
 }
@@ -64,6 +67,10 @@ def _flat_name(root: Path, file: Path) -> str:
     return "-".join(file.relative_to(base).parts)
 
 
+def _is_in_an_output(root: Path, file: Path) -> bool:
+    return any(file.is_relative_to(root / output) for output in OUTPUTS)
+
+
 def imported_files(root: Path, link: str, values: Values) -> dict[str, Path]:
     """Return the files that belong in a link's folder, by their names there.
 
@@ -73,15 +80,17 @@ def imported_files(root: Path, link: str, values: Values) -> dict[str, Path]:
         return {}
     root = root.resolve()
 
-    files = {}
+    files = []
+    importable = {}
     for source in IMPORT_LINKS[link](values):
         if not source or reward_kind_of(source) != "function":
             continue
         defining_file = Path(os.path.normpath(local_files(root, source) or root))
-        for file in local_modules(root, source):
-            is_in_an_output = any(file.is_relative_to(root / output) for output in OUTPUTS)
-            if file != defining_file and not is_in_an_output:
-                files[_flat_name(root, file)] = file
+        files += [file for file in local_modules(root, source) if file != defining_file]
         for name, file in importable_modules(root, source).items():
-            files[name.replace("/", "-")] = file
-    return files
+            importable[name.replace("/", "-")] = file
+
+    if link == _EVALUATION_LINK:
+        for benchmark in _block(values, "evaluate").get("benchmarks", ()):
+            files += benchmark_files(root, benchmark)
+    return {_flat_name(root, file): file for file in files if not _is_in_an_output(root, file)} | importable
