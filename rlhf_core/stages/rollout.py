@@ -14,7 +14,7 @@ from ..errors import InputError, RunError
 from ..rewards.totals import totals
 from ..rl.generation import AnswerGenerator, as_groups, requests_for
 from ..rl.scoring import training_rewards
-from ..rounds.prompts import PROMPTS_FILE, fresh_rows, prompt_id_of, used_prompts
+from ..rounds.prompts import PROMPTS_FILE, prompt_id_of, round_rows, used_prompts
 from ..stage_inputs.context import Context
 from ..training.data_order import Stream
 from ..trajectories import Group, Trajectory
@@ -117,10 +117,11 @@ def _metrics_by_task(
 def _unused_prompts(context: Context) -> list[PreparedRow]:
     prompts = context.training_data("prompts")
     used = used_prompts(context.root, context.round.first, context.round.number)
-    rows = fresh_rows(prompts, used, context.params.seed)
-    records = prompts.take(rows[: context.params.rollout.prompts])
+    rows = round_rows(prompts, used, context.params.seed, context.tasks, context.params.rollout.prompts)
+    records = prompts.take(rows)
     if not records:
-        raise InputError("Earlier rounds have used every prompt. Add some to data/raw/prompts.")
+        place = "the tasks' files" if context.params.tasks else "data/raw/prompts"
+        raise InputError(f"Earlier rounds have used every prompt. Add some to {place}.")
     return records
 
 

@@ -136,6 +136,14 @@ class TestOnSharedActors:
         assert all(len(answer) == 12 or answer[-1] in stops for answer in answers)
         assert min(map(len, answers)) < 12
 
+        limited = [SamplingRequest([5, 6], [0], max_new_tokens=3), SamplingRequest([5, 6], [1])]
+        (greedy,), _ = sampler.generate(limited[::-1], SamplingOptions(12, 0.0, []))
+        for options in ({"top_k": 1}, {"top_p": 1e-6}):
+            (short,), (whole,) = sampler.generate(limited, SamplingOptions(12, 1.0, [], **options))
+            assert (
+                whole.tokens.tolist() == greedy.tokens.tolist() and short.tokens.tolist() == whole.tokens[:3].tolist()
+            )
+
     def test_prompts_that_overflow_one_forward_pass_are_answered(self, rig, tmp_path):
         sampler = rig.sampler(save_model(tmp_path, **SIZE))
         requests = [SamplingRequest(group.prompt, [seed]) for seed, group in enumerate(random_groups(*[(150,)] * 32))]
