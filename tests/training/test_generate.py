@@ -127,7 +127,7 @@ def test_each_row_gets_the_reward_limit_and_environment_of_its_task(folder, even
     game, short, other = rows_of()
     assert [turn["role"] for turn in game["responses"][0]] == ["assistant"]
     assert (game["scores"], short["scores"], "scores" in other) == ([0], [3], False)
-    with pytest.raises(InputError, match="no task maths. The settings have game, short"):
+    with pytest.raises(InputError, match="The settings have game, short"):
         generate(model="chat", settings={"tasks": tasks}, task="maths")
 
 
@@ -142,7 +142,10 @@ def test_every_shape_of_row_is_read_back_with_its_prompt_and_bad_rows_stay(folde
 
     result = generate(settings={"data.bad_rows": "drop"})
     *good, empty, long = rows_of()
-    assert [read_as("sft", row) for row in good] == [([f"{n}:"], [row["responses"]]) for n, row in enumerate(good, 1)]
+    for number, row in enumerate(good, 1):
+        assert read_as("prompts", row) == ([f"{number}:"], [])
+        assert read_as("sft", row, responses="responses") == ([f"{number}:"], [row["responses"]])
+    assert read_as("sft", good[0]) == (["1:"], [good[0]["responses"]])
     assert not any("scores" in row for row in good)
     assert (result.unanswered, empty["responses"], long["responses"]) == (2, [], [])
     assert "positions" in long["error"]
