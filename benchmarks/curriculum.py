@@ -31,15 +31,15 @@ def correct(completions, answer):
 """
 PPO = {
     "algorithm": "grpo",
-    "steps": 100,
+    "steps": 80,
     "rollout_batch_size": 128,
     "samples_per_prompt": 8,
     "minibatches": 1,
     "max_new_tokens": 3,
-    "learning_rate": 0.0003,
+    "learning_rate": 0.002,  # the fastest of five rates without the curriculum, on another seed
     "schedule": "constant",
     "warmup": 0,
-    "validate_every": 4,
+    "validate_every": 2,
     "validation_prompts": 512,
 }
 SETTINGS = {"reward.from": "keys.py:correct", "data.held_out": 0.25, "sft.learning_rate": 0.003, "ppo": PPO}
