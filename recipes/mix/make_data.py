@@ -1,6 +1,7 @@
 """Write the SFT rows and the prompts of three tasks into data/raw, beside this file.
 
-The SFT rows show only how to call the calculator, on questions that name the operation. RL has to teach the rest.
+The SFT rows are on other questions than the tasks. They show how to call the calculator, how to answer with a number,
+and sentences of any length. That leaves each task sometimes solved, which is what RL needs.
 """
 
 import itertools
@@ -13,7 +14,8 @@ from calculator import calculate
 
 Row = dict[str, Any]
 
-DEMONSTRATIONS = 112
+CALLS = 128
+PLAIN_ANSWERS = 24
 PROMPTS = 600
 PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
 SCHEMA = {"type": "function", "function": {"name": "calculate", "description": "Do one sum.", "parameters": PARAMETERS}}
@@ -41,6 +43,16 @@ STORIES = {
     ),
 }
 ADJECTIVES = "old new small big red green quiet busy dark bright cold warm strange famous lonely"
+REMARKS = (
+    "The {thing} were cheap.",
+    "I like these {thing}.",
+    "My sister collects {thing}.",
+    "We found the {thing} again.",
+    "The {thing} were left out in the rain for a whole week.",
+    "Nobody could say where all of the {thing} had come from.",
+    "They were the best that we had seen in many years.",
+    "It is a long story.",
+)
 NOUNS = """
     river city garden house forest road bridge train boat kitchen school market island castle village mountain lake
     beach farm library horse dog cat bird tree car window door room street park shop tower field cave hotel lamp
@@ -52,7 +64,7 @@ def draw_sum(chance: random.Random) -> tuple[int, str, int]:
     return chance.randint(130, 999), chance.choice("+-*"), chance.randint(12, 99)
 
 
-def demonstration(chance: random.Random) -> Row:
+def calculator_call(chance: random.Random) -> Row:
     a, sign, b = draw_sum(chance)
     expression = f"{a} {sign} {b}"
     question = chance.choice(LESSONS).format(a=a, b=b, name=chance.choice(NAMES[sign]), things=chance.choice(THINGS))
@@ -73,9 +85,19 @@ def story(chance: random.Random) -> Row:
     return {"prompt": text, "answer": calculate(f"{a} {sign} {b}")}
 
 
-def sums(chance: random.Random) -> list[Row]:
-    pairs = chance.sample(list(itertools.product(range(2, 30), repeat=2)), PROMPTS)
-    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs]
+def last_digit(chance: random.Random) -> Row:
+    number = chance.randint(10, 999)
+    return {"prompt": f"What is the last digit of {number}?", "completion": str(number % 10)}
+
+
+def remark(chance: random.Random) -> Row:
+    thing = chance.choice(THINGS)
+    return {"prompt": f"Say something about the {thing}.", "completion": chance.choice(REMARKS).format(thing=thing)}
+
+
+def counting(chance: random.Random) -> list[Row]:
+    numbers = chance.sample(range(10, 1000), PROMPTS)
+    return [{"prompt": f"What number comes after {number}?", "answer": str(number + 1)} for number in numbers]
 
 
 def sentences(chance: random.Random) -> list[Row]:
@@ -87,8 +109,10 @@ def sentences(chance: random.Random) -> list[Row]:
 def main() -> None:
     chance = random.Random(0)
     files = {
-        "sft/calls.jsonl": [demonstration(chance) for _ in range(DEMONSTRATIONS)],
-        "prompts/sums.jsonl": sums(chance),
+        "sft/calls.jsonl": [calculator_call(chance) for _ in range(CALLS)],
+        "sft/digits.jsonl": [last_digit(chance) for _ in range(PLAIN_ANSWERS)],
+        "sft/remarks.jsonl": [remark(chance) for _ in range(PLAIN_ANSWERS)],
+        "prompts/counting.jsonl": counting(chance),
         "prompts/sentences.jsonl": sentences(chance),
         "prompts/stories.jsonl": [story(chance) for _ in range(PROMPTS)],
     }

@@ -3,10 +3,10 @@
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, chat_template: template.jinja}
 data: {held_out: 0.15, max_length: 256}
 tasks:
-  sums:
-    prompts: data/raw/prompts/sums.jsonl
+  counting:
+    prompts: data/raw/prompts/counting.jsonl
     reward: rlhf_core.rewards.answers:exact_answer
-    max_new_tokens: 16
+    max_new_tokens: 12
   sentences:
     prompts: data/raw/prompts/sentences.jsonl
     reward: form.py:short_sentence
@@ -16,7 +16,7 @@ tasks:
     environment: calculator.py:WordProblem
     max_turns: 3
     max_new_tokens: 56
-sft: {batch_size: 8, epochs: 1, learning_rate: 5.0e-5}
+sft: {batch_size: 8, epochs: 1, learning_rate: 1.0e-4}
 ppo:
   algorithm: grpo
   steps: 14
