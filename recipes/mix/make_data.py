@@ -14,8 +14,9 @@ from calculator import calculate
 
 Row = dict[str, Any]
 
-CALLS = 128
-PLAIN_ANSWERS = 24
+CALLS = 104
+NUMBERS = 12
+SENTENCES = 24
 PROMPTS = 600
 PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
 SCHEMA = {"type": "function", "function": {"name": "calculate", "description": "Do one sum.", "parameters": PARAMETERS}}
@@ -50,8 +51,6 @@ REMARKS = (
     "We found the {thing} again.",
     "The {thing} were left out in the rain for a whole week.",
     "Nobody could say where all of the {thing} had come from.",
-    "They were the best that we had seen in many years.",
-    "It is a long story.",
 )
 NOUNS = """
     river city garden house forest road bridge train boat kitchen school market island castle village mountain lake
@@ -85,18 +84,21 @@ def story(chance: random.Random) -> Row:
     return {"prompt": text, "answer": calculate(f"{a} {sign} {b}")}
 
 
-def last_digit(chance: random.Random) -> Row:
-    number = chance.randint(10, 999)
-    return {"prompt": f"What is the last digit of {number}?", "completion": str(number % 10)}
+def one_more(chance: random.Random) -> Row:
+    number = chance.randint(10, 99)
+    return {"prompt": f"What is one more than {number}?", "completion": str(number + 1)}
 
 
 def remark(chance: random.Random) -> Row:
-    thing = chance.choice(THINGS)
-    return {"prompt": f"Say something about the {thing}.", "completion": chance.choice(REMARKS).format(thing=thing)}
+    thing = f"{chance.choice(ADJECTIVES.split())} {chance.choice(THINGS)}"
+    return {
+        "prompt": f"Write one sentence about the {thing}.",
+        "completion": chance.choice(REMARKS).format(thing=thing),
+    }
 
 
 def counting(chance: random.Random) -> list[Row]:
-    numbers = chance.sample(range(10, 1000), PROMPTS)
+    numbers = chance.sample(range(100, 1000), PROMPTS)
     return [{"prompt": f"What number comes after {number}?", "answer": str(number + 1)} for number in numbers]
 
 
@@ -110,8 +112,8 @@ def main() -> None:
     chance = random.Random(0)
     files = {
         "sft/calls.jsonl": [calculator_call(chance) for _ in range(CALLS)],
-        "sft/digits.jsonl": [last_digit(chance) for _ in range(PLAIN_ANSWERS)],
-        "sft/remarks.jsonl": [remark(chance) for _ in range(PLAIN_ANSWERS)],
+        "sft/numbers.jsonl": [one_more(chance) for _ in range(NUMBERS)],
+        "sft/remarks.jsonl": [remark(chance) for _ in range(SENTENCES)],
         "prompts/counting.jsonl": counting(chance),
         "prompts/sentences.jsonl": sentences(chance),
         "prompts/stories.jsonl": [story(chance) for _ in range(PROMPTS)],

@@ -19,7 +19,7 @@ tasks:
 sft: {batch_size: 8, epochs: 1, learning_rate: 1.0e-4}
 ppo:
   algorithm: grpo
-  steps: 14
+  steps: 16
   rollout_batch_size: 72
   samples_per_prompt: 6
   minibatches: 1
