@@ -127,12 +127,17 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_wheel_holds_every_module_and_makes_a_workspace(tmp_path):
-    listed = command(REPOSITORY, "git", "ls-files", "-co", "--exclude-standard", "flows", "rlhf_core").splitlines()
+    listed = command(
+        REPOSITORY, "git", "ls-files", "-co", "--exclude-standard", "flows", "rlhf_core", "recipes"
+    ).splitlines()
     sources = [name for name in listed if (REPOSITORY / name).exists()]
     command(tmp_path, sys.executable, "-m", "build", "--no-isolation", "--outdir", ".", str(REPOSITORY))
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {"rlhf_" * name.startswith("flows") + name for name in sources} <= set(wheel.namelist())
+        prefixes = {"flows": "rlhf_", "recipes": "rlhf_core/", "rlhf_core": ""}
+        assert {prefixes[name.partition("/")[0]] + name for name in sources} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     script = "import rlhf_flows; rlhf_flows.init('new'); print(rlhf_flows.__file__)"
+    script += "; rlhf_flows.init('mix', recipe='mix')"
     output = command(tmp_path, sys.executable, "-c", script, environment={"PYTHONPATH": str(tmp_path / "site")})
+    assert (tmp_path / "mix/data/raw/prompts/counting.jsonl").exists()
     assert output.startswith(str(tmp_path / "site")) and (tmp_path / "new/data/raw/sft/sft.jsonl").exists()
