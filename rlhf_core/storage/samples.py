@@ -99,6 +99,11 @@ def _fields_cut(fields: Mapping[str, Any], end_length: int) -> dict[str, Any]:
     return shortened
 
 
+def stored_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a row's fields as a sample keeps them, with none much longer than `LONGEST_FIELD`."""
+    return _fields_cut(fields, LONGEST_FIELD // 2)
+
+
 def _with_fields_once(answers: Sequence[Answer]) -> Iterator[Answer]:
     """Yield the answers, with the `fields` of each group in its first answer only."""
     groups = set()
@@ -107,7 +112,7 @@ def _with_fields_once(answers: Sequence[Answer]) -> Iterator[Answer]:
         if "fields" in answer:
             del copy["fields"]
             if answer["group"] not in groups:
-                copy["fields"] = _fields_cut(answer["fields"], LONGEST_FIELD // 2)
+                copy["fields"] = stored_fields(answer["fields"])
             groups.add(answer["group"])
         yield copy
 
