@@ -125,6 +125,9 @@ class DifficultyCurriculum(PromptSource):
     ) -> None:
         super().__init__(rows_by_task, weights, size, most_batches, seed)
         self._writing: Future[None] | None = None
+        self.records: dict[str, TaskRecord] = {}
+        #: The first batch of each step that has been drawn and not yet learnt from.
+        self.drawn_ahead: dict[int, list[Draw]] = {}
         self.reset()
 
     def first_batch(self, step: int) -> list[Draw]:
@@ -184,7 +187,6 @@ class DifficultyCurriculum(PromptSource):
     def _continue_from(self, snapshot: _Snapshot) -> None:
         self._snapshot = snapshot
         self.records = dict(snapshot.records)
-        #: The first batch of each step that has been drawn and not yet learnt from.
         self.drawn_ahead = dict(snapshot.drawn_ahead)
 
 
