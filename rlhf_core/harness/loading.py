@@ -10,38 +10,46 @@ from contextlib import ExitStack, chdir, contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import datasets
 import numpy as np
 from lm_eval.api.group import Group as TaskGroup
 from lm_eval.api.metrics import mean
+from lm_eval.api.registry import metric_registry
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
 from ..config.params import EvaluateSettings
-from ..errors import InputError, RlhfError, RunError, first_line
+from ..errors import InputError, RlhfError, first_line
+from ..models.remote_code import code_is_trusted
 from ..runtime.events import Reporter
 from .language_model import WorkerLanguageModel, decoding_of, ignored_options
 from .scores import BenchmarkResult, Sample, ScoredTask, score_benchmark
-from .task_files import is_task_file, member_names, read_task_file, task_configs, task_path, tasks_beside
+from .task_files import (
+    TaskConfig,
+    is_task_file,
+    member_names,
+    metric_names,
+    read_task_file,
+    task_configs,
+    task_path,
+    tasks_beside,
+)
 from .workers import BenchmarkWorkers, Responses
 
 #: The variable by which Hugging Face's libraries ask for consent to run the code that a model has written.
 CODE_CONSENT = "HF_ALLOW_CODE_EVAL"
-#: `datasets` and `evaluate` would report each load to a server. They read this as they are imported.
-_NO_TELEMETRY = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_NEEDS_CONSENT = f"runs the code that the model writes, with no sandbox. To allow that, set {CODE_CONSENT}=1."
+#: What a trial gives in place of a model's response, for each kind of request.
+_STAND_IN_RESPONSES = {"loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0, "generate_until": "An answer."}
 
 
 @contextmanager
 def _as_in_the_harness(root: Path) -> Iterator[None]:
-    """Run the harness as its command would in the workspace, with its seeds, but with no telemetry and no bars."""
+    """Run the harness as its command would in the workspace, with its seeds, but without its progress bars."""
     with ExitStack() as stack:
         stack.enter_context(chdir(root))
         stack.enter_context(redirect_stderr(io.StringIO()))
-        stack.enter_context(mock.patch.dict(os.environ, _NO_TELEMETRY))
-        stack.enter_context(mock.patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False, create=True))
 
         # Some tasks shuffle their choices with these, and every model has to get the same order.
         stack.callback(random.setstate, random.getstate())
@@ -99,8 +107,6 @@ class Benchmark:
             return aggregate.metric, (aggregate.filter_list or [filter_name])[0]
 
         listed = [metric for metric in self.tasks[first_task].aggregation() if metric in measured]
-        if not measured:
-            raise RunError(f"The benchmark {self.name} has no metric.")
         return (listed or measured)[0], filter_name
 
     def _score(self, results: Mapping[str, Any], max_length: int) -> BenchmarkResult:
@@ -117,7 +123,7 @@ class Benchmark:
             if samples:
                 scored.append(ScoredTask(name, samples, task.aggregation().get(metric, mean), weight))
         if not scored:
-            raise RunError(f"No task of the benchmark {self.name} has its metric, {metric} under {filter_name}.")
+            raise InputError(f"No task of the benchmark {self.name} has its metric, {metric} under {filter_name}.")
 
         higher_is_better = self.tasks[scored[0].name].higher_is_better().get(metric) is not False
         return score_benchmark(scored, metric, higher_is_better, results["results"][self.name], max_length)
@@ -140,18 +146,35 @@ def _require_built_in(name: str, where: str) -> None:
     raise InputError(f"{where}: lm-eval has no task or group named {name}. {advice}")
 
 
-def _manager_for_file(path: Path) -> TaskManager:
-    """Return an index that has all members of the file's group. A single task needs none."""
-    read_task_file(path)
-    members = [name for config in task_configs(path).values() for name in member_names(config)]
-    if not members:
-        return TaskManager(include_defaults=False)
+def _require_known_metrics(path: Path, configs: Sequence[TaskConfig]) -> None:
+    """Refuse a metric that the harness lacks. It would fetch code of that name from the hub, and run it."""
+    if code_is_trusted() or any("process_results" in config for config in configs):
+        return
+    for config in configs:
+        for metric in metric_names(config):
+            if metric not in metric_registry:
+                raise InputError(
+                    f"evaluate.benchmarks: {path}: lm-eval has no metric named {metric}. To fetch and run the hub's "
+                    "metric of that name, set `trust_remote_code: true` in cluster.yaml."
+                )
+
+
+def _load_file(path: Path) -> Mapping[str, Any]:
+    """Load a task file. The members of a group are looked for beside it, and then among the harness's own tasks."""
+    group = read_task_file(path).get("group")
+    configs = list(task_configs(path).values())
+    _require_known_metrics(path, configs)
+    if not group:
+        return TaskManager(include_defaults=False).load([str(path)])
 
     beside = tasks_beside(path)
-    built_in = [name for name in members if name not in beside]
+    if beside.get(group) != [path]:
+        raise InputError(f"evaluate.benchmarks: {path} must be the only .yaml file in its folder that defines {group}.")
+    built_in = [name for config in configs for name in member_names(config) if name not in beside]
     for name in built_in:
         _require_built_in(name, f"evaluate.benchmarks: {path}")
-    return TaskManager(include_path=path.parent, include_defaults=bool(built_in))
+    # The harness can load a group only by its name.
+    return TaskManager(include_path=path.parent, include_defaults=bool(built_in)).load([group])
 
 
 def _with_own_scores(item: Any) -> list[Any]:
@@ -163,8 +186,7 @@ def _with_own_scores(item: Any) -> list[Any]:
 
 def _load_entry(root: Path, settings: EvaluateSettings, entry: str) -> list[Benchmark]:
     if is_task_file(entry):
-        path = task_path(root, entry)
-        loaded = _manager_for_file(path).load([str(path)])
+        loaded = _load_file(task_path(root, entry))
     else:
         _require_built_in(entry, "evaluate.benchmarks")
         loaded = _built_in_tasks().load([entry])
@@ -191,9 +213,7 @@ def _check_task(name: str, task: Any, settings: EvaluateSettings, report: Report
     if getattr(task, "MULTIMODAL", False):
         raise InputError(f"{where} needs images or sound, and only text is supported.")
     if getattr(task, "UNSAFE_CODE", False) and not _may_run_written_code():
-        raise InputError(
-            f"{where} runs the code that the model writes, with no sandbox. To allow it, set {CODE_CONSENT}=1."
-        )
+        raise InputError(f"{where} {_NEEDS_CONSENT}")
 
     if task.get_config("output_type") == "generate_until":
         options = task.get_config("generation_kwargs") or {}
@@ -213,8 +233,40 @@ def _check_task(name: str, task: Any, settings: EvaluateSettings, report: Report
     task.build_all_requests(limit=settings.benchmark_items)
 
 
+def _trial_metrics(task: Any) -> set[str]:
+    """Score a stand-in answer to a task's first item, and return the names of the metrics that it gets."""
+    task.build_all_requests(limit=1)
+    for request in task.instances:
+        request.resps = [_STAND_IN_RESPONSES[request.request_type]] * request.repeats
+    task.apply_filters()
+
+    first = task.instances[0]
+    metrics = set()
+    for filter_name in first.filtered_resps:
+        responses = [request.filtered_resps[filter_name] for request in task.instances]
+        metrics.update(task.process_results(first.doc, responses))
+    return metrics
+
+
+def _try_scoring(benchmark: Benchmark) -> None:
+    """Run the filters and the metrics of a user's own benchmark, so that a fault shows before any training."""
+    metrics = set()
+    for name, task in benchmark.tasks.items():
+        task_metrics = _trial_metrics(task)
+        if not task_metrics:
+            raise InputError(f"evaluate.benchmarks: {name} computes no metric. Check the names in its `metric_list`.")
+        metrics |= task_metrics
+
+    if benchmark.group:
+        wanted = benchmark.group.aggregate_metric_list[0].metric
+        if wanted not in metrics:
+            raise InputError(f"evaluate.benchmarks: {benchmark.name} averages {wanted}, which none of its tasks has.")
+
+
 def _reason(error: BaseException) -> str:
     """Describe an error. `datasets` keeps the one that says what is wrong with a file as the cause of its own."""
+    if CODE_CONSENT in str(error):  # some tasks ask as their module is imported, in a message of many lines
+        return f"it {_NEEDS_CONSENT}"
     if error.__cause__:
         return f"{first_line(error)} ({first_line(error.__cause__)})"
     return first_line(error)
@@ -231,6 +283,8 @@ def load_entries(root: Path, settings: EvaluateSettings, report: Reporter) -> li
                 for benchmark in loaded:
                     for name, task in benchmark.tasks.items():
                         _check_task(name, task, settings, report)
+                    if is_task_file(entry):
+                        _try_scoring(benchmark)
         except RlhfError:
             raise
         except Exception as error:  # a task's templates, code and data may raise anything

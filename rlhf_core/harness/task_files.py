@@ -70,9 +70,9 @@ def _texts_in(value: Any) -> list[str]:
     return [inner for inner in _values_in(value, set()) if isinstance(inner, str)]
 
 
-def _mappings_in(config: TaskConfig) -> list[Mapping[str, Any]]:
-    """List a file's top level and its inner mappings, since a group may define or change its tasks in place."""
-    return [inner for inner in _values_in(config, set()) if isinstance(inner, dict)]
+def _mappings_in(value: Any) -> list[Mapping[str, Any]]:
+    """List the mappings at every depth, since a group may define or change its tasks in place."""
+    return [inner for inner in _values_in(value, set()) if isinstance(inner, dict)]
 
 
 def member_names(config: TaskConfig) -> list[str]:
@@ -90,6 +90,12 @@ def member_names(config: TaskConfig) -> list[str]:
             if isinstance(member, str):
                 names.append(member)
     return names
+
+
+def metric_names(config: TaskConfig) -> list[str]:
+    """List the metrics that a file names, except those that are its own functions."""
+    names = [mapping.get("metric") for mapping in _mappings_in(config.get("metric_list"))]
+    return [name for name in names if isinstance(name, str) and not isinstance(name, _FunctionName)]
 
 
 def tasks_beside(path: Path) -> dict[str, list[Path]]:

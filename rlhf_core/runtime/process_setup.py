@@ -15,6 +15,7 @@ NO_TELEMETRY = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "WANDB_ERROR_REPORTING": "false",
     # Otherwise `transformers` downloads kernels from the hub and runs them, with nobody's consent.
     "USE_HUB_KERNELS": "NO",
