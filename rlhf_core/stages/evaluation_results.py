@@ -12,7 +12,7 @@ from ..rl.metrics import episode_metrics
 from ..rl.reward_inputs import prompt_text
 from ..rounds.evaluations import effective_count
 from ..rounds.prompts import prompt_id_of
-from ..storage.samples import Answer
+from ..storage.samples import Answer, stored_fields
 from .evaluator import Evaluation
 
 Figures = dict[str, Any]
@@ -141,6 +141,7 @@ def _prompt_rows(evaluation: Evaluation) -> list[dict[str, Any]]:
     rows = []
     for number, record in enumerate(evaluation.records):
         shared: dict[str, Any] = {"group": number, "id": prompt_id_of(record), "prompt": prompt_text(record)}
+        shared["fields"] = stored_fields(record.fields)
         if record.task:
             shared |= {"task": record.task, "weight": weights[record.task]}
         for index in range(number * size, (number + 1) * size):
