@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlhf_core.config.yaml_files import read_yaml
-from rlhf_core.rounds.evaluations import CONFIDENCE, Gain, algorithm_of, with_gains_and_ids
-from rlhf_core.rounds.history import SFT, Outcome, read_outcomes, read_standing, tag_of
+from rlhf_core.rounds.evaluations import CONFIDENCE, Gain, algorithm_of, prompt_rows, with_gains_and_ids
+from rlhf_core.rounds.history import GIVEN, SFT, Outcome, read_outcomes, read_standing, tag_of
 from rlhf_core.storage.lineage import RECORD_FILE, read_record, record_id
 
 #: The metrics that a table of results shows for each model.
@@ -44,6 +44,43 @@ class ComparedModel:
     round: int | None = None
     #: None if a later evaluation has replaced them.
     answers: StoredAnswers | None = None
+
+
+@dataclass(frozen=True)
+class PartResult:
+    """One model's result on one task or benchmark."""
+
+    name: str
+    #: What is measured, such as `reward, 32 prompts`.
+    measure: str
+    model: str
+    score: float | None
+    baseline_score: float | None
+    gain: Gain | None
+
+    @property
+    def verdict(self) -> str:
+        """Whether the model is clearly better or worse here than the baseline."""
+        if self.gain is None:
+            return "unscored"
+        if self.gain.low is None or self.gain.high is None:
+            return "too few prompts"
+        if self.gain.low > 0:
+            return "better"
+        if self.gain.high < 0:
+            return "worse"
+        return "within the noise"
+
+
+def _measure_of(kind: str, figures: Metrics) -> tuple[str, str]:
+    """Return the key of a task's or a benchmark's score, and what that measures in words."""
+    if kind == "benchmarks":
+        direction = "" if figures["higher_is_better"] else ", lower is better"
+        return "score", f"{figures['metric']}{direction}, {figures['items']:,} items"
+    scorer = "reward"
+    if figures["reward"] is None and figures.get("judge") is not None:
+        scorer = "judge"
+    return scorer, f"{scorer}, {figures['prompts']:,} prompts"
 
 
 @dataclass(frozen=True)
@@ -78,6 +115,19 @@ class Comparison:
         if self.reward_id:
             return f"{prompts}, scored by reward {self.reward_id[:6]}"
         return f"{prompts}, scored by that round's reward"
+
+    @property
+    def parts(self) -> list[PartResult]:
+        """Each model's result on each task, and then on each benchmark."""
+        results = []
+        for kind in ("tasks", "benchmarks"):
+            for name, baseline in self.baseline.metrics.get(kind, {}).items():
+                key, measure = _measure_of(kind, baseline)
+                for model in self.models:
+                    figures = model.metrics[kind][name]
+                    gain = Gain(**figures["gain"]) if "gain" in figures else None
+                    results.append(PartResult(name, measure, model.title, figures[key], baseline[key], gain))
+        return results
 
     @property
     def pass_ks(self) -> list[str]:
@@ -143,12 +193,12 @@ def samples_file(root: Path, stage: str) -> Path:
     return root / "samples" / f"{stage}.jsonl"
 
 
-def read_sample_rows(root: Path, stage: str) -> list[dict[str, Any]]:
-    """Read all rows of an evaluation's samples. A clone that has not pulled them has none."""
+def read_sample_rows(root: Path, stage: str) -> list[Mapping[str, Any]]:
+    """Read an evaluation's answers to the held-out prompts. A clone that has not pulled them has none."""
     path = samples_file(root, stage)
     if not path.exists():
         return []
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
+    return prompt_rows([json.loads(line) for line in path.read_bytes().splitlines()])
 
 
 def _merge_two(earlier: Comparison, later: Comparison) -> Comparison:
@@ -202,12 +252,20 @@ class Evaluations:
 
         self.of_rounds: dict[int, Comparison] = {}
         for number, outcome in self.outcomes.items():
-            self.of_rounds[number] = self._compare_round(outcome, outcome.metrics)
+            self.of_rounds[number] = self._compare_round(outcome, outcome.metrics, self._given_stage(outcome))
 
         self.of_stages: dict[str, Comparison] = {}
         for stage, stage_metrics in metrics.items():
             if "baseline" in stage_metrics:
                 self._add_stage(stage, stage_metrics)
+
+    def _given_stage(self, outcome: Outcome) -> str | None:
+        """Return the name under which the answers of a round's given candidate are stored, if they still are."""
+        stage = f"evaluate_{GIVEN}"
+        path = self.root / "metrics" / f"{stage}.json"
+        if outcome.given and path.exists() and json.loads(path.read_bytes()) == outcome.metrics:
+            return stage
+        return None
 
     def _add_stage(self, stage: str, stored_metrics: Metrics) -> None:
         """Add a stage's present evaluation. If it is a round's, that round's comparison gets the stored answers."""
@@ -263,6 +321,8 @@ class Evaluations:
     def _round_title(self, number: int) -> str:
         """Return a title for a round's model, such as `round-0002 (DPO)`."""
         outcome = self.outcomes.get(number)
+        if outcome and outcome.given:
+            return f"{tag_of(number)} ({outcome.given})"
         if outcome and outcome.metrics.get("algorithm"):
             return f"{tag_of(number)} ({outcome.metrics['algorithm'].upper()})"
         return tag_of(number)

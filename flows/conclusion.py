@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rlhf_core.rounds.evaluations import Gain, gain_over_baseline
 from rlhf_core.rounds.history import SFT, Choice, name_of, read_choices
+from rlhf_core.rounds.ranking import listed
 
 from .comparisons import ComparedModel, Comparison, Evaluations, merge_comparisons, read_sample_rows
 
@@ -46,6 +47,10 @@ def _describe_gain(model: ComparedModel, comparison: Comparison, opening: str = 
     is_judged = judge_score is not None and baseline_score is not None
     if model.gain.mean > 0 and is_judged and judge_score < baseline_score:
         sentences.append(f"But the judge scores it lower: {judge_score:.3g} against {baseline_score:.3g}.")
+
+    losses = [part.name for part in comparison.parts if part.model == model.title and part.verdict == "worse"]
+    if losses:
+        sentences.append(f"It is worse than {baseline.title} on {listed(losses)}.")
     return sentences
 
 
@@ -120,13 +125,16 @@ def _gain_between(root: Path, model: ComparedModel, rival: ComparedModel) -> Gai
     rows = []
     for number, (model_row, rival_row) in enumerate(zip(model_rows, rival_rows, strict=False)):
         group = model_row.get("group", number)
-        rows.append({"group": group, "policy": model_row[model.answers.key], "baseline": rival_row[rival.answers.key]})
+        answers = {"policy": model_row[model.answers.key], "baseline": rival_row[rival.answers.key]}
+        rows.append({**model_row, "group": group, **answers})
     return gain_over_baseline(rows)
 
 
 def _conclude_from_comparison(root: Path, comparison: Comparison) -> Conclusion:
     """Name the best model of one comparison."""
     ranked = _rank_by_gain(comparison)
+    if not ranked and comparison.parts:
+        return Conclusion("The models were measured by benchmarks alone.", [], evidence=comparison)
     if not ranked:
         return Conclusion("No model has been scored.", ["The evaluation had no score from a reward or a judge."])
 

@@ -68,7 +68,9 @@ def _record_title(record: ModelRecord) -> str:
 
 def _record_sections(record: ModelRecord, records: Mapping[str, ModelRecord]) -> dict[str, list[str]]:
     """Return the items to show of one record, by their label."""
-    computed: dict[str, Any] = {key: record[key] for key in ("given", "precision", "sampler") if key in record}
+    computed: dict[str, Any] = {
+        key: record[key] for key in ("given", "origin", "precision", "sampler") if key in record
+    }
     policy = record.get("roles", {}).get("policy")
     if policy:
         computed["workers"] = policy["workers"]
@@ -137,11 +139,21 @@ def _results_lines(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any
     return lines
 
 
+def _first_model(records: Mapping[str, ModelRecord]) -> tuple[str, bool]:
+    """Return the name of the model that a lineage begins with, and whether the hub knows it by that name."""
+    for record in records.values():
+        if "origin" in record:  # a round's candidate that no stage made
+            return record["origin"], record["is_on_hub"]
+
+    sft_record = next(ancestor for ancestor in records.values() if ancestor["stage"] == "sft")
+    name = sft_record.get("given") or sft_record["settings"]["model"]["name"]
+    return name, not sft_record["inputs"]["data/links/model"].endswith(".dir")
+
+
 def model_card(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any], usage: Usage) -> str:
     """Return the README.md of an exported model, with the header that the Hugging Face hub reads."""
     record = _model_record(records)
-    sft_record = next(ancestor for ancestor in records.values() if ancestor["stage"] == "sft")
-    base_model = sft_record.get("given") or sft_record["settings"]["model"]["name"]
+    base_model, is_base_on_hub = _first_model(records)
 
     if record["stage"] == "reward":
         kind = "Reward model"
@@ -151,8 +163,7 @@ def model_card(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any], u
         task = "text-generation"
 
     header = {"library_name": usage.library, "pipeline_tag": task, "tags": ["rlhf", algorithm_of(record)]}
-    is_base_a_folder = sft_record["inputs"]["data/links/model"].endswith(".dir")
-    if not is_base_a_folder:  # the hub could not follow a folder's name
+    if is_base_on_hub:  # the hub could not follow a folder's name
         header["base_model"] = base_model
     header_lines = [f"{key}: {json.dumps(value)}" for key, value in header.items()]
 

@@ -62,9 +62,9 @@ def read_samples(root: Path, stage: str, count: int = SHOWN_SAMPLES) -> list[dic
     last_group = None
     with path.open(encoding="utf-8") as lines:
         for number, line in enumerate(lines):
-            if len(rows) == count:
-                break
             row = json.loads(line)
+            if len(rows) == count or "benchmark" in row:  # those come last
+                break
             group = row.get("group", number)
             if group != last_group:
                 rows.append(row)
@@ -92,14 +92,27 @@ def _shortened(text: str) -> Text:
     return plain(text)
 
 
+def _table_of_parts(comparison: Comparison) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    for heading in ("task or benchmark", "model", comparison.baseline.title, "score", "gain", ""):
+        table.add_column(plain(heading), overflow="fold")
+    for part in comparison.parts:
+        scores = ["-" if score is None else f"{score:.2f}" for score in (part.baseline_score, part.score)]
+        table.add_row(plain(part.name), plain(part.model), *scores, format_gain(part.gain), part.verdict)
+    return table
+
+
 def _print_metrics(console: Console, comparison: Comparison) -> None:
-    """Print a comparison's table of metrics, and its table of pass@k if it has one."""
+    """Print a comparison's table of metrics and, if it has them, those of its tasks, benchmarks and pass@k."""
     gain_heading = f"gain over {comparison.baseline.title}"
     table = Table("model", gain_heading, *COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
     for model in comparison.all_models:
         gain = "baseline" if model is comparison.baseline else format_gain(model.gain)
         table.add_row(plain(model.title), gain, *format_columns(model.metrics))
     console.print(plain(f"\nOn {comparison.caption}:"), table)
+
+    if comparison.parts:
+        console.print("", _table_of_parts(comparison))
 
     ks = comparison.pass_ks
     if ks:

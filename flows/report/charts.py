@@ -3,7 +3,7 @@
 import base64
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,8 @@ INK = "#1b2230"
 GRID = "#eceef2"
 #: What each colour becomes in dark mode.
 DARK = {BLUE: "#7fb0ff", GREEN: "#5fd394", GREY: "#a3adbd", PALE: "#5b6576", INK: "#e4e8ef", GRID: "#29303b"}
+#: The colours of overlaid curves. Each can be read on a light and on a dark page.
+PALETTE = ("#3b82e0", "#e8801a", "#2ca05a", "#d94848", "#9a6fd0", "#a5744f", "#dd6fb8", "#8a8f99", "#b0ab22", "#1cb0c4")
 STYLE: Any = {
     "font.size": 10,
     "text.color": INK,
@@ -91,6 +93,30 @@ def draw_curve(title: str, steps: Sequence[Mapping[str, float]], metric: str) ->
     marker = "." if len(steps) < 30 else ""
     with _drawing(chart, SMALL, "step") as axes:
         axes.plot(*_points(steps, "step", metric), color=BLUE, linewidth=1.4, marker=marker)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return chart
+
+
+def task_curve_titles(metrics: Iterable[str]) -> dict[str, str]:
+    """Return a title for each of these metrics that is a task's reward."""
+    titles = {}
+    for metric in sorted(metrics):
+        match = re.fullmatch(r"task/([^/]+)/(reward|validation_reward)", metric)
+        if match:
+            titles[metric] = f"RL: {match[2].replace('_', ' ')} on {match[1]}"
+    return titles
+
+
+def draw_overlaid(title: str, settings: Sequence[Sequence[Sequence[Mapping[str, float]]]], metric: str) -> Chart:
+    """Draw one metric of several runs. `settings` has each setting's runs, which share a colour of `PALETTE`."""
+    chart = Chart(title)
+    with _drawing(chart, SMALL, "step") as axes:
+        for runs, colour in zip(settings, PALETTE, strict=False):
+            for steps in runs:
+                count = sum(metric in step for step in steps)
+                if count:
+                    marker = "." if count < 10 else ""
+                    axes.plot(*_points(steps, "step", metric), color=colour, linewidth=1.1, marker=marker)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return chart
 

@@ -15,6 +15,7 @@ from rlhf_core import __version__
 from rlhf_core.config.files import load_settings
 from rlhf_core.errors import InputError
 from rlhf_core.rounds.history import name_of, tag_of
+from rlhf_core.rounds.ranking import benchmark_score
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
 from rlhf_core.storage.samples import TRAINING, VALIDATION
@@ -30,11 +31,13 @@ from ..comparisons import (
     format_pass_at_k,
     merge_comparisons,
     samples_file,
+    stored_gain,
 )
 from ..conclusion import Conclusion, conclude_from_rounds, conclude_from_stages
 from ..results import SideBySide, read_metrics, read_side_by_side
 from ..text_direction import split_by_direction
 from . import charts
+from .experiments import ExperimentsView, view_experiments
 from .next_steps import next_steps
 from .people import summarise_feedback
 from .timeline import list_rounds
@@ -121,7 +124,7 @@ def _result_views(evaluations: Evaluations, conclusion: Conclusion) -> list[Comp
 
 
 def _training_curves(root: Path, stage: str) -> list[charts.Chart]:
-    """Draw the curves of a stage's last run: those in `CURVES`, and one for each part of the reward."""
+    """Draw the curves of a stage's last run: those in `CURVES`, and one for each part of the reward and task."""
     steps = _read_json(root / "plots" / f"{stage}.json") or []
     recorded: dict[str, float] = {}
     for step in steps:
@@ -131,6 +134,7 @@ def _training_curves(root: Path, stage: str) -> list[charts.Chart]:
     for metric in recorded:
         if metric.startswith("reward/"):
             titles[metric] = f"RL: {metric}"
+    titles |= charts.task_curve_titles(recorded)
 
     curves = [charts.draw_curve(title, steps, metric) for metric, title in titles.items() if metric in recorded]
     if any("kl" in step and "reward" in step for step in steps):
@@ -142,7 +146,7 @@ def _ranked_answers(root: Path, comparisons: Mapping[str, Comparison]) -> list[s
     """Read the answers of each stage's evaluation, and of steps that are spread evenly over the RL run."""
     rankings = []
     for stage, comparison in comparisons.items():
-        if samples_file(root, stage).exists():
+        if comparison.prompts and samples_file(root, stage).exists():
             title = f"{comparison.models[-1].title}, on held-out prompts"
             rankings.append(replace(samples.read_evaluation_answers(root, stage), title=title))
 
@@ -171,18 +175,31 @@ def _memory_charts(root: Path) -> list[charts.Chart]:
     return memory_charts
 
 
+def _conclude_from_experiments(experiments: ExperimentsView) -> Conclusion:
+    """Open the page with the experiments, in a workspace that has no other evaluation."""
+    sentences = []
+    if len(experiments.tables) == 1:
+        sentences = [sentence.replace("`", "") for sentence in experiments.tables[0].conclusion]
+    if not sentences:
+        return Conclusion("The results are those of the experiments.", [])
+    return Conclusion(sentences[0], sentences[1:])
+
+
 def _template_values(root: Path) -> dict[str, Any]:
     """Gather everything that the template shows."""
     params = load_settings(root).params
     metrics = read_metrics(root, STAGES)
     evaluations = Evaluations(root, metrics)
-    if not metrics and not evaluations.outcomes:
+    experiments = view_experiments(root)
+    if not metrics and not evaluations.outcomes and not experiments:
         raise InputError(
             "No stage has finished in this workspace, so there is nothing to report. `rlhf run` runs them."
         )
 
     conclude = conclude_from_rounds if evaluations.outcomes else conclude_from_stages
     conclusion = conclude(evaluations)
+    if experiments and not evaluations.outcomes and not evaluations.of_stages:
+        conclusion = _conclude_from_experiments(experiments)
     reward_metrics = metrics.get("reward", {})
     feedback = summarise_feedback(root, reward_metrics)
 
@@ -199,6 +216,7 @@ def _template_values(root: Path) -> dict[str, Any]:
         "conclusion": conclusion,
         "steps": next_steps(evaluations, params, metrics, feedback),
         "results": _result_views(evaluations, conclusion),
+        "experiments": experiments,
         "reward": reward_metrics,
         "timeline": list_rounds(evaluations),
         "champion": evaluations.standing.champion,
@@ -221,12 +239,14 @@ def _load_template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals.update(
+        benchmark_score=benchmark_score,
         columns=COLUMNS,
         format_columns=format_columns,
         format_gain=format_gain,
         format_pass_at_k=format_pass_at_k,
         format_scores=samples.format_scores,
         name_of=name_of,
+        stored_gain=stored_gain,
         tag_of=tag_of,
     )
     environment.filters["split_by_direction"] = split_by_direction

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from .evaluations import CONFIDENCE, are_too_few
+from .evaluations import CONFIDENCE, are_too_few, effective_count
 
 Verdict = Literal["better", "worse", "within the noise", "too few prompts"]
 #: Beyond these degrees of freedom, Student's distribution no longer changes noticeably.
@@ -67,73 +67,102 @@ def student_quantile(confidence: float, degrees: float) -> float:
     return math.sqrt(degrees) * math.tan(angle)
 
 
-def prompt_means(scores: np.ndarray, prompts: Sequence[Hashable]) -> np.ndarray:
-    """Average each run's answers to the same prompt, since they are not independent.
+@dataclass(frozen=True)
+class Scores:
+    """One task's scores. `values` has a row for each seed, a column for each answer, and may hold NaN."""
 
-    `scores` has a row for each run and a column for each answer, and `prompts` names each column's prompt.
-    """
+    values: np.ndarray
+    #: For each column, the prompt that it answers.
+    prompts: Sequence[Hashable]
+    #: The task's weight in an overall mean.
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class _PairedTask:
+    """Both sides' mean score on each of a task's prompts, with a row for each seed."""
+
+    sides: tuple[np.ndarray, np.ndarray]
+    weight: float
+
+    @property
+    def gains(self) -> np.ndarray:
+        return self.sides[0].mean(axis=0) - self.sides[1].mean(axis=0)
+
+
+def _paired(scores: Scores, others: Scores) -> _PairedTask | None:
+    """Average each run's answers to one prompt, which are not independent. Only answers that all runs have count."""
+    values = np.vstack([scores.values, others.values])
+    scored = np.flatnonzero(~np.isnan(values).any(axis=0))
+    if len(scored) == 0 or not scores.weight:
+        return None
+
     numbers: dict[Hashable, int] = {}
-    columns = np.array([numbers.setdefault(prompt, len(numbers)) for prompt in prompts])
-    sums = np.array([np.bincount(columns, weights=run) for run in scores])
-    return sums / np.bincount(columns)
+    columns = np.array([numbers.setdefault(scores.prompts[column], len(numbers)) for column in scored])
+    means = np.array([np.bincount(columns, weights=run) for run in values[:, scored]]) / np.bincount(columns)
+    seeds = len(scores.values)
+    return _PairedTask((means[:seeds], means[seeds:]), scores.weight)
 
 
-def _variance_between_seeds(runs: np.ndarray) -> tuple[float, float]:
-    """Return what seeds add to the variance of a setting's mean, and the whole variance that its seeds show.
-
-    Runs also differ by the luck of their answers. The variance over prompts has that already, so it is not added.
-    """
+def _variance_of_luck(runs: np.ndarray) -> float:
+    """Return how much the mean over these runs would vary through the luck of single answers alone."""
     seeds, prompts = runs.shape
-    shown = float(runs.mean(axis=1).var(ddof=1)) / seeds
     residuals = runs - runs.mean(axis=0) - runs.mean(axis=1, keepdims=True) + runs.mean()
-    luck = float(np.square(residuals).sum()) / ((seeds - 1) * (prompts - 1)) / (seeds * prompts)
-    return shown - luck, shown
+    return float(np.square(residuals).sum()) / ((seeds - 1) * max(1, prompts - 1)) / (seeds * prompts)
 
 
-def _error_and_degrees(runs: np.ndarray, other_runs: np.ndarray) -> tuple[float, float]:
-    """Return the standard error of the difference of two settings' means, and its degrees of freedom.
+def _error_and_degrees(tasks: Sequence[_PairedTask], shares: np.ndarray) -> tuple[float, float]:
+    """Return the standard error of the overall gain, and its degrees of freedom.
 
     This is the analysis of variance for seeds crossed with prompts, with Satterthwaite's degrees of freedom.
     """
-    gains = runs.mean(axis=0) - other_runs.mean(axis=0)
-    over_prompts = float(gains.var(ddof=1)) / len(gains)
-    uncertainty = over_prompts**2 / (len(gains) - 1)
+    all_gains = np.concatenate([task.gains for task in tasks])
+    over_prompts = 0.0
+    uncertainty = 0.0
+    for task, share in zip(tasks, shares, strict=True):
+        sample = task.gains
+        if len(sample) == 1:  # it shows no spread of its own
+            sample = all_gains
+        variance = share**2 * sample.var(ddof=1) / len(task.gains)
+        over_prompts += variance
+        uncertainty += variance**2 / (len(sample) - 1)
 
     between_seeds = 0.0
-    for side in (runs, other_runs):
-        if len(side) > 1:
-            added, shown = _variance_between_seeds(side)
-            between_seeds += added
-            uncertainty += shown**2 / (len(side) - 1)
+    for side in (0, 1):
+        runs_by_task = [task.sides[side] for task in tasks]
+        seeds = len(runs_by_task[0])
+        if seeds == 1:
+            continue
+        run_means = shares @ np.array([runs.mean(axis=1) for runs in runs_by_task])
+        variance = run_means.var(ddof=1) / seeds
+        uncertainty += variance**2 / (seeds - 1)
+        # Runs also differ by luck, which the variance over prompts has counted already.
+        between_seeds += variance - shares**2 @ [_variance_of_luck(runs) for runs in runs_by_task]
 
-    variance = over_prompts + max(between_seeds, 0)
     if not uncertainty:
         return 0.0, _MOST_DEGREES
-    return math.sqrt(variance), variance**2 / uncertainty
+    total = over_prompts + max(between_seeds, 0)
+    return math.sqrt(total), total**2 / uncertainty
 
 
-def measure_difference(
-    runs: np.ndarray, other_runs: np.ndarray, prompts: Sequence[Hashable], comparisons: int = 1
-) -> Difference | None:
-    """Measure the gain of `runs` over `other_runs`. Returns None if no answer has a score on both sides.
+def measure_difference(tasks: Sequence[Scores], others: Sequence[Scores], comparisons: int = 1) -> Difference | None:
+    """Measure one side's gain over another, as the weighted mean over their tasks. Returns None if nothing is paired.
 
-    Each side has a row of scores for each of its seeds, and a column for each answer. `prompts` names each column's
-    prompt. A column with a NaN is left out. `comparisons` is the number of differences that are judged together: the
-    chance that any of them is wrongly called clear stays at 5% (Bonferroni).
+    `comparisons` is the number of differences that are judged together. The chance that any of them is wrongly called
+    clear stays at 5% (Bonferroni).
     """
-    scores = np.vstack([runs, other_runs])
-    scored = np.flatnonzero(~np.isnan(scores).any(axis=0))
-    if len(scored) == 0:
+    paired = [task for task in map(_paired, tasks, others) if task]
+    if not paired:
         return None
 
-    means = prompt_means(scores[:, scored], [prompts[column] for column in scored])
-    runs, other_runs = np.split(means, [len(runs)])
-    gain = float(runs.mean() - other_runs.mean())
-    count = means.shape[1]
-    if are_too_few(count, CONFIDENCE):
-        return Difference(gain, None, "too few prompts", count)
+    weights = np.array([task.weight for task in paired])
+    shares = weights / weights.sum()
+    counts = [len(task.gains) for task in paired]
+    gain = float(shares @ [task.gains.mean() for task in paired])
+    if are_too_few(effective_count(counts, weights.tolist()), CONFIDENCE):
+        return Difference(gain, None, "too few prompts", sum(counts))
 
-    error, degrees = _error_and_degrees(runs, other_runs)
+    error, degrees = _error_and_degrees(paired, shares)
     margin = error * student_quantile(CONFIDENCE, degrees)
     joint_margin = error * student_quantile(1 - (1 - CONFIDENCE) / comparisons, degrees)
 
@@ -142,4 +171,4 @@ def measure_difference(
         verdict = "better"
     elif gain < -joint_margin:
         verdict = "worse"
-    return Difference(gain, (gain - margin, gain + margin), verdict, count)
+    return Difference(gain, (gain - margin, gain + margin), verdict, sum(counts))

@@ -10,7 +10,7 @@ import re
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Final, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -23,6 +23,8 @@ CHOICES = f"{FOLDER}/choices.json"
 LAST_RUN = ".rlhf/rounds.json"
 #: The round number that stands for the SFT model.
 SFT = 0
+#: Stands in place of a stage's name for a model that `rlhf round --candidate` was given. It is in `models/candidate`.
+GIVEN: Final = "candidate"
 NEW_LINE_ADVICE = "`rlhf round --new-line` starts again from the present one; earlier rounds stay on record."
 
 #: A folder's entry in `dvc.lock` or in a `.dvc` file, without its path. DVC can restore the folder from it.
@@ -62,8 +64,10 @@ class Outcome(BaseModel, frozen=True):
     #: The champion that it started from and was measured against.
     parent: int
     checks: list[Check]
-    #: The stage that made the model.
-    candidate: Literal["dpo", "ppo"] = "dpo"
+    #: The stage that made the model, or `GIVEN`.
+    candidate: Literal["dpo", "ppo", "candidate"] = "dpo"
+    #: What the user called a model that was given.
+    given: str | None = None
     #: The metrics of the model's evaluation.
     metrics: dict[str, Any]
     model: Pointer
@@ -124,7 +128,7 @@ class Standing:
     model: Pointer | None = None
     #: The record id of the present line's SFT model.
     sft: str | None = None
-    #: The rounds rejected since the champion last changed.
+    #: The rounds that trained a candidate and were rejected, since the champion last changed.
     rejected: list[Outcome] = field(default_factory=list)
 
 
@@ -191,6 +195,8 @@ def _after_outcome(before: Standing, outcome: Outcome) -> Standing:
     after = replace(before, next_number=outcome.number + 1, sft=outcome.sft)
     if outcome.promoted:
         return replace(after, champion=outcome.number, model=outcome.model, rejected=[])
+    if outcome.given:  # it says nothing of whether training still gains
+        return after
     return replace(after, rejected=[*before.rejected, outcome])
 
 
