@@ -60,6 +60,8 @@ class LogLines:
         kind = event["kind"]
         if kind == "note":
             self.write(f"{self.stage}: {event['text']}", False)
+        elif kind == "waiting":
+            self.write(f"{self.stage}: waiting. {event['text']}", False)
         elif kind == "warning":
             self.write(f"{self.stage}: warning: {event['text']}", True)
         elif kind == "phase":
@@ -134,7 +136,7 @@ class Display:
 
     def __call__(self, event: Event) -> None:
         kind = event["kind"]
-        if not self.console.is_terminal or kind in ("note", "warning"):
+        if not self.console.is_terminal or kind in ("note", "waiting", "warning"):
             self.lines(event)
         elif kind == "phase":
             self.bar.remove_task(self.task)

@@ -19,6 +19,8 @@ os.environ.update(
     DVC_SITE_CACHE_DIR=f"{SESSION.name}/dvc",
     PREFECT_HOME=f"{SESSION.name}/prefect",
     RLHF_SCRATCH=f"{SESSION.name}/scratch",
+    # This process's tests queue behind each other's jobs only. Some tests suspend theirs.
+    RLHF_QUEUE=f"{SESSION.name}/queue",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     HF_MODULES_CACHE=f"{SESSION.name}/modules",
     # As on a machine where git knows no identity.

@@ -26,6 +26,16 @@ from ..terminal import Screen
 from .options import AsJson
 
 
+def _waiting_for(journal: Journal) -> str | None:
+    """Say what a running stage is waiting for in the queue, if it is."""
+    for event in reversed(journal.read()):
+        if event["kind"] == "waiting":
+            return event["text"]
+        if event["kind"] in ("phase", "advance"):
+            break
+    return None
+
+
 def _stage_status(journal: Journal, dvc_state: str) -> dict[str, Any]:
     """Return a stage's entry in `rlhf status`, from its last run's journal and from whether DVC finds it up to date."""
     progress = journal.progress()
@@ -38,6 +48,7 @@ def _stage_status(journal: Journal, dvc_state: str) -> dict[str, Any]:
         entry["pid"] = progress["start"]["pid"]
         for key in ("phase", "activity", "step", "total", "eta_seconds", "workers"):
             entry[key] = progress.get(key)
+        entry["waiting_for"] = _waiting_for(journal)
     elif state in ("finished", dvc_state) or dvc_state == "done":
         entry["state"] = dvc_state
     else:  # its last run was cut short, and this is where
@@ -82,6 +93,9 @@ def _print_stages(stages: dict[str, dict[str, Any]]) -> None:
         workers = "\n".join(f"{worker['role']} {worker['rank']}, pid {worker['pid']}" for worker in stage["workers"])
         table.add_row(name, stage["state"], phase, step, eta, workers)
     Screen().print(table)
+    for name, stage in stages.items():
+        if stage.get("waiting_for"):
+            print(f"{name} is waiting. {stage['waiting_for']}")
 
 
 def status(as_json: AsJson = False) -> None:

@@ -28,6 +28,8 @@ ROW_TOKENS = 32
 HEAD_SIZE = 64
 #: Large enough that a step changes the log-probs by far more than rounding does.
 LEARNING_RATE = 0.003
+#: A check is meant to be quick. If other jobs hold the hardware for longer than this, it fails and names them.
+QUEUE_SECONDS = 20
 
 
 def write_tiny_model(folder: Path, tensor_parallel: int) -> None:
@@ -67,7 +69,7 @@ class TinyJob:
         models = StageModels("check", lambda _: list(uses.values()))
 
         cluster = settings.cluster.model_copy(update={"memory_check": "warn"})
-        self.attempt = Attempt(root, models, replace(settings, cluster=cluster), Reporter(), cleanup)
+        self.attempt = Attempt(root, models, replace(settings, cluster=cluster), Reporter(), cleanup, QUEUE_SECONDS)
 
     def start(self, files: Store) -> dict[str, Any]:
         """Start the workers, which load the tiny model from `files`. Return each role's remote model or sampler."""

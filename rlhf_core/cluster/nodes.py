@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..config.hardware import NodeSpec
 from ..errors import InputError, first_line
 from ..planner.measure.hardware import detect_node
+from ..planner.occupancy import NodeState, measure_this_machine
 from ..runtime.events import Reporter
 from ..runtime.patches.ray_internals import node_records
 from ..storage.store import Store
@@ -25,7 +26,7 @@ ANSWER_SECONDS = 120
 Node = dict[str, Any]
 
 
-def _working_nodes() -> list[Node]:
+def working_nodes() -> list[Node]:
     """Return the living nodes that offer a CPU or a GPU."""
     nodes = []
     for node in ray.nodes():
@@ -114,9 +115,9 @@ def _check_store(nodes: list[Node], store: Store) -> None:
             raise InputError(f"The {_name(node)} cannot use the store {store.url} ({reason}). {cure}")
 
 
-def survey_nodes(store: Store, uses_vllm: bool) -> dict[str, NodeSpec]:
-    """Check that the nodes can run the job, and return their hardware by id. Those with no CPU or GPU are left out."""
-    nodes = _working_nodes()
+def check_nodes(store: Store, uses_vllm: bool) -> list[Node]:
+    """Check that the nodes can run the job, and return them. Those with no CPU or GPU are left out."""
+    nodes = working_nodes()
     if not nodes:
         raise InputError("The Ray cluster has no node with a CPU or a GPU to give.")
 
@@ -125,12 +126,32 @@ def survey_nodes(store: Store, uses_vllm: bool) -> dict[str, NodeSpec]:
         packages += ("vllm",)
     _check_versions(nodes, packages)
     _check_store(nodes, store)
+    return nodes
 
+
+def survey_nodes(store: Store, uses_vllm: bool) -> dict[str, NodeSpec]:
+    """Check that the nodes can run the job, and return their hardware by id."""
+    nodes = check_nodes(store, uses_vllm)
     hardware = {}
     for node, detected in zip(nodes, _run_on(nodes, detect_node), strict=True):
         offered_gpus = int(node["Resources"].get("GPU", 0))
         hardware[node["NodeID"]] = detected.model_copy(update={"gpus": offered_gpus})
     return hardware
+
+
+def measure_nodes(nodes: list[Node]) -> dict[str, NodeState]:
+    """Measure each node's memory and GPUs, and return them by id. A node that is lost meanwhile is left out."""
+    while True:
+        try:
+            measured = _run_on(nodes, measure_this_machine)
+        except InputError:
+            ping_nodes(node["NodeID"] for node in nodes)
+            living = living_nodes()
+            if all(node["NodeID"] in living for node in nodes):
+                raise
+            nodes = [node for node in nodes if node["NodeID"] in living]
+        else:
+            return {node["NodeID"]: state for node, state in zip(nodes, measured, strict=True)}
 
 
 def living_nodes() -> set[str]:
@@ -195,8 +216,8 @@ def lost_nodes() -> list[str]:
 def await_nodes(count: int, seconds: float, report: Reporter) -> None:
     """Wait up to `seconds` for the cluster to have `count` nodes again. After that the stage uses what there is."""
     deadline = time.monotonic() + seconds
-    if len(_working_nodes()) < count:
+    if len(working_nodes()) < count:
         report.phase("waiting for a node to replace the lost one", 1, "nodes")
-        while len(_working_nodes()) < count and time.monotonic() < deadline:
+        while len(working_nodes()) < count and time.monotonic() < deadline:
             time.sleep(1)
         report.advance()

@@ -1,8 +1,7 @@
-"""Reserves each pool's devices on the cluster, as one Ray placement group per pool."""
+"""Reserves each pool's devices on the cluster, as one Ray placement group that is granted whole or not at all."""
 
-import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,12 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ..errors import InputError
-from ..planner.pools import require_room, too_few_devices_message
+from ..diagnostics.diagnosis import StageFailure, make_diagnosis
+from ..planner.pools import require_room
+from .nodes import living_nodes
 
-#: How long to wait for other jobs to free the devices.
-PLACEMENT_SECONDS = 20
+#: How long Ray may take to place the devices before that counts as waiting for another program.
+PLACEMENT_SECONDS = 5.0
 
 #: For each pool, the id of each device's node, in rank order.
 NodeIds = Mapping[str, Sequence[str]]
@@ -37,10 +37,13 @@ class Slot:
         return PlacementGroupSchedulingStrategy(self.reservation, self.bundle)
 
 
-def reserve(sizes: Mapping[str, int], node_ids: NodeIds | None) -> dict[str, list[Slot]]:
+def reserve(
+    sizes: Mapping[str, int], node_ids: NodeIds | None, on_wait: Callable[[str], None]
+) -> dict[str, list[Slot]]:
     """Reserve each pool's devices on the planned nodes, or on this node if there are no `node_ids`.
 
-    `sizes` gives the number of devices of each pool. Raises an `InputError` if the cluster does not have them free.
+    `sizes` gives the number of devices of each pool. Raises an `InputError` if the cluster does not have so many.
+    While a program outside the queue holds them, this waits, and keeps calling `on_wait` with the reason.
     """
     resources = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     gpus = int(sum(node.get("GPU", 0) for node in resources.values()))
@@ -56,15 +59,16 @@ def reserve(sizes: Mapping[str, int], node_ids: NodeIds | None) -> dict[str, lis
         slots_per_node.update(node_ids[pool])
     cores_per_slot = {node: resources.get(node, {}).get("CPU", 1) / count for node, count in slots_per_node.items()}
 
-    groups = {pool: _request_group(node_ids[pool], cores_per_slot, uses_gpus=gpus > 0) for pool in sizes}
-    if not _wait_until_placed(groups):
-        shortage = _describe_shortage(gpus, cores)
-        for group in groups.values():
-            ray.util.remove_placement_group(group)
-        raise InputError(too_few_devices_message(sizes, gpus, shortage))
-
-    locate = ray.remote(num_cpus=0, num_gpus=1 if gpus else 0)(_address_and_gpu)
-    return {pool: _slots_of(group, node_ids[pool], cores_per_slot, locate) for pool, group in groups.items()}
+    nodes = [node for pool in sizes for node in node_ids[pool]]
+    group = _request_group(nodes, cores_per_slot, uses_gpus=gpus > 0)
+    try:
+        _wait_until_placed(group, nodes, "GPU" if gpus else "CPU", on_wait)
+        locate = ray.remote(num_cpus=0, num_gpus=1 if gpus else 0)(_address_and_gpu)
+        slots = iter(_slots_of(group, nodes, cores_per_slot, locate))
+    except BaseException:
+        ray.util.remove_placement_group(group)
+        raise
+    return {pool: [next(slots) for _ in node_ids[pool]] for pool in sizes}
 
 
 def _request_group(nodes: Sequence[str], cores_per_slot: Mapping[str, float], uses_gpus: bool) -> PlacementGroup:
@@ -81,20 +85,14 @@ def _request_group(nodes: Sequence[str], cores_per_slot: Mapping[str, float], us
     return placement_group(bundles, bundle_label_selector=selectors)
 
 
-def _wait_until_placed(groups: Mapping[str, PlacementGroup]) -> bool:
-    """Return whether Ray places all groups in time."""
-    deadline = time.monotonic() + PLACEMENT_SECONDS
-    for group in groups.values():
-        seconds_left = max(0.1, deadline - time.monotonic())
-        if not group.wait(seconds_left):
-            return False
-    return True
-
-
-def _describe_shortage(gpus: int, cores: int) -> str:
-    kind = "GPU" if gpus else "CPU"
-    free = ray.available_resources().get(kind, 0)
-    return f"other jobs leave {free:g} of the cluster's {gpus or cores} {kind}s"
+def _wait_until_placed(group: PlacementGroup, nodes: Sequence[str], kind: str, on_wait: Callable[[str], None]) -> None:
+    """Wait for Ray to place the group. Raises if one of its nodes is lost, since it could never be placed then."""
+    ready = group.ready()
+    while not ray.wait([ready], timeout=PLACEMENT_SECONDS)[0]:  # unlike the group's own `wait`, this heeds signals
+        if not set(nodes) <= living_nodes():
+            raise StageFailure(make_diagnosis("node_lost", "A node was lost before its workers had started.", []))
+        wanted = sum(bundle[kind] for bundle in group.bundle_specs)
+        on_wait(f"It needs {wanted:g} of the cluster's {kind}s, and other programs on the Ray cluster hold them.")
 
 
 def _address_and_gpu() -> tuple[str, str | None]:

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -84,17 +84,18 @@ def _explaining_private_token() -> Iterator[None]:
 
 
 @contextmanager
-def connect(cluster: Cluster, local_gpus: int, extra_bytes: int = 0) -> Iterator[None]:
+def connect(cluster: Cluster, local_gpus: int, extra_bytes: int = 0, gpu_names: Sequence[str] = ()) -> Iterator[None]:
     """Join the configured cluster, or start a private Ray that ends with the block.
 
     A private Ray's object store gets `extra_bytes` more, for sampled answers and for weights on their way.
+    It uses the GPUs that `CUDA_VISIBLE_DEVICES` calls `gpu_names`, or else the first `local_gpus` visible ones.
     """
     with ExitStack() as cleanup:
         cleanup.callback(setattr, sys, "excepthook", sys.excepthook)
         cleanup.enter_context(without_uv_upload())
         cleanup.enter_context(leaving_signals_alone())
         if cluster.ray_address == "local":
-            _start_private_ray(cleanup, local_gpus, OBJECT_STORE_BYTES + extra_bytes)
+            _start_private_ray(cleanup, local_gpus, OBJECT_STORE_BYTES + extra_bytes, gpu_names)
         else:
             _join(cluster.ray_address)
             cleanup.callback(ray.shutdown)
@@ -120,7 +121,7 @@ def _join(address: str) -> None:
         raise InputError(f"ray_address: cannot join {address} ({first_line(error)}).") from None
 
 
-def _start_private_ray(cleanup: ExitStack, gpus: int, store_bytes: int) -> None:
+def _start_private_ray(cleanup: ExitStack, gpus: int, store_bytes: int, gpu_names: Sequence[str]) -> None:
     """Start a Ray on loopback. All of its processes end with `cleanup`, or with this process."""
     # Under /tmp and not TMPDIR, because the path of a socket may have only 107 bytes.
     folder = tempfile.mkdtemp(prefix="rlhf-", dir="/tmp")
@@ -139,6 +140,8 @@ def _start_private_ray(cleanup: ExitStack, gpus: int, store_bytes: int) -> None:
     cleanup.callback(stop)
     worker_script = forked_worker.__file__ if fork_server.is_enabled() else None
     variables = {} if gpus else heap_variables()
+    if gpu_names:
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_names)
     with (
         mock.patch.dict(os.environ, variables),
         loopback_node(),

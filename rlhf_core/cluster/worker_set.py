@@ -56,9 +56,15 @@ class WorkerSet:
     The main thread does all its waiting for workers in `wait`, so that no death or stall goes unnoticed.
     """
 
-    def __init__(self, cluster: Cluster, roles: Iterable[str], node_ids: NodeIds | None = None) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        roles: Iterable[str],
+        node_ids: NodeIds | None = None,
+        on_wait: Callable[[str], None] = print,
+    ) -> None:
         self.cluster = cluster
-        self.slots = reserve(pool_sizes(cluster, roles), node_ids)
+        self.slots = reserve(pool_sizes(cluster, roles), node_ids, on_wait)
         self.watchdog = Watchdog(cluster.stall_seconds)
         self.actors: list[Any] = []
         #: The role, rank, node and pid of each registered actor.
@@ -137,8 +143,8 @@ class WorkerSet:
             ray.get(references, timeout=MONITOR_SECONDS)
         for actor in [*self.actors, *self.monitors.values()]:
             ray.kill(actor)
-        for slots in self.slots.values():
-            ray.util.remove_placement_group(slots[0].reservation)
+        first_pool = next(iter(self.slots.values()))
+        ray.util.remove_placement_group(first_pool[0].reservation)  # all pools share it
 
     # Noticing a fault.
 

@@ -1,39 +1,37 @@
 """One attempt at a stage: its plan, its Ray session and its workers."""
 
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
-from ..cluster.nodes import await_nodes, survey_nodes
+from ..cluster.hardware import RayCluster, ThisMachine, await_scaling
+from ..cluster.nodes import await_nodes, check_nodes
 from ..cluster.session import connect
+from ..cluster.turns import Hardware, Turn, name_job
 from ..cluster.worker_set import WorkerSet
 from ..config.cluster import Cluster
 from ..config.files import Settings
-from ..config.hardware import NodeSpec
 from ..diagnostics.diagnosis import Diagnosis, gib_text
 from ..errors import DoesNotFitError
-from ..planner.measure.hardware import detect_node
+from ..planner.measure.hardware import visible_devices
 from ..planner.memory.usage import object_store_bytes
 from ..planner.model_uses import StageModels, role_of
+from ..planner.occupancy import NodeState, idle_specs, shares_of
 from ..planner.plan import MemoryPlan, plan_stage, smaller_cluster
 from ..planner.plan_tables import plan_text
-from ..planner.pools import require_room
+from ..planner.pools import pool_sizes, require_room
 from ..runtime.events import Reporter
+from ..runtime.tickets import Grant
 from ..runtime.timing import format_durations
 from ..storage.journal import Journal
 from ..storage.runs import open_store
 from ..workers import device
 from ..workers.remote import WorkerSpec, device_peak, learning_seconds, load_workers, open_groups
 from ..workers.remote_sampler import sampler_engine
-
-
-def _this_node() -> NodeSpec:
-    """Describe this machine. GPUs that torch was not built for count as none."""
-    node = detect_node()
-    return node.model_copy(update={"gpus": min(node.gpus, device.gpu_count())})
 
 
 def _changed_roles(before: Cluster, after: Cluster) -> str:
@@ -48,20 +46,32 @@ def _changed_roles(before: Cluster, after: Cluster) -> str:
 
 
 class Attempt:
-    """Plans a stage's memory, and then starts its workers. All that it starts ends with `cleanup`."""
+    """Plans a stage's memory, waits its turn, and starts its workers. All that it takes ends with `cleanup`.
+
+    It waits in the queue for up to `patience` seconds.
+    """
 
     def __init__(
-        self, root: Path, models: StageModels, settings: Settings, report: Reporter, cleanup: ExitStack
+        self,
+        root: Path,
+        models: StageModels,
+        settings: Settings,
+        report: Reporter,
+        cleanup: ExitStack,
+        patience: float = math.inf,
     ) -> None:
         self.root = root
         self.models = models
         self.settings = settings
         self.report = report
         self.cleanup = cleanup
+        self.patience = patience
         self.uses = {use.name: use for use in models.under(settings.params)}
         self.worker_set: WorkerSet | None = None
         #: On an existing cluster: for each pool, the node of each of its devices.
         self.node_ids: dict[str, list[str]] | None = None
+        #: For a private Ray: the UUIDs of the GPUs that are this job's.
+        self.own_gpus: Sequence[str] = ()
 
     @property
     def notice(self) -> Diagnosis | None:
@@ -71,22 +81,24 @@ class Attempt:
         return self.worker_set.stop_notice
 
     def plan(self, awaited_nodes: int = 0) -> MemoryPlan:
-        """Plan memory and placement: for this machine before Ray starts, or for an existing cluster once joined."""
-        cluster_nodes = {}
-        if self.settings.cluster.ray_address != "local" and self.uses:
-            cluster_nodes = self._join_cluster(awaited_nodes)
-        # `nodes` in cluster.yaml describes other hardware, for `rlhf plan`. A launch goes by what is there.
-        self.nodes = list(cluster_nodes.values()) or [_this_node()]
-        self.memory_plan = plan_stage(self.root, self.settings, self.models, self.nodes)
+        """Plan memory and placement as if no other job ran, and wait until the hardware for that is this job's."""
+        hardware = self._open_hardware(awaited_nodes)
+        self.turn = Turn(hardware, name_job(self.models.name, self.root), self.report, self.patience)
+        self.cleanup.callback(self.turn.leave)
 
-        placement = self.memory_plan.placement
-        if cluster_nodes:
-            ids = list(cluster_nodes)
-            self.node_ids = {pool: [ids[index] for index in devices] for pool, devices in placement.items()}
-        elif placement:  # too many workers is the better explanation, where memory is short as well
-            sizes = {pool: len(devices) for pool, devices in placement.items()}
-            require_room(sizes, device.gpu_count(), os.cpu_count() or 1)
-        self._require_fit()
+        room: dict[int, Grant] | None = None
+        while room is None:
+            held_by_others = self.turn.measure()
+            self._plan_for(self.turn.nodes, held_by_others)
+            if not self.memory_plan.placement:
+                return self.memory_plan
+            room = self.turn.wait(shares_of(self.memory_plan.forecast, self.turn.nodes))
+
+        if self.settings.cluster.ray_address == "local":
+            self.own_gpus = room[0].gpus
+        else:
+            placement = self.memory_plan.placement
+            self.node_ids = {pool: [room[index].node for index in devices] for pool, devices in placement.items()}
         return self.memory_plan
 
     def launch(self, specs: Mapping[str, WorkerSpec]) -> tuple[dict[str, Any], str]:
@@ -96,8 +108,9 @@ class Attempt:
         if cluster.ray_address == "local":
             self._start_private_ray()
 
-        self.worker_set = WorkerSet(cluster, [role_of(name) for name in specs], self.node_ids)
+        self.worker_set = WorkerSet(cluster, [role_of(name) for name in specs], self.node_ids, self.turn.say)
         self.cleanup.callback(self.worker_set.close)
+        self.turn.end_wait()
         groups, fastest_precision = open_groups(self.worker_set, specs, self.report)
 
         precision: str = self.settings.params.precision
@@ -158,31 +171,50 @@ class Attempt:
             if measured:
                 self.report.note(f"Peak {place} memory: {gib_text(measured)}, of {gib_text(planned)} planned.")
 
-    def _join_cluster(self, awaited_nodes: int) -> dict[str, NodeSpec]:
-        """Connect to an existing cluster, and return its nodes by id."""
+    def _open_hardware(self, awaited_nodes: int) -> Hardware:
+        """Return this machine, or else join the existing cluster and give it time to get the nodes that it lacks."""
         cluster = self.settings.cluster
+        if cluster.ray_address == "local" or not self.uses:
+            return ThisMachine(device.gpu_count())  # GPUs that torch was not built for count as none
+
         self.cleanup.enter_context(connect(cluster, 0))
         await_nodes(awaited_nodes, cluster.node_wait_seconds, self.report)
-        uses_vllm = "sampler" in self.uses and sampler_engine(cluster.roles.sampler) == "vllm"
-        return survey_nodes(open_store(self.root, cluster), uses_vllm)
+        fewest_devices = sum(pool_sizes(cluster, map(role_of, self.uses)).values())
+        await_scaling(fewest_devices, cluster.node_wait_seconds, self.report)
 
-    def _require_fit(self) -> None:
-        """Refuse a stage that does not fit. Warn of one that barely does, or that leaves devices idle."""
-        plan = self.memory_plan
+        store = open_store(self.root, cluster)
+        uses_vllm = "sampler" in self.uses and sampler_engine(cluster.roles.sampler) == "vllm"
+        return RayCluster(lambda: check_nodes(store, uses_vllm))
+
+    def _plan_for(self, nodes: Sequence[NodeState], held_by_others: Sequence[Grant]) -> None:
+        """Plan the stage. Refuse one that could never fit, and warn of one that barely does or leaves devices idle."""
+        # `nodes` in cluster.yaml describes other hardware, for `rlhf plan`. A launch goes by what is there.
+        self.nodes = idle_specs(nodes, held_by_others)
+        plan = plan_stage(self.root, self.settings, self.models, self.nodes)
+        self.memory_plan = plan
+
+        # Too many workers is the better explanation, where memory is short as well.
+        sizes = {pool: len(devices) for pool, devices in plan.placement.items()}
+        if self.settings.cluster.ray_address == "local":
+            require_room(sizes, device.gpu_count(), os.cpu_count() or 1)
+        else:
+            require_room(sizes, sum(len(node.gpus) for node in nodes), int(sum(node.cores for node in nodes)))
+
         if not plan.fits and self.settings.cluster.memory_check == "refuse":
             raise DoesNotFitError(plan.explain())
         if not plan.fits or plan.marginal:
             self.report.warn(plan.explain())
-            return
-        for note in plan.waste_notes:
-            self.report.warn(note)
+        elif not held_by_others:  # otherwise the GPUs that it leaves are not idle
+            for note in plan.waste_notes:
+                self.report.warn(note)
 
     def _start_private_ray(self) -> None:
         cluster = self.memory_plan.cluster
         forecast = self.memory_plan.forecast
         self.report.phase("starting Ray", 1, "steps")
         store_bytes = object_store_bytes(forecast.workload, cluster.roles.sampler, forecast.conditions)
-        self.cleanup.enter_context(connect(cluster, device.gpu_count(), store_bytes))
+        names = [gpu.name for gpu in visible_devices() if gpu.uuid in self.own_gpus]
+        self.cleanup.enter_context(connect(cluster, len(names) or device.gpu_count(), store_bytes, names))
         self.report.advance()
 
     def _gpu_bytes_of_other_programs(self) -> int:

@@ -91,6 +91,18 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     return total, min(total, available)
 
 
+def memory_scope(root: Path = Path("/")) -> str:
+    """Name the memory that this process draws on. Processes under one cgroup's limit, or under none, get one name."""
+    scope = "host"
+    tightest = psutil.virtual_memory().total
+    for folder, files in _memory_cgroups(root):
+        limit = _read_or_empty(folder / files.limit)
+        if limit.isdigit() and int(limit) <= tightest:
+            tightest = int(limit)
+            scope = f"cgroup {folder.stat().st_ino}"  # containers see their own cgroups under one path
+    return scope
+
+
 def oom_kills(root: Path = Path("/")) -> dict[str, int]:
     """Return how often the kernel has killed a process for memory: on the whole `host`, and in our `cgroup`."""
     paths = {"host": root / "proc/vmstat"}

@@ -4,24 +4,48 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
 
 import pytest
+import ray
 
-from rlhf_core.cluster import reservation
+from rlhf_core.cluster import reservation, turns
+from rlhf_core.cluster.hardware import RayCluster
 from rlhf_core.cluster.peers import Peers
 from rlhf_core.cluster.session import connect
 from rlhf_core.cluster.worker_group import WorkerGroup
 from rlhf_core.cluster.worker_set import WorkerSet
 from rlhf_core.config.files import build_settings
 from rlhf_core.diagnostics.diagnosis import StageFailure
-from rlhf_core.errors import InputError
+from rlhf_core.planner.occupancy import NodeShare
 from rlhf_core.runtime import heartbeat
+from rlhf_core.runtime.events import Reporter
 from rlhf_core.runtime.processes import descendants, is_running
 
 CALL = "operator:call"
+
+#: Another job on the same Ray. It takes the node's cores, says so, and keeps them until it is killed.
+HOLDER = """
+import sys
+from rlhf_core.cluster.hardware import RayCluster
+from rlhf_core.cluster.turns import Turn
+from rlhf_core.cluster.reservation import reserve
+from rlhf_core.cluster.session import connect
+from rlhf_core.config.cluster import Cluster
+from rlhf_core.planner.occupancy import NodeShare
+from rlhf_core.runtime.events import Reporter
+
+with connect(Cluster(ray_address=sys.argv[1]), 0):
+    turn = Turn(RayCluster(lambda: None), "sft of /other", Reporter())
+    turn.measure()
+    turn.wait({0: NodeShare(cores=1)})
+    reserve({"policy": 1, "critic": 1}, None, print)
+    print("holding", flush=True)
+    sys.stdin.read()
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -65,11 +89,52 @@ def test_pools_compute_at_the_same_time_and_roles_of_one_pool_take_turns(tmp_pat
         assert [pending.result() for pending in together] == [[False], [True]]
 
 
-def test_devices_that_another_job_holds_are_refused_with_what_is_left(monkeypatch):
+def _pending_groups():
+    return [group for group in ray.util.placement_group_table().values() if group["state"] == "PENDING"]
+
+
+def test_a_job_waits_for_the_one_that_holds_the_cores_and_starts_once_that_is_killed(monkeypatch):
+    monkeypatch.setattr(turns, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(turns, "POLL_SECONDS", 0.2)
+    address = ray.get_runtime_context().gcs_address
+    command = [sys.executable, "-c", HOLDER, address]
+    reasons = []
+
+    def kill_the_holder(event):
+        if event["kind"] == "waiting" and holder.poll() is None:
+            reasons.append(event["text"])
+            # This is what an autoscaler sees.
+            reasons.append([group["bundles"] for group in _pending_groups()])
+            holder.kill()
+            holder.wait()
+
+    turn = turns.Turn(RayCluster(lambda: None), "ppo of /ours", Reporter(kill_the_holder), patience=300)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+        try:
+            assert "holding\n" in holder.stdout
+            turn.measure()
+            cores = turn.nodes[0].cores
+            room = turn.wait({0: NodeShare(cores=cores)})
+            assert (room[0].cores, turn.others()) == (cores, [])
+        finally:
+            holder.kill()
+            turn.leave()
+
+    assert "is number 1 in the queue. sft of /other holds" in reasons[0]
+    assert reasons[1] == [{0: {"CPU": cores}}]
+    assert turn.hardware.board.tickets() == []
+
+
+def test_devices_that_a_program_outside_the_queue_holds_are_waited_for_and_a_stop_withdraws_the_request(monkeypatch):
+    monkeypatch.setattr(reservation, "PLACEMENT_SECONDS", 0.2)
+
+    def stop(reason):
+        raise KeyboardInterrupt(reason)
+
     with groups("policy"):
-        monkeypatch.setattr(reservation, "PLACEMENT_SECONDS", 1)
-        with pytest.raises(InputError, match=r"wants 1 CPU workers \(shared 1\), but other jobs leave"):
-            WorkerSet(build_settings({}).cluster, ["policy"])
+        with pytest.raises(KeyboardInterrupt, match="other programs on the Ray cluster hold them"):
+            WorkerSet(build_settings({"placement": "apart"}).cluster, ["policy", "critic"], on_wait=stop)
+        assert _pending_groups() == []
 
 
 def test_slow_work_and_a_build_are_no_stall_but_a_hang_is(tmp_path):

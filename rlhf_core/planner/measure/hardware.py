@@ -47,24 +47,36 @@ def _list_gpus() -> list[_ListedGpu]:
     return gpus
 
 
-def _select(gpus: list[_ListedGpu], visible_devices: str) -> list[_ListedGpu]:
-    """Return the GPUs that a value of `CUDA_VISIBLE_DEVICES` names, in its order."""
+@dataclass(frozen=True)
+class VisibleGpu:
+    """A GPU that this process may use."""
+
+    #: What `CUDA_VISIBLE_DEVICES` calls it.
+    name: str
+    uuid: str
+    total_bytes: int
+    free_bytes: int
+
+
+def visible_devices() -> list[VisibleGpu]:
+    """Return the GPUs that `CUDA_VISIBLE_DEVICES` selects, in its order."""
+    gpus = _list_gpus()
+    names = [gpu.index for gpu in gpus]
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
+
     selected = []
-    for name in visible_devices.split(","):
-        matches = [gpu for gpu in gpus if gpu.has_name(name.strip())]
+    for name in names:
+        matches = [gpu for gpu in gpus if gpu.has_name(name)]
         if not matches:  # CUDA ignores everything from the first name that it does not know
             break
-        selected.append(matches[0])
+        selected.append(VisibleGpu(name, matches[0].uuid, *matches[0].memory()))
     return selected
 
 
 def visible_gpus() -> list[tuple[int, int]]:
     """Return the total and free bytes of each GPU that `CUDA_VISIBLE_DEVICES` selects."""
-    gpus = _list_gpus()
-    visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible_devices is not None:
-        gpus = _select(gpus, visible_devices)
-    return [gpu.memory() for gpu in gpus]
+    return [(gpu.total_bytes, gpu.free_bytes) for gpu in visible_devices()]
 
 
 def detect_node() -> NodeSpec:

@@ -121,3 +121,50 @@ def node_records() -> list[Any]:
     from ray._private.worker import global_worker
 
     return list(global_worker.gcs_client.get_all_node_info().values())
+
+
+def store_value(namespace: str, key: str, value: bytes) -> None:
+    """Put a value into the key-value store of the cluster's head."""
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(key, value, namespace=namespace)
+
+
+def delete_value(namespace: str, key: str) -> None:
+    """Delete a value from the key-value store of the cluster's head, if it is there."""
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_del(key, namespace=namespace)
+
+
+def stored_values(namespace: str) -> dict[str, bytes]:
+    """Return all of a namespace in the key-value store of the cluster's head."""
+    from ray.experimental import internal_kv
+
+    values = {}
+    for key in internal_kv._internal_kv_list("", namespace=namespace):
+        value = internal_kv._internal_kv_get(key, namespace=namespace)
+        if value is not None:
+            values[key.decode()] = value
+    return values
+
+
+def living_jobs() -> set[str]:
+    """Return the ids of the Ray jobs whose drivers are connected."""
+    from ray._private import state
+
+    return {job["JobID"] for job in state.jobs() if not job["IsDead"]}
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """Return the resources that nothing has reserved, by node id."""
+    from ray._private import state
+
+    return state.available_resources_per_node()
+
+
+def most_gpus_by_autoscaling() -> float:
+    """Return how many GPUs the cluster's autoscaler may start, or 0 if it has none or does not say."""
+    from ray._private import state
+
+    return (state.state.get_max_resources_from_cluster_config() or {}).get("GPU", 0)
