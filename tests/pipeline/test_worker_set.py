@@ -96,6 +96,7 @@ def _pending_groups():
 def test_a_job_waits_for_the_one_that_holds_the_cores_and_starts_once_that_is_killed(monkeypatch):
     monkeypatch.setattr(turns, "QUIET_SECONDS", 0)
     monkeypatch.setattr(turns, "POLL_SECONDS", 0.2)
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # so that the other job stays on loopback
     address = ray.get_runtime_context().gcs_address
     command = [sys.executable, "-c", HOLDER, address]
     reasons = []
