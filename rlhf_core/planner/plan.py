@@ -11,12 +11,12 @@ from ..config.files import Settings
 from ..config.hardware import NodeSpec
 from .causes import explain_cause
 from .disk import DiskPlan, plan_disk
-from .measure.hardware import detect_node
 from .memory.footprints import MAPPED_WEIGHTS, Place
 from .memory.overheads import GIB, MIB
 from .memory.usage import MARGIN, NODE, OBJECT_STORE, STORED_ANSWERS, Load, MemoryItem, Site, itemise
 from .model_uses import StageModels
 from .notes import assumption_notes, waste_notes
+from .occupancy import idle_machine
 from .placement import Placement
 from .search.forecast import Forecast, peak_bytes
 from .search.gpu_allocation import idle_gpus, with_written_workers
@@ -29,7 +29,7 @@ from .search.smaller_layout import find_smaller_layout
 def plan_stages(
     root: Path, settings: Settings, stages: Sequence[StageModels], nodes: Sequence[NodeSpec] | None = None
 ) -> list["MemoryPlan"]:
-    """Plan each stage for `nodes`, else for the nodes in the settings, else for this machine as it is now.
+    """Plan each stage for `nodes`, else for the nodes in the settings, else for this machine without its other jobs.
 
     The plans share their remedies, each of which makes all the stages fit.
     """
@@ -87,7 +87,7 @@ def _choose_machines(settings: Settings, nodes: Sequence[NodeSpec] | None) -> tu
     if nodes:
         cluster = settings.cluster.model_copy(update={"nodes": ()})
         return replace(settings, cluster=cluster), nodes
-    return settings, settings.cluster.nodes or [detect_node()]
+    return settings, settings.cluster.nodes or [idle_machine()]
 
 
 def _bytes_left_behind(root: Path, cluster: Cluster, stage: StageModels, disk: DiskPlan) -> int:
