@@ -26,3 +26,8 @@ deployments:
     parameters: {workspace: "{{ workspace.stdout }}"}
     work_pool: {name: rlhf}
     # schedules: [{cron: "0 2 * * *"}]
+
+  - name: default
+    entrypoint: rlhf_flows.sweeps.sweep
+    parameters: {workspace: "{{ workspace.stdout }}"}
+    work_pool: {name: rlhf}

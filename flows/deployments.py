@@ -1,4 +1,4 @@
-"""Builds a workspace's two Prefect deployments, and the schedule of its rounds."""
+"""Builds a workspace's Prefect deployments, and the schedule of its rounds."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -15,6 +15,7 @@ from rlhf_core.errors import InputError
 
 from .pipeline import pipeline
 from .rounds import dpo_round
+from .sweeps import sweep
 
 Schedules = list[DeploymentScheduleCreate]
 
@@ -103,14 +104,16 @@ async def _build_deployment(flow: Any, root: Path, name: str, schedules: Schedul
 async def make_deployments(
     client: PrefectClient, root: Path, name: str, round_schedules: Schedules | None
 ) -> tuple[list[RunnerDeployment], Schedules]:
-    """Build the deployments of both flows. Returns them, and the schedules that the rounds then have."""
+    """Build the deployments of all flows. Returns them, and the schedules that the rounds then have."""
     existing_round_schedules = await _existing_schedules(client, root, f"{dpo_round.name}/{name}")
     if round_schedules is None:
         round_schedules = existing_round_schedules
     pipeline_schedules = await _existing_schedules(client, root, f"{pipeline.name}/{name}")
+    sweep_schedules = await _existing_schedules(client, root, f"{sweep.name}/{name}")
 
     deployments = [
         await _build_deployment(pipeline, root, name, pipeline_schedules),
         await _build_deployment(dpo_round, root, name, round_schedules),
+        await _build_deployment(sweep, root, name, sweep_schedules),
     ]
     return deployments, round_schedules

@@ -24,6 +24,8 @@ from rlhf_core.workspace.experiments.saving import save_experiment, take_snapsho
 from rlhf_core.workspace.inputs.judgement_snapshots import count_new_pairs, update_snapshots, why_not_refreshed
 from rlhf_core.workspace.inputs.link_targets import pin_hub_models
 from rlhf_core.workspace.inputs.links import refresh_links
+from rlhf_core.workspace.inputs.refreshing import refresh_inputs
+from rlhf_core.workspace.inputs.start_link import link_start
 from rlhf_core.workspace.rounds.steps import require_start
 from rlhf_core.workspace.scaffold import find_workspace
 from rlhf_core.workspace.upgrade import upgrade
@@ -73,6 +75,8 @@ class StageTasks:
         self.order = stages_up_to(root, targets)
         #: Prefect's state of each stage that has run.
         self.states: dict[str, Any] = {}
+        if "ppo" in self.order:  # a start that cannot be found is refused before the first stage
+            link_start(root, load_settings(root).params)
 
     def run(self, last: str | None = None) -> None:
         """Run the stages that have not run yet, up to and including `last`."""
@@ -96,12 +100,7 @@ def upgrade_workspace(root: Path) -> None:
 
 def apply_settings(root: Path) -> Settings:
     """Bring the links, the hub commits, the data's fingerprints and the judgements in line with the settings."""
-    settings = update_settings(root, {})
-    refresh_links(root, settings.params)
-    for line in pin_hub_models(root, settings.params):
-        say(line)
-    refresh_fingerprints(root, settings.params)
-    update_snapshots(root, settings.params)
+    settings = refresh_inputs(root, say)
 
     reason = why_not_refreshed(root, settings.params)
     if reason:
@@ -115,7 +114,8 @@ def forget_keys() -> None:
     """Take settings that hold a key off Prefect's record of this run. A deployment's are recorded before any check."""
     if has_url_key(flow_run.parameters):
         with get_client(sync_client=True) as client:
-            client.update_flow_run(flow_run.id, parameters=flow_run.parameters | {"settings": None})
+            blanks = {name: None for name in ("settings", "grid") if name in flow_run.parameters}
+            client.update_flow_run(flow_run.id, parameters=flow_run.parameters | blanks)
 
 
 def open_workspace(workspace: str, settings: Mapping[str, Any] | None) -> Path:

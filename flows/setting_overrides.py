@@ -13,6 +13,7 @@ from rlhf_core.errors import DoesNotFitError, InputError
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.inputs.links import refresh_links
+from rlhf_core.workspace.inputs.start_link import link_start_if_found
 
 from .messages import say
 
@@ -78,4 +79,5 @@ def _restore(root: Path, old_files: Mapping[str, str], kept_changes: Mapping[str
     with suppress(InputError):  # the run's own refusal is the error to show
         settings = update_settings(root, kept_changes) if kept_changes else load_settings(root)
         refresh_links(root, settings.params)
+        link_start_if_found(root, settings.params)
         refresh_fingerprints(root, settings.params)

@@ -1,4 +1,4 @@
-"""Frees space in the store and in DVC's cache, without losing a round or the progress of an interrupted stage."""
+"""Frees space in the store and in DVC's cache, without losing a round, an experiment or an interrupted run."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,8 +14,10 @@ from ..storage.journal import workspace_lock
 from ..storage.runs import AREAS, WorkspaceStore, family_of, open_store
 from ..storage.store import Store
 from .dvc.input_hashes import input_hashes
+from .dvc.keeper import wait_for_keeper
 from .dvc.versioning import collect_garbage, free_uploaded, has_remote, probe_remote
 from .dvc.weight_links import share_weights
+from .experiments.cell_folders import remove_cell, unfinished_cells
 from .git import tags
 from .locks import while_idle
 from .scaffold import stage_names
@@ -73,11 +75,15 @@ def _folders_of_other_workspaces(store: WorkspaceStore) -> list[Store]:
     if store.is_private:
         return []
 
+    # The unfinished cells of a sweep are workspaces too, and count as this one's.
+    ours = [store, *(WorkspaceStore(cell, store.store) for cell in unfinished_cells(store.root))]
     folders = []
     for name in AREAS:
-        folders += [folder for folder in (store.store / name).children() if folder != store.area(name)]
+        own_areas = [own.area(name) for own in ours]
+        folders += [folder for folder in (store.store / name).children() if folder not in own_areas]
     for stage_folder in (store.store / "checkpoints").children():
-        folders += [run.place for run in store.runs(stage_folder.name) if not run.is_own]
+        own_runs = [run.place for own in ours for run in own.own_runs(stage_folder.name)]
+        folders += [place for place in stage_folder.children() if place not in own_runs]
     return [folder for folder in folders if folder.has_files()]
 
 
@@ -110,8 +116,18 @@ def clean(root: Path, on_remote: bool, of_others: bool = False, spares_runs: boo
 
         forget_recorded(root)
         share_weights(root)
-        cache_bytes = collect_garbage(root, on_remote)
+        cache_bytes = collect_garbage(root, on_remote, list(unfinished_cells(root)))
         return Cleaned(len(unwanted), len(left_for_others), cache_bytes)
+
+
+def drop_unfinished_cells(root: Path) -> int:
+    """Delete the failed and interrupted cells of sweeps, with their checkpoints, and return their number."""
+    with while_idle(root):
+        cells = list(unfinished_cells(root))
+        for cell in cells:
+            wait_for_keeper(cell)
+            remove_cell(root, cell)
+        return len(cells)
 
 
 def free_old_rounds(root: Path) -> int:

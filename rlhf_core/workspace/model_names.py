@@ -17,6 +17,7 @@ from ..storage.journal import FOLDER
 from .dvc.repository import freshness
 from .experiments.refs import experiment_refs
 from .experiments.stored_models import MEASURED_BY, StoredModel, find_stored_model
+from .inputs.start_link import start_link
 from .rounds.steps import CHAMPION
 from .scaffold import find_workspace
 
@@ -61,7 +62,9 @@ def _model_folder(here: Path, root: Path | None, name: str) -> Path | None:
     """Look for a model's folder in the working folder, then in the workspace, and then in its `models`."""
     candidates = [here / Path(name).expanduser()]
     if root:
-        candidates += [root / name, root / "models" / name]
+        candidates.append(root / name)
+        if root / "models" / name != start_link(root):  # that link only stands for what the name means
+            candidates.append(root / "models" / name)
 
     for folder in candidates:
         if (folder / "config.json").is_file():

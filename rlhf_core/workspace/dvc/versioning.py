@@ -1,6 +1,7 @@
 """Versions with DVC what no stage makes: the raw data and the tracked models. Also uploads, and frees the cache."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -156,15 +157,20 @@ def _folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def collect_garbage(root: Path, on_remote: bool) -> int:
-    """Delete DVC's data that no workspace, branch, tag or experiment needs. Returns the bytes freed in the cache."""
+def collect_garbage(root: Path, on_remote: bool, sharers: Sequence[Path] = ()) -> int:
+    """Delete DVC's data that no workspace, branch, tag or experiment needs. Returns the bytes freed in the cache.
+
+    `sharers` are other repositories that use this cache. What they need stays too.
+    """
     # What is about to be deleted may hold the only copy of some judgements.
     recover_judgements(root, must_fetch=on_remote)
 
     with open_repository(root) as repository:
         cache = Path(repository.cache.local_cache_dir)
         bytes_before = _folder_bytes(cache)
-        repository.gc(workspace=True, all_tags=True, all_branches=True, all_experiments=True, cloud=on_remote)
+        others = [str(folder) for folder in sharers if (folder / ".dvc/config.local").exists()]
+        revisions = {"all_tags": True, "all_branches": True, "all_experiments": True}
+        repository.gc(workspace=True, **revisions, cloud=on_remote, repos=others)
         return bytes_before - _folder_bytes(cache)
 
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ...errors import InputError
+from ...storage.journal import FOLDER
 from ..git import git
 from .refs import experiment_refs
 
@@ -23,7 +24,8 @@ def _other_meaning(root: Path, name: str) -> str | None:
     if ROUND_NAME.fullmatch(name):
         return "a round"
     for folder in (name, f"models/{name}"):
-        if (root / folder / "config.json").exists():
+        is_start_link = (root / folder).resolve().is_relative_to(root / FOLDER)  # to an experiment that is gone
+        if (root / folder / "config.json").exists() and not is_start_link:
             return f"the model in {folder}"
     if name in _REVISIONS or git(root, "show-ref", "--", f"refs/heads/{name}", f"refs/tags/{name}", check=False):
         return "a branch or a revision in git"
