@@ -98,7 +98,9 @@ def _print_ranking(console: Console, root: Path, finished: Sequence[CellResult])
 
 def print_sweep(console: Console, root: Path, results: Sequence[CellResult]) -> None:
     """Print a sweep's cells, the ranking of their settings, and why any cell failed."""
-    rows = [(result.name, result.settings, "failed" if result.error else _headline(result.metrics)) for result in results]
+    rows = [
+        (result.name, result.settings, "failed" if result.error else _headline(result.metrics)) for result in results
+    ]
     console.print("", _runs_table(rows))
     _print_ranking(console, root, [result for result in results if not result.error])
 

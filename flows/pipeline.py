@@ -10,9 +10,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
-from rlhf_core.config.files import Settings, load_settings, update_settings
+from rlhf_core.config.files import Settings, load_settings
 from rlhf_core.config.url_keys import has_url_key
-from rlhf_core.datasets.io.fingerprints import refresh_fingerprints
 from rlhf_core.runner import forced_runs
 from rlhf_core.runtime import fork_server
 from rlhf_core.runtime.events import Event
@@ -22,8 +21,6 @@ from rlhf_core.workspace.dvc.repro import reproduce
 from rlhf_core.workspace.experiments.names import require_free_name
 from rlhf_core.workspace.experiments.saving import save_experiment, take_snapshot
 from rlhf_core.workspace.inputs.judgement_snapshots import count_new_pairs, update_snapshots, why_not_refreshed
-from rlhf_core.workspace.inputs.link_targets import pin_hub_models
-from rlhf_core.workspace.inputs.links import refresh_links
 from rlhf_core.workspace.inputs.refreshing import refresh_inputs
 from rlhf_core.workspace.inputs.start_link import link_start
 from rlhf_core.workspace.rounds.steps import require_start

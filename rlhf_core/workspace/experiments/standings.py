@@ -26,5 +26,5 @@ def rank_settings(root: Path, runs: Mapping[str, Sequence[Experiment]], stage: s
         samples = [read_evaluation_samples(root, run, stage) for run in own_runs]
         if not all(samples):
             return []
-        entrants[title] = [scores_of(rows, "policy", scorer) for rows in samples]
+        entrants[title] = [scores_of(rows, "policy", scorer, {}) for rows in samples]
     return rank_against_best(entrants)
