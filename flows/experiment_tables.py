@@ -1,5 +1,6 @@
 """Prints the table of a workspace's experiments, and the tables that close a sweep."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from rlhf_core.workspace.experiments.standings import rank_settings
 from .display import plain
 from .experiment_types import CellResult
 
+_WIDEST_TABLE = 200
 #: The figures that may sum up a run, as a stage and a key of its metrics. The first that a run has is shown.
 _HEADLINES = (
     ("evaluate_dpo", "reward"),
@@ -41,20 +43,25 @@ def _headline(metrics: Mapping[str, Mapping[str, Any]]) -> str:
     return ""
 
 
-def _table(*headings: str) -> Table:
-    """Make a table whose cells are never cut, since names are there to be copied."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    return table
+def _print_table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print a table whose cells are not cut, even if it is wider than the terminal. Names are there to be copied."""
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    for row in rows:
+        table.add_row(*map(plain, row))
+    table.width = console.measure(table, options=console.options.update_width(_WIDEST_TABLE)).maximum
+    console.print(table, crop=False)
 
 
-def _runs_table(rows: Sequence[tuple[str, Mapping[str, Any], str]]) -> Table:
-    table = _table("experiment", "settings", "result")
-    table.columns[0].no_wrap = True
-    for name, settings, result in rows:
-        table.add_row(plain(name), plain(settings_text(settings)), plain(result))
-    return table
+def _lines_of(settings: Mapping[str, Any]) -> list[str]:
+    return [settings_text({key: value}) for key, value in settings.items()]
+
+
+def _print_runs(console: Console, runs: Sequence[tuple[str, Mapping[str, Any], str]]) -> None:
+    """Print each run's name, its settings and its result. Each setting has a line."""
+    rows = []
+    for name, settings, result in runs:
+        rows += itertools.zip_longest([name], _lines_of(settings), [result], fillvalue="")
+    _print_table(console, ["experiment", "settings", "result"], rows)
 
 
 def print_experiments(console: Console, experiments: Sequence[Experiment]) -> None:
@@ -64,7 +71,7 @@ def print_experiments(console: Console, experiments: Sequence[Experiment]) -> No
     for experiment in experiments:
         settings = {key: experiment.settings[key] for key in keys if key in experiment.settings}
         rows.append((experiment.name, settings, _headline(experiment.metrics)))
-    console.print(_runs_table(rows))
+    _print_runs(console, rows)
 
 
 def _print_ranking(console: Console, root: Path, finished: Sequence[CellResult]) -> None:
@@ -83,15 +90,16 @@ def _print_ranking(console: Console, root: Path, finished: Sequence[CellResult])
         console.print(plain(f"\nTo score them on the same prompts by the same reward, run: {command}"), soft_wrap=True)
         return
 
-    table = _table("settings", "seeds", "score", "gain over the best (95% interval)", "verdict")
+    rows = []
     for entry in ranked:
         score = "" if entry.overall.score is None else f"{entry.overall.score:.4g}"
         difference = entry.overall.difference
         gain = ["", ""]
         if difference and entry is not ranked[0]:
             gain = [difference.text, difference.words]
-        table.add_row(plain(entry.name), str(entry.seeds), score, *gain)
-    console.print("", table)
+        rows.append([entry.name, str(entry.seeds), score, *gain])
+    console.print()
+    _print_table(console, ["settings", "seeds", "score", "gain over the best", "verdict"], rows)
     for sentence in conclude(ranked):
         console.print(plain(sentence), soft_wrap=True)
 
@@ -101,7 +109,8 @@ def print_sweep(console: Console, root: Path, results: Sequence[CellResult]) -> 
     rows = [
         (result.name, result.settings, "failed" if result.error else _headline(result.metrics)) for result in results
     ]
-    console.print("", _runs_table(rows))
+    console.print()
+    _print_runs(console, rows)
     _print_ranking(console, root, [result for result in results if not result.error])
 
     for result in results:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...rounds.ranking import RankedEntry, rank_against_best, scores_of
+from ...rounds.ranking import RankedEntry, over_seeds, rank, scores_of
 from .reading import Experiment, read_evaluation_samples
 
 #: The keys of an evaluation's metrics that say what was asked, and who scored it.
@@ -26,5 +26,5 @@ def rank_settings(root: Path, runs: Mapping[str, Sequence[Experiment]], stage: s
         samples = [read_evaluation_samples(root, run, stage) for run in own_runs]
         if not all(samples):
             return []
-        entrants[title] = [scores_of(rows, "policy", scorer, {}) for rows in samples]
-    return rank_against_best(entrants)
+        entrants[title] = over_seeds([scores_of(rows, "policy", scorer) for rows in samples])
+    return rank(entrants)
