@@ -1,6 +1,7 @@
 """RLHF pipelines on Prefect, Ray, DeepSpeed, vLLM and DVC.
 
-The names in `__all__`, and the flows `pipeline.pipeline` and `rounds.dpo_round`, are the supported Python API.
+The names in `__all__`, and the flows `pipeline.pipeline`, `rounds.dpo_round` and `sweeps.sweep`, are the supported
+Python API.
 """
 
 from rlhf_core import __version__
@@ -8,10 +9,14 @@ from rlhf_core.errors import DoesNotFitError, InputError, RlhfError, RunError
 
 from .api import generate, init, plan, rollback, run, run_rounds
 from .api_types import Generated, JobPlan
+from .experiment_api import experiments, remove_experiments, sweep
+from .experiment_types import CellResult, ExperimentSummary
 from .samples_api import NeverSolved, PromptHistory, follow_prompt, never_solved, read_samples
 
 __all__ = [
+    "CellResult",
     "DoesNotFitError",
+    "ExperimentSummary",
     "Generated",
     "InputError",
     "JobPlan",
@@ -20,13 +25,16 @@ __all__ = [
     "RlhfError",
     "RunError",
     "__version__",
+    "experiments",
     "follow_prompt",
     "generate",
     "init",
     "never_solved",
     "plan",
     "read_samples",
+    "remove_experiments",
     "rollback",
     "run",
     "run_rounds",
+    "sweep",
 ]

@@ -22,6 +22,8 @@ COMMANDS = {
     "plan": "planning:plan",
     "check": "checking:check",
     "run": "running:run",
+    "sweep": "experiments:sweep",
+    "experiments": "experiments:experiments",
     "upgrade": "running:upgrade",
     "status": "inspecting:status",
     "explain": "inspecting:explain",

@@ -28,6 +28,7 @@ from rlhf_core.workspace.dvc.weight_links import share_weights
 from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots
 from rlhf_core.workspace.inputs.link_targets import pin_hub_models
 from rlhf_core.workspace.inputs.links import refresh_links
+from rlhf_core.workspace.inputs.start_link import link_start, link_start_if_found
 from rlhf_core.workspace.locks import after_feedback
 from rlhf_core.workspace.scaffold import find_workspace, mixed_with_example
 from rlhf_core.workspace.stage_jobs import after_stage, job_of
@@ -123,6 +124,10 @@ def _refresh_inputs(root: Path, name: str, params: Params, report: Reporter) -> 
         report.note(f"{link} did not match the settings, and now does.")
     for line in pin_hub_models(root, params, name):
         report.note(line)
+    if name == "ppo":
+        link_start(root, params)
+    else:
+        link_start_if_found(root, params)
     if name == "prepare":
         for change in refresh_fingerprints(root, params):
             report.note(change)

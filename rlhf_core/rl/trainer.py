@@ -15,6 +15,7 @@ from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..diagnostics.training import require_finite
 from ..errors import InputError
 from ..stage_inputs.context import Context
+from ..stage_inputs.model_locations import SFT_MODEL
 from ..storage.samples import TRAINING
 from .checkpointing import TrainerCheckpoints
 from .experience_builder import ExperienceBuilder
@@ -35,7 +36,8 @@ class Trainer:
         self.context = context
         self.ppo = context.params.ppo
         self.start_folder = context.root / context.locations.start.name
-        self.renderer = Renderer(load_tokenizer(self.start_folder))
+        # The prompts are prepared with the SFT model's chat template, whichever model RL starts from.
+        self.renderer = Renderer(load_tokenizer(context.root / SFT_MODEL))
 
         # These check their input, so they come before the workers, which are slow to start.
         scorers = training_rewards(context, self.renderer)

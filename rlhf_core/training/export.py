@@ -36,6 +36,8 @@ def _base_of(context: Context) -> AdapterBase:
     assert use.optimisation
     name = use.source.name
     record = read_record(context.root / name)
+    if use.source.key == "ppo.start" and not record:  # its link in `models` lasts only as long as the setting
+        name = context.params.ppo.start
     if "given" in record:  # a stage's copy of a model that the settings name
         base = AdapterBase(record["given"], pinned_commit(context.root, record["given"], "main"))
     elif record:  # a model that a stage has trained
