@@ -209,7 +209,7 @@ def evaluation_models(
 
 def evaluate_ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models that evaluate RL's result."""
-    trained = locations.output("models/ppo", locations.sft)
+    trained = locations.output("models/ppo", locations.start)
     return evaluation_models(params, locations, locations.ppo_baseline, trained, params.rl_tasks)
 
 
