@@ -18,6 +18,7 @@ from rlhf_core.diagnostics.diagnosis import Diagnosis
 from rlhf_core.runtime.events import Event
 
 from .display import as_code_block
+from .task_figures import table_text
 
 #: How often the progress bar is updated within a phase.
 PROGRESS_SECONDS = 3.0
@@ -35,7 +36,10 @@ class _BarState(NamedTuple):
 
 
 def _format_sample(row: Mapping[str, Any]) -> str:
-    lines = [f"Prompt: {row['prompt']}"]
+    lines = []
+    if "task" in row:
+        lines.append(f"Task: {row['task']}")
+    lines.append(f"Prompt: {row['prompt']}")
     for key, title in MODEL_TITLES.items():
         if key in row:
             lines.append(f"{title}: {row[key]['text']}")
@@ -76,6 +80,8 @@ class Artifacts:
             self.text("diagnosis", str(Diagnosis(**event["diagnosis"])))
         elif kind == "plan":
             self.text("plan", event["text"])
+        elif kind == "waiting":
+            self.text("waiting", event["text"])
         elif kind == "phase":
             self._phase = event
             self._note_progress(event["done"])
@@ -88,8 +94,11 @@ class Artifacts:
         self._outbox.put(lambda: create_markdown_artifact(as_code_block(text), key=f"{kind}-{self.name}"))
 
     def metrics(self, values: Mapping[str, Any]) -> None:
-        """Publish a stage's metrics as JSON."""
+        """Publish a stage's metrics as JSON, and those of its tasks and benchmarks as tables too."""
         self.text("metrics", json.dumps(values, indent=2))
+        for kind, heading in (("tasks", "task"), ("benchmarks", "benchmark")):
+            if values.get(kind):
+                self.text(kind, table_text(heading, values[kind]))
 
     def samples(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Publish rows of an evaluation's samples, if there are any."""

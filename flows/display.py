@@ -13,6 +13,7 @@ from rich.text import Text
 
 from rlhf_core.runtime.events import Event
 
+from .task_figures import LatestByTask
 from .terminal import escaped
 
 #: The least time between two plain lines of one phase.
@@ -36,13 +37,15 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def _format_metrics(metrics: Mapping[str, float]) -> str:
+def _format_metrics(metrics: Mapping[str, float], by_task: LatestByTask) -> str:
     parts = []
     for name, value in metrics.items():
         if abs(value) >= 100:
             parts.append(f"{name} {value:.0f}")
         else:
             parts.append(f"{name} {value:.3g}")
+        if name == "reward":
+            parts[-1] += by_task.summary(name)
     return "  ".join(parts)
 
 
@@ -54,9 +57,11 @@ class LogLines:
         self.write = write
         #: The event that began the current phase.
         self.phase: Event = {}
+        self.by_task = LatestByTask()
         self._last_progress_time = 0.0
 
     def __call__(self, event: Event) -> None:
+        self.by_task(event)
         kind = event["kind"]
         if kind == "note":
             self.write(f"{self.stage}: {event['text']}", False)
@@ -85,7 +90,7 @@ class LogLines:
         seconds_left = seconds_each * max(0, phase["total"] - done)
 
         progress = f"{phase['name']} {done}/{phase['total']} {phase['unit']}, ETA {duration(seconds_left)}"
-        return f"{self.stage}: {progress}  {_format_metrics(event['metrics'])}".rstrip()
+        return f"{self.stage}: {progress}  {_format_metrics(event['metrics'], self.by_task)}".rstrip()
 
 
 class Display:
@@ -136,14 +141,15 @@ class Display:
 
     def __call__(self, event: Event) -> None:
         kind = event["kind"]
-        if not self.console.is_terminal or kind in ("note", "waiting", "warning"):
+        if not self.console.is_terminal or kind in ("note", "step", "waiting", "warning"):
             self.lines(event)
         elif kind == "phase":
             self.bar.remove_task(self.task)
             title = f"{self.stage}: {event['name']}"
             self.task = self.bar.add_task(title, total=event["total"] or None, completed=event["done"], metrics="")
         elif kind == "advance":
-            self.bar.update(self.task, completed=event["done"], metrics=_format_metrics(event["metrics"]))
+            metrics = _format_metrics(event["metrics"], self.lines.by_task)
+            self.bar.update(self.task, completed=event["done"], metrics=metrics)
 
     def _print(self, line: str, is_warning: bool) -> None:
         self._last_print_time = time.monotonic()

@@ -41,7 +41,7 @@ SHARE_LINES = {
     "longer_preferred": "The longer answer wins",
     "held_out_accuracy": "The reward model is right on held-out judgements",
 }
-#: The heading of each share in the table of labellers.
+#: The heading of each share in the tables of labellers and of tasks.
 SHARE_COLUMNS = {
     "agreement": "others",
     "reward_agreement": "reward",
@@ -93,13 +93,13 @@ def _format_share(share: Mapping[str, Any]) -> str:
     return f"{share['share']:.0%} of {share['of']:,}"
 
 
-def _print_labellers(labellers: Mapping[str, Mapping[str, Any]]) -> None:
-    table = Table(Column("labeller", overflow="fold"), "pairs", "ratings", *SHARE_COLUMNS.values(), box=box.SIMPLE_HEAD)
-    for labeller, figures in labellers.items():
+def _print_groups(heading: str, groups: Mapping[str, Mapping[str, Any]]) -> None:
+    """Print a row of counts and shares for each labeller, or for each task."""
+    table = Table(Column(heading, overflow="fold"), "pairs", "ratings", *SHARE_COLUMNS.values(), box=box.SIMPLE_HEAD)
+    for group, figures in groups.items():
         shares = [_format_share(figures[name]) for name in SHARE_COLUMNS]
-        table.add_row(plain(labeller), f"{figures['pairs']:,}", f"{figures['ratings']:,}", *shares)
+        table.add_row(plain(group), f"{figures['pairs']:,}", f"{figures['ratings']:,}", *shares)
     Screen().print(table)
-    print("How often each agrees with others and with the reward, and prefers the first and the longer answer.")
 
 
 @app.command()
@@ -125,7 +125,10 @@ def status(as_json: AsJson = False) -> None:
             print(f"{sentence}: {_format_share(share)} (95% interval {low:.0%} to {high:.0%}).")
 
     if figures["labellers"]:
-        _print_labellers(figures["labellers"])
+        _print_groups("labeller", figures["labellers"])
+        print("How often each agrees with others and with the reward, and prefers the first and the longer answer.")
+    if "tasks" in figures:
+        _print_groups("task", figures["tasks"])
     if figures["retracted"]:
         print(f"Retracted: {', '.join(figures['retracted'])}.")
 

@@ -14,6 +14,7 @@ from rlhf_core.diagnostics.failures import notice_lost_driver, read_failure
 from rlhf_core.errors import RlhfError
 from rlhf_core.rounds.history import last_run, name_of, read_standing
 from rlhf_core.rounds.human_review import awaited_verdict
+from rlhf_core.runtime.events import Event
 from rlhf_core.stages.table import JOBS
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.dvc.repository import freshness
@@ -22,13 +23,17 @@ from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import duration
 from ..results import read_metrics, rl_alarms
+from ..task_figures import LatestByTask, table_text
 from ..terminal import Screen
 from .options import AsJson
 
+#: The figures of a running stage that are shown for each task. `--json` has all of them.
+TASK_FIGURES = ("reward", "validation_reward", "length", "answers")
 
-def _waiting_for(journal: Journal) -> str | None:
+
+def _waiting_for(events: list[Event]) -> str | None:
     """Say what a running stage is waiting for in the queue, if it is."""
-    for event in reversed(journal.read()):
+    for event in reversed(events):
         if event["kind"] == "waiting":
             return event["text"]
         if event["kind"] in ("phase", "advance"):
@@ -48,7 +53,9 @@ def _stage_status(journal: Journal, dvc_state: str) -> dict[str, Any]:
         entry["pid"] = progress["start"]["pid"]
         for key in ("phase", "activity", "step", "total", "eta_seconds", "workers"):
             entry[key] = progress.get(key)
-        entry["waiting_for"] = _waiting_for(journal)
+        events = journal.read()
+        entry["waiting_for"] = _waiting_for(events)
+        entry["tasks"] = LatestByTask(events).tasks
     elif state in ("finished", dvc_state) or dvc_state == "done":
         entry["state"] = dvc_state
     else:  # its last run was cut short, and this is where
@@ -84,6 +91,13 @@ def _labelling_status(root: Path) -> dict[str, Any] | None:
         return None
 
 
+def _print_tasks(tasks: dict[str, dict[str, float]]) -> None:
+    shown = {}
+    for task, figures in sorted(tasks.items()):
+        shown[task] = {name: figures[name] for name in TASK_FIGURES if name in figures}
+    print(table_text("task", shown))
+
+
 def _print_stages(stages: dict[str, dict[str, Any]]) -> None:
     table = Table("stage", "state", "phase", "step", "ETA", "workers", box=box.SIMPLE_HEAD)
     for name, stage in stages.items():
@@ -96,6 +110,8 @@ def _print_stages(stages: dict[str, dict[str, Any]]) -> None:
     for name, stage in stages.items():
         if stage.get("waiting_for"):
             print(f"{name} is waiting. {stage['waiting_for']}")
+        if stage.get("tasks"):
+            _print_tasks(stage["tasks"])
 
 
 def status(as_json: AsJson = False) -> None:

@@ -20,8 +20,10 @@ def _simplified(turns: Turns, role: str) -> str | Turns:
     return turns
 
 
-def _pair_row(prompt: Turns, tools: list[dict[str, Any]] | None, answers: list[Turns]) -> JsonRow:
+def _pair_row(prompt: Turns, tools: list[dict[str, Any]] | None, answers: list[Turns], task: str | None) -> JsonRow:
     row: JsonRow = {"prompt": _simplified(prompt, "user")}
+    if task:
+        row["task"] = task
     if tools:
         row["tools"] = tools
     row["answer_a"] = _simplified(answers[0], "assistant")
@@ -37,7 +39,7 @@ def open_rows(root: Path) -> list[JsonRow]:
         for subject in pool.missing:
             question = questions_on(index, subject)[0]
             answers = question.turns(sides_for(ANONYMOUS, question))
-            row = _pair_row(question.prompt, question.tools, answers)
+            row = _pair_row(question.prompt, question.tools, answers, question.task)
             row["winner"] = None
 
             skip_ids = pool.skips.get(subject, {}).values()
@@ -53,7 +55,7 @@ def judged_rows(root: Path) -> list[JsonRow]:
     rows = []
     with open_index(root) as index:
         for judgement in index.read(index.live_pair_ids()):
-            row = _pair_row(judgement.prompt, judgement.tools, judgement.answers)
+            row = _pair_row(judgement.prompt, judgement.tools, judgement.answers, judgement.task)
             row["winner"] = _WINNERS.get(judgement.choice, judgement.choice)
             row["labeller"] = judgement.labeller
             row["comment"] = judgement.comment

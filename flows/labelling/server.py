@@ -87,6 +87,7 @@ def _render_pair(labeller: str, question: Question) -> dict[str, Any]:
 
     return {
         "id": f"{question.subject}-{question.screen(order)}",
+        "task": question.task,
         "tools": render_tools(question.tools or []),
         "prompt": [render_message(turn) for turn in question.prompt],
         "answers": answers,

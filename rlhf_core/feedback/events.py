@@ -67,6 +67,8 @@ class Judgement(Event, frozen=True):
     purpose: Purpose | None = None
     model: str | None = None
     rewards: list[float] | None = None
+    #: The task of the prompt, for a pair that a workspace with `tasks` asked about.
+    task: str | None = None
     #: What the labeller wrote beside the choice. Nothing learns from it.
     comment: str | None = None
 

@@ -27,7 +27,7 @@ from .names import LabellerNames
 
 STATE = f"{journal.FOLDER}/feedback"
 #: A release that changes the tables takes another name.
-FILE = f"{STATE}/index-2.sqlite"
+FILE = f"{STATE}/index-3.sqlite"
 
 #: A batch of pairs belongs to a round that waits at its gate, was sampled for training, or is of a round that ended.
 BatchKind = Literal["gate", "training", "ended"]
@@ -35,7 +35,7 @@ BatchKind = Literal["gate", "training", "ended"]
 _TABLES = """
 CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, inode, modified, size, read);
 CREATE TABLE IF NOT EXISTS judgements (
-    id TEXT PRIMARY KEY, kind, labeller, time, prompt, subject, choice, verdict, purpose, model,
+    id TEXT PRIMARY KEY, kind, labeller, time, prompt, subject, choice, verdict, purpose, model, task,
     first_won, longer_won, reward_agrees, file, offset
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS by_subject ON judgements (subject, labeller, verdict);
@@ -70,8 +70,9 @@ _TRAINABLE = """
 """
 
 #: `total` counts the judgements for which a column is true, and `count` those for which it is known.
+#: `{group}` is the column by which the judgements are grouped, here and in the next query.
 _TOTALS = """
-    SELECT labeller,
+    SELECT {group} AS name,
         sum(kind = 'pair' AND choice != 'skip') AS pairs,
         sum(kind = 'rating') AS ratings,
         sum(choice = 'tie') AS ties,
@@ -85,17 +86,18 @@ _TOTALS = """
         count(CASE purpose WHEN 'random' THEN reward_agrees END) AS reward_agreement_of,
         total(CASE purpose WHEN 'unsure' THEN reward_agrees END) AS reward_agreement_when_unsure,
         count(CASE purpose WHEN 'unsure' THEN reward_agrees END) AS reward_agreement_when_unsure_of
-    FROM live GROUP BY +labeller
+    FROM live WHERE +{group} NOT NULL GROUP BY +{group}
 """
 
 #: Compares every two labellers who took a side on the same subject.
 _AGREEMENT = """
     WITH shared AS MATERIALIZED (
-        SELECT labeller, subject, verdict FROM live WHERE verdict NOT NULL
+        SELECT labeller, task, subject, verdict FROM live WHERE verdict NOT NULL
         AND subject IN (SELECT subject FROM judgements GROUP BY subject HAVING count(*) > 1)
     )
-    SELECT a.labeller, sum(a.verdict = b.verdict), count(*)
-    FROM shared a JOIN shared b ON a.subject = b.subject AND a.labeller != b.labeller GROUP BY a.labeller
+    SELECT a.{group}, sum(a.verdict = b.verdict), count(*)
+    FROM shared a JOIN shared b ON a.subject = b.subject AND a.labeller != b.labeller
+    WHERE a.{group} NOT NULL GROUP BY a.{group}
 """
 
 
@@ -164,6 +166,7 @@ def _judgement_row(judgement: Judgement, file: str, offset: int) -> tuple[Any, .
         verdict,
         judgement.purpose,
         judgement.model,
+        judgement.task,
         first_won,
         _higher_won(lengths, winner),
         _higher_won(judgement.rewards, winner),
@@ -365,20 +368,20 @@ class Index:
         counts = Counter(labeller for id_, labeller in rows if id_ in wanted)
         return dict(sorted(counts.items()))
 
-    def totals_by_labeller(self) -> dict[str, Counter[str]]:
-        """Return each labeller's totals over the live judgements, such as `pairs` and `ties`.
+    def totals_by(self, group: Literal["labeller", "task"]) -> dict[str, Counter[str]]:
+        """Return each labeller's or each task's totals over the live judgements, such as `pairs` and `ties`.
 
         A share has two totals. For example, the first answer won `first_preferred` times out of `first_preferred_of`.
         """
         totals: dict[str, Counter[str]] = {}
-        for row in self.rows(_TOTALS):
+        for row in self.rows(_TOTALS.format(group=group)):
             values = dict(row)
-            labeller = values.pop("labeller")
-            totals[labeller] = Counter(values)
+            name = values.pop("name")
+            totals[name] = Counter(values)
 
-        for labeller, agreeing, compared in self.rows(_AGREEMENT):
-            # A labeller's first judgement may have arrived between the two queries.
-            totals.setdefault(labeller, Counter()).update(agreement=agreeing, agreement_of=compared)
+        for name, agreeing, compared in self.rows(_AGREEMENT.format(group=group)):
+            # The first judgement may have arrived between the two queries.
+            totals.setdefault(name, Counter()).update(agreement=agreeing, agreement_of=compared)
         return totals
 
     def count_reward_agreement(self, model: str) -> tuple[float, int]:

@@ -65,6 +65,8 @@ class Question(BaseModel, frozen=True):
     wanted: int = 1
     #: The prompt in the data, if `prompt` is the start of an episode and so differs from it.
     row_prompt: Turns | None = None
+    #: The task of the prompt, in a workspace with `tasks`.
+    task: str | None = None
 
     def turns(self, order: Sequence[int] = (0, 1)) -> list[Turns]:
         """Return the answers as messages, in this order."""
@@ -105,6 +107,7 @@ class Question(BaseModel, frozen=True):
             purpose=self.purpose,
             model=self.model,
             rewards=rewards,
+            task=self.task,
             comment=comment,
         )
 

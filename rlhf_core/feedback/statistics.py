@@ -7,7 +7,7 @@ from typing import Any
 
 from .index import Index
 
-#: The names of totals in `Index.totals_by_labeller`.
+#: The names of totals in `Index.totals_by`.
 _COUNTS = ("pairs", "ratings", "ties", "both_bad", "skipped")
 _SHARES = ("agreement", "first_preferred", "longer_preferred", "reward_agreement", "reward_agreement_when_unsure")
 #: The quantile of the normal distribution for a 95% interval.
@@ -33,17 +33,24 @@ def _counts_and_shares(totals: Counter[str]) -> dict[str, Any]:
     return figures
 
 
-def status(index: Index) -> dict[str, Any]:
-    """Return the counts and shares of `rlhf feedback status`: over everyone, and for each under `labellers`."""
-    totals_by_labeller = index.totals_by_labeller()
-
-    overall: Counter[str] = sum(totals_by_labeller.values(), Counter())
+def _figures_of_several_labellers(totals: Counter[str]) -> dict[str, Any]:
     # Each comparison of two labellers was counted for both of them.
-    overall["agreement"] //= 2
-    overall["agreement_of"] //= 2
+    totals["agreement"] //= 2
+    totals["agreement_of"] //= 2
+    return _counts_and_shares(totals)
 
-    labellers = {name: _counts_and_shares(totals) for name, totals in sorted(totals_by_labeller.items())}
-    return {**_counts_and_shares(overall), "labellers": labellers, "retracted": sorted(index.retracted())}
+
+def status(index: Index) -> dict[str, Any]:
+    """Return the counts and shares of `rlhf feedback status`: over all, under `labellers`, and under any `tasks`."""
+    totals_by_labeller = index.totals_by("labeller")
+    figures = _figures_of_several_labellers(sum(totals_by_labeller.values(), Counter()))
+    figures["labellers"] = {name: _counts_and_shares(totals) for name, totals in sorted(totals_by_labeller.items())}
+    figures["retracted"] = sorted(index.retracted())
+
+    totals_by_task = sorted(index.totals_by("task").items())
+    if totals_by_task:
+        figures["tasks"] = {name: _figures_of_several_labellers(totals) for name, totals in totals_by_task}
+    return figures
 
 
 def reward_agreement(index: Index, model: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The gate's human review: people compare the candidate's answers with the champion's on the labelling page."""
 
+import itertools
 import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -74,6 +75,7 @@ def _question(record: PreparedRow, candidate: Mapping[str, Any], champion: Mappi
         answers=answers,
         finished=(_ended_well(candidate), _ended_well(champion)),
         rewards=rewards,
+        task=record.task or None,
         purpose="gate",
         model=model,
         row_prompt=None if prompt == record.prompt else record.prompt,
@@ -95,11 +97,20 @@ def _questions(rows: Rows, prompts: Sequence[PreparedRow], model: str) -> list[Q
         distinct_answers = {key_of(answer) for answer in question.turns()}
         if len(distinct_answers) == 2:
             by_subject[question.subject] = question
-    return list(by_subject.values())
+    return _taking_turns(list(by_subject.values()))
 
 
-def _win_shares(root: Path, questions: Sequence[Question]) -> list[float]:
-    """Return, for each pair that has been judged, the share of its labellers who prefer the candidate."""
+def _taking_turns(questions: Sequence[Question]) -> list[Question]:
+    """Order the pairs so that the tasks take turns. People judge only the first few, which must cover every task."""
+    by_task = defaultdict(list)
+    for question in questions:
+        by_task[question.task].append(question)
+    turns = itertools.zip_longest(*by_task.values())
+    return [question for turn in turns for question in turn if question]
+
+
+def _win_shares(root: Path, questions: Sequence[Question]) -> dict[str, float]:
+    """Return the share of labellers who prefer the candidate, by the subject of each pair that has been judged."""
     candidate_keys = {question.subject: key_of(question.turns()[0]) for question in questions}
 
     votes = defaultdict(list)
@@ -114,7 +125,7 @@ def _win_shares(root: Path, questions: Sequence[Question]) -> list[float]:
                 votes[subject].append(1.0)
             else:
                 votes[subject].append(0.0)
-    return [sum(pair_votes) / len(pair_votes) for pair_votes in votes.values()]
+    return {subject: sum(pair_votes) / len(pair_votes) for subject, pair_votes in votes.items()}
 
 
 def _needs_more(root: Path, questions: Sequence[Question], compared: int, needed: int) -> bool:
@@ -144,12 +155,24 @@ def awaited_verdict(root: Path) -> str | None:
     return f"{tag} is ready for its verdict: people {progress}. `rlhf round` ends it."
 
 
-def _win_rate_check(win_shares: Sequence[float], gate: GateSettings) -> Check:
+def _win_rates_by_task(questions: Sequence[Question], win_shares: Mapping[str, float]) -> list[str]:
+    """Say for each task how often people prefer the candidate, such as `maths 60% of 10`."""
+    by_task = defaultdict(list)
+    for question in questions:
+        if question.task and question.subject in win_shares:
+            by_task[question.task].append(win_shares[question.subject])
+    return [f"{task} {sum(shares) / len(shares):.0%} of {len(shares)}" for task, shares in sorted(by_task.items())]
+
+
+def _win_rate_check(questions: Sequence[Question], win_shares: Mapping[str, float], gate: GateSettings) -> Check:
     """Check that people prefer the candidate in more than `min_people_win_rate` of the judged pairs."""
-    estimate = share(sum(win_shares), len(win_shares))
+    estimate = share(sum(win_shares.values()), len(win_shares))
     win_rate = estimate["share"]
     low, high = estimate["interval"]
     finding = f"people prefer it in {win_rate:.0%} of {len(win_shares)} pairs, 95% interval {low:.0%} to {high:.0%}"
+    by_task = _win_rates_by_task(questions, win_shares)
+    if by_task:
+        finding += f"; by task: {', '.join(by_task)}"
 
     passed = win_rate > gate.min_people_win_rate
     limit = "" if passed else f"must be above {gate.min_people_win_rate:.0%}"
@@ -176,4 +199,4 @@ def people_check(root: Path, rows: Rows, prompts: Sequence[PreparedRow], model: 
 
     if not win_shares:
         return Check(name="people", passed=False, value=0.5, finding="people have skipped every pair")
-    return _win_rate_check(win_shares, gate)
+    return _win_rate_check(questions, win_shares, gate)

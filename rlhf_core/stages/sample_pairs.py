@@ -1,18 +1,18 @@
 """The `ask` job: samples answers or episodes, scores them, and chooses the pairs that people will compare."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..datasets.prepared import PreparedRow
+from ..datasets.prepared import PreparedRow, PreparedSplit
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import RunError
 from ..feedback.events import Turns, key_of
 from ..feedback.index import open_index
-from ..feedback.pair_selection import SelectedPair, choose_pairs
+from ..feedback.pair_selection import SelectedPair, choose_pairs, share_out
 from ..feedback.pool import offered_prompts
 from ..feedback.questions import PairRequest, Question, QuestionBatch, as_turns, read_request, split_shared, write_batch
 from ..rl.generation import AnswerGenerator, requests_for
@@ -49,7 +49,8 @@ def run(context: Context) -> None:
         used_prompts = index.judged_prompts()
     used_prompts.update(asked.values())
 
-    records = _draw_prompts(context, request.prompts, seed, used_prompts)
+    weights = {task.name: task.weight for task in context.tasks}
+    records = draw_prompts(context.training_data("prompts"), weights, request.prompts, seed, used_prompts)
     candidates = list(_sample_candidates(context, request, records, seed))
 
     keys = []
@@ -61,7 +62,7 @@ def run(context: Context) -> None:
 
     model = record_id(context.root / request.model)
     questions = []
-    for pair in choose_pairs(keys, scores, settings, seed):
+    for pair in choose_pairs(keys, scores, settings, seed, [record.task for record in records], weights):
         question = _question(records[pair.prompt], candidates[pair.prompt], pair, model)
         if question.subject not in asked:
             questions.append(question)
@@ -71,6 +72,7 @@ def run(context: Context) -> None:
             "For each prompt all answers are the same, empty or were asked before. "
             "Add prompts, or raise rollout.temperature."
         )
+    _warn_of_missing_tasks(context, records, questions)
     if len(questions) < request.pairs:
         context.report.warn(
             f"Only {len(questions):,} prompts got new answers that differ, so there are that many pairs."
@@ -78,12 +80,35 @@ def run(context: Context) -> None:
     write_batch(context.staging / request.output, QuestionBatch(model=model, size=request.pairs, questions=questions))
 
 
-def _draw_prompts(context: Context, count: int, seed: list[int], used: set[str]) -> list[PreparedRow]:
-    """Draw training prompts at random. Those whose keys are in `used` only fill what the others leave."""
-    prompts = context.training_data("prompts")
+def _warn_of_missing_tasks(context: Context, records: Sequence[PreparedRow], questions: Sequence[Question]) -> None:
+    sampled = {record.task for record in records if record.task}
+    missing = sorted(sampled - {question.task for question in questions})
+    if missing:
+        context.report.warn(
+            f"The batch has no pair of {', '.join(missing)}. Either it is too small for that weight, or the answers "
+            "to each prompt were the same, empty or asked before."
+        )
+
+
+def draw_prompts(
+    prompts: PreparedSplit, weights: Mapping[str, float], count: int, seed: list[int], used: set[str]
+) -> list[PreparedRow]:
+    """Draw `count` different rows at random, which the tasks share by weight."""
+    rows_by_task = prompts.rows_by_task()
+    available = {task: len(rows) for task, rows in rows_by_task.items()}
+    generator = np.random.default_rng(seed)
+
+    records = []
+    for task, task_count in sorted(share_out(count, weights, available).items()):
+        records += _unused_first(prompts, generator.permutation(rows_by_task[task]), task_count, used)
+    return records
+
+
+def _unused_first(prompts: PreparedSplit, rows: np.ndarray, count: int, used: set[str]) -> list[PreparedRow]:
+    """Take the first `count` of these rows. Those whose keys are in `used` only fill what the others leave."""
     fresh: list[PreparedRow] = []
     repeated: list[PreparedRow] = []
-    for row in np.random.default_rng(seed).permutation(len(prompts)):
+    for row in rows:
         (record,) = prompts.take([row])
         if key_of(record.prompt) not in used:
             fresh.append(record)
@@ -130,7 +155,7 @@ def _candidate(record: PreparedRow, sample: Trajectory, row: Answer) -> Candidat
 
 
 def _comparable(candidates: Sequence[CandidateAnswer]) -> list[CandidateAnswer]:
-    """Keep the usable answers that had the same task and tools as the first usable one."""
+    """Keep the usable answers that had the same opening and tools as the first usable one."""
     usable = [candidate for candidate in candidates if candidate.is_usable]
     if not usable:
         return []
@@ -155,6 +180,7 @@ def _question(record: PreparedRow, candidates: list[CandidateAnswer], pair: Sele
         answers=answers,
         finished=(one.finished, other.finished),
         rewards=rewards,
+        task=record.task or None,
         purpose=pair.purpose,
         model=model,
         wanted=pair.wanted,

@@ -33,6 +33,7 @@ function answerCard(answer, letter, isPlain) {
 
 export function drawPair(pair, isPlain) {
   const fill = (id, cards) => document.getElementById(id).replaceChildren(...cards);
+  Object.assign(document.getElementById("task"), { textContent: `Task: ${pair.task}`, hidden: !pair.task });
   const toolsCard = card("Tools that the model could call", partsOf(pair.tools, isPlain));
   fill("tools", pair.tools.length ? [toolsCard] : []);
   fill("prompt", pair.prompt.map((message) => card(message.title, bodyOf(message, isPlain))));

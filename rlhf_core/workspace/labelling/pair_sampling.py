@@ -130,7 +130,8 @@ def _has_reward(root: Path, params: Params) -> bool:
     record = read_record(root / REWARD_MODEL)
     if not record:
         return False
-    return record.get("source") != NO_REWARD or bool(params.scoring.extra)
+    has_task_reward = any(task.reward not in (None, NO_REWARD) for task in params.rl_tasks)
+    return record.get("source") != NO_REWARD or bool(params.scoring.extra) or has_task_reward
 
 
 def sample_batch(root: Path, params: Params, model: str, pairs: int | None = None) -> None:
