@@ -1,5 +1,6 @@
 """Reads a workspace's metrics and samples, and prints the tables that close a run."""
 
+import itertools
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ class SideBySide:
 
     prompt: str
     answers: list[tuple[ComparedModel, dict[str, Any]]] = field(default_factory=list)
+    task: str | None = None
 
 
 def read_metrics(root: Path, stages: Iterable[str]) -> dict[str, dict[str, Any]]:
@@ -53,23 +55,28 @@ def read_metrics(root: Path, stages: Iterable[str]) -> dict[str, dict[str, Any]]
 
 
 def read_samples(root: Path, stage: str, count: int = SHOWN_SAMPLES) -> list[dict[str, Any]]:
-    """Read the first row of samples for each of an evaluation's first `count` prompts."""
+    """Read the first row of samples for each of `count` prompts of an evaluation: the first ones of each task."""
     path = samples_file(root, stage)
     if not path.exists():
         return []
 
-    rows: list[dict[str, Any]] = []
+    rows_by_task: dict[str | None, list[dict[str, Any]]] = {}
     last_group = None
     with path.open(encoding="utf-8") as lines:
         for number, line in enumerate(lines):
             row = json.loads(line)
-            if len(rows) == count or "benchmark" in row:  # those come last
+            if "benchmark" in row:  # those come last
                 break
+            rows = rows_by_task.setdefault(row.get("task"), [])
             group = row.get("group", number)
-            if group != last_group:
+            if group != last_group and len(rows) < count:
                 rows.append(row)
             last_group = group
-    return rows
+            if len(rows) == count and "task" not in row:
+                break
+
+    turns = itertools.zip_longest(*rows_by_task.values())
+    return [row for turn in turns for row in turn if row][:count]
 
 
 def read_side_by_side(root: Path, comparison: Comparison, count: int = SHOWN_SAMPLES) -> list[SideBySide]:
@@ -80,7 +87,7 @@ def read_side_by_side(root: Path, comparison: Comparison, count: int = SHOWN_SAM
             continue
         for number, row in enumerate(read_samples(root, model.answers.stage, count)):
             if number == len(prompts):
-                prompts.append(SideBySide(row["prompt"]))
+                prompts.append(SideBySide(row["prompt"], task=row.get("task")))
             prompts[number].answers.append((model, row[model.answers.key]))
     return prompts
 
@@ -139,7 +146,10 @@ def _print_answers(console: Console, root: Path, comparison: Comparison) -> None
 
     for row in rows:
         answers = [_shortened(answer["text"]) for _, answer in row.answers]
-        table.add_row(_shortened(row.prompt), *answers)
+        prompt = _shortened(row.prompt)
+        if row.task:
+            prompt = Text.assemble(plain(f"{row.task}\n", "bold"), prompt)
+        table.add_row(prompt, *answers)
     console.print("", table)
 
 
