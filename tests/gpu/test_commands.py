@@ -6,7 +6,7 @@ import pytest
 import torch
 from model_kit import random_groups, save_model
 from rig import open_rig
-from training.state_kit import LAYOUTS, imitate, layout_name
+from state_kit import LAYOUTS, imitate, layout_name
 from workspace_kit import command, events, leftovers, make_workspace, metrics
 
 from rlhf_core.config.files import update_settings
