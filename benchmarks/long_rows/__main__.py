@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from rlhf_core.runtime.process_setup import prepare_environment
 from ..speed.workload import show
 from .jobs import JOBS, Job
 
-#: Whatever has not ended by then is cut short, so that the command ends within ten minutes.
+#: Whatever has not ended by then is cut short, so that by default the command ends within ten minutes.
 SECONDS = 560
 
 
@@ -33,7 +33,10 @@ def run_side(side: str, job: Job, folder: Path, deadline: float) -> dict[str, An
         print(finished.stderr[-3000:], file=sys.stderr)
         return {"problem": "failed"}
     measured = json.loads(result.read_text())
+    costs = measured.pop("costs", None)
     print(f"{job.name}, {side}: {measured}", flush=True)
+    if costs:
+        show(("Operation in one step", "Milliseconds", "Share"), costs)
     return measured
 
 
@@ -45,19 +48,33 @@ def ratio_text(ours: dict[str, Any], speed: float | None) -> str:
     return f"{ours['speed'] / speed:.2f}x" if speed and "speed" in ours else ""
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
+    numbers = range(1, len(JOBS) + 1)
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="tiny models and rows, to try the benchmark with no GPU")
-    is_tiny = parser.parse_args().tiny
-    deadline = time.monotonic() + SECONDS
+    parser.add_argument("--jobs", type=int, nargs="+", choices=numbers, default=numbers, help="the jobs, by number")
+    parser.add_argument("--profile", action="store_true", help="list the top costs of one more step on our side")
+    parser.add_argument("--no-peer", action="store_true", help="leave TRL out")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="the time limit of the whole command")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    is_tiny = options.tiny
+    deadline = time.monotonic() + options.seconds
     if not is_tiny and not torch.cuda.is_available():
         raise SystemExit("This needs a GPU, and a CUDA build of torch. --tiny tries it without.")
     prepare_environment()
     os.environ |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    jobs = [job.tiny() for job in JOBS] if is_tiny else JOBS
+    jobs = [replace(JOBS[number - 1], is_profiled=options.profile) for number in options.jobs]
+    if is_tiny:
+        jobs = [job.tiny() for job in jobs]
     with tempfile.TemporaryDirectory() as folder:
         ours = [run_side("ours", job, Path(folder), deadline) for job in jobs]
-        theirs = [run_side("peer", job, Path(folder), deadline) for job in jobs]
+        theirs = [{"problem": "left out"} for _ in jobs]
+        if not options.no_peer:
+            theirs = [run_side("peer", job, Path(folder), deadline) for job in jobs]
     rows = []
     for job, mine, peer in zip(jobs, ours, theirs, strict=True):
         mfu = f"{mine['mfu']:.1%}" if mine.get("mfu") else ""

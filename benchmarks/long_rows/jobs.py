@@ -26,6 +26,7 @@ class Job:
     #: prime-rl's tokens a second on one H100, from `benchmarks/results/BENCHMARKS.md` in its repository.
     published: int
     lora_rank: int = 0
+    is_profiled: bool = False
 
     @property
     def name(self) -> str:

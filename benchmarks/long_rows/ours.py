@@ -22,6 +22,7 @@ from rlhf_core.workers import device
 from rlhf_core.workers.model import ModelWorker
 from rlhf_core.workers.specs import LossTask, ModelSpec, TrainingExample
 
+from .costs import top_costs
 from .jobs import PROMPT, ROWS, STEPS, Job
 
 
@@ -54,4 +55,7 @@ def measure(job: Job, folder: Path, threads: int) -> dict[str, Any]:
         if step == 0:
             worker.take_effort()
     speed = learning_speed([worker.take_effort()])
-    return {"speed": speed["tokens_per_device_second"], "mfu": speed.get("mfu"), "layout": str(layout)}
+    measured = {"speed": speed["tokens_per_device_second"], "mfu": speed.get("mfu"), "layout": str(layout)}
+    if job.is_profiled:
+        return measured | {"costs": top_costs(lambda: worker.step([task], 1e-6, ROWS))}
+    return measured

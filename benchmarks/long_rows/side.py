@@ -18,4 +18,6 @@ if __name__ == "__main__":
         save_random_model(job.model, model)
         torch.cuda.empty_cache()
     measured = importlib.import_module(f"{__package__}.{side}").measure(job, model, os.cpu_count() or 1)
+    if torch.cuda.is_available():
+        measured["peak_gib"] = round(torch.cuda.max_memory_allocated() / 2**30, 1)
     Path(result).write_text(json.dumps(measured))
