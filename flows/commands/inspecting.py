@@ -15,11 +15,12 @@ from rlhf_core.errors import RlhfError
 from rlhf_core.rounds.history import last_run, name_of, read_standing
 from rlhf_core.rounds.human_review import awaited_verdict
 from rlhf_core.runtime.events import Event
-from rlhf_core.stages.table import JOBS
+from rlhf_core.stages.table import JOBS, SAMPLE_PAIRS, SIDE_JOBS
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.dvc.repository import freshness
 from rlhf_core.workspace.labelling.pair_supply import labelling_status
 from rlhf_core.workspace.scaffold import find_workspace
+from rlhf_core.workspace.side_jobs import JOBS_FOLDER
 
 from ..display import duration
 from ..results import read_metrics, rl_alarms
@@ -73,6 +74,17 @@ def _stage_statuses(root: Path) -> dict[str, dict[str, Any]]:
     return {stage: _stage_status(Journal(root, stage), dvc_state) for stage, dvc_state in freshness(root).items()}
 
 
+def _running_jobs(root: Path) -> dict[str, dict[str, Any]]:
+    """Return the entries of the running jobs that are not in `dvc.yaml`, such as `rlhf generate`."""
+    journals = {SAMPLE_PAIRS.name: Journal(root, SAMPLE_PAIRS.name)}
+    for name in SIDE_JOBS:
+        for home in sorted((root / JOBS_FOLDER).glob(f"{name}-*")):
+            journals[home.name] = Journal(home, name)
+
+    entries = {name: _stage_status(journal, "done") for name, journal in journals.items()}
+    return {name: entry for name, entry in entries.items() if entry["state"] == "running"}
+
+
 def _rounds_status(root: Path) -> dict[str, Any]:
     current = read_standing(root)
     rounds = {"finished": current.next_number - 1, "champion": current.champion, "stopped": last_run(root).stopped}
@@ -118,13 +130,14 @@ def status(as_json: AsJson = False) -> None:
     """Show each stage's state, the progress and workers of a running stage, and what labellers are waiting for."""
     root = find_workspace(Path.cwd())
     stages = _stage_statuses(root)
+    jobs = _running_jobs(root)
     rounds = _rounds_status(root)
     labelling = _labelling_status(root)
     if as_json:
-        print(json.dumps({"stages": stages, "rounds": rounds, "labelling": labelling}, indent=2))
+        print(json.dumps({"stages": stages, "jobs": jobs, "rounds": rounds, "labelling": labelling}, indent=2))
         return
 
-    _print_stages(stages)
+    _print_stages(stages | jobs)
 
     if rounds["finished"]:
         print(f"Rounds so far: {rounds['finished']}. The champion is {name_of(rounds['champion'])}.")

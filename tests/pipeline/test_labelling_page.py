@@ -262,10 +262,11 @@ def test_every_character_is_shown_as_text_and_in_sight_at_any_width(browser, roo
 
 
 def test_tools_and_episodes_are_shown_with_the_guidelines_and_stored_with_a_comment(browser, root, site):
-    ask(root, [asked := hotel_pair()])
+    ask(root, [asked := hotel_pair().model_copy(update={"task": "travel"})])
     (root / "guide.md").write_text(GUIDELINES)
     page = sit_down(browser, site.open("guide.md"), "model-one", viewport={"width": 390, "height": 800})
     expect(page.locator("#guidelines strong")).to_be_visible()
+    expect(page.locator("#task")).to_have_text("Task: travel")
     assert "List the hotels of a city." in page.inner_text("#tools") and page.evaluate(OUT_OF_SIGHT) == []
     side = side_of(page, "Medina")
     seen = page.inner_text(f"#{side}")

@@ -1,13 +1,17 @@
 """A mix of tasks, through the real stages."""
 
+from collections import Counter
+
 import pytest
 from environment_kit import make_game
+from feedback_kit import questions_of
 from rig import copy_workspace
 from workspace_kit import curve, events, metrics, write_rows
 
 from rlhf_core.config.files import update_settings
 from rlhf_core.datasets.prepared import PreparedSplit
 from rlhf_core.errors import RunError
+from rlhf_core.workspace.labelling import pair_sampling
 
 REWARDS = """
 def many_a(completions, kind):
@@ -83,6 +87,21 @@ def test_rollout_pairs_answers_and_episodes_and_names_a_task_that_gives_none(wor
     for row in episodes:
         assert [message["role"] for message in row.answers[0]] == ["assistant", "user", "assistant"]
         assert not all(row.group.trained[0]) and row.group.trained[0][0] and row.group.trained[0][-1]
+
+
+def test_pairs_for_labellers_follow_each_tasks_weight_reward_environment_and_limit(workers, mix, monkeypatch):
+    monkeypatch.setattr(pair_sampling, "run_job", lambda root: workers.run(root, "ask"))
+    params = update_settings(mix, {"tasks.short.max_new_tokens": 5}).params  # enough for its answers to differ
+    pair_sampling.sample_batch(mix, params, "models/sft", 8)
+    asked = list(questions_of(mix).values())
+    assert Counter(each.task for each in asked) == {"long": 4, "short": 2, "game": 2}
+    for each in asked:
+        if each.task == "long":
+            assert each.rewards == tuple(answer.count("a") for answer in each.answers)
+        elif each.task == "short":
+            assert (each.rewards, each.finished) == ((100, 100), (False, False))
+        else:
+            assert [turn["role"] for turn in each.prompt + each.answers[0]] == ["user", "assistant"] * 2
 
 
 def test_a_tasks_broken_reward_is_found_on_its_own_rows_before_any_model_loads(workers, mix):

@@ -106,6 +106,17 @@ def test_status_says_what_a_stage_waits_for_and_then_how_each_task_does(root):
     assert (entry["waiting_for"], entry["tasks"]) == (None, {"maths": {"reward": 0.25}})
 
 
+def test_status_lists_a_side_job_while_it_runs(root):
+    journal = Journal(root / ".rlhf/jobs/generate-1", "generate")
+    journal.begin()
+    report = Reporter(journal.append)
+    report.emit("start", **start_details())
+    report.emit("waiting", text="It needs 1 GPU.")
+    assert json.loads(rlhf("status", "--json"))["jobs"]["generate-1"]["waiting_for"] == "It needs 1 GPU."
+    report.emit("end", outcome="failed")
+    assert json.loads(rlhf("status", "--json"))["jobs"] == {}
+
+
 def test_the_samples_that_are_shown_cover_the_tasks(tmp_path):
     tasks = ["form"] * 5 + ["maths"] * 5 + ["tool"]
     rows = [{"group": group, "task": task} for group, task in enumerate(tasks) for _ in range(2)]
