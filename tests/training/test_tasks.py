@@ -6,7 +6,7 @@ import pytest
 from environment_kit import make_game
 from feedback_kit import questions_of
 from rig import copy_workspace
-from workspace_kit import curve, events, metrics, write_rows
+from workspace_kit import curve, metrics, write_rows
 
 from rlhf_core.config.files import update_settings
 from rlhf_core.datasets.prepared import PreparedSplit
@@ -75,11 +75,11 @@ def test_a_reward_model_scores_only_the_tasks_that_name_no_reward(workers, mix):
 
 
 def test_rollout_pairs_answers_and_episodes_and_names_a_task_that_gives_none(workers, mix):
-    workers.run(mix, "rollout", "dpo")
+    events = workers.run(mix, "rollout", "dpo")
     by_task = metrics(mix, "rollout")["tasks"]
     assert {name: by_task[name]["prompts"] for name in TASKS} == {"long": 8, "short": 4, "game": 4}
     assert by_task["short"]["pairs"] == 0
-    assert any("short gave no pair" in event.get("text", "") for event in events(mix, "rollout"))
+    assert any("short gave no pair" in event.get("text", "") for event in events)
 
     pairs = PreparedSplit(mix / "data/rollout/pairs", "train")
     episodes = pairs.take(pairs.rows_by_task()["game"])
