@@ -22,7 +22,7 @@ from ..feedback.questions import (
     write_batch,
 )
 from ..feedback.statistics import share
-from .evaluations import Rows, answer_of
+from .evaluations import Rows, answer_of, prompt_rows
 from .gate import Check
 from .history import read_standing, tag_of
 
@@ -185,7 +185,7 @@ def people_check(root: Path, rows: Rows, prompts: Sequence[PreparedRow], model: 
     While too few pairs are judged, this puts them on the labelling page and raises `WaitingForReview`.
     """
     assert gate.people
-    questions = _questions(rows, prompts, model)[: SPARE * gate.people]
+    questions = _questions(prompt_rows(rows), prompts, model)[: SPARE * gate.people]
     if not questions:
         return Check(name="people", passed=False, value=0.5, finding="the two models' answers are all the same")
 

@@ -50,9 +50,10 @@ def run(context: Context) -> None:
     results = metrics.pop("policy")
     results["prompts"] = len(records)
     results["algorithm"] = algorithm_of(read_record(trained))
-    results["baseline_model"] = baseline.name
+    results["baseline_model"] = context.uses["reference"].source.name.removeprefix("models/")
     for model in models:
-        results[f"{model.name}_id"] = record_id(model.folder)
+        if read_record(model.folder):  # `ppo.start` may name a model that no stage made
+            results[f"{model.name}_id"] = record_id(model.folder)
     results |= metrics
 
     rows = sample_rows(evaluation)
