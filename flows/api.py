@@ -11,7 +11,7 @@ from typing import Any, cast
 from rlhf_core.errors import InputError
 from rlhf_core.runtime.process_setup import prepare_environment
 
-from .api_types import AnyPath, Generated, JobPlan, RewardLike, RoundsResult
+from .api_types import AnyPath, Compared, Generated, JobPlan, RewardLike, RoundsResult
 from .user_functions import plain_value, sharing_module_path
 
 
@@ -34,17 +34,22 @@ def init(
 
 @sharing_module_path()
 def run(
-    workspace: AnyPath = ".", stages: Sequence[str] = (), *, settings: Mapping[str, Any] | None = None
+    workspace: AnyPath = ".",
+    stages: Sequence[str] = (),
+    *,
+    settings: Mapping[str, Any] | None = None,
+    name: str | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Run the pipeline up to `stages`, by default all of it, and return each stage's metrics.
 
-    `settings` are written to the workspace's settings files first.
+    `settings` are written to the workspace's settings files first. With a `name`, the result is kept as an experiment.
     """
     from rlhf_core.config.files import load_settings
     from rlhf_core.runtime import fork_server
     from rlhf_core.stages.table import STAGES
     from rlhf_core.storage.journal import is_locked
     from rlhf_core.workspace.dvc.repository import require_known
+    from rlhf_core.workspace.experiments.names import require_free_name
     from rlhf_core.workspace.scaffold import find_workspace, stage_names
 
     from .preloading import start_fork_server
@@ -56,6 +61,8 @@ def run(
     load_settings(root, changes)
     for stage in stages:
         require_known(stage, stage_names(root))
+    if name is not None:
+        require_free_name(root, name)
 
     has_new_stage = not all((root / "metrics" / f"{stage}.json").exists() for stage in stages or STAGES)
     with fork_server.shared():
@@ -67,7 +74,7 @@ def run(
         from .server import prefect_server
 
         with prefect_server(root):
-            return pipeline(str(root), list(stages), changes)
+            return pipeline(str(root), list(stages), changes, name)
 
 
 @sharing_module_path()
@@ -77,11 +84,13 @@ def run_rounds(
     *,
     settings: Mapping[str, Any] | None = None,
     new_line: bool = False,
+    candidate: AnyPath | None = None,
 ) -> RoundsResult:
     """Run rounds, each of which trains a candidate and puts it to the promotion gate.
 
     The result has each round's outcome under `rounds` and, if they had to stop, the reason under `stopped`.
-    `settings` are written to the settings files first. `new_line` starts again from the SFT model.
+    `settings` are written to the settings files first. `new_line` starts again from the SFT model. `candidate` is a
+    model that the first round puts to the gate as it is, in place of training one.
     """
     from rlhf_core.config.files import load_settings
     from rlhf_core.workspace.scaffold import find_workspace
@@ -92,12 +101,41 @@ def run_rounds(
     load_settings(root, changes)
     if rounds < 1:
         raise InputError(f"The number of rounds is {rounds}, but must be 1 or more.")
+    if candidate is not None:
+        candidate = os.fspath(candidate)
+        if Path(candidate, "config.json").is_file() and Path.cwd() != root:
+            candidate = str(Path(candidate).resolve())  # the round looks for it from the workspace
 
     from .rounds import dpo_round
     from .server import prefect_server
 
     with prefect_server(root):
-        return cast(RoundsResult, dpo_round(str(root), rounds, changes, new_line))
+        return cast(RoundsResult, dpo_round(str(root), rounds, changes, new_line, candidate))
+
+
+@sharing_module_path()
+def compare(
+    models: Sequence[AnyPath],
+    *,
+    workspace: AnyPath = ".",
+    fresh: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> Compared:
+    """Score models on the same held-out prompts and benchmarks, and return what `rlhf compare --json` prints.
+
+    Each gain is over the first model. A model that was scored in the same way before is not run again, unless `fresh`
+    is set. `settings` count for this call only.
+    """
+    from rlhf_core.workspace.scaffold import find_workspace
+
+    from .comparing import compare_models
+
+    prepare_environment()
+    if isinstance(models, str | os.PathLike) or not models:
+        raise InputError('compare takes a list of models, such as ["sft", "ppo"].')
+    root = find_workspace(Path(workspace))
+    names = [os.fspath(model) for model in models]
+    return compare_models(root, names, plain_value(settings or {}, root), fresh)
 
 
 def rollback(workspace: AnyPath, to: int | str) -> None:

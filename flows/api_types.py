@@ -69,3 +69,53 @@ class RoundsResult(TypedDict):
     stopped: str | None
     #: What a round waits for, such as people's judgements.
     waiting: NotRequired[str | None]
+
+
+class ComparedFigure(TypedDict):
+    """How a score differs from that of the first model."""
+
+    gain: float | None
+    #: The 95% interval of the gain, as `[low, high]`. It is None with fewer than six prompts.
+    gain_interval: list[float] | None
+    #: `baseline`, `better`, `worse`, `within the noise`, `too few prompts` or `unscored`.
+    verdict: str
+
+
+class ComparedTask(ComparedFigure):
+    """A mean reward, and its gain."""
+
+    reward: float | None
+
+
+class ComparedBenchmark(ComparedFigure):
+    """A benchmark's score. A gain above 0 is an improvement, even where a lower score is better."""
+
+    score: float
+    metric: str
+    higher_is_better: bool
+    items: int
+
+
+class ComparedEntry(ComparedTask):
+    """The figures of one model, or of one setting over its seeds."""
+
+    tasks: dict[str, ComparedTask]
+    benchmarks: dict[str, ComparedBenchmark]
+    #: Of a model: all of its metrics, as an evaluation has them.
+    metrics: NotRequired[dict[str, Any]]
+    #: Of a setting: its models, one for each seed.
+    models: NotRequired[list[str]]
+
+
+class Compared(TypedDict):
+    """What `rlhf compare --json` prints."""
+
+    models: dict[str, ComparedEntry]
+    #: The models by setting, if the training of some differed only in the seed. These intervals include that noise.
+    settings: list[ComparedEntry]
+    #: The number of held-out prompts.
+    prompts: int
+    #: What gave each `reward`: `reward` or, if there is none, `judge`.
+    scored_by: str
+    #: Sentences that say whether there is a winner.
+    conclusion: list[str]

@@ -14,6 +14,7 @@ from ..config.round import load_round
 from ..config.tasks import Task
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..errors import InputError, RunError
+from ..harness.benchmarks import check_benchmarks
 from ..models.building import model_class
 from ..models.files import ModelSource, find_model, load_config
 from ..planner.workload import prepared_summary
@@ -29,6 +30,7 @@ from ..runtime.events import Reporter
 from ..stage_inputs.context import open_data
 from ..stage_inputs.model_locations import SFT_MODEL, ModelLocations, own_rewards, starting_model
 from ..stage_inputs.snapshots import JUDGED_PAIRS, read_snapshot
+from ..stage_inputs.start_model import check_start
 from ..stages.prepare import starting_renderer
 from ..stages.table import JOBS, StageDef
 from ..storage.access import probe_store
@@ -74,9 +76,13 @@ def check_inputs(job: Job, settings: Settings, report: Reporter) -> None:
     require_effect(root, stage, params, report)
     probe_store(open_store(root, settings.cluster))
     _check_models(root, settings, may_run)
+    if "ppo" in _settings_read_by(may_run):
+        check_start(root, params, _policy_folder(root, params, may_run), report.warn)
     _check_round(root, stage)
     _check_data(root, params, will_read_data)
     _check_lengths(root, params, will_run, report)
+    if "evaluate" in _settings_read_by(may_run):
+        check_benchmarks(root, params.evaluate, report)
     # These two start processes. A stage with nothing to do leaves them to the next stage that has work.
     if not stage.is_skipped(params, ModelLocations(root, params)):
         _try_environments(root, settings, will_read_data)

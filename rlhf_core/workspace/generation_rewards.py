@@ -58,7 +58,7 @@ def tasks_named(params: Params, names: Collection[str], max_new_tokens: int | No
     return tuple(replace(task, max_new_tokens=max_new_tokens or task.max_new_tokens) for task in tasks)
 
 
-def _shared_reward(root: Path, params: Params) -> str | None:
+def shared_reward(root: Path, params: Params) -> str | None:
     """Return the reward of the tasks that name none. None stands for a reward model that has not been trained."""
     given = params.shared_reward
     if given and (given == NO_REWARD or reward_kind_of(given) != "model"):
@@ -75,7 +75,7 @@ def _shared_reward(root: Path, params: Params) -> str | None:
 def _configured_rewards(root: Path, params: Params, tasks: Sequence[Task]) -> list[RequestedReward]:
     """List the parts of the reward that training gives to these tasks."""
     scoring = params.scoring
-    shared = _shared_reward(root, params)
+    shared = shared_reward(root, params)
     tasks_by_source: dict[str, list[str]] = {}
     for task in tasks:
         source = task.reward or shared

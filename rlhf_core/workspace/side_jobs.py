@@ -44,7 +44,7 @@ class SideJob:
     def run(self, request: JobRequest, settings: Settings, inputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Run the job to its end, and return its metrics. `inputs` is as for `run_side_job`."""
         write_settings(self.home, settings)
-        store_request(self.home, request, _inputs_of(self.name, request, settings, inputs or {}))
+        store_request(self.home, request, side_job_inputs(self.name, request, settings, inputs or {}))
         run_process(self)
         return json.loads((self.home / "metrics" / f"{self.name}.json").read_bytes())
 
@@ -64,7 +64,7 @@ def run_side_job(
     `outputs` says where to move those of the row's `outs` that are wanted.
     """
     settings = settings or load_settings(root)
-    with open_side_job(root, name, _inputs_of(name, request, settings, inputs or {})) as job:
+    with open_side_job(root, name, side_job_inputs(name, request, settings, inputs or {})) as job:
         metrics = job.run(request, settings, inputs)
         for output, target in (outputs or {}).items():
             shutil.move(job.home / output, target)
@@ -132,7 +132,7 @@ def why_it_failed(journal: Journal) -> str:
     return f"{messages[-1]} The log is {journal.log}."
 
 
-def _inputs_of(name: str, request: JobRequest, settings: Settings, others: Mapping[str, Any]) -> dict[str, Any]:
+def side_job_inputs(name: str, request: JobRequest, settings: Settings, others: Mapping[str, Any]) -> dict[str, Any]:
     """Collect all that a job's result depends on, as JSON values."""
     values = {}
     for key in SIDE_JOBS[name].settings:
