@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
-from prefect import flow, get_client, task
-from prefect.cache_policies import NO_CACHE
+from prefect import flow, get_client
 from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import PrefectException
 from prefect.states import Completed
@@ -18,26 +17,26 @@ from pydantic import Field
 from rlhf_core.config.files import load_settings
 from rlhf_core.config.params import Params
 from rlhf_core.errors import InputError, RlhfError, RunError
-from rlhf_core.rounds.gate import Check
-from rlhf_core.rounds.history import SFT, Outcome, last_run, name_of, note_end_of_run, read_standing, tag_of
+from rlhf_core.rounds.history import Outcome, last_run, name_of, note_end_of_run, read_standing, tag_of
 from rlhf_core.rounds.human_review import WaitingForReview, awaited_verdict
 from rlhf_core.rounds.prompts import require_held_out
 from rlhf_core.runtime import fork_server
 from rlhf_core.stages.table import SAMPLE_PAIRS
 from rlhf_core.storage.journal import Journal
 from rlhf_core.workspace.dvc import versioning
-from rlhf_core.workspace.dvc.repository import stages_up_to
-from rlhf_core.workspace.dvc.repro import CommandFailed
 from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots
 from rlhf_core.workspace.labelling.pair_sampling import renew_batch
-from rlhf_core.workspace.rounds import promotion, steps
-from rlhf_core.workspace.rounds.user_checks import failed_check, finished_check, user_check_stages
+from rlhf_core.workspace.rounds import steps
+from rlhf_core.workspace.rounds.given_candidate import forget_candidate, pending_candidate
+from rlhf_core.workspace.rounds.user_checks import user_check_stages
 
 from .artifacts import Artifacts
 from .display import LogLines
+from .given_round import judge_given_model
 from .messages import current_run, log_line, publish_tables, reporting_failures, say, show_in_name, warn
-from .pipeline import StageTasks, apply_settings, open_workspace, stage_task, upgrade_workspace
+from .pipeline import StageTasks, apply_settings, open_workspace, upgrade_workspace
 from .results import print_rounds
+from .round_tasks import NeedsNewLine, StopRounds, run_gate, run_task, run_user_checks, settle_line
 from .run_lock import SKIPPED, Skipped, hold_workspace
 from .setting_overrides import changed_settings
 
@@ -47,14 +46,6 @@ UPLOAD_PAUSES = [2.0, 10.0, 30.0, 120.0]
 MAX_ATTEMPTS = 3
 #: How many rounds are listed in a run's name.
 NAMED_ROUNDS = 3
-
-
-class StopRounds(Exception):
-    """Ends a series of rounds, because no further round makes sense until the user acts."""
-
-
-class NeedsNewLine(StopRounds):
-    """The SFT model has changed, so rounds can go on only with `--new-line`."""
 
 
 @dataclass
@@ -74,6 +65,7 @@ def dpo_round(
     rounds: Annotated[int, Field(ge=1)] = 1,
     settings: dict[str, Any] | None = None,
     new_line: bool = False,
+    candidate: str | None = None,
 ) -> Any:
     """Run rounds of iterative DPO. Each is committed and tagged, whether or not it is promoted.
 
@@ -82,6 +74,7 @@ def dpo_round(
         rounds: How many to run.
         settings: Values by dotted key, such as `dpo.beta`. They are written to the settings files first.
         new_line: Start again from the SFT model, as is needed after it has changed.
+        candidate: A model that the first round puts to the gate as it is, in place of training one.
     """
     root = open_workspace(workspace, settings)
     run = current_run()
@@ -99,9 +92,10 @@ def dpo_round(
         stack.enter_context(fork_server.shared())
         upgrade_workspace(root)
         stack.enter_context(changed_settings(root, settings or {}))
-        apply_settings(root)
+        if candidate is None and pending_candidate(root) is None:  # a given model's round takes in no judgements
+            apply_settings(root)
 
-        _run_series(root, series, rounds, new_line)
+        _run_series(root, series, rounds, new_line, candidate)
         publish_tables("round", lambda console: print_rounds(console, root))
 
     return _final_state(run, series)
@@ -118,19 +112,23 @@ def _note_end(root: Path, series: _Series) -> None:
     note_end_of_run(root, reason)
 
 
-def _run_series(root: Path, series: _Series, count: int, new_line: bool) -> None:
+def _run_series(root: Path, series: _Series, count: int, new_line: bool, candidate: str | None) -> None:
     """Run up to `count` rounds, and record in `series` how they went."""
     try:
-        if new_line and steps.unfinished_round(root):  # it belongs to the old line, so it is finished first
-            _run_round(root, new_line=False, earlier=[])
+        unfinished = steps.unfinished_round(root)
+        if unfinished:
+            is_other_model = candidate is not None and unfinished.given != candidate
+            if new_line or is_other_model:  # it is not the round that was asked for, so it is finished first
+                _run_round(root, new_line=False, candidate=None, earlier=[])
 
-        for position in range(count):
-            starts_new_line = new_line and position == 0
-            series.outcomes.append(_run_round(root, starts_new_line, series.outcomes))
+        for _ in range(count):
+            series.outcomes.append(_run_round(root, new_line, candidate, series.outcomes))
             _renew_pairs(root)
+            new_line = False
+            candidate = None
 
         reason = steps.too_many_rejections(root, load_settings(root).params)
-        if reason:
+        if reason and not series.outcomes[-1].given:
             raise StopRounds(reason)
     except StopRounds as stop:
         series.stop = stop
@@ -140,7 +138,7 @@ def _run_series(root: Path, series: _Series, count: int, new_line: bool) -> None
         _name_run(series.outcomes, f"{tag_of(read_standing(root).next_number)} waiting for people")
 
 
-def _run_round(root: Path, new_line: bool, earlier: list[Outcome]) -> Outcome:
+def _run_round(root: Path, new_line: bool, candidate: str | None, earlier: list[Outcome]) -> Outcome:
     """Run one round, or finish one that was cut short. `earlier` holds this run's earlier rounds."""
     outcome = steps.unfinished_round(root)
     if outcome:
@@ -148,15 +146,15 @@ def _run_round(root: Path, new_line: bool, earlier: list[Outcome]) -> Outcome:
         say(f"{tag_of(outcome.number)} was cut short after its commit, and is finished now.")
     else:
         _name_run(earlier, tag_of(read_standing(root).next_number))
-        outcome = _train_until_inputs_hold(root, new_line)
-        _run_task("commit", steps.commit_round, root, outcome)
+        outcome = _judge_until_inputs_hold(root, new_line, candidate)
+        run_task("commit", steps.commit_round, root, outcome)
 
     if versioning.has_remote(root):
         try:
             _run_upload("push", steps.push_round, root, outcome)
         except RunError as error:
             raise RunError(f"{error} The round is committed; the next `rlhf round` only uploads and tags it.") from None
-    _run_task("tag", steps.tag_round, root, outcome)
+    run_task("tag", steps.tag_round, root, outcome)
     _announce(outcome, earlier)
 
     git_remote = load_settings(root).cluster.git_remote
@@ -165,10 +163,15 @@ def _run_round(root: Path, new_line: bool, earlier: list[Outcome]) -> Outcome:
     return outcome
 
 
-def _train_until_inputs_hold(root: Path, new_line: bool) -> Outcome:
-    """Train and judge a candidate, and start over if its inputs were edited meanwhile."""
+def _judge_until_inputs_hold(root: Path, new_line: bool, candidate: str | None) -> Outcome:
+    """Judge the given candidate, or train and judge one. Start over if the inputs were edited meanwhile."""
+    if new_line:  # a model that was given earlier belongs to the old line
+        forget_candidate(root)
     for _ in range(MAX_ATTEMPTS):
-        outcome = _train_and_judge(root, new_line)
+        if candidate is not None or pending_candidate(root):
+            outcome = judge_given_model(root, candidate, new_line)
+        else:
+            outcome = _train_and_judge(root, new_line)
         if outcome:
             return outcome
     raise RunError("The settings or the raw data keep changing while the round runs. Run it again.")
@@ -181,7 +184,7 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
     """
     settings = apply_settings(root)
     params = settings.params
-    for warning in _run_task("check", steps.check_round, root, settings):
+    for warning in run_task("check", steps.check_round, root, settings):
         warn(warning)
     if not new_line:
         reason = steps.too_many_rejections(root, params)
@@ -191,7 +194,7 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
 
     # Version the raw data, and prepare it.
     raw_data_stamps = versioning.raw_data_stamps(root)
-    _run_task("add raw data", versioning.add_raw_data, root)
+    run_task("add raw data", versioning.add_raw_data, root)
     stages = StageTasks(root, [f"evaluate_{params.rounds.candidate}"])
     stages.run("prepare")
     if versioning.raw_data_stamps(root) != raw_data_stamps:
@@ -204,15 +207,13 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
     if "ppo" in stages.order:
         steps.require_start(root, params)
     stages.run()
-    user_checks = _run_user_checks(root, check_stages, already_run=list(stages.order))
+    user_checks = run_user_checks(root, check_stages, left_out=stages.order)
 
     # A retraction counts at once, so the candidate is trained again without those judgements.
     if load_settings(root).params != params or update_snapshots(root, params, new=False):
         return None
 
-    outcome = _run_task("gate", _run_gate, root, params, user_checks)
-    if isinstance(outcome, WaitingForReview):
-        raise outcome
+    outcome = run_gate(root, params, user_checks)
 
     # The verdict may rest on judgements that came while the round ran. Other new data belongs to the next round.
     if params.rounds.gate.people and versioning.raw_data_stamps(root) == raw_data_stamps:
@@ -222,55 +223,13 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
 
 def _begin_round(root: Path, params: Params, new_line: bool) -> None:
     """Point the stages at the next round. Raises `StopRounds` if the SFT model or the prompts do not allow one."""
-    current = read_standing(root)
-    line_has_rounds = current.first < current.next_number
-    if new_line and line_has_rounds:
-        _run_task("start a new line", steps.choose_champion, root, SFT, True)
-
-    reason = steps.sft_has_changed(root)
-    if reason:
-        raise NeedsNewLine(reason)
+    settle_line(root, new_line)
     reason = steps.too_few_prompts(root, params)
     if reason:
         raise StopRounds(reason)
 
-    number = _run_task("begin", steps.begin_round, root, params)
+    number = run_task("begin", steps.begin_round, root, params)
     say(f"{tag_of(number)} starts from {name_of(read_standing(root).champion)}.")
-
-
-def _run_user_checks(root: Path, check_stages: list[str], already_run: list[str]) -> list[Check]:
-    """Run the user's own check stages and the stages that they need. One that needs a failed check is left out."""
-    if not check_stages:
-        return []
-
-    checks = []
-    failed: set[str] = set()
-    for stage, needs in stages_up_to(root, check_stages).items():
-        if failed.intersection(needs):
-            failed.add(stage)
-            continue
-        if stage in already_run:
-            continue
-
-        try:
-            stage_task.with_options(name=stage, task_run_name=stage)(root, stage, [stage])
-        except CommandFailed as error:
-            if stage not in check_stages:
-                raise
-            checks.append(failed_check(error))
-            failed.add(stage)
-            continue
-        if stage in check_stages:
-            checks.append(finished_check(root, stage))
-    return checks
-
-
-def _run_gate(root: Path, params: Params, user_checks: list[Check]) -> Outcome | WaitingForReview:
-    """Run the promotion gate. `WaitingForReview` is returned and not raised, since the task has not failed."""
-    try:
-        return promotion.judge_round(root, params, user_checks)
-    except WaitingForReview as waiting:
-        return waiting
 
 
 def _announce(outcome: Outcome, earlier: list[Outcome]) -> None:
@@ -357,16 +316,6 @@ def _name_run(outcomes: list[Outcome], activity: str | None = None) -> None:
     show_in_name(", ".join(parts))
 
 
-def _run_task(name: str, function: Callable[..., Any], *arguments: Any, **task_options: Any) -> Any:
-    """Call a function as a Prefect task, so that the UI shows it as a step of the round."""
-
-    @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False, **task_options)
-    def run() -> Any:
-        return function(*arguments)
-
-    return run()
-
-
 def _run_upload(name: str, function: Callable[..., Any], *arguments: Any) -> None:
     """Call a function as a Prefect task that is retried, with a warning for each failure."""
 
@@ -377,4 +326,4 @@ def _run_upload(name: str, function: Callable[..., Any], *arguments: Any) -> Non
             warn(str(error))
             raise
 
-    _run_task(name, upload, retries=len(UPLOAD_PAUSES), retry_delay_seconds=UPLOAD_PAUSES)
+    run_task(name, upload, retries=len(UPLOAD_PAUSES), retry_delay_seconds=UPLOAD_PAUSES)

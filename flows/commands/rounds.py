@@ -23,12 +23,15 @@ from .options import Assignments
 def run_rounds(
     rounds: Annotated[int, typer.Option(metavar="N", help="How many to run.")] = 1,
     new_line: Annotated[bool, typer.Option("--new-line", help="Start again from the SFT model.")] = False,
+    candidate: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Put this model to the gate as it is, and train nothing.")
+    ] = None,
     assignments: Assignments = None,
 ) -> None:
     """Run rounds of iterative DPO now. Each is committed and tagged, whether or not it is promoted."""
     root = find_workspace(Path.cwd())
     changes = parse_assignments(assignments or [])
-    api.run_rounds(root, rounds, settings=changes, new_line=new_line)
+    api.run_rounds(root, rounds, settings=changes, new_line=new_line, candidate=candidate)
     print_rounds(Screen(), root)
 
 

@@ -27,6 +27,7 @@ from ..dvc import versioning
 from ..dvc.repository import locked_outputs
 from ..git import author_options, commit_only, commit_that_added, git, match_head, tags
 from ..inputs.links import LINKS
+from .given_candidate import CANDIDATE, forget_candidate
 
 #: The model that the present round starts from. It stays as it is when the round's candidate becomes the champion.
 PARENT = "models/parent"
@@ -40,6 +41,7 @@ _COMMITTED_PATHS = (
     history.FOLDER,
     f"{PARENT}.dvc",
     f"{CHAMPION}.dvc",
+    f"{CANDIDATE}.dvc",
     "dvc.yaml",
     "dvc.lock",
     "prefect.yaml",
@@ -97,6 +99,21 @@ def _uncommitted_inputs(root: Path) -> list[str]:
     return [path for path in paths if git(root, "status", "--porcelain", "--", path, f"{path}.dvc")]
 
 
+def check_commit(root: Path, settings: Settings) -> list[str]:
+    """Check that the next round can be committed, uploaded and tagged, and return any warnings."""
+    tag = tag_of(read_standing(root).next_number)
+    if tag in tags(root):
+        raise InputError(f"The tag {tag} exists, but not in this checkout's past. Switch to the branch that has it.")
+
+    versioning.probe_remote(root)
+    if settings.cluster.git_remote:
+        _probe_git_remote(root, settings.cluster.git_remote)
+    return [
+        f"{path} is an input that is not committed, so a clone at this round's tag will not have it as it is now."
+        for path in _uncommitted_inputs(root)
+    ]
+
+
 def check_round(root: Path, settings: Settings) -> list[str]:
     """Check now for what would otherwise stop the round only after its training, and return any warnings."""
     params = settings.params
@@ -106,22 +123,10 @@ def check_round(root: Path, settings: Settings) -> list[str]:
     if candidate == "dpo" and params.dpo.pairs != ROLLOUT_PAIRS:
         raise InputError(f"A round trains on answers that it samples, so dpo.pairs has to be {ROLLOUT_PAIRS}.")
 
-    tag = tag_of(read_standing(root).next_number)
-    if tag in tags(root):
-        raise InputError(f"The tag {tag} exists, but not in this checkout's past. Switch to the branch that has it.")
-
-    versioning.probe_remote(root)
-    if settings.cluster.git_remote:
-        _probe_git_remote(root, settings.cluster.git_remote)
-
-    warnings = []
+    warnings = check_commit(root, settings)
     if candidate == "dpo" and params.ppo.environment:
         warnings.append(
             "A round of DPO samples single answers. For episodes of ppo.environment, set rounds.candidate to ppo."
-        )
-    for path in _uncommitted_inputs(root):
-        warnings.append(
-            f"{path} is an input that is not committed, so a clone at this round's tag will not have it as it is now."
         )
     return warnings
 
@@ -189,6 +194,7 @@ def begin_round(root: Path, params: Params) -> int:
     """
     current = read_standing(root)
     document = read_yaml(root / ROUND_FILE)
+    versioning.track_model(root, CANDIDATE, None)  # an earlier round's, whose tag keeps it
 
     # Before the first promotion the champion is the SFT model, and only RL needs it under this name.
     sft_as_champion = None
@@ -229,6 +235,7 @@ def commit_round(root: Path, outcome: Outcome) -> None:
     message = f"{verb} {tag_of(outcome.number)}\n\n{findings}"
     commit_only(root, _paths_to_commit(root), versioning.raw_targets(root), message)
     stop_waiting(root)
+    forget_candidate(root)
 
 
 def _commit_of(root: Path, outcome: Outcome) -> str:
@@ -258,6 +265,7 @@ def choose_champion(root: Path, number: int, new_line: bool = False) -> None:
     """Make a round's model the champion, whether it was promoted or not, and commit that. `SFT` is the SFT model."""
     unfinished_round(root)  # deletes a round that was judged but not committed
     stop_waiting(root)
+    forget_candidate(root)
     outcomes = {outcome.number: outcome for outcome in read_outcomes(root)}
     if not outcomes:
         raise InputError("There has been no round yet. `rlhf round` runs one.")

@@ -56,6 +56,12 @@ def user_check_stages(root: Path, params: Params) -> list[str]:
     return checks
 
 
+def stages_that_read(root: Path, stage: str) -> set[str]:
+    """Return the user's stages that depend on this one, directly or not."""
+    upstream = _upstream_stages(stages_up_to(root, []))
+    return {name for name, sources in upstream.items() if stage in sources and name not in STAGES}
+
+
 def failed_check(error: CommandFailed) -> Check:
     """Return the failed check for a stage whose command exited with an error. Raises if it could not even start."""
     if error.status in NOT_RUN:
@@ -76,9 +82,12 @@ def _reports_failure(metrics_file: Path) -> bool:
     return isinstance(metrics, dict) and not metrics.get("passed", True)
 
 
-def finished_check(root: Path, stage: str) -> Check:
-    """Return the check for a stage that ran to its end. It passes unless a file of metrics has `"passed": false`."""
+def finished_check(root: Path, stage: str, folder: Path) -> Check:
+    """Return the check for a stage that ran to its end. It passes unless a file of metrics has `"passed": false`.
+
+    `folder` is where it ran: the workspace, or a stand-in for that.
+    """
     for path in metrics_of(root, stage):
-        if _reports_failure(root / path):
+        if _reports_failure(folder / path):
             return Check(name=stage, passed=False, value=0, finding=f"the stage {stage} says no in {path}")
     return Check(name=stage, passed=True, value=0, finding=f"the stage {stage}")
