@@ -87,12 +87,6 @@ def _shuffled_prompts(prompts: PreparedSplit, rows: Sequence[int], seed: int) ->
     return {prompt_id: first_rows[prompt_id] for prompt_id in shuffled_ids}
 
 
-def fresh_rows(prompts: PreparedSplit, used: set[str], seed: int) -> list[int]:
-    """Return one row number for each prompt that is not in `used`, shuffled."""
-    shuffled = _shuffled_prompts(prompts, range(len(prompts)), seed)
-    return [row for prompt_id, row in shuffled.items() if prompt_id not in used]
-
-
 def round_rows(prompts: PreparedSplit, used: set[str], seed: int, tasks: Sequence[Task], count: int) -> list[int]:
     """Return the row numbers of a round's prompts, in which each task has its weight's share.
 

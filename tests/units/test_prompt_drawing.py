@@ -97,9 +97,7 @@ def test_a_round_draws_fresh_prompts_by_weight_and_repeats_a_task_that_is_used_u
         ids = {prompts.prompt_id_of(record) for record in records}
         assert tasks_of(records) == expected and len(ids - used) == fresh
         used |= ids
-    assert prompts.round_rows(split, set(), 0, tasks[:1], 50) == [
-        r for r in prompts.fresh_rows(split, set(), 0) if r < 20
-    ]
+    assert sorted(prompts.round_rows(split, set(), 0, tasks[:1], 50)) == list(range(20))
 
 
 def test_the_validation_reward_follows_the_weights_and_not_the_numbers_of_prompts():

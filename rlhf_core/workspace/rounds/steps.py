@@ -19,7 +19,7 @@ from ...errors import InputError
 from ...rounds import history
 from ...rounds.history import SFT, Choice, Outcome, name_of, outcome_path, read_outcomes, read_standing, tag_of
 from ...rounds.human_review import stop_waiting
-from ...rounds.prompts import PREPARED_PROMPTS, digest, fresh_rows, used_prompts
+from ...rounds.prompts import PREPARED_PROMPTS, digest, round_rows, used_prompts
 from ...stage_inputs.model_locations import SFT_MODEL
 from ...stage_inputs.snapshots import JUDGED_PAIRS, PPO_ROUND, RATINGS, read_snapshot, write_snapshot
 from ...storage.lineage import record_id
@@ -169,7 +169,7 @@ def too_few_prompts(root: Path, params: Params) -> str | None:
         return None
 
     prompts = PreparedSplit(root / PREPARED_PROMPTS, "train")
-    fresh = len(fresh_rows(prompts, used, params.seed))
+    fresh = len(round_rows(prompts, used, params.seed, params.dpo_tasks, params.rollout.prompts))
     if fresh >= params.rollout.prompts:
         return None
     return (
