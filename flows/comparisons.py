@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlhf_core.config.ppo import OWN_STARTS
 from rlhf_core.config.yaml_files import read_yaml
 from rlhf_core.rounds.evaluations import CONFIDENCE, Gain, algorithm_of, prompt_rows, with_gains_and_ids
 from rlhf_core.rounds.history import GIVEN, SFT, Outcome, read_outcomes, read_standing, tag_of
@@ -310,6 +311,8 @@ class Evaluations:
         is_replaced = measured_id and present_id and measured_id != present_id
         if name == "champion":
             return "Earlier champion" if is_replaced else "Champion"
+        if name not in OWN_STARTS and name != "ppo":  # what `ppo.start` names
+            return name
         if is_replaced:
             return f"Earlier {name.upper()}"
 

@@ -110,7 +110,9 @@ def _baseline_title(records: Mapping[str, ModelRecord], metrics: Mapping[str, An
     baseline = baseline_of(metrics)
     if baseline == "sft":
         return "SFT"
-    baseline_id = _model_record(records)["parents"][f"models/{baseline}"]
+    baseline_id = _model_record(records)["parents"].get(f"models/{baseline}")
+    if baseline_id is None:  # no stage made it
+        return f"Its start, {baseline}"
     return f"Its start, {_record_title(records[baseline_id])}"
 
 

@@ -45,6 +45,8 @@ STYLE: Any = {
 }
 #: A longer curve is averaged down to this many points.
 MAX_POINTS = 300
+#: A model's title may hold a whole path, which would leave a chart no room.
+LONGEST_LABEL = 24
 #: In inches. At this width, the labels can still be read on a phone.
 WIDTH = 4.4
 #: The width and the height of a training curve.
@@ -129,6 +131,12 @@ def draw_training_path(steps: Sequence[Mapping[str, float]]) -> Chart:
     return chart
 
 
+def _shortened(title: str) -> str:
+    if len(title) <= LONGEST_LABEL:
+        return title
+    return title[: LONGEST_LABEL - 1] + "…"
+
+
 def _size_for(comparison: Comparison) -> tuple[float, float]:
     height = max(2.3, 0.9 + 0.3 * len(comparison.models))
     return WIDTH, height
@@ -145,7 +153,7 @@ def _colour_of(model: ComparedModel, comparison: Comparison, winner: ComparedMod
 def draw_gains(comparison: Comparison, winner: ComparedModel | None) -> Chart:
     """Draw each model's gain over the baseline, with its interval."""
     chart = Chart(f"Gain over {comparison.baseline.title}, with its interval")
-    titles = [model.title for model in comparison.models]
+    titles = [_shortened(model.title) for model in comparison.models]
     with _drawing(chart, _size_for(comparison), "gain") as axes:
         axes.axvline(0, color=GREY, linewidth=1)
         for row, model in enumerate(comparison.models):
@@ -167,7 +175,7 @@ def draw_gains(comparison: Comparison, winner: ComparedModel | None) -> Chart:
 def draw_reward_against_kl(comparison: Comparison, winner: ComparedModel | None) -> Chart:
     """Draw each model's reward against how far it has moved from the baseline."""
     chart = Chart("Reward against KL")
-    x_label = f"KL to {comparison.baseline.title}"
+    x_label = f"KL to {_shortened(comparison.baseline.title)}"
     if comparison.outcomes:
         x_label += " (numbers are rounds)"
 
