@@ -28,6 +28,7 @@ COMMANDS = {
     "status": "inspecting:status",
     "explain": "inspecting:explain",
     "samples": "samples:samples",
+    "compare": "comparing:compare",
     "round": "rounds:run_rounds",
     "rollback": "rounds:rollback",
     "label": "labelling:label",

@@ -8,7 +8,7 @@ from ..config.params import OWN_PAIRS, Params
 from ..config.round import ROUND_FILE
 from ..datasets.io.sources import KINDS
 from ..planner.model_uses import ModelUse, StageModels
-from ..stage_inputs import generate_request, required_models
+from ..stage_inputs import evaluation_requests, generate_request, required_models
 from ..stage_inputs.model_locations import ModelLocations
 from ..stage_inputs.snapshots import JUDGED_PAIRS, PPO_ROUND, RATINGS
 
@@ -219,7 +219,23 @@ _SIDE_TABLE = [
         outs=[generate_request.RESPONSES_FILE],
         models=generate_request.generate_models,
     ),
+    StageDef(
+        "compare",
+        module="compare",
+        deps=[],
+        params=evaluation_requests.EVALUATION_SETTINGS,
+        outs=[evaluation_requests.COMPARE_SAMPLES],
+        models=evaluation_requests.compare_models,
+    ),
+    StageDef(
+        "evaluate_candidate",
+        module="evaluate_candidate",
+        deps=[],
+        params=evaluation_requests.EVALUATION_SETTINGS,
+        outs=[evaluation_requests.CANDIDATE_SAMPLES],
+        models=evaluation_requests.candidate_models,
+    ),
 ]
 SIDE_JOBS = {job.name: job for job in _SIDE_TABLE}
 #: Where stages and rounds write.
-OUTPUTS = ["models/parent", "models/champion", *(path for stage in _TABLE for path in stage.outs)]
+OUTPUTS = ["models/parent", "models/champion", "models/candidate", *(path for stage in _TABLE for path in stage.outs)]
