@@ -62,8 +62,8 @@ def test_an_experiment_outlives_later_runs_and_starts_a_second_stage(flows, root
     with pytest.raises(InputError, match="It has sft, ppo$"), open_model(root, "first:reward"):
         pass
 
-    with open_repository(root) as repository:
-        assert [name for name, _ in repository.experiments.ls()[next(iter(repository.experiments.ls()))]] == ["first"]
+    # DVC applies it, and then complains of the outputs of the stages that have never run.
+    with pytest.raises(InputError, match="models/dpo"), open_repository(root) as repository:
         repository.experiments.apply("first")
     assert record_id(root / "models/ppo") == first_id and freshness(root)["evaluate_ppo"] == "done"
 
