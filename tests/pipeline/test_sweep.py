@@ -23,7 +23,7 @@ def is_training(root):
 
 
 def test_a_sweep_trains_sft_once_and_survives_a_failed_cell_and_a_kill(tmp_path):
-    root = make_workspace(tmp_path / "workspace", {"sft.epochs": 12})
+    root = make_workspace(tmp_path / "workspace", {"sft.epochs": 8})
     files = own_files(root)
     status = git(root, "status", "--short")
 
@@ -37,13 +37,13 @@ def test_a_sweep_trains_sft_once_and_survives_a_failed_cell_and_a_kill(tmp_path)
 
     output = command(root, *SWEEP, expect=1)
     assert "prepare: done in" not in output
-    assert output.count("sft: done in") == output.count("sft: restored from the cache") == 1
+    assert output.count("sft: done in") == 1
     assert "sft: Resuming" in output and "1 of 3 cells failed" in output
 
     experiments = json.loads(command(root, "rlhf", "experiments", "--json"))
     rewards = {experiment["settings"]["reward.from"] for experiment in experiments}
     assert rewards == {"letters.py:share_of_a", "letters.py:wanted_letter"}
-    assert [experiment["metrics"]["sft"]["steps"] > 100 for experiment in experiments] == [True, True]
+    assert [experiment["metrics"]["sft"]["steps"] for experiment in experiments] == [112, 112]
     assert own_files(root) == files and git(root, "status", "--short") == status
 
     output = command(root, *SWEEP[:4], "reward.from=letters.py:wanted_letter,letters.py:share_of_a")

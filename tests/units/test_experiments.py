@@ -4,6 +4,7 @@ import pytest
 
 from rlhf_core.config.files import load_settings
 from rlhf_core.errors import InputError
+from rlhf_core.workspace.dvc.input_hashes import input_hashes
 from rlhf_core.workspace.experiments.cell_folders import unfinished_cells
 from rlhf_core.workspace.experiments.cells import Sweep
 from rlhf_core.workspace.experiments.grid import combinations, first_seeded_stage, parse_grid
@@ -22,6 +23,8 @@ def root(tmp_path_factory):
     root = folder / "workspace"
     create_workspace(root, blank=True, changes={"model.name": "../base"})
     (root / "mine.py").write_text("def score(completions):\n    return [0 for _ in completions]\n")
+    (root / "data/raw/sft/part").mkdir()
+    (root / "data/raw/sft/part/rows.jsonl").write_text('{"prompt": "1:", "completion": "a"}\n')
     git(root, "branch", "work")
     return root
 
@@ -97,6 +100,7 @@ def test_a_cell_keeps_the_code_that_it_began_with_and_is_named_after_it(root):
     assert (cell.root / "data/links/model").resolve() == root.parent / "base"
     assert load_settings(cell.root).params.reward.from_ == "mine.py:score"
     assert load_settings(root).params.reward.from_ is None
+    assert input_hashes(cell.root, "prepare") == input_hashes(root, "prepare")
 
     (root / "mine.py").write_text("def score(completions):\n    return [1 for _ in completions]\n")
     assert "[0 for" in (cell.root / "mine.py").read_text()

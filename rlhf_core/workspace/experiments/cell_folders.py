@@ -22,6 +22,7 @@ from ...storage.runs import AREAS, TOKEN_FILE, WorkspaceStore, digest_of, open_s
 from ..dvc.keeper import wait_for_keeper
 from ..dvc.run_records import LOCK_FILE
 from ..dvc.sharing import output_paths, share_cache
+from ..dvc.versioning import RAW
 from ..git import git
 from ..inputs.links import LINKS
 from ..inputs.start_link import start_link
@@ -52,7 +53,7 @@ class _Mirror:
         """Put a copy of, or a link to, each entry of `source` into `target`."""
         target.mkdir(parents=True, exist_ok=True)
         for path in source.iterdir():
-            if path in self.left_out or path.name == "__pycache__" or path.suffix == ".dvc":
+            if self._is_left_out(path):
                 continue
             if self._needs_own_folder(path):
                 self.fill(path, target / path.name)
@@ -62,16 +63,27 @@ class _Mirror:
                 (target / path.name).symlink_to(path)
 
     def _needs_own_folder(self, path: Path) -> bool:
-        """Return whether a path is a folder that a stage may write in, or that holds code."""
+        """Return whether a path is a folder that cannot be linked as a whole.
+
+        Stages write in some folders, and code has to be copied. Inside a folder, DVC and globs follow no link to
+        another folder.
+        """
         if not path.is_dir():
             return False
-        is_raw_data = path.is_relative_to(self.root / "data/raw")
-        if is_raw_data and len(path.relative_to(self.root).parts) <= 3:  # fingerprints are written there
+        holds_fingerprints = path.parent == self.root / RAW or (self.root / RAW).is_relative_to(path)
+        if holds_fingerprints or any(other.is_relative_to(path) for other in self.left_out):
             return True
-        if any(other.is_relative_to(path) for other in self.left_out):
+        if path.is_symlink() or (path / "pyvenv.cfg").exists():
+            return False
+        if path.parent != self.root:
             return True
-        is_foreign = path.is_symlink() or path.name.startswith(".") or (path / "pyvenv.cfg").exists()
-        return not is_raw_data and not is_foreign and any(path.rglob("*.py"))
+        return not path.name.startswith(".") and any(path.rglob("*.py"))
+
+    def _is_left_out(self, path: Path) -> bool:
+        if path in self.left_out or path.name == "__pycache__":
+            return True
+        is_hashed_with_data = path.parent.parent.is_relative_to(self.root / RAW)
+        return path.suffix == ".dvc" and not is_hashed_with_data
 
     def _is_copied(self, path: Path) -> bool:
         if not path.is_file():

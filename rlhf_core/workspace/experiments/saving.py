@@ -63,6 +63,15 @@ def _named_code(folder: Path) -> list[str]:
     return paths
 
 
+def _resolve_outside_links(cell: Path) -> None:
+    """Point a cell's links that leave it straight at their targets. They may pass through folders that go with it."""
+    for link in (cell / LINKS).rglob("*"):
+        if link.is_symlink() and link.readlink().is_absolute():
+            target = link.resolve()
+            link.unlink()
+            link.symlink_to(target)
+
+
 def _version_raw_data(root: Path, index: Path) -> None:
     """If DVC tracks the raw data, have it record the present state. `dvc exp apply` would put an older one back."""
     targets = versioning.raw_targets(root)
@@ -99,10 +108,11 @@ def save_experiment(
     lock["stages"] = {stage: record for stage, record in lock["stages"].items() if stage in stages}
 
     with _index_of(root, snapshot.tree) as index:
+        if cell:
+            _resolve_outside_links(cell)
+            _add(root, index, cell, [PARAMS_FILE, *_named_code(cell)])
         untrack(root, [LINKS], index)
         _add(root, index, folder, [LINKS])
-        if cell:
-            _add(root, index, cell, [PARAMS_FILE, *_named_code(cell)])
         write_yaml(index.parent / LOCK_FILE, lock)
         _add(root, index, index.parent, [LOCK_FILE])
         tree = git(root, "write-tree", index=index)
