@@ -43,11 +43,12 @@ def init(
 def run(
     stages: Annotated[list[str] | None, typer.Argument(metavar="[STAGE]...", help="By default, all.")] = None,
     assignments: Assignments = None,
+    name: Annotated[str | None, typer.Option(help="Keep the result as an experiment of this name.")] = None,
 ) -> None:
     """Run the pipeline up to these stages. Stages that are up to date are skipped."""
     root = find_workspace(Path.cwd())
     changes = parse_assignments(assignments or [])
-    metrics = api.run(root, stages or [], settings=changes)
+    metrics = api.run(root, stages or [], settings=changes, name=name)
     print_results(Screen(), root, metrics)
 
 

@@ -12,7 +12,7 @@ LONGEST_NAME = 100
 #: How a user may name a round.
 ROUND_NAME = re.compile(r"(round-)?[0-9]{1,9}")
 _VALID = re.compile(r"[A-Za-z0-9]+([._+=-]+[A-Za-z0-9]+)*")
-_MODELS = ("sft", "reward", "ppo", "dpo", "champion", "parent")
+_MODELS = ("sft", "reward", "ppo", "dpo", "champion", "parent", "candidate")
 #: These mean something to git or DVC wherever they take an experiment's name.
 _REVISIONS = ("HEAD", "workspace")
 
