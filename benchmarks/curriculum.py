@@ -5,9 +5,10 @@
 A tiny random Llama is asked for the letter of a key. Of the prompts, 40% are too easy, since SFT has taught their
 letter. 45% are too hard, since their answer is a word that the model never writes. For the other 15%, SFT has taught
 four letters alike, of which one is right. The target lies 60% of the way from the first held-out score to the highest
-that is possible.
+that is possible. One scenario ends within one pass over its prompts, and the other makes several passes.
 """
 
+import itertools
 import json
 import random
 import subprocess
@@ -31,18 +32,24 @@ def correct(completions, answer):
 """
 PPO = {
     "algorithm": "grpo",
-    "steps": 80,
     "rollout_batch_size": 128,
     "samples_per_prompt": 8,
     "minibatches": 1,
     "max_new_tokens": 3,
-    "learning_rate": 0.002,  # the fastest of five rates without the curriculum, on another seed
     "schedule": "constant",
     "warmup": 0,
-    "validate_every": 2,
     "validation_prompts": 512,
 }
-SETTINGS = {"reward.from": "keys.py:correct", "data.held_out": 0.25, "sft.learning_rate": 0.003, "ppo": PPO}
+SETTINGS = {"reward.from": "keys.py:correct", "sft.learning_rate": 0.003, "ppo": PPO}
+#: The rows of prompts and the settings of each scenario. Both hold out over 1,000 rows.
+SCENARIOS = {
+    # Of five learning rates, this one was the fastest without the curriculum, on another seed.
+    "one-pass": (4200, {"data.held_out": 0.25, "ppo.steps": 80, "ppo.learning_rate": 0.002, "ppo.validate_every": 2}),
+    "many-passes": (
+        1600,
+        {"data.held_out": 0.75, "ppo.steps": 200, "ppo.learning_rate": 3e-4, "ppo.validate_every": 5},
+    ),
+}
 
 
 def make_rows(count: int, chance: random.Random) -> list[dict[str, str]]:
@@ -66,10 +73,11 @@ def demonstration(row: dict[str, str], chance: random.Random) -> dict[str, str]:
     return {"prompt": row["prompt"], "completion": letter}
 
 
-def workspace(root: Path, seed: int) -> Path:
+def workspace(root: Path, scenario: str, seed: int) -> Path:
+    count, settings = SCENARIOS[scenario]
     chance = random.Random(seed)
     sft = [demonstration(row, chance) for row in make_rows(1500, chance)]
-    make_workspace(root, {**SETTINGS, "seed": seed}, sft=sft, prompts=make_rows(4200, chance))
+    make_workspace(root, {**SETTINGS, **settings, "seed": seed}, sft=sft, prompts=make_rows(count, chance))
     (root / "keys.py").write_text(REWARD)
     return root
 
@@ -99,13 +107,13 @@ def measure(root: Path) -> dict[str, Any]:
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True)
-    for seed in SEEDS:
-        root = workspace(folder / f"seed-{seed}", seed)
+    for scenario, seed in itertools.product(SCENARIOS, SEEDS):
+        root = workspace(folder / f"{scenario}-{seed}", scenario, seed)
         run_stages(root, "prepare", "sft", "reward")
         for curriculum in ("none", "difficulty"):
             update_settings(root, {"ppo.curriculum": curriculum})
             run_stages(root, "ppo")
-            print(json.dumps({"seed": seed, "curriculum": curriculum, **measure(root)}), flush=True)
+            print(scenario, seed, curriculum, json.dumps(measure(root)), flush=True)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,9 @@ FORMAT = 1
 FILE = "curriculum.npz"
 #: The largest share of a task's prompts that are revisits. The rest explore.
 MOST_REVISITS = 0.8
+#: A batch revisits at most one in so many of the promising prompts. Without this limit, the first few that are found
+#: fill every step, and the policy collapses onto their answers.
+PROMISING_PER_REVISIT = 4
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,9 @@ class TaskRecord:
         # Where all prompts teach about as much, a new one is as good as a revisit, and so there are few revisits.
         weights = spreads[promising]
         share = min(MOST_REVISITS, 1 - typical / weights.mean())
-        wanted = max(0, math.floor(share * count + random.random()))
-        chosen = random.choice(promising, min(wanted, len(promising)), replace=False, p=weights / weights.sum())
+        expected = min(share * count, len(promising) / PROMISING_PER_REVISIT)
+        wanted = max(0, math.floor(expected + random.random()))
+        chosen = random.choice(promising, wanted, replace=False, p=weights / weights.sum())
         return self.rows[chosen].tolist()
 
 
