@@ -156,16 +156,21 @@ def one_in_ten_is_mixed(row):
 def test_the_curriculum_draws_most_what_is_sometimes_solved_and_still_comes_back_to_all_else():
     draws = take_steps(two_tasks(), range(200), one_in_ten_is_mixed)
     assert tasks_of(draws) == {"a": 2000, "b": 2000}
-    assert all(1500 < count < 1700 for count in tasks_of(draw for draw in draws if draw.row % 10 == 0).values())
+    assert all(1000 < count < 1100 for count in tasks_of(draw for draw in draws if draw.row % 10 == 0).values())
     visits = Counter(draw.row for draw in draws)
-    assert len(visits) == 400 and min(visits.values()) == 2
+    assert len(visits) == 400 and min(visits.values()) == 5
+
+
+def test_a_lone_promising_prompt_is_not_drawn_in_every_step():
+    draws = take_steps(two_tasks(), range(220), lambda row: float(row == 0))
+    assert 35 < sum(draw.is_revisit for draw in draws) < 70
 
 
 def test_prompts_that_have_been_mastered_are_revisited_no_more():
     curriculum = two_tasks()
     take_steps(curriculum, range(50), one_in_ten_is_mixed)
-    take_steps(curriculum, range(50, 70), lambda row: 0)
-    assert not any(draw.is_revisit for draw in curriculum.first_batch(70))
+    take_steps(curriculum, range(50, 130), lambda row: 0)
+    assert not any(draw.is_revisit for draw in curriculum.first_batch(130))
 
 
 def test_where_all_prompts_teach_about_alike_most_draws_are_new_ones():
