@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import json
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +11,9 @@ from typing import TYPE_CHECKING
 from ..config.params import EvaluateSettings
 from ..config.yaml_files import write_atomically
 from ..errors import InputError
+from ..models.remote_code import code_is_trusted
 from ..runtime.events import Reporter
+from . import CODE_CONSENT
 from .task_files import benchmark_files
 
 if TYPE_CHECKING:
@@ -40,6 +43,7 @@ def load_benchmarks(root: Path, settings: EvaluateSettings, report: Reporter) ->
 
 def _fingerprint(root: Path, settings: EvaluateSettings) -> str:
     values: list[object] = [importlib.metadata.version("lm_eval"), settings.model_dump(mode="json")]
+    values += [os.environ.get(CODE_CONSENT), code_is_trusted()]
     for benchmark in settings.benchmarks:
         for file in benchmark_files(root, benchmark):
             status = file.stat()

@@ -23,6 +23,7 @@ from ..config.params import EvaluateSettings
 from ..errors import InputError, RlhfError, first_line
 from ..models.remote_code import code_is_trusted
 from ..runtime.events import Reporter
+from . import CODE_CONSENT
 from .language_model import WorkerLanguageModel, decoding_of, ignored_options
 from .scores import BenchmarkResult, Sample, ScoredTask, score_benchmark
 from .task_files import (
@@ -37,8 +38,6 @@ from .task_files import (
 )
 from .workers import BenchmarkWorkers, Responses
 
-#: The variable by which Hugging Face's libraries ask for consent to run the code that a model has written.
-CODE_CONSENT = "HF_ALLOW_CODE_EVAL"
 _NEEDS_CONSENT = f"runs the code that the model writes, with no sandbox. To allow that, set {CODE_CONSENT}=1."
 #: What a trial gives in place of a model's response, for each kind of request.
 _STAND_IN_RESPONSES = {"loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0, "generate_until": "An answer."}
