@@ -18,7 +18,7 @@ from ..config.files import Settings
 from ..diagnostics.diagnosis import StageFailure
 from ..errors import RlhfError, RunError, first_line
 from ..models.remote_code import consent_to_code
-from ..planner.measure.hardware import detect_node
+from ..planner.occupancy import idle_machine
 from ..planner.plan import size_text
 from ..rl.weight_sync import SYNC_TOLERANCE, log_prob_gap
 from ..runtime.events import Reporter
@@ -105,7 +105,7 @@ class _ClusterChecker:
         """Check that every node is alive and can run a job."""
         cluster = self.settings.cluster
         if cluster.ray_address == "local":
-            self.machines = [detect_node()]
+            self.machines = [idle_machine()]
         else:
             with connect(cluster, 0):
                 lost = lost_nodes()

@@ -82,6 +82,10 @@ class RayCluster:
 
     def measure(self, grants: Sequence[Grant]) -> list[NodeState]:
         """Measure the nodes, and find what Ray has given to programs other than the jobs that hold `grants`."""
+        # Once the request is placed, it holds the very devices that this job is waiting for.
+        if self._request and ray.util.placement_group_table(self._request)["state"] == "CREATED":
+            self._withdraw_request()
+
         nodes = working_nodes()
         has_new_nodes = not nodes or any(node["NodeID"] not in self._measured for node in nodes)
         if has_new_nodes:
@@ -109,17 +113,18 @@ class RayCluster:
     def ask_for(self, shares: Sequence[NodeShare]) -> None:
         """Keep a placement group of this shape pending, since that is what makes an autoscaler add nodes."""
         bundles = [{"GPU": share.gpus, "CPU": share.cores} for share in shares if share.gpus or share.cores]
-        if self._request is None:
-            if bundles and time.monotonic() >= self._next_request_at:
-                self._request = placement_group(bundles, strategy="STRICT_SPREAD")
-            return
+        if not bundles:
+            self._withdraw_request()
+        elif self._request is None and time.monotonic() >= self._next_request_at:
+            self._request = placement_group(bundles, strategy="STRICT_SPREAD")
 
-        # Once it is placed, it holds the very devices that this job is waiting for.
-        with suppress(RayError):
-            if not bundles or ray.util.placement_group_table(self._request)["state"] == "CREATED":
-                ray.util.remove_placement_group(self._request)
-                self._request = None
-                self._next_request_at = time.monotonic() + REFRESH_SECONDS
+    def _withdraw_request(self) -> None:
+        if self._request is None:
+            return
+        with suppress(RayError):  # the cluster is gone
+            ray.util.remove_placement_group(self._request)
+        self._request = None
+        self._next_request_at = time.monotonic() + REFRESH_SECONDS
 
 
 def gpu_node(

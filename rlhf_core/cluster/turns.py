@@ -24,7 +24,7 @@ from ..runtime.tickets import Board, Grant, Shortage, Ticket
 WAITING = "waiting for its turn"
 
 POLL_SECONDS = 1.0
-#: A shorter wait is not mentioned. The stage before this one may just be giving its devices back.
+#: A reason that lasts less long is not mentioned. A job may just be giving its devices back.
 QUIET_SECONDS = 2.0
 #: A reason that has not changed is logged again after this long.
 REMINDER_SECONDS = 600.0
@@ -94,11 +94,16 @@ class Turn:
         self._unexplained_since = None
 
         room = self.try_to_start(shares, is_measured=True)
+        reason = self.reason
+        reason_since = began
         while room is None:
-            waited = time.monotonic() - began
-            if waited >= self.patience:
+            now = time.monotonic()
+            if now - began >= self.patience:
                 raise InputError(f"The hardware is taken. {self.reason}")
-            if waited >= QUIET_SECONDS:
+            if self._said and self.reason != reason:
+                reason = self.reason
+                reason_since = now
+            if now - reason_since >= QUIET_SECONDS:
                 self.say(self.reason)
             if self._is_plan_outdated(planned_nodes):
                 return None
