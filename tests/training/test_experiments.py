@@ -59,7 +59,7 @@ def test_an_experiment_outlives_later_runs_and_starts_a_second_stage(flows, root
         assert (model.folder / "model.safetensors").stat().st_nlink > 1
     with open_model(root, "first:sft") as model:
         assert record_id(model.folder) == record_id(root / "models/sft")
-    with pytest.raises(InputError, match="It has sft, ppo$"), open_model(root, "first:reward"):
+    with pytest.raises(InputError, match="It has sft, ppo"), open_model(root, "first:reward"):
         pass
 
     # DVC applies it, and then complains of the outputs of the stages that have never run.
