@@ -29,7 +29,7 @@ _TaskConstructor.add_constructor("!function", lambda reader, node: _FunctionName
 
 def is_task_file(benchmark: str) -> bool:
     """Return whether an entry of `evaluate.benchmarks` is a file, and not the name of a task that the harness has."""
-    return benchmark.endswith((".yaml", ".yml"))
+    return benchmark.lower().endswith((".yaml", ".yml"))
 
 
 def task_path(root: Path, benchmark: str) -> Path:
