@@ -103,7 +103,7 @@ class RayCluster:
                 continue
             held = [grant for grant in grants if grant.node == node_id]
             measured = self._measured[node_id]
-            free_here = free.get(node_id, node["Resources"])
+            free_here: dict[str, float] = free.get(node_id) or node["Resources"]
             if has_gpus:
                 states.append(gpu_node(node_id, measured, node["Resources"].get("GPU", 0), free_here, held))
             else:
