@@ -9,7 +9,7 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -213,7 +213,7 @@ def _stored(record: PreparedRow | None) -> list[Any] | None:
     return [record.group.prompt, record.prompt, record.tools, record.fields, record.task]
 
 
-def read_spool(home: Path, first: int) -> Iterator[SpooledRow]:
+def read_spool(home: Path, first: int) -> Generator[SpooledRow, None, None]:
     """Yield the rows of the spool in a job's folder, from the one with the number `first` on."""
     with (home / SPOOL_FILE).open("rb") as file:
         for line in itertools.islice(file, first, None):

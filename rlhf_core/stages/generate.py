@@ -155,7 +155,7 @@ def _output_rows(
     scores: Iterator[float | None],
 ) -> list[dict[str, Any]]:
     """Add each row's answers and their scores to its own fields."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for values, record in batch:
         if record is None:
             rows.append(values | {"responses": []})

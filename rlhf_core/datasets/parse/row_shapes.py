@@ -137,13 +137,11 @@ class RowParser:
         """Return the turns before the answers that the row compares, and those answers, the better one first."""
         order_matters = self.kind != "prompts"
         if row.has("responses"):
-            if turns:  # the responses are other answers to the same question, and do not follow the conversation's own
+            responses = self._chosen_responses(row)
+            # Other answers to the same question do not follow the conversation's own answer. A follow-up question does.
+            if turns and all(_starts_with_assistant(response.turns) for response in responses):
                 turns, _ = _split_off_last_answer(turns, row.main_field)
-            if self.kind == "sft" and ranked_responses.has_only_one(row):
-                return turns, ranked_responses.first_responses(row, 1)
-            if order_matters:
-                return turns, ranked_responses.best_and_worst(row, self.remarks)
-            return turns, ranked_responses.first_responses(row, 2)
+            return turns, responses
         if row.has("first"):
             roles = ["first", "second"]
             if order_matters:
@@ -158,6 +156,14 @@ class RowParser:
         prompt_end = max(user_turn_ends, default=0)
         chosen_turns = with_reasoning(turns[prompt_end:], row.raw("chosen_reasoning"))
         return turns[:prompt_end], [WrittenAnswer(chosen_turns, row.main_field), row.answer("rejected")]
+
+    def _chosen_responses(self, row: RowValues) -> list[WrittenAnswer]:
+        """Return those of a list of responses that this kind of data needs, the better one first."""
+        if self.kind == "prompts":
+            return ranked_responses.first_responses(row, 2)
+        if self.kind == "sft" and ranked_responses.has_only_one(row):
+            return ranked_responses.first_responses(row, 1)
+        return ranked_responses.best_and_worst(row, self.remarks)
 
     def _split_pair(self, row: RowValues, prompt: list[Message], compared: list[WrittenAnswer]) -> PromptAndAnswers:
         """Split compared answers, each of which may repeat the prompt, into the turns that they share and their own."""
@@ -214,6 +220,10 @@ def _named_values(row: RawRow) -> dict[str, Any]:
 
 def _is_trained_turn(turn: Message) -> bool:
     return turn["role"] == "assistant" and "weight" not in turn
+
+
+def _starts_with_assistant(turns: list[Message]) -> bool:
+    return bool(turns) and turns[0]["role"] == "assistant"
 
 
 def _starts_with_system(turns: list[Message]) -> bool:
