@@ -7,14 +7,15 @@ Python API.
 from rlhf_core import __version__
 from rlhf_core.errors import DoesNotFitError, InputError, RlhfError, RunError
 
-from .api import generate, init, plan, rollback, run, run_rounds
-from .api_types import Generated, JobPlan
+from .api import compare, generate, init, plan, rollback, run, run_rounds
+from .api_types import Compared, Generated, JobPlan, RoundsResult
 from .experiment_api import experiments, remove_experiments, sweep
 from .experiment_types import CellResult, ExperimentSummary
 from .samples_api import NeverSolved, PromptHistory, follow_prompt, never_solved, read_samples
 
 __all__ = [
     "CellResult",
+    "Compared",
     "DoesNotFitError",
     "ExperimentSummary",
     "Generated",
@@ -23,8 +24,10 @@ __all__ = [
     "NeverSolved",
     "PromptHistory",
     "RlhfError",
+    "RoundsResult",
     "RunError",
     "__version__",
+    "compare",
     "experiments",
     "follow_prompt",
     "generate",
