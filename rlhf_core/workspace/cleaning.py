@@ -13,6 +13,7 @@ from ..storage.checkpoints import has_ended
 from ..storage.journal import workspace_lock
 from ..storage.runs import AREAS, WorkspaceStore, family_of, open_store
 from ..storage.store import Store
+from . import side_jobs
 from .dvc.input_hashes import input_hashes
 from .dvc.keeper import wait_for_keeper
 from .dvc.versioning import collect_garbage, free_uploaded, has_remote, probe_remote
@@ -48,6 +49,8 @@ def _require_all_rounds_tagged(root: Path) -> None:
 
 def _files_in_transit(store: WorkspaceStore) -> list[Store]:
     """List what this workspace's runs have left on its way to or from the nodes."""
+    if side_jobs.is_any_running(store.root):  # its workers may still have to fetch a model
+        return []
     folders = []
     for name in AREAS:
         folders += store.area(name).children()

@@ -22,7 +22,7 @@ from ..runner.job import Job
 from ..runtime.processes import signal_if_killed
 from ..stage_inputs.requests import JobRequest, load_request, store_request
 from ..stages.table import SIDE_JOBS
-from ..storage.journal import FOLDER, BusyError, Journal, workspace_lock
+from ..storage.journal import FOLDER, BusyError, Journal, is_locked, workspace_lock
 from ..storage.runs import ABANDONED_SECONDS, digest_of
 
 JOBS_FOLDER = f"{FOLDER}/jobs"
@@ -93,6 +93,11 @@ def open_side_job(root: Path, name: str, key: Mapping[str, Any]) -> Iterator[Sid
                 _remove(home)
             raise
         _remove(home)
+
+
+def is_any_running(root: Path) -> bool:
+    """Return whether a side job of this workspace is under way."""
+    return any(is_locked(home, _LOCK) for home in (root / JOBS_FOLDER).glob("*"))
 
 
 def job_in(root: Path, name: str, home: Path) -> Job:

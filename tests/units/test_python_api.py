@@ -11,13 +11,15 @@ from contextlib import closing
 import pytest
 
 import rlhf_flows
-from rlhf_core.config.files import load_settings, update_settings
+from rlhf_core.config.files import build_settings, load_settings, update_settings
 from rlhf_core.errors import InputError
 from rlhf_core.rewards.answers import exact_answer
 from rlhf_core.rewards.function import RewardFunction
 from rlhf_core.rewards.interface import RewardInput
 from rlhf_core.runtime.imports import MODULE_PATH, importable_modules
 from rlhf_core.workspace.inputs.links import refresh_links
+from rlhf_core.workspace.migrations import format_2, format_3
+from rlhf_core.workspace.migrations.upgraded import UpgradedWorkspace
 from rlhf_flows.user_functions import plain_value, sharing_module_path
 
 REWARD = (
@@ -83,3 +85,17 @@ def test_the_stage_depends_on_the_module_and_on_what_it_imports(root, modules):
     links = {link.name: link.resolve() for link in (root / "data/links/reward_imports").iterdir()}
     assert links == {f"own_kit-{name}": modules / "own_kit" / name for name in ("__init__.py", "scores.py", "units.py")}
     assert importable_modules(root, "rlhf_core.rewards.answers:exact_answer") == {}
+
+
+def test_an_upgrade_reruns_no_stage_for_a_module_that_was_not_tracked_before(modules, tmp_path):
+    workspace = UpgradedWorkspace(tmp_path / "old", build_settings(), {})
+    link = "data/links/reward_imports"
+
+    def upgraded(recorded):
+        inputs = {"params.yaml": {"reward": {"from": "own_kit.scores:length"}}, link: recorded}
+        format_3.migrate_inputs("reward", inputs, workspace)
+        return inputs[link]
+
+    files = {f"own_kit-{name}": modules / "own_kit" / name for name in ("__init__.py", "scores.py", "units.py")}
+    assert upgraded(format_2.PLACEHOLDER_MD5) == format_2.hash_of_link(files)
+    assert upgraded("of another file.dir") == "of another file.dir"

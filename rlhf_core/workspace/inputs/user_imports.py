@@ -71,26 +71,33 @@ def _is_in_an_output(root: Path, file: Path) -> bool:
     return any(file.is_relative_to(root / output) for output in OUTPUTS)
 
 
-def imported_files(root: Path, link: str, values: Values) -> dict[str, Path]:
-    """Return the files that belong in a link's folder, by their names there.
-
-    A workspace's file that defines a function is left out, since it has a link of its own. So are stages' outputs.
-    """
+def _functions(link: str, values: Values) -> list[str]:
     if link not in IMPORT_LINKS:
-        return {}
-    root = root.resolve()
+        return []
+    return [source for source in IMPORT_LINKS[link](values) if source and reward_kind_of(source) == "function"]
 
+
+def workspace_files(root: Path, link: str, values: Values) -> dict[str, Path]:
+    """Return the files of a link's folder that are found from the workspace, by their names in that folder.
+
+    A file that defines a function is left out, since it has a link of its own. So are the outputs of stages.
+    """
+    root = root.resolve()
     files = []
-    importable = {}
-    for source in IMPORT_LINKS[link](values):
-        if not source or reward_kind_of(source) != "function":
-            continue
+    for source in _functions(link, values):
         defining_file = Path(os.path.normpath(local_files(root, source) or root))
         files += [file for file in local_modules(root, source) if file != defining_file]
-        for name, file in importable_modules(root, source).items():
-            importable[name.replace("/", "-")] = file
 
     if link == _EVALUATION_LINK:
         for benchmark in _block(values, "evaluate").get("benchmarks", ()):
             files += benchmark_files(root, benchmark)
-    return {_flat_name(root, file): file for file in files if not _is_in_an_output(root, file)} | importable
+    return {_flat_name(root, file): file for file in files if not _is_in_an_output(root, file)}
+
+
+def imported_files(root: Path, link: str, values: Values) -> dict[str, Path]:
+    """Return all files that belong in a link's folder: the workspace's, and those of modules on Python's path."""
+    files = workspace_files(root, link, values)
+    for source in _functions(link, values):
+        for name, file in importable_modules(root.resolve(), source).items():
+            files[name.replace("/", "-")] = file
+    return files

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from ...config.files import PARAMS_FILE
 from ...stage_inputs.snapshots import PLACEHOLDER
 from ..dvc.pipeline_file import add_missing
 from ..dvc.run_records import Inputs
-from ..inputs.user_imports import imported_files
+from ..inputs.user_imports import workspace_files
 from .upgraded import UpgradedWorkspace
 
 #: The links that each stage gained, by their names in `data/links`.
@@ -43,12 +44,8 @@ def _md5(content: bytes) -> str:
 PLACEHOLDER_MD5 = _md5(PLACEHOLDER.encode())
 
 
-def _hash_of_link(root: Path, link: str, params: dict[str, Any]) -> str:
-    """Return the hash that DVC would have recorded for a new link, in a run that did not have it.
-
-    That is a placeholder's hash, except for a folder of imported modules. Those are taken as they are now.
-    """
-    files = imported_files(root, link, params)
+def hash_of_link(files: Mapping[str, Path]) -> str:
+    """Return the hash that DVC gives a folder of links to these files or, if there are none, the placeholder."""
     if not files:
         return PLACEHOLDER_MD5
 
@@ -62,7 +59,7 @@ def migrate_entry(stage: str, entry: dict[str, Any]) -> None:
 
 
 def migrate_inputs(stage: str, inputs: Inputs, workspace: UpgradedWorkspace) -> None:
-    """Add the new links to a recorded run's inputs."""
+    """Add the new links to a recorded run's inputs. Imported modules are taken as they are now."""
     for link in added_links(stage):
         if link not in inputs:
-            inputs[link] = _hash_of_link(workspace.root, link, inputs.get(PARAMS_FILE, {}))
+            inputs[link] = hash_of_link(workspace_files(workspace.root, link, inputs.get(PARAMS_FILE, {})))

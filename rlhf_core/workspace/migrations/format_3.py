@@ -3,6 +3,7 @@
 It writes every setting out, replaces three wrong defaults, and has each stage depend on the targets of its links.
 """
 
+from pathlib import Path
 from typing import Any
 
 from ...config.documents import fill_missing, value_at
@@ -15,6 +16,8 @@ from ...storage.lineage import TARGETS_FILE
 from ..dvc.pipeline_file import add_missing, editable_list, stage_entry
 from ..dvc.run_records import Inputs
 from ..inputs.link_targets import targets_of
+from ..inputs.user_imports import IMPORT_LINKS, imported_files, workspace_files
+from .format_2 import hash_of_link
 from .upgraded import UpgradedWorkspace
 
 _VALIDATION_SETTINGS = ("ppo.validate_every", "ppo.validation_prompts")
@@ -43,6 +46,14 @@ def migrate_entry(stage: str, entry: dict[str, Any]) -> None:
     add_missing(entry, "params", [*_ADDED_SETTINGS.get(stage, ()), targets])
 
 
+def _add_importable_modules(inputs: Inputs, root: Path) -> None:
+    """Count the modules from outside the workspace as the run's inputs, as they are now. A stale link stays stale."""
+    values = inputs[PARAMS_FILE]
+    for link in IMPORT_LINKS:
+        if inputs.get(link) == hash_of_link(workspace_files(root, link, values)):
+            inputs[link] = hash_of_link(imported_files(root, link, values))
+
+
 def migrate_inputs(stage: str, inputs: Inputs, workspace: UpgradedWorkspace) -> None:
     """Convert the settings among a recorded run's inputs, and add the targets of its links."""
     values = inputs.setdefault(PARAMS_FILE, {})
@@ -54,6 +65,7 @@ def migrate_inputs(stage: str, inputs: Inputs, workspace: UpgradedWorkspace) -> 
     for key in _ADDED_SETTINGS.get(stage, ()):
         values[key] = value_at(workspace.settings.params.model_dump(mode="json"), key)
 
+    _add_importable_modules(inputs, workspace.root)
     migrate_round(inputs.get(ROUND_FILE, {}).get("round"))
 
     targets = targets_of(workspace.root, values, workspace.commits)
