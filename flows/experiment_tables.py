@@ -58,7 +58,7 @@ def _lines_of(settings: Mapping[str, Any]) -> list[str]:
 
 def _print_runs(console: Console, runs: Sequence[tuple[str, Mapping[str, Any], str]]) -> None:
     """Print each run's name, its settings and its result. Each setting has a line."""
-    rows = []
+    rows: list[Sequence[str]] = []
     for name, settings, result in runs:
         rows += itertools.zip_longest([name], _lines_of(settings), [result], fillvalue="")
     _print_table(console, ["experiment", "settings", "result"], rows)
