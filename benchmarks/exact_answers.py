@@ -20,7 +20,7 @@ FORMS = [
     (r"a\pi", [r"a \pi"], ["a", r"\frac{\pi}{a}"]),
     ("a", ["a.0", "x = a", r"a \text{ cm}", r"\text{a}"],
      [r"a\pi", r"\sqrt{a}", "a^2", "(a, b)", "-a", "ax", "ai", "a!"]),
-    ("d", [r"2 \cdot a"], [r"\frac{1}{d}", "d.001", "d, b", "d + x", r"d \text{ or } b"]),
+    ("d", [r"2 \cdot a = d"], [r"2 \cdot a", r"\frac{1}{d}", "d.001", "d, b", "d + x", r"d \text{ or } b"]),
     (r"\left( a, \frac{b}{c} \right)", [r"(a,\frac{b}{c})"], [r"(\frac{b}{c}, a)", "a"]),
     ("(a, b, c)", ["(a,b,c)"], ["(a, c, b)", "(a, b)"]),
     (r"[a, b)", [r"\left[a,b\right)"], ["(a, b)", "[a, b]"]),

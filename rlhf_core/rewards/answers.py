@@ -46,6 +46,18 @@ _QUALIFIER = re.compile(
     r"|(?:more|less|fewer|greater) than(?= \d)"  # "more than 5", but not "5 more than Tom"
     r"|not|maybe|perhaps|probably)\b"
 )
+#: A power of ten in scientific notation, as in "3 \\times 10^{-5}" or "3e-5".
+_POWER_OF_TEN = re.compile(
+    r"(?:(?:\\times|\\cdot|[*x\u00d7\u00b7])\s*|^\s*)10\s*\^\s*[{(]?[-+]?\d+[})]?|(?<=\d)[eE][-+]?\d+"
+)
+#: An operation that is still to be carried out.
+_OPERATION = re.compile(
+    r"[\d})]\s*[-+*\u00d7\u00b7\u00f7!]"  # "17 + 12" or "5!", but not "-3"
+    r"|\^(?!\{?\\circ)"  # "2^5", but not degrees
+    r"|[\d)]\s*\("  # "3(4)"
+    r"|\\(?:times|cdot|div|sqrt|[dt]?binom|int|sum|prod|lim|log|ln|sin|cos|tan|gcd|lfloor|lceil)"
+)
+_DIVISION = re.compile(r"/|\\[dt]?frac")
 #: Units that may also be read as a factor: 10% stands for 0.1 as often as for 10.
 _UNIT_FACTORS = {"percent": Fraction(1, 100), "dozen": Fraction(12)}
 
@@ -186,10 +198,20 @@ def _same_quantity(reference: Quantity, candidate: Quantity) -> bool:
     return unit_factor != 1 and _same_amount(reference, candidate, scale_factor * unit_factor)
 
 
+def _is_left_to_work_out(candidate: str, number: Fraction) -> bool:
+    """Return whether a candidate is a calculation, where a number is wanted. Repeating the question earns nothing."""
+    result = _POWER_OF_TEN.sub("", candidate.rpartition("=")[2])
+    if number.denominator == 1 and _DIVISION.search(result):
+        return True
+    return bool(_OPERATION.search(result))
+
+
 def _same_amount(reference: Quantity, candidate: Quantity, factor: Fraction) -> bool:
     """Return whether the reference's value is `factor` times the candidate's."""
     reference_number = _exact_number(reference)
     candidate_number = _exact_number(candidate)
+    if reference_number is not None and _is_left_to_work_out(candidate.value, reference_number / factor):
+        return False
     if reference_number is not None and candidate_number is not None:
         return reference_number == candidate_number * factor
 

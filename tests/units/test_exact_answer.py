@@ -257,8 +257,24 @@ def test_a_formula_that_never_ends_is_not_right(monkeypatch):
 
 def test_it_works_off_the_main_thread_and_as_a_reward(tmp_path):
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(exact_answer, [r"\boxed{\sqrt{4}}", r"\boxed{\sqrt{2}}"], [2, 2]).result() == [1, 0]
+        assert pool.submit(exact_answer, [r"\boxed{1 + x}", r"\boxed{x}"], ["x + 1"] * 2).result() == [1, 0]
     equivalence._helper_process().close()
     equivalence._helper_process.cache_clear()
     with closing(RewardFunction(tmp_path, "rlhf_core.rewards.answers:exact_answer", 60)) as reward:
         assert reward(episodes(" 4", " 7", answer="#### 4")) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("number", "calculations", "results"),
+    [
+        ("29", ["17 + 12", "40-11", "58/2", r"\frac{58}{2}", r"\sqrt{841}"], ["17 + 12 = 29", "x = 29", r"29^\circ"]),
+        ("120", ["5!", r"10 \times 12", "10*12", r"\binom{10}{3}"], [r"1.2 \times 10^2", "120.0"]),
+        ("0.5", [r"\int_0^1 x dx", "2^{-1}", "1 - 0.5"], ["1/2", r"\frac{2}{4}", r"5 \cdot 10^{-1}", "50%"]),
+        ("-1.5", ["1 - 2.5"], [r"-\frac{3}{2}", "-3/2"]),
+        (r"1 + \sqrt{2}", [], [r"\sqrt{2} + 1"]),
+    ],
+)
+def test_a_calculation_is_not_its_result(number, calculations, results):
+    boxed = [rf"\boxed{{{answer}}}" for answer in calculations + results]
+    assert exact_answer(boxed, [number] * len(boxed)) == [0] * len(calculations) + [1] * len(results)
+    assert exact_answer(["What is 17 + 12?", "17 + 12"], ["29", "29"]) == [0, 0]
