@@ -72,7 +72,7 @@ def main() -> None:
         jobs = [job.tiny() for job in jobs]
     with tempfile.TemporaryDirectory() as folder:
         ours = [run_side("ours", job, Path(folder), deadline) for job in jobs]
-        theirs = [{"problem": "left out"} for _ in jobs]
+        theirs: list[dict[str, Any]] = [{"problem": "left out"} for _ in jobs]
         if not options.no_peer:
             theirs = [run_side("peer", job, Path(folder), deadline) for job in jobs]
     rows = []
