@@ -25,6 +25,7 @@ SEEDS = (0, 1, 2)
 SHARES = {"easy": 0.40, "middling": 0.15, "hard": 0.45}
 KEYS = {"easy": "01234567", "middling": "ABCDEFGHIJKLMNOP", "hard": "QRSTUVWXYZ"}
 LETTERS = "abcd"
+DEMONSTRATIONS = 1125
 TARGET = 0.6
 REWARD = """
 def correct(completions, answer):
@@ -76,7 +77,8 @@ def demonstration(row: dict[str, str], chance: random.Random) -> dict[str, str]:
 def workspace(root: Path, scenario: str, seed: int) -> Path:
     count, settings = SCENARIOS[scenario]
     chance = random.Random(seed)
-    sft = [demonstration(row, chance) for row in make_rows(1500, chance)]
+    sft_rows = round(DEMONSTRATIONS / (1 - settings["data.held_out"]))  # SFT holds out the same share
+    sft = [demonstration(row, chance) for row in make_rows(sft_rows, chance)]
     make_workspace(root, {**SETTINGS, **settings, "seed": seed}, sft=sft, prompts=make_rows(count, chance))
     (root / "keys.py").write_text(REWARD)
     return root
