@@ -10,8 +10,8 @@ from rlhf_core.rl.reward_inputs import prompt_text
 from rlhf_core.rounds.prompts import PREPARED_PROMPTS, prompt_id_of, validation_prompts
 from rlhf_core.storage.samples import TRAINING, VALIDATION, Answer, Outcome, by_reward
 
+from .sample_types import NeverSolved, PromptHistory, PromptSummary, PromptVisit
 from .samples import choose_prompt, require_task, rl_log
-from .samples_api import NeverSolved, PromptHistory, PromptSummary, PromptVisit
 
 
 class RunOutcomes:

@@ -12,8 +12,9 @@ from rlhf_core.storage.samples import Answer
 from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import as_code_block, plain
+from ..sample_types import NeverSolved, PromptHistory
 from ..samples import RankedAnswers, first_words, format_scores, read_answers, require_source
-from ..samples_api import NeverSolved, PromptHistory, follow_prompt, never_solved
+from ..samples_api import follow_prompt, never_solved
 from ..terminal import Screen
 from .options import AsJson
 
