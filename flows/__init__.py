@@ -11,7 +11,8 @@ from .api import compare, generate, init, plan, rollback, run, run_rounds
 from .api_types import Compared, Generated, JobPlan, RoundsResult
 from .experiment_api import experiments, remove_experiments, sweep
 from .experiment_types import CellResult, ExperimentSummary
-from .samples_api import NeverSolved, PromptHistory, follow_prompt, never_solved, read_samples
+from .sample_types import NeverSolved, PromptHistory
+from .samples_api import follow_prompt, never_solved, read_samples
 
 __all__ = [
     "CellResult",
