@@ -160,7 +160,7 @@ def _sample_and_rank(context: Context, records: list[PreparedRow], renderer: Ren
 
 
 def _best_and_worst(record: PreparedRow, answers: Sequence[Trajectory], scores: np.ma.MaskedArray) -> BestAndWorst:
-    chosen = [answers[scores.argmax()], answers[scores.argmin()]]
+    chosen = [answers[int(scores.argmax())], answers[int(scores.argmin())]]
     (group,) = as_groups([record], [chosen])
     entry = BestAndWorst(pair=[tokens.tolist() for tokens in group.answers], scores=scores.tolist())
 
