@@ -13,10 +13,11 @@ from rlhf_core.rounds.ranking import Figure, ModelScores, RankedEntry
 from rlhf_core.runtime import fork_server
 from rlhf_core.stage_inputs.evaluation_requests import ANSWER
 from rlhf_core.stage_inputs.model_locations import REWARD_MODEL
+from rlhf_core.storage.journal import BusyError
 from rlhf_core.workspace.dvc.repository import freshness
 from rlhf_core.workspace.dvc.repro import reproduce
 from rlhf_core.workspace.generation_rewards import shared_reward
-from rlhf_core.workspace.locks import run_lock
+from rlhf_core.workspace.locks import between_runs
 from rlhf_core.workspace.model_scoring import ScoredModel, score_models
 from rlhf_core.workspace.scoring_inputs import refresh_without_training
 from rlhf_core.workspace.upgrade import needs_upgrade
@@ -42,14 +43,17 @@ def _settings_with(root: Path, changes: Mapping[str, Any]) -> Settings:
 
 def _bring_prompts_up_to_date(root: Path, settings: Settings) -> None:
     """Run `prepare` if it has to, and warn if the reward model is out of date."""
-    states = freshness(root)
-    if states["prepare"] != "done":
-        with run_lock(root), Display("prepare", Screen(sys.stderr)) as display:
+    try:
+        with between_runs(root):
             refresh_without_training(root, _say)
-            reproduce(root, "prepare", ["prepare"], display)
-        states = freshness(root)
+            if freshness(root)["prepare"] != "done":
+                with Display("prepare", Screen(sys.stderr)) as display:
+                    reproduce(root, "prepare", ["prepare"], display)
+    except BusyError:  # beside a run, the prompts are those that it has prepared
+        if freshness(root)["prepare"] != "done":
+            raise
 
-    if shared_reward(root, settings.params) == REWARD_MODEL and states["reward"] == "stale":
+    if shared_reward(root, settings.params) == REWARD_MODEL and freshness(root)["reward"] == "stale":
         _say("warning: The reward model is out of date, and is used as it is. `rlhf run reward` trains it again.")
 
 
@@ -85,7 +89,7 @@ def _entry(ranked: RankedEntry, model: ScoredModel, is_first: bool) -> ComparedE
 
 def _entries(groups: Sequence[Sequence[ScoredModel]], scores: Sequence[ModelScores]) -> list[ComparedEntry]:
     """Compare each group of models with the first group."""
-    entries = []
+    entries: list[ComparedEntry] = []
     for group, group_scores in zip(groups, scores, strict=True):
         ranked = ranking.compare_with(group[0].name, group_scores, scores[0], max(1, len(groups) - 1))
         entries.append(_entry(ranked, group[0], is_first=not entries))

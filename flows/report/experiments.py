@@ -75,7 +75,7 @@ class UnpairedRow:
     name: str
     settings: list[str]
     #: The metrics of its evaluations, by what they measure.
-    evaluations: dict[str, Mapping[str, Any]]
+    evaluations: Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _by_setting(experiments: Sequence[Experiment]) -> dict[str, list[Experiment]
     for experiment in experiments:
         settings = dict(experiment.settings)
         seed = settings.pop("seed", None)
-        inputs = {stage: _hashes(experiment, stage, "data/raw", "data/links") for stage in experiment.records}
+        inputs = {stage: _hashes(experiment, stage, "data/prepared", "data/links") for stage in experiment.records}
         runs.append(_Run(experiment, json.dumps([settings, inputs], sort_keys=True, default=str), (seed,)))
 
     groups = [[run.experiment for run in group] for group in ranking.group_by_setting(runs)]

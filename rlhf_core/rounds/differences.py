@@ -98,7 +98,7 @@ def _paired(scores: Scores, others: Scores) -> _PairedTask | None:
         return None
 
     numbers: dict[Hashable, int] = {}
-    columns = np.array([numbers.setdefault(scores.prompts[column], len(numbers)) for column in scored])
+    columns = np.array([numbers.setdefault(scores.prompts[column], len(numbers)) for column in scored.tolist()])
     means = np.array([np.bincount(columns, weights=run) for run in values[:, scored]]) / np.bincount(columns)
     seeds = len(scores.values)
     return _PairedTask((means[:seeds], means[seeds:]), scores.weight)

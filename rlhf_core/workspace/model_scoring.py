@@ -225,7 +225,7 @@ def score_models(
             for result_file in result_files:
                 result_file.unlink(missing_ok=True)
 
-        scored = []
+        scored: list[ScoredModel] = []
         for name, model, result_file in zip(names, models, result_files, strict=True):
             if result_file.exists():
                 say(f"{name} has been scored in the same way before.")

@@ -115,7 +115,10 @@ def test_a_mix_is_compared_by_task_under_the_present_reward_with_seeds_as_one_se
 
     with (line / "letters.py").open("a") as code:
         code.write("\ndef wanted_letter(completions):\n    return [7] * len(completions)\n")
-    assert api.compare(["sft"], workspace=line)["models"]["sft"]["reward"] == 7
+    write_rows(line / "b.jsonl", [{"prompt": f"b{i}:"} for i in range(40)])
+    with mock.patch("rlhf_flows.comparing.reproduce", in_process.reproduce):
+        edited = api.compare(["sft"], workspace=line)["models"]["sft"]
+    assert edited["reward"] == 7 and edited["metrics"]["tasks"]["b"]["prompts"] < 16
 
 
 def test_a_given_model_is_gated_as_it_is_and_later_rounds_train_from_it(line, jobs, tmp_path):
