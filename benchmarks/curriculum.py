@@ -1,11 +1,10 @@
 """Count the samples that GRPO needs to reach one held-out score, with and without `ppo.curriculum`, for three seeds.
 
-    python benchmarks/curriculum.py FOLDER
+    python benchmarks/curriculum.py FOLDER [SCENARIO...]
 
 A tiny random Llama is asked for the letter of a key. Of the prompts, 40% are too easy, since SFT has taught their
-letter. 45% are too hard, since their answer is a word that the model never writes. For the other 15%, SFT has taught
-four letters alike, of which one is right. The target lies 60% of the way from the first held-out score to the highest
-that is possible. One scenario ends within one pass over its prompts, and the other makes several passes.
+letter. 45% are too hard, since their answer is a word that the model never writes. The other 15% are sometimes solved.
+The target lies 60% of the way from the first held-out score to the highest that is possible.
 """
 
 import itertools
@@ -13,6 +12,7 @@ import json
 import random
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,6 @@ SEEDS = (0, 1, 2)
 SHARES = {"easy": 0.40, "middling": 0.15, "hard": 0.45}
 KEYS = {"easy": "01234567", "middling": "ABCDEFGHIJKLMNOP", "hard": "QRSTUVWXYZ"}
 LETTERS = "abcd"
-DEMONSTRATIONS = 1125
 TARGET = 0.6
 REWARD = """
 def correct(completions, answer):
@@ -42,13 +41,35 @@ PPO = {
     "validation_prompts": 512,
 }
 SETTINGS = {"reward.from": "keys.py:correct", "sft.learning_rate": 0.003, "ppo": PPO}
-#: The rows of prompts and the settings of each scenario. Both hold out over 1,000 rows.
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The data and the settings of one comparison. Each holds out over 1,000 prompts."""
+
+    prompts: int
+    settings: dict[str, Any]
+    #: The rows that SFT trains on.
+    demonstrations: int = 1125
+    #: The share of the middling prompts that SFT is shown the answer to. The others get one of four letters.
+    shown: float = 0.0
+
+
 SCENARIOS = {
-    # Of five learning rates, this one was the fastest without the curriculum, on another seed.
-    "one-pass": (4200, {"data.held_out": 0.25, "ppo.steps": 80, "ppo.learning_rate": 0.002, "ppo.validate_every": 2}),
-    "many-passes": (
-        1600,
-        {"data.held_out": 0.75, "ppo.steps": 200, "ppo.learning_rate": 3e-4, "ppo.validate_every": 5},
+    # RL has to find the middling keys' letters. Of five learning rates, this one was the fastest without the
+    # curriculum, on another seed.
+    "one-pass": Scenario(
+        4200, {"data.held_out": 0.25, "ppo.steps": 80, "ppo.learning_rate": 0.002, "ppo.validate_every": 2}
+    ),
+    "many-passes": Scenario(
+        1600, {"data.held_out": 0.75, "ppo.steps": 200, "ppo.learning_rate": 3e-4, "ppo.validate_every": 5}
+    ),
+    # The policy already leans to the right letters, as a pretrained model does, and RL has to make it reliable.
+    "half-known": Scenario(
+        4200,
+        {"data.held_out": 0.25, "ppo.steps": 120, "ppo.learning_rate": 2e-4, "ppo.validate_every": 3},
+        demonstrations=4500,
+        shown=0.3,
     ),
 }
 
@@ -66,20 +87,21 @@ def make_rows(count: int, chance: random.Random) -> list[dict[str, str]]:
     return rows
 
 
-def demonstration(row: dict[str, str], chance: random.Random) -> dict[str, str]:
-    """Answer an easy prompt rightly, and any other with a random letter."""
+def demonstration(row: dict[str, str], shown: float, chance: random.Random) -> dict[str, str]:
+    """Answer the easy prompts and the share `shown` of the middling ones rightly, and others with a random letter."""
     letter = chance.choice(LETTERS)
-    if row["level"] == "easy":
+    is_shown = row["level"] == "middling" and shown > 0 and chance.random() < shown
+    if row["level"] == "easy" or is_shown:
         letter = row["answer"]
     return {"prompt": row["prompt"], "completion": letter}
 
 
-def workspace(root: Path, scenario: str, seed: int) -> Path:
-    count, settings = SCENARIOS[scenario]
+def workspace(root: Path, scenario: Scenario, seed: int) -> Path:
+    settings = scenario.settings
     chance = random.Random(seed)
-    sft_rows = round(DEMONSTRATIONS / (1 - settings["data.held_out"]))  # SFT holds out the same share
-    sft = [demonstration(row, chance) for row in make_rows(sft_rows, chance)]
-    make_workspace(root, {**SETTINGS, **settings, "seed": seed}, sft=sft, prompts=make_rows(count, chance))
+    sft_rows = round(scenario.demonstrations / (1 - settings["data.held_out"]))  # SFT holds out the same share
+    sft = [demonstration(row, scenario.shown, chance) for row in make_rows(sft_rows, chance)]
+    make_workspace(root, {**SETTINGS, **settings, "seed": seed}, sft=sft, prompts=make_rows(scenario.prompts, chance))
     (root / "keys.py").write_text(REWARD)
     return root
 
@@ -107,10 +129,10 @@ def measure(root: Path) -> dict[str, Any]:
     }
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, names: list[str]) -> None:
     folder.mkdir(parents=True)
-    for scenario, seed in itertools.product(SCENARIOS, SEEDS):
-        root = workspace(folder / f"{scenario}-{seed}", scenario, seed)
+    for scenario, seed in itertools.product(names or SCENARIOS, SEEDS):
+        root = workspace(folder / f"{scenario}-{seed}", SCENARIOS[scenario], seed)
         run_stages(root, "prepare", "sft", "reward")
         for curriculum in ("none", "difficulty"):
             update_settings(root, {"ppo.curriculum": curriculum})
@@ -119,4 +141,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), sys.argv[2:])
