@@ -163,8 +163,10 @@ def held_out_elsewhere(kind: Kind, splits_by_kind: Mapping[Kind, KindSplits], sh
             # A prompt that is in both splits of the other kind is one that all its rows share.
             only_held_out = np.setdiff1d(other.named, other.prompts[other.train])
             leaked |= np.isin(splits.prompts, only_held_out)
-        elif splits.named is not None and other.by_prompt:
+        if splits.named is not None and other.by_prompt:
             held_out = other.prompts[other.held_out]
+            if other.named is not None:  # in a mix, the other tasks may still be split by hash
+                held_out = np.setdiff1d(held_out, other.named)
             leaked |= np.isin(splits.prompts, held_out[is_in_lowest_share(held_out, share)])
 
     if splits.named is not None:  # this kind's own split has already decided on these prompts

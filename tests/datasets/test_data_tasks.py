@@ -71,11 +71,14 @@ def test_a_named_split_decides_for_its_prompts_and_other_tasks_keep_theirs(tmp_p
     assert not prepared.prompts("prompts", "train") & prepared.prompts("prompts", "held_out")
 
 
-def test_sft_does_not_train_on_what_a_task_holds_out(tmp_path):
+@pytest.mark.parametrize("sft_has_named_split", [False, True])
+def test_sft_does_not_train_on_what_a_task_holds_out(tmp_path, sft_has_named_split):
     write(tmp_path / "named/train.jsonl", prompts(range(50)))
     write(tmp_path / "named/test.jsonl", prompts(range(50, 60)))
     named = {"named": {"prompts": "named", "held_out_split": "test"}}
-    files = {"sft/a.jsonl": demonstrations(200)}
+    files = {"sft/train.jsonl": demonstrations(200)}
+    if sft_has_named_split:
+        files["sft/test.jsonl"] = demonstrations(210)[200:]
     prepared = prepare_tasks(tmp_path, {"hashed": prompts(range(100, 200))}, named, files=files)
     assert not prepared.prompts("sft", "train") & prepared.prompts("prompts", "held_out")
     assert not prepared.prompts("sft", "held_out") & prepared.prompts("prompts", "train")
