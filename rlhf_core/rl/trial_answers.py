@@ -29,12 +29,20 @@ def _evenly_spaced(rows: PreparedSplit, indices: Sequence[int] | np.ndarray, cou
 
 
 def varied_prompts(root: Path, tasks: Collection[str] | None = None) -> list[PreparedRow]:
-    """Choose a few training prompts from each of these tasks, or from all. The choice depends only on the data."""
-    rows = PreparedSplit(root / "data/prepared/prompts", "train")
+    """Choose a few training prompts from each of these tasks, or from all. The choice depends only on the data.
+
+    A task that is only evaluated may have no training prompts, and gives held-out ones.
+    """
+    train = PreparedSplit(root / "data/prepared/prompts", "train")
+    held_out = PreparedSplit(root / "data/prepared/prompts", "held_out")
     records = []
-    for task, indices in rows.rows_by_task().items():
-        if tasks is None or task in tasks:
-            records += _one_of_each_kind(_evenly_spaced(rows, indices, SCANNED_ROWS))
+    for task, indices in train.rows_by_task().items():
+        if tasks is not None and task not in tasks:
+            continue
+        scanned = _evenly_spaced(train, indices, SCANNED_ROWS)
+        if not scanned:
+            scanned = _evenly_spaced(held_out, held_out.rows_by_task()[task], SCANNED_ROWS)
+        records += _one_of_each_kind(scanned)
     return records
 
 

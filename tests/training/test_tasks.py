@@ -9,8 +9,10 @@ from rig import copy_workspace
 from workspace_kit import curve, metrics, write_rows
 
 from rlhf_core.config.files import update_settings
-from rlhf_core.datasets.prepared import PreparedSplit
+from rlhf_core.datasets.prepared import PreparedRow, PreparedSplit, write_prepared
 from rlhf_core.errors import RunError
+from rlhf_core.rl.trial_answers import varied_prompts
+from rlhf_core.trajectories import Group
 from rlhf_core.workspace.labelling import pair_sampling
 
 REWARDS = """
@@ -102,6 +104,14 @@ def test_pairs_for_labellers_follow_each_tasks_weight_reward_environment_and_lim
             assert (each.rewards, each.finished) == ((100, 100), (False, False))
         else:
             assert [turn["role"] for turn in each.prompt + each.answers[0]] == ["user", "assistant"] * 2
+
+
+def test_a_reward_is_tried_on_held_out_prompts_only_for_a_task_that_has_no_others(tmp_path):
+    def rows(task, count):
+        return [PreparedRow(Group([1], []), [{"role": "user", "content": "?"}], [], None, {}, task)] * count
+
+    write_prepared(tmp_path / "data/prepared/prompts", rows("trained", 1), rows("trained", 3) + rows("evaluated", 5))
+    assert Counter(row.task for row in varied_prompts(tmp_path)) == {"trained": 1, "evaluated": 2}
 
 
 def test_a_tasks_broken_reward_is_found_on_its_own_rows_before_any_model_loads(workers, mix):
