@@ -103,6 +103,7 @@ def _answer_the_rest(context: Context, request: GenerateRequest, output: OutputF
     scorers = _scorers(context, request, renderer, home)
     generator = AnswerGenerator(context, renderer, request.temperature, request.top_p, request.top_k)
     models = context.start(**scorers.specs)
+    request.model.require_unchanged()  # again, since loading may take minutes
 
     sampler = models["sampler"]
     batch_size = sampler.prompts_per_call(request.samples, context.uses["sampler"].reads.new_tokens)

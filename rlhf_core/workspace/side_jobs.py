@@ -75,9 +75,10 @@ def run_side_job(
 def open_side_job(root: Path, name: str, key: Mapping[str, Any]) -> Iterator[SideJob]:
     """Hold the folder of the job that `key` names. It is deleted after the block, unless a job has failed in it."""
     root = root.resolve()
-    _remove_abandoned(root)
     home = root / JOBS_FOLDER / f"{name}-{digest_of(key)[:12]}"
     home.mkdir(parents=True, exist_ok=True)
+    home.touch()  # a job that is resumed is not abandoned, however long ago it stopped
+    _remove_abandoned(root)
 
     with ExitStack() as stack:
         try:

@@ -173,6 +173,18 @@ def test_bad_input_is_refused_before_the_job_starts(folder, events, options, mes
     assert {path: path.read_bytes() for path in folder.iterdir() if path.is_file()} == before
 
 
+def test_a_model_that_is_replaced_while_it_loads_writes_no_answers(folder, in_process):
+    save_model(folder / "own")
+
+    def replace_model(event):
+        if event["kind"] == "phase" and event["name"].startswith("loading"):
+            (folder / "own/rlhf.json").write_text("{}")
+
+    with side_jobs_on(in_process, replace_model), pytest.raises(RunError, match="own has changed"):
+        generate(model="own")
+    assert not Path("out.jsonl").exists()
+
+
 def test_two_jobs_cannot_write_one_output(folder):
     with open_side_job(folder, "generate", {"output": str(folder.resolve() / "out.jsonl")}):
         with pytest.raises(InputError, match="under way in another process"):
