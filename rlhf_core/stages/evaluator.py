@@ -9,12 +9,11 @@ from typing import Any
 from ..config.params import EvaluateSettings
 from ..config.tasks import Task
 from ..datasets.prepared import PreparedRow
-from ..datasets.render.renderer import Renderer, load_tokenizer, same_tokens
+from ..datasets.render.renderer import Renderer
 from ..errors import InputError
 from ..harness.benchmarks import load_benchmarks
 from ..harness.scores import BenchmarkResult
 from ..harness.workers import BenchmarkWorkers, Responses
-from ..models.files import load_config
 from ..rl.experience import per_token
 from ..rl.generation import AnswerGenerator, as_groups, flattened, requests_for
 from ..rl.metrics import describe
@@ -25,8 +24,6 @@ from ..storage.samples import Answer
 from ..training.data_order import Stream
 from ..trajectories import Group, SamplingOptions, SamplingRequest
 
-#: The keys of a model's config that say nothing about what its weights compute.
-_INCIDENTAL_KEYS = {"_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 #: In a checkpoint, each model's answers are under its name, and the benchmarks' progress is under this key.
 _BENCHMARKS = ""
 
@@ -55,16 +52,6 @@ class Evaluation:
     answers: dict[str, list[Answer]]
     #: By model, and then by benchmark.
     benchmarks: dict[str, dict[str, BenchmarkResult]]
-
-
-def _architecture(folder: Path) -> dict[str, Any]:
-    config = load_config(folder, str(folder)).get_text_config().to_dict()
-    return {key: value for key, value in config.items() if not (key in _INCIDENTAL_KEYS or key.endswith("_token_id"))}
-
-
-def can_share_workers(folder: Path, other: Path) -> bool:
-    """Return whether two models differ only in their weights, so that one `Evaluator` can run both."""
-    return _architecture(folder) == _architecture(other) and same_tokens(load_tokenizer(folder), load_tokenizer(other))
 
 
 def rendered_by(renderer: Renderer, records: Sequence[PreparedRow]) -> list[PreparedRow]:
