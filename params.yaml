@@ -11,7 +11,7 @@ data:
   max_length: 512                   # Maximum tokens in prompt plus answer; questions are never cut
   max_prompt_length: null           # Maximum tokens in a prompt to answer; null is half of `max_length`
   held_out: 0.1                     # Share of prompts that training never sees
-  max_samples: null                 # Maximum rows per kind, held-out ones included
+  max_samples: null                 # Maximum distinct rows per kind, held-out ones included
   deduplicate: true                 # Keep only the first of identical rows
   bad_rows: error                   # On a malformed row, `error` stops; `drop` skips and counts it
   max_dropped: 0.2                  # Share of a kind's rows that may be unusable or too long
@@ -66,7 +66,7 @@ ppo:
     targets: []                     # Modules to adapt; empty is every linear layer but the head
     quantize: null                  # `nf4` stores frozen weights in 4 bits (QLoRA)
   algorithm: ppo                    # A built-in RL algorithm
-  start: sft                        # The initial policy and KL reference
+  start: sft                        # The initial policy and KL reference: `sft`, `dpo`, `champion` or any model
   teacher: null                     # The model that `distill` learns from
   environment: null                 # Your `file.py:Class` for multi-turn episodes
   max_turns: 8                      # Maximum policy turns per episode

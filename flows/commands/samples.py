@@ -91,7 +91,7 @@ def _print_never_solved(unsolved: NeverSolved, count: int) -> None:
         if summary.prompt:
             console.print(plain(as_code_block(first_words(summary.prompt, 300))), soft_wrap=True)
     if total > count:
-        console.print(f"\nThere are {total - count} more. --count or --json shows them.")
+        console.print(f"\nThese are {count} of {total}. --count or --json shows more.")
 
 
 def _print_json(value: dict[str, object]) -> None:

@@ -33,6 +33,13 @@ def assign(document: dict[str, Any], key: str, value: Any) -> None:
             assign(document[head], str(name), item)
     else:
         document[head] = value
+        _drop_inner_comments(document, head)
+
+
+def _drop_inner_comments(document: dict[str, Any], key: str) -> None:
+    """Forget the comments inside a list that was replaced. Left there, they make ruamel write `[]` as broken YAML."""
+    if isinstance(document, CommentedMap) and key in document.ca.items:
+        document.ca.items[key][3] = None
 
 
 def fill_missing(document: dict[str, Any], complete: Mapping[str, Any]) -> None:

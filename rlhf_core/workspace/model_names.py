@@ -1,5 +1,6 @@
 """Finds the model that a name means: a stage's, the champion, a round's, an experiment's, a folder or a hub model."""
 
+import difflib
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -74,12 +75,17 @@ def _model_folder(here: Path, root: Path | None, name: str) -> Path | None:
 
 def _unknown_model(root: Path | None, name: str) -> InputError:
     """Make the error for a name that means no model. It lists some that do."""
-    options = ["a folder", "a round", "a hub model as ORG/NAME"]
+    stages = []
+    experiments = []
     if root:
-        options += sorted(config.parent.name for config in root.glob("models/*/config.json"))
-        if experiment_refs(root):
-            options.append("one of `rlhf experiments`")
-    return InputError(f"There is no model {name}. Name {', '.join(options)}.")
+        stages = sorted(config.parent.name for config in root.glob("models/*/config.json"))
+        experiments = list(experiment_refs(root))
+
+    similar = difflib.get_close_matches(name, stages + experiments, n=1)
+    if similar:
+        return InputError(f"There is no model {name}. Did you mean {similar[0]}?")
+    options = ", ".join([*stages, "a folder", "a round", "an experiment"])
+    return InputError(f"There is no model {name}. Name {options}, or a hub model as ORG/NAME.")
 
 
 @contextmanager

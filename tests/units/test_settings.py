@@ -1,8 +1,11 @@
+import copy
+import itertools
 import runpy
 from pathlib import Path
 
 import pytest
 
+from rlhf_core.config.documents import assign
 from rlhf_core.config.files import (
     build_settings,
     load_settings,
@@ -169,3 +172,17 @@ def test_each_read_gives_a_separate_document_of_the_files_present_text(tmp_path)
 def test_the_workspaces_format(tmp_path, text, number):
     (tmp_path / "params.yaml").write_text(text)
     assert workspace_format(tmp_path) == number
+
+
+def test_a_commented_setting_can_change_between_any_two_shapes(tmp_path):
+    path = tmp_path / "file.yaml"
+    shapes = [None, 3, [], (), ["x", "y"], [{"source": "x"}], {}, {"name": {"list": []}}]
+    for before, after in itertools.permutations(shapes, 2):
+        path.write_text("block:\n  key: null   # its meaning\n  other: 1\nnext:\n  one: 1\n  two: 2\n")
+        for value in (before, after):
+            document = read_yaml(path)
+            assign(document, "block.key", copy.deepcopy(value))
+            write_yaml(path, document)
+        expected = [] if after == () else after
+        assert read_yaml(path) == {"block": {"key": expected, "other": 1}, "next": {"one": 1, "two": 2}}
+        assert "# its meaning" in path.read_text()
