@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from rlhf_core.rounds.ranking import conclude
 from rlhf_core.workspace.experiments.grid import SEED, settings_text
@@ -17,8 +15,8 @@ from rlhf_core.workspace.experiments.standings import rank_settings
 
 from .display import plain
 from .experiment_types import CellResult
+from .tables import print_whole_table
 
-_WIDEST_TABLE = 200
 #: The figures that may sum up a run, as a stage and a key of its metrics. The first that a run has is shown.
 _HEADLINES = (
     ("evaluate_dpo", "reward"),
@@ -43,15 +41,6 @@ def _headline(metrics: Mapping[str, Mapping[str, Any]]) -> str:
     return ""
 
 
-def _print_table(console: Console, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Print a table whose cells are not cut, even if it is wider than the terminal. Names are there to be copied."""
-    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-    for row in rows:
-        table.add_row(*map(plain, row))
-    table.width = console.measure(table, options=console.options.update_width(_WIDEST_TABLE)).maximum
-    console.print(table, crop=False)
-
-
 def _lines_of(settings: Mapping[str, Any]) -> list[str]:
     return [settings_text({key: value}) for key, value in settings.items()]
 
@@ -61,7 +50,7 @@ def _print_runs(console: Console, runs: Sequence[tuple[str, Mapping[str, Any], s
     rows: list[Sequence[str]] = []
     for name, settings, result in runs:
         rows += itertools.zip_longest([name], _lines_of(settings), [result], fillvalue="")
-    _print_table(console, ["experiment", "settings", "result"], rows)
+    print_whole_table(console, ["experiment", "settings", "result"], rows)
 
 
 def print_experiments(console: Console, experiments: Sequence[Experiment]) -> None:
@@ -99,7 +88,7 @@ def _print_ranking(console: Console, root: Path, finished: Sequence[CellResult])
             gain = [difference.text, difference.words]
         rows.append([entry.name, str(entry.seeds), score, *gain])
     console.print()
-    _print_table(console, ["settings", "seeds", "score", "gain over the best", "verdict"], rows)
+    print_whole_table(console, ["settings", "seeds", "score", "gain over the best", "verdict"], rows)
     for sentence in conclude(ranked):
         console.print(plain(sentence), soft_wrap=True)
 

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.table import Table
 
 from rlhf_core.config.files import parse_assignments
 from rlhf_core.rounds.ranking import setting_title
@@ -14,6 +12,7 @@ from rlhf_core.rounds.ranking import setting_title
 from .. import api
 from ..api_types import Compared, ComparedEntry, ComparedFigure
 from ..display import plain
+from ..tables import print_whole_table
 from ..terminal import Screen
 from .options import AsJson, Assignments
 
@@ -36,12 +35,11 @@ def _gain_cells(figure: ComparedFigure) -> list[str]:
 
 
 def _print_table(screen: Screen, title: str, score_heading: str, rows: list[_Row]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-    for heading in ("", score_heading, "gain (95% interval)", ""):
-        table.add_column(plain(heading), overflow="fold")
+    cells = []
     for name, score, figure in rows:
-        table.add_row(plain(name), "-" if score is None else f"{score:.3f}", *_gain_cells(figure))
-    screen.print(plain(f"\n{title}:"), table)
+        cells.append([name, "-" if score is None else f"{score:.3f}", *_gain_cells(figure)])
+    screen.print(plain(f"\n{title}:"))
+    print_whole_table(screen, ["", score_heading, "gain (95% interval)", ""], cells)
 
 
 def _print_entries(screen: Screen, title: str, scored_by: str, entries: Mapping[str, ComparedEntry]) -> None:

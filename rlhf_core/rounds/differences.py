@@ -12,10 +12,9 @@ from typing import Literal
 import numpy as np
 
 from .evaluations import CONFIDENCE, are_too_few, effective_count
+from .intervals import MOST_DEGREES, student_quantile, variance_over_prompts
 
 Verdict = Literal["better", "worse", "within the noise", "too few prompts"]
-#: Beyond these degrees of freedom, Student's distribution no longer changes noticeably.
-_MOST_DEGREES = 2000
 
 
 @dataclass(frozen=True)
@@ -52,19 +51,6 @@ class Difference:
             return f"{self.gain:+.3f}"
         low, high = self.interval
         return f"{self.gain:+.3f} ({low:+.3f} to {high:+.3f})"
-
-
-def student_quantile(confidence: float, degrees: float) -> float:
-    """Return the t for which Student's distribution has the share `confidence` between -t and t.
-
-    With t = sqrt(degrees) * tan(angle), the density of the angle is proportional to cos(angle) ** (degrees - 1).
-    """
-    degrees = min(max(degrees, 1), _MOST_DEGREES)
-    edges = np.linspace(0, math.pi / 2, 2049)
-    middles = (edges[:-1] + edges[1:]) / 2
-    shares = np.cumsum(np.cos(middles) ** (degrees - 1))
-    angle = np.interp(confidence, shares / shares[-1], edges[1:])
-    return math.sqrt(degrees) * math.tan(angle)
 
 
 @dataclass(frozen=True)
@@ -116,16 +102,7 @@ def _error_and_degrees(tasks: Sequence[_PairedTask], shares: np.ndarray) -> tupl
 
     This is the analysis of variance for seeds crossed with prompts, with Satterthwaite's degrees of freedom.
     """
-    all_gains = np.concatenate([task.gains for task in tasks])
-    over_prompts = 0.0
-    uncertainty = 0.0
-    for task, share in zip(tasks, shares, strict=True):
-        sample = task.gains
-        if len(sample) == 1:  # it shows no spread of its own
-            sample = all_gains
-        variance = share**2 * sample.var(ddof=1) / len(task.gains)
-        over_prompts += variance
-        uncertainty += variance**2 / (len(sample) - 1)
+    over_prompts, uncertainty = variance_over_prompts([task.gains for task in tasks], shares)
 
     between_seeds = 0.0
     for side in (0, 1):
@@ -140,7 +117,7 @@ def _error_and_degrees(tasks: Sequence[_PairedTask], shares: np.ndarray) -> tupl
         between_seeds += variance - shares**2 @ [_variance_of_luck(runs) for runs in runs_by_task]
 
     if not uncertainty:
-        return 0.0, _MOST_DEGREES
+        return 0.0, MOST_DEGREES
     total = over_prompts + max(between_seeds, 0)
     return math.sqrt(total), total**2 / uncertainty
 

@@ -18,8 +18,8 @@ from pydantic import BaseModel
 from ..config.files import PARAMS_FILE
 from ..config.tasks import Task
 from ..storage.lineage import TARGETS_FILE
+from .intervals import weighted_interval
 
-RESAMPLES = 4000
 CONFIDENCE = 0.95
 
 #: The rows of an evaluation's samples. Each holds a prompt, and an answer under `baseline`, `policy` and `champion`.
@@ -52,20 +52,6 @@ class Gain(BaseModel, frozen=True):
         if self.low is None:
             return gain
         return f"{gain} ({100 * self.confidence:g}% interval {self.low:+.3f} to {self.high:+.3f})"
-
-
-def _resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return np.array([rng.choice(values, len(values)).mean() for _ in range(RESAMPLES)])
-
-
-def _central_range(means: np.ndarray, confidence: float) -> tuple[float, float]:
-    low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
-    return float(low), float(high)
-
-
-def confidence_interval(differences: np.ndarray, confidence: float) -> tuple[float, float]:
-    """Return a percentile bootstrap interval for the mean. The seed is fixed, so that a verdict can be repeated."""
-    return _central_range(_resampled_means(differences, np.random.default_rng(0)), confidence)
 
 
 def are_too_few(prompts: float, confidence: float) -> bool:
@@ -173,17 +159,8 @@ class PairedGains:
         return are_too_few(effective_count(counts, self.weights), confidence)
 
     def interval(self, confidence: float) -> tuple[float, float]:
-        """Return a bootstrap interval for the mean. Each task's prompts are resampled among themselves."""
-        if len(self.by_task) == 1:
-            return confidence_interval(self.by_task[0], confidence)
-
-        rng = np.random.default_rng(0)
-        means = []
-        for gains in self.by_task:
-            # Resampling understates the variance of a small task, and a mix may have nothing but small tasks.
-            correction = math.sqrt(len(gains) / max(1, len(gains) - 1))
-            means.append(gains.mean() + correction * (_resampled_means(gains, rng) - gains.mean()))
-        return _central_range(np.average(means, axis=0, weights=self.weights), confidence)
+        """Return the confidence interval for the mean."""
+        return weighted_interval(self.by_task, self.weights, confidence)
 
 
 def effective_count(counts: Sequence[int], weights: Sequence[float]) -> float:

@@ -1,6 +1,5 @@
 """The promotion gate: the checks that a round's candidate must pass to replace the champion."""
 
-import math
 import re
 from typing import Any
 
@@ -8,11 +7,9 @@ import numpy as np
 from pydantic import BaseModel, model_validator
 
 from ..config.params import GateSettings
-from .differences import student_quantile
 from .evaluations import (
     Rows,
     are_too_few,
-    confidence_interval,
     means_by_prompt,
     metric_values,
     overall_mean,
@@ -21,6 +18,7 @@ from .evaluations import (
     prompt_rows,
     rows_by,
 )
+from .intervals import confidence_interval
 
 FAILURES_LIMIT = "must not rise by more than chance"
 USER_STAGE_LIMIT = 'must exit with 0, and no metric may say "passed": false'
@@ -147,7 +145,8 @@ def _failures_check(rows: Rows, gate: GateSettings) -> Check:
     """
     changes = paired_differences(rows, "problem", over="champion")
     change = float(changes.mean())
-    low, high = confidence_interval(changes, gate.confidence)
+    # A change in a share lies within these bounds, and a single episode has no others.
+    low, high = np.clip(confidence_interval(changes, gate.confidence), -1, 1).tolist()
     finding = f"failed episodes {change:+.1%} over the champion"
     passed = low <= 0
     return Check(
@@ -194,15 +193,6 @@ def _joint_confidence(gate: GateSettings, count: int) -> float:
     return 1 - (1 - gate.confidence) / max(1, count)
 
 
-def _student_interval(values: np.ndarray, confidence: float) -> tuple[float, float]:
-    """Return Student's interval for a mean. A bootstrap would be too narrow for a small task, this far into a tail."""
-    if len(values) < 2:
-        return -math.inf, math.inf
-    error = float(values.std(ddof=1)) / math.sqrt(len(values))
-    margin = error * student_quantile(confidence, len(values) - 1)
-    return float(values.mean()) - margin, float(values.mean()) + margin
-
-
 def _loss_check(kind: str, name: str, gains: np.ndarray, max_loss: float, confidence: float) -> Check:
     """Check that the candidate does not clearly lose more than `max_loss` to the champion on one task or benchmark."""
     check_name = f"{kind}/{name}"
@@ -217,7 +207,7 @@ def _loss_check(kind: str, name: str, gains: np.ndarray, max_loss: float, confid
         finding += f", but {len(gains)} scores are too few to show a loss"
         return Check(name=check_name, passed=True, value=gain, finding=finding, limit=limit)
 
-    low, high = _student_interval(gains, confidence)
+    low, high = confidence_interval(gains, confidence)
     finding += f", {100 * confidence:.4g}% interval {low:+.3f} to {high:+.3f}"
     passed = high >= -max_loss
     return Check(name=check_name, passed=passed, value=gain, low=low, high=high, finding=finding, limit=limit)
@@ -289,7 +279,7 @@ def _broken_task_limits(rows: Rows, gate: GateSettings) -> list[Check]:
         for check in _limit_checks(task_rows, gate):
             if check.passed:
                 continue
-            low, _ = _student_interval(means_by_prompt(task_rows, _excesses(task_rows, check)), confidence)
+            low, _ = confidence_interval(means_by_prompt(task_rows, _excesses(task_rows, check)), confidence)
             if low > 0:
                 named = {"name": f"{check.name}/{task}", "finding": f"on the task {task}, {check.finding}"}
                 broken.append(check.model_copy(update=named))

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from rlhf_core.rounds.differences import Scores, measure_difference, student_quantile
+from rlhf_core.rounds.differences import Scores, measure_difference
+from rlhf_core.rounds.intervals import student_quantile
 
 PROMPTS = 64
 #: Each prompt has two answers.

@@ -5,8 +5,9 @@ from rlhf_core.config.params import GateSettings
 from rlhf_core.errors import InputError
 from rlhf_core.rl.metrics import repetition
 from rlhf_core.rounds import history
-from rlhf_core.rounds.evaluations import confidence_interval, gain_over_baseline, with_gains_and_ids
+from rlhf_core.rounds.evaluations import gain_over_baseline, with_gains_and_ids
 from rlhf_core.rounds.gate import Check, run_gate_checks
+from rlhf_core.rounds.intervals import confidence_interval
 
 ANSWER = {"reward": 0.0, "kl": 0.0, "length": 20, "judge": 0.5, "repetition": 0.02}
 

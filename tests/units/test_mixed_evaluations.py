@@ -60,8 +60,7 @@ def test_one_task_or_benchmark_rejects_by_itself_and_is_named(rows, gate, failed
     assert all(check.name.partition("/")[2] in check.finding for check in checks)
 
 
-def test_ten_equal_tasks_reject_no_more_often_than_one(monkeypatch):
-    monkeypatch.setattr("rlhf_core.rounds.evaluations.RESAMPLES", 1)
+def test_ten_equal_tasks_reject_no_more_often_than_one():
     gate = GateSettings(max_kl=None, max_length_ratio=None, max_repetition_rise=None)
     rejections = 0
     for gains in np.random.default_rng(0).normal(0, 1, (120, 10, 10)):
