@@ -21,7 +21,7 @@ from ..config.yaml_files import write_atomically
 from ..datasets.prepared import PreparedRow
 from ..datasets.render.chat_template import Unrenderable
 from ..datasets.render.renderer import Renderer, load_tokenizer, same_tokens
-from ..errors import InputError
+from ..errors import InputError, RunError
 from ..harness.benchmarks import check_benchmarks
 from ..harness.task_files import benchmark_files
 from ..models.building import model_class
@@ -192,9 +192,20 @@ def _check_models(root: Path, settings: Settings, folders: dict[str, Path]) -> l
     return checked
 
 
+def _require_same_inputs(root: Path, model: _CheckedModel) -> None:
+    """Stop if the prompts or the scorers have changed since the check, as by an edit or by a run beside this one."""
+    records = gate_prompts(root, Round(), model.settings.params)
+    present = _shared_inputs(root, model.settings, records, model.request.tasks, model.request.reward)
+    if any(model.inputs[key] != value for key, value in present.items()):
+        raise RunError("The prompts, the reward or a benchmark changed during the comparison. Run the command again.")
+
+
 def _run_job(root: Path, model: _CheckedModel, result_file: Path) -> None:
     with open_side_job(root, JOB, model.key) as job:
+        _require_same_inputs(root, model)
         metrics = job.run(model.request, model.settings, model.inputs)
+        _require_same_inputs(root, model)
+
         rows = []
         with (job.home / COMPARE_SAMPLES).open("rb") as lines:
             for line in lines:

@@ -15,7 +15,7 @@ from workspace_kit import metrics, weights, write_rows
 
 import rlhf_flows
 from rlhf_core.config.files import update_settings
-from rlhf_core.errors import InputError
+from rlhf_core.errors import InputError, RunError
 from rlhf_core.rounds.history import read_outcomes, read_standing
 from rlhf_core.storage.lineage import read_record, record_id
 from rlhf_core.workspace.dvc.repository import freshness
@@ -119,6 +119,18 @@ def test_a_mix_is_compared_by_task_under_the_present_reward_with_seeds_as_one_se
     with mock.patch("rlhf_flows.comparing.reproduce", in_process.reproduce):
         edited = api.compare(["sft"], workspace=line)["models"]["sft"]
     assert edited["reward"] == 7 and edited["metrics"]["tasks"]["b"]["prompts"] < 16
+
+
+def test_no_score_is_kept_if_the_reward_is_edited_during_a_comparison(line, in_process):
+    def edit_reward(event):
+        if event["kind"] == "phase" and event["name"].startswith("answering"):
+            with (line / "letters.py").open("a") as code:
+                code.write("# edited\n")
+
+    settings = {"reward.from": "letters.py:share_of_a", "evaluate.prompts": 4}
+    with side_jobs_on(in_process, edit_reward), pytest.raises(RunError, match="changed during the comparison"):
+        api.compare(["sft", "dpo"], workspace=line, settings=settings)
+    assert not list(line.glob(".rlhf/scores/*"))
 
 
 def test_a_given_model_is_gated_as_it_is_and_later_rounds_train_from_it(line, jobs, tmp_path):
