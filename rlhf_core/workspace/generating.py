@@ -22,8 +22,8 @@ from ..datasets.io.sources import list_files
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..datasets.rows import Notices
 from ..errors import InputError
-from ..models.building import model_class
-from ..models.files import ModelSource, find_model, load_config
+from ..models.files import ModelSource, find_model
+from ..models.given_models import context_length, require_language_model
 from ..models.remote_code import consent_to_code
 from ..stage_inputs.generate_request import RESPONSES_FILE, GenerateRequest
 from ..stage_inputs.prompt_spool import PromptReader, SpoolSummary, write_spool
@@ -85,7 +85,9 @@ def generate(
 
     with open_model(here, model) as found, open_side_job(root, "generate", {"output": str(output)}) as job:
         consent_to_code(settings.cluster.trust_remote_code)
-        positions = _checked_positions(model, found.folder)
+        find_model(root, ModelSource(model, str(found.folder)))  # raises if its weights are missing
+        require_language_model(found.folder, model)
+        positions = context_length(found.folder, model)
         renderer = Renderer(load_tokenizer(found.folder))
         reader = PromptReader(source, renderer, positions, task_of, params.data.bad_rows == "drop", notices)
         spool = write_spool(job.home, itertools.islice(reader.rows(listing.files), source.max_samples), notices)
@@ -162,16 +164,6 @@ def _checked_output(output: Path, inputs: Sequence[DataFile], overwrite: bool) -
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}.") from None
     return output
-
-
-def _checked_positions(name: str, folder: Path) -> int | None:
-    """Refuse a model that cannot write answers, and return its context length if it has one."""
-    find_model(folder, ModelSource(name, str(folder)))
-    config = load_config(folder, name)
-    model_class(config, "policy", name)
-    if any(architecture.endswith("Classification") for architecture in config.architectures or ()):
-        raise InputError(f"{name} gives scores, and writes no answers. A reward model goes after --reward.")
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def _request(

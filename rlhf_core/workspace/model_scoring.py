@@ -24,8 +24,8 @@ from ..datasets.render.renderer import Renderer, load_tokenizer, same_tokens
 from ..errors import InputError, RunError
 from ..harness.benchmarks import check_benchmarks
 from ..harness.task_files import benchmark_files
-from ..models.building import model_class
-from ..models.files import ModelSource, find_model, load_config
+from ..models.files import ModelSource, find_model
+from ..models.given_models import context_length, require_language_model
 from ..models.hub_commits import read_commits
 from ..rounds.prompts import gate_prompts
 from ..runtime.events import Reporter
@@ -138,16 +138,6 @@ def _shared_inputs(
     }
 
 
-def _positions_of(root: Path, name: str, folder: Path) -> int | None:
-    """Refuse what is not a whole language model. Return how many positions it has, if it says so."""
-    find_model(root, ModelSource(name, str(folder)))
-    config = load_config(folder, name)
-    if "ForSequenceClassification" in "".join(config.architectures or ()):
-        raise InputError(f"{name} is a reward model, and cannot answer prompts.")
-    model_class(config, "policy", name)
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
-
-
 def _longest_prompt(name: str, tokenizer: Any, records: Sequence[PreparedRow]) -> int:
     renderer = Renderer(tokenizer)
     try:
@@ -176,7 +166,9 @@ def _check_models(root: Path, settings: Settings, folders: dict[str, Path]) -> l
 
     checked = []
     for name, folder in folders.items():
-        positions = _positions_of(root, name, folder)
+        find_model(root, ModelSource(name, str(folder)))  # raises if its weights are missing
+        require_language_model(folder, name)
+        positions = context_length(folder, name)
         tokenizer = load_tokenizer(folder)
         reads_prepared_tokens = same_tokens(tokenizer, prepared_tokenizer)
         own_settings = settings

@@ -9,8 +9,10 @@ from tokenizer_kit import tiny_tokenizer
 from workspace_kit import curve, metrics, weights
 
 import rlhf_flows
-from rlhf_core.config.files import update_settings
+from rlhf_core.config.files import build_settings, update_settings
 from rlhf_core.errors import InputError
+from rlhf_core.stage_inputs.model_locations import ModelLocations
+from rlhf_core.stage_inputs.start_model import check_start
 from rlhf_core.storage.lineage import read_record, record_id
 from rlhf_core.workspace.cleaning import clean
 from rlhf_core.workspace.dvc.repository import freshness, open_repository
@@ -95,3 +97,18 @@ def test_rl_starts_from_a_folder_with_the_same_tokenizer(flows, workers, root, t
     assert sorted(path.name for path in (root / "models").iterdir()) == ["foreign", "ppo", "reward", "sft"]
     with pytest.raises(InputError, match="the pipeline writes to models/ppo"):
         link_start(root, update_settings(root, {"ppo.start": "models/ppo"}).params)
+
+
+def test_a_start_that_episodes_or_a_round_could_not_use_is_refused(root, monkeypatch):
+    folder = save_model(root / "models/other", num_hidden_layers=1)
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
+
+    def check(**ppo):
+        check_start(root, build_settings({"ppo": {"start": "other", **ppo}}).params, root / "models/sft", print)
+
+    check()
+    with pytest.raises(InputError, match="episodes need the SFT model's chat template"):
+        check(environment="games.py:Down")
+    monkeypatch.setattr(ModelLocations, "is_ppo_round", True)
+    with pytest.raises(InputError, match=r"differs in .*num_hidden_layers"):
+        check()

@@ -8,14 +8,15 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel
 
 from ...config.yaml_files import read_yaml, write_atomically
 from ...datasets.render.renderer import Renderer, load_tokenizer, same_tokens
 from ...errors import InputError, require_format
-from ...models.files import ModelSource, find_model, is_hub_name, load_config, local_path
+from ...models.files import ModelSource, find_model, is_hub_name, local_path
+from ...models.given_models import architecture_differences, require_language_model
 from ...rounds.history import GIVEN, Pointer, read_standing
 from ...runtime.threads import run_in_threads
 from ...stage_inputs.model_locations import SFT_MODEL
@@ -30,8 +31,6 @@ from ..model_hashes import model_files, model_hash
 CANDIDATE = f"models/{GIVEN}"
 NOTE = f"{FOLDER}/candidate.json"
 _COPY = f"{FOLDER}/candidate-copy"
-#: The entries of a config that do not change what the model computes.
-_HARMLESS = ("dtype", "_version", "_name_or_path", "use_cache", "_token_id", "architectures", "dropout", "pdrop")
 _REMEDY = "`rlhf compare` takes any model. To go on from this one, name it in sft.from and run `rlhf round --new-line`."
 
 
@@ -64,23 +63,15 @@ def forget_candidate(root: Path) -> None:
     (root / NOTE).unlink(missing_ok=True)
 
 
-def _architecture(folder: Path, where: str) -> dict[str, Any]:
-    config = load_config(folder, where).get_text_config().to_dict()
-    return {key: value for key, value in config.items() if not key.endswith(_HARMLESS)}
-
-
 def require_same_kind(root: Path, name: str, folder: Path) -> None:
     """Refuse a model that could not stand in for the SFT model.
 
     The gate measures the KL between the two, and later rounds train the champion on tokens that were prepared once.
     """
     find_model(root, ModelSource("--candidate", str(folder)))
-    if "ForSequenceClassification" in "".join(load_config(folder, name).architectures or ()):
-        raise InputError(f"{name} is a reward model, and cannot answer prompts.")
+    require_language_model(folder, name)
 
-    own = _architecture(folder, name)
-    wanted = _architecture(root / SFT_MODEL, SFT_MODEL)
-    differing = sorted(key for key in own.keys() & wanted.keys() if own[key] != wanted[key])
+    differing = architecture_differences(folder, root / SFT_MODEL)
     if differing:
         keys = ", ".join(differing)
         raise InputError(f"{name} cannot be a candidate: its config differs from the SFT model's in {keys}. {_REMEDY}")
