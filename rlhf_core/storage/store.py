@@ -25,6 +25,7 @@ from ..errors import RunError, first_line
 from ..runtime.heartbeat import beat
 from ..runtime.process_setup import scratch_folder
 from ..runtime.threads import run_in_threads
+from .downloads import hold, make_room
 
 #: The activity of a process that is waiting out an outage.
 OUTAGE = "waiting for the store"
@@ -295,7 +296,7 @@ class Store:
             return Path(self.url)
 
         folder = scratch_folder() / "models" / self.name
-        folder.mkdir(parents=True, exist_ok=True)
+        hold(folder)
         with (folder / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
 
@@ -304,8 +305,10 @@ class Store:
             for earlier in earlier_downloads:
                 shutil.rmtree(earlier, ignore_errors=True)
 
-            missing = [file for file in self.children() if not (folder / file.name).exists()]
-            downloads = [functools.partial(file._download_into, folder) for file in missing]
+            missing = {name: size for name, size in self.sizes().items() if not (folder / name).exists()}
+            if missing:
+                make_room(folder.parent, sum(missing.values()))
+            downloads = [functools.partial((self / name)._download_into, folder) for name in sorted(missing)]
             run_in_threads(downloads, TRANSFERS)
         return folder
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import threading
 import time
@@ -11,6 +12,7 @@ from s3_kit import KEY, SECRET, Outage, Refusing
 from rlhf_core.config.files import build_settings
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.runtime import heartbeat
+from rlhf_core.storage import downloads
 from rlhf_core.storage.access import probe_store
 from rlhf_core.storage.chunks import Chunk, DamagedError, read_chunk, write_chunks
 from rlhf_core.storage.runs import ABANDONED_SECONDS, WorkspaceStore
@@ -78,6 +80,28 @@ def test_a_folders_new_content_replaces_its_old_copies(s3, tmp_path, monkeypatch
         assert (store.share(tmp_path / name).fetch() / "weights").read_text() == content
     assert sorted(file.read_text() for place in store.children() for file in place.children()) == ["o", "the second"]
     assert len(list(tmp_path.glob("scratch/models/*"))) == 2
+
+
+def test_a_full_disk_loses_the_oldest_download_that_no_process_holds(s3, tmp_path, monkeypatch):
+    def fetch(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "weights").write_text(name)
+        return Store(f"s3://{s3.bucket}/shared").share(tmp_path / name).fetch()
+
+    def downloaded():
+        return sorted(file.read_text() for file in tmp_path.glob("scratch/models/*/weights"))
+
+    monkeypatch.setenv("RLHF_SCRATCH", str(tmp_path / "scratch"))
+    monkeypatch.setattr(downloads, "_has_room", lambda models, needed_bytes: len(downloaded()) < 3)
+    for time_of_use, name in enumerate(("held", "old", "recent")):
+        folder = fetch(name)
+        os.utime(folder / ".in-use", (time_of_use, time_of_use))
+        if name != "held":
+            os.close(downloads._held.pop(folder))  # as the end of its process would
+
+    fetch("new")
+    assert downloaded() == ["held", "new", "recent"]
+    assert (fetch("old") / "weights").read_text() == "old"
 
 
 def saved(store, inputs, age=0, stage="sft"):
