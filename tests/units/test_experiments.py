@@ -87,9 +87,10 @@ def test_a_cells_seed_counts_from_the_first_stage_that_differs(root, other_key, 
 
 
 def test_a_setting_that_no_stage_of_the_sweep_reads_is_refused(root):
+    earlier_cells = list(unfinished_cells(root))
     with pytest.raises(InputError, match=r"No stage up to sft reads ppo\.steps"):
         Sweep(root, "sft", {"ppo.steps": [1, 2]}, {}).make_cells(print)
-    assert not list(unfinished_cells(root))
+    assert list(unfinished_cells(root)) == earlier_cells
 
 
 def test_a_cell_keeps_the_code_that_it_began_with_and_is_named_after_it(root):
