@@ -1,7 +1,10 @@
 """Follows prompts through an RL run: what one prompt's answers got in each step, and which were never solved."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from rlhf_core.config.files import load_settings
 from rlhf_core.datasets.prepared import PreparedRow, PreparedSplit
@@ -46,6 +49,18 @@ class RunOutcomes:
                     yield step, outcome
         require_task(self.task, tasks)
 
+    def first_copy(self, row: int) -> int:
+        """Return the first index of a row that the training data repeats, or else `row`."""
+        if row < len(self._first_copies):
+            return int(self._first_copies[row])
+        return row
+
+    @cached_property
+    def _first_copies(self) -> np.ndarray:
+        if self.kind == TRAINING and self.training_rows:
+            return self.training_rows.first_copies()
+        return np.zeros(0, dtype=int)
+
     def record(self, prompt_id: str, row: int) -> PreparedRow | None:
         """Return a prompt's prepared row, unless the data has changed so that another prompt is in its place."""
         if self.kind == VALIDATION:
@@ -71,22 +86,24 @@ def unsolved_prompts(run: RunOutcomes, pass_score: float | None) -> NeverSolved:
     if pass_score is None:
         pass_score = run.params.evaluate.pass_score
 
-    solved: set[int] = set()
-    unsolved: dict[int, PromptSummary] = {}
+    # Prompts go by their id and row, since rows with one text may have different fields.
+    solved: set[tuple[str, int]] = set()
+    unsolved: dict[tuple[str, int], PromptSummary] = {}
     for step, outcome in run:
-        if outcome.best is None or outcome.row in solved:
+        prompt = (outcome.id, run.first_copy(outcome.row))
+        if outcome.best is None or prompt in solved:
             continue
         if outcome.best >= pass_score:
-            solved.add(outcome.row)
-            unsolved.pop(outcome.row, None)
+            solved.add(prompt)
+            unsolved.pop(prompt, None)
             continue
-        summary = unsolved.setdefault(outcome.row, PromptSummary(outcome.id, outcome.task))
+        summary = unsolved.setdefault(prompt, PromptSummary(outcome.id, outcome.task))
         summary.steps.append(step)
         summary.scored += outcome.scored
         if summary.best is None or outcome.best > summary.best:
             summary.best = outcome.best
 
-    for row, summary in unsolved.items():
+    for (_, row), summary in unsolved.items():
         record = run.record(summary.id, row)
         if record:
             summary.prompt = prompt_text(record)

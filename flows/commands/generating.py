@@ -26,7 +26,7 @@ def generate(
     top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens with this total.")] = 1.0,
     top_k: Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")] = None,
     seed: Annotated[int | None, typer.Option(help="By default, that of the settings.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT even if it holds other data.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
     split: Annotated[str | None, typer.Option(help="The split of a dataset. By default, train.")] = None,
     subset: Annotated[str | None, typer.Option(help="The configuration of a hub dataset.")] = None,
     column: MappedColumns = None,

@@ -115,6 +115,11 @@ class PreparedSplit:
         """Return the split's rows at these indices, in that order."""
         return [self._read_row(int(self._row_numbers[index])) for index in indices]
 
+    def first_copies(self) -> np.ndarray:
+        """Return, for each index, the first index that has the same row. Source weights repeat rows."""
+        _, first_indices, places = np.unique(self._row_numbers, return_index=True, return_inverse=True)
+        return first_indices[places]
+
     def rows_by_task(self) -> dict[str, np.ndarray]:
         """Return the indices of each task's rows in this split, in order. A task may have none."""
         if self._tasks is None:

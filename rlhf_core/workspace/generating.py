@@ -1,10 +1,8 @@
 """What `rlhf generate` does: it checks and tokenises a file, has the `generate` job answer it, and hands over."""
 
 import itertools
-import json
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -131,18 +129,8 @@ def _partial_name(output: Path) -> Path:
     return output.with_name(f".{output.name}.partial")
 
 
-def _is_earlier_output(path: Path) -> bool:
-    """Return whether a file is empty, or begins with a row that has `responses`."""
-    with path.open("rb") as file:
-        first_line = file.readline(2**28)
-    with suppress(ValueError, RecursionError):
-        row = json.loads(first_line)
-        return isinstance(row, dict) and "responses" in row
-    return not first_line
-
-
 def _checked_output(output: Path, inputs: Sequence[DataFile], overwrite: bool) -> Path:
-    """Refuse an output that cannot be written, or that would replace other data. Return its absolute path."""
+    """Refuse an output that cannot be written, or that would replace data. Return its absolute path."""
     if output.parts and output.parts[0].endswith(":"):
         raise InputError(f"The output has to be a local file, and {output.parts[0]}// is not local.")
     if output.suffix.lower() in _OTHER_FORMATS:
@@ -153,8 +141,8 @@ def _checked_output(output: Path, inputs: Sequence[DataFile], overwrite: bool) -
             raise InputError(f"{output} is not a plain file. Name a file for the output.")
         if any(file.path and output.samefile(file.path) for file in inputs):
             raise InputError(f"{output} is the input too. Name another file for the output.")
-        if not overwrite and not _is_earlier_output(output):
-            raise InputError(f"{output} exists, and `rlhf generate` did not write it. --overwrite replaces it.")
+        if not overwrite and output.stat().st_size:
+            raise InputError(f"{output} exists. Name another file, or let --overwrite replace it.")
 
     output = output.resolve()
     try:

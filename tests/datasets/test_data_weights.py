@@ -5,7 +5,9 @@ from collections import Counter
 import pytest
 from data_kit import demonstrations, pairs, prepare
 
+from rlhf_core.datasets.prepared import PreparedRow, PreparedSplit, write_rows, write_splits
 from rlhf_core.errors import InputError
+from rlhf_core.trajectories import Group
 from rlhf_core.workspace.migrations.tokens import describe_faults
 
 
@@ -71,3 +73,9 @@ def test_an_upgrade_names_the_weights_as_the_fault(tmp_path):
         "source weights dropped rows of the sft data, and this release uses every row; "
         "this release corrects the tokens or the split of the pretrain data"
     )
+
+
+def test_the_copies_of_a_repeated_row_lead_back_to_the_first(tmp_path):
+    write_rows(tmp_path, [PreparedRow(Group([number], []), [], [], None, {}) for number in range(3)])
+    write_splits(tmp_path, [2, 0, 2, 1, 0], [])
+    assert PreparedSplit(tmp_path, "train").first_copies().tolist() == [0, 1, 0, 3, 1]

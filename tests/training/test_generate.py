@@ -155,7 +155,7 @@ def test_every_shape_of_row_is_read_back_with_its_prompt_and_bad_rows_stay(folde
     ("options", "message"),
     [
         ({"output": "./in.jsonl", "overwrite": True}, "is the input too"),
-        ({"output": "letters.py"}, "did not write it"),
+        ({"output": "letters.py"}, "exists. Name another file"),
         ({"output": "model"}, "not a plain file"),
         ({"output": "s3://bucket/out.jsonl"}, "has to be a local file"),
         ({"output": "out.parquet"}, "End its name with .jsonl"),
