@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .building import model_class
 from .files import load_config
 
 #: The endings of those keys of a config that do not change what the model computes.
@@ -13,6 +12,8 @@ _HARMLESS = ("dtype", "_version", "_name_or_path", "use_cache", "_token_id", "ar
 
 def require_language_model(folder: Path, name: str) -> None:
     """Refuse a model that cannot write answers."""
+    from .building import model_class  # it imports torch
+
     config = load_config(folder, name)
     if any(architecture.endswith("Classification") for architecture in config.architectures or ()):
         raise InputError(f"{name} is a reward model, and cannot answer prompts.")

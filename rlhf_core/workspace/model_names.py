@@ -81,11 +81,12 @@ def _unknown_model(root: Path | None, name: str) -> InputError:
         stages = sorted(config.parent.name for config in root.glob("models/*/config.json"))
         experiments = list(experiment_refs(root))
 
-    similar = difflib.get_close_matches(name, stages + experiments, n=1)
-    if similar:
-        return InputError(f"There is no model {name}. Did you mean {similar[0]}?")
     options = ", ".join([*stages, "a folder", "a round", "an experiment"])
-    return InputError(f"There is no model {name}. Name {options}, or a hub model as ORG/NAME.")
+    message = f"There is no model {name}. Name {options}, or a hub model as ORG/NAME."
+    similar = difflib.get_close_matches(name, experiments, n=1)
+    if similar:
+        message += f" Did you mean {similar[0]}?"
+    return InputError(message)
 
 
 @contextmanager

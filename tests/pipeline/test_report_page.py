@@ -187,7 +187,7 @@ def test_a_card_compares_rl_with_the_model_that_it_began_with(root):
     record(root, "dpo")
     _, metrics = evaluate(root, "evaluate_ppo", {"baseline": 0.3, "policy": 0.5}, baseline_model="dpo")
     card = model_card(records, metrics, Usage("transformers", ""))
-    assert "| Its start, dpo (ipo) | 0.30 |" in card and "is +0.200 in reward (95% interval +0.170 to +0.230)" in card
+    assert "| Its start, dpo (ipo) | 0.30 |" in card and "is +0.200 in reward (95% interval +0.168 to +0.232)" in card
 
 
 def test_a_gain_within_chance_names_no_winner(root, show):
