@@ -6,12 +6,26 @@ answers as a `Group`. An episode with an environment also has a `Transcript`, an
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 #: An answer's token ids. Prepared rows use lists. Sampled answers can be very long, so they use arrays.
 Tokens = TypeVar("Tokens", list[int], np.ndarray)
+
+
+class Branch(NamedTuple):
+    """A place where an answer's tokens do not follow the token before them. It makes the answer a tree.
+
+    An agent's episode has one wherever it retries, summarises or starts a sub-agent. The branch's tokens run up to the
+    next branch. They attend to each other, to `parent`, and to all that `parent` attends to. Both indices count the
+    prompt's tokens and then the answer's.
+    """
+
+    #: The branch's first token.
+    start: int
+    #: The earlier token that it follows, or -1 if it begins a context from nothing.
+    parent: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,8 @@ class Group(Generic[Tokens]):
     answers: list[Tokens]
     #: For each answer, which tokens carry a loss. None means all of them. A chat's later user turns are False.
     trained: list[Any] | None = None
+    #: For each answer, its branches in order. None means that no answer has any.
+    branches: list[Sequence[Branch]] | None = None
 
     def only(self, *answers: int) -> "Group":
         """Return a group with the same prompt, and only the answers at these indices."""
@@ -33,7 +49,10 @@ class Group(Generic[Tokens]):
         trained = self.trained
         if trained:
             trained = [trained[index] for index in answers]
-        return Group(self.prompt, kept_answers, trained)
+        branches = self.branches
+        if branches:
+            branches = [branches[index] for index in answers]
+        return Group(self.prompt, kept_answers, trained, branches)
 
     @property
     def tokens(self) -> int:
@@ -124,6 +143,8 @@ class Transcript:
     left_out: str | None = None
     #: The name of the task that was played.
     task: str = ""
+    #: An agent's conversations other than its last, which is `messages`. Each ends with a turn of the policy.
+    other_conversations: list[list[dict[str, Any]]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +163,8 @@ class Trajectory:
     #: An episode's own first prompt, and its messages.
     prompt: list[int] | None = None
     transcript: Transcript | None = None
+    #: Where an agent's episode leaves one context for another. Its last conversation ends at the last token.
+    branches: Sequence[Branch] = ()
     #: The number of RL steps that the sampler's weights had been trained for.
     version: int = 0
     #: The policy's last turn, decoded. It is empty unless `SamplingOptions.with_text` asked for it.
@@ -172,10 +195,14 @@ class Trajectory:
     @property
     def last_turn_start(self) -> int:
         """The index of the first token of the policy's last turn."""
+        start = 0
         observation_indices = np.flatnonzero(~self.mask)
-        if len(observation_indices) == 0:
-            return 0
-        return int(observation_indices[-1]) + 1
+        if len(observation_indices) > 0:
+            start = int(observation_indices[-1]) + 1
+        if self.branches:  # a retry begins with the policy's own tokens
+            assert self.prompt
+            start = max(start, self.branches[-1].start - len(self.prompt))
+        return start
 
     @property
     def has_failed(self) -> bool:
@@ -194,6 +221,10 @@ class TurnRequest:
     #: The largest number of tokens that the turn may have.
     limit: int
     seed: int
+    #: The turn's own temperature and cut-offs. With None, those of the writer hold.
+    sampling: SamplingOptions | None = None
+    #: Another episode, and the number of first tokens that its cache has in common with these.
+    shares: tuple[int, int] | None = None
 
 
 class TurnWriter(Protocol):
@@ -208,6 +239,12 @@ class TurnWriter(Protocol):
 
     def step(self) -> dict[int, Trajectory]:
         """Write one token of each turn, and return the turns that have ended, by episode."""
+
+    def written(self, episode: int) -> Sequence[int]:
+        """Return the tokens that an unfinished turn has so far."""
+
+    def stop(self, episode: int) -> Trajectory:
+        """End an unfinished turn now, and return it. It may have no tokens."""
 
     def forget(self, episode: int) -> None:
         """Free the cache that was kept for an episode's next turn."""
