@@ -201,8 +201,9 @@ class Cluster(Section):
     reward_trial: bool = Field(True, description="Try each reward on a few rows before models load")
     judge_requests: int = Field(8, ge=1, description="Concurrent requests to an LLM judge")
     episode_timeout_seconds: float = Field(
-        300.0, gt=0, description="Time limit for all environment calls of an episode"
+        300.0, gt=0, description="Time limit for an episode's environment or agent, without the policy's time"
     )
+    agents_at_once: int = Field(64, ge=1, description="Agents that run at once for each engine of the sampler")
     max_failed_episodes: float = Field(0.25, ge=0, lt=1, description="Stop if a larger share of episodes crash or hang")
     nodes: tuple[NodeSpec, ...] = Field(
         (),

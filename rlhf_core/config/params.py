@@ -257,15 +257,26 @@ class Params(Section):
     @property
     def rl_tasks(self) -> tuple[Task, ...]:
         """Return the tasks as RL runs them. A job without `tasks` has one, which has no name."""
-        return self._resolved_tasks(self.ppo.environment, self.ppo.max_new_tokens)
+        return self._resolved_tasks(self.ppo.environment, self.ppo.agent, self.ppo.max_new_tokens)
 
     @property
     def dpo_tasks(self) -> tuple[Task, ...]:
-        """Return the tasks as `rollout` runs them: with its limit, and with no environment but a task's own."""
-        return self._resolved_tasks(None, self.rollout.max_new_tokens)
+        """Return the tasks as `rollout` runs them: with its limit, and with no environment or agent but a task's own."""
+        return self._resolved_tasks(None, None, self.rollout.max_new_tokens)
 
-    def _resolved_tasks(self, environment: str | None, max_new_tokens: int) -> tuple[Task, ...]:
-        defaults = Task(UNNAMED, 1.0, None, environment, self.ppo.max_turns, max_new_tokens)
+    def _resolved_tasks(
+        self, environment: str | None, agent: tuple[str, ...] | None, max_new_tokens: int
+    ) -> tuple[Task, ...]:
+        defaults = Task(
+            name=UNNAMED,
+            weight=1.0,
+            reward=None,
+            environment=environment,
+            max_turns=self.ppo.max_turns,
+            max_new_tokens=max_new_tokens,
+            agent=agent,
+            max_turn_tokens=self.ppo.max_turn_tokens,
+        )
         if not self.tasks:
             return (defaults,)
         return tuple(task.resolve(name, defaults) for name, task in self.tasks.items())
@@ -286,14 +297,14 @@ class Params(Section):
         """Return the reward of the tasks that name none. None stands for a reward model that has to be trained."""
         if self.reward.from_:
             return self.reward.from_
-        if self.tasks and all(task.reward or task.environment for task in self.tasks.values()):
+        if self.tasks and all(task.reward or task.environment or task.agent for task in self.tasks.values()):
             return NO_REWARD
         return None
 
     def is_scored(self, task: Task) -> bool:
         """Return whether anything gives a task's answers a reward."""
         has_main_reward = (task.reward or self.shared_reward) != NO_REWARD
-        return has_main_reward or bool(self.scoring.extra) or bool(task.environment)
+        return has_main_reward or bool(self.scoring.extra) or task.has_episodes
 
     @property
     def has_reward(self) -> bool:
@@ -302,7 +313,7 @@ class Params(Section):
 
     @property
     def runs_ppo(self) -> bool:
-        """Return whether RL has anything to learn from: a reward, a teacher or an environment."""
+        """Return whether RL has anything to learn from: a reward, a teacher, an environment or an agent."""
         return self.has_reward or self.ppo.has_own_signal
 
     @model_validator(mode="after")
@@ -321,13 +332,18 @@ class Params(Section):
             return self
         for task in self.rl_tasks:
             if not self.is_scored(task) and not self.ppo.needs.teacher:
-                raise ValueError(f"nothing scores the task {task.name}; give it a reward or an environment")
-            if self.tasks[task.name].max_turns and not task.environment:
-                raise ValueError(f"tasks.{task.name}.max_turns has no effect, because the task has no environment")
+                raise ValueError(f"nothing scores the task {task.name}; give it a reward, an environment or an agent")
+            for limit in ("max_turns", "max_turn_tokens"):
+                if getattr(self.tasks[task.name], limit) and not task.has_episodes:
+                    raise ValueError(
+                        f"tasks.{task.name}.{limit} has no effect, because the task has no environment or agent"
+                    )
         return self
 
     @model_validator(mode="after")
     def _check_pairs_can_be_ranked(self) -> Self:
         if not self.runs_ppo and self.dpo.pairs == ROLLOUT_PAIRS:
-            raise ValueError(f"{NOTHING_RANKS}, or name something to learn from in reward.from or ppo.environment")
+            raise ValueError(
+                f"{NOTHING_RANKS}, or name something to learn from in reward.from, ppo.environment or ppo.agent"
+            )
         return self

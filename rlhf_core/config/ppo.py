@@ -7,7 +7,8 @@ from pydantic import Field, field_validator, model_validator
 
 from .algorithms import RL_ALGORITHMS, Averaging, RLAlgorithm
 from .optimisation import Optimisation
-from .section import OwnClass, OwnFunction, choice
+from .section import Command, OwnClass, OwnFunction, choice
+from .tasks import AGENT_OR_ENVIRONMENT
 
 #: The weight of the KL penalty if it is on and `kl_coef` is null.
 USUAL_KL_COEF = 0.02
@@ -24,7 +25,9 @@ class PpoSettings(Optimisation):
     )
     teacher: str | None = Field(None, min_length=1, description="The model that `distill` learns from")
     environment: OwnClass | None = Field(None, description="Your `file.py:Class` for multi-turn episodes")
+    agent: Command | None = Field(None, description="Your agent's command, run for each episode: `[python, agent.py]`")
     max_turns: int = Field(8, ge=1, description="Maximum policy turns per episode")
+    max_turn_tokens: int | None = Field(None, ge=1, description="Maximum tokens per turn of an episode")
     max_staleness: int = Field(0, ge=0, le=64, description="Steps that sampling and scoring run ahead of learning")
     loss: OwnFunction | None = Field(None, description="Your `file.py:function` to replace the loss")
     advantage: OwnFunction | None = Field(None, description="Your `file.py:function` to replace the advantage")
@@ -112,8 +115,8 @@ class PpoSettings(Optimisation):
 
     @property
     def has_own_signal(self) -> bool:
-        """Return whether RL can learn without a configured reward, from a teacher or an environment."""
-        return self.needs.teacher or bool(self.environment)
+        """Return whether RL can learn without a configured reward, from a teacher, an environment or an agent."""
+        return self.needs.teacher or bool(self.environment or self.agent)
 
     @property
     def first_kl_coef(self) -> float:
@@ -139,6 +142,8 @@ class PpoSettings(Optimisation):
 
     @model_validator(mode="after")
     def _check_required_settings(self) -> Self:
+        if self.environment and self.agent:
+            raise ValueError(AGENT_OR_ENVIRONMENT)
         if self.needs.teacher and not self.teacher:
             raise ValueError(f"{self.algorithm} learns from another model, so teacher must name one")
         if self.needs.teacher and self.max_resamples:

@@ -1,10 +1,11 @@
 """The base class of every block of settings, and helpers for declaring and listing settings."""
 
+import json
 import re
 from collections.abc import Collection
 from typing import Annotated, Any, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from .url_keys import HOLDS_A_KEY, has_url_key
@@ -59,6 +60,25 @@ def choice(names: Collection[str] = (), or_function: bool = False, called: str =
 #: The types of the settings that name a function or a class in the user's own file.
 OwnFunction = Annotated[str, choice(or_function=True)]
 OwnClass = Annotated[str, choice(or_function=True, called="Class")]
+
+
+def _check_command(command: Any) -> Any:
+    """Accept a list of words. YAML reads some words as numbers or booleans, and may change their spelling."""
+    if isinstance(command, str) and command.strip():
+        raise ValueError(f"it must be a list of words, such as {json.dumps(command.split(), ensure_ascii=False)}")
+    if not isinstance(command, list | tuple) or not command or command[0] == "":
+        raise ValueError("it must be a list of words that begins with a program, such as [python, agent.py]")
+
+    for word in command:
+        if not isinstance(word, str):
+            raise ValueError(f"each word must be text, so put {word} in quotes")
+        if "\0" in word:
+            raise ValueError("a word cannot hold a null character")
+    return command
+
+
+#: The type of a setting that is a program with its arguments. No shell reads it.
+Command = Annotated[tuple[str, ...], BeforeValidator(_check_command)]
 
 
 def fields_by_key(schema: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:

@@ -1,17 +1,18 @@
-"""The `tasks` block of `params.yaml`: a mix of tasks, each with its own prompts, reward, environment and limits."""
+"""The `tasks` block of `params.yaml`: a mix of tasks, each with its own prompts, reward, episodes and limits."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from .data import ReadingOptions, Source
-from .section import OwnClass
+from .section import Command, OwnClass
 
 #: The name of the one task of a job that has no `tasks` block.
 UNNAMED = ""
+AGENT_OR_ENVIRONMENT = "an agent runs its own episodes, so set either agent or environment, and the other to null"
 
 
 def _check_name(name: str) -> str:
@@ -36,6 +37,14 @@ class Task:
     environment: str | None
     max_turns: int
     max_new_tokens: int
+    #: The command of its agent. A task has an environment or an agent, and never both.
+    agent: tuple[str, ...] | None = None
+    max_turn_tokens: int | None = None
+
+    @property
+    def has_episodes(self) -> bool:
+        """Return whether its answers are episodes, of an environment or of an agent."""
+        return bool(self.environment or self.agent)
 
 
 class TaskSettings(ReadingOptions):
@@ -44,8 +53,10 @@ class TaskSettings(ReadingOptions):
     prompts: str = Field(min_length=1, description="Its prompts: anything that a source's `path` takes")
     weight: float = Field(1.0, ge=0, description="Its relative share of each step's prompts; 0 only evaluates it")
     reward: str | None = Field(None, min_length=1, description="Replaces `reward.from`, and takes what that does")
-    environment: OwnClass | None = Field(None, description="Replaces `ppo.environment`")
+    environment: OwnClass | None = Field(None, description="Replaces `ppo.environment` or `ppo.agent`")
+    agent: Command | None = Field(None, description="Replaces `ppo.agent` or `ppo.environment`")
     max_turns: int | None = Field(None, ge=1, description="Replaces `ppo.max_turns`")
+    max_turn_tokens: int | None = Field(None, ge=1, description="Replaces `ppo.max_turn_tokens`")
     max_new_tokens: int | None = Field(None, ge=1, description="Replaces that of `ppo` and of `rollout`")
 
     @property
@@ -56,14 +67,25 @@ class TaskSettings(ReadingOptions):
 
     def resolve(self, name: str, defaults: Task) -> Task:
         """Return the task, with what it leaves out taken from `defaults`."""
+        plays: TaskSettings | Task = defaults
+        if self.environment or self.agent:
+            plays = self
         return Task(
             name=name,
             weight=self.weight,
             reward=self.reward,
-            environment=self.environment or defaults.environment,
+            environment=plays.environment,
             max_turns=self.max_turns or defaults.max_turns,
             max_new_tokens=self.max_new_tokens or defaults.max_new_tokens,
+            agent=plays.agent,
+            max_turn_tokens=self.max_turn_tokens or defaults.max_turn_tokens,
         )
+
+    @model_validator(mode="after")
+    def _check_agent_or_environment(self) -> Self:
+        if self.environment and self.agent:
+            raise ValueError(AGENT_OR_ENVIRONMENT)
+        return self
 
 
 def longest_answer(tasks: Iterable[Task]) -> int:

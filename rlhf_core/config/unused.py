@@ -109,7 +109,7 @@ def _has_no_main_reward(params: Params) -> bool:
 
 
 def _plays_no_episodes(params: Params) -> bool:
-    return not any(task.environment for task in params.rl_tasks)
+    return not any(task.has_episodes for task in params.rl_tasks)
 
 
 #: The rules for features that can be switched off. A rule is given all of `params.yaml`.
@@ -125,7 +125,7 @@ PARTS = [
         "with one epoch, one minibatch and no staleness, a step's only update has nothing to clip",
     ),
     Rule("ppo.report_kl", lambda params: params.ppo.first_kl_coef > 0, "the KL penalty measures the KL anyway"),
-    Rule("ppo.max_turns", _plays_no_episodes, "ppo.environment is not set"),
+    Rule("ppo.max_turns ppo.max_turn_tokens", _plays_no_episodes, "neither ppo.environment nor ppo.agent is set"),
     Rule("ppo.ptx_batch_size", lambda params: not params.ppo.ptx_coef, "ppo.ptx_coef is 0"),
     Rule("ppo.validation_prompts", lambda params: not params.ppo.validate_every, "ppo.validate_every is not set"),
     Rule(

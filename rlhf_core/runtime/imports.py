@@ -97,12 +97,18 @@ def local_modules(root: Path, source: str) -> list[Path]:
         file = Path(os.path.normpath(root / Path(module).expanduser()))
         if not file.is_file():
             return []
-        folders = [file.parent, root]
-        to_visit = [file]
-    else:
-        folders = [root]
-        to_visit = list(_files_of(module, folders))
-    return _with_imports(root, to_visit, folders)
+        return script_files(root, file)
+    return module_files(root, module)
+
+
+def script_files(root: Path, file: Path) -> list[Path]:
+    """List a Python file, and all that it imports from beside it or from the workspace."""
+    return _with_imports(root, [file], [file.parent, root])
+
+
+def module_files(root: Path, module: str) -> list[Path]:
+    """List the workspace's files that importing a dotted name runs."""
+    return _with_imports(root, list(_files_of(module, [root])), [root])
 
 
 def _top_level_path(name: str) -> Path | None:
