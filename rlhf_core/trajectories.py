@@ -225,6 +225,8 @@ class TurnRequest:
     sampling: SamplingOptions | None = None
     #: Another episode, and the number of first tokens that its cache has in common with these.
     shares: tuple[int, int] | None = None
+    #: Whether `written` and `stop` have to give its tokens before it has ended.
+    is_watched: bool = False
 
 
 class TurnWriter(Protocol):

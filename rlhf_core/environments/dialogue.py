@@ -20,7 +20,7 @@ from .tool_calls import PROBE_THOUGHT, CallFormat, infer_format
 TURN_MARKER = "ProbeTurn"
 
 
-def _tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def tool_call(number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Build an entry of a message's `tool_calls`. Some templates insist on an id of nine letters and digits."""
     return {"id": f"call{number:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
 
@@ -42,12 +42,27 @@ class Dialogue:
     @cached_property
     def call_format(self) -> CallFormat:
         """The format in which the template writes tool calls. Raises `Unrenderable` if it cannot be read back."""
-        opening = NextTurn(self.chat.template, [PROBE_QUESTION])
-        probe_call = _tool_call(0, PROBE_TOOL, {PROBE_KEY: PROBE_VALUE})
-        prompt = self.chat.template.render([PROBE_QUESTION], None, as_prompt=True)
-        turn_with_call = self._turn_text(opening, {**PROBE_ANSWER, "content": "", "tool_calls": [probe_call]})
-        turn_with_thought = self._turn_text(opening, {**PROBE_ANSWER, "reasoning": PROBE_THOUGHT})
-        return infer_format(prompt, turn_with_call, turn_with_thought)
+        return infer_format(self.probe_prompt, self.probe_with_call, self.probe_with_thought)
+
+    @cached_property
+    def probe_prompt(self) -> str:
+        """The text of a short question, as a prompt."""
+        return self.chat.template.render([PROBE_QUESTION], None, as_prompt=True)
+
+    @cached_property
+    def probe_with_call(self) -> str:
+        """The text of a turn that calls `PROBE_TOOL`."""
+        probe_call = tool_call(0, PROBE_TOOL, {PROBE_KEY: PROBE_VALUE})
+        return self.probe_turn({**PROBE_ANSWER, "content": "", "tool_calls": [probe_call]})
+
+    @cached_property
+    def probe_with_thought(self) -> str:
+        """The text of a turn that has the thought `PROBE_THOUGHT`, and then an answer."""
+        return self.probe_turn({**PROBE_ANSWER, "reasoning": PROBE_THOUGHT})
+
+    def probe_turn(self, message: Message) -> str:
+        """Render a turn as the model would write it after `probe_prompt`."""
+        return self._turn_text(NextTurn(self.chat.template, [PROBE_QUESTION]), message)
 
     @cached_property
     def writes_whole_schemas(self) -> bool:
@@ -82,7 +97,7 @@ class Dialogue:
         message: Message = {"role": "assistant", "content": content}
         if calls:
             message["tool_calls"] = [
-                _tool_call(number, name, arguments) for number, (name, arguments) in enumerate(calls, earlier_calls)
+                tool_call(number, name, arguments) for number, (name, arguments) in enumerate(calls, earlier_calls)
             ]
         return message
 

@@ -254,14 +254,12 @@ class CallFormat:
         return None
 
 
-def infer_format(prompt: str, probe: str, ordinary_turn: str) -> CallFormat:
-    """Work out a template's format of tool calls, from a prompt and two turns that it has rendered.
+def infer_thought_tags(prompt: str, ordinary_turn: str) -> tuple[dict[str, str], str | None]:
+    """Work out how a template marks reasoning, from a prompt and a turn with the thought `PROBE_THOUGHT`.
 
-    `probe` is a turn that calls `PROBE_TOOL`. `ordinary_turn` has the thought `PROBE_THOUGHT`, and then an answer.
-    Raises `Unrenderable` if no known syntax reads the probe back.
+    Returns the tag that closes a thought, by the text that opens it. The second result is the tag that closes the
+    thought which the prompt opens, if it opens one.
     """
-    probe = probe.rpartition(THINK_CLOSING)[2]
-
     thought_tags = {THINK_OPENING: THINK_CLOSING}
     prompt_thought_closing = None
     if prompt.rstrip().endswith(THINK_OPENING):
@@ -272,6 +270,18 @@ def infer_format(prompt: str, probe: str, ordinary_turn: str) -> CallFormat:
         thought_tags[before_thought.strip()] = tags_after_thought[0]
     elif tags_after_thought:
         prompt_thought_closing = tags_after_thought[0]
+    return thought_tags, prompt_thought_closing
+
+
+def infer_format(prompt: str, probe: str, ordinary_turn: str) -> CallFormat:
+    """Work out a template's format of tool calls, from a prompt and two turns that it has rendered.
+
+    `probe` is a turn that calls `PROBE_TOOL`. `ordinary_turn` has the thought `PROBE_THOUGHT`, and then an answer.
+    Raises `Unrenderable` if no known syntax reads the probe back.
+    """
+    probe = probe.rpartition(THINK_CLOSING)[2]
+    thought_tags, prompt_thought_closing = infer_thought_tags(prompt, ordinary_turn)
+    tags_after_thought = TAG.findall(ordinary_turn.partition(PROBE_THOUGHT)[2])
 
     syntax_builders: list[Callable[[str], CallSyntax]] = [
         call_syntaxes.BareJson,

@@ -87,10 +87,8 @@ class _EpisodeCache:
         visible = (distance >= 0) & (distance < (window or end))
         return scaled_dot_product_attention(q, keys, values, visible, scale=scale, enable_gqa=True).transpose(1, 2)
 
-    def copy_of_first_prompt(self) -> "_EpisodeCache":
-        """Copy the cache as it was after the first prompt."""
-        assert self.first_prompt
-        length = len(self.first_prompt.tokens)
+    def copy_of_start(self, length: int) -> "_EpisodeCache":
+        """Copy the cache as it was when it held this many tokens."""
         layers = {}
         for layer, keys_and_values in self.layers.items():
             layers[layer] = [stored[:, :, : _capacity(length)].clone() for stored in keys_and_values]
@@ -135,10 +133,13 @@ class _CachedEpisodes:
 
     def prefill(self, turn: TurnRequest) -> Tensor:
         """Read the turn's tokens that are not cached yet, and return the hidden state at their end."""
+        if turn.shares:
+            other_episode, length = turn.shares
+            self.caches[turn.episode] = self.caches[other_episode].copy_of_start(length)
         if turn.episode not in self.caches:
             for other in self.caches.values():
                 if other.first_prompt and other.first_prompt.tokens == turn.tokens:
-                    self.caches[turn.episode] = other.copy_of_first_prompt()
+                    self.caches[turn.episode] = other.copy_of_start(len(turn.tokens))
                     return other.first_prompt.hidden
             self.caches[turn.episode] = _EpisodeCache()
 
@@ -210,6 +211,7 @@ class _OpenTurn:
     #: The last layer's output, from which the next token is drawn.
     hidden: Tensor
     random: np.random.Generator
+    sampling: SamplingOptions
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
 
@@ -237,7 +239,8 @@ class BuiltinTurns:
     def add(self, turn: TurnRequest) -> None:
         """Read a turn's prompt, so that the next `step` starts to write it."""
         hidden = self._episodes.prefill(turn)
-        self._open_turns[turn.episode] = _OpenTurn(turn, hidden, np.random.default_rng(turn.seed))
+        random = np.random.default_rng(turn.seed)
+        self._open_turns[turn.episode] = _OpenTurn(turn, hidden, random, turn.sampling or self.sampling)
 
     def _passes(self) -> list[tuple[_OpenTurn | None, ...]]:
         """Arrange the open turns into forward passes, each turn in its episode's fixed row. None is a padding row."""
@@ -259,13 +262,22 @@ class BuiltinTurns:
 
         hidden = torch.stack(states)
         uniform = hidden.new_tensor(uniforms, dtype=torch.float64)
-        picked, log_probs = next_tokens(self.policy, hidden, self.sampling, uniform)
 
-        tokens = picked.tolist()
-        for turn, token, log_prob in zip(rows, tokens, log_probs.tolist(), strict=True):
-            if turn:
-                turn.tokens.append(token)
-                turn.log_probs.append(log_prob)
+        # Turns with their own temperatures share the model's pass, and are drawn for one kind after another.
+        kinds: list[SamplingOptions] = []
+        for turn in rows:
+            if turn and turn.sampling not in kinds:
+                kinds.append(turn.sampling)
+
+        tokens = [some_turn.request.tokens[-1]] * len(rows)
+        for sampling in kinds:
+            picked, log_probs = next_tokens(self.policy, hidden, sampling, uniform)
+            for row, (token, log_prob) in enumerate(zip(picked.tolist(), log_probs.tolist(), strict=True)):
+                turn = rows[row]
+                if turn and turn.sampling == sampling:
+                    tokens[row] = token
+                    turn.tokens.append(token)
+                    turn.log_probs.append(log_prob)
         return tokens
 
     def _has_ended(self, turn: _OpenTurn) -> bool:
@@ -295,9 +307,17 @@ class BuiltinTurns:
         ended = {}
         for episode, turn in list(self._open_turns.items()):
             if self._has_ended(turn):
-                ended[episode] = Trajectory.of(turn.tokens, turn.log_probs)
-                del self._open_turns[episode]
+                ended[episode] = self.stop(episode)
         return ended
+
+    def written(self, episode: int) -> Sequence[int]:
+        """Return the tokens that an unfinished turn has so far."""
+        return self._open_turns[episode].tokens
+
+    def stop(self, episode: int) -> Trajectory:
+        """End a turn, and return it."""
+        turn = self._open_turns.pop(episode)
+        return Trajectory.of(turn.tokens, turn.log_probs)
 
     def forget(self, episode: int) -> None:
         """Free what was kept for the episode's next turn."""

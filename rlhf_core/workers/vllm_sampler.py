@@ -35,6 +35,8 @@ class _VllmTurns:
     def __init__(self, llm_engine: Any, sampling: SamplingOptions) -> None:
         self.llm_engine = llm_engine
         self.sampling = sampling
+        #: The tokens and the log-probs of each unfinished turn.
+        self._open_turns: dict[int, tuple[list[int], list[float]]] = {}
 
     @property
     def is_busy(self) -> bool:
@@ -47,10 +49,11 @@ class _VllmTurns:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
 
+        sampling = turn.sampling or self.sampling
         settings = SamplingParams(
-            temperature=self.sampling.temperature,
-            top_p=self.sampling.top_p,
-            top_k=self.sampling.top_k or 0,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k or 0,
             max_tokens=turn.limit,
             seed=turn.seed,
             stop_token_ids=self.sampling.stop_ids,
@@ -58,9 +61,10 @@ class _VllmTurns:
             logprobs=0,
             flat_logprobs=True,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA if turn.is_watched else RequestOutputKind.FINAL_ONLY,
         )
         self.llm_engine.add_request(str(turn.episode), tokens_input(turn.tokens), settings)
+        self._open_turns[turn.episode] = ([], [])
 
     def step(self) -> dict[int, Trajectory]:
         """Run one forward pass. Returns the turns that have ended, by episode."""
@@ -68,8 +72,23 @@ class _VllmTurns:
         ended = {}
         for result in self.llm_engine.step():
             (output,) = result.outputs
-            ended[int(result.request_id)] = Trajectory.of(output.token_ids, list(output.logprobs.logprobs))
+            episode = int(result.request_id)
+            tokens, log_probs = self._open_turns[episode]
+            if output.token_ids:
+                tokens += output.token_ids
+                log_probs += output.logprobs.logprobs
+            if result.finished:
+                ended[episode] = Trajectory.of(*self._open_turns.pop(episode))
         return ended
+
+    def written(self, episode: int) -> Sequence[int]:
+        """Return the tokens that an unfinished turn has so far. vLLM gives them only for a turn that is watched."""
+        return self._open_turns[episode][0]
+
+    def stop(self, episode: int) -> Trajectory:
+        """End an unfinished turn now, and return it."""
+        self.llm_engine.abort_request([str(episode)])
+        return Trajectory.of(*self._open_turns.pop(episode))
 
     def forget(self, episode: int) -> None:
         """Do nothing: vLLM frees the blocks that were used least recently."""

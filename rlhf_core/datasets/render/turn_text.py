@@ -34,7 +34,7 @@ _INLINE_THOUGHT = re.compile(r"""\s*(?:<think>)?(.*?)(?:(?<!['"`])</think>|</thi
 _EMPTY_THOUGHT = re.compile(r"\s*(?:<think>)?\s*</think>\s*")
 #: An opening tag at the end of a text, such as `<think>` or `[THINK]`.
 _LAST_TAG = re.compile(r"(?P<bracket>[<\[])(?P<rest>[\w:-]+[>\]])\s*\Z")
-_TAGS_AND_WORDS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|\W")
+TAGS_AND_WORDS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|\W")
 
 
 def split_reasoning(message: Message) -> tuple[str, Message]:
@@ -123,7 +123,7 @@ class NextTurn:
 
     @cached_property
     def _header(self) -> str:
-        return _shared_start(self._cue, self._text_after_history(PROBE_ANSWER))
+        return shared_start(self._cue, self._text_after_history(PROBE_ANSWER))
 
     def _leaves_thought_open(self, text: str) -> bool:
         """Whether the prompt ends by opening a thought that `text` does not close."""
@@ -184,7 +184,7 @@ def _closing_form(tag: re.Match[str]) -> str:
     return f"{tag['bracket']}/{tag['rest']}"
 
 
-def _shared_start(one: str, other: str) -> str:
+def shared_start(one: str, other: str) -> str:
     """Return the start that two texts share, in whole tags and words."""
-    shared = os.path.commonprefix([_TAGS_AND_WORDS.findall(one), _TAGS_AND_WORDS.findall(other)])  # noqa: RUF071
+    shared = os.path.commonprefix([TAGS_AND_WORDS.findall(one), TAGS_AND_WORDS.findall(other)])  # noqa: RUF071
     return "".join(shared)
