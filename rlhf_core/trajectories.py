@@ -5,10 +5,12 @@ answers as a `Group`. An episode with an environment also has a `Transcript`, an
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+
+from .trees import Tree
 
 #: An answer's token ids. Prepared rows use lists. Sampled answers can be very long, so they use arrays.
 Tokens = TypeVar("Tokens", list[int], np.ndarray)
@@ -26,6 +28,12 @@ class Branch(NamedTuple):
     start: int
     #: The earlier token that it follows, or -1 if it begins a context from nothing.
     parent: int
+
+    def shifted(self, count: int) -> "Branch":
+        """Return this branch as it is when `count` more tokens come before the prompt."""
+        if self.parent < 0:
+            return Branch(self.start + count, -1)
+        return Branch(self.start + count, self.parent + count)
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,29 @@ class Group(Generic[Tokens]):
             branches = [branches[index] for index in answers]
         return Group(self.prompt, kept_answers, trained, branches)
 
+    def branches_of(self, answer: int) -> Sequence[Branch]:
+        """Return the branches of the answer at this index."""
+        if self.branches is None:
+            return ()
+        return self.branches[answer]
+
+    def tree(self, answer: int) -> Tree:
+        """Return the tree of the prompt and the answer at this index."""
+        return Tree(len(self.prompt) + len(self.answers[answer]), self.branches_of(answer))
+
+    def sequence_lengths(self, answer: int) -> list[int]:
+        """Return the length of each sequence in the prompt and this answer. One that branches has one for each leaf."""
+        if not self.branches_of(answer):
+            return [len(self.prompt) + len(self.answers[answer])]
+        tree = self.tree(answer)
+        return [tree.depth(leaf) for leaf in tree.leaves()]
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens that any token attends to, with itself."""
+        lengths = [max(self.sequence_lengths(answer)) for answer in range(len(self.answers))]
+        return max(lengths, default=len(self.prompt))
+
     @property
     def tokens(self) -> int:
         """The number of tokens that a forward pass computes, with the prompt counted once."""
@@ -61,8 +92,8 @@ class Group(Generic[Tokens]):
 
     @property
     def unshared_tokens(self) -> int:
-        """The number of tokens with the prompt counted once for each answer, as other tools count them."""
-        return sum(len(self.prompt) + len(answer) for answer in self.answers)
+        """The number of tokens with each sequence counted whole, as other tools count them."""
+        return sum(sum(self.sequence_lengths(answer)) for answer in range(len(self.answers)))
 
     @property
     def trained_lengths(self) -> list[int]:
@@ -203,6 +234,27 @@ class Trajectory:
             assert self.prompt
             start = max(start, self.branches[-1].start - len(self.prompt))
         return start
+
+    def last_conversation(self) -> "Trajectory":
+        """Return the path to the last token as a trajectory with no branches, whose prompt ends at its first turn."""
+        if not self.branches:
+            return self
+        assert self.prompt
+        tokens = np.concatenate([np.array(self.prompt, dtype=np.int32), self.tokens])
+        is_own = np.concatenate([np.zeros(len(self.prompt), dtype=bool), self.mask])
+        log_probs = np.zeros(len(tokens), dtype=np.float32)
+        log_probs[is_own] = self.log_probs
+
+        path = Tree(len(tokens), self.branches).path(len(tokens) - 1)
+        opening, rest = np.split(path, [np.argmax(is_own[path])])
+        return replace(
+            self,
+            prompt=tokens[opening].tolist(),
+            tokens=tokens[rest],
+            trained=is_own[rest],
+            log_probs=log_probs[rest[is_own[rest]]],
+            branches=(),
+        )
 
     @property
     def has_failed(self) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..models.building import backbone
 from ..runtime.patches.deepspeed_internals import full_shape
 from ..trajectories import Group
+from ..trees import Tree
 
 
 def _operations_per_weight(parameter: Tensor) -> int:
@@ -49,6 +50,14 @@ def _query_key_pairs(length: int, window: int | None) -> float:
     return most_keys * (most_keys + 1) / 2 + (length - most_keys) * most_keys
 
 
+def _pairs_in_tree(tree: Tree, window: int | None) -> float:
+    """Count the pairs of a query and a key in a tree, where each token is a query once."""
+    pairs = 0.0
+    for run in tree.runs:
+        pairs += _query_key_pairs(run.position + len(run.tokens), window) - _query_key_pairs(run.position, window)
+    return pairs
+
+
 class FlopCounter:
     """Counts the matrix products of one model: linear layers, chosen experts, attention and a policy's head."""
 
@@ -72,10 +81,11 @@ class FlopCounter:
 
     def _attention_operations(self, group: Group) -> float:
         prompt = len(group.prompt)
+        trees = [group.tree(answer) for answer in range(len(group.answers))]
         pairs = 0.0
         for window in set(self.windows):
             in_prompt = _query_key_pairs(prompt, window)
-            in_answers = sum(_query_key_pairs(prompt + len(answer), window) - in_prompt for answer in group.answers)
+            in_answers = sum(_pairs_in_tree(tree, window) - in_prompt for tree in trees)
             pairs += self.windows.count(window) * (in_prompt + in_answers)
         return self.per_pair * pairs
 

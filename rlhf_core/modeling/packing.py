@@ -18,7 +18,7 @@ class Batch:
     """A forward pass's inputs, and where to read its outputs. Indices count tokens of the flattened input."""
 
     inputs: dict[str, Any]
-    predictors: Tensor  # [trained tokens] the position before each trained token, whose output predicts it
+    predictors: Tensor  # [trained tokens] the token that each follows, whose output predicts it
     targets: Tensor  # [trained tokens] their ids
     answer_of: Tensor  # [trained tokens] the answer that each belongs to
     last: Tensor  # [answers] each answer's last token; a group with no answers gives its prompt's
@@ -54,14 +54,22 @@ def _answers(group: Group) -> list[Any]:
     return group.answers or [[]]
 
 
-def _sequences(groups: Sequence[Group]) -> list[np.ndarray]:
-    """Join each answer to its prompt."""
-    sequences = []
-    for group in groups:
-        prompt = np.asarray(group.prompt, dtype=np.int64)
-        for answer in _answers(group):
-            sequences.append(np.concatenate([prompt, np.asarray(answer, dtype=np.int64)]))
-    return sequences
+def _paths(group: Group, answer: int) -> list[np.ndarray]:
+    """List the tokens of each sequence in the prompt and this answer, by their indices in those two."""
+    if not group.branches_of(answer):
+        return [np.arange(len(group.prompt) + len(_answers(group)[answer]))]
+    tree = group.tree(answer)
+    return [tree.path(leaf) for leaf in tree.leaves()]
+
+
+def _predictors(group: Group, answer: int, place: Place, trained: Any) -> np.ndarray:
+    """Return where the token lies that each trained token follows."""
+    if not group.branches_of(answer):
+        return np.concatenate([place.prompt[-1:], place.answer])[:-1][trained]
+    parents = group.tree(answer).parents()[len(group.prompt) :][trained]
+    if (parents < 0).any():
+        raise ValueError("A trained token begins a context, so nothing predicts it.")
+    return place.joined()[parents]
 
 
 def _concatenated(pieces: Sequence[Any], device: torch.device) -> Tensor:
@@ -86,17 +94,15 @@ def _batch(groups: Sequence[Group], places: list[list[Place]], inputs: dict[str,
         distinct.append(group_places[0].prompt)
 
         for index, (answer, place) in enumerate(zip(_answers(group), group_places, strict=True)):
-            positions = np.arange(place.answer.start, place.answer.stop)
-            from_prompt_end = np.concatenate([place.prompt[-1:], positions])
             trained: Any = slice(None)
             if group.trained is not None:
                 trained = np.asarray(group.trained[index], dtype=bool)
 
-            predictors.append(from_prompt_end[:-1][trained])
+            predictors.append(_predictors(group, index, place, trained))
             targets.append(np.asarray(answer, dtype=np.int64)[trained])
-            last.append(from_prompt_end[-1:])
+            last.append(place.answer[-1:] if len(answer) else place.prompt[-1:])
             parts.append([prompt_part, len(distinct)])
-            distinct.append(positions)
+            distinct.append(place.answer)
 
     return Batch(
         inputs=inputs,
@@ -111,17 +117,17 @@ def _batch(groups: Sequence[Group], places: list[list[Place]], inputs: dict[str,
 
 
 def pack(groups: Sequence[Group], device: torch.device) -> Batch:
-    """Pack the groups into one row with no padding. Each answer's positions continue from the end of its prompt."""
+    """Pack the groups into one row with no padding. Each span's positions continue from the end of its context."""
     places, spans = lay_out(groups)
-    ids = []
-    positions = []
-    for sequence, span in zip(_sequences(groups), spans, strict=True):
-        ids.append(sequence[len(span.context) :])
-        positions.append(np.arange(len(span.context), len(sequence)))
+    ids = np.empty(spans[-1].tokens.stop, dtype=np.int64)
+    for group, group_places in zip(groups, places, strict=True):
+        ids[group_places[0].prompt] = group.prompt
+        for answer, place in zip(_answers(group), group_places, strict=True):
+            ids[place.answer] = answer
 
-    position_ids = _concatenated(positions, device)
+    position_ids = _concatenated([np.arange(len(span.context), span.key_count) for span in spans], device)
     inputs = {
-        "input_ids": _concatenated(ids, device).unsqueeze(0),
+        "input_ids": torch.from_numpy(ids).to(device).unsqueeze(0),
         "position_ids": position_ids.unsqueeze(0),
         "rlhf_attention": PackedAttention(spans, position_ids),
     }
@@ -129,26 +135,36 @@ def pack(groups: Sequence[Group], device: torch.device) -> Batch:
 
 
 def pad(groups: Sequence[Group], device: torch.device) -> Batch:
-    """Batch the groups with one row per answer, padded on the right.
+    """Batch the groups with one row for each answer, or for each leaf of one that branches, padded on the right.
 
     No real token of a causal model sees that padding, so no attention mask is needed. With one, `transformers` would
     build [rows, 1, length, length] and leave flash attention aside.
     """
-    rows = _sequences(groups)
-    width = max(len(row) for row in rows)
-
+    width = max(group.longest_sequence for group in groups)
+    rows: list[np.ndarray] = []
     places = []
-    row_start = 0
     for group in groups:
+        prompt = np.asarray(group.prompt, dtype=np.int64)
         group_places = []
-        for answer in _answers(group):
-            prompt_end = row_start + len(group.prompt)
-            group_places.append(Place(list(range(row_start, prompt_end)), range(prompt_end, prompt_end + len(answer))))
-            row_start += width
+        for index, answer in enumerate(_answers(group)):
+            tokens = np.concatenate([prompt, np.asarray(answer, dtype=np.int64)])
+            # A token that is in several rows is read from the last of them.
+            index_of = np.empty_like(tokens)
+            for path in _paths(group, index):
+                index_of[path] = len(rows) * width + np.arange(len(path))
+                rows.append(np.pad(tokens[path], (0, width - len(path))))
+            group_places.append(Place(index_of[: len(prompt)].tolist(), index_of[len(prompt) :]))
         places.append(group_places)
 
-    ids = _concatenated([np.pad(row, (0, width - len(row))) for row in rows], device)
+    ids = _concatenated(rows, device)
     return _batch(groups, places, {"input_ids": ids.view(len(rows), width)}, device)
+
+
+def _row_count(group: Group) -> int:
+    """Count a group's rows in a padded batch."""
+    if not group.answers:
+        return 1
+    return sum(len(group.sequence_lengths(answer)) for answer in range(len(group.answers)))
 
 
 def split_by_budget(groups: Sequence[Group], budget: int, packed: bool = True) -> list[range]:
@@ -165,8 +181,8 @@ def split_by_budget(groups: Sequence[Group], budget: int, packed: bool = True) -
     rows = 0
     width = 0
     for index, group in enumerate(groups):
-        group_rows = len(_answers(group))
-        group_width = len(group.prompt) + max(len(answer) for answer in _answers(group))
+        group_rows = _row_count(group)
+        group_width = group.longest_sequence
         tokens += group.tokens
         rows += group_rows
         width = max(width, group_width)

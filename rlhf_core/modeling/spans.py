@@ -5,12 +5,17 @@ as a system prompt, is there only in the first. For a prompt P with the answers 
 
     tokens   P P P A A B B
     spans    [P P P A A] with no context, and [B B] with the context P P P
+
+Each branch of an answer is one more span, whose context is the path to its parent.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..trajectories import Group
+from ..trees import Tree
 
 #: A shorter common prefix saves less than gathering its keys costs.
 SHARED_MINIMUM = 8
@@ -34,7 +39,11 @@ class Place:
     """Where an answer and its prompt lie in the flattened input."""
 
     prompt: list[int]
-    answer: range
+    answer: np.ndarray
+
+    def joined(self) -> np.ndarray:
+        """Return where each token lies, of the prompt and then of the answer."""
+        return np.concatenate([np.asarray(self.prompt, dtype=np.int64), self.answer])
 
 
 def key_tokens(spans: Sequence[Span]) -> list[int]:
@@ -63,8 +72,23 @@ def shared_length(groups: Sequence[Group]) -> int:
     return length
 
 
+def _split_at_branches(span: Span, place: Place, tree: Tree) -> list[Span]:
+    """Split an answer's span into its trunk, if any tokens come before the first branch, and its branches."""
+    index_of = place.joined()
+    spans = []
+    for run in tree.runs[1:]:
+        start = int(index_of[run.tokens.start])
+        context = index_of[tree.path(run.parent)].tolist()
+        spans.append(Span(context, range(start, start + len(run.tokens))))
+
+    trunk = range(span.tokens.start, spans[0].tokens.start)
+    if trunk:
+        spans.insert(0, Span(span.context, trunk))
+    return spans
+
+
 def lay_out(groups: Sequence[Group]) -> tuple[list[list[Place]], list[Span]]:
-    """Return a place and a span in the pack for each answer. A group's first span also holds its prompt."""
+    """Return each answer's place in the pack, and the pack's spans. A group's first span also holds its prompt."""
     shared = shared_length(groups)
     places: list[list[Place]] = []
     spans = []
@@ -77,10 +101,15 @@ def lay_out(groups: Sequence[Group]) -> tuple[list[list[Place]], list[Span]]:
         prompt = [*context, *range(start, end)]
 
         group_places = []
-        for answer in group.answers or [[]]:
-            group_places.append(Place(prompt, range(end, end + len(answer))))
+        for index, answer in enumerate(group.answers or [[]]):
+            place = Place(prompt, np.arange(end, end + len(answer)))
+            group_places.append(place)
             end += len(answer)
-            spans.append(Span(context, range(start, end)))
+            span = Span(context, range(start, end))
+            if group.branches_of(index):
+                spans += _split_at_branches(span, place, group.tree(index))
+            else:
+                spans.append(span)
             context = prompt
             start = end
         places.append(group_places)

@@ -16,10 +16,10 @@ from ..datasets.render.renderer import Renderer
 from ..environments.episode import EnvironmentSpec
 from ..environments.failures import FailureCounter
 from ..environments.player import Player
-from ..errors import InputError, RunError
+from ..errors import InputError
 from ..runtime.imports import local_modules
 from ..stage_inputs.context import Context
-from ..trajectories import Group, SamplingOptions, SamplingRequest, Trajectory, Transcript
+from ..trajectories import Branch, Group, SamplingOptions, SamplingRequest, Trajectory, Transcript
 from ..workers.remote_sampler import RemoteSampler
 
 #: The sampled answers to each prompt.
@@ -53,23 +53,28 @@ def _as_group(record: PreparedRow, samples: Sequence[Trajectory]) -> Group:
     """Make one group.
 
     The episodes of a prompt may begin differently. The group's prompt is then what they share, and the rest of each
-    episode's prompt becomes an untrained start of its answer.
+    episode's prompt becomes an untrained start of its answer. If they share nothing, the group's prompt is the first
+    token of one, and an episode that begins with another token is a branch from nothing.
     """
     prompts = [sample.prompt or record.group.prompt for sample in samples]
-    shared = list(os.path.commonprefix(prompts))  # noqa: RUF071 (of lists)
-    if not shared:
-        raise RunError("Two episodes of one prompt begin with different roles, so they cannot be compared.")
-
-    rests = [prompt[len(shared) :] for prompt in prompts]
-    if not any(rests) and all(sample.trained is None for sample in samples):
+    shared = list(os.path.commonprefix(prompts)) or prompts[0][:1]  # noqa: RUF071 (of lists)
+    is_plain = all(sample.trained is None and not sample.branches for sample in samples)
+    if is_plain and all(prompt == shared for prompt in prompts):
         return Group(shared, [sample.tokens for sample in samples])
 
     answers = []
     masks = []
-    for rest, sample in zip(rests, samples, strict=True):
+    branches: list[Sequence[Branch]] = []
+    for prompt, sample in zip(prompts, samples, strict=True):
+        if prompt[0] == shared[0]:
+            rest = prompt[len(shared) :]
+            branches.append(sample.branches)
+        else:
+            rest = prompt
+            branches.append([Branch(1, -1), *(branch.shifted(1) for branch in sample.branches)])
         answers.append(np.concatenate([np.array(rest, dtype=np.int32), sample.tokens]))
         masks.append(np.concatenate([np.zeros(len(rest), dtype=bool), sample.mask]))
-    return Group(shared, answers, masks)
+    return Group(shared, answers, masks, branches if any(branches) else None)
 
 
 def environments_of(root: Path, settings: Settings, tasks: Iterable[Task]) -> dict[str, EnvironmentSpec]:

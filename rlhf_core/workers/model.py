@@ -172,10 +172,7 @@ class ModelWorker:
     def _require_fitting(self, groups: Sequence[Group]) -> None:
         """Refuse a sequence that is longer than the model's table of positions."""
         limit = position_limit(self.network.model.config)
-        longest = 0
-        for group in groups:
-            for answer in group.answers:
-                longest = max(longest, len(group.prompt) + len(answer))
+        longest = max((group.longest_sequence for group in groups), default=0)
         if limit and longest > limit:
             raise InputError(f"A row has {longest} tokens, but the model has {limit} positions. Lower data.max_length.")
 

@@ -1,6 +1,6 @@
 """Dividing work: groups among a model's ranks, and tensors into buckets.
 
-A group that is too long for one forward pass is cut between its answers.
+A group that is too long for one forward pass is cut between its answers. An answer that branches stays whole.
 """
 
 import heapq
@@ -41,10 +41,17 @@ def balance(costs: Sequence[int], ranks: int) -> list[list[int]]:
 
 def _pass_tokens(group: Group, answers: Sequence[int], packed: bool) -> int:
     """Count the tokens of a forward pass over these answers."""
-    lengths = [len(group.answers[answer]) for answer in answers]
     if packed:
-        return len(group.prompt) + sum(lengths)
-    return len(lengths) * (len(group.prompt) + max(lengths))
+        return len(group.prompt) + sum(len(group.answers[answer]) for answer in answers)
+    rows = [length for answer in answers for length in group.sequence_lengths(answer)]
+    return len(rows) * max(rows)
+
+
+def _cost(group: Group, packed: bool) -> int:
+    """Count the tokens by which the ranks are balanced. Padded rows repeat what the branches of an answer share."""
+    if packed or not any(group.branches or ()):
+        return group.tokens
+    return group.unshared_tokens
 
 
 def _cut_to_budget(group: Group, budget: int, packed: bool) -> list[tuple[int, ...]]:
@@ -88,7 +95,7 @@ def partition(
             pieces += [GroupPiece(index, answers) for answers in _cut_to_budget(group, budget, packed)]
         pieces = _halve_for_idle_ranks(pieces, groups, ranks)
 
-    costs = [piece.of(groups).tokens for piece in pieces]
+    costs = [_cost(piece.of(groups), packed) for piece in pieces]
     shards = []
     for indices in balance(costs, ranks):
         shards.append([pieces[index] for index in indices])
