@@ -1,4 +1,4 @@
-"""The events in the log of judgements: a judgement, the undoing of one, and the retraction of a labeller."""
+"""The events in the log of judgements: a judgement, a thumb, the undoing of either, and a retraction."""
 
 import hashlib
 import json
@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 FORMAT = 1
+#: Stands in the place of a labeller for all users of an application, whose names stay out of the log.
+END_USERS = "end users"
 
 Turns = list[dict[str, Any]]
 #: Why a pair was asked: at random, because the reward model was unsure, or for the promotion gate.
@@ -90,8 +92,18 @@ class Judgement(Event, frozen=True):
         return subject_of(self.prompt, self.answers)
 
 
+class Thumb(Event, frozen=True):
+    """An end user's rating of a recorded reply. The latest thumb on a reply is the one that counts."""
+
+    kind: Literal["thumb"] = "thumb"
+    labeller: str = END_USERS
+    #: The reply's id. Its text is in the store of conversations.
+    reply: str
+    choice: Literal["good", "bad"]
+
+
 class Undo(Event, frozen=True):
-    """Takes back the judgement with this id."""
+    """Takes back the judgement with this id, or all thumbs on the reply with this id."""
 
     kind: Literal["undo"] = "undo"
     id: str
@@ -103,7 +115,7 @@ class Retraction(Event, frozen=True):
     kind: Literal["retract", "restore"]
 
 
-AnyEvent = Judgement | Undo | Retraction
+AnyEvent = Judgement | Thumb | Undo | Retraction
 _EVENTS: TypeAdapter[AnyEvent] = TypeAdapter(Annotated[AnyEvent, Field(discriminator="kind")])
 
 

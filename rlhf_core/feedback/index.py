@@ -4,6 +4,7 @@ The index only mirrors files, so it may be deleted at any time. Its terms are:
 
 - A *subject* is the hash of a prompt with its answers, in any order.
 - A judgement is *live* unless it was undone or its labeller is retracted.
+- A *thumb* is an end user's rating. Thumbs have a table of their own, so no query on labellers sees them.
 - An asked pair is *settled* once it has all the judgements that it wants.
 
 A `+` before a column stops SQLite from using that column's index, where another way is faster.
@@ -20,14 +21,14 @@ from typing import Any, Literal, NamedTuple
 
 from ..errors import InputError, RunError
 from ..storage import journal
-from .events import AnyEvent, Judgement, Undo, key_of
+from .events import AnyEvent, Judgement, Thumb, Undo, key_of
 from .lines import LINE, read_events
 from .log import FOLDER, files_in, log_folder, merge_copy
 from .names import LabellerNames
 
 STATE = f"{journal.FOLDER}/feedback"
 #: A release that changes the tables takes another name.
-FILE = f"{STATE}/index-3.sqlite"
+FILE = f"{STATE}/index-4.sqlite"
 
 #: A batch of pairs belongs to a round that waits at its gate, was sampled for training, or is of a round that ended.
 BatchKind = Literal["gate", "training", "ended"]
@@ -45,6 +46,8 @@ CREATE TABLE IF NOT EXISTS retractions (labeller, time, kind);
 CREATE VIEW IF NOT EXISTS retracted AS
     SELECT labeller FROM (SELECT labeller, kind, max(time) FROM retractions GROUP BY labeller) WHERE kind = 'retract';
 CREATE VIEW IF NOT EXISTS live AS SELECT * FROM judgements WHERE id NOT IN undone AND labeller NOT IN retracted;
+CREATE TABLE IF NOT EXISTS thumbs (reply TEXT PRIMARY KEY, time, choice) WITHOUT ROWID;
+CREATE VIEW IF NOT EXISTS live_thumbs AS SELECT * FROM thumbs WHERE reply NOT IN undone;
 CREATE TABLE IF NOT EXISTS batches (name TEXT PRIMARY KEY, stamp, kind, model);
 CREATE TABLE IF NOT EXISTS asked (batch, position, subject, prompt, wanted, is_settled, question);
 CREATE INDEX IF NOT EXISTS asked_by_subject ON asked (subject);
@@ -67,6 +70,11 @@ _OFFERED = """
 #: The gate's pairs answer held-out prompts, so nothing may learn from them.
 _TRAINABLE = """
     SELECT id FROM live WHERE purpose IS NOT 'gate' AND choice IN (SELECT value FROM json_each(?)) ORDER BY id
+"""
+
+_KEEP_LATEST_THUMB = """
+    INSERT INTO thumbs VALUES (?, ?, ?)
+    ON CONFLICT (reply) DO UPDATE SET time = excluded.time, choice = excluded.choice WHERE excluded.time >= time
 """
 
 #: `total` counts the judgements for which a column is true, and `count` those for which it is known.
@@ -241,7 +249,7 @@ class Index:
         return stamps
 
     def _forget_log(self) -> None:
-        for table in ("files", "judgements", "undone", "retractions"):
+        for table in ("files", "judgements", "thumbs", "undone", "retractions"):
             self.rows(f"DELETE FROM {table}")
         self.rows(_UNSETTLE)
 
@@ -259,6 +267,8 @@ class Index:
             row = _judgement_row(event, file_name, offset)
             placeholders = ", ".join("?" * len(row))
             self.rows(f"INSERT OR IGNORE INTO judgements VALUES ({placeholders})", *row)
+        elif isinstance(event, Thumb):
+            self.rows(_KEEP_LATEST_THUMB, event.reply, event.time, event.choice)
         elif isinstance(event, Undo):
             self.rows("INSERT OR IGNORE INTO undone VALUES (?)", event.id)
             self.rows(f"{_UNSETTLE} WHERE subject IN (SELECT subject FROM judgements WHERE id = ?)", event.id)
@@ -340,6 +350,21 @@ class Index:
     def subject_of_choice(self, labeller: str, id_: str) -> str | None:
         """Return the subject of a judgement, or None if this labeller has made no judgement with that id."""
         return self._value("SELECT subject FROM judgements WHERE id = ? AND labeller = ?", id_, labeller)
+
+    # Thumbs.
+
+    def thumbs(self) -> list[str]:
+        """Return the live thumbs as a snapshot lists them, in the order of their replies' ids."""
+        return self.column("SELECT choice || ':' || reply FROM live_thumbs ORDER BY reply")
+
+    def with_thumbs(self, reply_ids: Sequence[str]) -> list[str]:
+        """Return those of these replies that have a live thumb."""
+        query = "SELECT reply FROM live_thumbs WHERE reply IN (SELECT value FROM json_each(?))"
+        return self.column(query, json.dumps(list(reply_ids)))
+
+    def count_thumbs(self) -> dict[str, int]:
+        """Count the live thumbs, under the keys `good` and `bad`."""
+        return {"good": 0, "bad": 0} | dict(self.rows("SELECT choice, count(*) FROM live_thumbs GROUP BY choice"))
 
     # Counting judgements.
 
