@@ -284,6 +284,9 @@ class TurnRequest:
 class TurnWriter(Protocol):
     """A sampler that writes the turns of many episodes in one batch. A turn may be added at any time."""
 
+    #: The most tokens that a prompt and its turn may have together. None means any number.
+    positions: int | None
+
     @property
     def is_busy(self) -> bool:
         """Whether any turn is unfinished."""

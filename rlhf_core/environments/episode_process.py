@@ -5,24 +5,20 @@
 """
 
 import asyncio
-import atexit
 import inspect
 import json
 import math
 import os
 import random
-import shutil
-import signal
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, RunError, first_line
-from ..runtime import signals
 from ..runtime.functions import NamedFunction, find_function
+from . import node_setup
 from .interface import Environment, Message, ToolSchema, defines, method_of
 from .tools import BadArguments, Tool
 
@@ -246,14 +242,10 @@ def load(root: Path, source: str, files: Mapping[Path, bytes]) -> None:
     """Import the environment. If this node does not have exactly these files, import a temporary copy of them."""
     global _environment_class
 
-    # A scheduler's notice to stop goes to every process of a job, but the episodes in flight still have to be saved.
-    signals.handle(signals.NOTICES, _ignore_notice)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.NOTICES)
-
-    if not _node_has_files(root, files):
-        copy = _write_temporary_copy(files)
-        root = copy / root.relative_to(root.anchor)
-        root.mkdir(parents=True, exist_ok=True)
+    node_setup.outlive_notices()
+    copy = node_setup.copy_if_missing(root, files)
+    if copy:
+        root = node_setup.inside(copy, root)
         if source.startswith("/"):
             source = f"{copy}{source}"
 
@@ -274,7 +266,7 @@ def reset(
     global _host
 
     _seed_libraries(seed)
-    os.register_at_fork(after_in_child=_restore_default_signals)
+    os.register_at_fork(after_in_child=node_setup.restore_default_signals)
     _host = _EnvironmentHost(_environment_class)
     messages = _host.first_messages(messages, fields, seed)
     declared_schemas = _host.set_up_tools(tools)
@@ -299,34 +291,6 @@ def respond(message: Message) -> EnvironmentReply:
 def close() -> None:
     """End this process's episode."""
     _host.close()
-
-
-def _node_has_files(root: Path, files: Mapping[Path, bytes]) -> bool:
-    if not root.is_dir():
-        return False
-    return all(path.is_file() and path.read_bytes() == code for path, code in files.items())
-
-
-def _write_temporary_copy(files: Mapping[Path, bytes]) -> Path:
-    """Write the files under their full paths into a folder that is removed at exit, and return that folder."""
-    folder = Path(tempfile.mkdtemp(prefix="rlhf-environment-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for path, code in files.items():
-        target = folder / path.relative_to(path.anchor)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(code)
-    return folder
-
-
-def _ignore_notice(*_: object) -> None:
-    """Do nothing. Unlike `SIG_IGN`, a handler is not passed on to the programs that a tool runs."""
-
-
-def _restore_default_signals() -> None:
-    """Let a process that an episode forks be ended by a signal, as `multiprocessing` expects."""
-    for number in signals.NOTICES:
-        if signal.getsignal(number) is _ignore_notice:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _seed_libraries(seed: int) -> None:

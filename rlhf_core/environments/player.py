@@ -50,7 +50,11 @@ class Player:
         try:
             parent.call(spec.seconds + IMPORT_SECONDS, episode_process.load, spec.root, spec.source, spec.files)
         except (ProcessCrashed, CallTimedOut) as error:
-            raise RunError(f"The environment {spec.source} {_what_happened(error)} while it was imported.") from None
+            raise RunError(f"The environment {spec.source} {what_happened(error)} while it was imported.") from None
+
+    def most_at_once(self, batch_size: int) -> int:
+        """Return how many episodes may run at once, beside a sampler with this batch size."""
+        return batch_size
 
     def play(
         self,
@@ -78,7 +82,7 @@ class Player:
         try:
             self._play_to_the_end(episodes_to_play(), writer, at_once, lockstep)
         except (ProcessCrashed, CallTimedOut) as error:
-            raise RunError(f"The process that starts the environments {_what_happened(error)}.") from None
+            raise RunError(f"The process that starts the environments {what_happened(error)}.") from None
 
         trajectories = {}
         for index, group in played_groups.items():
@@ -151,7 +155,7 @@ class Player:
                 writer.forget(pool.ended.pop())
 
 
-def _what_happened(error: ProcessCrashed | CallTimedOut) -> str:
+def what_happened(error: ProcessCrashed | CallTimedOut) -> str:
     """Describe how a process failed, as words that follow its name. `CallTimedOut` has no message."""
     return str(error) or "hung"
 
@@ -164,11 +168,16 @@ def _fill_empty_episodes(group: Sequence[Episode], writer: TurnWriter) -> None:
         if episode.tokens:
             continue
         episode.prompt = prompt
-        writer.add(TurnRequest(episode.number, prompt, limit=1, seed=episode.seed))
-        while writer.is_busy:
-            finished_turns = writer.step()
-        episode.add_turn(finished_turns[episode.number])
-        writer.forget(episode.number)
+        episode.add_turn(one_token_turn(writer, episode.number, prompt, episode.seed))
+
+
+def one_token_turn(writer: TurnWriter, number: int, prompt: list[int], seed: int) -> Trajectory:
+    """Have an idle sampler write one token after a prompt."""
+    writer.add(TurnRequest(number, prompt, limit=1, seed=seed))
+    while writer.is_busy:
+        finished_turns = writer.step()
+    writer.forget(number)
+    return finished_turns[number]
 
 
 @dataclass

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..models.building import position_limit
 from ..runtime.heartbeat import beat
 from ..trajectories import SamplingOptions, SamplingRequest, Trajectory, TurnRequest
 from .attention import Attention
@@ -222,6 +223,7 @@ class BuiltinTurns:
     def __init__(self, policy: Policy, sampling: SamplingOptions, device: torch.device) -> None:
         self.policy = policy
         self.sampling = sampling
+        self.positions = position_limit(policy.model.config)
         self._open_turns: dict[int, _OpenTurn] = {}
 
         self._episodes: _CachedEpisodes | _PlainEpisodes
@@ -269,7 +271,7 @@ class BuiltinTurns:
             if turn and turn.sampling not in kinds:
                 kinds.append(turn.sampling)
 
-        tokens = [some_turn.request.tokens[-1]] * len(rows)
+        tokens = [0] * len(rows)
         for sampling in kinds:
             picked, log_probs = next_tokens(self.policy, hidden, sampling, uniform)
             for row, (token, log_prob) in enumerate(zip(picked.tolist(), log_probs.tolist(), strict=True)):

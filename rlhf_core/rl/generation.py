@@ -1,13 +1,15 @@
-"""Has the sampler answer prompts: in one turn, or as episodes of their task's environment."""
+"""Has the sampler answer prompts: in one turn, or as episodes of their task's environment or agent."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from ..agents.players import EpisodeSpecs, by_kind, player_for
+from ..agents.spec import AgentSpec
 from ..cluster.worker_group import Pending
 from ..config.files import Settings
 from ..config.tasks import Task, longest_answer
@@ -15,8 +17,8 @@ from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..environments.episode import EnvironmentSpec
 from ..environments.failures import FailureCounter
-from ..environments.player import Player
 from ..errors import InputError
+from ..runtime.command_files import command_files
 from ..runtime.imports import local_modules
 from ..stage_inputs.context import Context
 from ..trajectories import Branch, Group, SamplingOptions, SamplingRequest, Trajectory, Transcript
@@ -77,31 +79,55 @@ def _as_group(record: PreparedRow, samples: Sequence[Trajectory]) -> Group:
     return Group(shared, answers, masks, branches if any(branches) else None)
 
 
-def environments_of(root: Path, settings: Settings, tasks: Iterable[Task]) -> dict[str, EnvironmentSpec]:
-    """Describe each task's environment for the sampler's workers, with its code, since they may lack the files."""
+def environments_of(root: Path, settings: Settings, tasks: Iterable[Task]) -> EpisodeSpecs:
+    """Describe each task's environment or agent for the sampler's workers, with its code, which they may lack."""
     root = root.resolve()
-    environments = {}
+    specs: dict[str, EnvironmentSpec | AgentSpec] = {}
     for task in tasks:
-        if not task.environment:
-            continue
-        files = {path: path.read_bytes() for path in local_modules(root, task.environment)}
-        environments[task.name] = EnvironmentSpec(
-            task.environment,
-            root,
-            files,
-            task.max_turns,
-            settings.params.data.prompt_limit,
-            settings.cluster.episode_timeout_seconds,
-        )
-    return environments
+        if task.environment:
+            specs[task.name] = _environment_spec(root, settings, task)
+        elif task.agent:
+            specs[task.name] = _agent_spec(root, settings, task)
+    return specs
+
+
+def _environment_spec(root: Path, settings: Settings, task: Task) -> EnvironmentSpec:
+    assert task.environment
+    files = {path: path.read_bytes() for path in local_modules(root, task.environment)}
+    return EnvironmentSpec(
+        task.environment,
+        root,
+        files,
+        task.max_turns,
+        settings.params.data.prompt_limit,
+        settings.cluster.episode_timeout_seconds,
+    )
+
+
+def _agent_spec(root: Path, settings: Settings, task: Task) -> AgentSpec:
+    assert task.agent
+    params = settings.params
+    has_other_signal = params.is_scored(replace(task, agent=None)) or params.ppo.needs.teacher
+    return AgentSpec(
+        command=task.agent,
+        root=root,
+        files={path: path.read_bytes() for path in command_files(root, task.agent)},
+        max_turns=task.max_turns,
+        max_turn_tokens=task.max_turn_tokens,
+        prompt_limit=params.data.prompt_limit,
+        seconds=settings.cluster.episode_timeout_seconds,
+        at_once=settings.cluster.agents_at_once,
+        gives_only_reward=not has_other_signal,
+        needs_time_order=params.ppo.needs.discounts or bool(params.ppo.advantage),
+    )
 
 
 def check_environment(
     root: Path, settings: Settings, task: Task, renderer: Renderer, records: Sequence[PreparedRow]
 ) -> None:
-    """Import a task's environment, and refuse it if it cannot open an episode on any of these prompts."""
+    """Load a task's environment or agent, and refuse it if it cannot open an episode on any of these prompts."""
     problems = []
-    with closing(Player(environments_of(root, settings, [task]), renderer)) as player:
+    with closing(player_for(environments_of(root, settings, [task]), renderer)) as player:
         for request in requests_for(records, 0, 1, settings.params.seed):
             problem = player.try_out(request)
             if not problem:
@@ -155,14 +181,15 @@ class AnswerGenerator:
     def start(self, sampler: RemoteSampler, requests: Sequence[SamplingRequest]) -> Pending[Samples]:
         """Start to sample the answers. Pass the result to `count_failures`.
 
-        The sampler gets one call for the plain answers of all tasks, and one for the episodes of all tasks.
+        The sampler gets one call for the plain answers of all tasks, one for all environments, and one for all agents.
         """
         requests = [replace(request, max_new_tokens=self.limits[request.task]) for request in requests]
-        plain = [place for place, request in enumerate(requests) if request.task not in self.environments]
-        played = [place for place, request in enumerate(requests) if request.task in self.environments]
+        kinds: list[tuple[Collection[str], EpisodeSpecs | None]] = [(self.limits.keys() - self.environments, None)]
+        kinds += [(specs, specs) for specs in by_kind(self.environments)]
 
         calls = []
-        for places, environments in ((plain, None), (played, self.environments)):
+        for tasks, environments in kinds:
+            places = [place for place, request in enumerate(requests) if request.task in tasks]
             if places:
                 chosen = [requests[place] for place in places]
                 calls.append((places, sampler.start(chosen, self.options, environments)))

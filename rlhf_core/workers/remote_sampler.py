@@ -3,15 +3,15 @@
 import itertools
 import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, Protocol
 
+from ..agents.players import EpisodeSpecs
 from ..cluster.peers import Peers
 from ..cluster.worker_group import Pending, WorkerGroup
 from ..config.cluster import SamplerRole
-from ..environments.episode import EnvironmentSpec
 from ..errors import InputError
 from ..planner.memory.driver_memory import call_size
 from ..trajectories import SamplingOptions, SamplingRequest, Trajectory
@@ -136,7 +136,7 @@ class RemoteSampler:
         self,
         requests: Sequence[SamplingRequest],
         sampling: SamplingOptions,
-        environments: Mapping[str, EnvironmentSpec] | None = None,
+        environments: EpisodeSpecs | None = None,
     ) -> Pending[list[list[Trajectory]]]:
         """Start to answer the requests or, with their tasks' environments, to play episodes from them."""
         if environments:  # a prompt's episodes stay together, since they are given one problem

@@ -3,17 +3,16 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..agents.players import EpisodeSpecs, player_for
 from ..config.cluster import SamplerRole
 from ..datasets.render.renderer import Renderer, load_tokenizer
-from ..environments.episode import EnvironmentSpec
-from ..environments.player import Player
 from ..errors import RunError
 from ..modeling.cpu import fused_layers, small_batch
 from ..modeling.episode_decoding import BuiltinTurns
@@ -40,15 +39,19 @@ class Sampler(ABC):
 
     folder: Path
     role: SamplerRole
-    _player: Player | None = None
 
     @functools.cached_property
     def renderer(self) -> Renderer:
         """The model's tokenizer and chat template."""
         return Renderer(load_tokenizer(self.folder))
 
+    @functools.cached_property
+    def _players(self) -> dict[tuple[str, ...], Any]:
+        """The players that have been started, by the names of their tasks."""
+        return {}
+
     def sample(
-        self, job: SamplingJob, sampling: SamplingOptions, environments: Mapping[str, EnvironmentSpec] | None = None
+        self, job: SamplingJob, sampling: SamplingOptions, environments: EpisodeSpecs | None = None
     ) -> AnswersByItem:
         """Do this engine's part of a job. Every engine is given the whole job, and takes items from a shared queue."""
         queue = SharedQueue(job.name, job.sizes)
@@ -68,19 +71,21 @@ class Sampler(ABC):
         job: SamplingJob,
         queue: SharedQueue,
         sampling: SamplingOptions,
-        environments: Mapping[str, EnvironmentSpec],
+        environments: EpisodeSpecs,
     ) -> AnswersByItem:
-        """Play an episode for each seed. The environments run on this worker's node."""
-        if self._player is None:
-            self._player = Player(environments, self.renderer)
+        """Play an episode for each seed. The environments, or the agents, run on this worker's node."""
+        tasks = tuple(environments)
+        if tasks not in self._players:
+            self._players[tasks] = player_for(environments, self.renderer)
+        player = self._players[tasks]
 
-        at_once = self.role.layout().batch_size
+        at_once = player.most_at_once(self.role.layout().batch_size)
         # In lockstep nothing may depend on timing, so all prompts are dealt at the start.
         room = sum(job.sizes) if self.role.lockstep else at_once
         item_numbers = itertools.chain(queue.deal(room), queue.first_come())
 
         requests = [request for (request,) in job.items]
-        episodes_by_item = self._player.play(
+        episodes_by_item = player.play(
             requests, item_numbers, self.turns(sampling), sampling.max_new_tokens, at_once, self.role.lockstep
         )
         return {number: [episodes] for number, episodes in episodes_by_item.items()}

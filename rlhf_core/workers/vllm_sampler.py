@@ -35,6 +35,7 @@ class _VllmTurns:
     def __init__(self, llm_engine: Any, sampling: SamplingOptions) -> None:
         self.llm_engine = llm_engine
         self.sampling = sampling
+        self.positions: int | None = llm_engine.model_config.max_model_len
         #: The tokens and the log-probs of each unfinished turn.
         self._open_turns: dict[int, tuple[list[int], list[float]]] = {}
 

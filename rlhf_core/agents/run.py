@@ -1,0 +1,127 @@
+"""An agent that is running: its process, its clock, and the calls that the sampler is answering for it."""
+
+import time
+from typing import Any
+
+from ..endpoint.chat import ApiError, Started
+from ..endpoint.reply_writer import ReplyWriter, Written
+from ..environments.episode import EpisodeFailed
+from ..errors import RlhfError
+from ..runtime.forks import Fork
+from ..runtime.isolation import IsolatedProcess, ProcessCrashed
+from ..trajectories import SamplingRequest
+from . import agent_process
+from .agent_process import AgentExit
+from .calls import Call
+from .contexts import Contexts
+from .episode import AgentEpisode
+from .inbox import MODEL_NAME, Exchange, unknown_key
+
+
+def start_agent(parent: IsolatedProcess, url: str, key: str, request: SamplingRequest) -> Fork:
+    """Start an agent on a prompt's row."""
+    task: dict[str, Any] = {"messages": request.messages, "fields": request.fields}
+    if request.tools:
+        task["tools"] = request.tools
+    fork = Fork(parent)
+    # A group's episodes are compared with each other, so they all get one seed, and with it one problem.
+    fork.start(agent_process.run, url, key, task, request.seeds[0])
+    return fork
+
+
+def exit_of(fork: Fork, episode: AgentEpisode) -> AgentExit | None:
+    """Return how an agent has ended. If its fork has broken, fail the episode and return None."""
+    try:
+        return fork.result()
+    except (ProcessCrashed, RlhfError) as error:
+        episode.fail(EpisodeFailed(f"{episode.name} {error}."))
+        return None
+
+
+def timeout_of(episode: AgentEpisode) -> EpisodeFailed:
+    """Build the failure of an agent that has run out of time."""
+    problem = (
+        f"{episode.name} took more than episode_timeout_seconds ({episode.spec.seconds:g}), without the time in which "
+        "it waited for the policy, and was killed."
+    )
+    return EpisodeFailed(problem, "timeout")
+
+
+class AgentRun:
+    """Connects one agent's requests with its episode and with the sampler."""
+
+    def __init__(self, episode: AgentEpisode, fork: Fork, writer: ReplyWriter) -> None:
+        self.episode = episode
+        self.fork = fork
+        self.writer = writer
+        most_tokens = episode.spec.prompt_limit + episode.max_new_tokens
+        self._contexts = Contexts(episode.number, writer.writer, most_tokens)
+
+        self._exchanges: dict[Call, Exchange] = {}
+        #: The calls that the sampler has not been given yet.
+        self.waiting: list[Call] = []
+        #: Those that it is answering, by the numbers of their turns.
+        self.writing: dict[int, Call] = {}
+
+        self._seconds_left = episode.spec.seconds
+        self._checked_at = time.monotonic()
+        self._has_had_reply = False
+
+    def _tokens_being_written(self) -> int:
+        return sum(len(self.writer.writer.written(number)) for number in self.writing)
+
+    def receive(self, exchange: Exchange) -> None:
+        """Accept a request, or refuse it."""
+        try:
+            call = self.episode.accept(exchange.request, self._tokens_being_written())
+        except ApiError as refusal:
+            exchange.send(refusal)
+            return
+        exchange.send(Started(f"{call.seed:014x}", MODEL_NAME, len(call.prompt)))
+        self._exchanges[call] = exchange
+        self.waiting.append(call)
+
+    def start_turns(self) -> None:
+        """Give the waiting calls to the sampler."""
+        for call in sorted(self.waiting, key=lambda call: call.seed):
+            turn = self._contexts.turn_for(call, self.episode.turn_limit(call))
+            self.writer.add(turn, call.request)
+            self.writing[turn.episode] = call
+            self._contexts.trim(self.episode.open_calls)
+        self.waiting.clear()
+
+    def deliver(self, number: int, written: Written, is_out_of_tokens: bool = False) -> None:
+        """Send the agent a turn that has ended."""
+        call = self.writing.pop(number)
+        exchange = self._exchanges.pop(call)
+        self._has_had_reply = True
+        if exchange.is_abandoned:
+            self.episode.abandon(call)
+            return
+        self.episode.answer(call, written, is_out_of_tokens)
+        exchange.send(written.reply)
+
+    def stop_needless_turns(self) -> None:
+        """Stop each turn that the agent has given up, and all of them if one more token each would be too many."""
+        is_out_of_tokens = self._tokens_being_written() + len(self.writing) > self.episode.tokens_left
+        for number, call in list(self.writing.items()):
+            if is_out_of_tokens or self._exchanges[call].is_abandoned:
+                self.deliver(number, self.writer.stop(number), is_out_of_tokens)
+
+    def is_out_of_time(self) -> bool:
+        """Run the agent's clock, unless it has waited for the policy since the last check. Return whether it is up."""
+        now = time.monotonic()
+        if not self._exchanges and not self._has_had_reply:
+            self._seconds_left -= now - self._checked_at
+        self._checked_at = now
+        self._has_had_reply = False
+        return self._seconds_left < 0
+
+    def close(self) -> None:
+        """End the agent's processes, and free all that the sampler holds for it."""
+        self.fork.end()
+        for number in self.writing:
+            self.writer.stop(number)
+        for exchange in self._exchanges.values():
+            exchange.send(unknown_key())
+        self._contexts.close()
