@@ -19,7 +19,8 @@ reward_wait_seconds: 3600.0         # How long to wait out a reward service or j
 reward_processes: 4                 # Processes per reward function that scores single answers
 reward_trial: true                  # Try each reward on a few rows before models load
 judge_requests: 8                   # Concurrent requests to an LLM judge
-episode_timeout_seconds: 300.0      # Time limit for all environment calls of an episode
+episode_timeout_seconds: 300.0      # Time limit for an episode's environment or agent, without the policy's time
+agents_at_once: 64                  # Agents that run at once for each engine of the sampler
 max_failed_episodes: 0.25           # Stop if a larger share of episodes crash or hang
 nodes: null                         # Hardware; empty detects it: `[{count: 4, gpus: 8, gpu_memory: 80GiB, memory: 2TiB}]`
 memory_check: refuse                # `refuse` a stage that exceeds memory or disk, or only `warn`

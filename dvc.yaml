@@ -133,6 +133,7 @@ stages:
       - data/round.yaml: [round]
       - tasks
       - ppo.max_turns
+      - ppo.max_turn_tokens
       - data/links/targets.yaml: [scoring]
     outs: [data/rollout/pairs]
     metrics: [metrics/rollout.json]
@@ -181,6 +182,7 @@ stages:
       - ppo.validation_prompts
       - tasks
       - ppo.max_turns
+      - ppo.max_turn_tokens
       - data/links/targets.yaml: [scoring, judge]
     outs: [samples/evaluate_dpo.jsonl]
     metrics: [metrics/evaluate_dpo.json]

@@ -69,7 +69,9 @@ ppo:
   start: sft                        # The initial policy and KL reference: `sft`, `dpo`, `champion` or any model
   teacher: null                     # The model that `distill` learns from
   environment: null                 # Your `file.py:Class` for multi-turn episodes
+  agent: null                       # Your agent's command, run for each episode: `[python, agent.py]`
   max_turns: 8                      # Maximum policy turns per episode
+  max_turn_tokens: null             # Maximum tokens per turn of an episode
   max_staleness: 0                  # Steps that sampling and scoring run ahead of learning
   loss: null                        # Your `file.py:function` to replace the loss
   advantage: null                   # Your `file.py:function` to replace the advantage

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from rlhf_core.datasets.message_text import conversation_text
 from rlhf_core.errors import InputError
 from rlhf_core.storage.samples import TRAINING, VALIDATION, Answer, SampleLog, by_reward, sample_log, sample_logs
 from rlhf_core.workspace.dvc.input_hashes import input_hashes
@@ -20,8 +21,8 @@ ENDINGS = {
     "done": "done",
     "max_turns": "reached max_turns",
     "max_new_tokens": "reached max_new_tokens",
-    "crashed": "the environment failed",
-    "timeout": "the environment timed out",
+    "crashed": "the {player} failed",
+    "timeout": "the {player} timed out",
 }
 
 
@@ -110,6 +111,30 @@ def _format_reward(answer: Answer) -> str:
     return text
 
 
+def _format_episode(answer: Answer) -> str:
+    counts = f"turns {answer['turns']}, bad calls {answer['bad_calls']}"
+    player = "environment"
+    if "branches" in answer:
+        counts += f", branches {answer['branches']}"
+        player = "agent"
+    return f"{counts}, {ENDINGS[answer['ending']].format(player=player)}"
+
+
+def answer_text(answer: Answer) -> str:
+    """Return the text to show for an answer.
+
+    An agent writes its own prompts, so its last conversation is shown whole if there was room to store that.
+    """
+    if "branches" in answer and answer.get("messages"):
+        return conversation_text(answer["messages"])
+    return answer["text"]
+
+
+def other_conversations(answer: Answer) -> list[str]:
+    """Return the texts of an agent's conversations other than its last. Any other answer has none."""
+    return [conversation_text(messages) for messages in answer.get("other_conversations", ())]
+
+
 def format_scores(answer: Answer) -> str:
     """Format an answer's scores as one line, such as `reward 0.5; kl 1.2; 40 tokens, cut off`."""
     items = [_format_reward(answer)]
@@ -123,7 +148,7 @@ def format_scores(answer: Answer) -> str:
     items.append(length)
 
     if "turns" in answer:
-        items.append(f"turns {answer['turns']}, bad calls {answer['bad_calls']}, {ENDINGS[answer['ending']]}")
+        items.append(_format_episode(answer))
     if answer.get("problem"):
         items.append(answer["problem"])
     return "; ".join(items)

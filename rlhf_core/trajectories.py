@@ -176,6 +176,8 @@ class Transcript:
     task: str = ""
     #: An agent's conversations other than its last, which is `messages`. Each ends with a turn of the policy.
     other_conversations: list[list[dict[str, Any]]] = field(default_factory=list)
+    #: Whether an agent ran the episode, and not an environment.
+    is_agent: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,15 @@ from rlhf_core.workspace.scaffold import find_workspace
 
 from ..display import as_code_block, plain
 from ..sample_types import NeverSolved, PromptHistory
-from ..samples import RankedAnswers, first_words, format_scores, read_answers, require_source
+from ..samples import (
+    RankedAnswers,
+    answer_text,
+    first_words,
+    format_scores,
+    other_conversations,
+    read_answers,
+    require_source,
+)
 from ..samples_api import follow_prompt, never_solved
 from ..terminal import Screen
 from .options import AsJson
@@ -38,6 +46,12 @@ def _prompt_label(answer: Answer) -> str:
     return label
 
 
+def _print_other_conversations(console: Screen, answer: Answer) -> None:
+    texts = other_conversations(answer)
+    for number, text in enumerate(texts, start=1):
+        console.print(plain(f"  Other conversation {number} of {len(texts)}\n{as_code_block(text)}"), soft_wrap=True)
+
+
 def _print_extremes(stage: str, ranked: RankedAnswers, count: int) -> None:
     """Print the `count` best answers and the `count` worst."""
     console = Screen()
@@ -57,7 +71,8 @@ def _print_extremes(stage: str, ranked: RankedAnswers, count: int) -> None:
             console.print("\nThe worst", style="bold")
         console.print(plain(f"\n{rank} of {stored}: {format_scores(answer)}", "cyan"), soft_wrap=True)
         console.print(plain(f"  {_prompt_label(answer)}\n{as_code_block(answer['prompt'])}"), soft_wrap=True)
-        console.print(plain(f"  Answer\n{as_code_block(answer['text'])}"), soft_wrap=True)
+        console.print(plain(f"  Answer\n{as_code_block(answer_text(answer))}"), soft_wrap=True)
+        _print_other_conversations(console, answer)
 
 
 def _print_history(history: PromptHistory, count: int) -> None:
@@ -73,7 +88,8 @@ def _print_history(history: PromptHistory, count: int) -> None:
         console.print(plain(f"\nStep {visit.step}: {rewards}", "bold"), soft_wrap=True)
         for answer in visit.answers[:count]:
             console.print(plain(f"  {format_scores(answer)}", "cyan"), soft_wrap=True)
-            console.print(plain(as_code_block(answer["text"])), soft_wrap=True)
+            console.print(plain(as_code_block(answer_text(answer))), soft_wrap=True)
+            _print_other_conversations(console, answer)
 
 
 def _print_never_solved(unsolved: NeverSolved, count: int) -> None:

@@ -128,9 +128,12 @@ def _reward_identity(experiment: Experiment, stage: str) -> list[Any]:
             experiment.settings.get("ppo.environment"),
             _hashes(experiment, "ppo", "data/links/ppo_environment"),
         ]
+    agent = experiment.settings.get("ppo.agent")
+    if stage == "evaluate_ppo" and agent:
+        identity += [agent, _hashes(experiment, "ppo", "data/links/ppo_imports")]
 
     for key, value in sorted(experiment.settings.items()):
-        is_tasks_reward = key.startswith("tasks.") and key.endswith((".reward", ".environment"))
+        is_tasks_reward = key.startswith("tasks.") and key.endswith((".reward", ".environment", ".agent"))
         if is_tasks_reward or key.startswith("scoring.") or key == "reward.from":
             identity.append([key, value])
     return identity

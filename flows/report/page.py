@@ -60,6 +60,7 @@ CURVES = {
         "kl": "RL: KL",
         "entropy": "RL: entropy",
         "length": "RL: length",
+        "branches": "RL: branches of an agent's episode",
         "truncated": "RL: share of answers cut off",
         "repetition": "RL: repetition",
         "equal_groups": "RL: share of groups with equal rewards",
@@ -239,6 +240,7 @@ def _load_template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals.update(
+        answer_text=samples.answer_text,
         benchmark_score=benchmark_score,
         columns=COLUMNS,
         format_columns=format_columns,
@@ -246,6 +248,7 @@ def _load_template() -> jinja2.Template:
         format_pass_at_k=format_pass_at_k,
         format_scores=samples.format_scores,
         name_of=name_of,
+        other_conversations=samples.other_conversations,
         stored_gain=stored_gain,
         tag_of=tag_of,
     )

@@ -48,7 +48,7 @@ class AgentEpisode:
         #: The longest context that the model can read, if it has a limit.
         self.positions = positions
 
-        self.transcript = Transcript(task=request.task)
+        self.transcript = Transcript(task=request.task, is_agent=True)
         self.calls: list[Call] = []
         self.open_calls: set[Call] = set()
         #: The tokens that turns and later prompts may still take. What the open calls have written is not taken off.

@@ -261,7 +261,7 @@ class Params(Section):
 
     @property
     def dpo_tasks(self) -> tuple[Task, ...]:
-        """Return the tasks as `rollout` runs them: with its limit, and with no environment or agent but a task's own."""
+        """Return the tasks as `rollout` runs them: with its limit, and with only their own environments and agents."""
         return self._resolved_tasks(None, None, self.rollout.max_new_tokens)
 
     def _resolved_tasks(
@@ -281,11 +281,14 @@ class Params(Section):
             return (defaults,)
         return tuple(task.resolve(name, defaults) for name, task in self.tasks.items())
 
-    def answer_limits(self, blocks: Iterable[str]) -> dict[str, int]:
+    def answer_limits(self, blocks: Iterable[str], with_agents: bool = True) -> dict[str, int]:
         """Return the `max_new_tokens` in use where these blocks (`ppo`, `rollout`) sample, by their dotted keys."""
         limits = {}
         for block in blocks:
-            for task in self.rl_tasks:
+            tasks = self.rl_tasks if block == "ppo" else self.dpo_tasks
+            for task in tasks:
+                if task.agent and not with_agents:
+                    continue
                 if task.name and self.tasks[task.name].max_new_tokens:
                     limits[f"tasks.{task.name}.max_new_tokens"] = task.max_new_tokens
                 else:

@@ -114,9 +114,14 @@ class PpoSettings(Optimisation):
         return low, high
 
     @property
+    def has_episodes(self) -> bool:
+        """Return whether this block names an environment or an agent."""
+        return bool(self.environment or self.agent)
+
+    @property
     def has_own_signal(self) -> bool:
         """Return whether RL can learn without a configured reward, from a teacher, an environment or an agent."""
-        return self.needs.teacher or bool(self.environment or self.agent)
+        return self.needs.teacher or self.has_episodes
 
     @property
     def first_kl_coef(self) -> float:

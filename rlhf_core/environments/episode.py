@@ -38,6 +38,8 @@ class EnvironmentSpec:
     prompt_limit: int
     #: The time limit for all of an episode's calls together.
     seconds: float
+    #: The largest number of tokens in one turn. With None, a turn may take all that the episode has left.
+    max_turn_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,8 @@ class Episode:
         transcript = self.transcript
         seed = self.seed
         while True:
-            turn = yield TurnRequest(self.number, self.prompt + self.tokens, self.tokens_left, seed)
+            limit = min(self.tokens_left, self.spec.max_turn_tokens or self.tokens_left)
+            turn = yield TurnRequest(self.number, self.prompt + self.tokens, limit, seed)
             self.add_turn(turn)
             transcript.turns += 1
             is_finished = self.tokens[-1] in self.dialogue.renderer.stop_ids
@@ -153,7 +156,8 @@ class Episode:
             message, reply = yield from self._get_reply(turn, is_finished)
             self._record(reply)
 
-            if not is_finished:
+            is_at_turn_limit = len(turn.tokens) == limit and self.tokens_left > 0
+            if not is_finished and not is_at_turn_limit:
                 return "max_new_tokens"
             if reply.done:
                 return "done"
@@ -205,7 +209,12 @@ class Episode:
 
         first_messages = transcript.messages[: transcript.opening]
         stop_token = self.tokens[-1]
-        tokens = self.dialogue.observation(first_messages, transcript.tools, turn, stop_token, observations)
+        tokens = []
+        if stop_token not in self.dialogue.renderer.stop_ids:
+            # The turn was cut at `max_turn_tokens`. The policy did not choose this end, so it is not trained.
+            stop_token = self.dialogue.renderer.terminator
+            tokens.append(stop_token)
+        tokens += self.dialogue.observation(first_messages, transcript.tools, turn, stop_token, observations)
         if len(tokens) >= self.tokens_left:
             return False
 

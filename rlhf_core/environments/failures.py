@@ -1,4 +1,4 @@
-"""Counts the episodes whose environment crashed or hung, and stops a run that has too many of them."""
+"""Counts the episodes whose environment or agent crashed or hung, and stops a run that has too many of them."""
 
 from collections import Counter, deque
 from collections.abc import Sequence

@@ -61,7 +61,7 @@ _NON_SFT_FLAG = re.compile(
 _OTHER_OBJECTIVES = {
     "pretrain_mode": ("training on plain text", ()),
     "margin_loss": ("a reward loss with margins", ()),
-    "agent_func_path": ("an agent, which has to be rewritten as a ppo.environment", ()),
+    "agent_func_path": ("an agent in OpenRLHF's own interface", ()),
     "policy_loss_type": ("another policy loss than PPO's", ("ppo",)),
     "algo": ("another algorithm than PPO", ("ppo",)),
     "cost_model_name_or_path": ("RL under a cost model", ()),
@@ -71,6 +71,11 @@ _OTHER_OBJECTIVES = {
     "pref_bco_weight": ("an added BCO loss", ("0.0",)),
     "ld_alpha": ("the LD-DPO loss", ("1", "1.0")),
     "mtp_config.name": ("multi-token prediction", ()),
+}
+#: What to do instead, for those options whose job can be set up by hand.
+_ADVICE = {
+    "agent_func_path": " Import the job without it. Then name a program that calls the OpenAI or Anthropic API in "
+    "ppo.agent, which trains it unchanged, or a class with `reset` and `step` in ppo.environment.",
 }
 
 
@@ -130,4 +135,5 @@ def refuse_other_objectives(flags: Flags) -> None:
         value = flag.first_value(default="true")
         is_off = value in NULL or value.lower() in FALSE or value.lower() in harmless_values
         if not is_off:
-            raise InputError(f"{flag.spelling} asks for {description}, which has no counterpart here.")
+            advice = _ADVICE.get(last_part, "")
+            raise InputError(f"{flag.spelling} asks for {description}, which has no counterpart here.{advice}")

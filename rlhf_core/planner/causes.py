@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from .memory.footprints import ACTIVATIONS, CUDA_CONTEXT, FRAGMENTATION, KV_CACHE, PROCESS, RETAINED
+from .memory.footprints import ACTIVATIONS, AGENTS, CUDA_CONTEXT, FRAGMENTATION, KV_CACHE, PROCESS, RETAINED
+from .memory.sampler_memory import agents_per_engine
 from .memory.usage import ANSWER_CACHE, ANSWERS, NODE, STORED_ANSWERS, MemoryItem
 from .search.forecast import Forecast
 from .workload import PlannedModel
@@ -35,6 +36,8 @@ def _cause_of(item: MemoryItem) -> Explainer | None:
         return _explain_many_answers
     if item.what in (ACTIVATIONS, ANSWER_CACHE):
         return _explain_long_rows
+    if item.what == AGENTS:
+        return _explain_many_agents
     if item.what == KV_CACHE:
         return _explain_cache
     if item.role == NODE or item.what in _OVERHEADS:
@@ -53,6 +56,11 @@ def _explain_many_answers(forecast: Forecast, _: MemoryItem) -> str:
         f"The cause is the number of answers: the driver holds {sampler.held.answers:,} of up to "
         f"{sampler.reads.longest_answer:,} tokens at a time. Lower {sampler.held.setting} or max_new_tokens."
     )
+
+
+def _explain_many_agents(forecast: Forecast, item: MemoryItem) -> str:
+    agents = agents_per_engine(_model_of(forecast, item), forecast.cluster.roles.sampler, forecast.conditions)
+    return f"The cause is the agents: each engine of the sampler runs {agents:,} at once. Lower agents_at_once."
 
 
 def _explain_long_rows(forecast: Forecast, item: MemoryItem) -> str:

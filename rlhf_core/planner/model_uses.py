@@ -11,7 +11,7 @@ from ..models.files import ModelSource
 
 #: What a model gives: log-probs, scores or sampled answers.
 ModelKind = Literal["policy", "scorer", "sampler"]
-#: The value of `Work.data` where an environment makes the prompts. They are then planned at their limit.
+#: The value of `Work.data` where an environment or an agent makes the prompts. They are planned at their limit.
 EPISODES = "episodes"
 
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from ..config.data import DataSettings
 from ..config.optimisation import Lora
 from ..config.params import Params
+from ..config.tasks import Task
 from .measure.model_shape import ModelShape, adapter_sizes
-from .model_uses import EPISODES, HeldAnswers, ModelKind, ModelUse, Work, role_of
+from .model_uses import HeldAnswers, ModelKind, ModelUse, Work, role_of
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ class PlannedModel:
     #: The longest prompt and answer that a sampler is started for.
     max_length: int = 0
     is_always_synced: bool = False
-    plays_episodes: bool = False
+    #: The tasks that a sampler answers.
+    tasks: tuple[Task, ...] = ()
     held: HeldAnswers = field(default_factory=HeldAnswers)
 
     @property
@@ -248,7 +250,7 @@ def _planned_model(
         keeps_best=use.keeps_best,
         max_length=use.max_length(params),
         is_always_synced=use.is_always_synced,
-        plays_episodes=use.reads.data == EPISODES,
+        tasks=use.tasks,
         held=use.held,
     )
 

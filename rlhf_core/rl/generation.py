@@ -101,6 +101,7 @@ def _environment_spec(root: Path, settings: Settings, task: Task) -> Environment
         task.max_turns,
         settings.params.data.prompt_limit,
         settings.cluster.episode_timeout_seconds,
+        task.max_turn_tokens,
     )
 
 

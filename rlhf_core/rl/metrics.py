@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..config.ppo import PpoSettings
+from ..datasets.message_text import conversation_text
 from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..rewards.totals import Reward, part_means, totals, with_neutral_scores
 from ..rounds.prompts import prompt_id_of
 from ..storage.samples import Answer
 from ..trajectories import Trajectory, Transcript
-from .reward_inputs import prompt_text, text_with_tool_calls
+from .reward_inputs import prompt_text
 from .state import Metrics
 
 
@@ -51,14 +52,12 @@ def sameness(samples: Sequence[Sequence[Trajectory]]) -> float:
 
 def _describe_episode(transcript: Transcript) -> Answer:
     """Return the keys that an episode's row adds to that of a plain answer, or replaces in it."""
-    messages = transcript.messages[transcript.opening :]
-    turns = [f"{message['role']}: {text_with_tool_calls(message)}" for message in messages]
+    text = conversation_text(transcript.messages[transcript.opening :])
     if transcript.left_out is not None:
-        turns.append(f"(no room was left for this observation) {transcript.left_out}")
+        text += f"\n\n(no room was left for this observation) {transcript.left_out}"
 
     row: Answer = {
-        "text": "\n\n".join(turns),
-        "finished": transcript.ending not in ("max_turns", "max_new_tokens"),
+        "text": text,
         "turns": transcript.turns,
         "bad_calls": transcript.bad_calls,
         "ending": transcript.ending,
@@ -67,7 +66,19 @@ def _describe_episode(transcript: Transcript) -> Answer:
     }
     if transcript.tools:
         row["tools"] = transcript.tools
+    if transcript.is_agent:
+        row["branches"] = 1 + len(transcript.other_conversations)
+        row["other_conversations"] = transcript.other_conversations
     return row
+
+
+def is_finished(sample: Trajectory, renderer: Renderer) -> bool:
+    """Return whether an answer or an episode ended before any limit cut it off. A failure is no such limit."""
+    transcript = sample.transcript
+    # An agent may end its last turn with a stop string. An environment may be done after a turn that was cut.
+    if transcript and (transcript.is_agent or transcript.ending != "done"):
+        return transcript.ending not in ("max_turns", "max_new_tokens")
+    return int(sample.own_tokens[-1]) in renderer.stop_ids
 
 
 def describe(sample: Trajectory, reward: Reward, renderer: Renderer) -> Answer:
@@ -78,7 +89,7 @@ def describe(sample: Trajectory, reward: Reward, renderer: Renderer) -> Answer:
         "reward": reward.total,
         "parts": reward.parts,
         "length": len(tokens),
-        "finished": int(tokens[-1]) in renderer.stop_ids,
+        "finished": is_finished(sample, renderer),
         "repetition": repetition(tokens),
     }
     if sample.transcript:
@@ -139,15 +150,19 @@ def _mean_of(answers: Sequence[Answer], name: str) -> float:
 
 
 def episode_metrics(answers: Sequence[Answer]) -> Metrics:
-    """Return the mean turns and bad tool calls of episodes, and how many failed. Plain answers have none of these."""
+    """Return the mean turns, bad tool calls and branches of episodes, and how many failed. Plain answers have none."""
     episodes = [answer for answer in answers if "turns" in answer]
     if not episodes:
         return {}
-    return {
+    metrics = {
         "turns": _mean_of(episodes, "turns"),
         "bad_calls": _mean_of(episodes, "bad_calls"),
         "failed_episodes": sum(1 for episode in episodes if episode["problem"]),
     }
+    of_agents = [episode for episode in episodes if "branches" in episode]
+    if of_agents:
+        metrics["branches"] = _mean_of(of_agents, "branches")
+    return metrics
 
 
 def answer_metrics(answers: Sequence[Answer]) -> Metrics:

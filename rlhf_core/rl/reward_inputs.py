@@ -1,11 +1,11 @@
 """Lays out sampled answers for the rewards: reward models, functions, services and LLM judges."""
 
 import itertools
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..datasets.message_text import text_with_tool_calls
 from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..datasets.rows import Message
@@ -34,18 +34,6 @@ def prompt_text(record: PreparedRow) -> str:
         if message["role"] == "user":
             return message["content"]
     return ""
-
-
-def text_with_tool_calls(message: Message) -> str:
-    """Return a message's text, followed by a line for each of its tool calls."""
-    lines = []
-    if message["content"]:
-        lines.append(message["content"])
-    for call in message.get("tool_calls", ()):
-        function = call["function"]
-        arguments = json.dumps(function["arguments"], ensure_ascii=False)
-        lines.append(f"{function['name']}({arguments})")
-    return "\n".join(lines)
 
 
 def _plain_role(message: Message) -> str:

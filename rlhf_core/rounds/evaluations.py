@@ -259,10 +259,12 @@ def _link_identity(inputs: Mapping[str, Any], link: str) -> list[Any]:
 
 
 def _task_identity(task: Task) -> list[Any]:
-    """Return what decides a task's share of the overall reward. The link `scoring` has the hashes of its code."""
+    """Return what decides a task's share of the overall reward. The links of `scoring` have its code's hashes."""
     identity = [task.name, task.weight, task.reward]
-    if task.environment:
-        identity += [task.environment, task.max_turns]
+    if task.has_episodes:
+        identity += [task.environment or task.agent, task.max_turns]
+    if task.has_episodes and task.max_turn_tokens:
+        identity.append(task.max_turn_tokens)
     return identity
 
 
@@ -281,8 +283,8 @@ def with_gains_and_ids(
 ) -> dict[str, Any]:
     """Copy an evaluation's metrics, and add each model's gains and the ids of the reward, the judge and the prompts.
 
-    `inputs` is what DVC knows of the stage's dependencies. `environment` identifies `ppo.environment`, if that adds to
-    the reward.
+    `inputs` is what DVC knows of the stage's dependencies. `environment` identifies `ppo.environment` or
+    `ppo.agent`, if that adds to the reward.
     """
     settings = inputs.get(PARAMS_FILE, {})
     reward = [inputs.get("models/reward"), settings.get("scoring"), _link_identity(inputs, "scoring"), environment]

@@ -91,7 +91,7 @@ def _questions(rows: Rows, prompts: Sequence[PreparedRow], model: str) -> list[Q
     for record, row in zip(prompts, first_rows, strict=True):
         candidate = row["policy"]
         champion = answer_of(row, "champion")
-        if candidate.get("turns") == 0 or champion.get("turns") == 0:  # the environment failed to open the episode
+        if candidate.get("turns") == 0 or champion.get("turns") == 0:  # the episode failed before its first turn
             continue
         question = _question(record, candidate, champion, model)
         distinct_answers = {key_of(answer) for answer in question.turns()}

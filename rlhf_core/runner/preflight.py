@@ -196,7 +196,8 @@ def _check_lengths(root: Path, params: Params, stages: Collection[StageDef], rep
         return
     config = load_config(_policy_folder(root, params, stages), "model.name").get_text_config()
     positions = getattr(config, "max_position_embeddings", None)
-    for key, new_tokens in params.answer_limits(blocks).items():
+    # An agent's limit is for all its contexts together, so it says nothing of the longest one.
+    for key, new_tokens in params.answer_limits(blocks, with_agents=False).items():
         if positions and params.data.prompt_limit + new_tokens > positions:
             report.warn(
                 f"A prompt of {params.data.prompt_limit:,} tokens and {key} ({new_tokens:,}) are "
@@ -205,7 +206,7 @@ def _check_lengths(root: Path, params: Params, stages: Collection[StageDef], rep
 
 
 def _try_environments(root: Path, settings: Settings, stages: Collection[StageDef]) -> None:
-    """Try each environment that one of these stages will play, on real rows of its task."""
+    """Try each environment and agent that one of these stages will play, on real rows of its task."""
     params = settings.params
     blocks = _settings_read_by(stages)
     tasks: tuple[Task, ...] = ()
@@ -213,12 +214,12 @@ def _try_environments(root: Path, settings: Settings, stages: Collection[StageDe
         tasks = params.rl_tasks
     elif "rollout" in blocks:
         tasks = params.dpo_tasks
-    if not any(task.environment for task in tasks):
+    if not any(task.has_episodes for task in tasks):
         return
 
     renderer = starting_renderer(root, params) if "sft" in blocks else Renderer(load_tokenizer(root / SFT_MODEL))
     for task in tasks:
-        if task.environment:
+        if task.has_episodes:
             records = varied_prompts(root, [task.name]) if settings.cluster.reward_trial else []
             check_environment(root, settings, task, renderer, records)
 

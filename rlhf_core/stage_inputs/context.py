@@ -84,8 +84,8 @@ class Context:
 
     @property
     def plays_episodes(self) -> bool:
-        """Whether any of these tasks has an environment."""
-        return any(task.environment for task in self.tasks)
+        """Whether any of these tasks has an environment or an agent."""
+        return any(task.has_episodes for task in self.tasks)
 
     def start(self, **ready_specs: WorkerSpec) -> dict[str, Any]:
         """Start the workers of the stage's models, and return the driver's handle on each, by name.

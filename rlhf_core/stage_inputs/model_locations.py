@@ -147,8 +147,8 @@ class ModelLocations:
     @property
     def has_rl_signal(self) -> bool:
         """Whether RL has anything to learn from, going by the reward that the `reward` stage has left."""
-        has_environment = any(task.environment for task in self.params.rl_tasks)
-        return bool(self.rewards) or has_environment or self.params.ppo.needs.teacher
+        has_episodes = any(task.has_episodes for task in self.params.rl_tasks)
+        return bool(self.rewards) or has_episodes or self.params.ppo.needs.teacher
 
     @cached_property
     def rewards(self) -> dict[str, RewardSource]:

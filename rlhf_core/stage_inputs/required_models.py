@@ -72,7 +72,7 @@ def reward(params: Params, locations: ModelLocations) -> list[ModelUse]:
 def sampling_work(tasks: tuple[Task, ...], prompts: int, answers: int) -> Work:
     """Return the size of a call that answers these tasks. Any answer is planned to be as long as the longest task's."""
     data = "prompts"
-    if any(task.environment for task in tasks):
+    if any(task.has_episodes for task in tasks):
         data = EPISODES
     return Work(data, prompts, answers, longest_answer(tasks))
 
@@ -160,7 +160,7 @@ def sample_pairs(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models that sample and score pairs for the labelling page."""
     request = read_request(locations.root)
     prompts = locations.at_most("prompts", "train", request.prompts)
-    tasks = params.rl_tasks if params.ppo.environment else params.dpo_tasks
+    tasks = params.rl_tasks if params.ppo.has_episodes else params.dpo_tasks
     samples = sampling_work(tasks, prompts, params.feedback.samples_per_prompt)
     held = driver_memory.held_texts("feedback.pairs", prompts * samples.answers)
 

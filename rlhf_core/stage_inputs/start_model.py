@@ -42,7 +42,7 @@ def check_start(root: Path, params: Params, sft_folder: Path, warn: Callable[[st
         _require_same_architecture(where, folder, sft_folder)
 
     # The samplers render episodes with their own model's template. Before SFT has run, its template is not final.
-    plays_episodes = any(task.environment for task in params.rl_tasks)
+    plays_episodes = any(task.has_episodes for task in params.rl_tasks)
     if plays_episodes and sft_folder == root / SFT_MODEL and tokenizer.chat_template != sft_tokenizer.chat_template:
         raise InputError(
             f"{where}: episodes need the SFT model's chat template, and it has another. "

@@ -10,6 +10,7 @@ from ..config.round import Round
 from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..rounds.evaluations import algorithm_of, with_gains_and_ids
 from ..rounds.prompts import gate_prompts
+from ..runtime.command_files import command_hash
 from ..stage_inputs.context import Context
 from ..stage_inputs.model_locations import SFT_MODEL
 from ..storage.lineage import read_record, record_id
@@ -69,7 +70,11 @@ def _skip(context: Context, note: str) -> None:
 
 
 def _shared_environment(context: Context, trained: Path) -> list[Any] | None:
-    """Return the name and the hash of `ppo.environment`, if a task plays it."""
+    """Return the name and the hash of `ppo.environment` or `ppo.agent`, if a task plays it."""
+    agent = context.params.ppo.agent
+    if agent and any(task.agent == agent for task in context.tasks):
+        return [agent, command_hash(context.root, agent)]
+
     name = context.params.ppo.environment
     if not name or all(task.environment != name for task in context.tasks):
         return None

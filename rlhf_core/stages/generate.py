@@ -15,6 +15,7 @@ from ..datasets.render.renderer import Renderer, load_tokenizer
 from ..datasets.rows import Message
 from ..errors import require_format
 from ..rl.generation import AnswerGenerator, requests_for
+from ..rl.metrics import is_finished
 from ..rl.scoring import Scorers
 from ..stage_inputs.context import Context
 from ..stage_inputs.generate_request import MOST_PROMPTS_PER_CALL, RESPONSES_FILE, GenerateRequest
@@ -125,7 +126,7 @@ def _answer_the_rest(context: Context, request: GenerateRequest, output: OutputF
             samples = generator.generate(sampler, requests)
             scores = [reward.total for reward in scorers.score(models, records, samples).result()]
 
-        truncated = sum(_is_truncated(sample, renderer) for answers in samples for sample in answers)
+        truncated = sum(not is_finished(sample, renderer) for answers in samples for sample in answers)
         output.append(_output_rows(request, batch, iter(samples), iter(scores)), truncated)
         shown = {}
         if output.written.mean_score is not None:
@@ -141,12 +142,6 @@ def _scorers(context: Context, request: GenerateRequest, renderer: Renderer, hom
     for name, reward in request.rewards.items():
         scorers.add(name, reward.source, reward.weight, tasks=frozenset(reward.tasks))
     return scorers
-
-
-def _is_truncated(sample: Trajectory, renderer: Renderer) -> bool:
-    if sample.transcript:
-        return sample.transcript.ending in ("max_turns", "max_new_tokens")
-    return int(sample.own_tokens[-1]) not in renderer.stop_ids
 
 
 def _output_rows(

@@ -35,7 +35,7 @@ class CandidateAnswer:
     answer: str | Turns
     finished: bool
     reward: float | None
-    #: False if it is empty, or its environment failed.
+    #: False if it is empty, or its environment or agent failed.
     is_usable: bool
 
 

@@ -88,7 +88,7 @@ _DPO_FUNCTIONS = ["data/links/dpo_loss", "data/links/dpo_imports"]
 #: These decide which held-out prompts are left for an evaluation.
 _VALIDATION = ["ppo.validate_every", "ppo.validation_prompts"]
 #: These decide how the stages of DPO answer each task.
-_DPO_TASKS = ["tasks", "ppo.max_turns"]
+_DPO_TASKS = ["tasks", "ppo.max_turns", "ppo.max_turn_tokens"]
 
 _TABLE = [
     StageDef(

@@ -129,6 +129,7 @@ def _with_texts_cut(answer: Answer, end_length: int) -> Answer:
     """Copy an answer, keeping only `end_length` characters at each end of its prompt, its text and each field."""
     shortened = dict(answer)
     shortened.pop("messages", None)  # an episode's `text` says the same
+    shortened.pop("other_conversations", None)
     for key in ("prompt", "text"):
         shortened[key] = _ends_of(answer[key], end_length)
     if "fields" in answer:

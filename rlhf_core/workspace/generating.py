@@ -14,7 +14,7 @@ from ..config.data import Source
 from ..config.files import CLUSTER_FILE, PARAMS_FILE, Settings, build_settings, load_settings, validate
 from ..config.params import NO_REWARD, Params
 from ..config.section import Section
-from ..config.tasks import UNNAMED, Task, longest_answer
+from ..config.tasks import UNNAMED, Task
 from ..datasets.io.locations import DataFile
 from ..datasets.io.sources import list_files
 from ..datasets.render.renderer import Renderer, load_tokenizer
@@ -26,7 +26,7 @@ from ..models.remote_code import consent_to_code
 from ..stage_inputs.generate_request import RESPONSES_FILE, GenerateRequest
 from ..stage_inputs.prompt_spool import PromptReader, SpoolSummary, write_spool
 from ..stage_inputs.requests import RequestedModel
-from .generation_rewards import content_hash, rewards_for, task_chooser, task_of_file, tasks_named
+from .generation_rewards import content_hash, episode_hashes, rewards_for, task_chooser, task_of_file, tasks_named
 from .model_names import open_model
 from .side_jobs import SideJob, open_side_job
 
@@ -161,7 +161,7 @@ def _request(
     rewards = rewards_for(root, params, tasks, options.reward)
     scored = {name for reward in rewards.values() for name in reward.tasks}
     if options.reward != NO_REWARD:
-        scored.update(task.name for task in tasks if task.environment)
+        scored.update(task.name for task in tasks if task.has_episodes)
 
     defaults = {"temperature": params.ppo.temperature, "seed": params.seed}
     return GenerateRequest(
@@ -194,7 +194,8 @@ def _say_what_to_expect(
     unscored = sum(count for task, count in spool.by_task.items() if task not in request.scored_tasks)
     if unscored and options.reward is None:
         notices.note(f"{unscored:,} rows get no scores: no reward is set for them, and no reward model is trained.")
-    new_tokens = longest_answer(request.tasks)
+    # An agent's limit is for all its contexts together, so it says nothing of the longest one.
+    new_tokens = max((task.max_new_tokens for task in request.tasks if not task.agent), default=0)
     if positions and spool.longest_prompt + new_tokens > positions:
         notices.warn(
             f"A prompt of {spool.longest_prompt:,} tokens and an answer of {new_tokens:,} are more than the model's "
@@ -207,7 +208,7 @@ def _job_settings(job: SideJob, settings: Settings, spool: SpoolSummary, tasks: 
     data = settings.params.data
     prompt_limit = spool.longest_prompt
     room = _LEAST_ROOM
-    if any(task.environment for task in tasks):  # an episode's opening may be longer than its row's prompt
+    if any(task.has_episodes for task in tasks):  # an episode's opening may be longer than its row's prompt
         prompt_limit = max(prompt_limit, data.prompt_limit)
         room = data.max_length - data.prompt_limit
     data = data.model_copy(update={"max_prompt_length": prompt_limit, "max_length": prompt_limit + room})
@@ -220,9 +221,8 @@ def _job_settings(job: SideJob, settings: Settings, spool: SpoolSummary, tasks: 
 
 def _inputs(root: Path, request: GenerateRequest, spool: SpoolSummary) -> dict[str, Any]:
     """Return the hashes of the rows, and of the code and models that score them."""
-    sources = [reward.source for reward in request.rewards.values()]
-    sources += [task.environment for task in request.tasks if task.environment]
-    return {"rows": spool.digest, "sources": [content_hash(root, source) for source in sources]}
+    hashes = [content_hash(root, reward.source) for reward in request.rewards.values()]
+    return {"rows": spool.digest, "sources": hashes + episode_hashes(root, request.tasks)}
 
 
 def _hand_over(finished: Path, output: Path) -> None:

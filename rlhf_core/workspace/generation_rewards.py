@@ -12,6 +12,7 @@ from ..config.tasks import UNNAMED, Task
 from ..errors import InputError
 from ..models.files import local_path
 from ..rewards.sources import local_files
+from ..runtime.command_files import command_hash
 from ..runtime.imports import importable_modules, local_modules
 from ..stage_inputs.generate_request import RequestedReward
 from ..stage_inputs.model_locations import REWARD_MODEL
@@ -79,7 +80,7 @@ def _configured_rewards(root: Path, params: Params, tasks: Sequence[Task]) -> li
     tasks_by_source: dict[str, list[str]] = {}
     for task in tasks:
         source = task.reward or shared
-        if source is None and scoring.weight and (scoring.extra or task.environment):
+        if source is None and scoring.weight and (scoring.extra or task.has_episodes):
             raise InputError(
                 "A part of the reward is a model that has not been trained. Run `rlhf run reward` first, or name "
                 "another reward with --reward, which may be `none`."
@@ -133,3 +134,14 @@ def content_hash(root: Path, source: str) -> str:
     if kind == "function":
         files = [*local_modules(root, source), *importable_modules(root, source).values()]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def episode_hashes(root: Path, tasks: Sequence[Task]) -> list[str]:
+    """Return a hash of the code of each task's environment or agent."""
+    hashes = []
+    for task in tasks:
+        if task.environment:
+            hashes.append(content_hash(root, task.environment))
+        elif task.agent:
+            hashes.append(command_hash(root, task.agent))
+    return hashes

@@ -35,7 +35,7 @@ from ..stages.prepare import starting_renderer
 from ..storage.journal import FOLDER
 from ..storage.lineage import read_ancestors, read_record
 from ..storage.runs import digest_of
-from .generation_rewards import content_hash, shared_reward
+from .generation_rewards import content_hash, episode_hashes, shared_reward
 from .model_hashes import model_hash
 from .model_names import open_model
 from .scoring_inputs import evaluation_stage, tasks_of
@@ -112,10 +112,10 @@ def _shared_inputs(
     """Hash the prompts, and the code, models and data that score the answers."""
     params = settings.params
     sources = [part.source for part in GivenRewardLocations(root, params, reward).rewards.values()]
-    sources += [task.environment for task in tasks if task.environment]
     if params.evaluate.judge:
         sources.append(params.evaluate.judge.model)
-    if not (sources and records) and not params.evaluate.benchmarks:
+    hashes = [content_hash(root, source) for source in sources] + episode_hashes(root, tasks)
+    if not (hashes and records) and not params.evaluate.benchmarks:
         raise InputError(
             "There is nothing to compare by. That takes held-out prompts with a reward or evaluate.judge, or "
             "evaluate.benchmarks."
@@ -132,7 +132,7 @@ def _shared_inputs(
         "version": [__version__, FORMAT],
         "engine": settings.cluster.roles.sampler.engine,
         "prompts": digest_of({"prompts": prompts}),
-        "sources": [content_hash(root, source) for source in sources],
+        "sources": hashes,
         "commits": {name: commit for name, commit in read_commits(root).items() if name.partition("@")[0] in sources},
         "benchmarks": benchmark_hashes,
     }

@@ -44,7 +44,7 @@ def require_trained(root: Path, params: Params, stage: str) -> None:
 
 
 def evaluation_stage(folders: Iterable[Path], default: Literal["dpo", "ppo"]) -> Literal["dpo", "ppo"]:
-    """Return the stage whose limits and environments these models are evaluated with: the one that made them."""
+    """Return the stage whose limits and episodes these models are evaluated with: the one that made them."""
     stages = {read_record(folder).get("stage") for folder in folders}
     if "ppo" in stages:
         return "ppo"

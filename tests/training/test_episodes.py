@@ -73,6 +73,13 @@ def test_stale_episodes_repeat_and_resume_bit_for_bit(workers, game, tmp_path, a
     assert algorithm == "dapo" or curve(game, "ppo", "staleness") == [0, 1, 2, 2]
 
 
+def test_turns_that_are_cut_at_their_limit_are_trained_as_they_were_sampled(workers, game):
+    workers.run(game, "ppo", settings={"ppo.steps": 2, "ppo.max_turn_tokens": 5})  # the model's turns have 7
+    answers = read_rl_answers(game, 1, False).answers
+    assert all(answer["turns"] == 3 and answer["length"] <= 15 for answer in answers)
+    assert curve(game, "ppo", "truncated")[0] > 0.5 and max(curve(game, "ppo", "sampler_gap")) < 1e-4
+
+
 def test_the_environments_reward_adds_to_a_function_and_a_model(workers, game):
     (game / "mine.py").write_text(READS_ALL)
     extra = [{"source": "mine.py:turns", "weight": 0.5}]

@@ -14,6 +14,7 @@ from rlhf_core.environments.interface import Environment, defines
 from rlhf_core.environments.player import Player
 from rlhf_core.environments.tools import Tool
 from rlhf_core.errors import RunError
+from rlhf_core.rl.metrics import is_finished
 from rlhf_core.runtime import printing
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.runtime.isolation import IsolatedProcess, ProcessCrashed
@@ -130,8 +131,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-def start_player(name, root, seconds=20):
-    spec = EnvironmentSpec(f"mine.py:{name}", root, {root / "mine.py": CODE.encode()}, 8, 1000, seconds)
+def start_player(name, root, seconds=20, max_turn_tokens=None):
+    files = {root / "mine.py": CODE.encode()}
+    spec = EnvironmentSpec(f"mine.py:{name}", root, files, 8, 1000, seconds, max_turn_tokens)
     return closing(Player({"": spec}, RENDERER))
 
 
@@ -327,3 +329,30 @@ def test_a_reward_functions_process_is_capped_and_its_death_is_noticed(capfd):
         process.call(20, exec, "import os, time\nprint('#' * 10**7)\nos._exit(3) if os.fork() else time.sleep(99)")
     out = capfd.readouterr().out
     assert out.count("#") == printing.FIRST_BYTES and "printed too much" in out
+
+
+def test_a_turn_is_cut_at_its_own_limit_and_closed_with_an_untrained_stop_token(folder):
+    def play(tokens, *script):
+        return player.play([SamplingRequest([1], [0], GO)], [0], Script([script]), tokens, 1)[0][0]
+
+    with start_player("Guess", folder, max_turn_tokens=60) as player:
+        long_call = call("divide", '{"a": 8}') + "x" * 60
+        episode = play(2000, long_call, "3")
+        whole = play(2000, "y", "3")
+        no_room = play(62, long_call)
+        at_both_limits = play(60, long_call)
+    (folder / "closed").unlink()
+
+    cut, reply, last = episode.transcript.messages[1:]
+    assert "tool_calls" not in cut and reply["content"] == "No." and last["content"] == "3"
+    assert (episode.transcript.ending, episode.transcript.reward) == ("done", 0.5) and is_finished(episode, RENDERER)
+    assert episode.mask[:60].all() and not episode.mask[60] and len(episode.log_probs) == 62
+    assert episode.tokens[60:].tolist() == whole.tokens[1:].tolist() and episode.tokens[60] == END
+    for ended in (no_room, at_both_limits):
+        assert (ended.transcript.ending, len(ended.tokens), ended.mask.all()) == ("max_new_tokens", 60, True)
+
+
+def test_an_episode_that_ends_on_a_cut_turn_counts_as_cut_off(folder):
+    with start_player("OnlyTools", folder, max_turn_tokens=4) as player:
+        (episode,) = player.play([SamplingRequest([1], [0], GO)], [0], Script([["too long"]]), 2000, 1)[0]
+    assert (episode.transcript.ending, len(episode.tokens)) == ("done", 4) and not is_finished(episode, RENDERER)

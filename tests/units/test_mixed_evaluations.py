@@ -104,7 +104,9 @@ def test_metrics_and_rows_are_given_by_task():
     [
         ({"reward": "c.py:f"}, False),
         ({"environment": "other.py:Game"}, False),
+        ({"environment": None, "agent": ("python", "game.py")}, False),
         ({"max_turns": 3}, False),
+        ({"max_turn_tokens": 3}, False),
         ({"weight": 2}, False),
         ({}, True),
     ],

@@ -34,6 +34,7 @@ STARTED = "started"
 
 # The labels of the parts that other code looks for.
 ACTIVATIONS = "activations"
+AGENTS = "agents"
 KV_CACHE = "KV cache"
 MAPPED_WEIGHTS = "weights mapped from their files"
 PROCESS = "process"
@@ -95,6 +96,8 @@ class Conditions:
     #: The bytes of weights in one message to the sampler. 0 if none are sent.
     sync_bucket: int
     transport: Transport = "store"
+    #: The most agents that each engine of the sampler runs at once.
+    agents_at_once: int = 0
 
     @property
     def is_16_bit(self) -> bool:

@@ -15,6 +15,9 @@ DEEPSPEED = 40 * MIB
 #: The size that glibc's heap keeps, as a multiple of the most that the tensors of a pass take at one time.
 HEAP_GROWTH = 1.25
 
+#: An agent's process. After one call with `openai` 3.77, Python had 43 MiB of its own, and shared 15 MiB more.
+AGENT_PROCESS = 48 * MIB
+
 # Allowances. Only the totals that they are part of have been measured, on one GPU and without vLLM.
 #: The host memory of CUDA's and NCCL's libraries in one process.
 CUDA_PROCESS = 2 * GIB

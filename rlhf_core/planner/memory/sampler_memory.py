@@ -8,6 +8,7 @@ from ..workload import PlannedModel
 from . import activations, footprints, overheads
 from .footprints import (
     ACTIVATIONS,
+    AGENTS,
     IDLE,
     KV_CACHE,
     LOADING,
@@ -53,9 +54,7 @@ def sampler_footprint(model: PlannedModel, role: SamplerRole, conditions: Condit
         vllm_answer_cache = vllm.row_cache(model.max_length)
         vllm_needs = vllm.bytes_beside_cache() + vllm_answer_cache
 
-    if model.plays_episodes:
-        processes = _answers_at_once(model, role) * overheads.EPISODE_PROCESS
-        phases[SAMPLING] = [*phases[SAMPLING], MemoryPart("environments", processes, "host")]
+    phases[SAMPLING] = [*phases[SAMPLING], *_episode_processes(model, role, conditions)]
     if conditions.sync_bucket:
         phases[SYNCING] = [*phases[IDLE], *_syncing(model, role, conditions, sleeps)]
 
@@ -80,6 +79,26 @@ def answers_per_engine(model: PlannedModel, role: SamplerRole) -> int:
 
 def _answers_at_once(model: PlannedModel, role: SamplerRole) -> int:
     return min(role.layout().batch_size, answers_per_engine(model, role))
+
+
+def agents_per_engine(model: PlannedModel, role: SamplerRole, conditions: Conditions) -> int:
+    """Count the agents that one engine runs at once."""
+    if not any(task.agent for task in model.tasks):
+        return 0
+    return min(conditions.agents_at_once, answers_per_engine(model, role))
+
+
+def _episode_processes(model: PlannedModel, role: SamplerRole, conditions: Conditions) -> list[MemoryPart]:
+    """Return each device's share of the processes of an engine's environments and agents."""
+    devices = role.layout().tensor_parallel
+    parts = []
+    if any(task.environment for task in model.tasks):
+        size = _answers_at_once(model, role) * overheads.EPISODE_PROCESS
+        parts.append(MemoryPart("environments", size / devices, "host"))
+    agents = agents_per_engine(model, role, conditions)
+    if agents:
+        parts.append(MemoryPart(AGENTS, agents * overheads.AGENT_PROCESS / devices, "host"))
+    return parts
 
 
 def _syncing(model: PlannedModel, role: SamplerRole, conditions: Conditions, sleeps: bool) -> list[MemoryPart]:

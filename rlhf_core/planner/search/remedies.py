@@ -12,6 +12,7 @@ from ...config.files import Settings, build_settings
 from ...config.hardware import NodeSpec
 from ...errors import InputError
 from ..memory.overheads import GIB, RAY_KILLS_AT
+from ..memory.sampler_memory import agents_per_engine
 from ..memory.usage import MARGIN
 from ..model_uses import StageModels
 from ..pools import pool_sizes
@@ -84,6 +85,8 @@ def find_remedies(
     host_is_overfull = search.host_is_overfull()
 
     candidates = list(search.on_the_same_nodes())
+    if host_is_overfull:
+        candidates.append(search.fewer_agents())
     if host_is_overfull or not any(candidates):
         candidates.append(search.more_nodes())
     candidates += search.other_training()
@@ -157,6 +160,21 @@ class _RemedySearch:
         vllm = self._use_vllm()
         if vllm:
             yield self._try("Sample with vLLM", sharding | vllm)
+
+    def fewer_agents(self) -> Remedy | None:
+        """Find the most agents at once that fit, by halving their number."""
+        agents = 0
+        for forecast in self.forecasts.values():
+            sampler = forecast.workload.sampler
+            if sampler:
+                agents = max(agents, agents_per_engine(sampler, forecast.cluster.roles.sampler, forecast.conditions))
+
+        while agents > 1:
+            agents //= 2
+            remedy = self._try(f"Run {agents:,} agents at once for each engine", {"agents_at_once": agents})
+            if remedy:
+                return remedy
+        return None
 
     def _use_every_device(self, nodes: Sequence[NodeSpec], share_all: bool) -> Changes:
         """Return the changes that spread workers over all GPUs or, without GPUs, put one worker on each node.

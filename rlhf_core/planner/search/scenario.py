@@ -192,9 +192,10 @@ def _resolve_engine(cluster: Cluster) -> Cluster:
 def _conditions(cluster: Cluster, workload: Workload, nodes: Sequence[NodeSpec], precision: str) -> Conditions:
     gpu_memory = min((node.gpu_memory for node in nodes if node.gpus), default=0)
     if not workload.syncs:
-        return Conditions(precision, gpu_memory, sync_bucket=0)
+        return Conditions(precision, gpu_memory, sync_bucket=0, agents_at_once=cluster.agents_at_once)
     sync_bucket = cluster.roles.sampler.sync_bucket_mib * MIB
-    return Conditions(precision, gpu_memory, sync_bucket, transport_of(cluster, on_gpu=gpu_memory > 0))
+    transport = transport_of(cluster, on_gpu=gpu_memory > 0)
+    return Conditions(precision, gpu_memory, sync_bucket, transport, cluster.agents_at_once)
 
 
 def _share_of_room(share: float, load: Load) -> float:

@@ -26,6 +26,7 @@ from ..dvc.versioning import RAW
 from ..git import git
 from ..inputs.links import LINKS
 from ..inputs.start_link import start_link
+from ..inputs.user_imports import agent_files
 from .grid import Combination
 
 SWEEP_FOLDER = f"{FOLDER}/sweep"
@@ -48,6 +49,8 @@ class _Mirror:
 
     root: Path
     left_out: frozenset[Path]
+    #: Files that are copied whatever their kind.
+    agent_files: frozenset[Path]
 
     def fill(self, source: Path, target: Path) -> None:
         """Put a copy of, or a link to, each entry of `source` into `target`."""
@@ -59,6 +62,8 @@ class _Mirror:
                 self.fill(path, target / path.name)
             elif self._is_copied(path):
                 shutil.copyfile(path, target / path.name)
+                if os.access(path, os.X_OK):  # as in `./agent.py`
+                    shutil.copymode(path, target / path.name)
             else:
                 (target / path.name).symlink_to(path)
 
@@ -71,7 +76,7 @@ class _Mirror:
         if not path.is_dir():
             return False
         holds_fingerprints = path.parent == self.root / RAW or (self.root / RAW).is_relative_to(path)
-        if holds_fingerprints or any(other.is_relative_to(path) for other in self.left_out):
+        if holds_fingerprints or any(other.is_relative_to(path) for other in self.left_out | self.agent_files):
             return True
         if path.is_symlink() or (path / "pyvenv.cfg").exists():
             return False
@@ -88,6 +93,8 @@ class _Mirror:
     def _is_copied(self, path: Path) -> bool:
         if not path.is_file():
             return False
+        if path in self.agent_files:
+            return True
         if path.is_relative_to(self.root / log.FOLDER):  # people may go on judging
             return True
         return path.name.endswith(_COPIED_SUFFIXES) and path.stat().st_size <= _LARGEST_COPY_BYTES
@@ -159,7 +166,7 @@ def make_cell(root: Path, combination: Combination) -> Path:
     left_out.add(start_link(root) or root / LINKS)
     if (cell / LOCK_FILE).exists():
         left_out.add(root / LOCK_FILE)
-    _Mirror(root, frozenset(left_out)).fill(root, cell)
+    _Mirror(root, frozenset(left_out), frozenset(agent_files(root, params.model_dump()))).fill(root, cell)
     _copy_links_folder(root, cell)
     _mirror_surroundings(root, cell, steps)
     _share_experiments(root, cell)

@@ -18,6 +18,7 @@ from ..dvc.pipeline_file import DVC_FILE
 from ..dvc.run_records import LOCK_FILE, read_lock
 from ..git import author_options, commit_only, git, head_commit, untrack
 from ..inputs.links import LINKS
+from ..inputs.user_imports import AGENT_LINKS
 from .refs import add_ref
 
 #: What defines the pipeline, apart from the settings of a run.
@@ -52,14 +53,27 @@ def _add(root: Path, index: Path, folder: Path, paths: Sequence[str]) -> None:
     git(folder, f"--git-dir={git_folder}", f"--work-tree={folder}", "add", "--force", "--", *existing, index=index)
 
 
-def _named_code(folder: Path) -> list[str]:
-    """List the small files in a workspace that its settings name, such as a reward function and what it imports."""
+def _is_private(root: Path, path: str) -> bool:
+    """Return whether the user keeps a file out of git, and it is not Python code. It may then hold keys."""
+    if path.endswith(".py"):
+        return False
+    return bool(git(root, "ls-files", "--others", "--ignored", "--exclude-standard", "--", path))
+
+
+def _named_code(root: Path, folder: Path) -> list[str]:
+    """List the small files that the settings name, such as a reward function and what it imports.
+
+    `folder` is the workspace, or a cell that stands for it. An agent's config file that git ignores is left out.
+    """
+    agents_targets = {link.resolve() for name in AGENT_LINKS for link in (folder / name).glob("*")}
     targets = {link.resolve() for link in (folder / LINKS).rglob("*") if link.is_symlink()}
     paths = []
     for target in sorted(targets):
         is_small_file = target.is_file() and target.stat().st_size <= _LARGEST_CODE_BYTES
         if is_small_file and target.is_relative_to(folder) and not (target.parent / "config.json").exists():
-            paths.append(str(target.relative_to(folder)))
+            path = str(target.relative_to(folder))
+            if not (target in agents_targets and _is_private(root, path)):
+                paths.append(path)
     return paths
 
 
@@ -92,7 +106,7 @@ def take_snapshot(root: Path) -> CodeSnapshot:
         _version_raw_data(root, index)
         git(root, "add", "--update", index=index)
         model_pointers = [f"models/{pointer.name}" for pointer in root.glob("models/*.dvc")]
-        _add(root, index, root, [*_PIPELINE_FILES, PARAMS_FILE, *model_pointers, *_named_code(root)])
+        _add(root, index, root, [*_PIPELINE_FILES, PARAMS_FILE, *model_pointers, *_named_code(root, root)])
         return CodeSnapshot(parent, git(root, "write-tree", index=index))
 
 
@@ -110,7 +124,7 @@ def save_experiment(
     with _index_of(root, snapshot.tree) as index:
         if cell:
             _resolve_outside_links(cell)
-            _add(root, index, cell, [PARAMS_FILE, *_named_code(cell)])
+            _add(root, index, cell, [PARAMS_FILE, *_named_code(root, cell)])
         untrack(root, [LINKS], index)
         _add(root, index, folder, [LINKS])
         write_yaml(index.parent / LOCK_FILE, lock)

@@ -1,10 +1,10 @@
-"""Finds the modules that the user's functions import, and the files of their benchmarks, as DVC dependencies.
+"""Finds the modules that the user's functions import, and the files of their agents and benchmarks, for DVC.
 
 Each link of `IMPORT_LINKS` is a folder of links to those files or, while there are none, the usual placeholder.
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from ...config.params import NO_REWARD
 from ...config.reward_kinds import reward_kind_of
 from ...harness.task_files import benchmark_files
 from ...rewards.sources import local_files
+from ...runtime.command_files import command_files_anywhere
 from ...runtime.imports import importable_modules, local_modules
 from ...stages.table import OUTPUTS
 
@@ -61,6 +62,31 @@ IMPORT_LINKS: dict[str, Callable[[Values], Sequence[str | None]]] = {
 }
 
 
+def _ppo_agents(values: Values) -> list[Sequence[str] | None]:
+    return [_block(values, "ppo").get("agent")]
+
+
+def _task_agents(values: Values) -> list[Sequence[str] | None]:
+    return [task.get("agent") for task in _block(values, "tasks").values()]
+
+
+#: For the links that also hold the files of agents, how to read those agents' commands.
+AGENT_LINKS: dict[str, Callable[[Values], Sequence[Sequence[str] | None]]] = {
+    "data/links/ppo_imports": _ppo_agents,
+    "data/links/scoring_imports": _task_agents,
+}
+
+
+def agent_files(root: Path, values: Values, links: Collection[str] = AGENT_LINKS.keys()) -> list[Path]:
+    """List the files of the agents that belong to these links."""
+    files = []
+    for link, commands_in in AGENT_LINKS.items():
+        if link in links:
+            for command in commands_in(values):
+                files += command_files_anywhere(root, command or ())
+    return files
+
+
 def _flat_name(root: Path, file: Path) -> str:
     """Name the link to a file after its path: `kit/text.py` becomes `kit-text.py`."""
     base = root if file.is_relative_to(root) else file.anchor
@@ -83,7 +109,7 @@ def workspace_files(root: Path, link: str, values: Values) -> dict[str, Path]:
     A file that defines a function is left out, since it has a link of its own. So are the outputs of stages.
     """
     root = root.resolve()
-    files = []
+    files = agent_files(root, values, [link])
     for source in _functions(link, values):
         defining_file = Path(os.path.normpath(local_files(root, source) or root))
         files += [file for file in local_modules(root, source) if file != defining_file]

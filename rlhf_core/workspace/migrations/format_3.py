@@ -21,13 +21,14 @@ from .format_2 import hash_of_link
 from .upgraded import UpgradedWorkspace
 
 _VALIDATION_SETTINGS = ("ppo.validate_every", "ppo.validation_prompts")
+_TURN_SETTINGS = ("ppo.max_turns", "ppo.max_turn_tokens")
 #: The settings that each stage newly depends on, in the order of the table of stages.
 _ADDED_SETTINGS = {
     "prepare": ("tasks",),
     "ppo": ("tasks",),
     "evaluate_ppo": (*_VALIDATION_SETTINGS, "tasks"),
-    "rollout": ("tasks", "ppo.max_turns"),
-    "evaluate_dpo": (*_VALIDATION_SETTINGS, "tasks", "ppo.max_turns"),
+    "rollout": ("tasks", *_TURN_SETTINGS),
+    "evaluate_dpo": (*_VALIDATION_SETTINGS, "tasks", *_TURN_SETTINGS),
 }
 
 

@@ -11,7 +11,7 @@ from ...stage_inputs.evaluation_requests import CANDIDATE_SAMPLES, CandidateRequ
 from ...stage_inputs.model_locations import SFT_MODEL
 from ...storage.runs import digest_of
 from ..dvc.scorer_hashes import scorer_hashes
-from ..generation_rewards import content_hash
+from ..generation_rewards import episode_hashes
 from ..scoring_inputs import evaluation_stage, tasks_of
 from ..side_jobs import run_side_job, side_job_inputs
 from .given_candidate import CANDIDATE, GivenCandidate
@@ -42,7 +42,7 @@ def evaluate_candidate(root: Path, settings: Settings, candidate: GivenCandidate
 
     inputs = scorer_hashes(root, f"evaluate_{stage}")
     inputs["models"] = [candidate.model, read_standing(root).model]
-    inputs["environments"] = [content_hash(root, task.environment) for task in request.tasks if task.environment]
+    inputs["environments"] = episode_hashes(root, request.tasks)
     inputs_id = digest_of(side_job_inputs(JOB, request, settings, inputs))
     if _is_evaluated(root, inputs_id):
         return

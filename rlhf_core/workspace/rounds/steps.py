@@ -124,10 +124,9 @@ def check_round(root: Path, settings: Settings) -> list[str]:
         raise InputError(f"A round trains on answers that it samples, so dpo.pairs has to be {ROLLOUT_PAIRS}.")
 
     warnings = check_commit(root, settings)
-    if candidate == "dpo" and params.ppo.environment:
-        warnings.append(
-            "A round of DPO samples single answers. For episodes of ppo.environment, set rounds.candidate to ppo."
-        )
+    if candidate == "dpo" and params.ppo.has_episodes:
+        key = "ppo.agent" if params.ppo.agent else "ppo.environment"
+        warnings.append(f"A round of DPO samples single answers. For episodes of {key}, set rounds.candidate to ppo.")
     return warnings
 
 
