@@ -34,6 +34,7 @@ COMMANDS = {
     "label": "labelling:label",
     "feedback": "feedback:app",
     "serve": "rounds:serve",
+    "host": "hosting:host",
     "clean": "rounds:clean",
     "report": "models:report",
     "lineage": "models:lineage",

@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group
 
 from ..config.hardware import NodeSpec
-from ..planner.occupancy import NodeShare, NodeState, measure_this_machine
+from ..planner.occupancy import NodeShare, NodeState, left_by_hosts, measure_this_machine
 from ..runtime.events import Reporter
 from ..runtime.patches import ray_internals
 from ..runtime.tickets import Board, FolderBoard, Grant, Ticket, parse_ticket
@@ -31,8 +31,8 @@ class ThisMachine:
         self.usable_gpus = usable_gpus
 
     def measure(self, grants: Sequence[Grant]) -> list[NodeState]:
-        """Measure the machine."""
-        return [measure_this_machine(self.usable_gpus)]
+        """Measure the machine, without what `rlhf host` keeps of it."""
+        return [left_by_hosts(measure_this_machine(self.usable_gpus), self.board.tickets())]
 
     def ask_for(self, shares: Sequence[NodeShare]) -> None:
         """Do nothing, because a machine cannot grow."""

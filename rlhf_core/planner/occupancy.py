@@ -3,8 +3,9 @@
 A job is planned for idle nodes, so its layout and the verdict on it do not depend on who else is running.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..config.hardware import NodeSpec
 from ..runtime.host_memory import host_memory, memory_scope
@@ -210,7 +211,19 @@ def measure_this_machine(gpu_limit: int | None = None) -> NodeState:
     return NodeState(memory_scope(), spec, {gpu.uuid: gpu.free_bytes for gpu in gpus})
 
 
+def left_by_hosts(node: NodeState, tickets: Iterable[Ticket]) -> NodeState:
+    """Take the GPUs that `rlhf host` keeps out of a node. If it is on all of them, take out only its memory."""
+    kept: Counter[str] = Counter()
+    for ticket in tickets:
+        kept.update(ticket.kept_gpus)
+
+    gpus = {gpu: free for gpu, free in node.gpus.items() if gpu not in kept}
+    if not gpus:
+        gpus = {gpu: max(1, min(free, node.spec.gpu_memory - kept[gpu])) for gpu, free in node.gpus.items()}
+    return replace(node, spec=node.spec.model_copy(update={"gpus": len(gpus)}), gpus=gpus)
+
+
 def idle_machine() -> NodeSpec:
     """Describe this machine as it will be once the jobs that run on it now have ended."""
-    grants = grants_of(FolderBoard().tickets())
-    return Occupancy(measure_this_machine(), grants).idle_spec
+    tickets = FolderBoard().tickets()
+    return Occupancy(left_by_hosts(measure_this_machine(), tickets), grants_of(tickets)).idle_spec

@@ -213,9 +213,11 @@ def _round_number(event: Outcome | Choice) -> int:
     return event.number
 
 
-def read_standing(root: Path) -> Standing:
-    """Work out the champion and the next round, by replaying all outcomes and choices."""
+def read_standing(root: Path, before: int | None = None) -> Standing:
+    """Work out the champion and the next round, by replaying all outcomes and choices, or those `before` a round."""
     events: list[Outcome | Choice] = [*read_outcomes(root), *read_choices(root)]
+    if before is not None:
+        events = [event for event in events if _round_number(event) < before]
     events.sort(key=_round_number)  # the sort is stable, so a choice follows the round that it was made after
 
     current = Standing()

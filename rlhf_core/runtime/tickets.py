@@ -46,6 +46,8 @@ class Ticket(BaseModel, frozen=True):
     #: A waiting job counts this up, to show that it is not suspended.
     beat: int = 0
     grants: tuple[Grant, ...] = ()
+    #: The bytes that `rlhf host` takes of each of its GPUs. It does not end, so no job waits for them.
+    kept_gpus: dict[str, int] = {}
 
 
 class Board(Protocol):
