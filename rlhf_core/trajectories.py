@@ -62,6 +62,11 @@ class Group(Generic[Tokens]):
             branches = [branches[index] for index in answers]
         return Group(self.prompt, kept_answers, trained, branches)
 
+    @property
+    def has_branches(self) -> bool:
+        """Whether any answer is a tree."""
+        return any(self.branches or ())
+
     def branches_of(self, answer: int) -> Sequence[Branch]:
         """Return the branches of the answer at this index."""
         if self.branches is None:
@@ -178,6 +183,16 @@ class Transcript:
     other_conversations: list[list[dict[str, Any]]] = field(default_factory=list)
     #: Whether an agent ran the episode, and not an environment.
     is_agent: bool = False
+
+
+def opens_differently(transcripts: Sequence[Transcript]) -> bool:
+    """Return whether an agent's episodes ended in conversations with different openings, such as its own summaries.
+
+    They then have only the row's prompt in common.
+    """
+    openings = [transcript.messages[: transcript.opening] for transcript in transcripts]
+    has_changed_context = any(transcript.other_conversations for transcript in transcripts)
+    return has_changed_context and any(opening != openings[0] for opening in openings)
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,6 +40,14 @@ def random_forest(*shapes, seed=0, shared=0, longest_run=12):
     return groups
 
 
+def retries(context, count, length):
+    """Return a group whose one answer is `count` tries at a turn after the same long context."""
+    chance = random.Random(0)
+    tokens = [chance.randrange(250) for _ in range(context + count * length)]
+    branches = [Branch(context + number * length, context - 1) for number in range(1, count)]
+    return Group(tokens[:context], [tokens[context:]], [[True] * (count * length)], [branches])
+
+
 def path_to(token, branches):
     parent_of = dict(branches)
     path = []

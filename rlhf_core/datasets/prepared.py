@@ -2,7 +2,8 @@
 
 A folder holds `rows.arrow` (an Arrow IPC file), the row numbers of each split in `train.npy` and `held_out.npy`,
 and `manifest.json`. The prompts of a mix also have `tasks.npy`, with each row's place in the manifest's list of
-tasks. The same rows always give the same bytes, because DVC hashes the folder.
+tasks. Pairs of an agent's episodes may have `branches.npy`, with the row, answer, start and parent of each branch.
+The same rows always give the same bytes, because DVC hashes the folder.
 """
 
 import bisect
@@ -19,10 +20,12 @@ from numpy.typing import ArrayLike
 
 from ..config.tasks import UNNAMED
 from ..errors import InputError, first_line
-from ..trajectories import Group
+from ..trajectories import Branch, Group
 from .rows import Message, Tools
 
-FORMAT = 1
+FORMAT = 2
+#: Rows with no branches keep this format, so their folder's hash stays and nothing is retrained.
+FORMAT_WITHOUT_BRANCHES = 1
 BATCH_ROWS = 512
 SCHEMA = pa.schema(
     {
@@ -96,13 +99,16 @@ class PreparedSplit:
         try:
             manifest = json.loads((folder / "manifest.json").read_bytes())
             version = manifest["format"]
-            if version != FORMAT:
+            if version not in (FORMAT_WITHOUT_BRANCHES, FORMAT):
                 raise InputError(f"{folder} has format {version}, and this release reads {FORMAT}. Upgrade rlhf-flows.")
             self._row_numbers = np.load(folder / f"{split}.npy", mmap_mode="r")
             self._file = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow")))
             self._tasks: RowTasks | None = None
             if "tasks" in manifest:
                 self._tasks = RowTasks(manifest["tasks"], np.load(folder / "tasks.npy", mmap_mode="r"))
+            self._branches = np.empty((0, 4), dtype=np.int64)
+            if version == FORMAT:
+                self._branches = np.load(folder / "branches.npy")
         except FileNotFoundError:
             raise InputError(f"{folder} holds no prepared data. `rlhf run` makes it.") from None
         except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
@@ -142,10 +148,20 @@ class PreparedSplit:
             return UNNAMED
         return self._tasks.names[self._tasks.numbers[row_number]]
 
+    def _branches_of(self, row_number: int, answer_count: int) -> list[Sequence[Branch]] | None:
+        first, end = np.searchsorted(self._branches[:, 0], [row_number, row_number + 1])
+        if first == end:
+            return None
+        by_answer: list[list[Branch]] = [[] for _ in range(answer_count)]
+        for _, answer, start, parent in self._branches[first:end].tolist():
+            by_answer[answer].append(Branch(start, parent))
+        return list(by_answer)
+
     def _read_row(self, row_number: int) -> PreparedRow:
         batch_number, offset = divmod(row_number, BATCH_ROWS)
         (stored,) = self._file.get_batch(batch_number).slice(offset, 1).to_pylist()
-        group = Group(stored["prompt"], stored["answers"], stored["trained"])
+        branches = self._branches_of(row_number, len(stored["answers"]))
+        group = Group(stored["prompt"], stored["answers"], stored["trained"], branches)
         prompt, answers, tools, fields = json.loads(stored["source"])
         return PreparedRow(group, prompt, answers, tools, fields, self._task_of(row_number))
 
@@ -153,16 +169,29 @@ class PreparedSplit:
 def write_rows(folder: Path, records: Iterable[PreparedRow]) -> int:
     """Stream the rows of both splits to disk, and return their number. `write_splits` completes the folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in ("manifest.json", "rows.arrow", "train.npy", "held_out.npy", "tasks.npy"):
+    for name in ("manifest.json", "rows.arrow", "train.npy", "held_out.npy", "tasks.npy", "branches.npy"):
         (folder / name).unlink(missing_ok=True)  # each may be a link into DVC's cache
 
     remaining = iter(records)
     count = 0
+    branches = []
     with pa.OSFile(str(folder / "rows.arrow"), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
         while batch := list(itertools.islice(remaining, BATCH_ROWS)):
             writer.write_batch(_to_arrow(batch))
+            branches += _branch_table(batch, count)
             count += len(batch)
+    if branches:
+        np.save(folder / "branches.npy", np.array(branches, dtype="<i8"))
     return count
+
+
+def _branch_table(rows: list[PreparedRow], first: int) -> list[tuple[int, int, int, int]]:
+    """List the row, answer, start and parent of each branch. The rows are numbered from `first`."""
+    table = []
+    for number, row in enumerate(rows, start=first):
+        for answer, branches in enumerate(row.group.branches or ()):
+            table += [(number, answer, branch.start, branch.parent) for branch in branches]
+    return table
 
 
 def _to_arrow(rows: list[PreparedRow]) -> Any:
@@ -178,7 +207,9 @@ def _to_arrow(rows: list[PreparedRow]) -> Any:
 
 def write_splits(folder: Path, train: ArrayLike, held_out: ArrayLike, tasks: RowTasks | None = None) -> None:
     """Write the row numbers of each split, and the manifest that marks the folder as complete."""
-    manifest: dict[str, Any] = {"format": FORMAT}
+    manifest: dict[str, Any] = {"format": FORMAT_WITHOUT_BRANCHES}
+    if (folder / "branches.npy").exists():
+        manifest["format"] = FORMAT
     if tasks:
         manifest["tasks"] = list(tasks.names)
         np.save(folder / "tasks.npy", np.asarray(tasks.numbers, dtype="<i4"))

@@ -11,13 +11,14 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ..runtime.patches.transformers_internals import attention_implementation
 from . import flash
 from .blocks import Blocks
 from .cpu import attention as cpu_attention
-from .spans import Span
+from .spans import Span, cut_into_sections
 
 IMPLEMENTATION = "rlhf_packed"
 
@@ -34,11 +35,42 @@ class Attention(Protocol):
 
 
 @dataclass
+class _Section:
+    """Consecutive spans of a pack, whose keys are gathered together."""
+
+    spans: Sequence[Span]
+    positions: Tensor  # [the pack's tokens]
+
+    @property
+    def size(self) -> int:
+        return self.spans[-1].tokens.stop - self.spans[0].tokens.start
+
+    @cached_property
+    def _flash_kernel(self) -> flash.FlashAttention:
+        return flash.FlashAttention(self.spans, self.positions.device, is_section=self.size < len(self.positions))
+
+    @cached_property
+    def _blocks(self) -> Blocks:
+        return Blocks(self.spans, self.positions)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, fast: bool) -> Tensor:
+        """Attend from the section's queries to the whole pack's keys and values. `fast` takes the flash kernel."""
+        kernel = self._flash_kernel if fast else self._blocks
+        return kernel.attend(q, k, v, scale, window)
+
+
+@dataclass
 class PackedAttention:
-    """Attention over one pack, with the fastest kernel that can take its inputs."""
+    """Attention over one pack, with the fastest kernel that can take its inputs.
+
+    Each span gets a copy of its context's keys and values. Many branches on a long context would fill the memory with
+    those, so such a pack attends one section at a time, and the backward pass computes each section again. The CPU
+    kernel holds only the keys of the span that it is at.
+    """
 
     spans: Sequence[Span]
     positions: Tensor  # [tokens]
+    has_branches: bool = False
     #: The layer and the sliding window of each attention call so far, for the start-up check.
     calls: list[tuple[int, int | None]] = field(default_factory=list)
 
@@ -47,21 +79,27 @@ class PackedAttention:
         return cpu_attention.CpuAttention(self.spans)
 
     @cached_property
-    def _flash_kernel(self) -> flash.FlashAttention:
-        return flash.FlashAttention(self.spans, self.positions.device)
-
-    @cached_property
-    def _blocks(self) -> Blocks:
-        return Blocks(self.spans, self.positions)
+    def _sections(self) -> list[_Section]:
+        if not self.has_branches:
+            return [_Section(self.spans, self.positions)]
+        return [_Section(spans, self.positions) for spans in cut_into_sections(self.spans)]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Compute a layer's attention, as `Attention.attend` describes."""
         self.calls.append((layer, window))
         if cpu_attention.serves(q, k, v):
             return self._cpu_kernel.attend(q, k, v, scale, window)
-        if flash.serves(q, k, v):
-            return self._flash_kernel.attend(q, k, v, scale, window)
-        return self._blocks.attend(q, k, v, scale, window)
+
+        fast = flash.serves(q, k, v)
+        if len(self._sections) == 1:
+            return self._sections[0].attend(q, k, v, scale, window, fast)
+
+        queries = q.split([section.size for section in self._sections], dim=2)
+        outputs = []
+        for section, section_q in zip(self._sections, queries, strict=True):
+            arguments = (section_q, k, v, scale, window, fast)
+            outputs.append(checkpoint(section.attend, *arguments, use_reentrant=False, preserve_rng_state=False))
+        return torch.cat(outputs, dim=1)
 
 
 def padded_implementation(config: Any) -> str:

@@ -89,12 +89,13 @@ def attend_block(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Ten
 
 
 class Blocks:
-    """Attention over a pack, with one call of torch's attention for each block."""
+    """Attention over a pack, or over a section of one, with one call of torch's attention for each block."""
 
     def __init__(self, spans: Sequence[Span], positions: Tensor) -> None:
         self.blocks = _cut_into_blocks(spans, positions.device)
         self.positions = positions
         self.key_tokens = torch.cat([block.keys for block in self.blocks])
+        self.is_section = sum(block.size for block in self.blocks) < len(positions)
 
     def _mask(self, block: Block, window: int | None) -> Tensor | None:
         """Return a block's mask, narrowed to the sliding window if that hides any key."""
@@ -113,7 +114,7 @@ class Blocks:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Compute attention from [1, heads, tokens, dim] inputs, as [1, tokens, heads, dim]."""
-        if len(self.key_tokens) > len(self.positions):
+        if self.is_section or len(self.key_tokens) > len(self.positions):
             k = self._gather(k)
             v = self._gather(v)
 

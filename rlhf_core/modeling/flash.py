@@ -25,9 +25,9 @@ def _bounds(lengths: list[int], device: torch.device) -> Tensor:
 
 
 class FlashAttention:
-    """Attention over a pack with the flash kernel. Each span is one of the kernel's sequences."""
+    """Attention over a pack, or over a section of one, with the flash kernel. Each span is one of its sequences."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device, is_section: bool = False) -> None:
         query_counts = [len(span.tokens) for span in spans]
         key_counts = [span.key_count for span in spans]
         self.most_queries = max(query_counts)
@@ -35,9 +35,9 @@ class FlashAttention:
         self.query_bounds = _bounds(query_counts, device)
         self.key_bounds = _bounds(key_counts, device)
 
-        #: The token that each key comes from. None if no span has a context, so that the keys are already in order.
+        #: The token that each key comes from. None if they are the pack's tokens, in order.
         self.key_tokens: Tensor | None = None
-        if query_counts != key_counts:
+        if is_section or query_counts != key_counts:
             self.key_tokens = torch.tensor(key_tokens(spans), device=device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:

@@ -129,7 +129,7 @@ def pack(groups: Sequence[Group], device: torch.device) -> Batch:
     inputs = {
         "input_ids": torch.from_numpy(ids).to(device).unsqueeze(0),
         "position_ids": position_ids.unsqueeze(0),
-        "rlhf_attention": PackedAttention(spans, position_ids),
+        "rlhf_attention": PackedAttention(spans, position_ids, any(group.has_branches for group in groups)),
     }
     return _batch(groups, places, inputs, device)
 

@@ -19,6 +19,8 @@ from ..trees import Tree
 
 #: A shorter common prefix saves less than gathering its keys costs.
 SHARED_MINIMUM = 8
+#: The most keys that attention gathers at one time, for each token of a pack with branches.
+KEYS_PER_TOKEN = 2
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,20 @@ def key_tokens(spans: Sequence[Span]) -> list[int]:
         tokens += span.context
         tokens += span.tokens
     return tokens
+
+
+def cut_into_sections(spans: Sequence[Span]) -> list[list[Span]]:
+    """Divide a pack's spans into runs that each attend to at most `KEYS_PER_TOKEN` times the pack's tokens."""
+    limit = KEYS_PER_TOKEN * spans[-1].tokens.stop
+    sections: list[list[Span]] = []
+    room = 0
+    for span in spans:
+        if span.key_count > room:
+            sections.append([])
+            room = limit
+        sections[-1].append(span)
+        room -= span.key_count
+    return sections
 
 
 def shared_length(groups: Sequence[Group]) -> int:

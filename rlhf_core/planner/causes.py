@@ -74,6 +74,12 @@ def _explain_long_rows(forecast: Forecast, item: MemoryItem) -> str:
         tokens = batch.longest_sequence
 
     role = getattr(forecast.cluster.roles, model.role)
+    if model.pads_branches and role.micro_batch_tokens <= batch.sequences * tokens:
+        return (
+            f"The cause is the agent's branches: the {model.name} runs on padded batches, so an episode may take "
+            f"{batch.sequences} rows of {batch.longest_sequence:,} tokens on one device. Lower max_turns or "
+            "max_new_tokens."
+        )
     if model.kind != "sampler" and role.micro_batch_tokens > tokens:
         setting = f"roles.{model.role}.micro_batch_tokens"
         return f"The cause is the micro-batch of {role.micro_batch_tokens:,} tokens. Lower {setting}."

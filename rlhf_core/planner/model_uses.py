@@ -33,6 +33,8 @@ class Work:
     stays_whole: bool = False
     #: The most tokens that a benchmark's item and its answer may have, if the model also gets those.
     benchmark_length: int = 0
+    #: The most sequences in one answer. Each call of an agent may start another.
+    sequences: int = 1
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +36,8 @@ class BatchShape:
     stays_whole: bool = False
     #: Whether the answers come from a sampler, and not with the data.
     is_sampled: bool = False
+    #: The most sequences in one answer, which is more than 1 if it may branch. They always share a forward pass.
+    sequences: int = 1
 
     @property
     def longest_group(self) -> int:
@@ -118,6 +120,11 @@ class PlannedModel:
     def main_batch(self) -> BatchShape:
         """The call that takes most of its time."""
         return self.learns[0] if self.learns else self.reads
+
+    @property
+    def pads_branches(self) -> bool:
+        """Whether it reads answers that branch, and needs a row for each of their sequences."""
+        return self.main_batch.sequences > 1 and not self.shape.packs
 
     @property
     def trained_elements(self) -> int:
@@ -222,6 +229,7 @@ def _batch_shape(work: Work, data: DataSettings, summary: Mapping[str, Any]) -> 
         answer_share=work.answers * answer.mean / mean_group,
         stays_whole=work.stays_whole,
         is_sampled=bool(work.new_tokens),
+        sequences=work.sequences,
     )
 
 
@@ -236,6 +244,10 @@ def _planned_model(
     if use.optimisation and use.optimisation.lora.rank:
         lora = use.optimisation.lora
 
+    reads = use.reads
+    if role_of(use.name) in ("reward", "sampler"):  # they take an agent's conversations one at a time
+        reads = replace(reads, sequences=1)
+
     return PlannedModel(
         name=use.name,
         role=role_of(use.name),
@@ -243,7 +255,7 @@ def _planned_model(
         shape=shape,
         source=use.source.name,
         stored_precision=stored_precision,
-        reads=_batch_shape(use.reads, params.data, summary),
+        reads=_batch_shape(reads, params.data, summary),
         learns=tuple(_batch_shape(term, params.data, summary) for term in use.learns),
         lora=lora,
         keeps_average=use.ema_decay is not None,

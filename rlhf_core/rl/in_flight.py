@@ -19,11 +19,11 @@ from ..errors import require_format
 from ..runtime import threads
 from ..storage.chunks import DamagedError, damage_or_outage
 from ..storage.store import Store
-from ..trajectories import Trajectory, Transcript
+from ..trajectories import Branch, Trajectory, Transcript
 from ..workers.sampler import with_text
 from .generation import Samples
 
-FORMAT = 2
+FORMAT = 3
 #: Holds the answers' arrays. Its entry `index` is JSON with all other fields, and with the name of each array.
 FILE = "batches.npz"
 ARRAYS = ("tokens", "log_probs", "trained")
@@ -39,6 +39,8 @@ def _write(batches: Mapping[int, Samples], path: Path) -> None:
 
     def index_entry(sample: Trajectory) -> Fields:
         fields: Fields = {"prompt": sample.prompt, "version": sample.version, "transcript": None}
+        if sample.branches:
+            fields["branches"] = [[int(start), int(parent)] for start, parent in sample.branches]
         if sample.transcript:
             fields["transcript"] = asdict(sample.transcript)
         for name in ARRAYS:
@@ -77,7 +79,8 @@ def _read_format_1(source: Store) -> Stored:
     return json.loads(gzip.decompress(compressed))
 
 
-_READERS = {1: _read_format_1, 2: _read}
+#: Format 3 adds the branches and the other conversations of an agent's episode.
+_READERS = {1: _read_format_1, 2: _read, 3: _read}
 
 
 class InFlight:
@@ -137,4 +140,5 @@ class InFlight:
     def _trajectory(self, fields: Fields) -> Trajectory:
         if fields["transcript"]:
             fields["transcript"] = Transcript(**fields["transcript"])
+        fields["branches"] = tuple(Branch(*branch) for branch in fields.get("branches", ()))
         return with_text(Trajectory.of(**fields), self.renderer)

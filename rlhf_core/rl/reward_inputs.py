@@ -15,7 +15,10 @@ from ..trajectories import Group, Trajectory
 
 @dataclass(frozen=True)
 class Scorable:
-    """A prompt and its answers, as rewards read them. For an episode, the answer is its last turn."""
+    """A prompt and its answers, as rewards read them. For an episode, the answer is its last turn.
+
+    Of an episode that branches, rewards read only the last conversation.
+    """
 
     #: What the user asked in the prompt's row.
     question: str
@@ -53,9 +56,12 @@ def _as_alternating_turns(messages: list[Message]) -> list[Message]:
 
 
 def _last_turn(record: PreparedRow, episode: Trajectory) -> Scorable:
-    assert episode.transcript and episode.prompt
-    start = episode.last_turn_start
-    group = Group(episode.prompt + episode.tokens[:start].tolist(), [episode.tokens[start:]])
+    assert episode.transcript
+    turn = episode.tokens[episode.last_turn_start :]
+    conversation = episode.last_conversation()
+    assert conversation.prompt
+    earlier = conversation.tokens[: len(conversation.tokens) - len(turn)]
+    group = Group(conversation.prompt + earlier.tolist(), [turn])
     history = replace(record, prompt=episode.transcript.messages[:-1], tools=episode.transcript.tools)
     plain_history = replace(history, prompt=_as_alternating_turns(history.prompt), tools=None)
     return Scorable(prompt_text(record), history, group, [episode.text], plain_history)

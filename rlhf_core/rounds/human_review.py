@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config.params import GateSettings
 from ..datasets.prepared import PreparedRow
-from ..feedback.events import key_of
+from ..feedback.events import Turns, key_of
 from ..feedback.index import open_index
 from ..feedback.questions import (
     ENDED_VERDICTS,
@@ -58,12 +58,31 @@ def _ended_well(answer: Mapping[str, Any]) -> bool:
     return answer["finished"] and not answer.get("problem")
 
 
+def _split_episodes(
+    record: PreparedRow, candidate: Mapping[str, Any], champion: Mapping[str, Any]
+) -> tuple[Turns, tuple[Turns, Turns]]:
+    """Split two episodes into the prompt that people are shown, and the turns of each.
+
+    An agent's last conversations may open differently, as with its own summaries. Their turns then follow the row's
+    prompt.
+    """
+    prompt, (one, other) = split_shared(candidate["messages"], champion["messages"])
+    has_changed_context = candidate.get("other_conversations") or champion.get("other_conversations")
+    if not has_changed_context or one[0]["role"] == other[0]["role"] == "assistant":
+        return prompt, (one, other)
+    return record.prompt, (_from_first_turn(one), _from_first_turn(other))
+
+
+def _from_first_turn(messages: Turns) -> Turns:
+    return list(itertools.dropwhile(lambda message: message["role"] != "assistant", messages))
+
+
 def _question(record: PreparedRow, candidate: Mapping[str, Any], champion: Mapping[str, Any], model: str) -> Question:
     """Make the pair of the two models' answers or episodes for one prompt. The candidate's comes first."""
     prompt = record.prompt
     answers = (candidate["text"], champion["text"])
     if "messages" in candidate:
-        prompt, answers = split_shared(candidate["messages"], champion["messages"])
+        prompt, answers = _split_episodes(record, candidate, champion)
 
     rewards = None
     if candidate["reward"] is not None and champion["reward"] is not None:

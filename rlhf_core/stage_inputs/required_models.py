@@ -74,7 +74,8 @@ def sampling_work(tasks: tuple[Task, ...], prompts: int, answers: int) -> Work:
     data = "prompts"
     if any(task.has_episodes for task in tasks):
         data = EPISODES
-    return Work(data, prompts, answers, longest_answer(tasks))
+    sequences = max((task.max_turns for task in tasks if task.agent), default=1)
+    return Work(data, prompts, answers, longest_answer(tasks), sequences=sequences)
 
 
 def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:

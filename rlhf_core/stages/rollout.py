@@ -17,7 +17,7 @@ from ..rl.scoring import training_rewards
 from ..rounds.prompts import PROMPTS_FILE, prompt_id_of, round_rows, used_prompts
 from ..stage_inputs.context import Context
 from ..training.data_order import Stream
-from ..trajectories import Group, Trajectory
+from ..trajectories import Branch, Group, Trajectory, Transcript, opens_differently
 
 
 class EpisodePair(TypedDict):
@@ -26,6 +26,8 @@ class EpisodePair(TypedDict):
     #: The tokens that both begin with, and for each episode which of the later ones are the policy's.
     prompt: list[int]
     trained: list[list[bool]]
+    #: For each episode, the start and the parent of each branch. It is left out if neither has any.
+    branches: NotRequired[list[list[list[int]]]]
     #: The first messages and tools, and each episode's messages after those.
     opening: list[Message]
     tools: Tools
@@ -166,16 +168,25 @@ def _best_and_worst(record: PreparedRow, answers: Sequence[Trajectory], scores: 
 
     transcripts = [sample.transcript for sample in chosen if sample.transcript]
     if transcripts:
-        assert group.trained
-        best = transcripts[0]
-        entry["episodes"] = EpisodePair(
-            prompt=group.prompt,
-            trained=[mask.tolist() for mask in group.trained],
-            opening=best.messages[: best.opening],
-            tools=best.tools,
-            messages=[transcript.messages[transcript.opening :] for transcript in transcripts],
-        )
+        entry["episodes"] = _episode_pair(record, group, transcripts)
     return entry
+
+
+def _episode_pair(record: PreparedRow, group: Group, transcripts: Sequence[Transcript]) -> EpisodePair:
+    assert group.trained
+    best = transcripts[0]
+    pair = EpisodePair(
+        prompt=group.prompt,
+        trained=[mask.tolist() for mask in group.trained],
+        opening=best.messages[: best.opening],
+        tools=best.tools,
+        messages=[transcript.messages[transcript.opening :] for transcript in transcripts],
+    )
+    if group.branches:
+        pair["branches"] = [[[int(start), int(parent)] for start, parent in branches] for branches in group.branches]
+    if opens_differently(transcripts):
+        pair["opening"] = record.prompt
+    return pair
 
 
 def _as_pair(record: PreparedRow, entry: BestAndWorst, renderer: Renderer) -> PreparedRow:
@@ -184,6 +195,9 @@ def _as_pair(record: PreparedRow, entry: BestAndWorst, renderer: Renderer) -> Pr
     episodes = entry.get("episodes")
     if episodes:
         group = Group(episodes["prompt"], answers, episodes["trained"])
+        if "branches" in episodes:
+            branches = [[Branch(*branch) for branch in stored] for stored in episodes["branches"]]
+            group = replace(group, branches=list(branches))
         return PreparedRow(
             group, episodes["opening"], episodes["messages"], episodes["tools"], record.fields, record.task
         )

@@ -1,7 +1,7 @@
 """The `ask` job: samples answers or episodes, scores them, and chooses the pairs that people will compare."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..storage.lineage import record_id
 from ..storage.samples import Answer
 from ..training.data_order import Stream
 from ..training.supervised_loop import in_chunks
-from ..trajectories import Trajectory
+from ..trajectories import Trajectory, opens_differently
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,15 @@ def _sample_candidates(
         rewards = scorers.score(models, batch, samples).result()
         rows = iter(describe_all(batch, samples, rewards, renderer))
         for record, answers in zip(batch, samples, strict=True):
-            yield _comparable([_candidate(record, sample, next(rows)) for sample in answers])
+            yield _candidates(record, answers, [next(rows) for _ in answers])
+
+
+def _candidates(record: PreparedRow, samples: Sequence[Trajectory], rows: Sequence[Answer]) -> list[CandidateAnswer]:
+    """Return one prompt's answers that can be compared. An agent's last turns may be shown after the row's prompt."""
+    candidates = [_candidate(record, sample, row) for sample, row in zip(samples, rows, strict=True)]
+    if opens_differently([sample.transcript for sample in samples if sample.transcript and not sample.has_failed]):
+        candidates = [replace(candidate, prompt=record.prompt) for candidate in candidates]
+    return _comparable(candidates)
 
 
 def _candidate(record: PreparedRow, sample: Trajectory, row: Answer) -> CandidateAnswer:

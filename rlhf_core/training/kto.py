@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..runtime.functions import NamedFunction
 from ..stage_inputs.context import Context
 from ..stage_inputs.snapshots import RATINGS
-from ..trajectories import Group
+from ..trajectories import Branch, Group
 from ..workers.specs import LossTask, TrainingExample
 from .feedback_dataset import IS_GOOD, feedback_dataset
 
@@ -67,6 +67,20 @@ def single_answers(context: Context, pairs: RowSet, renderer: Renderer) -> RowSe
     return data
 
 
+def _moved_branches(group: Group, prompt_length: int, answer_length: int) -> list[Branch]:
+    """Return the branches of a group's only answer, once it is cut to `answer_length` and follows another prompt."""
+    shift = prompt_length - len(group.prompt)
+    moved = []
+    for start, parent in group.branches_of(0):
+        if start - len(group.prompt) >= answer_length:
+            break
+        if parent >= len(group.prompt) - 1:
+            moved.append(Branch(start + shift, parent + shift))
+        else:  # it keeps as much of the new prompt as it did of its own
+            moved.append(Branch(start + shift, min(parent, prompt_length - 1)))
+    return moved
+
+
 def mismatched(groups: list[Group], limit: int) -> list[Group]:
     """Give each prompt the answer of the prompt before it, cut to `limit` tokens in all. KTO's KL is measured there."""
     swapped = []
@@ -76,7 +90,10 @@ def mismatched(groups: list[Group], limit: int) -> list[Group]:
         trained = None
         if previous.trained:
             trained = [previous.trained[0][:room]]
-        swapped.append(Group(group.prompt, [previous.answers[0][:room]], trained))
+        branches: list[Sequence[Branch]] | None = None
+        if previous.has_branches:
+            branches = [_moved_branches(previous, len(group.prompt), room)]
+        swapped.append(Group(group.prompt, [previous.answers[0][:room]], trained, branches))
     return [group for group in swapped if group.trained_tokens]
 
 

@@ -49,7 +49,7 @@ def _pass_tokens(group: Group, answers: Sequence[int], packed: bool) -> int:
 
 def _cost(group: Group, packed: bool) -> int:
     """Count the tokens by which the ranks are balanced. Padded rows repeat what the branches of an answer share."""
-    if packed or not any(group.branches or ()):
+    if packed or not group.has_branches:
         return group.tokens
     return group.unshared_tokens
 

@@ -200,7 +200,7 @@ def test_records_come_back_as_written(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"), [("manifest.json", '{"format": 2}', "format 2"), ("rows.arrow", "", "damaged")]
+    ("name", "content", "message"), [("manifest.json", '{"format": 3}', "format 3"), ("rows.arrow", "", "damaged")]
 )
 def test_unreadable_prepared_data_is_bad_input(tmp_path, name, content, message):
     with pytest.raises(InputError, match="holds no prepared data"):

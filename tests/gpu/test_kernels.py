@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from model_kit import ARCHITECTURES, UNPACKABLE, gradients, plain_log_probs, random_groups, tiny_model
+from tree_kit import random_forest, retries, tree_log_probs
 
 from rlhf_core.modeling import flash
 from rlhf_core.modeling.blocks import Blocks
@@ -87,3 +88,33 @@ def test_doubling_the_length_no_more_than_doubles_the_memory(dtype):
 
     peak(16)
     assert peak(8192) < 2.2 * peak(4096)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize(
+    "groups",
+    [random_forest((40, 1, 0), (2, 2), seed=1, longest_run=110), [retries(150, 7, 4), *random_forest((6, 5, 3))]],
+    ids=["whole", "in sections"],
+)
+def test_log_probs_and_gradients_equal_each_branch_alone(groups, architecture, dtype, tolerance):
+    model = tiny_model(architecture)
+    policy = on_gpu(model, dtype)
+    ours = policy(policy.batch(groups, GPU)).tokens
+    alone = tree_log_probs(model, groups)
+    assert error([ours], [alone]) < tolerance / 5
+    assert error(gradients(policy.model, ours.mean()).values(), gradients(model, alone.mean()).values()) < tolerance
+
+
+def test_memory_does_not_grow_with_the_number_of_branches():
+    policy = on_gpu(tiny_model(), torch.bfloat16)
+
+    def peak(count):
+        batch = policy.batch([retries(context=30_000, count=count, length=2048 // count)], GPU)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        policy(batch).tokens.sum().backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    peak(1)
+    assert peak(64) < 1.5 * peak(1)

@@ -1,10 +1,14 @@
 import copy
+import itertools
 
 import pytest
 import torch
 from model_kit import CPU, gradients, tiny_model
-from tree_kit import path_to, random_forest, tree_log_probs, tree_values
+from torch.nn.functional import scaled_dot_product_attention
+from tree_kit import path_to, random_forest, retries, tree_log_probs, tree_values
 
+from rlhf_core.modeling import flash, spans
+from rlhf_core.modeling.cpu import fused_layers, library
 from rlhf_core.modeling.flops import FlopCounter
 from rlhf_core.modeling.layout_check import choose_layout
 from rlhf_core.modeling.networks import Policy, Scorer
@@ -69,6 +73,70 @@ def test_values_equal_each_branch_alone_and_the_score_is_that_of_the_last_conver
             tokens = torch.tensor(group.prompt + answer)
             scores.append(model(tokens[path_to(len(tokens) - 1, branches)][None]).logits[0])
     torch.testing.assert_close(output.scores, torch.cat(scores), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_the_cpu_kernels_follow_each_branch_alone_in_bf16(architecture):
+    assert library.build_error() is None
+    model = tiny_model(architecture, initializer_range=0.1)
+    policy = Policy(copy.deepcopy(model).bfloat16())
+    fused_layers.use_in(policy)
+    assert choose_layout(policy, CPU, torch.bfloat16) is None
+    batch = policy.batch(SHORT + LONG, CPU)
+    ours = policy(batch).tokens
+    assert "_cpu_kernel" in vars(batch.inputs["rlhf_attention"])
+
+    alone = tree_log_probs(model, SHORT + LONG)
+    assert (ours - alone).abs().max() < 0.05
+    found = gradients(policy.model, ours.sum())
+    for name, expected in gradients(model, alone.sum()).items():
+        assert (found[name] - expected).norm() < 0.05 * expected.norm(), name
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_many_branches_on_a_long_context_attend_in_sections_and_stay_right(architecture, recomputes):
+    groups = [*SHORT[:1], retries(context=150, count=7, length=4)]
+    assert len(spans.cut_into_sections(spans.lay_out(groups)[1])) > 2
+    model = tiny_model(architecture)
+    policy = laid_out(Policy(copy.deepcopy(model)), packed=True)
+    if recomputes:
+        policy.recompute_activations()
+    assert_same_with_gradients(policy, policy(policy.batch(groups, CPU)).tokens, model, tree_log_probs(model, groups))
+
+
+def flash_by_its_contract(q, k, v, query_bounds, key_bounds, most_queries, most_keys, scale, window):
+    """Stands in for the kernel of GPUs, which lines each sequence's queries up with its last keys."""
+    assert (len(q), len(k)) == (query_bounds[-1], key_bounds[-1])
+    outputs = []
+    for queries, keys in zip(itertools.pairwise(query_bounds), itertools.pairwise(key_bounds), strict=True):
+        inputs = [x[slice(*bounds)].transpose(0, 1) for x, bounds in ((q, queries), (k, keys), (v, keys))]
+        positions = torch.arange(keys[1] - keys[0])
+        distance = positions[queries[0] - queries[1] :, None] - positions
+        mask = (distance >= 0) & (distance < (window or most_keys))
+        outputs.append(scaled_dot_product_attention(*inputs, mask, scale=scale, enable_gqa=True).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("groups", [LONG, [retries(60, 6, 3), EPISODE]], ids=["whole", "in sections"])
+def test_the_flash_kernel_is_given_each_branch_with_its_own_keys(groups, monkeypatch):
+    monkeypatch.setattr(flash, "serves", lambda *_: True)
+    monkeypatch.setattr(flash, "causal_flash_attention", flash_by_its_contract)
+    model = tiny_model("mistral")
+    policy = laid_out(Policy(copy.deepcopy(model)), packed=True)
+    assert_same_with_gradients(policy, policy(policy.batch(groups, CPU)).tokens, model, tree_log_probs(model, groups))
+
+
+def test_the_memory_kept_for_the_backward_pass_does_not_grow_with_the_number_of_branches():
+    policy = laid_out(Policy(tiny_model()), packed=True)
+
+    def kept_bytes(count):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.untyped_storage()) or x, lambda x: x):
+            policy.hidden(policy.batch([retries(context=300, count=count, length=1560 // count)], CPU))
+        return sum(storage.nbytes() for storage in set(saved))
+
+    assert kept_bytes(12) <= kept_bytes(1)
 
 
 def test_a_pack_holds_each_shared_token_once():

@@ -107,6 +107,24 @@ def test_a_padded_model_samples_one_prompt_at_a_time(tmp_path):
     assert cache(16) == cache(128)
 
 
+def test_an_agents_branches_cost_a_packed_model_little_and_a_padded_one_a_row_each(tmp_path):
+    def plan(model, changes):
+        job = {"nodes": nodes(), "model.name": model, "reward.from": "reward.py:score", "ppo.algorithm": "grpo"}
+        layout = {"roles.policy.micro_batch_tokens": 512, "roles.policy.gradient_checkpointing": True}
+        return plan_for(tmp_path, "135m", "ppo", job, layout, {"ppo.max_new_tokens": 4096}, changes)
+
+    def size(model, changes):
+        items = plan(model, changes).to_json()["items"]
+        return max(item["bytes"] for item in items if (item["role"], item["what"]) == ("policy", "activations"))
+
+    environment = {"ppo.environment": "game.py:Game"}
+    agent = {"ppo.agent": ["python", "agent.py"], "ppo.max_turns": 16}
+    assert size("135m", environment) < size("135m", agent) < 1.1 * size("135m", environment)
+    padded = write_config(tmp_path, "gemma2", **SIZES)
+    assert size(padded, agent) == pytest.approx(16 * size(padded, environment))
+    assert "Lower max_turns" in plan(padded, agent | {"ppo.max_turns": 10_000}).explain()
+
+
 def test_the_plan_says_when_it_could_not_measure(tmp_path):
     """JetMoE splits its tokens by the router's values."""
     plan = plan_for(tmp_path, "135m", "sft", {"nodes": nodes(), "model.name": write_config(tmp_path, "jetmoe")})

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from rlhf_core.config.optimisation import Lora
 from rlhf_core.errors import InputError
-from rlhf_core.modeling import generation, vocabulary
+from rlhf_core.modeling import generation, spans, vocabulary
 from rlhf_core.modeling.cpu import logits
 from rlhf_core.modeling.lora import add_adapters
 from rlhf_core.planner.measure import model_builder
@@ -124,5 +124,6 @@ def test_limits_are_those_of_the_workers():
     assert sampler_memory.PREFILL_TOKENS_DEVICE == generation.PREFILL_TOKENS_DEVICE
     assert activations.KERNEL_CHUNK_ELEMENTS == logits.CHUNK_ELEMENTS
     assert sampler_memory.CPU_BLOCK == vllm_sampler.CPU_BLOCK
+    assert activations.KEYS_PER_TOKEN == spans.KEYS_PER_TOKEN
     assert activations.CHUNK_ELEMENTS_CPU == vocabulary.CHUNK_ELEMENTS_CPU
     assert activations.CHUNK_ELEMENTS_DEVICE == vocabulary.CHUNK_ELEMENTS_DEVICE

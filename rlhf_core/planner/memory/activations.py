@@ -17,6 +17,8 @@ CHUNK_ELEMENTS_CPU = 2**25
 CHUNK_ELEMENTS_DEVICE = 2**27
 #: The same for `modeling.cpu.logits`.
 KERNEL_CHUNK_ELEMENTS = 2**26
+#: The keys that `modeling.spans` lets attention gather for each token of a pack with branches.
+KEYS_PER_TOKEN = 2
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,18 @@ class ForwardPass:
     answer_tokens: float
     #: The tokens in each of its rows.
     row_tokens: int
+    #: Whether its answers may branch.
+    has_branches: bool = False
 
 
 def largest_passes(shape: ModelShape, batch: BatchShape, ranks: int, micro_batch_tokens: int) -> list[ForwardPass]:
     """Return a call's first forward pass, followed by the later passes that may need the most memory.
 
     Answers are packed up to the size of a micro-batch. A longer answer runs alone, as does a longer group that must
-    stay whole.
+    stay whole. Without packing, each sequence of an answer that branches is a row, and any may be the longest.
     """
     longest_row = shape.clip_length(batch.longest_sequence)
-    rows = batch.groups_per_rank(ranks) * batch.answers
+    rows = batch.groups_per_rank(ranks) * batch.answers * batch.sequences
 
     # This many tokens cannot be split between passes.
     indivisible = longest_row
@@ -47,7 +51,8 @@ def largest_passes(shape: ModelShape, batch: BatchShape, ranks: int, micro_batch
     if shape.packs:
         indivisible = min(indivisible, batch.longest_group)
         rank_tokens = batch.tokens_per_rank(ranks)
-    else:  # each answer has a row of its own
+    else:  # each sequence has a row of its own
+        indivisible *= batch.sequences
         rank_tokens = rows * longest_row
 
     first_tokens = max(indivisible, min(rank_tokens, micro_batch_tokens))
@@ -72,7 +77,7 @@ def _forward_pass(batch: BatchShape, tokens: float, row_tokens: int) -> ForwardP
     in_longest_group = batch.answers * batch.longest_answer
     in_average_groups = tokens * batch.answer_share
     answer_tokens = min(tokens, max(in_longest_group, in_average_groups))
-    return ForwardPass(tokens, answer_tokens, row_tokens)
+    return ForwardPass(tokens, answer_tokens, row_tokens, has_branches=batch.sequences > 1)
 
 
 def working_per_token(shape: ModelShape, row_tokens: int, element_bytes: int) -> float:
@@ -145,6 +150,18 @@ def _attention_copies(shape: ModelShape, conditions: Conditions) -> float:
     if not conditions.on_gpu and conditions.is_16_bit and not conditions.has_kernels:  # it computes in fp32
         return 2 * 4 * (queries + keys)
     return 0
+
+
+def gathered_per_token(shape: ModelShape, conditions: Conditions, checkpoints: bool) -> float:
+    """Return the bytes per token of the further keys and values that attention keeps for the contexts of branches."""
+    if not shape.packs or conditions.has_kernels:
+        return 0
+    heads = shape.kv_heads
+    if conditions.on_gpu and not conditions.is_16_bit:
+        heads = shape.heads
+    element_bytes = conditions.element_bytes if conditions.on_gpu else 4
+    layers = 1 if checkpoints else shape.layers
+    return layers * (KEYS_PER_TOKEN - 1) * 2 * heads * shape.head_size * element_bytes
 
 
 def checkpointed_per_token(shape: ModelShape, element_bytes: int) -> float:

@@ -276,6 +276,8 @@ class _RankMemory:
             has_adapters=self.model.lora is not None,
             checkpoints=self.layout.gradient_checkpointing,
         )
+        if forward.has_branches:
+            per_token += activations.gathered_per_token(self.shape, self.conditions, self.layout.gradient_checkpointing)
         size = forward.tokens * per_token
         if self.layout.offload_activations:  # the layers' inputs wait on the host
             size -= forward.tokens * activations.checkpointed_per_token(self.shape, self.element_bytes)
