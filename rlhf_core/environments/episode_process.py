@@ -20,6 +20,7 @@ from ..errors import InputError, RunError, first_line
 from ..runtime.functions import NamedFunction, find_function
 from . import node_setup
 from .interface import Environment, Message, ToolSchema, defines, method_of
+from .tool_servers import ServerFailed, ServerTool, ToolError, ToolServer
 from .tools import BadArguments, Tool
 
 
@@ -55,7 +56,8 @@ class _EnvironmentHost:
         self.event_loop = asyncio.Runner()
         #: It need not be a subclass, so its methods are looked up with `method_of`.
         self.environment: Environment = self._call(environment_class.load())
-        self.function_tools: dict[str, Tool] = {}
+        self.function_tools: dict[str, Tool | ServerTool] = {}
+        self.tool_servers: list[ToolServer] = []
         #: The names of the tools that were given as schemas. `step` answers their calls.
         self.schema_tool_names: list[str] = []
 
@@ -70,6 +72,8 @@ class _EnvironmentHost:
         """Call the user's code, and turn any exception into a `RunError` that names the file and line."""
         try:
             return self._run(function, *arguments, **keywords)
+        except ServerFailed:
+            raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             raise RunError(self.environment_class.blame(error)) from None
 
@@ -118,6 +122,8 @@ class _EnvironmentHost:
             if callable(entry):
                 tool = self._call(Tool, entry)
                 self.function_tools[tool.name] = tool
+            elif isinstance(entry, ToolServer):
+                self.tool_servers.append(entry)
             else:
                 other_entries.append(entry)
 
@@ -127,7 +133,22 @@ class _EnvironmentHost:
                 raise RunError(f"{self.name} has {entry!r:.80} in `tools`, which is no function and no schema.")
             schemas.append({"type": "function", "function": entry.get("function", entry)})
         self.schema_tool_names = [schema["function"]["name"] for schema in schemas]
+        for name in self.schema_tool_names:
+            if name in self.function_tools:
+                raise RunError(f"{self.name} has two tools named {name}. Rename the function.")
+
+        for server in self.tool_servers:
+            self._add_tools_of(server)
         return schemas
+
+    def _add_tools_of(self, server: ToolServer) -> None:
+        for tool in server.list_tools():
+            if tool.name in self.function_tools or tool.name in self.schema_tool_names:
+                raise RunError(
+                    f"{self.name} has two tools named {tool.name}. "
+                    f"Give the {server} a `prefix`, or leave its tool out with `only`."
+                )
+            self.function_tools[tool.name] = tool
 
     def respond(self, message: Message) -> EnvironmentReply:
         """Run the turn's calls of functions, and pass everything else to the environment's `step`."""
@@ -162,6 +183,11 @@ class _EnvironmentHost:
             if isinstance(result, str):
                 return result
             return json.dumps(result, ensure_ascii=False, default=str)
+        except ServerFailed:
+            raise
+        except ToolError as error:
+            problem = str(error)
+            self._note_error(reply, f"the error {problem!r:.200} from the tool {name}")
         except BadArguments as error:
             problem = f"wrong arguments for {name}. {error}"
         except (Exception, SystemExit) as error:
@@ -170,6 +196,11 @@ class _EnvironmentHost:
                 reply.tool_error = self.environment_class.blame(error)
         reply.bad_calls += 1
         return f"Error: {problem}"
+
+    def _note_error(self, reply: EnvironmentReply, what: str) -> None:
+        """Keep the turn's first error, for the warning in the log."""
+        if reply.tool_error is None:
+            reply.tool_error = f"{self.name} gave {what}."
 
     def _step(self, message: Message, reply: EnvironmentReply) -> None:
         """Call the environment's `step`, and add its result to `reply`."""
@@ -187,6 +218,9 @@ class _EnvironmentHost:
             raise RunError(f"{self.name} is not done, so `step` must give messages, and none of the assistant.")
 
         for observation in observations:
+            if observation.pop("is_error", False):
+                reply.bad_calls += 1
+                self._note_error(reply, f"{observation['content']!r:.200} from `step`")
             # Tool results answer the calls in their order, so `step` need not repeat each call's name and id.
             if observation["role"] == "tool" and unanswered_calls:
                 observation = _tool_message(unanswered_calls.pop(0)) | observation
@@ -213,8 +247,10 @@ class _EnvironmentHost:
         return value
 
     def close(self) -> None:
-        """Call the environment's `close`."""
+        """Call the environment's `close`, and then end the sessions of its servers."""
         self._call(method_of(self.environment, "close"))
+        for server in self.tool_servers:
+            server.close()
 
 
 def _is_message(value: Any) -> bool:

@@ -1,7 +1,10 @@
 """The class that describes an environment. This module imports only the standard library."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from .tool_servers import ToolServer
 
 #: A chat message, such as `{"role": "user", "content": "Try again."}`.
 Message = dict[str, Any]
@@ -15,6 +18,7 @@ class StepResult(NamedTuple):
     """What `Environment.step` returns. A plain tuple of these three does as well."""
 
     #: The observation for the policy. It may be empty only if the episode is done, and has no assistant messages.
+    #: A message with `"is_error": True` counts as a bad call.
     messages: Messages | None
     #: A finite number. None counts as 0. The rewards of all steps are added up.
     reward: float | None
@@ -49,7 +53,8 @@ class Environment:
     #:
     #: A function is run on the policy's arguments, and its result or its exception goes back to the policy. Its
     #: schema comes from its signature and docstring. The calls of a tool that is given as a schema go to `step`.
-    tools: Sequence[Callable[..., Any] | ToolSchema] = ()
+    #: An `McpServer` stands for its tools, which are run as functions are.
+    tools: Sequence["Callable[..., Any] | ToolSchema | ToolServer"] = ()
 
     def reset(self, prompt: str, messages: list[Message], fields: dict[str, Any], seed: int) -> Messages | None:
         """Start the episode, and return its first messages. None, the default, keeps the row's messages.

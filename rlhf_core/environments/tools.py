@@ -1,8 +1,9 @@
 """Turns plain Python functions into tools: builds their schemas, and converts the model's arguments for them."""
 
+import copy
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
@@ -57,14 +58,8 @@ class Tool:
 
     @property
     def schema_in_words(self) -> ToolSchema:
-        """The schema for a template that writes only types and descriptions. The rest is added to each description."""
-        schema = self.schema
-        for argument in schema["function"]["parameters"]["properties"].values():
-            other_keys = {key: value for key, value in argument.items() if key not in ("type", "description")}
-            if other_keys:
-                description = argument.get("description", "")
-                argument["description"] = f"{description} {json.dumps(other_keys, ensure_ascii=False)}".lstrip()
-        return schema
+        """The schema for a template that writes only types and descriptions."""
+        return in_words(self.schema)
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Convert the model's arguments to the types of the signature. Raises `BadArguments` if they do not fit."""
@@ -77,7 +72,7 @@ class Tool:
         try:
             validated = self._arguments_model.model_validate(arguments)
         except ValidationError as error:
-            raise BadArguments(_describe(error)) from None
+            raise BadArguments(describe_problems(error.errors())) from None
         return {name.removeprefix(_FIELD_PREFIX): value for name, value in validated}
 
 
@@ -88,10 +83,33 @@ class _WithoutTitles(GenerateJsonSchema):
         return False
 
 
-def _describe(error: ValidationError) -> str:
-    """List the wrong arguments on one line, as in "days: Input should be a valid integer"."""
+def in_words(schema: ToolSchema) -> ToolSchema:
+    """Return a schema in which each argument's description also says all else that is known of it, but for its type."""
+    schema = copy.deepcopy(schema)
+    for argument in schema["function"]["parameters"]["properties"].values():
+        other_keys = {key: value for key, value in argument.items() if key not in ("type", "description")}
+        if other_keys:
+            description = argument.get("description", "")
+            argument["description"] = f"{description} {json.dumps(other_keys, ensure_ascii=False)}".lstrip()
+    return schema
+
+
+def without_references(schema: ToolSchema) -> ToolSchema:
+    """Return a schema from elsewhere with each argument as a `Tool` has it: written out in full, and with no title."""
+    parameters = schema["function"]["parameters"]
+    arguments = {}
+    for name, argument in parameters["properties"].items():
+        if not isinstance(argument, dict):  # `true` allows any value
+            argument = {}
+        arguments[name] = _inline_references(argument, parameters.get("$defs", {}))
+        arguments[name].pop("title", None)
+    return schema | {"function": schema["function"] | {"parameters": parameters | {"properties": arguments}}}
+
+
+def describe_problems(errors: Iterable[Mapping[str, Any]]) -> str:
+    """List pydantic's errors on one line, as in "days: Input should be a valid integer"."""
     problems = []
-    for problem in error.errors():
+    for problem in errors:
         path = ".".join(str(part) for part in problem["loc"])
         problems.append(f"{path}: {problem['msg']}")
     return "; ".join(problems)

@@ -26,7 +26,7 @@ def is_installed(path: Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
-def _parse(file: Path) -> list[ast.AST]:
+def syntax_nodes(file: Path) -> list[ast.AST]:
     """Return all syntax nodes of a file. A broken file has none: loading the function will say what is wrong."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -154,7 +154,7 @@ def _with_imports(root: Path, to_visit: list[Path], folders: list[Path], within:
             continue
         visited.add(file)
 
-        nodes = _parse(file)
+        nodes = syntax_nodes(file)
         for folder in _sys_path_folders(root, file, nodes):
             if folder not in folders:
                 folders.append(folder)
