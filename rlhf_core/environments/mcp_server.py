@@ -17,6 +17,7 @@ from .server_access import MAX_MESSAGE_BYTES, Secrets, shown_url
 from .tool_servers import ServerFailed, ServerTool, ToolError, ToolServer, result_text, tool_schema
 
 try:
+    import httpcore2  # noqa: F401 (httpx2 would import it in each episode)
     import httpx2
     from anyio.from_thread import start_blocking_portal
     from mcp import Client, MCPError, StdioServerParameters, types
@@ -123,13 +124,13 @@ class _Session:
         #: The HTTP status of the latest request. `mcp` reports a gateway's 503 as it does a tool's exception.
         self._status = 200
 
-        transport = self._transport()
         self._resources = ExitStack()
         self._portal = self._resources.enter_context(start_blocking_portal())
-        # The model reads a result as text, so one that strays from its output schema is still of use.
-        client = Client(transport, cache=None, validate_tool_results=False)
         try:
-            self._client = self._resources.enter_context(self._portal.wrap_async_context_manager(client))
+            self._client = self._connect()
+        except InputError:
+            self.close()
+            raise
         except Exception as error:
             self.close()
             raise self._failure("could not be reached" if server.url else "did not start", error) from None
@@ -170,6 +171,24 @@ class _Session:
         with suppress(Exception):
             self._resources.close()
 
+    def _connect(self) -> Client:
+        """Connect with the `initialize` handshake, or without it if the server refuses that.
+
+        `mcp` would try them in the other order. But only the handshake gives a session over HTTP, and older servers
+        log pages of warnings when they are asked for the newer protocol.
+        """
+        try:
+            return self._open_client("legacy")
+        except Exception as error:
+            if type(_innermost(error)) is not MCPError:
+                raise
+        return self._open_client("auto")
+
+    def _open_client(self, mode: str) -> Client:
+        # The model reads a result as text, so one that strays from its output schema is still of use.
+        client = Client(self._transport(), mode=mode, cache=None, validate_tool_results=False)
+        return self._resources.enter_context(self._portal.wrap_async_context_manager(client))
+
     def _transport(self) -> Any:
         server = self.server
         if server.url:
@@ -204,12 +223,17 @@ class _Session:
         return error.code not in _BROKEN_PROTOCOL
 
     def _failure(self, what: str, error: BaseException) -> ServerFailed:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        cause = self.secrets.hide(first_line(error))
+        cause = self.secrets.hide(first_line(_innermost(error)))
         if self._status >= 300:
             cause = f"HTTP {self._status}, {cause}"
         return ServerFailed(f"The {self.server} {what} ({cause}).")
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """Return the exception that the task groups of `mcp` have wrapped."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 def _shown_command(command: Sequence[str]) -> str:

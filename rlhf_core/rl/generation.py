@@ -17,9 +17,9 @@ from ..datasets.prepared import PreparedRow
 from ..datasets.render.renderer import Renderer
 from ..environments.episode import EnvironmentSpec
 from ..environments.failures import FailureCounter
+from ..environments.server_files import files_with_servers
 from ..errors import InputError
 from ..runtime.command_files import command_files
-from ..runtime.imports import local_modules
 from ..stage_inputs.context import Context
 from ..trajectories import Branch, Group, SamplingOptions, SamplingRequest, Trajectory, Transcript
 from ..workers.remote_sampler import RemoteSampler
@@ -93,7 +93,7 @@ def environments_of(root: Path, settings: Settings, tasks: Iterable[Task]) -> Ep
 
 def _environment_spec(root: Path, settings: Settings, task: Task) -> EnvironmentSpec:
     assert task.environment
-    files = {path: path.read_bytes() for path in local_modules(root, task.environment)}
+    files = {path: path.read_bytes() for path in files_with_servers(root, task.environment)}
     return EnvironmentSpec(
         task.environment,
         root,

@@ -5,9 +5,9 @@ from contextlib import ExitStack, closing
 
 import psutil
 import pytest
-from tokenizer_kit import TURN_END, tiny_tokenizer
+from script_kit import END, GO, RENDERER, Script, call
+from tokenizer_kit import TURN_END
 
-from rlhf_core.datasets.render.renderer import Renderer
 from rlhf_core.environments.episode import EnvironmentSpec
 from rlhf_core.environments.failures import FailureCounter
 from rlhf_core.environments.interface import Environment, defines
@@ -19,11 +19,8 @@ from rlhf_core.runtime import printing
 from rlhf_core.runtime.events import Reporter
 from rlhf_core.runtime.isolation import IsolatedProcess, ProcessCrashed
 from rlhf_core.runtime.processes import is_running
-from rlhf_core.trajectories import SamplingRequest, Trajectory, Transcript
+from rlhf_core.trajectories import SamplingRequest, Transcript
 
-RENDERER = Renderer(tiny_tokenizer(chat=True))
-END = RENDERER.tokenizer.convert_tokens_to_ids(TURN_END)
-GO = [{"role": "user", "content": "Go"}]
 CODE = """
 import ctypes, multiprocessing, os, pathlib, random, subprocess, time
 from rlhf_core.environments.interface import Environment, StepResult
@@ -99,30 +96,6 @@ def wait_for(name):
 """
 
 
-class Script:
-    """Writes each episode's turns from a list, and repeats the last."""
-
-    def __init__(self, scripts):
-        self.scripts, self.turns, self.batches = [list(each) for each in scripts], {}, []
-
-    @property
-    def is_busy(self):
-        return bool(self.turns)
-
-    def add(self, turn):
-        script = self.scripts[turn.episode]
-        text = script.pop(0) if len(script) > 1 else script[0]
-        self.turns[turn.episode] = [*RENDERER.encoder.plain([text])[0], END][: turn.limit]
-
-    def step(self):
-        ended, self.turns = self.turns, {}
-        self.batches.append(list(ended))
-        return {episode: Trajectory.of(ids, [0.0] * len(ids)) for episode, ids in ended.items()}
-
-    def forget(self, episode):
-        pass
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """The workspace of all environments here, and their current folder."""
@@ -161,10 +134,6 @@ def play(folder, shared_player):
     for file in folder.iterdir():
         if file.is_file() and file.name != "mine.py":
             file.unlink()
-
-
-def call(name, arguments):
-    return f'<call>{{"name": "{name}", "arguments": {arguments}}}</call>'
 
 
 def test_a_schema_comes_from_the_signature_and_the_docstring():

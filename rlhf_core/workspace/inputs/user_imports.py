@@ -10,10 +10,11 @@ from typing import Any
 
 from ...config.params import NO_REWARD
 from ...config.reward_kinds import reward_kind_of
+from ...environments.server_files import files_with_servers
 from ...harness.task_files import benchmark_files
 from ...rewards.sources import local_files
 from ...runtime.command_files import command_files_anywhere
-from ...runtime.imports import importable_modules, local_modules
+from ...runtime.imports import importable_modules
 from ...stages.table import OUTPUTS
 
 #: Settings as `params.yaml` or `dvc.lock` holds them. Any block may be missing.
@@ -112,7 +113,7 @@ def workspace_files(root: Path, link: str, values: Values) -> dict[str, Path]:
     files = agent_files(root, values, [link])
     for source in _functions(link, values):
         defining_file = Path(os.path.normpath(local_files(root, source) or root))
-        files += [file for file in local_modules(root, source) if file != defining_file]
+        files += [file for file in files_with_servers(root, source) if file != defining_file]
 
     if link == _EVALUATION_LINK:
         for benchmark in _block(values, "evaluate").get("benchmarks", ()):
