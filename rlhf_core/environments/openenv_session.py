@@ -87,7 +87,7 @@ class OpenEnvSession:
             except InvalidAction as error:
                 raise self._failure(f"refused the arguments of `reset` ({error})") from None
             except _ServerIsFull as limit:
-                self._resources.close()
+                self.close()
                 if time.monotonic() >= deadline:
                     raise self._failure(
                         f"had no free session for {wait_seconds:g} seconds, and its limit is {limit}. "
