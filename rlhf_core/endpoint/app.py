@@ -26,7 +26,7 @@ KEEP_ALIVE_SECONDS = 15.0
 
 def key_of(request: Request) -> str:
     """Return the key that a request carries, or raise an `ApiError` if it has none."""
-    # `x-api-key` goes first. Anthropic's client also sends any ANTHROPIC_AUTH_TOKEN that its process has inherited.
+    # `x-api-key` goes first. Beside it, a client may send an ANTHROPIC_AUTH_TOKEN that its process has inherited.
     key = request.headers.get("x-api-key", "")
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if not key and scheme.lower() == "bearer":

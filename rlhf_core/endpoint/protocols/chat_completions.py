@@ -17,14 +17,9 @@ ID_PREFIX = "chatcmpl-"
 MAX_CHOICES = 128
 #: The fields that would change the answer and that no sampler honours, each with the values at which it does nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **request_parts.UNSUPPORTED_SAMPLING,
     "response_format": ({}, {"type": "text"}),
     "logprobs": (False,),
-    "top_logprobs": (0,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "logit_bias": ({},),
     "modalities": ([], ["text"]),
     "audio": (),
     "web_search_options": (),
@@ -42,6 +37,7 @@ FINISH_REASONS: dict[Finish, str] = {
 
 def _read_message(message: Fields) -> Message:
     role = message.one_of("role", [*request_parts.ROLES, "tool"])
+    request_parts.require_content(message)
     content = request_parts.content_text(message)
     if role == "tool":
         return request_parts.tool_message(message.required_text("tool_call_id"), content)

@@ -55,6 +55,7 @@ def _read_user_block(block: Fields) -> Message:
 def _read_blocks(message: Fields) -> list[Message]:
     """Return a message of its own for each block of a message."""
     role = message.one_of("role", ["user", "assistant", "system"])
+    request_parts.require_content(message)
     blocks = request_parts.content_parts(message, "content")
     if role == "system" or not blocks:
         return [{"role": role, "content": request_parts.content_text(message)}]

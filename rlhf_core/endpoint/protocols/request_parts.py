@@ -14,8 +14,23 @@ TEXT_PARTS = {
     **dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"),
     "refusal": "refusal",
 }
+#: The settings of sampling that no sampler honours, each with the value at which it does nothing.
+UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
+    "top_logprobs": (0,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "min_p": (0,),
+    "logit_bias": ({},),
+}
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1000
+
+
+def require_content(message: Fields) -> None:
+    """Refuse a message of the user or the system that has no `content`. Its text may be under a misspelt name."""
+    if message.get("content") is None and message.text("role") not in ("assistant", "tool"):
+        raise message.error("content", "is required")
 
 
 def content_parts(owner: Fields, name: str) -> list[Fields]:

@@ -13,6 +13,7 @@ Item = dict[str, Any]
 
 def _read_message(item: Fields) -> Message:
     role = request_parts.ROLES[item.one_of("role", request_parts.ROLES)]
+    request_parts.require_content(item)
     return {"role": role, "content": request_parts.content_text(item)}
 
 

@@ -17,12 +17,7 @@ from .response_store import StoredResponse
 ID_PREFIX = "resp_"
 #: The fields that would change the answer and that no sampler honours, each with the values at which it does nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "top_logprobs": (0,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "logit_bias": ({},),
+    **request_parts.UNSUPPORTED_SAMPLING,
     "background": (False,),
     "conversation": (),
     "prompt": (),
