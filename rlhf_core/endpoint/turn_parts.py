@@ -4,13 +4,14 @@ The text may be unfinished. Nothing here knows a model by name: the marks come f
 """
 
 import functools
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..datasets.render.chat_template import PROBE_ANSWER, Unrenderable
-from ..datasets.render.turn_text import TAGS_AND_WORDS, shared_start
+from ..datasets.render.chat_template import PROBE_ANSWER, PROBE_CALL, Unrenderable
+from ..datasets.render.turn_text import TAGS_AND_WORDS
 from ..environments.call_syntaxes import PROBE_TOOL
 from ..environments.dialogue import Dialogue
 from ..environments.tool_calls import PROBE_THOUGHT, infer_thought_tags
@@ -39,6 +40,10 @@ class TurnMarks:
     content_closing: str
     #: The tags or words with which a tool call may begin.
     call_starts: tuple[str, ...]
+    #: What is left before a call of `PROBE_TOOL` when the call has been read, such as `to=probe_tool<|message|>`.
+    call_heading: str
+    #: Matches any control token.
+    control: re.Pattern[str]
 
     def closing_after(self, prompt: str) -> str | None:
         """Return the tag that closes the thought which this prompt opens, or None if it opens none."""
@@ -63,9 +68,15 @@ class TurnMarks:
         return TurnParts(reasoning.strip(), self._without_marks(rest.lstrip()).lstrip())
 
     def _without_marks(self, content: str) -> str:
-        longest = max(len(opening) for opening in self.content_openings)
-        marks = [shared_start(content[: 2 * longest], opening) for opening in self.content_openings]
-        return content.removeprefix(max(marks, key=len)).removesuffix(self.content_closing)
+        for opening in sorted(self.content_openings, key=len, reverse=True):
+            if content.startswith(opening):
+                content = content.removeprefix(opening)
+                break
+        return content.removesuffix(self.content_closing)
+
+    def before_control_tokens(self, text: str) -> str:
+        """Return a text up to its first control token. Some templates lead up to a call with those."""
+        return self.control.split(text, maxsplit=1)[0]
 
     def settled(self, text: str, endings: Iterable[str]) -> str:
         """Return the start of an unfinished text that cannot turn out to be a part of a mark, or of these endings."""
@@ -105,10 +116,16 @@ def marks_of(dialogue: Dialogue) -> TurnMarks:
         openings.append(after_thought(dialogue.probe_with_thought.partition(answer)[0]))
 
     call_starts = []
+    call_heading = ""
     with suppress(Unrenderable):  # the template has no tool calls
         call_starts += dialogue.call_format.tags.opening
         before_name = after_thought(dialogue.probe_with_call.partition(PROBE_TOOL)[0])
         call_starts += TAGS_AND_WORDS.findall(before_name.strip())[:1]
+        call_heading, _ = dialogue.call_format.read(dialogue.probe_with_call, tools=[])
+
+        before_call = dialogue.probe_turn({**PROBE_CALL, "content": answer})
+        if answer in before_call:
+            openings.append(after_thought(before_call.partition(answer)[0]))
 
     return TurnMarks(
         thought_tags=thought_tags,
@@ -117,4 +134,6 @@ def marks_of(dialogue: Dialogue) -> TurnMarks:
         content_openings=tuple(openings),
         content_closing=after_answer,
         call_starts=tuple(call_starts),
+        call_heading=after_thought(call_heading),
+        control=dialogue.renderer.encoder.control,
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..datasets.render.encoder import BREAK
+from ..environments.call_syntaxes import PROBE_TOOL
 from ..environments.dialogue import Dialogue
 from ..environments.tool_calls import MalformedCall
 from ..trajectories import TurnRequest
@@ -96,7 +97,7 @@ class TurnReader:
         if parts.content is None:
             return self._unsent(Delta("reasoning", _before_any(parts.reasoning, call_starts).rstrip()))
         # White space waits for the next word, because that before a call is not a part of the content.
-        content = _before_any(parts.content, call_starts).rstrip()
+        content = _before_any(self.marks.before_control_tokens(parts.content), call_starts).rstrip()
         return self._unsent(Delta("reasoning", parts.reasoning)) + self._unsent(Delta("content", content))
 
     def _unsent(self, whole: Delta) -> list[Delta]:
@@ -118,12 +119,15 @@ class TurnReader:
         calls: list[dict[str, Any]] = []
         if self.tools and finish != "length":  # the calls of a turn that was cut off are not to be run
             text, calls = self._take_calls(text)
-        if calls:
-            finish = "tool_calls"
 
         parts = self._split(text)
+        content = parts.content or ""
+        if calls:
+            finish = "tool_calls"
+            content = self.marks.before_control_tokens(content)
+
         return Reply(
-            content=self._with_sent_start("content", parts.content or ""),
+            content=self._with_sent_start("content", content),
             finish=finish,
             completion_tokens=len(tokens),
             reasoning=self._with_sent_start("reasoning", parts.reasoning),
@@ -156,6 +160,8 @@ class TurnReader:
             # The id repeats with the seed, and has the nine characters that some templates insist on.
             call_id = hashlib.sha256(f"{self.seed} {number}".encode()).hexdigest()[:9]
             calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
+        if calls:
+            before_calls = before_calls.removesuffix(self.marks.call_heading.replace(PROBE_TOOL, found[0].name))
         return before_calls[len(self.given) :], calls
 
     def _with_sent_start(self, kind: str, text: str) -> str:

@@ -6,12 +6,14 @@ import json
 
 import pytest
 import torch
+from agent_kit import BRANCHES, QUICK_PYTHON, assert_exact_branches
 from environment_kit import assert_exact_tokens, make_game
 from model_kit import random_groups, save_model
 from rig import copy_workspace, open_rig
 from workspace_kit import command, curve, leftovers, make_workspace, metrics, weights
 
 from rlhf_core.algorithms.objectives import LanguageModelling
+from rlhf_core.config.files import update_settings
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.trajectories import Group, SamplingOptions, SamplingRequest
 from rlhf_core.workers.remote_sampler import RemoteSampler
@@ -157,7 +159,7 @@ class TestOnSharedActors:
         )
         assert together == apart and len(together) == 32
 
-    def test_episodes_keep_their_tokens_and_repeat_in_lockstep(self, rig, tmp_path):
+    def test_episodes_and_agents_keep_their_tokens_and_repeat_in_lockstep(self, rig, tmp_path):
         sampler = {"roles.sampler.engine": "vllm", "roles.sampler.lockstep": True, "roles.sampler.batch_size": 32}
         stale = {"ppo.max_staleness": 1, "ppo.steps": 3, "sft.epochs": 5}
         root = make_game(tmp_path / "game", RATES | sampler | stale, **SIZE)
@@ -168,6 +170,14 @@ class TestOnSharedActors:
             rig.replace_sampler_process()
             rig.run(each, "ppo")
         torch.testing.assert_close(*(weights(each / "models/ppo") for each in runs), atol=0, rtol=0)
+
+        agent = {"ppo.environment": None, "ppo.agent": [*QUICK_PYTHON, "agent.py"], "ppo.max_turn_tokens": 12}
+        update_settings(root, agent | {"ppo.max_new_tokens": 200})
+        # The first call meets a stop string, at which vLLM has to give up its request.
+        stops_early = BRANCHES.replace('ask(task["messages"])\n', 'ask(task["messages"], stop=["a", "b"])\n', 1)
+        (root / "agent.py").write_text(stops_early)
+        rig.replace_sampler_process()
+        print("largest gap:", assert_exact_branches(rig, root))
 
     def test_the_run_stops_if_the_sync_is_turned_off(self, rig, finished, tmp_path, monkeypatch):
         monkeypatch.setattr(RemoteSampler, "load_weights", lambda self, source: None)

@@ -123,7 +123,7 @@ class NextTurn:
 
     @cached_property
     def _header(self) -> str:
-        return shared_start(self._cue, self._text_after_history(PROBE_ANSWER))
+        return _shared_start(self._cue, self._text_after_history(PROBE_ANSWER))
 
     def _leaves_thought_open(self, text: str) -> bool:
         """Whether the prompt ends by opening a thought that `text` does not close."""
@@ -184,7 +184,7 @@ def _closing_form(tag: re.Match[str]) -> str:
     return f"{tag['bracket']}/{tag['rest']}"
 
 
-def shared_start(one: str, other: str) -> str:
+def _shared_start(one: str, other: str) -> str:
     """Return the start that two texts share, in whole tags and words."""
     shared = os.path.commonprefix([TAGS_AND_WORDS.findall(one), TAGS_AND_WORDS.findall(other)])  # noqa: RUF071
     return "".join(shared)

@@ -1,0 +1,1 @@
+../calculator/cluster.yaml

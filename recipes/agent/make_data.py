@@ -1,0 +1,1 @@
+../calculator/make_data.py
