@@ -162,8 +162,10 @@ def _only_field(schema: dict[str, Any]) -> str | None:
 
 
 def _ask_for_json(schema: dict[str, Any]) -> str:
-    shown = {key: schema[key] for key in ("required", "$defs") if key in schema}
-    shown = {"type": "object", "properties": _action_fields(schema)} | shown
+    shown: dict[str, Any] = {"type": "object", "properties": _action_fields(schema)}
+    for key in ("required", "$defs"):
+        if key in schema:
+            shown[key] = schema[key]
     return f"Reply with one JSON object that fits this schema: {json.dumps(shown, ensure_ascii=False)}"
 
 
