@@ -96,6 +96,7 @@ def test_the_kind_of_job_is_found(text, origin, stage):
         (CHAT + "--beta 0.1", "step2_kto_finetuning/run.sh", "step2_kto_finetuning has no counterpart"),
         (CHAT + "--beta 0.1", "run_orpo.sh", "points to another"),
         (CHAT + "--beta 0.1", "step1_supervised_finetuning/run.sh", "flags of DPO"),
+        ("python -m openrlhf.cli.train_ppo_ray --pretrain a/b --agent_func_path a.py", "run.sh", "in ppo.agent"),
         (CHAT, "step4_something/run.sh", "step4_something has no counterpart"),
         (CHAT, "run_reward.sh", "`reward` points to another"),
         (CHAT_RL, "step3_remax/run.sh", "step3_remax has no counterpart"),

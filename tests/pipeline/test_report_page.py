@@ -275,6 +275,17 @@ def test_right_to_left_text_keeps_its_order(root, show):
     assert page.locator("#answers .answers .text").first.text_content() == text
 
 
+def test_an_agents_conversations_are_all_shown_as_text(root, show):
+    rows, _ = evaluate(root, "evaluate_dpo", {"baseline": 0, "policy": 0.3})
+    first = [{"role": "user", "content": "<script>first</script>"}]
+    last = [{"role": "user", "content": "A summary"}, {"role": "assistant", "content": "4"}]
+    for row in rows:
+        row["policy"] |= {"branches": 2, "messages": last, "other_conversations": [first]}
+    write(root / "samples/evaluate_dpo.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    texts = show(root).locator("#answers .answers").first.locator(".text").all_text_contents()
+    assert texts == ["answer 0", "user: A summary\n\nassistant: 4", "user: <script>first</script>"]
+
+
 def test_all_of_it_is_in_sight_at_any_width_and_dark_mode_is_dark(root, show):
     over_two_rewards(root, text="<script>alert(1)</script>" + "unbroken" * 40)
     judge(root, "model-" + "long" * 15, ["first"] * 3)

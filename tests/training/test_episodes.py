@@ -1,17 +1,20 @@
 """Episodes of several turns, and sampling ahead of learning, in the real stages."""
 
 import itertools
+import json
 import shutil
 
 import pytest
 from environment_kit import assert_exact_tokens, make_game
 from rig import copy_workspace
-from workspace_kit import curve, metrics
+from side_job_kit import side_jobs_on
+from workspace_kit import curve, metrics, write_rows
 
 import rlhf_flows
-from rlhf_core.config.files import update_settings
+from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.errors import InputError, RunError
 from rlhf_core.workspace.dvc.repository import freshness
+from rlhf_core.workspace.model_scoring import score_models
 from rlhf_flows.samples import format_scores, outdated_notice, read_rl_answers
 
 from .test_resume import assert_identical, result, resumed_after, stop_after
@@ -21,6 +24,15 @@ READS_ALL = """
 def turns(prompts, completions, messages):
     assert [(all_of[0]["content"], all_of[-1]["content"]) for all_of in messages] == list(zip(prompts, completions))
     return [sum(each["role"] == "assistant" for each in all_of) for all_of in messages]
+"""
+TWO_CONTEXTS = """
+import json, os, sys, urllib.request
+
+headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "Content-Type": "application/json"}
+for messages in (json.load(sys.stdin)["messages"], [{"role": "user", "content": "77:"}]):
+    body = json.dumps({"model": "any", "messages": messages}).encode()
+    urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers))
+print(json.dumps({"reward": 1}))
 """
 
 
@@ -34,6 +46,12 @@ def taught(in_process, tmp_path_factory):
 @pytest.fixture
 def game(taught, tmp_path):
     return copy_workspace(taught, tmp_path / "game")
+
+
+@pytest.fixture
+def side_jobs(in_process):
+    with side_jobs_on(in_process):
+        yield
 
 
 @pytest.mark.actors
@@ -78,6 +96,30 @@ def test_turns_that_are_cut_at_their_limit_are_trained_as_they_were_sampled(work
     answers = read_rl_answers(game, 1, False).answers
     assert all(answer["turns"] == 3 and answer["length"] <= 15 for answer in answers)
     assert curve(game, "ppo", "truncated")[0] > 0.5 and max(curve(game, "ppo", "sampler_gap")) < 1e-4
+
+
+def test_an_agent_is_trained_evaluated_compared_and_asked_to_answer_a_file(workers, side_jobs, game):
+    (game / "agent.py").write_text(TWO_CONTEXTS)
+    ppo = {"environment": None, "agent": ["python", "-S", "agent.py"], "steps": 1, "max_new_tokens": 600}
+    small = {"ppo.rollout_batch_size": 8, "ppo.samples_per_prompt": 4, "ppo.minibatches": 1, "evaluate.prompts": 2}
+    told = said(workers.run(game, "ppo", "evaluate_ppo", settings={"ppo": ppo, "ppo.max_turn_tokens": 16, **small}))
+    assert "positions" not in told and curve(game, "ppo", "branches") == [2]
+    assert metrics(game, "evaluate_ppo")["branches"] == 2
+    best = read_rl_answers(game, 1, False).answers[0]
+    assert best["messages"][0]["content"] == "77:" and len(best["other_conversations"]) == 1
+
+    def compared():
+        (scored,) = score_models(game, ["ppo"], load_settings(game), False, print)
+        return scored.metrics["reward"]
+
+    assert compared() == 1
+    (game / "agent.py").write_text(TWO_CONTEXTS.replace('"reward": 1', '"reward": 2'))
+    assert compared() == 2  # and not the stored score
+
+    write_rows(game / "asked.jsonl", [{"prompt": "1:"}])
+    rlhf_flows.generate("ppo", game / "asked.jsonl", game / "answered.jsonl", workspace=game)
+    row = json.loads((game / "answered.jsonl").read_text())
+    assert row["scores"] == [2] and row["responses"][0][0]["content"] == "77:"
 
 
 def test_the_environments_reward_adds_to_a_function_and_a_model(workers, game):

@@ -97,7 +97,8 @@ def _episode_processes(model: PlannedModel, role: SamplerRole, conditions: Condi
         parts.append(MemoryPart("environments", size / devices, "host"))
     agents = agents_per_engine(model, role, conditions)
     if agents:
-        parts.append(MemoryPart(AGENTS, agents * overheads.AGENT_PROCESS / devices, "host"))
+        size = agents * (overheads.EPISODE_PROCESS + overheads.AGENT_PROCESS)  # a fork starts and watches each
+        parts.append(MemoryPart(AGENTS, size / devices, "host"))
     return parts
 
 
