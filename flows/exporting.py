@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlhf_core.errors import InputError
-from rlhf_core.models.files import ADAPTER_FILE, local_path
+from rlhf_core.models.files import ADAPTER_FILE, is_hub_name, local_path
 from rlhf_core.storage.lineage import RECORD_FILE, read_record, record_id
 from rlhf_core.workspace.model_names import FoundModel
 
-from .provenance import Usage
+from .provenance import StartingModel, Usage
 
 if TYPE_CHECKING:
-    from rlhf_core.models.adapters import AdapterBase
+    from rlhf_core.models.adapters import Adapter, AdapterBase
 
 #: The files that are not copied with an adapter. With a `config.json`, loaders would take it for a whole model.
 _WHOLE_MODEL_FILES = ("*.safetensors", "*.bin", "*.index.json", "config.json", "*.py", ADAPTER_FILE)
@@ -24,7 +24,6 @@ _WHOLE_MODEL_FILES = ("*.safetensors", "*.bin", "*.index.json", "config.json", "
 _URL_START = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):(?:/|$)|[\w.-]+@[\w.-]+:")
 #: The command that uploads the folder `exported`, by the URL's scheme.
 _UPLOAD_COMMANDS = {
-    "hf": "hf upload ORG/NAME exported",
     "s3": "aws s3 cp --recursive exported s3://BUCKET/KEY",
     "gs": "gcloud storage cp --recursive exported gs://BUCKET/KEY",
 }
@@ -37,25 +36,31 @@ def require_local_folder(folder: Path) -> None:
         return
 
     scheme = (url_start["scheme"] or "ssh").lower()
-    is_on_hub = "huggingface.co" in folder.parts or "hf.co" in folder.parts
-    command = _UPLOAD_COMMANDS.get("hf" if is_on_hub else scheme)
+    if scheme == "hf" or "huggingface.co" in folder.parts or "hf.co" in folder.parts:
+        raise InputError("To upload to the Hugging Face hub, name the repository as hf://ORG/NAME.")
+
+    command = _UPLOAD_COMMANDS.get(scheme)
     advice = f"run `{command}`" if command else "copy that folder there"
     raise InputError(
-        f"`rlhf export` writes a local folder and uploads nothing, but DIR is a URL ({scheme}://). "
+        f"`rlhf export` writes to a local folder or to hf://ORG/NAME, but TARGET is another URL ({scheme}://). "
         f"Run `rlhf export MODEL exported`, read its README.md, and then {advice}."
     )
+
+
+def merged_usage(model: FoundModel) -> Usage:
+    """Return how to load a whole model."""
+    loader = _loader_class(model.folder)
+    return Usage("transformers", f"The weights are whole, with any LoRA adapters merged in. `{loader}` loads them.")
 
 
 def write_merged(model: FoundModel, folder: Path) -> Usage:
     """Copy a whole model into `folder`, and return how to load it."""
     _copy_files(model.folder, folder)
-    loader = _loader_class(model.folder)
-    text = f"The weights are whole, with any LoRA adapters merged in. `{loader}` loads this folder."
-    return Usage("transformers", text)
+    return merged_usage(model)
 
 
-def write_adapter(model: FoundModel, folder: Path) -> Usage:
-    """Write a model's LoRA adapter into `folder` in the format of peft, and return how to load it."""
+def require_adapter(model: FoundModel) -> "Adapter":
+    """Read a model's LoRA adapter, or say why it has none."""
     from rlhf_core.models.adapters import read_adapter
 
     adapter = read_adapter(model.folder)
@@ -64,19 +69,30 @@ def write_adapter(model: FoundModel, folder: Path) -> Usage:
             "This model has no LoRA adapter: it was trained with lora.rank 0, or by release 0.1, which kept only the "
             "merged weights. Export it without --adapter."
         )
+    return adapter
 
-    base, base_description = _locate_base(adapter.base, model.root)
-    replace(adapter, base=base).save_for_peft(folder)
-    _copy_files(model.folder, folder, leave_out=_WHOLE_MODEL_FILES)
 
+def adapter_usage(model: FoundModel, adapter: "Adapter", base_description: str) -> Usage:
+    """Return how to load an adapter, whose base is named by a full path, a name on the hub or not at all."""
     loader = _loader_class(model.folder)
     text = f"This is a LoRA adapter of rank {adapter.rank} for {base_description}, as `{loader}` loads that."
-    if base.quantize:
+    if adapter.base.quantize:
         text += (
             " It was trained on 4-bit weights, and gives the same outputs with"
             ' `BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")`.'
         )
-    return Usage("peft", text)
+    return Usage("peft", text, StartingModel(adapter.base.name, is_hub_name(adapter.base.name)))
+
+
+def write_adapter(model: FoundModel, folder: Path) -> Usage:
+    """Write a model's LoRA adapter into `folder` in the format of peft, and return how to load it."""
+    adapter = require_adapter(model)
+    base, base_description = _locate_base(adapter.base, model.root)
+    adapter = replace(adapter, base=base)
+
+    adapter.save_for_peft(folder)
+    _copy_files(model.folder, folder, leave_out=_WHOLE_MODEL_FILES)
+    return adapter_usage(model, adapter, base_description)
 
 
 def _copy_files(source: Path, target: Path, leave_out: tuple[str, ...] = ()) -> None:

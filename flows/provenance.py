@@ -18,26 +18,35 @@ from .display import as_code_block
 LINE_WIDTH = 120
 
 
+class StartingModel(NamedTuple):
+    """A model that training began with."""
+
+    name: str
+    #: Whether the Hugging Face hub is known to have it under this name.
+    is_on_hub: bool
+
+
 class Usage(NamedTuple):
-    """How to load an exported model: the library, and a sentence for the model card."""
+    """How to load an exported model: the library, a sentence for the model card, and what an adapter applies to."""
 
     library: str
     text: str
+    adapter_base: StartingModel | None = None
 
 
 def read_lineage(folder: Path) -> dict[str, ModelRecord]:
     """Return the lineage records of a model and its ancestors by id. Each comes before those that it was made from."""
-    model_record = read_record(folder)
-    if not model_record:
+    record = read_record(folder)
+    if not record:
         raise InputError(f"{folder} has no {RECORD_FILE}, so no stage made it and its lineage is not known.")
 
-    records = {record_id(folder): model_record, **read_ancestors(folder)}
+    records = {record_id(folder): record, **read_ancestors(folder)}
     parents = {id_: record["parents"].values() for id_, record in records.items()}
     oldest_first = list(TopologicalSorter(parents).static_order())
     return {id_: records[id_] for id_ in reversed(oldest_first)}
 
 
-def _model_record(records: Mapping[str, ModelRecord]) -> ModelRecord:
+def model_record(records: Mapping[str, ModelRecord]) -> ModelRecord:
     """Return the record of the model whose lineage this is."""
     return next(iter(records.values()))
 
@@ -110,7 +119,7 @@ def _baseline_title(records: Mapping[str, ModelRecord], metrics: Mapping[str, An
     baseline = baseline_of(metrics)
     if baseline == "sft":
         return "SFT"
-    baseline_id = _model_record(records)["parents"].get(f"models/{baseline}")
+    baseline_id = model_record(records)["parents"].get(f"models/{baseline}")
     if baseline_id is None:  # no stage made it
         return f"Its start, {baseline}"
     return f"Its start, {_record_title(records[baseline_id])}"
@@ -141,33 +150,60 @@ def _results_lines(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any
     return lines
 
 
-def _first_model(records: Mapping[str, ModelRecord]) -> tuple[str, bool]:
-    """Return the name of the model that a lineage begins with, and whether the hub knows it by that name."""
-    for record in records.values():
-        if "origin" in record:  # a round's candidate that no stage made
-            return record["origin"], record["is_on_hub"]
+def _trained_from(record: ModelRecord, records: Mapping[str, ModelRecord]) -> ModelRecord | None:
+    """Return the record of the model whose weights a stage began with. The SFT model may be only its reference."""
+    policies = {}
+    for folder, parent in record["parents"].items():
+        if records[parent]["stage"] not in ("reward", "rollout"):
+            policies[folder] = records[parent]
 
-    sft_record = next(ancestor for ancestor in records.values() if ancestor["stage"] == "sft")
-    name = sft_record.get("given") or sft_record["settings"]["model"]["name"]
-    return name, not sft_record["inputs"]["data/links/model"].endswith(".dir")
+    sft_model = policies.pop("models/sft", None)
+    return next(iter(policies.values()), sft_model)
 
 
-def model_card(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any], usage: Usage) -> str:
-    """Return the README.md of an exported model, with the header that the Hugging Face hub reads."""
-    record = _model_record(records)
-    base_model, is_base_on_hub = _first_model(records)
+def _first_model(record: ModelRecord, records: Mapping[str, ModelRecord]) -> StartingModel:
+    """Follow a model's weights back to the model that no stage made."""
+    if "origin" in record:  # a round's candidate
+        return StartingModel(record["origin"], record["is_on_hub"])
 
-    if record["stage"] == "reward":
-        kind = "Reward model"
-        task = "text-classification"
-    else:
-        kind = "Language model"
-        task = "text-generation"
+    settings = record["settings"]
+    if record["stage"] == "sft":
+        name = record.get("given") or settings["model"]["name"]
+        return StartingModel(name, not record["inputs"]["data/links/model"].endswith(".dir"))
+    if record["stage"] == "reward" and settings.get("reward", {}).get("from"):
+        name = settings["reward"]["from"]
+        return StartingModel(name, record.get("sources", {}).get("reward", "").startswith(f"{name}@"))
 
+    parent = _trained_from(record, records)
+    if parent is None:  # the record does not say whether this name meant a folder
+        return StartingModel(settings["ppo"]["start"], is_on_hub=False)
+    return _first_model(parent, records)
+
+
+def starting_model(records: Mapping[str, ModelRecord]) -> StartingModel:
+    """Return the model that a lineage begins with."""
+    return _first_model(model_record(records), records)
+
+
+def card_header(record: ModelRecord, usage: Usage, start: StartingModel) -> dict[str, Any]:
+    """Return a model card's front matter, which the Hugging Face hub reads."""
+    task = "text-classification" if record["stage"] == "reward" else "text-generation"
     header = {"library_name": usage.library, "pipeline_tag": task, "tags": ["rlhf", algorithm_of(record)]}
-    if is_base_on_hub:  # the hub could not follow a folder's name
-        header["base_model"] = base_model
-    header_lines = [f"{key}: {json.dumps(value)}" for key, value in header.items()]
+
+    # The hub could not follow a folder's name. It takes an adapter to apply to the model that is named here.
+    base = usage.adapter_base or start
+    if base.is_on_hub:
+        header["base_model"] = base.name
+    return header
+
+
+def render_card(
+    header: Mapping[str, Any], start: str, records: Mapping[str, ModelRecord], metrics: Mapping[str, Any], usage: Usage
+) -> str:
+    """Return the Markdown of a model card that shows all of these records."""
+    record = model_record(records)
+    kind = "Reward model" if record["stage"] == "reward" else "Language model"
+    header_lines = [f"{key}: {json.dumps(value, ensure_ascii=False, default=str)}" for key, value in header.items()]
 
     lines = [
         "---",
@@ -175,7 +211,7 @@ def model_card(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any], u
         "---\n",
         f"# {kind}: {_record_title(record)}\n",
         f"Trained with rlhf-flows {record['version']}, starting from:\n",
-        as_code_block(base_model) + "\n",
+        as_code_block(start) + "\n",
         usage.text,
         "The terms of the starting model and of the training data still apply.\n",
         "## Results\n",
@@ -184,3 +220,10 @@ def model_card(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any], u
         as_code_block("\n".join(lineage_lines(records))),
     ]
     return "\n".join(lines).rstrip() + "\n"
+
+
+def model_card(records: Mapping[str, ModelRecord], metrics: Mapping[str, Any], usage: Usage) -> str:
+    """Return the README.md of a model that is exported to a folder."""
+    start = starting_model(records)
+    header = card_header(model_record(records), usage, start)
+    return render_card(header, start.name, records, metrics, usage)

@@ -11,6 +11,7 @@ import typer
 
 from rlhf_core.errors import InputError
 from rlhf_core.feedback.index import open_index
+from rlhf_core.runtime.process_setup import scratch_folder
 from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE, judgements_by_labeller
 from rlhf_core.workspace.model_names import FoundModel, open_model
 from rlhf_core.workspace.scaffold import find_workspace
@@ -103,14 +104,7 @@ def chat(
                 conversation.messages = []
 
 
-def export(
-    model: ModelName,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty local folder.")],
-    adapter: Annotated[
-        bool, typer.Option("--adapter", help="Write the LoRA adapter alone, for peft and vLLM.")
-    ] = False,
-) -> None:
-    """Write a model's merged weights, its tokenizer and a model card into a folder."""
+def _export_to_folder(model: str, folder: Path, adapter: bool) -> None:
     require_local_folder(folder)
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -134,3 +128,43 @@ def export(
     print(f"Wrote {folder}, with its model card in README.md.")
     if adapter:
         print(usage.text)
+
+
+def _export_to_hub(model: str, url: str, adapter: bool, public: bool, overwrite: bool) -> None:
+    from ..hub.contents import stage_contents
+    from ..hub.repository import Repository
+
+    repository = Repository(url, public)
+    with open_model(Path.cwd(), model) as opened, tempfile.TemporaryDirectory(dir=scratch_folder()) as staging:
+        contents = stage_contents(opened, adapter, repository.card_fields, Path(staging))
+        _warn_of_retractions(opened)
+        if contents.left_out:
+            print(escaped(f"These files stay on this machine: {', '.join(contents.left_out)}."))
+        repository.upload(contents.files, f"Upload the model {contents.model_id}", overwrite)
+
+    visibility = "public" if public else "private"
+    print(f"The model and its card are in the {visibility} repository {repository.page}")
+    if adapter:
+        print(contents.usage.text)
+
+
+def export(
+    model: ModelName,
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", help="A new or empty local folder, or hf://ORG/NAME on the hub.")
+    ],
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Export the LoRA adapter alone, for peft and vLLM.")
+    ] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Upload to a public repository. By default it is private.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that the repository has.")] = False,
+) -> None:
+    """Write a model's merged weights, its tokenizer and a model card into a folder, or upload them to the hub."""
+    if target.lower().startswith("hf://"):
+        _export_to_hub(model, target, adapter, public, overwrite)
+    elif public or overwrite:
+        raise InputError("--public and --overwrite apply only to a TARGET on the hub, which is named as hf://ORG/NAME.")
+    else:
+        _export_to_folder(model, Path(target), adapter)

@@ -11,14 +11,14 @@ from .dvc.repository import open_repository
 from .experiments.stored_models import find_stored_model
 
 #: Weights in another format, and a trainer's state, are large and are never loaded.
-_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
+TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
 
 
 def model_files(folder: Path) -> list[Path]:
     """List the files that make up a model: its weights, and the configs, tokenizer and records beside them."""
     files = set(weight_files(folder))
     for path in folder.iterdir():
-        if path.is_file() and not path.name.startswith(".") and path.suffix not in _TENSOR_SUFFIXES:
+        if path.is_file() and not path.name.startswith(".") and path.suffix not in TENSOR_SUFFIXES:
             files.add(path)
     return sorted(files)
 

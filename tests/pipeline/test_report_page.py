@@ -181,7 +181,7 @@ def test_a_card_compares_rl_with_the_model_that_it_began_with(root):
     common = {"version": "1", "libraries": {}, "raw_data": {}, "inputs": {"data/links/model": ""}, "settings": {}}
     records = {
         "c": common | {"stage": "ppo", "parents": {"models/dpo": "b"}},
-        "b": common | {"stage": "dpo", "parents": {}, "settings": {"dpo": {"loss": "ipo"}}},
+        "b": common | {"stage": "dpo", "parents": {"models/sft": "a"}, "settings": {"dpo": {"loss": "ipo"}}},
         "a": common | {"stage": "sft", "parents": {}, "given": "base"},
     }
     record(root, "dpo")

@@ -1,4 +1,4 @@
-"""`rlhf export` writes only to local folders."""
+"""`rlhf export` takes no URL for a folder."""
 
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from rlhf_flows.exporting import require_local_folder
 @pytest.mark.parametrize(
     ("target", "way_on"),
     [
-        ("hf://me/model", "hf upload"),
-        ("https://huggingface.co/me/model", "hf upload"),
+        ("hf:/me/model", "name the repository as hf://ORG/NAME"),
+        ("https://huggingface.co/me/model", "name the repository as hf://ORG/NAME"),
         ("S3://bucket", "aws s3 cp"),
         ("az://container/model", "copy that folder"),
         ("git@example.invalid:me/model", "copy that folder"),
@@ -21,8 +21,8 @@ from rlhf_flows.exporting import require_local_folder
 )
 def test_a_url_is_refused_and_makes_no_folder(tmp_path, monkeypatch, target, way_on):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(InputError, match=f"DIR is a URL.*{way_on}"):
-        export("champion", Path(target))
+    with pytest.raises(InputError, match=way_on):
+        export("champion", target)
     assert not list(tmp_path.iterdir())
 
 

@@ -1,0 +1,1 @@
+"""Uploads a model to the Hugging Face hub, for `rlhf export MODEL hf://ORG/NAME`."""
