@@ -17,14 +17,14 @@ from rlhf_core.config.algorithms import RL_ALGORITHMS
 from rlhf_core.config.ppo import PpoSettings
 from rlhf_core.modeling.networks import NetworkOutput
 from rlhf_core.modeling.packing import pack
+from rlhf_core.modeling.spans import cut_into_sections, lay_out
 from rlhf_core.rl.experience import Experience, padded
 from rlhf_core.trajectories import Branch, Group
 from rlhf_core.workers.specs import LossTask
 
 AVERAGINGS = ["token", "answer", "constant"]
-#: Each algorithm with its own averaging, and one with the others.
-SETTINGS = [{"algorithm": name} for name in RL_ALGORITHMS] + [{"algorithm": "grpo", "averaging": x} for x in AVERAGINGS]
 GROUPS = random_forest((4, 0, 5), (6, 2, 1), seed=3, longest_run=6)
+SHARDED = {"zero_stage": 3, "gradient_checkpointing": True, "offload_activations": True}
 
 
 def split_further(group):
@@ -87,17 +87,19 @@ def gradient_of(remote, tasks):
 
 
 @pytest.mark.actors
-@pytest.mark.parametrize("ranks", [1] if ON_GPU else [1, 2])
-def test_splitting_episodes_into_more_branches_leaves_the_gradient_that_of_each_context_alone(workers, tmp_path, ranks):
+@pytest.mark.parametrize("ranks, layout", [(1, {}), (1 if ON_GPU else 2, SHARDED)], ids=["one rank", "sharded"])
+def test_more_branches_leave_the_gradient_that_of_each_context_alone(workers, tmp_path, ranks, layout):
     model = tiny_model()
-    remote = workers.load(save_model(tmp_path), ranks=ranks, micro_batch_tokens=30)
+    remote = workers.load(save_model(tmp_path), ranks=ranks, micro_batch_tokens=30, **layout)
     assert len(remote.ranks) == ranks
+    assert len(cut_into_sections(lay_out([split_further(GROUPS[0].only(1))])[1])) > 1
     log_probs = tree_log_probs(model, GROUPS)
     sampled = np.split(log_probs.detach().numpy(), [GROUPS[0].trained_tokens])
 
     tasks = []
     expected = []
-    for settings in SETTINGS:
+    for algorithm in RL_ALGORITHMS:  # between them they have every averaging
+        settings = {"algorithm": algorithm}
         alone = gradients(model, loss_of(task_of(GROUPS, settings), tree_log_probs(model, GROUPS)))
         for groups in (GROUPS, [split_further(group) for group in GROUPS]):
             task = task_of(groups, settings)

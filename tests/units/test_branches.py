@@ -39,6 +39,7 @@ RECORD = PreparedRow(Group([1, 2], []), [user("Task")], [], None, {})
 def summarising(summary, answer):
     """An episode that writes a summary, starts a fresh context from it, and tries its last turn twice."""
     transcript = Transcript([user(summary), assistant(answer)], opening=1, turns=3, ending="done", reward=1.0)
+    transcript.is_agent = True
     transcript.other_conversations = [[user("Task"), assistant(summary)], [user(summary), assistant("no")]]
     (ids,) = RENDERER.encoder.plain([answer])
     tokens = [10, 11, 20, 21, 22, 30, *ids]
@@ -155,8 +156,6 @@ def test_a_padded_group_is_cut_by_its_leaves_and_an_episode_stays_whole(packed, 
 def test_people_compare_last_turns_after_the_rows_prompt_if_the_summaries_differ(summary, prompt):
     episodes = [summarising("a", "yes"), summarising(summary, "maybe")]
     rows = [describe(episode, Reward(1.0, {}), RENDERER) for episode in episodes]
-    for row, episode in zip(rows, episodes, strict=True):
-        row["other_conversations"] = episode.transcript.other_conversations
     turns = [[assistant("yes")], [assistant("maybe")]]
 
     candidates = sample_pairs._candidates(RECORD, episodes, rows)
