@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from ..endpoint.chat import ApiError, Started
+from ..endpoint.prompts import prompt_tokens
 from ..endpoint.reply_writer import ReplyWriter, Written
 from ..environments.episode import EpisodeFailed
 from ..errors import RlhfError
@@ -73,6 +74,9 @@ class AgentRun:
     def receive(self, exchange: Exchange) -> None:
         """Accept a request, or refuse it."""
         try:
+            if exchange.request.only_counts:
+                exchange.send(Started("", MODEL_NAME, len(prompt_tokens(self.episode.dialogue, exchange.request))))
+                return
             call = self.episode.accept(exchange.request, self._tokens_being_written())
         except ApiError as refusal:
             exchange.send(refusal)

@@ -37,6 +37,8 @@ class ChatRequest:
     user: str | None = None
     #: Whether the client reads the reply while it is written.
     stream: bool = False
+    #: Whether the client wants only the count of the prompt's tokens, and leaves after `Started`.
+    only_counts: bool = False
 
 
 @dataclass(frozen=True)

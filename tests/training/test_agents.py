@@ -16,8 +16,8 @@ from .test_resume import assert_identical, result, resumed_after, stop_after
 
 REWARDS = """
 def one(completions, messages):
-    assert [[each["content"] for each in all_of] for all_of in messages] == [["7:", text] for text in completions]
-    return [1.0] * len(messages)
+    said = [[each["content"] for each in all_of] for all_of in messages]
+    return [float(texts == ["7:", text.rpartition("</think>")[2]]) for texts, text in zip(said, completions)]
 
 
 def two(completions):

@@ -296,6 +296,7 @@ answers.append(client.chat.completions.create(model="gpt", messages=messages, to
 
 options = {"model": "claude", "max_tokens": 200, "tools": [{"name": "double", "input_schema": schema}]}
 client, messages = anthropic.Anthropic(), [user("Messages")]
+assert client.messages.count_tokens(model="claude", messages=messages).input_tokens > len("Messages")
 with client.messages.stream(messages=messages, **options) as stream:
     message = stream.get_final_message()
 result = {"type": "tool_result", "tool_use_id": message.content[-1].id, "content": "42"}
@@ -327,7 +328,7 @@ def test_the_real_clients_and_a_framework_run_unchanged_and_their_conversations_
             return "<think>Done</think>It is 42."
         return '<think>Hm</think>Well.<call>{"name":"double",  "arguments":{"a":21}}</call>'
 
-    episode = play(REAL_CLIENTS, script, task="with packages", tokens=5000)
+    episode = play(REAL_CLIENTS, script, task="with packages", tokens=5000, max_turns=6)
     assert (episode.transcript.problem, episode.transcript.reward, episode.transcript.turns) == (None, 3, 6)
     assert len(episode.transcript.other_conversations) == 2
     assert contexts(episode) == sampled_contexts(play.writer)

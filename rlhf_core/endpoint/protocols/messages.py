@@ -223,7 +223,7 @@ class TokenCount(AnthropicMessage):
     """A request to `/v1/messages/count_tokens`. The backend is asked for an answer, and left once it has accepted."""
 
     def read(self, body: Fields) -> ChatRequest:
-        return replace(super().read(body), max_tokens=1, stream=False)
+        return replace(super().read(body), max_tokens=1, stream=False, only_counts=True)
 
     def answers(self) -> list[AsyncGenerator[Event, None]]:
         return [self._only_start()]
