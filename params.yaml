@@ -164,6 +164,8 @@ rounds:
   stop_after_rejections: 3          # Stop after this many straight rejections with equal settings
   refresh_reward: true              # Retrain the reward model on new judgements before each round
   candidate: dpo                    # Whose model faces the promotion gate: `dpo` or `ppo`
+  recorded_share: 0.5               # Share of a task's prompts that recorded conversations may take; 0 uses none
+  recorded_task:                    # The task that recorded prompts join; null is the only one that can score them
   gate:
     confidence: 0.95                # Confidence of the interval around the reward gain
     min_gain: 0.0                   # The whole interval must lie above this

@@ -90,6 +90,7 @@ def _record_sections(record: ModelRecord, records: Mapping[str, ModelRecord]) ->
         "sources": _assignments(record.get("sources", {})),
         "raw data": _assignments(record["raw_data"]),
         "judged by": _assignments(record.get("judgements", {})),
+        "recorded": _assignments(record.get("recorded", {})),
         "inputs": _assignments(record["inputs"]),
         "settings": _assignments(record["settings"]),
         "computed": _assignments(computed),

@@ -14,8 +14,7 @@ from prefect.exceptions import PrefectException
 from prefect.states import Completed
 from pydantic import Field
 
-from rlhf_core.config.files import load_settings
-from rlhf_core.config.params import Params
+from rlhf_core.config.files import Settings, load_settings
 from rlhf_core.errors import InputError, RlhfError, RunError
 from rlhf_core.rounds.history import Outcome, last_run, name_of, note_end_of_run, read_standing, tag_of
 from rlhf_core.rounds.human_review import WaitingForReview, awaited_verdict
@@ -28,6 +27,7 @@ from rlhf_core.workspace.inputs.judgement_snapshots import update_snapshots
 from rlhf_core.workspace.labelling.pair_sampling import renew_batch
 from rlhf_core.workspace.rounds import steps
 from rlhf_core.workspace.rounds.given_candidate import forget_candidate, pending_candidate
+from rlhf_core.workspace.rounds.recorded_prompts import choose_recorded_prompts
 from rlhf_core.workspace.rounds.user_checks import user_check_stages
 
 from .artifacts import Artifacts
@@ -203,7 +203,7 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
 
     # Train and evaluate the candidate.
     stages.run("sft")
-    _begin_round(root, params, new_line)
+    _begin_round(root, settings, new_line)
     if "ppo" in stages.order:
         steps.require_start(root, params)
     stages.run()
@@ -221,14 +221,16 @@ def _train_and_judge(root: Path, new_line: bool) -> Outcome | None:
     return outcome
 
 
-def _begin_round(root: Path, params: Params, new_line: bool) -> None:
+def _begin_round(root: Path, settings: Settings, new_line: bool) -> None:
     """Point the stages at the next round. Raises `StopRounds` if the SFT model or the prompts do not allow one."""
+    params = settings.params
     settle_line(root, new_line)
-    reason = steps.too_few_prompts(root, params)
+    recorded = choose_recorded_prompts(root, settings, say, warn)
+    reason = steps.too_few_prompts(root, params, recorded)
     if reason:
         raise StopRounds(reason)
 
-    number = run_task("begin", steps.begin_round, root, params)
+    number = run_task("begin", steps.begin_round, root, params, recorded)
     say(f"{tag_of(number)} starts from {name_of(read_standing(root).champion)}.")
 
 

@@ -11,19 +11,23 @@ from rich.table import Column, Table
 
 from rlhf_core.config.data import Source
 from rlhf_core.config.files import load_settings, validate
-from rlhf_core.feedback import adding, statistics
+from rlhf_core.errors import InputError
+from rlhf_core.feedback import adding, erasing, statistics
+from rlhf_core.feedback.conversations import open_conversations
 from rlhf_core.feedback.index import open_index
 from rlhf_core.feedback.names import labeller_name
+from rlhf_core.feedback.thumbs import why_thumbs_are_unused
 from rlhf_core.workspace.inputs.judgement_recovery import recover_judgements
 from rlhf_core.workspace.inputs.judgement_snapshots import (
     models_that_learnt_from,
     update_snapshots_if_idle,
     why_not_refreshed,
 )
+from rlhf_core.workspace.inputs.recorded_snapshots import models_that_learnt_batches
 from rlhf_core.workspace.rounds.steps import CHAMPION
 from rlhf_core.workspace.scaffold import find_workspace
 
-from ..display import plain
+from ..display import escaped, plain
 from ..results import read_metrics
 from ..retractions import rollback_advice
 from ..terminal import Screen
@@ -48,6 +52,13 @@ SHARE_COLUMNS = {
     "first_preferred": "first",
     "longer_preferred": "longer",
 }
+
+#: Where a stage leaves the text of the recorded conversations that it has read.
+REMAINING_COPIES = """These copies are not erased:
+- A round of DPO keeps its prompts in data/rollout/pairs. The next round replaces that folder, but DVC's cache and any
+  DVC remote keep each round's version for as long as its tag or an experiment points to it.
+- An RL run keeps its prompts in .rlhf/samples, and its checkpoints may hold answers to them.
+- Models that were exported, and clones that have pulled a round, are out of this command's reach."""
 
 
 def _open_workspace() -> Path:
@@ -102,6 +113,19 @@ def _print_groups(heading: str, groups: Mapping[str, Mapping[str, Any]]) -> None
     Screen().print(table)
 
 
+def _print_use(root: Path, figures: Mapping[str, Any]) -> None:
+    """Print what `rlhf host --record` has gathered, if anything."""
+    if "recorded" in figures:
+        print(f"{figures['recorded']:,} replies of the host are recorded.")
+    if "thumbs" not in figures:
+        return
+    thumbs = figures["thumbs"]
+    print(f"Among the ratings are end users' thumbs: {thumbs['good']:,} up and {thumbs['bad']:,} down.")
+    advice = why_thumbs_are_unused(load_settings(root).params)
+    if advice:
+        print(advice)
+
+
 @app.command()
 def status(as_json: AsJson = False) -> None:
     """Count the judgements, and show the labellers' biases and how far they agree with each other and the reward."""
@@ -110,6 +134,10 @@ def status(as_json: AsJson = False) -> None:
         figures = statistics.status(index)
     reward_metrics = read_metrics(root, ["reward"]).get("reward", {})
     figures["held_out_accuracy"] = statistics.held_out_accuracy(reward_metrics)
+    with open_conversations(root) as conversations:
+        recorded = conversations.count()
+    if recorded:
+        figures["recorded"] = recorded
     if as_json:
         print(json.dumps(figures, indent=2))
         return
@@ -118,6 +146,7 @@ def status(as_json: AsJson = False) -> None:
         f"{figures['pairs']:,} pairs, of which {figures['ties']:,} are ties and {figures['both_bad']:,} both bad, "
         f"and {figures['ratings']:,} ratings. {figures['skipped']:,} pairs were skipped."
     )
+    _print_use(root, figures)
     for name, sentence in SHARE_LINES.items():
         share = figures[name]
         if share["of"]:
@@ -135,11 +164,47 @@ def status(as_json: AsJson = False) -> None:
 
 @app.command()
 def retract(
-    labeller: Annotated[str, typer.Option(metavar="NAME", help="Whose judgements.")],
-    undo: Annotated[bool, typer.Option("--undo", help="Let them count again.")] = False,
+    labeller: Annotated[str | None, typer.Option(metavar="NAME", help="Whose judgements.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Whose recorded conversations, to erase.")] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Count the labeller, or record the user, again.")] = False,
 ) -> None:
-    """Take a labeller's judgements out of all later training, and name the models that have learnt from them."""
+    """Take a labeller's judgements or a user's conversations out of all later training, and name what has learnt."""
     root = _open_workspace()
+    if labeller is not None and user is None:
+        _retract_labeller(root, labeller, undo)
+    elif user is None or labeller is not None:
+        raise InputError("Give either --labeller NAME for an annotator, or --user NAME for a user of the host.")
+    elif undo:
+        erasing.record_user_again(root, user)
+        print(escaped(f"New conversations of {user} are recorded again. What was erased stays erased."))
+    else:
+        _retract_user(root, user)
+
+
+def _retract_user(root: Path, user: str) -> None:
+    erased = erasing.retract_user(root, user)
+    counts = f"{erased.replies:,} recorded replies and {erased.thumbs:,} thumbs"
+    print(escaped(f"The {counts} of {user} are erased. No later training uses them, and no new ones are recorded."))
+    if not update_snapshots_if_idle(root):
+        print("A run is under way, and may be learning from them. A round then trains again; repeat any other run.")
+
+    models = models_that_learnt_batches(root, erased.batches)
+    if models:
+        print(f"These have learnt from them: {', '.join(models)}.")
+    else:
+        print("No model has learnt from them.")
+    if CHAMPION in models:
+        print(f"The champion keeps what it has learnt. {rollback_advice(root, batches=erased.batches)}.")
+    if erased.batches:
+        print(REMAINING_COPIES)
+
+
+def _retract_labeller(root: Path, labeller: str, undo: bool) -> None:
+    with open_index(root) as index:
+        names = index.names()
+    if erasing.is_recorded_user(root, labeller) and names.resolve(labeller) not in names.stored:
+        raise InputError(f"{labeller} is a user of the host, and no labeller. --user erases their conversations.")
+
     params = load_settings(root).params
     name, count = adding.retract(root, labeller, undo)
     is_idle = update_snapshots_if_idle(root)

@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from rlhf_core.errors import InputError
+from rlhf_core.feedback.conversations import open_conversations
 from rlhf_core.feedback.index import open_index
 from rlhf_core.runtime.process_setup import scratch_folder
-from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE, judgements_by_labeller
+from rlhf_core.storage.lineage import ANCESTORS_FILE, RECORD_FILE, judgements_by_labeller, recorded_batches
 from rlhf_core.workspace.model_names import FoundModel, open_model
 from rlhf_core.workspace.scaffold import find_workspace
 
@@ -44,9 +45,15 @@ def report(
 
 
 def _warn_of_retractions(model: FoundModel) -> None:
-    """Warn if a model has learnt from labellers who are now retracted."""
+    """Warn if a model has learnt from labellers, or from users of the host, who are now retracted."""
+    if model.root is None:
+        return
+    with open_conversations(model.root) as conversations:
+        if conversations.retracted_batches() & recorded_batches(model.folder):
+            print("warning: This model has learnt from conversations that are now retracted.", file=sys.stderr)
+
     labellers = judgements_by_labeller(model.folder)
-    if model.root is None or not labellers:
+    if not labellers:
         return
 
     with open_index(model.root) as index:

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 from rlhf_core.config.params import Params
 from rlhf_core.errors import InputError
+from rlhf_core.feedback.conversations import open_conversations
 from rlhf_core.rounds.history import last_run, name_of, tag_of
 from rlhf_core.rounds.human_review import awaited_verdict
 from rlhf_core.stage_inputs.model_locations import SFT_MODEL
 from rlhf_core.stages.table import STAGES
 from rlhf_core.storage.journal import Journal
-from rlhf_core.storage.lineage import RECORD_FILE
+from rlhf_core.storage.lineage import RECORD_FILE, recorded_batches
 from rlhf_core.workspace.dvc.repository import freshness
 from rlhf_core.workspace.inputs.judgement_snapshots import why_not_refreshed
-from rlhf_core.workspace.rounds.steps import sft_has_changed, too_few_prompts, too_many_rejections
+from rlhf_core.workspace.rounds.steps import CHAMPION, sft_has_changed, too_few_prompts, too_many_rejections
 
 from ..comparisons import Evaluations
 from ..results import rl_alarms
@@ -89,6 +90,16 @@ def _steps_for_retractions(evaluations: Evaluations, feedback: FeedbackSummary) 
         yield NextStep(text, is_urgent=True)
 
 
+def _steps_for_retracted_users(root: Path) -> Iterator[NextStep]:
+    """Yield a warning if the champion has learnt from recorded conversations that are now erased."""
+    with open_conversations(root) as conversations:
+        batches = conversations.retracted_batches()
+    if batches & recorded_batches(root / CHAMPION):
+        advice = rollback_advice(root, batches=batches)
+        text = f"The champion has learnt from conversations that are now retracted. {advice}, which has not."
+        yield NextStep(text, is_urgent=True)
+
+
 def _steps_for_warnings(evaluations: Evaluations, metrics: Mapping[str, Any]) -> Iterator[NextStep]:
     """Yield the warnings of the champion's round, and the signs of collapse in RL."""
     outcome = evaluations.outcomes.get(evaluations.standing.champion)
@@ -140,6 +151,7 @@ def next_steps(
     steps = [
         _step_for_rounds(evaluations, params),
         *_steps_for_retractions(evaluations, feedback),
+        *_steps_for_retracted_users(evaluations.root),
         *_steps_for_warnings(evaluations, metrics),
         *_steps_for_new_judgements(evaluations.root, params),
         *_steps_for_stages(evaluations.root, metrics),

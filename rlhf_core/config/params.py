@@ -202,6 +202,12 @@ class RoundsSettings(Section):
     )
     refresh_reward: bool = Field(True, description="Retrain the reward model on new judgements before each round")
     candidate: Literal["dpo", "ppo"] = Field("dpo", description="Whose model faces the promotion gate: `dpo` or `ppo`")
+    recorded_share: float = Field(
+        0.5, ge=0, le=1, description="Share of a task's prompts that recorded conversations may take; 0 uses none"
+    )
+    recorded_task: TaskName | None = Field(
+        None, description="The task that recorded prompts join; null is the only one that can score them"
+    )
     gate: GateSettings = GateSettings()
 
 
@@ -263,6 +269,12 @@ class Params(Section):
     def dpo_tasks(self) -> tuple[Task, ...]:
         """Return the tasks as `rollout` runs them: with its limit, and with only their own environments and agents."""
         return self._resolved_tasks(None, None, self.rollout.max_new_tokens)
+
+    def tasks_of(self, candidate: Literal["dpo", "ppo"]) -> tuple[Task, ...]:
+        """Return the tasks as a round runs them, whose candidate comes from this stage."""
+        if candidate == "ppo":
+            return self.rl_tasks
+        return self.dpo_tasks
 
     def _resolved_tasks(
         self, environment: str | None, agent: tuple[str, ...] | None, max_new_tokens: int
@@ -341,6 +353,13 @@ class Params(Section):
                     raise ValueError(
                         f"tasks.{task.name}.{limit} has no effect, because the task has no environment or agent"
                     )
+        return self
+
+    @model_validator(mode="after")
+    def _check_recorded_task(self) -> Self:
+        name = self.rounds.recorded_task
+        if name and not (name in self.tasks and self.tasks[name].weight):
+            raise ValueError(f"rounds.recorded_task is {name}, and no task of that name has a weight above 0")
         return self
 
     @model_validator(mode="after")

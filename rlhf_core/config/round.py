@@ -28,6 +28,8 @@ class Round(Section):
     first: int = Field(1, ge=1)
     #: The digest of those used prompts, so that DVC sees them change.
     used: str | None = None
+    #: The digest of the recorded prompts that the round takes, if it takes any.
+    recorded: str | None = None
 
 
 def load_round(root: Path) -> Round:

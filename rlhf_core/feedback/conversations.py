@@ -215,6 +215,14 @@ class Conversations:
         rows = self._rows(f"SELECT id, user, prompt FROM replies WHERE id = ? AND {_IS_KEPT}", reply_id)
         return StoredReply(*rows[0]) if rows else None
 
+    def kept(self, reply_ids: Sequence[str]) -> Iterator[str]:
+        """Yield those of these replies that are stored and not retracted, in order."""
+        query = f"SELECT id FROM replies WHERE id IN (SELECT value FROM json_each(?)) AND {_IS_KEPT}"
+        for start in range(0, len(reply_ids), PAGE_ROWS):
+            page = reply_ids[start : start + PAGE_ROWS]
+            found = {reply_id for (reply_id,) in self._rows(query, json.dumps(page))}
+            yield from (reply_id for reply_id in page if reply_id in found)
+
     def newest_first(self) -> Iterator[StoredReply]:
         """Yield the entry of every reply."""
         query = f"SELECT number, id, user, prompt FROM replies WHERE number < ? AND {_IS_KEPT} ORDER BY number DESC"
@@ -241,14 +249,10 @@ class Conversations:
 
     # What has learnt from whom. A *batch* names the replies that one stage read, and is in that stage's record.
 
-    def note_use(self, batch: str, reply_ids: Sequence[str]) -> None:
-        """Remember the users of these replies as those of a batch."""
-        statement = """
-            INSERT OR IGNORE INTO uses
-            SELECT user, ? FROM replies WHERE id IN (SELECT value FROM json_each(?)) AND +user NOT NULL
-        """
-        for start in range(0, len(reply_ids), PAGE_ROWS):
-            self._rows(statement, batch, json.dumps(reply_ids[start : start + PAGE_ROWS]))
+    def note_use(self, batch: str, users: Iterable[bytes]) -> None:
+        """Remember whose conversations a batch holds. The users are given by their hashes."""
+        with self._transaction("IMMEDIATE"):
+            self.database.executemany("INSERT OR IGNORE INTO uses VALUES (?, ?)", ((user, batch) for user in users))
 
     def batches_of(self, user: str) -> set[str]:
         """Return the batches that have held any of a user's conversations. They outlast a retraction."""

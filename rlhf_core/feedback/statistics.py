@@ -47,6 +47,12 @@ def status(index: Index) -> dict[str, Any]:
     figures["labellers"] = {name: _counts_and_shares(totals) for name, totals in sorted(totals_by_labeller.items())}
     figures["retracted"] = sorted(index.retracted())
 
+    # Thumbs are ratings, but those who gave them are no labellers.
+    thumbs = index.count_thumbs()
+    if any(thumbs.values()):
+        figures["thumbs"] = thumbs
+        figures["ratings"] += sum(thumbs.values())
+
     totals_by_task = sorted(index.totals_by("task").items())
     if totals_by_task:
         figures["tasks"] = {name: _figures_of_several_labellers(totals) for name, totals in totals_by_task}

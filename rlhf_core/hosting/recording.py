@@ -119,7 +119,7 @@ def add_feedback_route(app: FastAPI, backend: Backend, recorder: Recorder) -> No
     async def feedback(request: Request) -> dict[str, Any]:
         backend.admit(key_of(request))
         body = await read_json(request, MOST_FEEDBACK_BYTES)
-        if not isinstance(body, dict) or not isinstance(body.get("id"), str):
+        if not isinstance(body.get("id"), str):
             raise ApiError("invalid_request", "`id` must be the id of a reply, as a string.")
         if not isinstance(body.get("label"), bool):
             raise ApiError("invalid_request", "`label` must be true for a good reply, or false for a bad one.")

@@ -29,6 +29,7 @@ from .metrics import rewards_differ
 from .outcomes import outcomes_of
 from .prompt_source import Draw
 from .scoring import Scorers
+from .training_prompts import TrainingPrompts
 from .wait_clock import WaitClock
 from .weight_sync import WeightSync
 
@@ -100,7 +101,6 @@ class RolloutSource:
         self.scorers = scorers
         self.weight_sync = weight_sync
         self.waits = waits
-        self.prompts = context.training_data("prompts")
         self.generator = AnswerGenerator(context, renderer, self.ppo.temperature)
         self.in_flight = InFlight(self.ppo.max_staleness, renderer)
 
@@ -110,6 +110,7 @@ class RolloutSource:
         ppo_round = read_snapshot(context.root, PPO_ROUND)
         if ppo_round:  # each round whose candidate this is draws other prompts and answers
             self.seed.append(int(ppo_round[0]))
+        self.prompts = TrainingPrompts(context, renderer, self.seed)
         weights = {task.name: task.weight for task in context.tasks}
         self.prompt_source = CURRICULA[self.ppo.curriculum](
             self.prompts.rows_by_task(), weights, self.prompts_per_batch, self.most_batches, self.seed

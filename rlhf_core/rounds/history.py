@@ -78,6 +78,8 @@ class Outcome(BaseModel, frozen=True):
     warnings: list[str] = []
     #: By labeller: the judgements that went into the model, or into one of its ancestors.
     judgements: dict[str, int] = {}
+    #: The batches of recorded conversations that went into it. Only their store knows whose they were.
+    recorded: list[str] = []
 
     @property
     def verdict(self) -> str:

@@ -9,6 +9,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -87,11 +88,33 @@ def _shuffled_prompts(prompts: PreparedSplit, rows: Sequence[int], seed: int) ->
     return {prompt_id: first_rows[prompt_id] for prompt_id in shuffled_ids}
 
 
-def round_rows(prompts: PreparedSplit, used: set[str], seed: int, tasks: Sequence[Task], count: int) -> list[int]:
+def count_fresh(prompts: PreparedSplit, used: set[str], task: str) -> int:
+    """Count a task's distinct training prompts that are not in `used`."""
+    rows = training_rows(prompts.rows_by_task(), task).tolist()
+    return len(set(_prompt_ids(prompts, rows)) - used)
+
+
+def prompts_in_round(params: Params, candidate: Literal["dpo", "ppo"]) -> Counter[str]:
+    """Count the prompts of each task that a round draws, if its candidate comes from this stage."""
+    total = params.rollout.prompts
+    if candidate == "ppo":
+        total = params.ppo.steps * (params.ppo.rollout_batch_size // params.ppo.group_size)
+    return TaskOrder({task.name: task.weight for task in params.tasks_of(candidate)}).counts(total)
+
+
+def round_rows(
+    prompts: PreparedSplit,
+    used: set[str],
+    seed: int,
+    tasks: Sequence[Task],
+    count: int,
+    recorded: Mapping[str, int] | None = None,
+) -> list[int]:
     """Return the row numbers of a round's prompts, in which each task has its weight's share.
 
     There are `count`, or as many as are not in `used` if those are fewer. A task gives its fresh prompts first. If it
-    has too few, it repeats those of earlier rounds, and then all of them.
+    has too few, it repeats those of earlier rounds, and then all of them. `recorded` counts, by task, the places among
+    the `count` that recorded prompts take.
     """
     order = TaskOrder({task.name: task.weight for task in tasks})
     rows_by_task = prompts.rows_by_task()
@@ -106,7 +129,15 @@ def round_rows(prompts: PreparedSplit, used: set[str], seed: int, tasks: Sequenc
         random.shuffle(repeated)
         streams[task] = itertools.cycle(fresh + repeated)
         fresh_count += len(fresh)
-    return [next(streams[task]) for task in order.names(0, min(count, fresh_count))]
+
+    places_taken = Counter(recorded)
+    rows = []
+    for task in order.names(0, min(count, fresh_count + places_taken.total())):
+        if places_taken[task]:
+            places_taken[task] -= 1
+        else:
+            rows.append(next(streams[task]))
+    return rows
 
 
 def training_rows(rows_by_task: Mapping[str, np.ndarray], task: str) -> np.ndarray:

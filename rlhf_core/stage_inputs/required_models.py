@@ -12,6 +12,7 @@ from ..models.files import ModelSource
 from ..planner.memory import driver_memory
 from ..planner.model_uses import EPISODES, ModelUse, Work
 from .model_locations import ModelLocations, starting_model, teacher_of
+from .recorded_prompts import Candidate, read_recorded_prompts
 from .snapshots import JUDGED_PAIRS, RATINGS, read_snapshot
 
 #: Groups that a rank scores between two updates of the progress bar.
@@ -78,12 +79,19 @@ def sampling_work(tasks: tuple[Task, ...], prompts: int, answers: int) -> Work:
     return Work(data, prompts, answers, longest_answer(tasks), sequences=sequences)
 
 
+def _with_recorded_prompts(work: Work, locations: ModelLocations, candidate: Candidate) -> Work:
+    """Plan the prompts at their limit if some are recorded, since `prepare` has not measured those."""
+    if work.data == "prompts" and read_recorded_prompts(locations.root, candidate).reply_ids:
+        return replace(work, data="recorded")
+    return work
+
+
 def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models of the `ppo` stage: a sampler, the policy, and whichever others the algorithm needs."""
     settings = params.ppo
     prompts = settings.rollout_batch_size // settings.group_size
     tasks = params.rl_tasks
-    samples = sampling_work(tasks, prompts, settings.group_size)
+    samples = _with_recorded_prompts(sampling_work(tasks, prompts, settings.group_size), locations, "ppo")
     minibatch = replace(samples, groups=math.ceil(samples.groups / settings.minibatches))
     loss_terms = [minibatch]
     if settings.ptx_coef:
@@ -118,9 +126,10 @@ def ppo(params: Params, locations: ModelLocations) -> list[ModelUse]:
 
 def rollout(params: Params, locations: ModelLocations) -> list[ModelUse]:
     """List the models of the `rollout` stage."""
-    prompts = locations.at_most("prompts", "train", params.rollout.prompts)
+    recorded = len(read_recorded_prompts(locations.root, "dpo").reply_ids)
+    prompts = min(params.rollout.prompts, locations.at_most("prompts", "train", params.rollout.prompts) + recorded)
     tasks = params.dpo_tasks
-    samples = sampling_work(tasks, prompts, params.rollout.samples_per_prompt)
+    samples = _with_recorded_prompts(sampling_work(tasks, prompts, params.rollout.samples_per_prompt), locations, "dpo")
     held = driver_memory.held_pairs(prompts)
     sampler = ModelUse("sampler", locations.parent, "sampler", samples, held=held, tasks=tasks)
     return [sampler, *_reward_models(locations, samples)]
@@ -145,6 +154,7 @@ def dpo(params: Params, locations: ModelLocations) -> list[ModelUse]:
         step = Work("preference", locations.at_most("preference", "train", settings.batch_size), answers)
     else:
         step = sampling_work(params.dpo_tasks, min(settings.batch_size, params.rollout.prompts), answers)
+        step = _with_recorded_prompts(step, locations, "dpo")
     if needs.unpaired:
         step = _kto_step(params, locations, step)
 

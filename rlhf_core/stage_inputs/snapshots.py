@@ -13,9 +13,10 @@ from ..errors import InputError, require_format
 PLACEHOLDER = "The settings name nothing local here.\n"
 #: The ids of the judgements that the reward model learns from.
 JUDGED_PAIRS = "data/links/judged_pairs"
-#: The ids of the judgements that KTO learns from.
+#: The ids of the judgements that KTO learns from, and the thumbs.
 RATINGS = "data/links/ratings"
-#: The number of the round whose candidate is the PPO model, and the record id of that round's champion.
+#: The number of the round whose candidate is the PPO model, the record id of that round's champion, and the digest of
+#: any recorded prompts.
 PPO_ROUND = "data/links/ppo_round"
 SNAPSHOTS = (JUDGED_PAIRS, RATINGS, PPO_ROUND)
 FORMAT = 1

@@ -14,9 +14,11 @@ from ..errors import InputError, RunError
 from ..rewards.totals import totals
 from ..rl.generation import AnswerGenerator, as_groups, requests_for
 from ..rl.scoring import training_rewards
-from ..rounds.prompts import PROMPTS_FILE, prompt_id_of, round_rows, used_prompts
+from ..rounds.prompts import PROMPTS_FILE, prompt_id_of, prompts_in_round, round_rows, used_prompts
 from ..stage_inputs.context import Context
+from ..stage_inputs.recorded_prompts import read_recorded_prompts
 from ..training.data_order import Stream
+from ..training.recorded_data import recorded_prompt_rows
 from ..trajectories import Branch, Group, Trajectory, Transcript, opens_differently
 
 
@@ -52,8 +54,8 @@ def run(context: Context) -> None:
         context.write_results({"skipped": True})
         return
 
-    records = _unused_prompts(context)
     renderer = Renderer(load_tokenizer(context.root / context.round.parent))
+    records, prompt_ids = _unused_prompts(context, renderer)
     ranked = _sample_and_rank(context, records, renderer)
 
     pairs = []
@@ -68,7 +70,7 @@ def run(context: Context) -> None:
 
     folder = context.folder(ROLLOUT_PAIRS)
     write_prepared(folder, pairs)
-    (folder / PROMPTS_FILE).write_text("".join(f"{prompt_id_of(record)}\n" for record in records))
+    (folder / PROMPTS_FILE).write_text("".join(f"{prompt_id}\n" for prompt_id in prompt_ids))
     context.write_record(ROLLOUT_PAIRS)
 
     results = _metrics(ranked)
@@ -116,15 +118,26 @@ def _metrics_by_task(
     return metrics
 
 
-def _unused_prompts(context: Context) -> list[PreparedRow]:
+def _unused_prompts(context: Context, renderer: Renderer) -> tuple[list[PreparedRow], list[str]]:
+    """Return the round's prompts, with the recorded ones last, and the id of each."""
+    params = context.params
     prompts = context.training_data("prompts")
     used = used_prompts(context.root, context.round.first, context.round.number)
-    rows = round_rows(prompts, used, context.params.seed, context.tasks, context.params.rollout.prompts)
-    records = prompts.take(rows)
+    recorded = read_recorded_prompts(context.root, "dpo")
+    places_taken = {recorded.task: len(recorded.reply_ids)}
+    records = prompts.take(round_rows(prompts, used, params.seed, context.tasks, params.rollout.prompts, places_taken))
+    prompt_ids = [prompt_id_of(record) for record in records]
+
+    if recorded.reply_ids and prompts_in_round(params, "dpo")[recorded.task]:
+        rows, entries = recorded_prompt_rows(context, renderer, recorded)
+        records += rows.take(range(len(rows)))
+        # The ids are committed, and a plain hash would let anyone confirm a guess at what was asked.
+        prompt_ids += [entry.prompt_id for entry in entries]
+
     if not records:
-        place = "the tasks' files" if context.params.tasks else "data/raw/prompts"
+        place = "the tasks' files" if params.tasks else "data/raw/prompts"
         raise InputError(f"Earlier rounds have used every prompt. Add some to {place}.")
-    return records
+    return records, prompt_ids
 
 
 def _sample_and_rank(context: Context, records: list[PreparedRow], renderer: Renderer) -> list[BestAndWorst]:

@@ -61,6 +61,16 @@ def judgements_by_labeller(folder: Path) -> dict[str, int]:
     return dict(sorted(most.items()))
 
 
+def batches_in(records: Iterable[ModelRecord]) -> set[str]:
+    """Return the batches of recorded conversations that the stages of these records have read."""
+    return {record["recorded"]["batch"] for record in records if "recorded" in record}
+
+
+def recorded_batches(folder: Path) -> set[str]:
+    """Return the batches of recorded conversations that went into a model, or into any of its ancestors."""
+    return batches_in([read_record(folder), *read_ancestors(folder).values()])
+
+
 def _library_versions() -> dict[str, str]:
     versions = {}
     for name in LIBRARIES:

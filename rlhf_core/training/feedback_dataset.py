@@ -14,6 +14,7 @@ from ..datasets.rows import ParsedRow
 from ..datasets.tokenising import Tokeniser
 from ..feedback.events import Judgement
 from ..feedback.index import open_index
+from ..feedback.thumbs import is_thumb
 from ..stage_inputs.context import Context
 from ..stage_inputs.snapshots import read_snapshot
 from .held_out_judgements import prompt_hash
@@ -81,15 +82,16 @@ def _tokenise(context: Context, ids: Sequence[str], tokeniser: Tokeniser) -> Ite
 
 
 def feedback_dataset(context: Context, snapshot: str, renderer: Renderer) -> FeedbackDataset:
-    """Tokenise the judgements that a snapshot lists, and split them."""
+    """Tokenise the annotators' judgements that a snapshot lists, and split them."""
     settings = context.params.data
     counts = RowCounts()
     tokeniser = Tokeniser(renderer, settings, counts)
     is_held_out = []
     is_good = []
+    ids = [item for item in read_snapshot(context.root, snapshot) if not is_thumb(item)]
 
     def records() -> Iterator[PreparedRow]:
-        for record in _tokenise(context, read_snapshot(context.root, snapshot), tokeniser):
+        for record in _tokenise(context, ids, tokeniser):
             is_held_out.append(_is_held_out(record, settings.held_out))
             is_good.append(record.fields.get(IS_GOOD, False))
             yield record

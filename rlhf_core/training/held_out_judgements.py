@@ -7,6 +7,7 @@ from ..datasets import selection
 from ..datasets.prepared import PreparedSplit
 from ..datasets.rows import Message, ParsedRow
 from ..feedback.index import Index
+from ..feedback.thumbs import is_thumb
 
 CHUNK_ROWS = 4096
 
@@ -34,22 +35,26 @@ def _held_out_prompts(folder: Path) -> set[int]:
     return held_out
 
 
+def held_out_hashes(root: Path) -> set[int]:
+    """Return the hashes of the prompts that the gate and the reward model are measured on."""
+    prepared = root / "data/prepared"
+    return _held_out_prompts(prepared / "prompts") | _held_out_prompts(prepared / "preference")
+
+
 def without_held_out(root: Path, index: Index, ids: Sequence[str], share: float) -> list[str]:
     """Drop the judgements that would be trained on although the prepared data holds their prompts out.
 
     That happens with a named test split. A judgement whose prompt falls into the held-out `share` is not trained on,
-    so it stays, and measures the reward model.
+    so it stays, and measures the reward model. Thumbs stay too, since the stage that reads their text checks them.
     """
     if not ids:
         return []
-    prepared = root / "data/prepared"
-    held_out = _held_out_prompts(prepared / "prompts") | _held_out_prompts(prepared / "preference")
-    forbidden = {prompt for prompt in held_out if prompt / 2**64 >= share}
+    forbidden = {prompt for prompt in held_out_hashes(root) if prompt / 2**64 >= share}
     if not forbidden:
         return list(ids)
 
     dropped = set()
-    for judgement in index.read(ids):
+    for judgement in index.read(id_ for id_ in ids if not is_thumb(id_)):
         if prompt_hash(judgement.row_prompt or judgement.prompt) in forbidden:
             dropped.add(judgement.id)
     return [id_ for id_ in ids if id_ not in dropped]

@@ -16,6 +16,7 @@ from ..stage_inputs.snapshots import RATINGS
 from ..trajectories import Branch, Group
 from ..workers.specs import LossTask, TrainingExample
 from .feedback_dataset import IS_GOOD, feedback_dataset
+from .recorded_data import thumbs_dataset
 
 #: Returns a model's summed log-prob of each answer, as an array [groups, answers].
 LogProbs = Callable[[list[Group]], np.ndarray]
@@ -43,21 +44,23 @@ class Halves:
 
 
 def single_answers(context: Context, pairs: RowSet, renderer: Renderer) -> RowSet:
-    """Join the halves of the pairs with people's ratings, and warn if good and bad answers are out of balance."""
+    """Join the halves of the pairs with ratings and thumbs, and warn if good and bad answers are out of balance."""
     settings = context.params.dpo
     ratings = feedback_dataset(context, RATINGS, renderer)
+    thumbs = thumbs_dataset(context, renderer)
+    rated = JoinedRowSets([ratings.train, thumbs.train])
     if settings.only_ratings:
         pair_count = 0
-        data = JoinedRowSets([ratings.train])
+        data = rated
     else:
         pair_count = len(pairs)
-        data = JoinedRowSets([Halves(pairs), ratings.train])
+        data = JoinedRowSets([Halves(pairs), rated])
     if not len(data):
         raise InputError("KTO has nothing to learn from. `rlhf feedback add FILE` takes in ratings.")
 
-    good = pair_count + ratings.good
+    good = pair_count + ratings.good + thumbs.good
     bad = len(data) - good
-    context.report.note(f"{good:,} good and {bad:,} bad answers, of which {len(ratings.train):,} are ratings.")
+    context.report.note(f"{good:,} good and {bad:,} bad answers, of which {len(rated):,} are ratings.")
     if len(ratings.held_out):
         context.report.note(f"{len(ratings.held_out):,} ratings are of held-out prompts, and are not trained on.")
 

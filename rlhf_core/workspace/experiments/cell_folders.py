@@ -17,6 +17,7 @@ from ...config.files import Settings, load_settings, update_settings
 from ...config.params import Params
 from ...errors import RlhfError
 from ...feedback import log
+from ...feedback.conversations import store_folder
 from ...storage.journal import FOLDER
 from ...storage.runs import AREAS, TOKEN_FILE, WorkspaceStore, digest_of, open_store
 from ..dvc.keeper import wait_for_keeper
@@ -145,6 +146,13 @@ def _share_experiments(root: Path, cell: Path) -> None:
     git(cell, "fetch", "--quiet", "--no-tags", str(root), "refs/exps/*:refs/exps/*")
 
 
+def _share_conversations(root: Path, cell: Path) -> None:
+    """Let the cell read the workspace's recorded conversations, which its snapshots may list."""
+    link = store_folder(cell)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(store_folder(root).absolute())
+
+
 def _store_url(root: Path, settings: Settings) -> str:
     store = WorkspaceStore(root, open_store(root, settings.cluster))
     if store.is_private:
@@ -170,6 +178,7 @@ def make_cell(root: Path, combination: Combination) -> Path:
     _copy_links_folder(root, cell)
     _mirror_surroundings(root, cell, steps)
     _share_experiments(root, cell)
+    _share_conversations(root, cell)
     share_cache(root, cell)
 
     # An experiment cannot be extended, so its last checkpoint would only take space.

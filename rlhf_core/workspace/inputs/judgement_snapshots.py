@@ -13,6 +13,7 @@ from ...config.params import FORMAT, NO_REWARD, Params
 from ...config.reward_kinds import reward_kind_of
 from ...errors import InputError
 from ...feedback.index import Index, index_in_memory, open_index
+from ...feedback.thumbs import is_thumb
 from ...models.files import ModelSource, find_model
 from ...models.remote_code import consent_to_code
 from ...rounds.history import read_outcomes, read_standing, tag_of
@@ -25,6 +26,7 @@ from ..dvc.versioning import RAW
 from ..git import tags
 from ..locks import between_runs
 from .judgement_recovery import recover_judgements
+from .recorded_snapshots import drop_erased_prompts, thumbs_with_text
 
 #: The choices that the reward model learns from, and those that KTO does.
 _PAIR_CHOICES = ("first", "second")
@@ -113,11 +115,23 @@ def _update_snapshot(root: Path, params: Params, index: Index, snapshot: str, id
     return write_snapshot(root, snapshot, without_held_out(root, index, ids, params.data.held_out))
 
 
-def update_snapshots(root: Path, params: Params, new: bool = True) -> bool:
-    """Bring both snapshots up to date, and return whether one has changed.
+def _ratings(root: Path, index: Index, adds_new: bool) -> list[str]:
+    """Return the ratings and thumbs that KTO may learn from.
 
-    Judgements that were retracted, or whose prompts are held out, always leave them. New judgements enter only with
-    `new`, and only if nothing stands in their way.
+    Without `adds_new`, a thumb keeps the verdict that the snapshot has. Otherwise a busy application would keep a round
+    from ever ending.
+    """
+    thumbs = [item for item in read_snapshot(root, RATINGS) if is_thumb(item)]
+    if adds_new:
+        thumbs = index.thumbs()
+    return sorted(index.trainable_ids(_RATING_CHOICES) + thumbs_with_text(root, thumbs))
+
+
+def update_snapshots(root: Path, params: Params, new: bool = True) -> bool:
+    """Bring the snapshots up to date, and return whether one has changed.
+
+    Erased conversations, and judgements that were retracted or whose prompts are held out, always leave them. New
+    judgements enter only with `new`, and only if nothing stands in their way.
     """
     if not (root / RAW).exists():  # a clone that has not pulled its data
         return False
@@ -126,7 +140,7 @@ def update_snapshots(root: Path, params: Params, new: bool = True) -> bool:
 
     with open_index(root) as index:
         pairs_obstacle = _pairs_obstacle(root, params, index)
-        ratings_obstacle = _round_obstacle(root)
+        adds_ratings = new and not _round_obstacle(root)
 
         pairs = index.trainable_ids(_PAIR_CHOICES)
         if pairs_obstacle and pairs_obstacle.empties_snapshot:
@@ -135,9 +149,10 @@ def update_snapshots(root: Path, params: Params, new: bool = True) -> bool:
 
         ratings = []
         if params.dpo.is_unpaired:
-            ratings = index.trainable_ids(_RATING_CHOICES)
-        ratings_changed = _update_snapshot(root, params, index, RATINGS, ratings, new and not ratings_obstacle)
-    return pairs_changed or ratings_changed
+            ratings = _ratings(root, index, adds_ratings)
+        ratings_changed = _update_snapshot(root, params, index, RATINGS, ratings, adds_ratings)
+    prompts_changed = drop_erased_prompts(root)
+    return pairs_changed or ratings_changed or prompts_changed
 
 
 def update_snapshots_if_idle(root: Path) -> bool:

@@ -18,7 +18,7 @@ from ...rounds.human_review import people_check
 from ...rounds.prompts import HELD_OUT_FILE, PROMPTS_FILE, gate_prompts, held_out_uses, prompt_id_of
 from ...rounds.reward_hacking import reward_hacking_warnings
 from ...stage_inputs.model_locations import SFT_MODEL
-from ...storage.lineage import judgements_by_labeller, record_id
+from ...storage.lineage import judgements_by_labeller, record_id, recorded_batches
 from ..dvc.repository import locked_outputs
 from .candidate_evaluation import round_of_given_model
 from .given_candidate import GivenCandidate
@@ -103,6 +103,7 @@ def judge_round(
         settings=inputs_digest(root, params),
         warnings=warnings,
         judgements=judgements_by_labeller(root / candidate),
+        recorded=sorted(recorded_batches(root / candidate)),
     )
     _write_prompt_lists(root, outcome, prompts)
     write_outcome(root, outcome)

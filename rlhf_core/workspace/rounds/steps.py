@@ -16,11 +16,14 @@ from ...config.round import ROUND_FILE
 from ...config.yaml_files import read_yaml, write_yaml
 from ...datasets.prepared import PreparedSplit
 from ...errors import InputError
+from ...feedback.index import open_index
+from ...feedback.thumbs import why_thumbs_are_unused
 from ...rounds import history
 from ...rounds.history import SFT, Choice, Outcome, name_of, outcome_path, read_outcomes, read_standing, tag_of
 from ...rounds.human_review import stop_waiting
 from ...rounds.prompts import PREPARED_PROMPTS, digest, round_rows, used_prompts
 from ...stage_inputs.model_locations import SFT_MODEL
+from ...stage_inputs.recorded_prompts import NO_RECORDED_PROMPTS, RecordedPrompts, write_recorded_prompts
 from ...stage_inputs.snapshots import JUDGED_PAIRS, PPO_ROUND, RATINGS, read_snapshot, write_snapshot
 from ...storage.lineage import record_id
 from ..dvc import versioning
@@ -127,7 +130,15 @@ def check_round(root: Path, settings: Settings) -> list[str]:
     if candidate == "dpo" and params.ppo.has_episodes:
         key = "ppo.agent" if params.ppo.agent else "ppo.environment"
         warnings.append(f"A round of DPO samples single answers. For episodes of {key}, set rounds.candidate to ppo.")
+    advice = why_thumbs_are_unused(params)
+    if advice and _has_thumbs(root):
+        warnings.append(advice)
     return warnings
+
+
+def _has_thumbs(root: Path) -> bool:
+    with open_index(root) as index:
+        return any(index.count_thumbs().values())
 
 
 def require_start(root: Path, params: Params) -> None:
@@ -158,7 +169,7 @@ def too_many_rejections(root: Path, params: Params) -> str | None:
     )
 
 
-def too_few_prompts(root: Path, params: Params) -> str | None:
+def too_few_prompts(root: Path, params: Params, recorded: RecordedPrompts = NO_RECORDED_PROMPTS) -> str | None:
     """Return a reason to stop if earlier rounds have left too few fresh prompts for another round of DPO."""
     current = read_standing(root)
     if params.rounds.candidate != "dpo":
@@ -169,6 +180,7 @@ def too_few_prompts(root: Path, params: Params) -> str | None:
 
     prompts = PreparedSplit(root / PREPARED_PROMPTS, "train")
     fresh = len(round_rows(prompts, used, params.seed, params.dpo_tasks, params.rollout.prompts))
+    fresh += len(recorded.reply_ids)
     if fresh >= params.rollout.prompts:
         return None
     return (
@@ -186,10 +198,10 @@ def sft_has_changed(root: Path) -> str | None:
     return f"The SFT model is not the one that the earlier rounds started from. {history.NEW_LINE_ADVICE}"
 
 
-def begin_round(root: Path, params: Params) -> int:
+def begin_round(root: Path, params: Params, recorded: RecordedPrompts = NO_RECORDED_PROMPTS) -> int:
     """Point the stages at the next round, and return its number.
 
-    This checks out the champion, and writes `round.yaml` and the snapshot that makes the PPO stages run again.
+    This checks out the champion, and writes `round.yaml` and the snapshots of the round and its `recorded` prompts.
     """
     current = read_standing(root)
     document = read_yaml(root / ROUND_FILE)
@@ -220,6 +232,7 @@ def begin_round(root: Path, params: Params) -> int:
         write_snapshot(root, PPO_ROUND, [str(current.next_number), parent_id])
     else:
         write_snapshot(root, PPO_ROUND, [])
+    write_recorded_prompts(root, params.rounds.candidate, recorded)
     return current.next_number
 
 
