@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +21,6 @@ from ..feedback.thumbs import why_thumbs_are_unused
 #: The most text that waits in memory for a slow disk. Further conversations are not recorded meanwhile.
 MOST_WAITING_CHARACTERS = 256 * 2**20
 MOST_FEEDBACK_BYTES = 2**16
-_REPLY_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 
 logger = logging.getLogger(__name__)
 
@@ -103,8 +101,8 @@ class Recorder:
     def _store_thumb(self, id: str, is_good: bool) -> None:
         try:
             with open_conversations(self.root) as conversations:
-                is_known = _REPLY_ID.fullmatch(id) and conversations.entry(id)
-            if not is_known:
+                entry = conversations.entry(id)
+            if entry is None:
                 raise ApiError("not_found", "No recorded reply has this id.")
             self._thumbs.append(Thumb(reply=id, choice="good" if is_good else "bad"))
         except (RlhfError, OSError) as error:

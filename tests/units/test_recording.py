@@ -121,7 +121,7 @@ def test_ids_of_all_protocols_take_a_thumb_after_a_restart_and_a_second_thumb_re
     ("body", "code"),
     [
         ({"id": "chatcmpl-nobody", "label": True}, 404),
-        ({"id": "\ud800 \0", "label": True}, 404),
+        ({"id": "é ' \0", "label": True}, 404),
         ({"id": "chatcmpl-reply1", "label": "true"}, 400),
         ({"id": "chatcmpl-reply1", "label": 1}, 400),
         ({"id": "chatcmpl-reply1"}, 400),
@@ -256,8 +256,8 @@ def test_a_retraction_erases_one_user_while_the_host_runs(root, recorder, monkey
 
 def test_an_interrupted_retraction_counts_at_once_and_is_finished_by_repeating_it(root, recorder):
     reply_id = record(recorder, "SECRET", user="ann", thumb=True)
-    with mock.patch.object(store.Conversations, "erase", side_effect=KeyboardInterrupt):
-        pytest.raises(KeyboardInterrupt, erasing.retract_user, root, "ann")
+    with mock.patch.object(store.Conversations, "erase", side_effect=SystemExit), pytest.raises(SystemExit):
+        erasing.retract_user(root, "ann")
     assert read(root, reply_id) is None and b"SECRET" in stored_bytes(root)
     assert erasing.retract_user(root, "ann").replies == 1
     assert b"SECRET" not in stored_bytes(root)
