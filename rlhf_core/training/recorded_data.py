@@ -6,6 +6,7 @@ is left out, and never stops a stage.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from ..config.data import DataSettings
 from ..config.tasks import UNNAMED
 from ..datasets.prepared import PreparedRow, PreparedSplit, RowTasks, write_rows, write_splits
 from ..datasets.reading import RowCounts
+from ..datasets.render.chat_template import Unrenderable
 from ..datasets.render.renderer import Renderer
+from ..datasets.render.truncation import newest_turns
 from ..datasets.rows import ParsedRow
 from ..datasets.tokenising import Tokeniser
 from ..feedback.conversations import Conversation, Conversations, StoredReply, open_conversations
@@ -35,6 +38,7 @@ class RecordedRows:
     def __init__(self, root: Path, conversations: Conversations, renderer: Renderer, settings: DataSettings) -> None:
         self.conversations = conversations
         self.renderer = renderer
+        self.settings = settings
         self.tokeniser = Tokeniser(renderer, settings, RowCounts())
         self.held_out = held_out_hashes(root)
         #: By the reason, in words.
@@ -45,7 +49,7 @@ class RecordedRows:
         conversation = self._usable_conversation(reply_id)
         if conversation is None:
             return None
-        return self._tokenise(ParsedRow(conversation.prompt, [], conversation.tools))
+        return self._tokenise(ParsedRow(conversation.prompt, [], conversation.tools), self.settings.prompt_limit)
 
     def rated_answer(self, thumb: RatedReply) -> PreparedRow | None:
         """Return a reply with its request, as a row for KTO."""
@@ -53,7 +57,8 @@ class RecordedRows:
         if conversation is None:
             return None
         fields = {IS_GOOD: thumb.is_good}
-        row = self._tokenise(ParsedRow(conversation.prompt, [[conversation.reply]], conversation.tools, fields))
+        parsed = ParsedRow(conversation.prompt, [[conversation.reply]], conversation.tools, fields)
+        row = self._tokenise(parsed, self.settings.max_length)
         if row is None or not conversation.was_cut:
             return row
         return replace(row, group=self._without_stop_token(row.group))
@@ -78,9 +83,12 @@ class RecordedRows:
         self.left_out[reason] += 1
         return None
 
-    def _tokenise(self, row: ParsedRow) -> PreparedRow | None:
-        for _, record in self.tokeniser.records([(0, "a recorded conversation", row)]):
-            return record
+    def _tokenise(self, row: ParsedRow, limit: int) -> PreparedRow | None:
+        """Tokenise a row. Turns beyond `limit` leave its messages too, since rewards read those and DVC stores them."""
+        with suppress(Unrenderable):
+            shortened = replace(row, prompt=newest_turns(row, self.renderer, limit))
+            for _, record in self.tokeniser.records([(0, "a recorded conversation", shortened)]):
+                return record
         self.left_out["too long, or refused by the chat template"] += 1
         return None
 

@@ -1,6 +1,7 @@
 """Recorded conversations and thumbs in rounds, through the real flow, DVC and git."""
 
 import random
+import shutil
 from contextlib import closing
 from unittest import mock
 
@@ -113,6 +114,34 @@ def test_recorded_prompts_join_the_one_task_that_can_score_them_without_fields(r
     assert choose(root, recorder, **{"rounds.recorded_task": "other"})[:2] == ("other", ["hello"])
     _, questions, told = choose(root, recorder, **{"rounds.recorded_task": "checked"})
     assert not questions and "cannot join the task checked" in told and "wanted" in told
+
+
+def test_a_long_history_keeps_its_system_prompt_and_its_newest_turns_as_messages_too(root, recorder):
+    renderer = Renderer(load_tokenizer(root / "models/sft"))
+    history = [said("system", "S")]
+    for turn in range(200):
+        history += [said("user", f"q{turn}"), said("assistant", f"a{turn}")]
+    reply_id = record(recorder, history[:-1])
+    wait_for(recorder)
+
+    expected = [history[0], *history[-6:-1]]
+    limit = len(renderer.prompt_ids(expected, None)) + 1
+    settings = load_settings(root, {"data.max_length": 2 * limit}).params.data
+    with open_conversations(root) as conversations:
+        row = RecordedRows(root, conversations, renderer, settings).prompt(reply_id)
+    assert row.prompt == expected and row.group.prompt == renderer.prompt_ids(expected, None)
+
+
+def test_a_prompt_that_a_reward_model_cannot_read_is_left_out(root, recorder, tmp_path):
+    tokenizer = load_tokenizer(root / "models/reward")
+    tokenizer.chat_template = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    shutil.copytree(root / "models/reward", tmp_path / "strict", copy_function=shutil.copyfile)
+    tokenizer.save_pretrained(tmp_path / "strict")
+    record(recorder, "plain")
+    record(recorder, [said("system", "S"), said("user", "with")])
+
+    _, questions, told = choose(root, recorder, **{"scoring.extra": [{"source": str(tmp_path / "strict")}]})
+    assert questions == ["plain"] and "1 refused by a reward model's chat template" in told
 
 
 def test_a_rated_reply_that_was_cut_off_teaches_no_stop(root, recorder):

@@ -1,5 +1,6 @@
 """Fits rows to `data.max_length`. Whole earlier turns may go, but a question is never cut."""
 
+import bisect
 import itertools
 from collections.abc import Iterator
 
@@ -54,6 +55,21 @@ def fit_answers(group: Group, row: ParsedRow, renderer: Renderer, max_length: in
         cut_answers.append(answer[:end])
         cut_masks.append(mask[:end])
     return masked_group(prompt, cut_answers, cut_masks)
+
+
+def newest_turns(row: ParsedRow, renderer: Renderer, room: int) -> list[Message]:
+    """Return a prompt's system messages with as many of its last exchanges as fit `room`, and at least one.
+
+    It renders only a few versions, so it suits a history that is far too long. Raises `Unrenderable`.
+    """
+    system = list(itertools.takewhile(lambda message: message["role"] == "system", row.prompt))
+    starts = [len(system), *_later_questions(row.prompt)]
+
+    def fits(start: int) -> bool:
+        return len(renderer.prompt_ids(system + row.prompt[start:], row.tools)) <= room
+
+    first_fitting = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)
+    return system + row.prompt[starts[first_fitting] :]
 
 
 def document_pieces(ids: list[int], bos: list[int], max_length: int) -> Iterator[Group]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from ...config.files import Settings
 from ...config.params import NO_REWARD, Params
@@ -16,6 +17,7 @@ from ...datasets.prepared import PreparedSplit
 from ...datasets.render.renderer import Renderer, load_tokenizer
 from ...errors import RlhfError
 from ...feedback.conversations import Conversations, StoredReply, open_conversations
+from ...models.files import ModelSource, find_model
 from ...rewards.external import open_reward
 from ...rewards.interface import RewardInput
 from ...rl.reward_inputs import prompt_text, reward_input
@@ -61,8 +63,35 @@ def _unused(conversations: Conversations, reply_ids: Iterable[str], used: set[st
     return tuple(entry.id for entry in entries if entry and entry.prompt_id not in used)
 
 
-def _usable(rows: RecordedRows, reply_ids: Iterable[str]) -> Iterator[str]:
-    return (reply_id for reply_id in reply_ids if rows.prompt(reply_id))
+def _reward_sources(params: Params, task: Task) -> list[str | None]:
+    """List the rewards of a task. None stands for the reward model that is trained from the SFT model."""
+    sources = [task.reward or params.shared_reward, *(extra.source for extra in params.scoring.extra)]
+    return [source for source in sources if source != NO_REWARD]
+
+
+def _reward_tokenizers(root: Path, params: Params, task: Task) -> list[Any]:
+    """Load the tokenizers of the task's reward models that bring a chat template of their own."""
+    tokenizers = []
+    for source in _reward_sources(params, task):
+        if source and reward_kind_of(source) == "model":
+            tokenizers.append(load_tokenizer(find_model(root, ModelSource("reward.from", source), "tokenizer")))
+    return [tokenizer for tokenizer in tokenizers if tokenizer.chat_template]
+
+
+def _usable(rows: RecordedRows, reply_ids: Iterable[str], reward_tokenizers: Sequence[Any] = ()) -> Iterator[str]:
+    """Yield the ids whose prompts the policy can answer, and the reward models can read."""
+    for reply_id in reply_ids:
+        record = rows.prompt(reply_id)
+        if record is None:
+            continue
+        answered = [*record.prompt, {"role": "assistant", "content": "An answer."}]
+        try:
+            for tokenizer in reward_tokenizers:
+                tokenizer.apply_chat_template(answered, tools=record.tools, tokenize=False)
+        except Exception:  # a template is a program, and may raise anything
+            rows.left_out["refused by a reward model's chat template"] += 1
+        else:
+            yield reply_id
 
 
 def _trial_inputs(rows: RecordedRows, reply_ids: Sequence[str]) -> list[RewardInput]:
@@ -84,12 +113,8 @@ def _why_task_cannot_score(root: Path, settings: Settings, task: Task, trial: Se
     if task.has_episodes:
         return "it plays episodes, and they are single requests"
 
-    params = settings.params
-    sources = [task.reward or params.shared_reward, *(extra.source for extra in params.scoring.extra)]
     gives_scores = []
-    for source in sources:
-        if source == NO_REWARD:
-            continue
+    for source in _reward_sources(settings.params, task):
         if source is None or reward_kind_of(source) in ("model", "judge"):
             gives_scores.append(True)
             continue
@@ -105,18 +130,19 @@ def _why_task_cannot_score(root: Path, settings: Settings, task: Task, trial: Se
 
 def _receiving_task(
     root: Path, settings: Settings, trial: Sequence[RewardInput], warn: Callable[[str], None]
-) -> str | None:
+) -> Task | None:
     """Return the task that recorded prompts join: the one that is named, or else the only one that can score them."""
     params = settings.params
     named = params.rounds.recorded_task
     tasks = [task for task in params.tasks_of(params.rounds.candidate) if task.weight and named in (None, task.name)]
     reasons = {task.name: _why_task_cannot_score(root, settings, task, trial) for task in tasks}
-    able = [name for name, reason in reasons.items() if reason is None]
+    able = [task for task in tasks if reasons[task.name] is None]
     if len(able) == 1:
         return able[0]
 
     if able:
-        warn(f"Recorded prompts are not used until rounds.recorded_task names the task for them: {' or '.join(able)}.")
+        names = " or ".join(task.name for task in able)
+        warn(f"Recorded prompts are not used until rounds.recorded_task names the task for them: {names}.")
         return None
     for name, reason in reasons.items():
         place = f"the task {name}" if name else "this round"
@@ -157,8 +183,7 @@ def choose_recorded_prompts(
         if not reply_ids:
             return NO_RECORDED_PROMPTS
         rows = RecordedRows(root, conversations, Renderer(load_tokenizer(root / SFT_MODEL)), params.data)
-        usable = _usable(rows, reply_ids)
-        first_ids = list(itertools.islice(usable, TRIAL_REPLIES))
+        first_ids = list(itertools.islice(_usable(rows, reply_ids), TRIAL_REPLIES))
         if not first_ids:
             warn(f"No recorded prompt can be used.{rows.describe_left_out()}")
             return NO_RECORDED_PROMPTS
@@ -166,12 +191,14 @@ def choose_recorded_prompts(
         task = _receiving_task(root, settings, _trial_inputs(rows, first_ids), warn)
         if task is None:
             return NO_RECORDED_PROMPTS
-        shortage = _shortage(root, params, task, used)
-        most = max(shortage, math.ceil(params.rounds.recorded_share * counts[task]))
+        shortage = _shortage(root, params, task.name, used)
+        most = max(shortage, math.ceil(params.rounds.recorded_share * counts[task.name]))
+        rows.left_out.clear()  # the same prompts are read again
         chosen = _unused(conversations, earlier.reply_ids, used)[:most]
         if not chosen or len(chosen) < shortage:
-            chosen = tuple(itertools.islice(itertools.chain(first_ids, usable), most))
+            usable = _usable(rows, reply_ids, _reward_tokenizers(root, params, task))
+            chosen = tuple(itertools.islice(usable, most))
 
-    place = f" as prompts of the task {task}" if task else " as prompts"
+    place = f" as prompts of the task {task.name}" if task.name else " as prompts"
     say(f"The round takes {len(chosen):,} recorded conversations{place}.{rows.describe_left_out()}")
-    return RecordedPrompts(task, chosen)
+    return RecordedPrompts(task.name, chosen)
