@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 #: The files that are not copied with an adapter. With a `config.json`, loaders would take it for a whole model.
 _WHOLE_MODEL_FILES = ("*.safetensors", "*.bin", "*.index.json", "config.json", "*.py", ADAPTER_FILE)
+#: Where `transformers` keeps a tokenizer's further chat templates, such as one for tools.
+_TEMPLATES_FOLDER = "additional_chat_templates"
 #: How a URL starts once `Path` has made one slash of two: `hf:/`, `s3:/`, or git's `user@host:`.
 _URL_START = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):(?:/|$)|[\w.-]+@[\w.-]+:")
 #: The command that uploads the folder `exported`, by the URL's scheme.
@@ -96,7 +98,9 @@ def write_adapter(model: FoundModel, folder: Path) -> Usage:
 
 
 def _copy_files(source: Path, target: Path, leave_out: tuple[str, ...] = ()) -> None:
-    """Copy a folder's files, but for those whose name matches a pattern in `leave_out`."""
+    """Copy a folder's files and chat templates, but for the files whose name matches a pattern in `leave_out`."""
+    if (source / _TEMPLATES_FOLDER).is_dir():
+        shutil.copytree(source / _TEMPLATES_FOLDER, target / _TEMPLATES_FOLDER, copy_function=shutil.copyfile)
     for file in source.iterdir():
         is_left_out = any(fnmatch.fnmatch(file.name, pattern) for pattern in leave_out)
         if file.is_file() and not is_left_out:

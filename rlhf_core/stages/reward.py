@@ -9,7 +9,7 @@ from ..algorithms.objectives import RankingObjective
 from ..config.params import NO_REWARD, OWN_PAIRS
 from ..config.reward_kinds import reward_kind_of
 from ..datasets.prepared import JoinedRowSets, PreparedRow, PreparedSplit, RowSet
-from ..datasets.render.renderer import Renderer, load_tokenizer
+from ..datasets.render.renderer import Renderer, load_tokenizer, save_tokenizer
 from ..diagnostics.training import chance_warning
 from ..errors import InputError, RunError
 from ..models.files import ModelSource, find_model, load_config
@@ -85,7 +85,7 @@ def _use_given_reward(context: Context, source: str, renderer: Renderer) -> None
         convert_reward_model(model, folder)
     else:
         copy_weights(model.folder, folder)
-    load_tokenizer(model.folder).save_pretrained(folder)
+    save_tokenizer(load_tokenizer(model.folder), folder)
 
     if "reward" in context.uses:
         held_out = context.held_out("preference", context.params.reward.eval_pairs)
@@ -121,7 +121,7 @@ def _trainable_folder(context: Context, source: str) -> Path:
         return model.folder
     folder = context.folder(".converted/reward")
     convert_reward_model(model, folder)
-    load_tokenizer(model.folder).save_pretrained(folder)
+    save_tokenizer(load_tokenizer(model.folder), folder)
     return folder
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from ..datasets.render.renderer import Renderer
+from ..datasets.render.renderer import Renderer, save_tokenizer
 from ..models.adapters import AdapterBase
 from ..models.files import ADAPTER_FILE, load_config, weight_files, write_weight_index
 from ..models.hub_commits import pinned_commit
@@ -105,7 +105,7 @@ def copy_weights(source: Path, target: Path) -> None:
 
 def write_generation_files(folder: Path, renderer: Renderer) -> None:
     """Write the tokenizer, and a generation config that stops where training taught the model to."""
-    renderer.tokenizer.save_pretrained(folder)
+    save_tokenizer(renderer.tokenizer, folder)
     padding = renderer.tokenizer.pad_token_id
     if padding is None:
         padding = renderer.terminator
@@ -160,4 +160,4 @@ def publish_scorer(
     copy_code(source, folder)
 
     renderer.tokenizer.pad_token_id = padding
-    renderer.tokenizer.save_pretrained(folder)
+    save_tokenizer(renderer.tokenizer, folder)

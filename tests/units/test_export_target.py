@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
+from tokenizer_kit import CHATML, tiny_tokenizer
 
+from rlhf_core.datasets.render.renderer import load_tokenizer, save_tokenizer
 from rlhf_core.errors import InputError
 from rlhf_flows.commands.models import export
-from rlhf_flows.exporting import require_local_folder
+from rlhf_flows.exporting import _copy_files, require_local_folder
 
 
 @pytest.mark.parametrize(
@@ -29,3 +31,16 @@ def test_a_url_is_refused_and_makes_no_folder(tmp_path, monkeypatch, target, way
 @pytest.mark.parametrize("target", ["out", "/models/hf:/x", "run-12:30/model", "me@home"])
 def test_a_folder_is_not_taken_for_a_url(target):
     assert require_local_folder(Path(target)) is None
+
+
+def test_a_template_for_tools_is_kept_by_stages_and_by_an_export(tmp_path):
+    templates = {"default": CHATML, "tool_use": "Tools. " + CHATML}
+    tokenizer = tiny_tokenizer(template=templates)
+    save_tokenizer(tokenizer, tmp_path / "trained")
+    assert all(path.is_file() for path in (tmp_path / "trained").iterdir())
+    assert load_tokenizer(tmp_path / "trained").chat_template == templates
+
+    tokenizer.save_pretrained(tmp_path / "given")
+    (tmp_path / "exported").mkdir()
+    _copy_files(tmp_path / "given", tmp_path / "exported")
+    assert load_tokenizer(tmp_path / "exported").chat_template == templates

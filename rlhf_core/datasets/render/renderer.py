@@ -259,6 +259,15 @@ def load_tokenizer(
     return tokenizer
 
 
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Save a tokenizer without a subfolder, since only the files at the top of a model's folder reach other nodes.
+
+    `transformers` would put a second template, such as one for tools, into a subfolder.
+    """
+    has_several_templates = isinstance(tokenizer.chat_template, dict)
+    tokenizer.save_pretrained(folder, save_jinja_files=not has_several_templates)
+
+
 def _set_template_defaults(tokenizer: Any, template_args: dict[str, Any]) -> None:
     template = tokenizer.chat_template
     if isinstance(template, dict):  # several templates, by name
