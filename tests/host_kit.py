@@ -45,6 +45,8 @@ def save_scripted_model(folder):
             layer.mlp.down_proj.weight.zero_()
         model.lm_head.weight.zero_()
         model.model.embed_tokens.weight.zero_()
+        model.model.embed_tokens.weight[:256, -1] = 1
+        model.lm_head.weight[:256, -1] = torch.linspace(0.6, 0.61, 256)
         steps = [step for cue, words in script.items() for step in itertools.pairwise([cue, *words])]
         for place, step in enumerate(steps):
             token, following = tokenizer.convert_tokens_to_ids(step)
@@ -136,7 +138,7 @@ def check_both_clients(host):
 
 
 def check_sampling(host):
-    """After a word that the script lacks, all tokens are equally likely."""
+    """After a word that the script lacks, all bytes are about equally likely."""
 
     def said(**options):
         return host.chat("?", max_tokens=8, **options).raise_for_status().json()["choices"][0]["message"]["content"]

@@ -25,10 +25,10 @@ def turn_for(number: int, tokens: list[int], request: ChatRequest, model: Served
         limit = min(limit, request.max_tokens)
 
     temperature = 1.0 if request.temperature is None else request.temperature
-    if temperature < LOWEST_TEMPERATURE or request.top_p == 0:
+    if temperature < LOWEST_TEMPERATURE:
         temperature = 0.0
     top_k = None
-    if request.top_k and request.top_k > 0:
+    if request.top_k:
         top_k = min(request.top_k, len(model.dialogue.renderer.tokenizer))
     stop_ids = model.dialogue.renderer.stop_ids
     sampling = SamplingOptions(limit, temperature, stop_ids, top_p=request.top_p or 1.0, top_k=top_k)
