@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from recording_kit import git_objects, record, said, stored_bytes, wait_for
+from tokenizer_kit import tiny_tokenizer
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 from workspace_kit import metrics, write_rows
@@ -117,7 +118,7 @@ def test_recorded_prompts_join_the_one_task_that_can_score_them_without_fields(r
 
 
 def test_a_long_history_keeps_its_system_prompt_and_its_newest_turns_as_messages_too(root, recorder):
-    renderer = Renderer(load_tokenizer(root / "models/sft"))
+    renderer = Renderer(tiny_tokenizer(chat=True))
     history = [said("system", "S")]
     for turn in range(200):
         history += [said("user", f"q{turn}"), said("assistant", f"a{turn}")]

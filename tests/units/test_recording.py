@@ -8,6 +8,7 @@ import threading
 from contextlib import closing
 from unittest import mock
 
+import openai
 import pytest
 from fastapi.testclient import TestClient
 from recording_kit import record, said, stored_bytes, wait_for
@@ -17,6 +18,7 @@ import rlhf_flows
 from rlhf_core.config.files import load_settings, update_settings
 from rlhf_core.endpoint.app import make_app
 from rlhf_core.endpoint.chat import ApiError, Reply, Started
+from rlhf_core.endpoint.server import Server
 from rlhf_core.errors import InputError, NewerFormatError
 from rlhf_core.feedback import conversations as store
 from rlhf_core.feedback import erasing, statistics
@@ -136,6 +138,15 @@ def test_bad_feedback_is_refused_and_stores_nothing(root, recorder, body, code):
     headers = {"Content-Type": "application/json"}
     assert client.post("/v1/feedback", content=json.dumps(body), headers=headers).status_code == code
     assert status(root)["ratings"] == 0
+
+
+@pytest.mark.slow
+def test_the_openai_client_sends_a_thumb_as_the_docs_show(root, recorder):
+    with closing(Server(client_of(recorder).app)) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key")
+        reply = client.chat.completions.create(model="any", messages=[said("user", "1")], user="customer-17")
+        client.post("/feedback", body={"id": reply.id, "label": True}, cast_to=object)
+    assert erasing.retract_user(root, "customer-17").thumbs == 1
 
 
 def test_feedback_needs_the_key(recorder):
