@@ -1,10 +1,7 @@
 """The class that describes an environment. This module imports only the standard library."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from .tool_servers import ToolServer
+from typing import Any, NamedTuple
 
 #: A chat message, such as `{"role": "user", "content": "Try again."}`.
 Message = dict[str, Any]
@@ -54,7 +51,7 @@ class Environment:
     #: A function is run on the policy's arguments, and its result or its exception goes back to the policy. Its
     #: schema comes from its signature and docstring. The calls of a tool that is given as a schema go to `step`.
     #: An `McpServer` stands for its tools, which are run as functions are.
-    tools: Sequence["Callable[..., Any] | ToolSchema | ToolServer"] = ()
+    tools: Sequence[Any] = ()
 
     def reset(self, prompt: str, messages: list[Message], fields: dict[str, Any], seed: int) -> Messages | None:
         """Start the episode, and return its first messages. None, the default, keeps the row's messages.
