@@ -92,18 +92,20 @@ class AgentEpisode:
 
         parent = find_parent(request, self._finished_calls())
         prompt = self._prompt(request, parent)
-        if self.positions and len(prompt) >= self.positions:
-            message = f"The model's maximum context length is {self.positions} tokens. The request has {len(prompt)}."
-            raise ApiError("context_length", message)
-
+        new_tokens = 0
         if self.calls:
             new_tokens = len(prompt) - max(common_length(prompt, call.path) for call in self.calls)
             if new_tokens >= room:
                 raise self._no_room(request)
-            self.tokens_left -= new_tokens
         elif len(prompt) > self.spec.prompt_limit:
             raise self._no_room(request)
 
+        # This comes after the episode's own limits, because vLLM is started with a context that is just above them.
+        if self.positions and len(prompt) >= self.positions:
+            message = f"The model's maximum context length is {self.positions} tokens. The request has {len(prompt)}."
+            raise ApiError("context_length", message)
+
+        self.tokens_left -= new_tokens
         if not self.open_calls:
             self._wave += 1
         call = Call(request, prompt, parent, self._seed_for(prompt), self._wave)

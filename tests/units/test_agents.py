@@ -182,6 +182,13 @@ def test_an_episode_at_its_limit_is_cut_off_and_scored(play, limits, ending, tur
     assert len(episode.tokens) <= limits.get("tokens", 2000)
 
 
+@pytest.mark.parametrize("positions", [None, 200])
+def test_a_request_past_the_episodes_tokens_cuts_it_off_whatever_the_samplers_context(play, positions):
+    code = "ask([user('a')]); ask([user('b' * 300)])"
+    transcript = play(code, tokens=100, positions=positions, prompt_limit=100).transcript
+    assert (transcript.ending, transcript.problem) == ("max_new_tokens", None)
+
+
 def test_an_agent_that_calls_on_past_its_limit_is_ended(play):
     code = "while True:\n    try: ask([user('Go')])\n    except RuntimeError: pass"
     assert play(code, max_turns=2).transcript.ending == "max_turns"
