@@ -183,6 +183,8 @@ class Transcript:
     other_conversations: list[list[dict[str, Any]]] = field(default_factory=list)
     #: Whether an agent ran the episode, and not an environment.
     is_agent: bool = False
+    #: How much of `max_new_tokens` an agent has used.
+    new_tokens: int = 0
 
 
 def opens_differently(transcripts: Sequence[Transcript]) -> bool:
@@ -239,6 +241,13 @@ class Trajectory:
         if self.trained is None:
             return self.tokens
         return self.tokens[self.trained]
+
+    @property
+    def new_tokens(self) -> int:
+        """The number of tokens that count towards `max_new_tokens`. An agent's `prompt` may be any of its requests."""
+        if self.transcript and self.transcript.is_agent:
+            return self.transcript.new_tokens
+        return len(self.tokens)
 
     @property
     def last_turn_start(self) -> int:

@@ -265,5 +265,6 @@ class AgentEpisode:
         transcript.tools = last.request.tools
         transcript.opening = len(first.request.messages)
         transcript.turns = len(calls)
+        transcript.new_tokens = self.max_new_tokens - self.tokens_left
         transcript.other_conversations = [call.conversation for call in earlier if call not in continued]
         return as_trajectory(calls, transcript)

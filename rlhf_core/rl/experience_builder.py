@@ -145,7 +145,7 @@ class ExperienceBuilder:
             scores = self._clipped(scores, ppo.reward_clip)
 
         is_unfinished = torch.tensor([not answer["finished"] for answer in answers])
-        lengths = torch.tensor([len(sample.tokens) for sample in samples])
+        lengths = torch.tensor([sample.new_tokens for sample in samples])
         limits = torch.tensor([self.limits[task] for task in tasks])
         excess_length = overlong_share(lengths, limits, ppo.resolved("overlong_share"))
         shaped = scores - ppo.missing_eos_penalty * is_unfinished - ppo.overlong_penalty * excess_length

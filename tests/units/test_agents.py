@@ -201,6 +201,16 @@ def test_a_turn_keeps_to_the_least_of_its_limits(play):
     assert "maximum context length is 32" in play("ask([user('c' * 99)])", positions=32).transcript.problem
 
 
+def test_an_episodes_length_is_what_follows_its_first_request_however_the_calls_are_laid_out(play):
+    lengths = set()
+    for first, second in ("ab", "ba"):
+        episode = play(f"ask([user('{first}' * 500)]); ask([user('{second}')]); ask([user('c')])", tokens=100)
+        first_request = play.writer.requests[0].tokens
+        assert episode.new_tokens == len(episode.prompt) + len(episode.tokens) - len(first_request)
+        lengths.add(episode.new_tokens)
+    assert len(lengths) == 1 and max(lengths) < 100
+
+
 def test_parallel_calls_share_the_episodes_tokens(play):
     episode = play("at_once([user('a')], [user('b')], [user('c')])", lambda prompt: "a" * 5000, tokens=3000)
     assert len(episode.tokens) <= 3000 and episode.transcript.ending == "max_new_tokens"
