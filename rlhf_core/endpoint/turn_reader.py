@@ -29,7 +29,8 @@ class TurnReader:
     def __init__(self, dialogue: Dialogue, turn: TurnRequest, request: ChatRequest) -> None:
         self.dialogue = dialogue
         self.request = request
-        self.seed = turn.seed
+        #: What the ids of its calls are made from. A client may send one seed with every turn of a conversation.
+        self._id_source = f"{turn.seed} {len(turn.tokens)}"
         self.tools = offered_tools(request)
         self.marks = marks_of(dialogue)
 
@@ -157,8 +158,8 @@ class TurnReader:
 
         calls = []
         for number, (name, arguments) in enumerate(found):
-            # The id repeats with the seed, and has the nine characters that some templates insist on.
-            call_id = hashlib.sha256(f"{self.seed} {number}".encode()).hexdigest()[:9]
+            # Some templates insist on an id of nine characters.
+            call_id = hashlib.sha256(f"{self._id_source} {number}".encode()).hexdigest()[:9]
             calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
         if calls:
             before_calls = before_calls.removesuffix(self.marks.call_heading.replace(PROBE_TOOL, found[0].name))

@@ -29,9 +29,9 @@ def as_written(dialogue, message, tools=None):
     return dialogue.chat.stops.cut(text, "tool_calls" in message)[0]
 
 
-def answer(dialogue, text, limit=1000, **options):
+def answer(dialogue, text, limit=1000, later=(), **options):
     """Has the model write `text`. Returns the reply, what was streamed of each kind, and the turn."""
-    request = ChatRequest([PROBE_QUESTION], stream=True, **options)
+    request = ChatRequest([PROBE_QUESTION, *later], stream=True, **options)
     writer = ReplyWriter(ScriptedTurns(dialogue.renderer, lambda prompt: text), dialogue)
     writer.add(TurnRequest(0, prompt_tokens(dialogue, request), limit, seed=0), request)
     events = []
@@ -109,6 +109,15 @@ def test_a_turn_that_is_cut_off_or_broken_calls_nothing():
     assert (cut.finish, cut.tool_calls, cut.completion_tokens) == ("length", [], len(turn.tokens))
     broken, _, _ = answer(dialogue, '<tool_call>\n{"name": "weather", "argu', tools=TOOLS)
     assert (broken.finish, broken.content) == ("stop", '<tool_call>\n{"name": "weather", "argu')
+
+
+def test_the_turns_of_a_conversation_with_one_seed_give_their_calls_different_ids():
+    dialogue = dialogue_for("qwen3")
+    text = as_written(dialogue, {"content": "", "tool_calls": [CALL]}, TOOLS)
+    first, _, _ = answer(dialogue, text, tools=TOOLS)
+    result = {"role": "tool", "tool_call_id": first.tool_calls[0]["id"], "content": "Rain"}
+    second, _, _ = answer(dialogue, text, later=[first.message, result], tools=TOOLS)
+    assert first.tool_calls[0]["id"] != second.tool_calls[0]["id"]
 
 
 def test_tools_that_the_template_cannot_write_are_refused_unless_they_are_off():
