@@ -78,6 +78,11 @@ class HostBackend:
 
     async def answer(self, key: str, request: ChatRequest) -> AsyncGenerator[Event, None]:
         """Yield a reply's events. One model writes all of it, and `Started` names that model."""
+        if request.only_counts:
+            model = self.model
+            yield Started("", model.name, len(await self._tokenise(model, request)))
+            return
+
         self._require_room()
         self._open += 1
         self._is_idle.clear()

@@ -161,6 +161,13 @@ async def refusal(asked):
     return raised.value.cause
 
 
+@in_loop
+async def test_a_prompt_is_counted_without_an_engine():
+    host = backend.HostBackend("key", Limits(max_waiting=0), model("round-0001"))
+    (started,) = [event async for event in host.answer("key", request(only_counts=True))]
+    assert started.prompt_tokens == len(dialogue().first_prompt(request().messages, None))
+
+
 def left_for_jobs():
     node = occupancy.idle_machine()
     return node.gpus, node.available_gpu_memory / GIB
