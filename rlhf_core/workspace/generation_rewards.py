@@ -9,11 +9,12 @@ from typing import Any
 from ..config.params import NO_REWARD, Params
 from ..config.reward_kinds import reward_kind_of
 from ..config.tasks import UNNAMED, Task
+from ..environments.server_files import files_with_servers
 from ..errors import InputError
 from ..models.files import local_path
 from ..rewards.sources import local_files
 from ..runtime.command_files import command_hash
-from ..runtime.imports import importable_modules, local_modules
+from ..runtime.imports import importable_modules
 from ..stage_inputs.generate_request import RequestedReward
 from ..stage_inputs.model_locations import REWARD_MODEL
 from ..stage_inputs.prompt_spool import TaskChooser
@@ -132,7 +133,7 @@ def content_hash(root: Path, source: str) -> str:
 
     files = [path] if path else []
     if kind == "function":
-        files = [*local_modules(root, source), *importable_modules(root, source).values()]
+        files = [*files_with_servers(root, source), *importable_modules(root, source).values()]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -249,3 +249,11 @@ def test_branches_and_failures_are_told_apart_from_an_environments():
     assert "branches" not in episode_metrics([of_environment])
     assert format_scores(of_environment).endswith("the environment timed out")
     assert format_scores(of_agents[0]).endswith("branches 1, the agent timed out")
+
+
+def test_an_edit_of_an_environments_mcp_server_changes_the_inputs_of_side_jobs(tmp_path):
+    (write_files(tmp_path) / "game.py").write_text('tools = [McpServer(command=["python", "agent.py"])]')
+    tasks = build_settings({"ppo.environment": "game.py:Game"}).params.rl_tasks
+    before = episode_hashes(tmp_path, tasks)
+    (tmp_path / "helper.py").write_text("# edited")
+    assert episode_hashes(tmp_path, tasks) != before
