@@ -85,10 +85,12 @@ class RecordedRows:
 
     def _tokenise(self, row: ParsedRow, limit: int) -> PreparedRow | None:
         """Tokenise a row. Turns beyond `limit` leave its messages too, since rewards read those and DVC stores them."""
+        cut_answers = self.tokeniser.cut["answer"]
         with suppress(Unrenderable):
             shortened = replace(row, prompt=newest_turns(row, self.renderer, limit))
             for _, record in self.tokeniser.records([(0, "a recorded conversation", shortened)]):
-                return record
+                if self.tokeniser.cut["answer"] == cut_answers:  # a thumb says nothing about the start of a reply
+                    return record
         self.left_out["too long, or refused by the chat template"] += 1
         return None
 

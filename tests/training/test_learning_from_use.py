@@ -145,6 +145,16 @@ def test_a_prompt_that_a_reward_model_cannot_read_is_left_out(root, recorder, tm
     assert questions == ["plain"] and "1 refused by a reward model's chat template" in told
 
 
+def test_a_rated_reply_past_max_length_is_left_out_and_not_cut(root, recorder):
+    settings = load_settings(root).params.data
+    replies = [record(recorder, "hi", answer) for answer in ("long " * settings.max_length, "short")]
+    wait_for(recorder)
+    with open_conversations(root) as conversations:
+        rows = RecordedRows(root, conversations, Renderer(tiny_tokenizer(chat=True)), settings)
+        assert [bool(rows.rated_answer(RatedReply(reply_id, False))) for reply_id in replies] == [False, True]
+    assert "1 too long" in rows.describe_left_out()
+
+
 def test_a_rated_reply_that_was_cut_off_teaches_no_stop(root, recorder):
     ended = record(recorder, "hello", "abab")
     cut = record(recorder, "hello", "abab", finish="length")
