@@ -5,6 +5,7 @@ It knows nothing of training. The client takes its server and its key from OPENA
 
 import json
 import sys
+from typing import Any
 
 from calculator import calculate
 from openai import OpenAI
@@ -13,31 +14,32 @@ PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}
 TOOL = {"type": "function", "function": {"name": "calculate", "description": "Do one sum.", "parameters": PARAMETERS}}
 
 
-def work_out(client: OpenAI, messages: list[dict[str, str]]) -> str | None:
-    """Have the model choose a sum, and return the calculator's result. None means that it has made no usable call."""
-    reply = client.chat.completions.create(model="policy", messages=messages, tools=[TOOL])
-    calls = reply.choices[0].message.tool_calls
-    if not calls:
+def work_out(client: OpenAI, messages: list[Any]) -> list[Any] | None:
+    """Have the model choose a sum. Return its call and the calculator's reply, or None if it made no usable call."""
+    turn = client.chat.completions.create(model="policy", messages=messages, tools=[TOOL]).choices[0].message
+    if not turn.tool_calls:
         return None
+    call = turn.tool_calls[0]
     try:
-        return calculate(**json.loads(calls[0].function.arguments))
+        result = calculate(**json.loads(call.function.arguments))
     except (ValueError, TypeError, ZeroDivisionError):
         return None
+    return [turn, {"role": "tool", "tool_call_id": call.id, "content": result}]
 
 
-def report(client: OpenAI, result: str) -> str:
-    """Ask for the final answer in a new conversation, which holds nothing of the first but its result."""
-    messages = [{"role": "user", "content": f"The calculator gave {result}. Reply with that number alone."}]
-    reply = client.chat.completions.create(model="policy", messages=messages)
-    return reply.choices[0].message.content.strip(" .\n")
+def report(client: OpenAI, working: list[Any]) -> str:
+    """Ask for the final answer in a new conversation, which has the working and not the problem."""
+    messages = [{"role": "user", "content": "What is the result?"}, *working]
+    turn = client.chat.completions.create(model="policy", messages=messages, tools=[TOOL]).choices[0].message
+    return (turn.content or "").strip(" .\n")
 
 
 def main() -> None:
     task = json.load(sys.stdin)
     client = OpenAI()
 
-    result = work_out(client, task["messages"])
-    is_right = result is not None and report(client, result) == task["fields"]["answer"]
+    working = work_out(client, task["messages"])
+    is_right = working is not None and report(client, working) == task["fields"]["answer"]
     print(json.dumps({"reward": float(is_right)}))
 
 
