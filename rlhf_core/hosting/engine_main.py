@@ -2,11 +2,11 @@
 
 import faulthandler
 import pickle
-import select
 import socket
 import sys
 import time
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
@@ -35,8 +35,8 @@ class HostConnection:
 
     def has_message(self, seconds: float) -> bool:
         """Wait up to `seconds` for a message, and return whether one has come."""
-        readable, _, _ = select.select([self.connection], [], [], seconds)
-        return bool(readable)
+        # Not `select`: a busy host gives the socket a number above its limit of 1,023.
+        return bool(wait([self.connection], seconds))
 
     def receive(self) -> Any:
         """Wait for the next message."""

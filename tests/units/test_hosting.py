@@ -1,7 +1,10 @@
 """The host's limits, swaps and restarts, with pretended engines on a made-up machine. No test starts a process."""
 
 import asyncio
+import fcntl
 import functools
+import resource
+import socket
 import threading
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -20,7 +23,8 @@ from rlhf_core.errors import InputError, RunError
 from rlhf_core.hosting import backend, devices, supervisor
 from rlhf_core.hosting.champion import Champion
 from rlhf_core.hosting.engine import Engine, turn_for
-from rlhf_core.hosting.engine_messages import Add
+from rlhf_core.hosting.engine_main import HostConnection
+from rlhf_core.hosting.engine_messages import Add, frame
 from rlhf_core.hosting.limits import Limits, RateLimit
 from rlhf_core.hosting.served_models import ServedModel
 from rlhf_core.hosting.sizing import EnginePlan
@@ -335,3 +339,16 @@ def test_a_turn_has_its_requests_sampling_and_ends_with_the_context():
     assert turn_for(0, [1] * 30, replace(asked, max_tokens=4096), model("sft")).limit == 70
     plain = turn_for(0, [1] * 30, request(), model("sft"))
     assert (plain.limit, plain.sampling.temperature, plain.sampling.is_truncated) == (70, 1, False)
+
+
+def test_an_engine_that_starts_beside_a_thousand_open_connections_reads_its_socket():
+    """The engine inherits the number that its socket has in the host, and `select` takes none above 1,023."""
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, 2048), hard_limit))
+    hosts_end, engines_end = socket.socketpair()
+    with hosts_end, engines_end, socket.socket(fileno=fcntl.fcntl(engines_end, fcntl.F_DUPFD, 1100)) as inherited:
+        host = HostConnection(inherited)
+        assert not host.has_message(0)
+        hosts_end.sendall(frame("hello"))
+        assert host.has_message(60)
+        assert host.receive() == "hello"
