@@ -174,6 +174,7 @@ def with_part(kind):
         (MESSAGES, {"messages": [{"role": "user", "text": "Hi"}]}, "`messages[0].content` is required"),
         (CHAT, {"tool_choice": "required"}, "`tools` is empty"),
         (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "sub"}}}, "'sub', which is not among"),
+        (MESSAGES, {"tools": [{"name": "add", "input_schema": {"properties": ["a"]}}]}, ".properties` must be an"),
         (CHAT, with_part("image_url"), "`messages[0].content[0]` has the type 'image_url'"),
         (CHAT, with_arguments("{a: 1"), "`messages[1].tool_calls[0].function.arguments` is not valid JSON"),
         (CHAT, with_arguments('{"a": NaN}'), "is not valid JSON"),

@@ -112,10 +112,12 @@ def tool_call(call_id: str, function: Fields, arguments_field: str = "arguments"
 
 def tool_schema(function: Fields, parameters_field: str = "parameters") -> dict[str, Any]:
     """Return a tool's description. Many chat templates need all three fields, so missing ones are filled in."""
+    parameters = function.child(parameters_field)
+    parameters.child("properties")  # refuses any but an object, since calls are read by it
     described = {
         "name": function.required_text("name"),
         "description": function.text("description"),
-        "parameters": function.child(parameters_field).values or {"type": "object", "properties": {}},
+        "parameters": parameters.values or {"type": "object", "properties": {}},
     }
     return {"type": "function", "function": described}
 
