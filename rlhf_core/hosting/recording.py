@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request
 from ..config.files import load_settings
 from ..endpoint.app import key_of, read_json, reply_id
 from ..endpoint.chat import ApiError, Backend, ChatRequest, Reply
+from ..endpoint.prompts import offered_tools
 from ..errors import RlhfError
 from ..feedback.conversations import Conversation, Exchange, open_conversations
 from ..feedback.events import Thumb
@@ -27,7 +28,8 @@ logger = logging.getLogger(__name__)
 
 def _conversation_of(request: ChatRequest, reply: Reply) -> Conversation:
     message = {**reply.message, "content": request.prefill + reply.content}
-    return Conversation(request.messages, request.tools, message, was_cut=reply.finish in ("length", "stop_string"))
+    was_cut = reply.finish in ("length", "stop_string")
+    return Conversation(request.messages, offered_tools(request), message, was_cut)
 
 
 class Recorder:

@@ -190,6 +190,13 @@ def test_a_prefill_belongs_to_the_reply_and_a_lone_surrogate_is_replaced(root, r
     assert read(root, reply_id) == Conversation([said("user", "Odd ?")], None, said("assistant", "So it is"), True)
 
 
+def test_tools_that_the_model_was_not_shown_are_not_recorded(root, recorder):
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    reply_id = record(recorder, "Sum it up", tools=tools, tool_choice="none")
+    wait_for(recorder)
+    assert read(root, reply_id).tools is None
+
+
 def test_a_full_disk_fails_no_request_and_leaves_no_text_that_could_not_be_erased(root, recorder, caplog):
     client = client_of(recorder)
     kept = chat(client, "1").json()["id"]
