@@ -23,7 +23,7 @@ from . import agent_process
 from .contexts import STRIDE
 from .episode import AgentEpisode
 from .inbox import Inbox, unknown_key
-from .run import AgentRun, exit_of, start_agent, timeout_of
+from .run import AgentRun, exit_of, send_token_count, start_agent, timeout_of
 from .spec import AgentSpec
 
 
@@ -110,6 +110,9 @@ class AgentPlayer:
             elif time.monotonic() > deadline:
                 episode.fail(timeout_of(episode))
             for exchange in self.inbox.take():
+                if exchange.request.only_counts:
+                    send_token_count(exchange, self.dialogue)
+                    continue
                 try:
                     episode.accept(exchange.request, being_written=0)
                     accepted.append(exchange)

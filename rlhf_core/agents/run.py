@@ -6,6 +6,7 @@ from typing import Any
 from ..endpoint.chat import ApiError, Started
 from ..endpoint.prompts import prompt_tokens
 from ..endpoint.reply_writer import ReplyWriter, Written
+from ..environments.dialogue import Dialogue
 from ..environments.episode import EpisodeFailed
 from ..errors import RlhfError
 from ..runtime.forks import Fork
@@ -48,6 +49,16 @@ def timeout_of(episode: AgentEpisode) -> EpisodeFailed:
     return EpisodeFailed(problem, "timeout")
 
 
+def send_token_count(exchange: Exchange, dialogue: Dialogue) -> None:
+    """Answer a request that only counts its prompt's tokens. It is no call of the episode."""
+    try:
+        count = len(prompt_tokens(dialogue, exchange.request))
+    except ApiError as refusal:
+        exchange.send(refusal)
+        return
+    exchange.send(Started("", MODEL_NAME, count))
+
+
 class AgentRun:
     """Connects one agent's requests with its episode and with the sampler."""
 
@@ -73,10 +84,10 @@ class AgentRun:
 
     def receive(self, exchange: Exchange) -> None:
         """Accept a request, or refuse it."""
+        if exchange.request.only_counts:
+            send_token_count(exchange, self.episode.dialogue)
+            return
         try:
-            if exchange.request.only_counts:
-                exchange.send(Started("", MODEL_NAME, len(prompt_tokens(self.episode.dialogue, exchange.request))))
-                return
             call = self.episode.accept(exchange.request, self._tokens_being_written())
         except ApiError as refusal:
             exchange.send(refusal)

@@ -286,6 +286,18 @@ def test_a_trial_runs_up_to_the_first_call(player, folder):
     assert "No module named 'absent'" in player.try_out(request_for("import absent"))
 
 
+def test_a_trial_counts_a_long_prompt_and_does_not_take_that_for_the_first_call(player):
+    code = """
+from urllib.request import Request, urlopen
+body = json.dumps({"messages": [user("x" * 3000)]}).encode()
+url = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages/count_tokens"
+counted = json.load(urlopen(Request(url, body, {"x-api-key": os.environ["ANTHROPIC_API_KEY"]})))
+assert counted["input_tokens"] > 3000
+ask(task["messages"])
+"""
+    assert player.try_out(request_for(code)) is None
+
+
 def test_a_node_without_the_workspace_gets_the_agents_files(tmp_path):
     spec = spec_of(tmp_path / "elsewhere")
     with closing(AgentPlayer({"": spec}, RENDERER)) as player:
