@@ -14,7 +14,7 @@ from ..endpoint.chat import ApiError, ChatRequest, Event
 MODEL_NAME = "policy"
 
 
-class Exchange:
+class IncomingRequest:
     """One request that waits for its reply. It is made in the server's thread."""
 
     def __init__(self, key: str, request: ChatRequest) -> None:
@@ -47,7 +47,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self._keys: set[str] = set()
-        self._arrived: deque[Exchange] = deque()
+        self._arrived: deque[IncomingRequest] = deque()
         #: The first of these is readable when a request has arrived.
         self.bell, self._ringer = socket.socketpair()
         self.bell.setblocking(False)
@@ -63,7 +63,7 @@ class Inbox:
         """Refuse the key of an episode that has ended."""
         self._keys.discard(key)
 
-    def take(self) -> Iterator[Exchange]:
+    def take(self) -> Iterator[IncomingRequest]:
         """Yield the requests that have arrived."""
         with suppress(BlockingIOError):
             self.bell.recv(2**16)
@@ -86,12 +86,12 @@ class Inbox:
 
     async def answer(self, key: str, request: ChatRequest) -> AsyncGenerator[Event, None]:
         """Yield `Started`, and then the whole reply. A stream gets it at once, which costs the sampler no time."""
-        exchange = Exchange(key, replace(request, stream=False))
-        self._arrived.append(exchange)
+        incoming = IncomingRequest(key, replace(request, stream=False))
+        self._arrived.append(incoming)
         with suppress(BlockingIOError):  # it is ringing already
             self._ringer.send(b"!")
         try:
-            yield await exchange.receive()
-            yield await exchange.receive()
+            yield await incoming.receive()
+            yield await incoming.receive()
         finally:
-            exchange.is_abandoned = True
+            incoming.is_abandoned = True

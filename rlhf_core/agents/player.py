@@ -109,20 +109,20 @@ class AgentPlayer:
                 episode.end(exit_of(fork, episode))
             elif time.monotonic() > deadline:
                 episode.fail(timeout_of(episode))
-            for exchange in self.inbox.take():
-                if exchange.request.only_counts:
-                    send_token_count(exchange, self.dialogue)
+            for incoming in self.inbox.take():
+                if incoming.request.only_counts:
+                    send_token_count(incoming, self.dialogue)
                     continue
                 try:
-                    episode.accept(exchange.request, being_written=0)
-                    accepted.append(exchange)
+                    episode.accept(incoming.request, being_written=0)
+                    accepted.append(incoming)
                 except ApiError as refusal:
-                    exchange.send(refusal)
+                    incoming.send(refusal)
 
         fork.end()
         self.inbox.revoke(key)
-        for exchange in accepted:
-            exchange.send(unknown_key())
+        for incoming in accepted:
+            incoming.send(unknown_key())
         return episode.transcript.problem
 
     def close(self) -> None:
@@ -201,11 +201,11 @@ class _AgentPool:
     def _collect(self, seconds: float) -> None:
         """Wait at most this long. Then take the new requests, and end the episodes that are over."""
         ready = wait([self.inbox.bell, *(run.fork.connection for run in self.runs.values())], seconds)
-        for exchange in self.inbox.take():
-            if exchange.key in self.runs:
-                self.runs[exchange.key].receive(exchange)
+        for incoming in self.inbox.take():
+            if incoming.key in self.runs:
+                self.runs[incoming.key].receive(incoming)
             else:
-                exchange.send(unknown_key())
+                incoming.send(unknown_key())
 
         for key, run in list(self.runs.items()):
             if run.fork.connection in ready:

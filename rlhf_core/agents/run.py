@@ -17,7 +17,7 @@ from .agent_process import AgentExit
 from .calls import Call
 from .contexts import Contexts
 from .episode import AgentEpisode
-from .inbox import MODEL_NAME, Exchange, unknown_key
+from .inbox import MODEL_NAME, IncomingRequest, unknown_key
 
 
 def start_agent(parent: IsolatedProcess, url: str, key: str, request: SamplingRequest) -> Fork:
@@ -49,14 +49,14 @@ def timeout_of(episode: AgentEpisode) -> EpisodeFailed:
     return EpisodeFailed(problem, "timeout")
 
 
-def send_token_count(exchange: Exchange, dialogue: Dialogue) -> None:
+def send_token_count(incoming: IncomingRequest, dialogue: Dialogue) -> None:
     """Answer a request that only counts its prompt's tokens. It is no call of the episode."""
     try:
-        count = len(prompt_tokens(dialogue, exchange.request))
+        count = len(prompt_tokens(dialogue, incoming.request))
     except ApiError as refusal:
-        exchange.send(refusal)
+        incoming.send(refusal)
         return
-    exchange.send(Started("", MODEL_NAME, count))
+    incoming.send(Started("", MODEL_NAME, count))
 
 
 class AgentRun:
@@ -67,9 +67,9 @@ class AgentRun:
         self.fork = fork
         self.writer = writer
         most_tokens = episode.spec.prompt_limit + episode.max_new_tokens
-        self._contexts = Contexts(episode.number, writer.writer, most_tokens)
+        self._contexts = Contexts(episode.number, writer.turns, most_tokens)
 
-        self._exchanges: dict[Call, Exchange] = {}
+        self._incoming: dict[Call, IncomingRequest] = {}
         #: The calls that the sampler has not been given yet.
         self.waiting: list[Call] = []
         #: Those that it is answering, by the numbers of their turns.
@@ -80,20 +80,20 @@ class AgentRun:
         self._has_had_reply = False
 
     def _tokens_being_written(self) -> int:
-        return sum(len(self.writer.writer.written(number)) for number in self.writing)
+        return sum(len(self.writer.turns.written(number)) for number in self.writing)
 
-    def receive(self, exchange: Exchange) -> None:
+    def receive(self, incoming: IncomingRequest) -> None:
         """Accept a request, or refuse it."""
-        if exchange.request.only_counts:
-            send_token_count(exchange, self.episode.dialogue)
+        if incoming.request.only_counts:
+            send_token_count(incoming, self.episode.dialogue)
             return
         try:
-            call = self.episode.accept(exchange.request, self._tokens_being_written())
+            call = self.episode.accept(incoming.request, self._tokens_being_written())
         except ApiError as refusal:
-            exchange.send(refusal)
+            incoming.send(refusal)
             return
-        exchange.send(Started(f"{call.seed:014x}", MODEL_NAME, len(call.prompt)))
-        self._exchanges[call] = exchange
+        incoming.send(Started(f"{call.seed:014x}", MODEL_NAME, len(call.prompt)))
+        self._incoming[call] = incoming
         self.waiting.append(call)
 
     def start_turns(self) -> None:
@@ -108,25 +108,25 @@ class AgentRun:
     def deliver(self, number: int, written: Written, is_out_of_tokens: bool = False) -> None:
         """Send the agent a turn that has ended."""
         call = self.writing.pop(number)
-        exchange = self._exchanges.pop(call)
+        incoming = self._incoming.pop(call)
         self._has_had_reply = True
-        if exchange.is_abandoned:
+        if incoming.is_abandoned:
             self.episode.abandon(call)
             return
         self.episode.answer(call, written, is_out_of_tokens)
-        exchange.send(written.reply)
+        incoming.send(written.reply)
 
     def stop_needless_turns(self) -> None:
         """Stop each turn that the agent has given up, and all of them if one more token each would be too many."""
         is_out_of_tokens = self._tokens_being_written() + len(self.writing) > self.episode.tokens_left
         for number, call in list(self.writing.items()):
-            if is_out_of_tokens or self._exchanges[call].is_abandoned:
+            if is_out_of_tokens or self._incoming[call].is_abandoned:
                 self.deliver(number, self.writer.stop(number), is_out_of_tokens)
 
     def is_out_of_time(self) -> bool:
         """Run the agent's clock, unless it has waited for the policy since the last check. Return whether it is up."""
         now = time.monotonic()
-        if not self._exchanges and not self._has_had_reply:
+        if not self._incoming and not self._has_had_reply:
             self._seconds_left -= now - self._checked_at
         self._checked_at = now
         self._has_had_reply = False
@@ -137,6 +137,6 @@ class AgentRun:
         self.fork.end()
         for number in self.writing:
             self.writer.stop(number)
-        for exchange in self._exchanges.values():
-            exchange.send(unknown_key())
+        for incoming in self._incoming.values():
+            incoming.send(unknown_key())
         self._contexts.close()

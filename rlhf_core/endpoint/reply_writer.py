@@ -21,8 +21,8 @@ class Written(NamedTuple):
 class ReplyWriter:
     """Adds stop strings, streaming and the parsing of turns to a `TurnWriter`. A turn's number is its `episode`."""
 
-    def __init__(self, writer: TurnWriter, dialogue: Dialogue) -> None:
-        self.writer = writer
+    def __init__(self, turns: TurnWriter, dialogue: Dialogue) -> None:
+        self.turns = turns
         self.dialogue = dialogue
         self._readers: dict[int, TurnReader] = {}
 
@@ -34,19 +34,19 @@ class ReplyWriter:
     def add(self, turn: TurnRequest, request: ChatRequest) -> None:
         """Start to write the turn that answers a request."""
         reader = TurnReader(self.dialogue, turn, request)
-        self.writer.add(replace(turn, is_watched=True))
+        self.turns.add(replace(turn, is_watched=True))
         self._readers[turn.episode] = reader
 
     def step(self) -> list[tuple[int, Delta | Written]]:
         """Write one token of each turn. Return the text to stream and the turns that have ended, with their numbers."""
         events: list[tuple[int, Delta | Written]] = []
-        for number, turn in self.writer.step().items():
+        for number, turn in self.turns.step().items():
             events.append((number, self._finish(number, turn)))
 
         for number, reader in list(self._readers.items()):
             if not reader.needs_watching:
                 continue
-            for delta in reader.follow(self.writer.written(number)):
+            for delta in reader.follow(self.turns.written(number)):
                 events.append((number, delta))
             if reader.has_met_stop_string:
                 events.append((number, self.stop(number)))
@@ -54,7 +54,7 @@ class ReplyWriter:
 
     def stop(self, number: int) -> Written:
         """End an unfinished turn now."""
-        return self._finish(number, self.writer.stop(number))
+        return self._finish(number, self.turns.stop(number))
 
     def _finish(self, number: int, turn: Trajectory) -> Written:
         reader = self._readers.pop(number)

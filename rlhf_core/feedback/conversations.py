@@ -76,7 +76,7 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Recording:
     """A conversation that is to be stored."""
 
     reply_id: str
@@ -163,18 +163,18 @@ class Conversations:
 
     # Writing.
 
-    def add(self, exchanges: Iterable[Exchange]) -> None:
-        """Store all of these exchanges, or none. Those of a retracted user are left out."""
+    def add(self, recordings: Iterable[Recording]) -> None:
+        """Store all of these recordings, or none. Those of a retracted user are left out."""
         with self._changing_messages("IMMEDIATE") as file:
-            for exchange in exchanges:
-                if not (exchange.user and self.is_retracted(exchange.user)):
-                    self._add_exchange(file, exchange)
+            for recording in recordings:
+                if not (recording.user and self.is_retracted(recording.user)):
+                    self._add_recording(file, recording)
 
-    def _add_exchange(self, file: BinaryIO, exchange: Exchange) -> None:
-        conversation = exchange.conversation
+    def _add_recording(self, file: BinaryIO, recording: Recording) -> None:
+        conversation = recording.conversation
         user = None
-        if exchange.user:
-            user = self._user_hash(exchange.user)
+        if recording.user:
+            user = self._user_hash(recording.user)
         lines = [_line_of(value) for value in (conversation.tools or None, *conversation.prompt, conversation.reply)]
         line_hashes = [self._hash(line) for line in lines]
 
@@ -189,7 +189,7 @@ class Conversations:
                 turn = self._insert("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?)", turn_hash, parent, message, user)
 
         prompt_id = self._hash(b"".join(line_hashes[:-1])).hex()[:16]
-        row = (exchange.reply_id, now(), exchange.model, user, prompt_id, turn, conversation.was_cut)
+        row = (recording.reply_id, now(), recording.model, user, prompt_id, turn, conversation.was_cut)
         self._rows("INSERT OR IGNORE INTO replies VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", *row)
 
     def _insert(self, statement: str, *values: Any) -> int | None:

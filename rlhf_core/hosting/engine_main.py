@@ -63,11 +63,11 @@ class HostConnection:
         return data
 
 
-class Batch:
+class ReplyBatch:
     """The replies that are being written. One joins or leaves between any two steps."""
 
-    def __init__(self, replies: ReplyWriter) -> None:
-        self.replies = replies
+    def __init__(self, reply_writer: ReplyWriter) -> None:
+        self.reply_writer = reply_writer
         self.numbers: set[int] = set()
 
     def handle(self, message: Add | Cancel) -> Outcomes:
@@ -76,18 +76,18 @@ class Batch:
             return self._add(message)
         if message.number not in self.numbers:  # it has just ended
             return []
-        return self._outcomes([(message.number, self.replies.stop(message.number))])
+        return self._outcomes([(message.number, self.reply_writer.stop(message.number))])
 
     def step(self) -> Outcomes:
         """Write a token of each reply."""
-        return self._outcomes(self.replies.step())
+        return self._outcomes(self.reply_writer.step())
 
     def _add(self, message: Add) -> Outcomes:
         number = message.turn.episode
         try:
-            self.replies.add(message.turn, message.request)
+            self.reply_writer.add(message.turn, message.request)
         except Exception as error:  # such as a prompt that there is no memory for. The other replies go on
-            self.replies.writer.forget(number)
+            self.reply_writer.turns.forget(number)
             return [(number, ApiError("server", f"The model could not read this request ({first_line(error)})."))]
         self.numbers.add(number)
         return []
@@ -97,7 +97,7 @@ class Batch:
         for number, event in events:
             if isinstance(event, Written):
                 self.numbers.remove(number)
-                self.replies.writer.forget(number)
+                self.reply_writer.turns.forget(number)
                 outcomes.append((number, event.reply))
             else:
                 outcomes.append((number, event))
@@ -119,7 +119,7 @@ def _load_sampler(load: Load) -> Sampler:
     return sampler
 
 
-def _write_replies(host: HostConnection, batch: Batch) -> None:
+def _write_replies(host: HostConnection, batch: ReplyBatch) -> None:
     while True:
         outcomes: Outcomes = []
         seconds = 0.0 if batch.numbers else BEAT_SECONDS
@@ -144,10 +144,10 @@ def run(host: HostConnection) -> None:
         return
 
     defaults = SamplingOptions(load.spec.max_length, 1.0, sampler.renderer.stop_ids)
-    replies = ReplyWriter(sampler.turns(defaults), Dialogue(sampler.renderer))
+    reply_writer = ReplyWriter(sampler.turns(defaults), Dialogue(sampler.renderer))
     host.send(None)
     heartbeat.listeners.append(host.beat)
-    _write_replies(host, Batch(replies))
+    _write_replies(host, ReplyBatch(reply_writer))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from ..endpoint.app import key_of, read_json, reply_id
 from ..endpoint.chat import ApiError, Backend, ChatRequest, Reply
 from ..endpoint.prompts import offered_tools
 from ..errors import RlhfError
-from ..feedback.conversations import Conversation, Exchange, open_conversations
+from ..feedback.conversations import Conversation, Recording, open_conversations
 from ..feedback.events import Thumb
 from ..feedback.log import Appender
 from ..feedback.thumbs import why_thumbs_are_unused
@@ -50,20 +50,20 @@ class Recorder:
         # One thread does all the writing, in order. So a thumb finds its reply, however soon it follows.
         self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="recorder")
         self._lock = threading.Lock()
-        self._waiting: list[Exchange] = []
+        self._waiting: list[Recording] = []
         self._waiting_characters = 0
         #: The conversations that were lost since the last write that succeeded.
         self._lost = 0
 
     def record(self, id: str, model: str, request: ChatRequest, reply: Reply) -> None:
         """Have a conversation stored, and return at once. Call it before the client gets the end of the reply."""
-        exchange = Exchange(id, model, request.user, _conversation_of(request, reply))
-        characters = len(repr(exchange))
+        recording = Recording(id, model, request.user, _conversation_of(request, reply))
+        characters = len(repr(recording))
         with self._lock:
             if self._waiting_characters + characters > MOST_WAITING_CHARACTERS:
                 self._note_loss(1, "The disk is slower than the requests.")
                 return
-            self._waiting.append(exchange)
+            self._waiting.append(recording)
             self._waiting_characters += characters
             if len(self._waiting) == 1:
                 self._writer.submit(self._store_waiting)
@@ -78,16 +78,16 @@ class Recorder:
 
     def _store_waiting(self) -> None:
         with self._lock:
-            exchanges = self._waiting
+            recordings = self._waiting
             self._waiting = []
             self._waiting_characters = 0
 
         try:
             with open_conversations(self.root, create=True) as conversations:
-                conversations.add(exchanges)
+                conversations.add(recordings)
         except Exception as error:  # nobody waits for this thread, so any failure would otherwise go unseen
             with self._lock:
-                self._note_loss(len(exchanges), str(error))
+                self._note_loss(len(recordings), str(error))
             return
 
         with self._lock:
