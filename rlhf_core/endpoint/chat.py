@@ -59,6 +59,16 @@ class Delta:
     text: str
 
 
+def assistant_message(content: str = "", reasoning: str = "", tool_calls: list[Any] | None = None) -> Message:
+    """Return a turn of the assistant as a message."""
+    message: Message = {"role": "assistant", "content": content}
+    if reasoning:
+        message["reasoning"] = reasoning
+    if tool_calls:
+        message["tool_calls"] = tool_calls
+    return message
+
+
 #: Why a turn ended: at a stop token, with calls of tools, at its token limit, or at one of the request's stop strings.
 Finish = Literal["stop", "tool_calls", "length", "stop_string"]
 
@@ -78,12 +88,7 @@ class Reply:
     @property
     def message(self) -> Message:
         """The turn as a message of a conversation."""
-        message: Message = {"role": "assistant", "content": self.content}
-        if self.reasoning:
-            message["reasoning"] = self.reasoning
-        if self.tool_calls:
-            message["tool_calls"] = self.tool_calls
-        return message
+        return assistant_message(self.content, self.reasoning, self.tool_calls)
 
 
 Event = Started | Delta | Reply

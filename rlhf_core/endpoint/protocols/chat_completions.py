@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...datasets.rows import Message
-from ..chat import ApiError, ChatRequest, Delta, Event, Finish, Reply, Started
+from ..chat import ApiError, ChatRequest, Delta, Event, Finish, Reply, Started, assistant_message
 from . import request_parts
 from .errors import openai_error
 from .exchange import Exchange, arguments_json, to_json
@@ -47,7 +47,7 @@ def _read_message(message: Fields) -> Message:
     message.refuse_unsupported({"audio": (), "function_call": ()})
     reasoning = message.text("reasoning_content") or message.text("reasoning")
     calls = [_read_call(call) for call in message.children("tool_calls")]
-    return request_parts.assistant_message(content or message.text("refusal"), reasoning, calls)
+    return assistant_message(content or message.text("refusal"), reasoning, calls)
 
 
 def _read_call(call: Fields) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...datasets.rows import Message
-from ..chat import ApiError, ChatRequest, Delta, Event, Finish, Reply, Started
+from ..chat import ApiError, ChatRequest, Delta, Event, Finish, Reply, Started, assistant_message
 from . import request_parts
 from .errors import anthropic_error
 from .exchange import Exchange, arguments_json, named_event
@@ -39,11 +39,11 @@ def _read_system(body: Fields) -> list[Message]:
 def _read_assistant_block(block: Fields) -> Message:
     kind = block.text("type")
     if kind in ("thinking", "redacted_thinking"):
-        return request_parts.assistant_message(reasoning=block.text("thinking"))
+        return assistant_message(reasoning=block.text("thinking"))
     if kind == "tool_use":
         call = request_parts.tool_call(block.required_text("id"), block, "input")
-        return request_parts.assistant_message(tool_calls=[call])
-    return request_parts.assistant_message(request_parts.part_text(block))
+        return assistant_message(tool_calls=[call])
+    return assistant_message(request_parts.part_text(block))
 
 
 def _read_user_block(block: Fields) -> Message:

@@ -5,6 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from ...datasets.rows import Message, excerpt
+from ..chat import assistant_message
 from .fields import Fields, invalid, parse_json
 
 #: The role that each of OpenAI's stands for.
@@ -63,16 +64,6 @@ def join_texts(texts: list[str]) -> str:
 def content_text(owner: Fields, name: str = "content") -> str:
     """Return a field that is a string or a list of parts as one string."""
     return join_texts([part_text(part) for part in content_parts(owner, name)])
-
-
-def assistant_message(content: str = "", reasoning: str = "", tool_calls: list[Any] | None = None) -> Message:
-    """Return a turn of the assistant, in the form of `Reply.message`."""
-    message: Message = {"role": "assistant", "content": content}
-    if reasoning:
-        message["reasoning"] = reasoning
-    if tool_calls:
-        message["tool_calls"] = tool_calls
-    return message
 
 
 def merge_turns(pieces: list[Message], role: str, separator: str) -> list[Message]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...datasets.rows import Message
+from ..chat import assistant_message
 from . import request_parts
 from .exchange import arguments_json
 from .fields import Fields
@@ -19,12 +20,12 @@ def _read_message(item: Fields) -> Message:
 
 def _read_reasoning(item: Fields) -> Message:
     reasoning = request_parts.content_text(item) or request_parts.content_text(item, "summary")
-    return request_parts.assistant_message(reasoning=reasoning)
+    return assistant_message(reasoning=reasoning)
 
 
 def _read_call(item: Fields) -> Message:
     call = request_parts.tool_call(item.required_text("call_id"), item)
-    return request_parts.assistant_message(tool_calls=[call])
+    return assistant_message(tool_calls=[call])
 
 
 def _read_call_output(item: Fields) -> Message:
