@@ -46,7 +46,7 @@ def _newest_distinct(conversations: Conversations, used: set[str], count: int) -
 
 
 def _users_in_turn(replies: Iterable[StoredReply]) -> list[str]:
-    """Shuffle the replies' ids, with every user's first prompt before anyone's second. So no user can flood a round."""
+    """Shuffle the replies' ids, with every user's first prompt before anyone's second."""
     turns: Counter[bytes] = Counter()
     ranked = []
     for reply in replies:
