@@ -21,6 +21,7 @@ ENDINGS = {
     "done": "done",
     "max_turns": "reached max_turns",
     "max_new_tokens": "reached max_new_tokens",
+    "turn_limit": "its last turn was cut off",
     "crashed": "the {player} failed",
     "timeout": "the {player} timed out",
 }

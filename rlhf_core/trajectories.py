@@ -154,7 +154,7 @@ class SamplingOptions:
 
 
 #: Why an episode ended.
-Ending = Literal["done", "max_turns", "max_new_tokens", "crashed", "timeout"]
+Ending = Literal["done", "max_turns", "max_new_tokens", "turn_limit", "crashed", "timeout"]
 
 
 @dataclass

@@ -193,9 +193,8 @@ class AgentEpisode:
 
         last_reply = self._answered_calls()[-1].reply
         assert last_reply
-        self.transcript.ending = self.limit_reached or "done"
-        if last_reply.finish == "length":
-            self.transcript.ending = "max_new_tokens"
+        own_ending: Ending = "turn_limit" if last_reply.finish == "length" else "done"
+        self.transcript.ending = self.limit_reached or own_ending
 
     def _require_success(self, agent_exit: AgentExit | None) -> None:
         """Raise `EpisodeFailed` if the agent crashed or never called. To crash on reaching a limit is no failure."""

@@ -23,7 +23,7 @@ from .migrations import migrate_cluster, migrate_params
 from .params import FORMAT, Params
 from .section import Section, fields_by_key
 from .unused import unused_formula_settings
-from .url_keys import has_url_key, redact_url_keys
+from .url_keys import has_command_key, has_url_key, redact_url_keys
 from .yaml_files import PARSE_ERRORS, read_yaml, write_yaml
 from .yaml_limits import TOO_DEEP, LimitError, is_too_deep, limited_yaml
 
@@ -264,7 +264,8 @@ def _describe_bad_value(key: str, reason: str, error: ErrorDetails) -> str:
     if error["type"] == "model_type":
         return f"{key} is {value!r}, but must be a block of `key: value` lines."
 
-    can_be_shown = not isinstance(value, Mapping) and not has_url_key(value)
+    has_key = has_url_key(value) or has_command_key(value)
+    can_be_shown = not isinstance(value, Mapping) and not has_key
     if can_be_shown:
         return f"{key} is {value!r}: {reason[0].lower()}{reason[1:]}."
     if key:

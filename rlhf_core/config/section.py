@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
-from .url_keys import HOLDS_A_KEY, has_url_key
+from .url_keys import HOLDS_A_KEY, has_command_key, has_url_key
 
 
 class Section(BaseModel):
@@ -64,6 +64,8 @@ OwnClass = Annotated[str, choice(or_function=True, called="Class")]
 
 def _check_command(command: Any) -> Any:
     """Accept a list of words. YAML reads some words as numbers or booleans, and may change their spelling."""
+    if has_command_key(command):
+        raise ValueError("a command may hold no key, because settings go into git. Keep it in an environment variable")
     if isinstance(command, str) and command.strip():
         raise ValueError(f"it must be a list of words, such as {json.dumps(command.split(), ensure_ascii=False)}")
     if not isinstance(command, list | tuple) or not command or command[0] == "":

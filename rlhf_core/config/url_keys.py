@@ -1,4 +1,4 @@
-"""Finds and redacts credentials in URLs: a user or password before the host, and parameters named like a secret."""
+"""Finds credentials in settings: in a URL, before its host or in its parameters, and in a command's options."""
 
 import re
 from urllib.parse import unquote_plus
@@ -19,6 +19,11 @@ _SECRET = re.compile(
     r"|^(?:code|tokens)$"
 )
 _KNOWN_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20}|gh[pousr]_[A-Za-z0-9]{20}|sk-[\w-]{20}")
+#: Matches `--api-key VALUE`, `--password=VALUE` and `HF_TOKEN=VALUE`, but not `--eos-token VALUE` or `--api-key-file`.
+_SECRET_OPTION = re.compile(
+    r"(?:^|\s)(?:--(?:[\w-]*(?:api[-_]?key|secret|password|(?:access|auth|api|hf)[-_]token)|token)[= ][^-]"
+    r"|\w*(?:API_KEY|SECRET|PASSWORD|_TOKEN)=[^$\s])"
+)
 
 
 def _is_secret_name(name: str) -> bool:
@@ -51,3 +56,11 @@ def has_url_key(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(has_url_key(item) for item in value)
     return isinstance(value, str) and redact_url_keys(value) != value
+
+
+def has_command_key(command: object) -> bool:
+    """Return whether a command, as one line or as a list of words, is given a key, a token or a password."""
+    words = command if isinstance(command, list | tuple) else [command]
+    line = " ".join(str(word) for word in words)
+    has_known_token = any(_KNOWN_TOKEN.match(word) for word in re.split(r"[\s=]", line))
+    return has_known_token or bool(_SECRET_OPTION.search(line))

@@ -77,7 +77,7 @@ def is_finished(sample: Trajectory, renderer: Renderer) -> bool:
     transcript = sample.transcript
     # An agent may end its last turn with a stop string. An environment may be done after a turn that was cut.
     if transcript and (transcript.is_agent or transcript.ending != "done"):
-        return transcript.ending not in ("max_turns", "max_new_tokens")
+        return transcript.ending not in ("max_turns", "max_new_tokens", "turn_limit")
     return int(sample.own_tokens[-1]) in renderer.stop_ids
 
 

@@ -84,6 +84,11 @@ def root(tmp_path):
         ({"ppo.agent": [*AGENT, "--rate", 0.1]}, "put 0.1 in quotes"),
         ({"ppo.agent": [*AGENT, "a\0"]}, "null character"),
         ({"ppo.agent": [*AGENT, "http://me:secret@127.0.0.1"]}, "no credentials"),
+        ({"ppo.agent": [*AGENT, "--judge-api-key", "secret"]}, "may hold no key"),
+        ({"ppo.agent": [*AGENT, "--token=secret"]}, "may hold no key"),
+        ({"ppo.agent": ["env", "HF_TOKEN=secret", *AGENT]}, "may hold no key"),
+        ({"ppo.agent": [*AGENT, "-k", "sk-" + "secret" * 4]}, "may hold no key"),
+        ({"ppo.agent": "python agent.py --password secret"}, "may hold no key"),
         ({"ppo.agent": AGENT, "ppo.environment": "a.py:A"}, "ppo: .* either agent or environment"),
         ({"tasks.a": {"prompts": "a", "agent": AGENT, "environment": "a.py:A"}}, r"tasks.a: .* or environment, and"),
         ({"tasks.a": {"prompts": "a", "agent": "go"}}, r'tasks.a.agent is .* \["go"\]\.$'),
@@ -94,6 +99,11 @@ def test_a_wrong_agent_is_refused_by_name(changes, message):
     with pytest.raises(InputError, match=message) as refusal:
         build_settings(changes)
     assert "secret" not in str(refusal.value) and "auto" not in str(refusal.value)
+
+
+def test_options_that_only_sound_like_keys_are_accepted():
+    words = (*AGENT, "--max-tokens", "9", "--eos-token", "x", "--key", "answer", "--api-key-file", "judge.txt")
+    assert build_settings({"ppo.agent": list(words)}).params.ppo.agent == words
 
 
 @pytest.mark.parametrize("shared", [{"agent": ["shared"]}, {"environment": "shared.py:A"}])

@@ -196,7 +196,8 @@ def test_an_agent_that_calls_on_past_its_limit_is_ended(play):
 
 def test_a_turn_keeps_to_the_least_of_its_limits(play):
     code = "ask([user('a')], max_tokens=3); ask([user('b')], max_tokens=9); ask([user('c' * 10)])"
-    play(code, lambda prompt: "a" * 50, max_turn_tokens=5, positions=32)
+    episode = play(code, lambda prompt: "a" * 50, max_turn_tokens=5, positions=32)
+    assert episode.transcript.ending == "turn_limit"
     assert [turn.limit for turn in play.writer.requests] == [3, 5, 32 - len(play.writer.requests[2].tokens)]
     assert "maximum context length is 32" in play("ask([user('c' * 99)])", positions=32).transcript.problem
 
