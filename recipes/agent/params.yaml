@@ -1,6 +1,7 @@
 # GRPO on the calculator's word problems, played by agent.py, a plain script that uses the `openai` package.
 # It suits two CPU cores. Run it with `pip install openai`, and then `rlhf run evaluate_ppo`.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, chat_template: template.jinja}
+precision: fp32  # bf16 rounds away much of what so few small steps change
 data: {held_out: 0.15, max_length: 256}
 sft: {batch_size: 8, epochs: 1, learning_rate: 5.0e-5}
 reward: {from: none}

@@ -32,6 +32,12 @@ class Call:
     digest: bytes = b""
 
     @property
+    def was_cut_short(self) -> bool:
+        """Whether a limit ended the turn before it had the tokens that the agent asked for."""
+        assert self.turn and self.reply
+        return self.reply.finish == "length" and len(self.turn.tokens) != self.request.max_tokens
+
+    @property
     def path(self) -> np.ndarray:
         """The prompt, and then the turn if there is one."""
         if self.turn is None:

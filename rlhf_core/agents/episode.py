@@ -9,7 +9,7 @@ import numpy as np
 
 from ..datasets.rows import excerpt
 from ..endpoint.chat import ApiError, ChatRequest
-from ..endpoint.prompts import prompt_tokens, tokens_after_turn
+from ..endpoint.prompts import offered_tools, prompt_tokens, tokens_after_turn
 from ..endpoint.reply_writer import Written
 from ..environments.dialogue import Dialogue
 from ..environments.episode import LEFT_OUT_CHARACTERS, LONGEST_TOKEN, EpisodeFailed
@@ -55,6 +55,8 @@ class AgentEpisode:
         self.tokens_left = max_new_tokens
         #: The limit that has cut the episode off, if one has.
         self.limit_reached: Ending | None = None
+        #: Whether that left the agent no chance to give its reward, which then stands at 0.
+        self.lacks_reward = False
         self._refusals = 0
         self._last_refusal: str | None = None
         self._wave = 0
@@ -191,9 +193,7 @@ class AgentEpisode:
             self.fail(failure)
             return
 
-        last_reply = self._answered_calls()[-1].reply
-        assert last_reply
-        own_ending: Ending = "turn_limit" if last_reply.finish == "length" else "done"
+        own_ending: Ending = "turn_limit" if self._answered_calls()[-1].was_cut_short else "done"
         self.transcript.ending = self.limit_reached or own_ending
 
     def _require_success(self, agent_exit: AgentExit | None) -> None:
@@ -220,6 +220,7 @@ class AgentEpisode:
         if not self.spec.gives_only_reward:
             return None
         if self.limit_reached:  # if it were unscored, running into a limit would cost nothing
+            self.lacks_reward = True
             return 0.0
         raise EpisodeFailed(
             f'{self.name} printed no {{"reward": x}} as its last line, and its task has no other reward.'
@@ -261,7 +262,7 @@ class AgentEpisode:
 
         transcript = self.transcript
         transcript.messages = last.conversation
-        transcript.tools = last.request.tools
+        transcript.tools = offered_tools(last.request)
         transcript.opening = len(first.request.messages)
         transcript.turns = len(calls)
         transcript.new_tokens = self.max_new_tokens - self.tokens_left

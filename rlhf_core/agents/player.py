@@ -91,6 +91,7 @@ class AgentPlayer:
         trajectories = {}
         for index, numbers in played.items():
             group = {number: pool.ended[number] for number in numbers}
+            _give_lowest_reward(group, pool.lacking_reward)
             trajectories[index] = _with_tokens(group, requests[index], writer)
         return trajectories
 
@@ -133,6 +134,14 @@ class AgentPlayer:
         self.inbox.close()
 
 
+def _give_lowest_reward(group: Mapping[int, Trajectory], lacking_reward: set[int]) -> None:
+    """Give the episodes that lack a reward the lowest of their group. With negative rewards, their 0 would win."""
+    transcripts = {number: episode.transcript for number, episode in group.items() if episode.transcript}
+    rewards = [transcript.reward for transcript in transcripts.values() if transcript.reward is not None]
+    for number in lacking_reward.intersection(transcripts):
+        transcripts[number].reward = min(rewards)
+
+
 def _with_tokens(group: Mapping[int, Trajectory], request: SamplingRequest, writer: TurnWriter) -> list[Trajectory]:
     """Sample one token for each episode that failed before its first turn, so that its group keeps its size."""
     prompts = [episode.prompt for episode in group.values() if episode.prompt]
@@ -157,6 +166,8 @@ class _AgentPool:
         self.runs: dict[str, AgentRun] = {}
         #: The episodes that have ended, by number.
         self.ended: dict[int, Trajectory] = {}
+        #: Those among them that a limit cut off before their agents gave a reward.
+        self.lacking_reward: set[int] = set()
         self._restarted: set[int] = set()
 
     def play(self, episodes: Iterator[AgentEpisode], at_once: int, lockstep: bool) -> None:
@@ -229,3 +240,5 @@ class _AgentPool:
             return
         episode.end(agent_exit)
         self.ended[episode.number] = episode.trajectory()
+        if episode.lacks_reward:
+            self.lacking_reward.add(episode.number)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
+from ..rewards.thoughts import without_thoughts
 from .argument_types import parse_argument
 from .interface import Environment, Message, StepResult, ToolSchema
 from .openenv_session import InvalidAction, OpenEnvSession, Outcome
@@ -95,7 +96,7 @@ class OpenEnv(Environment):
             return StepResult([], 0.0, True)
 
         try:
-            outcome = self._session.step(self.action(_without_reasoning(message["content"])))
+            outcome = self._session.step(self.action(without_thoughts(message["content"]).text))
         except ValueError as error:
             return StepResult([_error_message("user", f"invalid action. {error}")], 0.0, False)
         return StepResult([{"role": "user", "content": self.text(outcome.observation)}], outcome.reward, outcome.done)
@@ -177,12 +178,6 @@ def _with_user_text(messages: list[Message], texts: list[str]) -> list[Message]:
         content = "\n\n".join([messages[-1]["content"], *texts]).lstrip("\n")
         return [*messages[:-1], messages[-1] | {"content": content}]
     return [*messages, {"role": "user", "content": "\n\n".join(texts)}]
-
-
-def _without_reasoning(content: str) -> str:
-    """Return what follows a turn's reasoning. A turn that was cut off in its reasoning has said nothing."""
-    answer = content.rpartition("</think>")[2]
-    return answer.partition("<think>")[0].strip()
 
 
 def _error_message(role: str, problem: str) -> Message:

@@ -26,6 +26,8 @@ from .served_models import ServedModel
 KEY_VARIABLE = "RLHF_HOST_TOKEN"
 #: A loaded engine that is silent for this long has stalled, unless `stall_seconds` says otherwise.
 STALL_SECONDS = 600.0
+#: How long an engine may take to load, unless `stall_seconds` is more. It allows 140 GB at 40 MB a second.
+LOAD_SECONDS = 3600.0
 #: How long an engine may take to end by itself.
 EXIT_SECONDS = 10.0
 #: How much of the end of its output is kept in memory, and how many lines of that explain a fault.
@@ -64,8 +66,12 @@ class EngineProcess(Engine):
         await self._start()
         spec = SamplerSpec(Store(str(self.model.folder)), self.model.plan.role, self.model.plan.context_length)
         self._writer.write(frame(Load(spec, self.settings.params.precision)))
+        seconds = max(LOAD_SECONDS, self.settings.cluster.stall_seconds or 0)
         try:
-            error = await self._receive()
+            error = await asyncio.wait_for(self._receive(), seconds)
+        except TimeoutError:
+            problem = f"{self.model.name} did not load in {seconds:g} seconds. If it needs longer, raise stall_seconds."
+            raise RunError(f"{problem} {self._last_output()}") from None
         except (EOFError, ConnectionError):
             raise RunError(f"{self.model.name} did not load. {await self._explain_end()}") from None
         if error:
@@ -153,5 +159,8 @@ class EngineProcess(Engine):
         ending = "failed"
         if status and status < 0:
             ending = f"was ended by {signal.Signals(-status).name}"
+        return f"Its process {ending}. {self._last_output()}"
+
+    def _last_output(self) -> str:
         lines = self._output.decode(errors="replace").splitlines()[-SHOWN_LINES:]
-        return "\n  ".join([f"Its process {ending}. Its last output was:", *lines])
+        return "\n  ".join(["Its last output was:", *lines])

@@ -79,7 +79,7 @@ def test_prompts_that_repeat_are_too_long_or_are_held_out_are_left_out(root, rec
 
 def test_recorded_prompts_take_their_share_with_users_in_turn_and_more_if_the_others_run_out(root, recorder):
     record(recorder, "quiet", user="quiet")
-    for number in range(60):
+    for number in range(200):  # more than the 160 among which a round of 8 chooses
         record(recorder, f"busy {number}", user="busy")
 
     _, questions, _ = choose(root, recorder, **{"rollout.prompts": 8})

@@ -202,6 +202,27 @@ def test_a_turn_keeps_to_the_least_of_its_limits(play):
     assert "maximum context length is 32" in play("ask([user('c' * 99)])", positions=32).transcript.problem
 
 
+def test_a_last_turn_of_the_length_that_the_agent_asked_for_is_not_cut_off(play):
+    assert play("ask([user('a')], max_tokens=1)", lambda prompt: "a" * 50).transcript.ending == "done"
+
+
+def test_running_into_a_limit_never_beats_a_negative_reward(player, folder, monkeypatch):
+    code = """
+import os
+ask(task["messages"])
+try:
+    os.mkdir("first")
+except FileExistsError:
+    ask([user("b" * 999)])
+print('{"reward": -3}')
+"""
+    monkeypatch.setitem(player.specs, "", replace(player.specs[""], gives_only_reward=True))
+    writer = ScriptedTurns(RENDERER, lambda prompt: "Yes")
+    group = player.play([request_for(code, episodes=2)], [0], writer, 100, 1)[0]
+    outcomes = [(episode.transcript.ending, episode.transcript.reward) for episode in group]
+    assert outcomes == [("done", -3), ("max_new_tokens", -3)]
+
+
 def test_an_episodes_length_is_what_follows_its_first_request_however_the_calls_are_laid_out(play):
     lengths = set()
     for first, second in ("ab", "ba"):

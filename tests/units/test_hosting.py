@@ -1,4 +1,4 @@
-"""The host's limits, swaps and restarts, with pretended engines on a made-up machine. No test starts a process."""
+"""The host's limits, swaps and restarts, with pretended engines on a made-up machine. No test loads a model."""
 
 import asyncio
 import fcntl
@@ -15,12 +15,13 @@ import pytest
 from tokenizer_kit import tiny_tokenizer
 
 from rlhf_core.config.cluster import SamplerRole
+from rlhf_core.config.files import build_settings
 from rlhf_core.config.hardware import NodeSpec
 from rlhf_core.datasets.render.renderer import Renderer
 from rlhf_core.endpoint.chat import ApiError, ChatRequest, Reply
 from rlhf_core.environments.dialogue import Dialogue
 from rlhf_core.errors import InputError, RunError
-from rlhf_core.hosting import backend, devices, supervisor
+from rlhf_core.hosting import backend, devices, engine_process, supervisor
 from rlhf_core.hosting.champion import Champion
 from rlhf_core.hosting.engine import Engine, turn_for
 from rlhf_core.hosting.engine_main import HostConnection
@@ -352,3 +353,18 @@ def test_an_engine_that_starts_beside_a_thousand_open_connections_reads_its_sock
         hosts_end.sendall(frame("hello"))
         assert host.has_message(60)
         assert host.receive() == "hello"
+
+
+def test_an_engine_that_does_not_load_in_time_is_given_up(monkeypatch):
+    monkeypatch.setattr(engine_process, "LOAD_SECONDS", 0.01)
+    monkeypatch.setattr(ServedModel, "require_unchanged", lambda self: None)
+
+    async def load():
+        engine = engine_process.EngineProcess(build_settings({"stall_seconds": None}), model("round-0001"), ())
+        try:
+            await engine.load()
+        finally:
+            await engine.stop()
+
+    with pytest.raises(RunError, match=r"round-0001 did not load in 0\.01 seconds"):
+        asyncio.run(load())

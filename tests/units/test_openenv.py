@@ -150,7 +150,9 @@ def server():
 
 
 def test_a_turn_is_the_actions_only_field_and_a_prompts_episodes_share_their_seed(player, server):
-    slow, quick = transcripts(player, ["<think>7?</think> 3", "many", "7"], ["7"], url=f"{server.url}/Guess/")
+    slow, quick = transcripts(
+        player, ["<think>7?</think> 3", "many", "[THINK]3?[/THINK]7"], ["7"], url=f"{server.url}/Guess/"
+    )
 
     assert slow.messages[0] == {"role": "user", "content": "Go\n\nBegin"}
     assert replies(slow)[0] == "Wrong"

@@ -30,17 +30,23 @@ from ...training.recorded_data import RecordedRows
 
 #: A round chooses among the newest distinct prompts. They are this many times as many as all the prompts that it takes.
 WINDOW_FACTOR = 20
+#: One user's prompts among those are at most this many times as many. Some may prove unusable.
+USER_FACTOR = 2
 #: A reward is tried on this many recorded replies.
 TRIAL_REPLIES = 8
 
 
-def _newest_distinct(conversations: Conversations, used: set[str], count: int) -> list[StoredReply]:
-    """Return one reply to each of the newest `count` prompts that are not in `used`."""
+def _newest_distinct(conversations: Conversations, used: set[str], round_size: int) -> list[StoredReply]:
+    """Return one reply to each of the newest prompts that are not in `used`. No named user can crowd out the others."""
     replies: dict[str, StoredReply] = {}
+    by_user: Counter[bytes | None] = Counter()
     for reply in conversations.newest_first():
-        if reply.prompt_id not in used:
-            replies.setdefault(reply.prompt_id, reply)
-        if len(replies) == count:
+        is_new = reply.prompt_id not in used and reply.prompt_id not in replies
+        has_enough = reply.user and by_user[reply.user] == USER_FACTOR * round_size
+        if is_new and not has_enough:
+            replies[reply.prompt_id] = reply
+            by_user[reply.user] += 1
+        if len(replies) == WINDOW_FACTOR * round_size:
             break
     return list(replies.values())
 
@@ -179,7 +185,7 @@ def choose_recorded_prompts(
     counts = prompts_in_round(params, candidate)
 
     with open_conversations(root) as conversations:
-        reply_ids = _users_in_turn(_newest_distinct(conversations, used, WINDOW_FACTOR * counts.total()))
+        reply_ids = _users_in_turn(_newest_distinct(conversations, used, counts.total()))
         if not reply_ids:
             return NO_RECORDED_PROMPTS
         rows = RecordedRows(root, conversations, Renderer(load_tokenizer(root / SFT_MODEL)), params.data)
