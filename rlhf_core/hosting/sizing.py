@@ -124,7 +124,7 @@ class _Search:
         plan = EnginePlan(role, context, NodeShare(gpus, host_bytes=int(host_bytes), gpu_bytes=int(gpu_bytes)))
 
         replies = float(layout.batch_size)
-        demands = [(host_bytes, self.host_room, "host memory")]
+        demands: list[tuple[float, float, str]] = [(host_bytes, self.host_room, "host memory")]
         if self._has_fixed_cache(role):
             memory = VllmMemory(model, role, self.conditions)
             replies = memory.room_for_cache() / memory.row_cache(min(context, TYPICAL_TOKENS))
