@@ -184,7 +184,10 @@ def retract(
 def _retract_user(root: Path, user: str) -> None:
     erased = erasing.retract_user(root, user)
     counts = f"{erased.replies:,} recorded replies and {erased.thumbs:,} thumbs"
-    print(escaped(f"The {counts} of {user} are erased. No later training uses them, and no new ones are recorded."))
+    if erased.replies:
+        print(escaped(f"The {counts} of {user} are erased. No later training uses them, and no new ones are recorded."))
+    else:
+        print(escaped(f"Nothing of {user} is left to erase, and no new conversations are recorded."))
     if not update_snapshots_if_idle(root):
         print("A run is under way, and may be learning from them. A round then trains again; repeat any other run.")
 

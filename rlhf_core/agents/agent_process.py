@@ -23,6 +23,8 @@ from ..runtime.processes import descendants, end_processes, has_children
 
 #: A line that is meant as the reward, whether or not it is good JSON.
 REWARD_LINE = re.compile(r"""\s*\{.*["']reward["']\s*:""")
+#: A frame of a Python traceback, unless it is in an installed package or in Python's own library.
+_OWN_FRAME = re.compile(r'File "(?!.*/lib/python)(?:.*/)?([^/]+)", (line \d+)')
 #: A longer line is read in pieces.
 LINE_BYTES = 2**20
 #: The time for reading the rest of the output, once every process that could write has ended.
@@ -48,6 +50,10 @@ class AgentExit:
     #: The last line of its standard output, and of its standard error, that is not blank.
     last_line: str
     last_error_line: str
+    #: The last place in its own code that a traceback names, such as `agent.py, line 7`.
+    error_place: str = ""
+    #: Whether any line of its standard output was meant as the reward.
+    has_reward_line: bool = False
     #: Whether a scheduler's notice to stop came meanwhile. That reaches the agent too, and may have ended it.
     had_notice: bool = False
 
@@ -98,7 +104,16 @@ def run(url: str, key: str, task: dict[str, Any], seed: int) -> AgentExit:
     status = agent.wait()
     if has_children():  # they would hold the pipes open
         end_processes(descendants(), grace=0)
-    return AgentExit(status, output.last_line(), errors.last_line(), node_setup.has_had_notice)
+    output.wait()
+    errors.wait()
+    return AgentExit(
+        status,
+        output.last_line,
+        errors.last_line,
+        error_place=errors.last_place,
+        has_reward_line=output.has_reward_line,
+        had_notice=node_setup.has_had_notice,
+    )
 
 
 def _variables(url: str, key: str, seed: int) -> dict[str, str]:
@@ -121,10 +136,12 @@ def _variables(url: str, key: str, seed: int) -> dict[str, str]:
 
 
 class _Output:
-    """Copies one of the agent's streams to the log, without the line of its reward, and keeps its last line."""
+    """Copies one of the agent's streams to the log, without the line of its reward, and notes how it ended."""
 
     def __init__(self, stream: IO[bytes], log: IO[bytes]) -> None:
-        self._last_line = ""
+        self.last_line = ""
+        self.last_place = ""
+        self.has_reward_line = False
         self._thread = threading.Thread(target=self._copy, args=(stream, log), daemon=True)
         self._thread.start()
 
@@ -132,11 +149,14 @@ class _Output:
         while line := stream.readline(LINE_BYTES):
             text = line.decode(errors="replace").strip()
             if text:
-                self._last_line = text
-            if not REWARD_LINE.match(text):
+                self.last_line = text
+            if frame := _OWN_FRAME.match(text):
+                self.last_place = ", ".join(frame.groups())
+            if REWARD_LINE.match(text):
+                self.has_reward_line = True
+            else:
                 log.write(line)
 
-    def last_line(self) -> str:
-        """Wait for the stream to end, and return its last line that is not blank."""
+    def wait(self) -> None:
+        """Wait for the stream to end."""
         self._thread.join(OUTPUT_SECONDS)
-        return self._last_line

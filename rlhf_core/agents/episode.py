@@ -202,6 +202,8 @@ class AgentEpisode:
             problem = f"{self.name} {describe_exit(agent_exit.status)}."
             if agent_exit.last_error_line:
                 problem += f" Its last error was: {agent_exit.last_error_line[:QUOTED_CHARACTERS]}"
+            if agent_exit.error_place:
+                problem += f" ({agent_exit.error_place})"
             raise EpisodeFailed(problem)
 
         if self._answered_calls():
@@ -217,6 +219,9 @@ class AgentEpisode:
         """Return the reward on the agent's last line, or None if it has given none."""
         if agent_exit and REWARD_LINE.match(agent_exit.last_line):
             return self._read_reward(agent_exit.last_line)
+        # An earlier line is never taken for the reward, because it could be the policy's own text.
+        if agent_exit and agent_exit.has_reward_line and not self.limit_reached:
+            raise EpisodeFailed(f"{self.name} printed more after its reward, which has to be its last line.")
         if not self.spec.gives_only_reward:
             return None
         if self.limit_reached:  # if it were unscored, running into a limit would cost nothing

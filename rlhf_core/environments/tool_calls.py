@@ -300,5 +300,5 @@ def infer_format(prompt: str, probe: str, ordinary_turn: str) -> CallFormat:
                 return call_format
     raise Unrenderable(
         "the chat template does not write tool calls, or not in a form that can be read back. Set model.chat_template "
-        "to one that does, or leave `tools` out and read the calls in `step`"
+        "to one that does, or leave `tools` out and read the calls from the text"
     )

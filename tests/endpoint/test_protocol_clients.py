@@ -249,6 +249,17 @@ def test_previous_response_id_continues_a_conversation(endpoint, stream):
     ]
 
 
+def test_a_request_that_names_nobody_belongs_to_the_user_whose_response_it_continues(endpoint):
+    endpoint.backend.play([FIVE])
+    create = endpoint.openai.responses.create
+    first = create(model="any", input="Hi", safety_identifier="customer-17")
+    second = create(model="any", input="More", previous_response_id=first.id)
+    create(model="any", input=[{"type": "item_reference", "id": second.output[0].id}])
+    create(model="any", input="More", previous_response_id=first.id, user="customer-18")
+    create(model="any", input="Hi")
+    assert [request.user for request in endpoint.backend.requests] == [*["customer-17"] * 3, "customer-18", None]
+
+
 def test_a_stored_response_is_private_to_its_key(endpoint):
     endpoint.backend.play([FULL])
     stored = endpoint.openai.responses.create(model="any", input="Hi")

@@ -249,6 +249,8 @@ def test_parallel_calls_share_the_episodes_tokens(play):
         ("ask(task['messages']); print({'reward': 1})", {}, "A reward has to be JSON"),
         ("ask(task['messages']); print('{\"reward\": NaN}')", {}, "finite number"),
         ('ask(task["messages"]); print(\'{"reward": "1"}\')', {}, "finite number"),
+        ("ask(task['messages']); print('{\"reward\": 1}'); print('Bye')", {}, "printed more after its reward"),
+        ("ask(task['messages'])\n\nimport json; json.loads('')", {}, "(<string>, line 3)"),
         ("ask(task['messages'])", {"gives_only_reward": True}, "its task has no other reward"),
     ],
 )

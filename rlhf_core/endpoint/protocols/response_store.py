@@ -18,11 +18,13 @@ class StoredResponse:
     id: str
     items_json: bytes
     previous: "StoredResponse | None"
+    #: The end user whose conversation it is, if a request has named one.
+    user: str | None = None
 
     @property
     def size(self) -> int:
         """The bytes of memory that it takes, without the earlier responses."""
-        return len(self.items_json) + _ENTRY_BYTES
+        return len(self.items_json) + len(self.user or "") + _ENTRY_BYTES
 
     def items(self) -> list[dict[str, Any]]:
         """Return its own items."""
@@ -48,11 +50,18 @@ class ResponseStore:
         """Return a response, or None if this key has none of that id."""
         return self._responses.get((key, response_id))
 
-    def add(self, key: str, response_id: str, items: list[dict[str, Any]], previous: StoredResponse | None) -> None:
+    def add(
+        self,
+        key: str,
+        response_id: str,
+        items: list[dict[str, Any]],
+        previous: StoredResponse | None,
+        user: str | None = None,
+    ) -> None:
         """Store a response, and drop the oldest ones that no longer fit."""
         items_json = json.dumps(items, ensure_ascii=False).encode(errors="surrogatepass")
         # Earlier responses count as newer. So none is dropped while a later one still holds it in memory.
-        for response in StoredResponse(response_id, items_json, previous).chain():
+        for response in StoredResponse(response_id, items_json, previous, user).chain():
             replaced = self._responses.pop((key, response.id), None)
             if replaced is not None:
                 self.size -= replaced.size

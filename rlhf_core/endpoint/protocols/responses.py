@@ -68,6 +68,7 @@ class ModelResponse(Exchange):
         self._body = body
         self._stores = body.flag("store", default=True)
         self._metadata = body.child("metadata").values
+        self._user = request_parts.openai_user(body)
         self._previous = self._previous_response(body)
         self._input = self._input_items(body)
         self._output: list[Item] = []
@@ -82,17 +83,24 @@ class ModelResponse(Exchange):
             parallel_tool_calls=body.flag("parallel_tool_calls", default=True),
             max_tokens=body.integer("max_output_tokens", 1),
             stop=request_parts.stop_strings(body, "stop"),
-            user=request_parts.openai_user(body),
+            user=self._user,
             stream=body.flag("stream"),
             **_read_tools(body),
             **request_parts.sampling_settings(body),
         )
 
+    def _stored(self, response_id: str) -> StoredResponse | None:
+        """Find a stored response. A request that names no user takes on its user, so that a retraction covers both."""
+        response = self.caller.store.get(self.caller.key, response_id)
+        if response and not self._user:
+            self._user = response.user
+        return response
+
     def _previous_response(self, body: Fields) -> StoredResponse | None:
         public_id = body.text("previous_response_id")
         if not public_id:
             return None
-        previous = self.caller.store.get(self.caller.key, public_id.removeprefix(ID_PREFIX))
+        previous = self._stored(public_id.removeprefix(ID_PREFIX))
         if previous is None:
             raise _not_stored("previous_response_id", public_id)
         return previous
@@ -113,7 +121,7 @@ class ModelResponse(Exchange):
         if item.text("type") != "item_reference":
             return item
         public_id = item.required_text("id")
-        response = self.caller.store.get(self.caller.key, response_items.reply_of_item(public_id))
+        response = self._stored(response_items.reply_of_item(public_id))
         if response is not None:
             for stored in response.items():
                 if stored.get("id") == public_id:
@@ -169,7 +177,7 @@ class ModelResponse(Exchange):
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         if self._stores:
             items = [item.values for item in self._input] + self._output
-            self.caller.store.add(self.caller.key, self._started.id, items, self._previous)
+            self.caller.store.add(self.caller.key, self._started.id, items, self._previous, self._user)
         return response
 
     def open_stream(self, started: Started) -> Iterator[str]:
