@@ -45,7 +45,7 @@ def test_a_recipe_becomes_a_committed_workspace_with_the_users_changes(tmp_path)
 @pytest.mark.parametrize(
     ("recipe", "changes", "message"),
     [
-        ("../recipes/mix", {}, "There is no recipe `../recipes/mix`. The recipes are arithmetic, calculator, kuberay"),
+        ("../recipes/mix", {}, "There is no recipe `../recipes/mix`. The recipes are agent, arithmetic, calculator"),
         ("mix", {"ppo.step": 3}, "ppo.step"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -14,7 +15,6 @@ import psutil
 import pytest
 from model_kit import save_model
 from rig import copy_workspace
-from s3_kit import free_ports
 from workspace_kit import (
     OWN_FORK_SERVER,
     command,
@@ -243,7 +243,9 @@ def test_closing_the_terminal_saves_the_step(root, server):
 
 
 def test_a_ray_address_with_nothing_behind_it_is_named_at_once(root):
-    (port,) = free_ports(1)
     loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    said = command(root, "rlhf", "check", f"--set=ray_address=127.0.0.1:{port}", expect=1, environment=loopback)
+    with socket.socket() as deaf:  # it holds the port, so that no server of another test can take it
+        deaf.bind(("127.0.0.1", 0))
+        port = deaf.getsockname()[1]
+        said = command(root, "rlhf", "check", f"--set=ray_address=127.0.0.1:{port}", expect=1, environment=loopback)
     assert "FAILED nodes" in said and f"cannot join 127.0.0.1:{port}" in said

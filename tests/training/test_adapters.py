@@ -32,7 +32,8 @@ def in_4_bits(folder, auto=AutoModelForCausalLM, **config):
 
 def under_peft(root, name, monkeypatch, load=in_4_bits, **options):
     monkeypatch.chdir(root)
-    export(name, folder := root / f"{name}-adapter", adapter=True)
+    folder = root / f"{name}-adapter"
+    export(name, str(folder), adapter=True)
     config = json.loads((folder / "adapter_config.json").read_text())
     assert not (folder / "config.json").exists() and (folder / "tokenizer.json").exists()
     return PeftModel.from_pretrained(load(config["base_model_name_or_path"], **options), folder)
@@ -104,8 +105,8 @@ def test_an_adapter_on_a_fully_trained_model_names_that_model(workers, root, mon
     assert_same_logits(under_peft(root, "dpo", monkeypatch, AutoModelForCausalLM.from_pretrained), root / "models/dpo")
     assert f"of rank 2 for {root / 'models/sft'}," in capsys.readouterr().out
     with pytest.raises(InputError, match="has no LoRA adapter"):
-        export("sft", root / "none", adapter=True)
+        export("sft", str(root / "none"), adapter=True)
     assert not (root / "none").exists()
     (root / "models/sft/rlhf.json").write_text("{}")
-    export("dpo", root / "late", adapter=True)
+    export("dpo", str(root / "late"), adapter=True)
     assert "no longer in models/sft" in capsys.readouterr().out

@@ -17,7 +17,7 @@ from .test_resume import assert_identical, result, resumed_after, stop_after
 REWARDS = """
 def one(completions, messages):
     said = [[each["content"] for each in all_of] for all_of in messages]
-    return [float(texts == ["7:", text.rpartition("</think>")[2]]) for texts, text in zip(said, completions)]
+    return [float(texts == ["7:", text]) for texts, text in zip(said, completions)]
 
 
 def two(completions):
