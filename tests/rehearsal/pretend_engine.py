@@ -61,8 +61,9 @@ class Model:
 
 @called_like(LLMEngine)
 class Engine:
-    def __init__(self, llm):
+    def __init__(self, llm, max_model_len):
         self.llm = llm
+        self.model_config = SimpleNamespace(max_model_len=max_model_len)
         self.writer = None
 
     def add_request(self, number, prompt, settings):
@@ -83,7 +84,7 @@ class Engine:
             for token, value in zip(written.tokens.tolist(), written.log_probs.tolist(), strict=True):
                 append_logprobs_for_next_position(log_probs, [token], [value], [None], 1, 0)
             output = vllm.CompletionOutput(0, "", written.tokens.tolist(), None, log_probs)
-            results.append(SimpleNamespace(request_id=str(number), outputs=[output]))
+            results.append(SimpleNamespace(request_id=str(number), outputs=[output], finished=True))
         return results
 
 
@@ -94,7 +95,7 @@ class LLM:
         assert settings.load_format == "dummy" and settings.enable_sleep_mode
         pretend_cuda.note("engine", **{name: arguments[name] for name in ("gpu_memory_utilization", "max_num_seqs")})
         self.model = Model(folder)
-        self.llm_engine = Engine(self)
+        self.llm_engine = Engine(self, settings.max_model_len)
         self.asleep = set()
         config = SimpleNamespace(parallel_config=ParallelConfig(), model_config=SimpleNamespace(model=folder))
         self.transfer = WeightTransferEngineFactory.create_engine(
