@@ -183,8 +183,8 @@ def retract(
 
 def _retract_user(root: Path, user: str) -> None:
     erased = erasing.retract_user(root, user)
-    counts = f"{erased.replies:,} recorded replies and {erased.thumbs:,} thumbs"
     if erased.replies:
+        counts = f"{erased.replies:,} recorded replies and {erased.thumbs:,} thumbs"
         print(escaped(f"The {counts} of {user} are erased. No later training uses them, and no new ones are recorded."))
     else:
         print(escaped(f"Nothing of {user} is left to erase, and no new conversations are recorded."))

@@ -55,7 +55,7 @@ class AgentEpisode:
         self.tokens_left = max_new_tokens
         #: The limit that has cut the episode off, if one has.
         self.limit_reached: Ending | None = None
-        #: Whether that left the agent no chance to give its reward, which then stands at 0.
+        #: Whether a limit cut the agent off before it gave its reward. The episode then gets at most 0.
         self.lacks_reward = False
         self._refusals = 0
         self._last_refusal: str | None = None

@@ -39,7 +39,7 @@ class FailureCounter:
         return len(failed) > self.max_share * len(episodes)
 
     def _error(self) -> RunError:
-        """Build the error that stops the run. It gives the commonest cause with an example, and the next one."""
+        """Build the error that stops the run. It gives the two commonest causes, and an example of the first."""
         problems = Counter(episode.problem for episode in self._recent if episode.problem)
         commonest, times = problems.most_common(1)[0]
         message = (
@@ -51,8 +51,9 @@ class FailureCounter:
         if example.turns:
             last_turn = example.messages[-1]["content"]
             message += f" The last turn of one was: {last_turn[-QUOTED_CHARACTERS:]!r}"
-        for problem, times in problems.most_common(2)[1:]:
-            message += f"\n{times} had this cause: {problem}"
+        if len(problems) > 1:
+            second, times = problems.most_common(2)[1]
+            message += f"\n{times} had this cause: {second}"
         return RunError(message)
 
     def _warn_about(self, episode: Transcript) -> None:

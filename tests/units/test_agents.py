@@ -16,7 +16,9 @@ from rlhf_core.agents.player import AgentPlayer
 from rlhf_core.agents.spec import AgentSpec
 from rlhf_core.agents.token_tree import as_trajectory, in_order
 from rlhf_core.datasets.render.renderer import Renderer
-from rlhf_core.errors import InputError
+from rlhf_core.environments.failures import FailureCounter
+from rlhf_core.errors import InputError, RunError
+from rlhf_core.runtime.events import Reporter
 from rlhf_core.runtime.processes import is_running
 from rlhf_core.trajectories import SamplingRequest, Trajectory, Transcript
 
@@ -386,3 +388,9 @@ def test_the_real_clients_and_a_framework_run_unchanged_and_their_conversations_
     assert len(episode.transcript.other_conversations) == 2
     assert contexts(episode) == sampled_contexts(play.writer)
     assert all(turn.sampling is None for turn in play.writer.requests)
+
+
+def test_the_error_for_too_many_failures_names_the_two_commonest_causes():
+    episodes = [Transcript(problem=problem) for problem in ["Hung."] * 3 + ["Crashed."] * 2 + ["Rare."]]
+    with pytest.raises(RunError, match=r"3 of them had this cause: Hung\.\n2 had this cause: Crashed\.$"):
+        FailureCounter(0.5, Reporter()).count(episodes)

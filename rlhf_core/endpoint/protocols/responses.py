@@ -89,7 +89,7 @@ class ModelResponse(Exchange):
             **request_parts.sampling_settings(body),
         )
 
-    def _stored(self, response_id: str) -> StoredResponse | None:
+    def _continue_from(self, response_id: str) -> StoredResponse | None:
         """Find a stored response. A request that names no user takes on its user, so that a retraction covers both."""
         response = self.caller.store.get(self.caller.key, response_id)
         if response and not self._user:
@@ -100,7 +100,7 @@ class ModelResponse(Exchange):
         public_id = body.text("previous_response_id")
         if not public_id:
             return None
-        previous = self._stored(public_id.removeprefix(ID_PREFIX))
+        previous = self._continue_from(public_id.removeprefix(ID_PREFIX))
         if previous is None:
             raise _not_stored("previous_response_id", public_id)
         return previous
@@ -121,7 +121,7 @@ class ModelResponse(Exchange):
         if item.text("type") != "item_reference":
             return item
         public_id = item.required_text("id")
-        response = self._stored(response_items.reply_of_item(public_id))
+        response = self._continue_from(response_items.reply_of_item(public_id))
         if response is not None:
             for stored in response.items():
                 if stored.get("id") == public_id:

@@ -30,7 +30,7 @@ from ...training.recorded_data import RecordedRows
 
 #: A round chooses among the newest distinct prompts. They are this many times as many as all the prompts that it takes.
 WINDOW_FACTOR = 20
-#: One user's prompts among those are at most this many times as many. Some may prove unusable.
+#: One user may add this many times the round's size to them. It is above 1, because some prompts prove unusable.
 USER_FACTOR = 2
 #: A reward is tried on this many recorded replies.
 TRIAL_REPLIES = 8
